@@ -1,0 +1,106 @@
+"""Every use of a private name of Ignite or torch. `tests/test_compat.py` holds each to its word."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from ignite.engine import Engine
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+Data = TypeVar("Data")
+HandlerEntry = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+NormWithStatistics = nn.modules.batchnorm._NormBase  # batch norm and instance norm
+Dropout = nn.modules.dropout._DropoutNd
+
+
+def handler_lists(engine: Engine) -> dict[Any, list[HandlerEntry]]:
+    """The engine's live lists of handlers, by event, in the order in which they run."""
+    return engine._event_handlers
+
+
+def fire(engine: Engine, event: Any) -> None:
+    """`engine.fire_event` without its linear search of the registered events."""
+    engine._fire_event(event)
+
+
+def is_running(engine: Engine) -> bool:
+    """Whether the caller is inside `engine.run`."""
+    if not engine.interrupt_resume_enabled:
+        return engine._dataloader_iter is not None
+    return bool(getattr(engine._internal_run_generator, "gi_running", False))
+
+
+def forget_failed_run(engine: Engine) -> None:
+    """Let the next `run` do its work. After an exception, Ignite's would return at once."""
+    engine._internal_run_generator = None
+
+
+def batches_already_done(engine: Engine) -> int:
+    """At `EPOCH_STARTED`: how far into the epoch Ignite takes a resumed run to be."""
+    if engine._init_iter is not None:
+        return engine._init_iter
+    if engine._dataloader_iter is None and engine.state.epoch_length:
+        return engine.state.iteration % engine.state.epoch_length
+    return 0
+
+
+def unshared_loader(data: Data) -> Data:
+    """`data`, or for a loader that keeps one iterator for all its users, a twin that does not."""
+    if not isinstance(data, DataLoader) or not (data.persistent_workers or data._iterator):
+        return data
+    twin = copy.copy(data)
+    vars(twin).update(persistent_workers=False, _iterator=None)
+    return twin
+
+
+def wrapped_module(module: nn.Module) -> nn.Module | None:
+    """What `torch.compile` or activation checkpointing has wrapped, if `module` is a wrapper."""
+    children = module._modules
+    return children.get("_orig_mod", children.get("_checkpoint_wrapped_module"))
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's live table of buffers, empty slots included."""
+    return module._buffers
+
+
+def version(tensor: Tensor) -> int:
+    """A counter that grows whenever the tensor is changed in place."""
+    return tensor._version
+
+
+def multiply_all(tensors: list[Tensor], factor: Tensor | float) -> None:
+    """Multiply tensors of one device and type in place, in few kernels."""
+    torch._foreach_mul_(tensors, factor)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy each source into its target, in few kernels."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def unscale_and_check(tensors: list[Tensor], inverse_scale: Tensor, found: Tensor) -> None:
+    """`GradScaler`'s kernel: multiply in place, and set `found` to 1 on a non-finite value."""
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, inverse_scale)
+
+
+def assert_without_waiting(condition: Tensor, message: str) -> None:
+    """Raise on the CPU; on a GPU, fail on the device without stalling it."""
+    torch._assert_async(condition, message)
+
+
+def trace_graph(model: nn.Module, inputs: tuple[Any, ...]) -> Any:
+    """The model's graph as TensorBoard's `GraphDef`. Needs the `tensorboard` package."""
+    from torch.utils.tensorboard._pytorch_graph import parse
+
+    trace = torch.jit.trace(model, inputs, strict=False, check_trace=False)
+    graph = trace.graph
+    torch._C._jit_pass_inline(graph)
+    from tensorboard.compat.proto.graph_pb2 import GraphDef
+
+    return GraphDef(node=parse(graph, trace, inputs), versions={"producer": 22})

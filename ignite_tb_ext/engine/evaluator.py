@@ -1,0 +1,76 @@
+"""The ready engine for evaluation, and the time axis of what evaluators log."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from ignite.engine import Engine
+from ignite.metrics import Metric
+from torch import nn
+
+from ignite_tb_ext.engine.batches import Device, call_model, first_item, split_batch
+from ignite_tb_ext.engine.guard import eval_mode
+from ignite_tb_ext.engine.handler import attachments
+from ignite_tb_ext.engine.modules import require_module
+
+
+def create_evaluator(
+    model: nn.Module,
+    metrics: Mapping[str, Metric] | None = None,
+    device: Device = None,
+    *,
+    grad: bool = False,
+    non_blocking: bool = False,
+    prepare_batch: Callable[..., tuple[Any, Any]] = split_batch,
+    model_fn: Callable[[nn.Module, Any], Any] = call_model,
+    model_transform: Callable[[Any], Any] = first_item,
+    output_transform: Callable[[Any, Any, Any], Any] | None = None,
+) -> Engine:
+    """A plain Ignite engine that runs `model` in eval mode, and gives each module its mode back.
+
+    Args:
+        model: The network.
+        metrics: Ignite metrics by name. The one named `loss` is taken as the validation loss.
+        device: Where to move batches.
+        grad: Whether autograd is on, for a model that differentiates in order to evaluate.
+        non_blocking: As for `create_trainer`.
+        prepare_batch: As for `create_trainer`.
+        model_fn: As for `create_trainer`.
+        model_transform: As for `create_trainer`.
+        output_transform: `(x, y, prediction) -> state.output`. By default `(prediction, y)`.
+
+    Example:
+        >>> from ignite.metrics import Accuracy, Loss
+        >>> evaluator = create_evaluator(model, {"loss": Loss(loss_fn), "accuracy": Accuracy()})
+        >>> sorted(evaluator.run(loader).metrics)
+        ['accuracy', 'loss']
+    """
+    require_module("model", model)
+    metrics = {} if metrics is None else metrics
+    if not isinstance(metrics, Mapping) or not all(hasattr(m, "attach") for m in metrics.values()):
+        raise TypeError(
+            f"metrics must be Ignite metrics by name, got {metrics!r}. Pass a dict such as "
+            "{'loss': Loss(loss_fn), 'accuracy': Accuracy()}."
+        )
+
+    def evaluation_step(engine: Engine, batch: Any) -> Any:
+        with eval_mode(model), torch.set_grad_enabled(grad):
+            x, y = prepare_batch(batch, device=device, non_blocking=non_blocking)
+            vars(engine.state)["inputs"] = x  # for handlers that show samples
+            prediction = model_transform(model_fn(model, x))
+            if output_transform is None:
+                return prediction, y
+            return output_transform(x, y, prediction)
+
+    evaluator = Engine(evaluation_step)
+    attachments(evaluator).model = model
+    for name, metric in metrics.items():
+        metric.attach(evaluator, name)
+    return evaluator
+
+
+def evaluation_step_number(evaluator: Engine, trainer: Engine | None = None) -> int:
+    """Where an evaluation belongs: at its trainer's iteration, else at the count of evaluations."""
+    attached = attachments(evaluator)
+    trainer = trainer or attached.trainer
+    return attached.runs if trainer is None else trainer.state.iteration

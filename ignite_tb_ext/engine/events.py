@@ -1,0 +1,53 @@
+"""Every event that this library adds to an engine."""
+
+from ignite.engine import Engine, EventEnum
+
+
+class StepEvents(EventEnum):
+    """The events inside a training step. During each, `engine.state.step` is the `Step`.
+
+    They are ordinary Ignite events. A filter counts each network's firings apart.
+
+    Attributes:
+        STEP_STARTED: Each batch, before the forward pass.
+        LOSS_COMPLETED: Each batch, before the backward pass.
+        BATCH_ACCUMULATED: Each batch, after the backward pass. Gradients are partial and scaled.
+        BACKWARD_COMPLETED: Once per window. Gradients are the true ones: unscaled, unclipped.
+        UPDATE_STARTED: Once per window, before `optimizer.step()`.
+        UPDATE_COMPLETED: Once per window, after `optimizer.step()`.
+        UPDATE_SKIPPED: In place of the last three, when a window is dropped.
+
+    Example:
+        >>> @trainer.on(StepEvents.BACKWARD_COMPLETED(every=4))
+        ... def report(engine):
+        ...     print(engine.state.step.name, engine.state.iteration)
+        >>> _ = trainer.run(loader)
+        model 4
+    """
+
+    # Ignite compares events by member name, and MONAI has a BACKWARD_COMPLETED of its own. So each
+    # public name is an alias of a member whose name nobody else uses.
+    TB_EXT_STEP_STARTED = STEP_STARTED = "tb_ext_step_started"
+    TB_EXT_LOSS_COMPLETED = LOSS_COMPLETED = "tb_ext_loss_completed"
+    TB_EXT_BATCH_ACCUMULATED = BATCH_ACCUMULATED = "tb_ext_batch_accumulated"
+    TB_EXT_BACKWARD_COMPLETED = BACKWARD_COMPLETED = "tb_ext_backward_completed"
+    TB_EXT_UPDATE_STARTED = UPDATE_STARTED = "tb_ext_update_started"
+    TB_EXT_UPDATE_COMPLETED = UPDATE_COMPLETED = "tb_ext_update_completed"
+    TB_EXT_UPDATE_SKIPPED = UPDATE_SKIPPED = "tb_ext_update_skipped"
+
+
+class SideEvents(EventEnum):
+    """Fired on a trainer, for this library's handlers, once its state is safely put aside."""
+
+    TB_EXT_SIDE_RUN_STARTED = SIDE_RUN_STARTED = "tb_ext_side_run_started"
+
+
+# Ignite's filters read an event's count from an attribute of the state. The table of these
+# attributes is shared by the whole process, so all step events use one, set before each firing.
+STEP_COUNT = "step_event_count"
+
+
+def register_events(engine: Engine) -> None:
+    if not engine.has_registered_events(StepEvents.STEP_STARTED):
+        engine.register_events(*StepEvents, event_to_attr=dict.fromkeys(StepEvents, STEP_COUNT))
+        engine.register_events(*SideEvents)

@@ -1,0 +1,174 @@
+"""The ready engine for generative adversarial networks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from ignite.engine import Engine
+from torch import Tensor, nn
+
+from ignite_tb_ext._checks import positive_int, positive_number, require_callable
+from ignite_tb_ext.engine.batches import Device, call_model, first_item, split_batch, to_device
+from ignite_tb_ext.engine.gan_losses import GanLoss, gradient_penalty, resolve_loss
+from ignite_tb_ext.engine.network import Optimizers
+from ignite_tb_ext.engine.stepper import Stepper
+
+
+def create_gan_trainer(
+    generator: nn.Module,
+    critic: nn.Module,
+    generator_optimizer: Optimizers,
+    critic_optimizer: Optimizers,
+    device: Device = None,
+    *,
+    latent_dim: int | None = 64,
+    loss: str | GanLoss = "non_saturating",
+    critic_steps: int = 1,
+    content_loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+    content_weight: float = 1.0,
+    conditional: bool = False,
+    non_blocking: bool = False,
+    prepare_batch: Callable[..., Any] | None = None,
+    model_fn: Callable[[nn.Module, Any], Any] = call_model,
+    model_transform: Callable[[Any], Any] = first_item,
+    output_transform: Callable[[Any, Tensor, Tensor, dict[str, Tensor]], Any] | None = None,
+) -> Engine:
+    """A plain Ignite engine that trains a GAN, as the networks `"generator"` and `"critic"`.
+
+    Each iteration steps the critic. Every `critic_steps`-th then steps the generator, on fresh
+    noise, and leaves no gradients on the critic.
+
+    Args:
+        generator: Makes images from noise of shape `(batch, latent_dim)`, or from an input.
+        critic: Scores images with raw logits, of any shape.
+        generator_optimizer: The generator's optimizer, or a list of them.
+        critic_optimizer: The critic's.
+        device: Where to move batches.
+        latent_dim: The size of the noise. A batch is then real images, or a tuple that starts
+            with them. With None, a batch is `(input, real)`: image to image.
+        loss: `"non_saturating"`, `"hinge"`, `"wasserstein"` (with a gradient penalty of weight
+            10), or a `GanLoss` of your own.
+        critic_steps: Critic updates for each update of the generator.
+        content_loss: Image to image: `(generated, real) -> scalar`, added to the generator's loss.
+        content_weight: What the content loss is multiplied by.
+        conditional: Image to image: call `critic(input, image)` in place of `critic(image)`.
+        non_blocking: Whether to move batches asynchronously.
+        prepare_batch: `(batch, device, non_blocking) ->` a batch of the form above.
+        model_fn: `(generator, input) -> output`.
+        model_transform: `output -> generated images`.
+        output_transform: `(input, real, generated, losses) -> state.output`. By default `losses`:
+            detached tensors under `"critic_loss"` and `"generator_loss"`. The latter is from the
+            generator's latest step; before its first, it is judged on the critic's fakes.
+
+    Example:
+        >>> generator, critic = torch.nn.Linear(2, 4), torch.nn.Linear(4, 1)
+        >>> optimizers = [torch.optim.Adam(net.parameters()) for net in (generator, critic)]
+        >>> trainer = create_gan_trainer(generator, critic, *optimizers, latent_dim=2, loss="hinge")
+        >>> sorted(trainer.run(loader).output)
+        ['critic_loss', 'generator_loss']
+    """
+    losses = resolve_loss(loss)
+    positive_int("critic_steps", critic_steps)
+    positive_number("content_weight", content_weight, or_zero=True)
+    if content_loss is not None:
+        require_callable("content_loss", content_loss, "torch.nn.L1Loss()")
+    if latent_dim is not None:
+        positive_int("latent_dim", latent_dim)
+        if content_loss is not None or conditional:
+            raise ValueError(
+                "content_loss and conditional need batches of (input, real), and noise is no "
+                "input. Pass latent_dim=None."
+            )
+    generator_stepper = Stepper(generator, generator_optimizer, "generator")
+    critic_stepper = Stepper(critic, critic_optimizer, "critic")
+    latest: dict[str, Tensor] = {}
+
+    def take_apart(batch: Any) -> tuple[Any, Tensor]:
+        if prepare_batch is None:
+            batch = to_device(batch, device, non_blocking)
+        else:
+            batch = prepare_batch(batch, device=device, non_blocking=non_blocking)
+        if latent_dim is None:
+            return split_batch(batch)
+        real = batch[0] if isinstance(batch, tuple | list) else batch
+        if not isinstance(real, Tensor) or not real.is_floating_point():
+            raise TypeError(
+                "A batch must be a float tensor of real samples, or a tuple that starts with one, "
+                f"got {getattr(real, 'dtype', type(real).__name__)}. Convert it in prepare_batch."
+            )
+        return None, real
+
+    def source_for(given: Any, real: Tensor) -> Any:
+        if latent_dim is None:
+            return given
+        return torch.randn(len(real), latent_dim, device=real.device, dtype=real.dtype)
+
+    def generate(source: Any, real: Tensor) -> Tensor:
+        fake: Tensor = model_transform(model_fn(generator, source))
+        if fake.shape != real.shape:
+            raise ValueError(
+                f"The generator made shape {list(fake.shape)}, but the real batch has "
+                f"{list(real.shape)}. Change the generator, or reshape in prepare_batch."
+            )
+        return fake
+
+    def score(source: Any, images: Tensor) -> Any:
+        sources = source if type(source) is tuple else (source,)
+        return critic(*sources, images) if conditional else critic(images)
+
+    def step_critic(source: Any, real: Tensor) -> Tensor:
+        generator.train()
+        with critic_stepper.forward() as step:
+            with torch.no_grad():
+                fake = generate(source, real)
+            real_scores = first_item(score(source, real))
+            fake_scores = first_item(score(source, fake))
+            step.output = real_scores, fake_scores
+            critic_loss = losses.critic(real_scores, fake_scores)
+            if losses.gradient_penalty:
+                penalty = gradient_penalty(lambda x: first_item(score(source, x)), real, fake)
+                step.penalties.append(losses.gradient_penalty * penalty)
+        latest["critic_loss"] = critic_stepper.backward(critic_loss, len(real))
+        if "generator_loss" not in latest:
+            latest["generator_loss"] = losses.generator(fake_scores.detach())
+        return fake
+
+    def step_generator(source: Any, real: Tensor) -> Tensor:
+        with _frozen(critic), critic_stepper._replicas.unsynchronised():
+            with generator_stepper.forward(source, real) as step:
+                step.output = fake = generate(step.inputs, step.target)
+                generator_loss = losses.generator(first_item(score(step.inputs, fake)))
+                if content_loss is not None:
+                    generator_loss = generator_loss + content_weight * content_loss(fake, real)
+            latest["generator_loss"] = generator_stepper.backward(generator_loss, len(real))
+        return fake.detach()
+
+    def train_step(engine: Engine, batch: Any) -> Any:
+        if engine.state.iteration == 1:
+            latest.clear()
+        given, real = take_apart(batch)
+        fake = step_critic(source := source_for(given, real), real)
+        if engine.state.iteration % critic_steps == 0:
+            fake = step_generator(source := source_for(given, real), real)
+        if output_transform is None:
+            return dict(latest)
+        return output_transform(source, real, fake, dict(latest))
+
+    trainer = Engine(train_step)
+    generator_stepper.attach(trainer)
+    critic_stepper.attach(trainer)
+    return trainer
+
+
+@contextmanager
+def _frozen(model: nn.Module) -> Iterator[None]:
+    """Gradients flow through the model, but none are computed for it."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)

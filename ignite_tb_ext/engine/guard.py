@@ -1,0 +1,152 @@
+"""The one guard inside which anything runs a model, or draws data, on the side."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Engine
+from torch import Tensor, nn
+
+from ignite_tb_ext import _compat
+from ignite_tb_ext.engine.batches import tensors_in
+from ignite_tb_ext.engine.events import SideEvents
+from ignite_tb_ext.engine.gradients import set_aside
+from ignite_tb_ext.engine.handler import attachments
+from ignite_tb_ext.engine.network import models_of
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode, and then give each module the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(modes[0][1])  # modules may override `train` to do more than set the flag
+        for module, training in modes:
+            if module.training != training:
+                module.training = training
+
+
+@contextmanager
+def undisturbed(models: Iterable[nn.Module] = (), data: Iterable[Any] = ()) -> Iterator[None]:
+    """Put back all that running `models` or drawing from `data` may change, except the weights.
+
+    That is the random streams and the loaders' own generators, and of each module its mode,
+    buffers, gradients and plain attributes, where recurrent models keep their hidden state.
+    """
+    modules = list(dict.fromkeys(module for model in models for module in model.modules()))
+    parameters = [each for module in modules for each in module.parameters(recurse=False)]
+    if any(map(nn.parameter.is_lazy, parameters)):
+        raise RuntimeError(
+            "The model has lazy layers, and running it on the side would initialise them. "
+            "Call it on one batch before training."
+        )
+    with ExitStack() as undo:
+        undo.callback(set_random_state, random_state())
+        for generator in {each for loader in data for each in generators_of(loader)}:
+            undo.callback(generator.set_state, generator.get_state())
+        for module in modules:
+            undo.callback(_remember(module))
+            if hasattr(module, "reshard"):  # FSDP keeps the root gathered after a forward pass
+                undo.callback(module.reshard)  # type: ignore[arg-type]
+        undo.enter_context(set_aside(parameters))
+        yield
+
+
+@contextmanager
+def side_run(
+    engine: Engine, models: Iterable[nn.Module] = (), data: Iterable[Any] = ()
+) -> Iterator[None]:
+    """`undisturbed`, for the engine's own models and data too, with their hidden state fresh."""
+    attachments(engine)
+    with undisturbed([*models_of(engine).values(), *models], [engine.state.dataloader, *data]):
+        _compat.fire(engine, SideEvents.SIDE_RUN_STARTED)
+        yield
+
+
+def random_state() -> dict[str, Any]:
+    """Every global random stream, in types that `torch.load(weights_only=True)` accepts."""
+    state = {
+        "python": random.getstate(),
+        "numpy": _without_arrays(np.random.get_state(legacy=False)),
+        "torch": torch.get_rng_state(),
+    }
+    if torch.cuda.is_initialized():
+        state["cuda"] = torch.cuda.get_rng_state_all()
+    if torch.backends.mps.is_available():
+        state["mps"] = torch.mps.get_rng_state()
+    return state
+
+
+def set_random_state(state: Mapping[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if "cuda" in state and torch.cuda.is_available():
+        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+    if "mps" in state and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(state["mps"])
+
+
+def generators_of(loader: Any) -> list[torch.Generator]:
+    """The generators that a loader and its samplers shuffle with, in place of the global one."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    owners = (loader, getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None))
+    found = (getattr(owner, "generator", None) for owner in owners)
+    return list(dict.fromkeys(each for each in found if isinstance(each, torch.Generator)))
+
+
+def _without_arrays(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_arrays(item) for key, item in value.items()}
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def _remember(module: nn.Module) -> Callable[[], None]:
+    """Returns the function that gives `module` its present attributes and buffers back."""
+    attributes = dict(vars(module))
+    buffers = dict(_compat.own_buffers(module))
+    plain = [value for name, value in attributes.items() if name not in _MODULE_INTERNALS]
+    # Hidden state may be a list or dict whose items are replaced in place.
+    containers = [
+        (value, value.copy())
+        for value in plain
+        if type(value) in (list, dict) and next(tensors_in(value), None) is not None
+    ]
+    tensors: list[Tensor] = [
+        each for each in tensors_in([plain, buffers]) if not isinstance(each, nn.Parameter)
+    ]
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+        tensors.append(module.weight)  # looking a row up renormalises it, in eval mode too
+    values = [tensor.detach().clone() for tensor in tensors]
+
+    def restore() -> None:
+        _refill(vars(module), attributes)
+        _refill(_compat.own_buffers(module), buffers)
+        for container, items in containers:
+            _refill(container, items)
+        for tensor, value in zip(tensors, values, strict=True):
+            # Through `.data`, so that a graph that has saved the tensor stays valid.
+            if tensor.shape != value.shape or tensor.is_sparse:
+                tensor.data = value
+            elif tensor.layout == torch.strided and 0 not in tensor.stride():
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data.copy_(value)
+
+    return restore
+
+
+def _refill(container: Any, items: Any) -> None:
+    container.clear()
+    if isinstance(container, list):
+        container.extend(items)
+    else:
+        container.update(items)
+
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))

@@ -1,0 +1,263 @@
+"""The base of every handler, and the list of those that an engine has."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar, TypeVar
+from weakref import WeakKeyDictionary
+
+from ignite.engine import Engine, Events, RemovableEventHandle
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ignite_tb_ext import _compat
+from ignite_tb_ext.engine.events import register_events
+from ignite_tb_ext.engine.order import Listener, Stage, arrange
+
+Kind = TypeVar("Kind")
+
+
+class Handler:
+    """Something that attaches to an engine in one line, and comes off again without a trace.
+
+    A subclass adds its callbacks in `register`, and may override the other steps of the life
+    cycle: `check`, `reset` and `unregister`. It keeps each constructor argument in an attribute of
+    the same name, from which its `repr` is made.
+
+    Example:
+        >>> class CountUpdates(Handler):
+        ...     def register(self, engine):
+        ...         self.listen(engine, StepEvents.UPDATE_COMPLETED, self.count)
+        ...     def reset(self, engine):
+        ...         self.updates = 0
+        ...     def count(self, engine):
+        ...         self.updates += 1
+        >>> counter = CountUpdates()
+        >>> counter.attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> counter.updates
+        4
+    """
+
+    # Whether one instance may serve several engines at once: only if it keeps no state.
+    _shareable: ClassVar[bool] = False
+
+    def attach(self, engine: Engine) -> None:
+        """Start working on `engine`, before or during its run."""
+        self._attach(engine, self.register)
+
+    def detach(self, engine: Engine) -> None:
+        """Stop working on `engine`. Like Ignite's metrics, does nothing if it is not attached."""
+        if self.is_attached(engine):
+            self.unregister(engine)
+            self._remove(engine)
+
+    def is_attached(self, engine: Engine) -> bool:
+        return engine in self._listeners
+
+    def register(self, engine: Engine) -> None:
+        """Add this handler's callbacks, with `listen`."""
+
+    def unregister(self, engine: Engine) -> None:
+        """Undo whatever `listen` does not know about, such as hooks on modules."""
+
+    def check(self, engine: Engine) -> None:
+        """Raise if the set-up is wrong. Called as each run starts, with all handlers attached."""
+
+    def reset(self, engine: Engine) -> None:
+        """Forget the last run. Called when a run starts from iteration 0."""
+
+    def listen(
+        self,
+        engine: Engine,
+        event: Any,
+        callback: Callable[[Engine], object],
+        stage: Stage = Stage.CONTROL,
+        *,
+        when: Callable[[Engine], object] | None = None,
+    ) -> None:
+        """Call `callback(engine)` on `event`, at `stage`, whenever `when(engine)` is true."""
+        listener = Listener(callback, stage, self._tie_break(), self, when)
+        self._listeners[engine].append((listener, engine.add_event_handler(event, listener)))
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={_brief(value)}" for name, value in self._arguments().items())
+        return f"{type(self).__name__}({shown})"
+
+    def _arguments(self) -> dict[str, Any]:
+        names = list(inspect.signature(type(self).__init__).parameters)[1:]
+        return {name: getattr(self, name) for name in names if hasattr(self, name)}
+
+    def _tie_break(self) -> str:
+        """Orders handlers within a stage by what they are, not by when they were attached."""
+        return type(self).__name__
+
+    def _prepare(self, engine: Engine) -> None:
+        """Finish setting up as a run starts, before any `check`. May attach other handlers."""
+
+    @property
+    def _listeners(self) -> WeakKeyDictionary[Engine, list[tuple[Listener, RemovableEventHandle]]]:
+        # Made on first use, so that a subclass need not call a base constructor.
+        if "_by_engine" not in vars(self):
+            vars(self)["_by_engine"] = WeakKeyDictionary()
+        return vars(self)["_by_engine"]  # type: ignore[no-any-return]
+
+    @property
+    def _engine(self) -> Engine | None:
+        """The engine that this handler is attached to."""
+        return next(iter(self._listeners), None)
+
+    def _require_engine(self) -> Engine:
+        engine = self._engine
+        if engine is None:
+            name = type(self).__name__
+            raise RuntimeError(f"This {name} has no engine. Call its attach(trainer) first.")
+        return engine
+
+    def _attach(self, engine: Engine, register: Callable[[Engine], None]) -> None:
+        self._refuse_bad_engine(engine)
+        attached = attachments(engine)
+        self._listeners[engine] = []
+        attached.handlers.append(self)
+        running = _compat.is_running(engine)
+        try:
+            register(engine)
+            if running and not attached.starting:
+                self._prepare(engine)
+                self.check(engine)
+                self.reset(engine)
+        except BaseException:
+            self._remove(engine)
+            raise
+        arrange(engine, but=engine.last_event_name if running else None)
+
+    def _refuse_bad_engine(self, engine: Engine) -> None:
+        name = type(self).__name__
+        if not isinstance(engine, Engine):
+            raise TypeError(
+                f"{name}.attach needs an Ignite Engine, got {type(engine).__name__}. "
+                "Pass the trainer or the evaluator."
+            )
+        if self.is_attached(engine):
+            raise ValueError(
+                f"This {name} is already attached to this engine. Attach it once, or call "
+                "detach(engine) first."
+            )
+        if self._listeners and not self._shareable:
+            raise ValueError(
+                f"This {name} is already attached to another engine, and keeps state about it. "
+                f"Make a second {name}, or detach this one first."
+            )
+
+    def _remove(self, engine: Engine) -> None:
+        for listener, handle in self._listeners.pop(engine):
+            listener.removed = True
+            handle.remove()
+        attachments(engine).handlers.remove(self)
+
+
+class Attachments:
+    """What this library knows about one engine. It lives on the engine, and dies with it.
+
+    Attributes:
+        handlers: The attached handlers.
+        trainer: On an evaluator: the trainer whose `Validate` runs it.
+        model: On an evaluator from `create_evaluator`: its model.
+        runs: How many runs have started.
+        epoch_start: The iteration after which the current epoch's first batch came.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.handlers: list[Handler] = []
+        self.trainer: Engine | None = None
+        self.model: nn.Module | None = None
+        self.runs = 0
+        self.epoch_start = 0
+        self.starting = False
+        self._before_return: dict[Hashable, Callable[[], None]] = {}
+
+        register_events(engine)
+        run_ends = Events.COMPLETED | Events.TERMINATE | Events.INTERRUPT
+        engine.add_event_handler(Events.STARTED, Listener(self._start_run, Stage.PREPARE))
+        engine.add_event_handler(Events.STARTED, Listener(self._reset_new_run, Stage.WINDOW))
+        engine.add_event_handler(Events.EPOCH_STARTED, Listener(self._start_epoch, Stage.PREPARE))
+        engine.add_event_handler(run_ends, Listener(self._end_run, Stage.FLUSH))
+        if _compat.is_running(engine) and engine.state.epoch_length:
+            self.epoch_start = max(engine.state.epoch - 1, 0) * engine.state.epoch_length
+        else:
+            arrange(engine)
+
+    def before_return(self, key: Hashable, action: Callable[[], None]) -> None:
+        """Do `action` once, last of all, when the outermost run is about to return."""
+        if self.trainer is not None and _compat.is_running(self.trainer):
+            attachments(self.trainer).before_return(key, action)
+        else:
+            self._before_return[key] = action
+
+    def check(self, engine: Engine) -> None:
+        """Let the handlers finish setting up, and then have each check the whole."""
+        self.starting = True
+        try:
+            for handler in self.handlers:  # the list may grow meanwhile
+                handler._prepare(engine)
+            for handler in self.handlers:
+                handler.check(engine)
+        finally:
+            self.starting = False
+
+    def _start_run(self, engine: Engine) -> None:
+        try:
+            self.check(engine)
+        except Exception:
+            _compat.forget_failed_run(engine)  # the user will mend the set-up, and run again
+            raise
+        self.runs += 1
+        # This listener is first on its event, so sorting the rest under Ignite's loop is safe.
+        arrange(engine)
+
+    def _reset_new_run(self, engine: Engine) -> None:
+        if engine.state.iteration == 0:
+            for handler in self.handlers:
+                handler.reset(engine)
+
+    def _start_epoch(self, engine: Engine) -> None:
+        self.epoch_start = engine.state.iteration - _compat.batches_already_done(engine)
+        arrange(engine, but=Events.STARTED)  # for handlers that were added since
+
+    def _end_run(self, engine: Engine) -> None:
+        while self._before_return:
+            self._before_return.pop(next(iter(self._before_return)))()
+
+
+def attachments(engine: Engine) -> Attachments:
+    found: Attachments | None = vars(engine).get("_ignite_tb_ext")
+    if found is None:
+        found = vars(engine)["_ignite_tb_ext"] = Attachments(engine)
+    return found
+
+
+def handlers_of(engine: Engine, kind: type[Kind]) -> list[Kind]:
+    return [handler for handler in attachments(engine).handlers if isinstance(handler, kind)]
+
+
+def batches_into_epoch(engine: Engine) -> int:
+    """How many batches of the current epoch have been started."""
+    return engine.state.iteration - attachments(engine).epoch_start
+
+
+def _brief(value: Any) -> str:
+    """A `repr` that does not spell out a model, an optimizer or a batch."""
+    if isinstance(value, Tensor):
+        return f"Tensor{list(value.shape)}"
+    if isinstance(value, nn.Module | Optimizer):
+        return type(value).__name__
+    if inspect.isroutine(value):
+        return str(value.__name__)
+    if type(value) in (list, tuple):
+        items = [_brief(item) for item in value[:8]] + ["..."] * (len(value) > 8)
+        return f"[{', '.join(items)}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_brief(item)}" for key, item in value.items()) + "}"
+    text = repr(value)
+    return type(value).__name__ if " at 0x" in text or len(text) > 200 else text

@@ -1,0 +1,91 @@
+"""Looking into models: names that do not depend on wrappers, and kinds of layers."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ignite_tb_ext import _compat
+
+_NORMALISATION = (
+    _compat.NormWithStatistics,
+    nn.LayerNorm,
+    nn.GroupNorm,
+    nn.RMSNorm,
+    nn.LocalResponseNorm,
+)
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside any nesting of DDP, `torch.compile` and checkpoint wrappers."""
+    if isinstance(module, DistributedDataParallel | nn.DataParallel):
+        return unwrap(module.module)
+    inner = _compat.wrapped_module(module)
+    return module if inner is None else unwrap(inner)
+
+
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Every module once, under the name that it has without wrappers."""
+    found: dict[nn.Module, str] = {}
+
+    def visit(module: nn.Module, name: str) -> None:
+        module = unwrap(module)
+        if module not in found:
+            found[module] = name
+            for child_name, child in module.named_children():
+                visit(child, f"{name}.{child_name}" if name else child_name)
+
+    visit(model, "")
+    return {name: module for module, name in found.items()}
+
+
+def named_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """Every parameter once (tied ones too), under the name that it has without wrappers."""
+    found: dict[Tensor, str] = {}
+    for prefix, module in named_modules(model).items():
+        for name, parameter in module.named_parameters(prefix, recurse=False):
+            found.setdefault(parameter, name)
+    return {name: parameter for parameter, name in found.items()}
+
+
+def is_normalisation(module: nn.Module) -> bool:
+    """Torch's normalisation layers, and home-made ones that go by such a name (`LlamaRMSNorm`)."""
+    if isinstance(module, _NORMALISATION):
+        return True
+    name = type(module).__name__.rstrip("123d")
+    return name.endswith("Norm") and next(module.children(), None) is None
+
+
+def resettable(model: nn.Module) -> list[nn.Module]:
+    """The outermost modules that have a `reset()`, for their hidden state."""
+    model = unwrap(model)
+    if callable(getattr(model, "reset", None)):
+        return [model]
+    return [layer for child in model.children() for layer in resettable(child)]
+
+
+def device_of(model: nn.Module) -> torch.device | None:
+    """Where the model's first parameter or buffer is."""
+    return next((tensor.device for tensor in _tensors(model)), None)
+
+
+def require_module(name: str, value: object) -> None:
+    if not isinstance(value, nn.Module):
+        raise TypeError(f"{name} must be a torch.nn.Module, got {type(value).__name__}.")
+
+
+def named_models(models: nn.Module | Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """A handler's `models` argument, by name."""
+    named = dict(models) if isinstance(models, Mapping) else {"model": models}
+    if not named or not all(isinstance(model, nn.Module) for model in named.values()):
+        raise TypeError(
+            f"models must be a module or a dict of modules by name, got {type(models).__name__}. "
+            "Pass models=model, or models={'encoder': encoder, 'decoder': decoder}."
+        )
+    return named
+
+
+def _tensors(model: nn.Module) -> Iterator[Tensor]:
+    yield from model.parameters()
+    yield from model.buffers()

@@ -1,0 +1,162 @@
+"""A named model with its optimizers: what fires step events on an engine."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+import torch
+from ignite.engine import Engine
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ignite_tb_ext import _compat
+from ignite_tb_ext.engine.events import STEP_COUNT, StepEvents
+from ignite_tb_ext.engine.handler import Handler, attachments, handlers_of
+from ignite_tb_ext.engine.modules import named_parameters, require_module
+from ignite_tb_ext.engine.order import is_heard
+from ignite_tb_ext.engine.step import Step
+
+Optimizers = Optimizer | Iterable[Optimizer]
+
+
+class Masters(Protocol):
+    """Precise copies of a model's weights, which the optimizers update in their place."""
+
+    @property
+    def parameters(self) -> dict[str, Tensor]:
+        """The copies, under the names of the model's weights."""
+
+    def parts_of(self, tensor: Tensor) -> list[Tensor]:
+        """The copies that make up a tensor of the optimizer's: several, if it is flat."""
+
+    def start_window(self) -> None:
+        """Clear the gradients."""
+
+    def collect_gradients(self) -> None:
+        """Move the gradients of one backward pass from the model onto the copies."""
+
+    def update_model(self) -> None:
+        """Round the copies into the model."""
+
+
+class Network(Handler):
+    """What `Stepper` and `StepEventsAdapter` have in common."""
+
+    def __init__(self, model: nn.Module, optimizer: Optimizers, name: str) -> None:
+        require_module("model", model)
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"name must be a word for tags, such as 'critic', got {name!r}.")
+        self.model = model
+        self.optimizers = as_optimizers(optimizer)
+        self.name = name
+        self._step: Step | None = None  # the latest
+        self._masters: Masters | None = None
+        self._counts = dict.fromkeys((event.value for event in StepEvents), 0)
+        # Updates lost to non-finite gradients. A tensor where the adapter has left them unread.
+        self._skipped: int | Tensor = 0
+        self._parameters: dict[str, Tensor] = {}
+        self._parameters_key: object = None
+
+    @property
+    def parameters(self) -> dict[str, Tensor]:
+        """By name, the tensors that the optimizers update."""
+        if self._masters is not None:
+            return self._masters.parameters
+        groups = [group["params"] for each in self.optimizers for group in each.param_groups]
+        key = [(id(group[0]), len(group)) for group in groups if group]
+        if key != self._parameters_key:  # groups may be added in the middle of a run
+            self._parameters, self._parameters_key = name_parameters(self.model, groups), key
+        return self._parameters
+
+    def register(self, engine: Engine) -> None:
+        for other in networks(engine):
+            if other is not self and other.name == self.name:
+                raise ValueError(
+                    f"This engine already has step events for a network named {self.name!r}. "
+                    "Attach one Stepper or adapter for each network, each with its own name=."
+                )
+            if other is not self and set(other.optimizers) & set(self.optimizers):
+                raise ValueError(
+                    f"This optimizer already fires step events, as {other.name!r}. Attach one "
+                    "Stepper or adapter for each optimizer."
+                )
+
+    def reset(self, engine: Engine) -> None:
+        self._counts = dict.fromkeys(self._counts, 0)
+        self._skipped = 0
+        self._step = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The counts that event filters go by. The model and optimizers are saved by themselves."""
+        return {"counts": dict(self._counts), "skipped": int(self._skipped)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._counts = dict(state["counts"])
+        self._skipped = state["skipped"]
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"model": self.model, "optimizer": self.optimizers, **super()._arguments()}
+
+    def _tie_break(self) -> str:
+        return f"Network {self.name}"
+
+    def _members(self, group: Mapping[str, Any]) -> list[Tensor]:
+        """Those of `parameters` that an optimizer's group updates."""
+        if self._masters is None:
+            return list(group["params"])
+        return [part for each in group["params"] for part in self._masters.parts_of(each)]
+
+    def _loss_scale(self) -> float | None:
+        """The scale of the latest step, if it had one."""
+        step = self._step
+        scaled = step is not None and (step.loss_scale != 1 or step.autocast_dtype == torch.float16)
+        return step.loss_scale if step is not None and scaled else None
+
+    def _fire(self, engine: Engine, event: StepEvents, step: Step) -> None:
+        count = self._counts[event._value_] = self._counts[event._value_] + 1
+        state = vars(engine.state)
+        state["step"] = step
+        if is_heard(engine, event):
+            state[STEP_COUNT] = count
+            _compat.fire(engine, event)
+
+
+def networks(engine: Engine) -> list[Network]:
+    """The engine's networks, by name."""
+    return sorted(handlers_of(engine, Network), key=lambda network: network.name)
+
+
+def require_networks(engine: Engine, needed_by: object) -> list[Network]:
+    found = networks(engine)
+    if not found:
+        raise RuntimeError(
+            f"{type(needed_by).__name__} needs step events. Build the trainer with "
+            "create_trainer(), step through a Stepper, or attach "
+            "StepEventsAdapter(model, optimizer)."
+        )
+    return found
+
+
+def models_of(engine: Engine) -> dict[str, nn.Module]:
+    """By name, the models that a trainer trains, or the one that an evaluator evaluates."""
+    evaluated = attachments(engine).model
+    if evaluated is not None:
+        return {"model": evaluated}
+    return {network.name: network.model for network in networks(engine)}
+
+
+def as_optimizers(optimizer: Optimizers) -> list[Optimizer]:
+    optimizers = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
+    if not optimizers or not all(hasattr(each, "param_groups") for each in optimizers):
+        raise TypeError(
+            f"optimizer must be a torch optimizer or a list of them, got {optimizer!r}. "
+            "Pass one such as torch.optim.AdamW(model.parameters())."
+        )
+    return optimizers
+
+
+def name_parameters(model: nn.Module, groups: list[list[Tensor]]) -> dict[str, Tensor]:
+    held = dict.fromkeys(parameter for group in groups for parameter in group)
+    named = {name: each for name, each in named_parameters(model).items() if each in held}
+    in_model = set(named.values())
+    outside = [each for each in held if each not in in_model]  # a loss's temperature, say
+    return named | {f"outside_model.{index}": each for index, each in enumerate(outside)}

@@ -1,0 +1,82 @@
+"""The one mechanism that orders handlers, so that the order of attaching does not matter."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from ignite.engine import Engine
+
+from ignite_tb_ext import _compat
+
+
+class Stage(IntEnum):
+    """When a handler runs, among all those on one event.
+
+    Attributes:
+        PREPARE: The library's own bookkeeping.
+        RESTORE: Load a checkpoint.
+        WINDOW: Close an accumulation window, so that all later stages see the updated model.
+        CONTROL: Change training.
+        MEASURE: Read gradients or run an evaluator, before the user's handlers act on them.
+        USER: Everything that was added with Ignite's own methods, in the order of adding.
+        REPORT: Log, once Ignite's metrics are computed.
+        SAVE: Write a checkpoint, when nothing else will change.
+        FLUSH: Wait for the sinks.
+    """
+
+    PREPARE = 0
+    RESTORE = 1
+    WINDOW = 2
+    CONTROL = 3
+    MEASURE = 4
+    USER = 5
+    REPORT = 6
+    SAVE = 7
+    FLUSH = 8
+
+
+@dataclass(eq=False)
+class Listener:
+    """A callback as Ignite holds it, with its place in the order."""
+
+    callback: Callable[[Engine], object]
+    stage: Stage
+    tie_break: str = ""
+    owner: object = None
+    when: Callable[[Engine], object] | None = None
+    # Ignite goes on through its old list when a handler is removed in the middle of an event.
+    removed: bool = False
+
+    def wants(self, engine: Engine) -> bool:
+        return not self.removed and (self.when is None or bool(self.when(engine)))
+
+    def __call__(self, engine: Engine, *_: object, **__: object) -> None:
+        if self.wants(engine):
+            self.callback(engine)
+
+
+def listener_in(entry: _compat.HandlerEntry) -> Listener | None:
+    """The library's listener in one of Ignite's entries, seen through an event filter."""
+    function = getattr(entry[0], "__wrapped__", entry[0])
+    return function if isinstance(function, Listener) else None
+
+
+def arrange(engine: Engine, *, but: Any = None) -> None:
+    """Sort the handlers of every event, `but` one that Ignite is going through right now."""
+    for event, entries in _compat.handler_lists(engine).items():
+        if but is None or event != but:
+            entries.sort(key=_place)
+
+
+def is_heard(engine: Engine, event: Any) -> bool:
+    """Whether firing `event` now could make any handler do something."""
+    for function, _, _ in _compat.handler_lists(engine).get(event, ()):
+        if not isinstance(function, Listener) or function.wants(engine):
+            return True
+    return False
+
+
+def _place(entry: _compat.HandlerEntry) -> tuple[Stage, str]:
+    listener = listener_in(entry)
+    return (Stage.USER, "") if listener is None else (listener.stage, listener.tie_break)

@@ -1,0 +1,112 @@
+"""The step record."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from ignite.engine import Engine
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ignite_tb_ext.engine.modules import device_of
+from ignite_tb_ext.engine.weights import LazyWeight, Weight
+
+if TYPE_CHECKING:
+    from ignite_tb_ext.engine.network import Network
+
+SkipReason = Literal["overflow", "non_finite", "incomplete"]
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Step:
+    """One network's pass over one batch: `engine.state.step` during every step event.
+
+    Handlers read it, and state what they want by setting its fields at `STEP_STARTED`. The
+    stepper reads `window_size`, `loss_scale`, `can_lower_scale` and `check_finite` from a
+    window's first step only.
+
+    Attributes:
+        iteration: The engine's iteration.
+        opens_window: Whether this is the first batch of its window.
+        inputs: What the model will be given; a tuple for several inputs. May be rewritten.
+        target: What the loss will be given. May be rewritten.
+        loss_fn: With `create_trainer`, the loss that will be applied. May be replaced.
+        batch_weight: With `create_trainer`, `(x, y) -> weight`, in place of its own count.
+        output: All that the model returned.
+        loss: Unscaled, and without penalties. It has its graph at `LOSS_COMPLETED` only. None on
+            an adapter engine.
+        penalties: Append scalars at `LOSS_COMPLETED`; they are weighted and scaled with the loss.
+        window_size: Batches per update.
+        autocast_dtype: The type to run the forward pass in, if any.
+        loss_scale: What the loss is multiplied by for the backward pass.
+        can_lower_scale: Whether someone will answer an overflow with a lower scale.
+        check_finite: Whether to drop a window whose gradients are not all finite.
+        backward_factor: From `BATCH_ACCUMULATED` on, what the stepper multiplied this batch's loss
+            by: its share of the window, times the loss scale.
+        skip_reason: At `UPDATE_SKIPPED`: `"overflow"` (a lower loss scale may help),
+            `"non_finite"` (it will not) or `"incomplete"` (a short window was discarded).
+    """
+
+    _network: Network
+    iteration: int
+    opens_window: bool = True
+    inputs: Any = None
+    target: Any = None
+    loss_fn: Callable[[Any, Any], Tensor] | None = None
+    batch_weight: Callable[[Any, Any], Weight] | None = None
+    output: Any = None
+    loss: Tensor | None = None
+    penalties: list[Tensor] = field(default_factory=list)
+    window_size: int = 1
+    autocast_dtype: torch.dtype | None = None
+    loss_scale: float = 1.0
+    can_lower_scale: bool = False
+    check_finite: bool = False
+    backward_factor: Weight = 1.0
+    skip_reason: SkipReason | None = None
+    _weight: Weight | LazyWeight = 1
+    # Whether the weight took part in the arithmetic. A lone batch's does not.
+    _weighted: bool = False
+
+    @property
+    def name(self) -> str:
+        """The network's name."""
+        return self._network.name
+
+    @property
+    def model(self) -> nn.Module:
+        return self._network.model
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self._network.optimizers
+
+    @property
+    def parameters(self) -> dict[str, Tensor]:
+        """By name, the tensors that the optimizers update. Their `.grad` is the gradient."""
+        return self._network.parameters
+
+    @property
+    def weight(self) -> Weight:
+        """How many items the loss is a mean over. Worked out only if somebody asks."""
+        return self._weight.value if isinstance(self._weight, LazyWeight) else self._weight
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The precision of this step's forward pass, for work that belongs to it."""
+        if self.autocast_dtype is None:
+            return nullcontext()
+        device = device_of(self.model)
+        return torch.autocast(device.type if device else "cpu", self.autocast_dtype)
+
+    def __repr__(self) -> str:
+        return f"Step(name={self.name!r}, iteration={self.iteration})"
+
+
+def current_step(engine: Engine) -> Step:
+    """`engine.state.step`, with its type."""
+    step: Step = engine.state.step  # type: ignore[attr-defined]
+    return step

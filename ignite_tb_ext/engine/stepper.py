@@ -1,0 +1,262 @@
+"""The training step, with events inside it."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from ignite.engine import Engine
+from torch import Tensor, nn
+
+from ignite_tb_ext.engine import gradients
+from ignite_tb_ext.engine.events import StepEvents
+from ignite_tb_ext.engine.handler import handlers_of
+from ignite_tb_ext.engine.network import Network, Optimizers
+from ignite_tb_ext.engine.replicas import Replicas
+from ignite_tb_ext.engine.step import SkipReason, Step
+from ignite_tb_ext.engine.weights import LazyWeight, Weight, checked_weight
+from ignite_tb_ext.engine.window import Window
+
+
+class Stepper(Network):
+    """Does one network's backward pass and update inside your own step function.
+
+    It puts the model in train mode, clears gradients, fires every `StepEvents` member, and does
+    what handlers ask for through the `Step`. An engine may have any number of steppers.
+
+    Args:
+        model: The network.
+        optimizer: Its optimizer, or a list of them that share its parameters out.
+        name: Names the network in tags, and for a handler's `only=`.
+        reduction: `"mean"` if the loss is a mean over `weight` items; `"sum"` if it is a sum, to
+            be summed over the window too.
+
+    Example:
+        >>> stepper = Stepper(model, optimizer)
+        >>> def train_step(engine, batch):
+        ...     x, y = batch
+        ...     with stepper.forward():
+        ...         loss = loss_fn(model(x), y)
+        ...     return stepper.backward(loss, weight=len(y))
+        >>> trainer = Engine(train_step)
+        >>> stepper.attach(trainer)
+        >>> trainer.run(loader).iteration
+        4
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizers,
+        name: str = "model",
+        *,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(model, optimizer, name)
+        if reduction not in ("mean", "sum"):
+            raise ValueError(
+                f"reduction must be 'mean' or 'sum', got {reduction!r}. The loss has to be a "
+                "scalar: make it with one of these two."
+            )
+        for each in self.optimizers:
+            _refuse_closure(each)
+        self.reduction = reduction
+        self._loss_fn: Any = None  # `create_trainer` offers its loss to handlers through this
+        self._window: Window | None = None
+        self._awaits_backward = False
+
+    @contextmanager
+    def forward(self, inputs: Any = None, target: Any = None) -> Iterator[Step]:
+        """The context for the forward pass and the loss. Yields the `Step`.
+
+        If you pass `inputs` and `target`, handlers may rewrite them: use `step.inputs` and
+        `step.target` inside. Set `step.output` for handlers that read the model's output.
+        """
+        engine = self._require_engine()
+        window = self._window if self._window and self._window.batches else None
+        step = self._step = Step(self, engine.state.iteration, window is None, inputs, target)
+        step.loss_fn = self._loss_fn
+        self.model.train()
+        self._fire(engine, StepEvents.STEP_STARTED, step)
+
+        window = window or self._open_window(step)
+        step.window_size, step.loss_scale = window.size, window.loss_scale
+        with step.autocast(), self._synchronisation(window):
+            yield step
+        self._awaits_backward = True
+
+    def backward(self, loss: Tensor, weight: Weight | LazyWeight = 1) -> Tensor:
+        """Add this batch's gradient to the window, and update if that fills it.
+
+        Args:
+            loss: A scalar, computed inside `forward`.
+            weight: How many items the loss is a mean over; a number or a scalar tensor. A batch
+                of weight 0 adds nothing, even if its loss is NaN.
+
+        Returns:
+            The loss, detached.
+        """
+        engine = self._require_engine()
+        step, window = self._step, self._window
+        if not self._awaits_backward or step is None or window is None:
+            raise RuntimeError(
+                "stepper.backward(loss) must come once after each `with stepper.forward():` "
+                "block, outside it. Compute the loss inside the block."
+            )
+        self._awaits_backward = False
+        step.loss = loss = checked_scalar("The loss", loss)
+        step._weight = weight if isinstance(weight, LazyWeight) else checked_weight(weight)
+        self._fire(engine, StepEvents.LOSS_COMPLETED, step)
+
+        step.loss = loss = self._accumulate(engine, step, window, loss)
+        self._fire(engine, StepEvents.BATCH_ACCUMULATED, step)
+
+        if window.batches >= window.size:
+            self._update(engine, step, window, averaged=self._masters is None)
+        return loss
+
+    def close_window(self, *, drop: bool = False) -> None:
+        """Apply the batches that have accumulated so far, or `drop` them. Every rank must call it.
+
+        `GradientAccumulation` does this at the end of each epoch.
+        """
+        engine, window = self._require_engine(), self._window
+        if window is None or not window.batches:
+            return
+        step = self._step = self._step or Step(self, engine.state.iteration)  # None after a resume
+        if drop:
+            self._skip(engine, step, "incomplete")
+            return
+        if self.reduction == "mean":
+            window.settle(self.parameters.values(), self._replicas)
+        self._update(engine, step, window, averaged=False)
+
+    def reset(self, engine: Engine) -> None:
+        super().reset(engine)
+        self._window = None
+
+    def _clear_gradients(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+        if self._masters is not None:
+            self._masters.start_window()
+
+    def _open_window(self, step: Step) -> Window:
+        self._clear_gradients()
+        self._window = Window(
+            step.window_size, step.loss_scale, step.can_lower_scale, step.check_finite
+        )
+        return self._window
+
+    def _accumulate(self, engine: Engine, step: Step, window: Window, loss: Tensor) -> Tensor:
+        objective = sum(step.penalties, loss)
+        step.penalties = [penalty.detach() for penalty in step.penalties]
+        loss = loss.detach()
+        share: Weight = 1
+        with ExitStack() as guards:
+            self._shield_other_networks(engine, guards)
+            if self.reduction == "sum":
+                share = self._replicas.count  # undoes the average over ranks
+            elif window.size > 1 or self._replicas.count > 1 or _is_zero(step._weight):
+                step._weighted = True
+                share = window.weigh(step.weight, self.parameters.values(), self._replicas)
+                loss = self._mute_if_empty(step, objective, loss, guards)
+            factor = step.backward_factor = share * window.loss_scale
+            if objective.requires_grad or not _is_zero(step._weight):
+                _scaled(objective, factor).backward()
+        if self._masters is not None:
+            self._masters.collect_gradients()
+        window.batches += 1
+        if window.check_finite:
+            window.losses.append(loss)
+        return loss
+
+    def _update(self, engine: Engine, step: Step, window: Window, *, averaged: bool) -> None:
+        self._window = None
+        if not averaged:
+            self._replicas.average_gradients(self.parameters.values())
+        if window.check_finite or window.loss_scale != 1:
+            reason = window.unscale(self.parameters.values(), self._replicas)
+            if reason is not None:
+                self._skipped += 1
+                self._skip(engine, step, reason)
+                return
+        self._fire(engine, StepEvents.BACKWARD_COMPLETED, step)
+
+        self._fire(engine, StepEvents.UPDATE_STARTED, step)
+        for optimizer in self.optimizers:
+            optimizer.step()
+        if self._masters is not None:
+            self._masters.update_model()
+        self._fire(engine, StepEvents.UPDATE_COMPLETED, step)
+
+    def _skip(self, engine: Engine, step: Step, reason: SkipReason) -> None:
+        self._window = None
+        step.skip_reason = reason
+        self._fire(engine, StepEvents.UPDATE_SKIPPED, step)
+
+    def _mute_if_empty(
+        self, step: Step, objective: Tensor, loss: Tensor, guards: ExitStack
+    ) -> Tensor:
+        """A batch with nothing to count gives a gradient of zero, and a loss of zero."""
+        if not isinstance(step.weight, Tensor) and step.weight > 0:
+            return loss
+        empty = torch.as_tensor(step.weight == 0).to(loss.device)
+        safe = isinstance(step._weight, LazyWeight) and step._weight.safe_when_zero
+        if not safe or step.penalties:
+            leaves = {*self.parameters.values(), *self.model.parameters()}
+            guards.enter_context(gradients.zeroed_if(empty, leaves, objective))
+        return loss.masked_fill(empty, 0)
+
+    def _shield_other_networks(self, engine: Engine, guards: ExitStack) -> None:
+        """This loss may pass through a network that is in the middle of a window of its own."""
+        for other in handlers_of(engine, Stepper):
+            if other is not self and other._window is not None:
+                theirs = set(other.model.parameters()) - set(self.parameters.values())
+                guards.enter_context(gradients.set_aside(theirs))
+
+    def _synchronisation(self, window: Window) -> AbstractContextManager[None]:
+        """DDP all-reduces once per window. It cannot see the gradients of master weights."""
+        if self._replicas.count == 1 or (window.at_last_batch and self._masters is None):
+            return nullcontext()
+        return self._replicas.unsynchronised()
+
+    @cached_property
+    def _replicas(self) -> Replicas:
+        return Replicas(self.model)
+
+
+def checked_scalar(what: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"{what} must be a scalar tensor, got {type(value).__name__}. Return the tensor "
+            "itself, without .item()."
+        )
+    if value.numel() != 1:
+        raise ValueError(
+            f"{what} must be a scalar, got shape {list(value.shape)}. Reduce it with .mean(), or "
+            "make the loss with reduction='mean'."
+        )
+    return value.reshape(()) if value.ndim else value
+
+
+def _scaled(objective: Tensor, factor: Weight) -> Tensor:
+    if not isinstance(factor, Tensor) and factor == 1:
+        return objective
+    return objective.to(torch.promote_types(objective.dtype, torch.float32)) * factor
+
+
+def _is_zero(weight: Weight | LazyWeight) -> bool:
+    """Whether the weight is known to be zero, without reading a tensor."""
+    return isinstance(weight, int | float) and weight == 0
+
+
+def _refuse_closure(optimizer: torch.optim.Optimizer) -> None:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise TypeError(
+            f"{type(optimizer).__name__} needs a closure, which a Stepper cannot give. Write the "
+            "step yourself and attach StepEventsAdapter(model, optimizer), or use another one."
+        )

@@ -1,0 +1,100 @@
+"""A batch's weight: how many items its loss is a mean over."""
+
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ignite_tb_ext import _compat
+from ignite_tb_ext.engine.batches import batch_size
+
+# A count that is made on the device stays there, unread.
+Weight = float | Tensor
+
+
+@dataclass
+class LazyWeight:
+    """A weight that costs tensor work, and that a window of one batch does not need.
+
+    Attributes:
+        safe_when_zero: The loss is known to give zero gradients, not NaN, with nothing to count.
+    """
+
+    compute: Callable[[], Weight]
+    safe_when_zero: bool = False
+
+    @cached_property
+    def value(self) -> Weight:
+        return self.compute()
+
+
+def checked_weight(weight: Any) -> Weight:
+    """A weight from the user, as a number or a detached scalar tensor."""
+    advice = "Pass the number of items that the loss is a mean over."
+    if isinstance(weight, Tensor) and weight.numel() == 1:
+        count = weight.detach().reshape(())
+        _compat.assert_without_waiting(count >= 0, f"weight must not be negative. {advice}")
+        return count
+    if not isinstance(weight, numbers.Real):
+        got = f"shape {list(weight.shape)}" if isinstance(weight, Tensor) else repr(weight)
+        raise TypeError(f"weight must be a single number, got {got}. {advice}")
+    if not 0 <= float(weight) < math.inf:
+        raise ValueError(f"weight must be finite and not negative, got {weight}. {advice}")
+    return weight if isinstance(weight, int) else float(weight)
+
+
+def reduction_of(loss_fn: Any) -> str:
+    """The `reduction` that a loss was made with; `"mean"` if it does not say."""
+    if isinstance(loss_fn, partial):
+        return str(loss_fn.keywords.get("reduction", "mean"))
+    return str(getattr(loss_fn, "reduction", "mean"))
+
+
+def weight_of(loss_fn: Any, prediction: Any, target: Any) -> LazyWeight:
+    """The denominator of torch's cross-entropy and NLL losses; for any other, the batch size."""
+    options = _class_loss_options(loss_fn)
+    if options is None or not isinstance(target, Tensor):
+        return LazyWeight(lambda: _samples(target, prediction))
+    if target.is_floating_point():  # class probabilities: a plain mean over all positions
+        return LazyWeight(lambda: target.numel() // target.shape[min(1, target.ndim - 1)])
+    class_weights, ignore_index = options
+    if class_weights is None:
+        return LazyWeight(lambda: (target != ignore_index).sum(), safe_when_zero=True)
+
+    def total_class_weight() -> Tensor:
+        counted = target != ignore_index
+        return (class_weights.detach()[(target * counted).long()] * counted).sum()
+
+    return LazyWeight(total_class_weight)
+
+
+def as_precise(weight: Weight) -> Weight:
+    """`weight` in the widest floating type that its device has."""
+    if not isinstance(weight, Tensor):
+        return weight
+    return weight.to(torch.float32 if weight.is_mps else torch.float64)
+
+
+def _class_loss_options(loss_fn: Any) -> tuple[Tensor | None, int] | None:
+    if isinstance(loss_fn, nn.CrossEntropyLoss | nn.NLLLoss):
+        return loss_fn.weight, loss_fn.ignore_index
+    keywords = loss_fn.keywords if isinstance(loss_fn, partial) else {}
+    if getattr(loss_fn, "func", loss_fn) in (F.cross_entropy, F.nll_loss):
+        return keywords.get("weight"), keywords.get("ignore_index", -100)
+    return None
+
+
+def _samples(target: Any, prediction: Any) -> int:
+    size = batch_size((target, prediction))
+    if size is None:
+        raise ValueError(
+            "Cannot tell how many samples this batch has: neither its target nor the prediction "
+            "holds a tensor with a batch dimension. Pass batch_weight=lambda x, y: ..."
+        )
+    return size
