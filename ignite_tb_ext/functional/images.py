@@ -1,0 +1,75 @@
+"""From tensors to pictures."""
+
+import math
+
+import torch
+from torch import Tensor
+from torchvision.utils import make_grid
+
+Range = tuple[float, float]
+
+_SMALLEST_SIDE = 64  # pixels; smaller images are enlarged, since viewers would blur them
+
+
+def is_image_batch(value: object) -> bool:
+    """Whether `value` is `(N, H, W)`, or `(N, C, H, W)` with 1, 3 or 4 channels."""
+    if not isinstance(value, Tensor) or value.numel() == 0:
+        return False
+    shaped = value.ndim == 3 or (value.ndim == 4 and value.shape[1] in (1, 3, 4))
+    return shaped and value.shape[-2] * value.shape[-1] > 1  # noise is often (N, C, 1, 1)
+
+
+def brightness_range(images: Tensor) -> Range:
+    """The values to show as black and white: a usual range that holds them, else their own."""
+    if images.dtype == torch.uint8:
+        return 0.0, 255.0
+    finite = images[images.isfinite()]
+    low, high = (float(finite.min()), float(finite.max())) if finite.numel() else (0.0, 1.0)
+    slack = 1e-3  # normalising, and undoing it, rounds
+    for usual in ((0.0, 1.0), (-1.0, 1.0)):
+        if usual[0] - slack <= low and high <= usual[1] + slack:
+            return usual
+    return (low, high) if low < high else (min(low, 0.0), max(high, 0.0))
+
+
+def to_pixels(images: Tensor, value_range: Range | None = None) -> Tensor:
+    """uint8 of the same shape. Values beyond the range are clipped, and NaN is black."""
+    low, high = value_range or brightness_range(images)
+    unit = (images.float() - low) / (high - low)
+    return unit.nan_to_num(0.0).clamp(0, 1).mul(255).round().to(torch.uint8)
+
+
+def enlarge(pixels: Tensor, side: int = _SMALLEST_SIDE) -> Tensor:
+    """Repeat the last two dimensions by a whole factor, until the longer reaches `side`."""
+    factor = math.ceil(side / max(pixels.shape[-2:]))
+    if factor == 1:
+        return pixels
+    return pixels.repeat_interleave(factor, -2).repeat_interleave(factor, -1)
+
+
+def image_grid(
+    images: Tensor, *, value_range: Range | None = None, columns: int | None = None
+) -> Tensor:
+    """Lay images out as one RGB picture, uint8 of shape `(3, H, W)`. Tiny ones are enlarged.
+
+    Args:
+        images: `(N, H, W)`, or `(N, C, H, W)` with 1, 3 or 4 channels; alpha is left out.
+        value_range: The values to show as black and white. By default 0 to 255 for uint8; for
+            floats 0 to 1, else −1 to 1, else their own extremes, whichever first holds them all.
+        columns: By default the grid is about square.
+
+    Example:
+        >>> functional.image_grid(torch.rand(4, 1, 8, 8)).shape
+        torch.Size([3, 134, 134])
+    """
+    if not is_image_batch(images):
+        shape = list(images.shape) if isinstance(images, Tensor) else type(images).__name__
+        raise ValueError(
+            f"Cannot draw {shape} as images. Give them the shape (N, H, W), or (N, C, H, W) with "
+            "1, 3 or 4 channels."
+        )
+    images = images.detach().cpu()
+    pixels = to_pixels(images[:, None] if images.ndim == 3 else images[:, :3], value_range)
+    columns = columns or math.ceil(math.sqrt(len(images)))
+    grid: Tensor = make_grid(enlarge(pixels), nrow=columns, padding=2, pad_value=128)
+    return grid

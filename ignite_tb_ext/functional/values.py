@@ -1,0 +1,75 @@
+"""A private, flat copy of a tensor's values, which a reduction is free to reorder."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = NDArray[Any]
+
+# Several passes over this many values stay inside the processor's second-level cache.
+CHUNK = 1 << 16
+
+
+@dataclass
+class Values:
+    """An array on the CPU, where numpy is several times faster; on an accelerator, a tensor.
+
+    Attributes:
+        data: float32 or float64.
+        zeros: How many zeros a sparse tensor has beside those in `data`.
+    """
+
+    data: Array | Tensor
+    zeros: int = 0
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Values":
+        stored, zeros = stored_part(tensor)
+        copy = stored.to(working_dtype(stored), copy=True).reshape(-1)
+        return cls(copy.numpy() if copy.is_cpu else copy, zeros)
+
+    @property
+    def count(self) -> int:
+        return len(self.data) + self.zeros
+
+
+def stored_part(tensor: Tensor) -> tuple[Tensor, int]:
+    """The real numbers that a tensor stores, and how many zeros it leaves unstored."""
+    stored = tensor.detach()
+    if stored.layout != torch.strided:
+        stored = stored.to_sparse_coo().coalesce().values()
+    zeros = tensor.numel() - stored.numel()
+    if stored.is_complex():
+        return torch.view_as_real(stored.resolve_conj()), 2 * zeros
+    return stored, zeros
+
+
+def working_dtype(tensor: Tensor) -> torch.dtype:
+    """A type that holds the tensor's values exactly, and that numpy is fast in."""
+    needs_double = tensor.dtype in (torch.float64, torch.complex128, torch.int64, torch.int32)
+    return torch.float64 if needs_double and not tensor.is_mps else torch.float32
+
+
+def sums(data: Array | Tensor) -> tuple[float, float]:
+    """The sum of the values, and of their squares."""
+    if isinstance(data, Tensor):
+        wide = torch.float32 if data.is_mps else torch.float64
+        both = torch.stack([data.sum(dtype=wide), torch.linalg.vector_norm(data, dtype=wide) ** 2])
+        total, squares = both.tolist()
+        return total, squares
+    total = squares = 0.0
+    with np.errstate(all="ignore"):
+        for start in range(0, len(data), CHUNK):
+            chunk = data[start : start + CHUNK]
+            total += float(np.einsum("i->", chunk, dtype=np.float64))
+            # BLAS is fast in float32, but the squares of tiny or huge values leave its range.
+            quick = float(chunk @ chunk) if chunk.dtype == np.float32 else math.nan
+            if not 1e-25 < quick < math.inf:
+                quick = float(np.einsum("i,i->", chunk, chunk, dtype=np.float64))
+            squares += quick
+    return total, squares

@@ -1,0 +1,1 @@
+"""Where records go, and the background worker that takes them there."""

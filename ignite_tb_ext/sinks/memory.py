@@ -1,0 +1,62 @@
+"""A sink for tests and notebooks."""
+
+from typing import Any
+
+from ignite_tb_ext.functional import Histogram
+from ignite_tb_ext.functional.values import Array
+from ignite_tb_ext.sinks.records import (
+    HistogramRecord,
+    ImageRecord,
+    Record,
+    ScalarRecord,
+    TextRecord,
+)
+from ignite_tb_ext.sinks.sink import DEFAULT_PENDING_BYTES, Sink
+
+
+class MemorySink(Sink):
+    """Keeps every record. Each table maps a tag to a list of `(step, value)`, and is up to date.
+
+    Example:
+        >>> sink = MemorySink()
+        >>> sink.scalar("answer", 42, step=1)
+        >>> sink.scalars["answer"]
+        [(1, 42.0)]
+    """
+
+    def __init__(self, *, max_pending_bytes: int = DEFAULT_PENDING_BYTES) -> None:
+        super().__init__(max_pending_bytes=max_pending_bytes)
+        self._records: list[Record] = []
+        self._by_kind: dict[type[Record], dict[str, list[tuple[int, Any]]]] = {}
+
+    def write(self, record: Record) -> None:
+        self._records.append(record)
+        series = self._by_kind.setdefault(type(record), {}).setdefault(record.tag, [])
+        series.append((record.step, getattr(record, "value", record)))
+
+    @property
+    def records(self) -> list[Record]:
+        """All records, in the order in which they were logged."""
+        self.flush()
+        return self._records
+
+    @property
+    def scalars(self) -> dict[str, list[tuple[int, float]]]:
+        return self._table(ScalarRecord)
+
+    @property
+    def histograms(self) -> dict[str, list[tuple[int, Histogram]]]:
+        return self._table(HistogramRecord)
+
+    @property
+    def images(self) -> dict[str, list[tuple[int, Array]]]:
+        """uint8 arrays of shape `(H, W, 3)`."""
+        return self._table(ImageRecord)
+
+    @property
+    def texts(self) -> dict[str, list[tuple[int, str]]]:
+        return self._table(TextRecord)
+
+    def _table(self, kind: type[Record]) -> dict[str, list[tuple[int, Any]]]:
+        self.flush()
+        return self._by_kind.setdefault(kind, {})

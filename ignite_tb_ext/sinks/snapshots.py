@@ -1,0 +1,99 @@
+"""The copies of tensors that the training thread leaves for the worker."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ignite_tb_ext.functional.values import Array, Values, stored_part, working_dtype
+
+_LARGEST_GROUP = 32 << 20  # bytes; the worker can start on one group while the next is copied
+
+
+def snapshot_bytes(tensor: Tensor) -> int:
+    count = stored_part(tensor)[0].numel() if tensor.layout != torch.strided else tensor.numel()
+    size = count * working_dtype(tensor).itemsize * (2 if tensor.is_complex() else 1)
+    return -(-size // 64) * 64  # each starts on a cache line
+
+
+def in_groups(tensors: Mapping[str, Tensor], bound: int) -> Iterator[tuple[dict[str, Tensor], int]]:
+    """Split tensors into groups that fit well within `bound`. Yields each with its size."""
+    limit = min(_LARGEST_GROUP, bound // 4)
+    group: dict[str, Tensor] = {}
+    total = 0
+    for name, tensor in tensors.items():
+        size = snapshot_bytes(tensor)
+        if group and total + size > limit:
+            yield group, total
+            group, total = {}, 0
+        group[name] = tensor
+        total += size
+    if group:
+        yield group, total
+
+
+class BufferPool:
+    """Memory that is used again and again: a first copy into fresh memory pays for page faults."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._free: list[Array] = []
+
+    def take(self, size: int, spare: int) -> Array:
+        """`size` bytes. Of the buffers left free, no more than `spare` bytes are kept."""
+        with self._lock:
+            found = next((i for i, each in enumerate(self._free) if len(each) == size), None)
+            buffer = None if found is None else self._free.pop(found)
+            while self._free and sum(map(len, self._free)) > spare:
+                self._free.pop(0)
+        return np.empty(size, np.uint8) if buffer is None else buffer
+
+    def give_back(self, buffer: Array) -> None:
+        with self._lock:
+            self._free.append(buffer)
+
+    def clear(self) -> None:
+        self._free = []
+
+
+POOL = BufferPool()
+
+
+class Snapshot:
+    """Tensors' values at one moment. Those on an accelerator stay there, and nothing waits."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], size: int, spare: int) -> None:
+        on_cpu = any(tensor.is_cpu for tensor in tensors.values())
+        self._buffer = POOL.take(size, spare) if on_cpu else np.empty(0, np.uint8)
+        self._values: dict[str, Values] = {}
+        gpus = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
+        self._streams = [torch.cuda.current_stream(gpu) for gpu in gpus]
+        at = 0
+        for name, tensor in tensors.items():
+            if not tensor.is_cpu:
+                self._values[name] = Values.of(tensor)
+                continue
+            stored, zeros = stored_part(tensor)
+            dtype = np.float64 if working_dtype(stored) == torch.float64 else np.float32
+            data = np.ndarray(stored.shape, dtype, self._buffer, at)
+            torch.from_numpy(data).copy_(stored)
+            self._values[name] = Values(data.reshape(-1), zeros)
+            at += -(-data.nbytes // 64) * 64
+
+    @contextmanager
+    def opened(self) -> Iterator[dict[str, Values]]:
+        """The values, once. Work on a GPU is queued behind the copy, on the same stream."""
+        with ExitStack() as stack:
+            if len(self._buffer):
+                stack.callback(POOL.give_back, self._buffer)
+            for stream in self._streams:
+                stack.enter_context(torch.cuda.stream(stream))
+            yield self._values
+
+
+def kept(tensor: Tensor) -> Tensor:
+    """A copy of a small tensor, for the worker to read. On an accelerator, nothing waits."""
+    return tensor.detach().clone()

@@ -1,0 +1,133 @@
+"""Records as TensorBoard events."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from tensorboardX.proto.summary_pb2 import HistogramProto, Summary, SummaryMetadata
+from tensorboardX.proto.tensor_pb2 import TensorProto
+
+from ignite_tb_ext._distributed import rank
+from ignite_tb_ext.functional import Histogram
+from ignite_tb_ext.sinks import markdown
+from ignite_tb_ext.sinks.event_file import EventFile
+from ignite_tb_ext.sinks.records import (
+    GraphRecord,
+    HistogramRecord,
+    ImageRecord,
+    Record,
+    ScalarRecord,
+    TextRecord,
+)
+from ignite_tb_ext.sinks.sink import DEFAULT_PENDING_BYTES, Sink
+
+_SPLITS = ("train", "valid")
+
+
+class TensorBoardSink(Sink):
+    """Writes TensorBoard event files. Tags are written as they are.
+
+    Args:
+        log_dir: A local folder, made if need be. Or a `SummaryWriter` or Ignite
+            `TensorboardLogger` that you already have: the sink writes its own file in that
+            folder, and never closes yours.
+        split: Write `train/…` and `valid/…` into the sub-runs `train` and `valid`, without the
+            prefix, so that their curves share a chart.
+        max_pending_bytes: As for `Sink`.
+
+    Example:
+        >>> with TensorBoardSink("runs/first") as sink:
+        ...     sink.scalar("answer", 42, step=1)
+    """
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] | Any,
+        *,
+        split: bool = False,
+        max_pending_bytes: int = DEFAULT_PENDING_BYTES,
+    ) -> None:
+        super().__init__(max_pending_bytes=max_pending_bytes)
+        self.log_dir = _folder_of(log_dir)
+        self.split = split
+        self._files = {run: EventFile(self.log_dir / run) for run in ("", *_SPLITS)}
+        if rank() == 0:
+            try:
+                self._files[""].open()
+            except OSError as error:
+                raise type(error)(
+                    f"Cannot write logs to {self.log_dir}: {error.strerror}. Pass a log_dir that "
+                    "is a writable folder, or can be made one."
+                ) from error
+
+    def write(self, record: Record) -> None:
+        run, _, tag = record.tag.partition("/")
+        if not (self.split and run in _SPLITS and tag):
+            run, tag = "", record.tag
+        if isinstance(record, GraphRecord):
+            self._files[run].append(step=record.step, graph_def=record.value)
+        elif values := _summary_values(tag, record):
+            self._files[run].append(step=record.step, summary=Summary(value=values))
+
+    def release(self) -> None:
+        for file in self._files.values():
+            file.close()
+
+    def __repr__(self) -> str:
+        return f"TensorBoardSink({str(self.log_dir)!r})"
+
+
+def _folder_of(given: Any) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        writer = getattr(given, "writer", given)  # Ignite's logger holds a SummaryWriter
+        folder = getattr(writer, "log_dir", None) or getattr(writer, "logdir", None)
+        if not isinstance(folder, str | os.PathLike):
+            raise TypeError(
+                "log_dir must be a folder, a SummaryWriter or a TensorboardLogger, got "
+                f"{type(given).__name__}. Pass a path such as 'runs/first'."
+            )
+        given = folder
+    if "://" in str(given):
+        raise ValueError(f"Cannot write to {given}. Pass a local folder, and copy it from there.")
+    return Path(given).expanduser().absolute()
+
+
+def _summary_values(tag: str, record: Record) -> list[Any]:
+    if isinstance(record, ScalarRecord):
+        return [Summary.Value(tag=tag, simple_value=record.value)]
+    if isinstance(record, HistogramRecord):
+        return [Summary.Value(tag=tag, histo=_histogram(record.value))]
+    if isinstance(record, ImageRecord):
+        return [_image(tag, record)]
+    if isinstance(record, TextRecord):
+        return [_page(tag, markdown.block(record.value))]
+    return []
+
+
+def _histogram(histogram: Histogram) -> Any:
+    if not histogram.count:
+        return HistogramProto(num=0)
+    return HistogramProto(
+        min=histogram.min,
+        max=histogram.max,
+        num=histogram.count,
+        sum=histogram.sum,
+        sum_squares=histogram.sum_squares,
+        bucket_limit=histogram.edges[1:].tolist(),
+        bucket=histogram.counts.tolist(),
+    )
+
+
+def _image(tag: str, record: ImageRecord) -> Any:
+    height, width, channels = record.value.shape
+    image = Summary.Image(
+        height=height, width=width, colorspace=channels, encoded_image_string=record.png
+    )
+    return Summary.Value(tag=tag, image=image)
+
+
+def _page(tag: str, source: str) -> Any:
+    """A page of Markdown, for the text dashboard."""
+    metadata = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
+    tensor = TensorProto(dtype="DT_STRING", string_val=[source.encode(errors="replace")])
+    return Summary.Value(tag=tag, metadata=metadata, tensor=tensor)

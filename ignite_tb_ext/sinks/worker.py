@@ -1,0 +1,164 @@
+"""The one background thread, which makes records and hands them to the sinks."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ignite_tb_ext.sinks.records import Record
+
+if TYPE_CHECKING:
+    from ignite_tb_ext.sinks.sink import Sink
+
+MakeRecords = Callable[[], Iterable[Record]]
+
+_JOB_BYTES = 1024  # about what a job's own Python objects take
+_IDLE_SECONDS = 0.5
+_NOTICEABLE_WAIT_SECONDS = 0.1
+
+
+@dataclass
+class Job:
+    """Records to be made from a snapshot. `label` names them in a warning."""
+
+    sinks: Sequence[Sink]
+    label: str
+    size: int
+    make: MakeRecords = tuple
+
+
+class Worker:
+    """Runs jobs in order, while those that wait stay within a bound in bytes.
+
+    The thread starts with the first job and ends when idle. It is no daemon, so Python waits for
+    it before any `atexit` function runs: however the script ends, what was logged gets written.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._jobs: deque[Job] = deque()
+        self._thread: threading.Thread | None = None
+        self._busy = False
+        self._dismissed = False
+        self._uncommitted: dict[Sink, None] = {}
+        self.pending_bytes = 0
+
+    @contextmanager
+    def job(self, sinks: Sequence[Sink], label: str, size: int = 0) -> Iterator[Job]:
+        """Wait for room, let the caller take a snapshot of `size` bytes, and queue the job."""
+        job = Job(sinks, label, size + _JOB_BYTES)
+        self._reserve(job)
+        try:
+            yield job
+        except BaseException:
+            self._release(job)
+            raise
+        self._queue(job)
+
+    def wait(self) -> None:
+        """Return when every queued job is done."""
+        if threading.current_thread() is not self._thread:
+            with self._changed:
+                self._changed.wait_for(lambda: not self._jobs and not self._busy)
+
+    def dismiss(self) -> None:
+        """End the thread as soon as it has nothing to do."""
+        with self._changed:
+            thread, self._dismissed = self._thread, True
+            self._changed.notify_all()
+        if thread is not None and thread is not threading.current_thread():
+            thread.join(_IDLE_SECONDS)
+
+    def _reserve(self, job: Job) -> None:
+        tightest = min(job.sinks, key=lambda sink: sink.max_pending_bytes)
+
+        def has_room() -> bool:  # a job that is larger than the bound passes alone
+            after = self.pending_bytes + job.size
+            return after <= tightest.max_pending_bytes or self.pending_bytes == 0
+
+        with self._changed:
+            if not has_room() and threading.current_thread() is not self._thread:
+                began = time.perf_counter()
+                self._changed.wait_for(has_room)
+                tightest._waited += time.perf_counter() - began
+            self.pending_bytes += job.size
+        if tightest._waited > _NOTICEABLE_WAIT_SECONDS:
+            tightest._faults.warn(
+                "slow",
+                f"Logging is holding training up: {tightest!r} has max_pending_bytes="
+                f"{tightest.max_pending_bytes} of work waiting. Nothing is lost. Log less often, "
+                "or raise that bound.",
+            )
+
+    def _release(self, job: Job) -> None:
+        with self._changed:
+            self.pending_bytes -= job.size
+            self._changed.notify_all()
+
+    def _queue(self, job: Job) -> None:
+        with self._changed:
+            self._jobs.append(job)
+            self._changed.notify_all()
+            if self._thread is not None:
+                return
+            self._dismissed = False
+            self._thread = threading.Thread(target=self._run, name="ignite_tb_ext", daemon=False)
+            try:
+                if threading.main_thread().is_alive():
+                    self._thread.start()
+                    return
+            except RuntimeError:
+                pass
+            # Called from `atexit`, or out of threads: nobody would wait for one, so work here.
+            self._thread, self._dismissed = threading.current_thread(), True
+        self._run()
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._jobs or self._dismissed, _IDLE_SECONDS)
+                if not self._jobs and not self._uncommitted:
+                    self._thread = None
+                    return
+                job = self._jobs.popleft() if self._jobs else None
+                self._busy = True
+            try:
+                if job is None:
+                    self._commit()
+                else:
+                    self._do(job)
+            finally:
+                with self._changed:
+                    self._busy = False
+                    self._changed.notify_all()
+
+    def _do(self, job: Job) -> None:
+        try:
+            for record in job.make():
+                for sink in job.sinks:
+                    self._uncommitted[sink] = None
+                    sink._deliver(record)
+        except BaseException as error:
+            for sink in job.sinks:
+                sink.dropped += 1
+            job.sinks[0]._faults.report(f"Could not log {job.label}", error, key=job.label)
+        finally:
+            job.make = tuple  # frees the snapshot before its bytes are given back
+            self._release(job)
+
+    def _commit(self) -> None:
+        while self._uncommitted:
+            self._uncommitted.popitem()[0]._commit()
+
+
+WORKER = Worker()
+
+if hasattr(os, "register_at_fork"):
+    # A forked loader worker inherits the queue but not the thread, and must not write it again.
+    os.register_at_fork(after_in_child=lambda: Worker.__init__(WORKER))
