@@ -1,0 +1,1 @@
+"""Handlers that only watch, one to a file."""

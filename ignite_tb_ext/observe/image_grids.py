@@ -1,0 +1,176 @@
+"""Pictures of what a model makes of fixed batches."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from ignite.engine import Engine
+from torch import Tensor, nn
+
+from ignite_tb_ext import _compat, views
+from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext.engine.batches import (
+    call_model,
+    first_item,
+    map_tensors,
+    split_batch,
+    tensors_in,
+    to_device,
+)
+from ignite_tb_ext.engine.guard import eval_mode, side_run, undisturbed
+from ignite_tb_ext.engine.modules import device_of, require_module, unwrap
+from ignite_tb_ext.functional.images import brightness_range, is_image_batch
+from ignite_tb_ext.observe.observer import Observer
+from ignite_tb_ext.sinks.outlet import grid_record
+from ignite_tb_ext.sinks.records import Record
+from ignite_tb_ext.sinks.sink import Sinks
+
+
+class ImageGrids(Observer):
+    """Logs `images/<split>/input`, `/generated` and `/target`, for one fixed batch of each split.
+
+    The model runs in eval mode, and training is not disturbed. An input that is no image, such as
+    noise, is left out. Generated images are shown on the target's brightness scale.
+
+    Args:
+        sink: A sink, or a list of them.
+        model: Any model that makes images: a generator, a denoiser, an autoencoder.
+        data: A batch `(x, y)`, or a loader whose first batch is fetched once; their split is
+            `valid`. Or a dict of those, by split. For a noise-to-image GAN: `(noise, real)`.
+        every: Iterations between grids.
+        view: A `views.Image`, to undo the normalisation.
+        max_images: How many of a batch to show.
+
+    Example:
+        >>> denoiser, clean = torch.nn.Conv2d(1, 1, 1), torch.rand(4, 1, 8, 8)
+        >>> ImageGrids(sink, denoiser, (clean + 0.1, clean), every=4).attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> sorted(sink.images)
+        ['images/valid/generated', 'images/valid/input', 'images/valid/target']
+    """
+
+    def __init__(
+        self,
+        sink: Sinks,
+        model: nn.Module,
+        data: Any,
+        *,
+        every: int = 100,
+        view: views.Image | None = None,
+        max_images: int = 64,
+    ) -> None:
+        super().__init__(sink, every=positive_int("every", every))
+        require_module("model", model)
+        if view is not None and not isinstance(view, views.Image):
+            raise TypeError(f"view must be a views.Image(mean, std), got {view!r}.")
+        self.model = model
+        self.view = view
+        self.max_images = positive_int("max_images", max_images)
+        self._batches: dict[str, tuple[Any, Any]] = {}
+        self._loaders: dict[str, Iterable[Any]] = {}
+        self.set_data(data)
+
+    def set_data(self, data: Any) -> None:
+        """Show other batches from now on. `data` is as for the constructor."""
+        batches, loaders = {}, {}
+        for split, source in data.items() if isinstance(data, Mapping) else [("valid", data)]:
+            if _is_batch(source):
+                batches[split] = self._fixed(source)
+            elif isinstance(source, Iterable) and not isinstance(source, Tensor | Iterator | str):
+                loaders[split] = source
+            else:
+                raise TypeError(
+                    f"data must be a batch (x, y), a loader, or a dict of those by split, got "
+                    f"{type(source).__name__}. For a GAN, pass (noise, real_images)."
+                )
+        self._batches, self._loaders = batches, loaders
+
+    def check(self, engine: Engine) -> None:
+        super().check(engine)
+        self._fetch()
+
+    def observe(self, engine: Engine) -> None:
+        self._fetch()
+        # Without wrappers: DDP's forward pass is a collective, and a compiled one would recompile.
+        model, step = unwrap(self.model), self.iteration(engine)
+        for split, (inputs, target) in self._batches.items():
+            with side_run(engine, [model]), eval_mode(model), torch.no_grad():
+                given = map_tensors(to_device(inputs, device_of(model)), torch.clone)
+                generated = first_item(call_model(model, given))
+            if not is_image_batch(generated):
+                made = list(generated.shape) if isinstance(generated, Tensor) else type(generated)
+                raise ValueError(
+                    f"The model made {made}, which is no batch of images. It must give (N, H, W), "
+                    "or (N, C, H, W) with 1, 3 or 4 channels"
+                )
+            source = next(filter(is_image_batch, tensors_in(inputs)), None)
+            target = target if is_image_batch(target) else None
+            draw = partial(_draw, f"images/{split}", step, self.view, source, target)
+            self.sink._submit_copies(f"images/{split}", [generated], draw)
+
+    def _fetch(self) -> None:
+        for split, loader in list(self._loaders.items()):
+            with undisturbed(data=[loader]):
+                batch = next(iter(_compat.unshared_loader(loader)), None)
+            if not _is_batch(batch):
+                raise ValueError(
+                    f"The loader for {split!r} must give batches (x, y), but gave "
+                    f"{'none' if batch is None else type(batch).__name__}. Pass a batch itself."
+                )
+            self._batches[split] = self._fixed(batch)
+            del self._loaders[split]
+
+    def _fixed(self, batch: Any) -> tuple[Any, Any]:
+        inputs, target = split_batch(map_tensors(batch, self._first_few))
+        if self.view is not None and is_image_batch(target):
+            _shown(target[:1], self.view)  # a view that does not fit is a wrong set-up
+        return inputs, target
+
+    def _first_few(self, tensor: Tensor) -> Tensor:
+        return (tensor[: self.max_images] if tensor.ndim else tensor).detach().clone()
+
+
+def _is_batch(value: Any) -> bool:
+    """A batch ends in its target; a list of batches does not."""
+    if not isinstance(value, tuple | list) or len(value) < 2:
+        return False
+    return isinstance(value[-1], Tensor) or value[-1] is None
+
+
+def _shown(images: Tensor, view: views.Image | None) -> Tensor:
+    images = images.cpu() if images.ndim == 4 else images.cpu()[:, None]
+    return images if view is None else view.denormalise(images)
+
+
+def _draw(
+    prefix: str,
+    step: int,
+    view: views.Image | None,
+    source: Tensor | None,
+    target: Tensor | None,
+    generated: Tensor,
+) -> Iterator[Record]:
+    generated = _shown(generated, view)
+    target = None if target is None else _shown(target, view)
+    reference = generated if target is None else target
+    scale = brightness_range(reference)
+
+    def on_scale(images: Tensor) -> tuple[float, float]:
+        if images.dtype == torch.uint8:
+            return 0.0, 255.0
+        if reference.dtype == torch.uint8:  # floats beside bytes run up to 1, or up to 255
+            return (0.0, 1.0) if images.nan_to_num(0.0).max() <= 2 else scale
+        return scale
+
+    if source is not None:
+        alike = _shown(source, None).shape[1] == generated.shape[1]  # else the view is not for it
+        source = _shown(source, view if alike else None)
+        # A noisy input overshoots the target's range a little; one in other units, by far.
+        low, high = on_scale(source)
+        middle = float(source.float().nanmedian())
+        fits = alike and 2 * low - high <= middle <= 2 * high - low
+        yield grid_record(f"{prefix}/input", step, source, (low, high) if fits else None)
+    yield grid_record(f"{prefix}/generated", step, generated, on_scale(generated))
+    if target is not None:
+        yield grid_record(f"{prefix}/target", step, target, scale)

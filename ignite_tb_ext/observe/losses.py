@@ -1,0 +1,81 @@
+"""An iteration's losses, kept unread until someone needs their values."""
+
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Engine
+from torch import Tensor
+
+from ignite_tb_ext._distributed import sum_over_ranks, world_size
+from ignite_tb_ext.engine.handler import handlers_of
+from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.engine.weights import Weight, as_precise
+
+# A loss and the weight of its batch. Either may be a tensor on the device.
+Loss = tuple[Weight, Weight]
+
+
+def losses_of(engine: Engine, transform: Callable[[Any], Any] | None = None) -> dict[str, Loss]:
+    """By name, the losses of the iteration that has just been computed. Reads no tensor.
+
+    They are the steppers' own, or with a `transform` or no stepper, those in `state.output`.
+    """
+    steppers = handlers_of(engine, Stepper) if transform is None else []
+    if not steppers:
+        output = engine.state.output if transform is None else transform(engine.state.output)
+        return {name: (value, 1) for name, value in _numbers_in(output).items()}
+    losses: dict[str, Loss] = {}
+    for stepper in steppers:
+        step = stepper._step
+        if step is not None and step.iteration == engine.state.iteration and step.loss is not None:
+            name = "loss" if step.name == "model" else f"{step.name}_loss"
+            losses[name] = step.loss, step.weight if step._weighted else 1
+    return losses
+
+
+def stacked(losses: list[Loss]) -> Tensor:
+    """Shape `(2, n)`, still unread: each iteration's loss over all ranks, and its weight."""
+    values, weights = (_as_vector(column) for column in zip(*losses, strict=True))
+    both = torch.stack([values, weights.to(values)])
+    if world_size() > 1:
+        both[0] *= both[1]
+        both = sum_over_ranks(both)
+        both[0] /= both[1]
+    return both
+
+
+def counted(both: Tensor) -> list[float | None]:
+    """Read what `stacked` made. An iteration with nothing to count has no loss."""
+    values, weights = both.tolist()
+    return [value if weight else None for value, weight in zip(values, weights, strict=True)]
+
+
+def _as_vector(column: tuple[Weight, ...]) -> Tensor:
+    tensors = [each for each in column if isinstance(each, Tensor)]
+    if not tensors:
+        return torch.tensor(column, dtype=torch.float64)
+    device = tensors[-1].device
+    if len(tensors) < len(column) or tensors[0].device != device:  # as after a resume
+        wide = torch.float32 if device.type == "mps" else torch.float64
+        tensors = [torch.as_tensor(each, dtype=wide, device=device) for each in column]
+    return torch.as_tensor(as_precise(torch.stack(tensors)))
+
+
+def _numbers_in(output: Any) -> dict[str, Weight]:
+    named = output if isinstance(output, Mapping) else {"loss": output}
+    found: dict[str, Weight] = {}
+    for name, value in named.items():
+        if isinstance(value, Tensor) and value.numel() == 1:
+            value = value.detach() if value.requires_grad else value
+            found[str(name)] = value.reshape(()) if value.ndim else value
+        elif isinstance(value, numbers.Real) or (isinstance(value, np.ndarray) and not value.ndim):
+            found[str(name)] = float(value)
+    if not found and output is not None:
+        raise TypeError(
+            f"state.output is a {type(output).__name__} that is no loss, nor a dict with one. Pass "
+            "output_transform=lambda output: ... to pick the loss out."
+        )
+    return found

@@ -1,0 +1,116 @@
+"""The model's graph, for TensorBoard."""
+
+import warnings
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from ignite_tb_ext import _compat
+from ignite_tb_ext._checks import import_extra
+from ignite_tb_ext.engine.batches import map_tensors, to_device
+from ignite_tb_ext.engine.guard import eval_mode, side_run
+from ignite_tb_ext.engine.modules import device_of, require_module, unwrap
+from ignite_tb_ext.engine.network import models_of
+from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.observe.observer import Observer
+from ignite_tb_ext.sinks.records import GraphRecord
+from ignite_tb_ext.sinks.sink import Sinks
+
+
+class ModelGraph(Observer):
+    """Logs the graph once, traced on the inputs of the first iteration. Needs `tensorboard`.
+
+    Tracing disturbs nothing. Several networks share one graph, each under its name.
+
+    Args:
+        sink: A sink, or a list of them.
+        model: By default the engine's networks.
+        inputs: What to trace `model` on, if the step does not call it with positional arguments:
+            a tensor, or a tuple of arguments.
+
+    Example:
+        >>> ModelGraph(sink).attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> [record.tag for record in sink.records]
+        ['graph']
+    """
+
+    def __init__(self, sink: Sinks, model: nn.Module | None = None, inputs: Any = None) -> None:
+        super().__init__(sink)
+        import_extra("tensorboard", "ModelGraph")
+        if model is not None:
+            require_module("model", model)
+        self.model = model
+        self.inputs = inputs
+        self._seen: dict[nn.Module, tuple[Any, ...]] = {}
+        self._hooks: list[RemovableHandle] = []
+        self._watched = self._logged = False
+
+    def register(self, engine: Engine) -> None:
+        def unwatched(engine: Engine) -> bool:
+            return not self._watched and self.inputs is None
+
+        self.listen(engine, Events.ITERATION_STARTED, self._watch, Stage.REPORT, when=unwatched)
+        self.listen(engine, Events.ITERATION_COMPLETED, self.unregister, when=lambda _: self._hooks)
+
+    def unregister(self, engine: Engine) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def check(self, engine: Engine) -> None:
+        super().check(engine)
+        count = len(self._models(engine))
+        if count == 0 or (count > 1 and self.inputs is not None):
+            raise RuntimeError("ModelGraph cannot tell which model to trace. Pass model=model.")
+
+    def observe(self, engine: Engine) -> None:
+        if self._logged:
+            return
+        self._logged = True
+        seen, self._seen = self._seen, {}
+        graphs = {}
+        for name, model in self._models(engine).items():
+            inputs = seen.get(model) if self.inputs is None else self.inputs
+            if inputs is None:
+                raise ValueError(f"{name!r} was not called with positional inputs. Pass inputs=")
+            graphs[name] = _trace(engine, unwrap(model), inputs)
+        record = GraphRecord("graph", self.iteration(engine), _merged(graphs))
+        self.sink._submit("the graph", lambda: [record], size=len(record.value))
+
+    def _schedule(self, engine: Engine, event: Any) -> None:
+        super()._schedule(engine, Events.ITERATION_COMPLETED if event is None else event)
+
+    def _models(self, engine: Engine) -> dict[str, nn.Module]:
+        return models_of(engine) if self.model is None else {"model": self.model}
+
+    def _watch(self, engine: Engine) -> None:
+        def keep(model: nn.Module, inputs: tuple[Any, ...]) -> None:
+            if inputs and model not in self._seen:
+                self._seen[model] = map_tensors(inputs, lambda tensor: tensor.detach().clone())
+
+        self._watched = True
+        for model in self._models(engine).values():
+            self._hooks.append(model.register_forward_pre_hook(keep, prepend=True))
+
+
+def _trace(engine: Engine, model: nn.Module, inputs: Any) -> Any:
+    arguments = inputs if type(inputs) is tuple else (inputs,)
+    arguments = map_tensors(to_device(arguments, device_of(model)), Tensor.clone)
+    with side_run(engine, [model]), eval_mode(model), torch.no_grad(), warnings.catch_warnings():
+        # The trace is only looked at, so it need not generalise to other inputs.
+        warnings.filterwarnings("ignore", "(?s).*trace")
+        return _compat.trace_graph(model, arguments)
+
+
+def _merged(graphs: dict[str, Any]) -> bytes:
+    """TensorBoard shows one graph for each run."""
+    if len(graphs) > 1:
+        for name, graph in graphs.items():
+            for node in graph.node:
+                node.name = f"{name}/{node.name}"
+                node.input[:] = [f"{name}/{each}" for each in node.input]
+    # Protocol buffers that are written one after another read as one, with their lists joined.
+    return b"".join(graph.SerializeToString() for graph in graphs.values())

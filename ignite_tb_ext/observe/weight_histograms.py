@@ -1,0 +1,57 @@
+"""Histograms of the weights."""
+
+from collections.abc import Mapping
+
+from ignite.engine import Engine
+from torch import nn
+
+from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext.engine.modules import named_models, named_parameters
+from ignite_tb_ext.engine.network import models_of
+from ignite_tb_ext.observe.observer import Observer
+from ignite_tb_ext.sinks.sink import Sinks
+
+
+class WeightHistograms(Observer):
+    """Logs `<name>/weights/<parameter>` for every parameter, frozen ones too, tied ones once.
+
+    Args:
+        sink: A sink, or a list of them.
+        models: A module, or a dict of them by name. By default the engine's networks.
+        every: Iterations between histograms.
+
+    Example:
+        >>> WeightHistograms(sink, every=4).attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> sorted(sink.histograms)
+        ['model/weights/bias', 'model/weights/weight']
+    """
+
+    _shareable = True
+
+    def __init__(
+        self,
+        sink: Sinks,
+        models: nn.Module | Mapping[str, nn.Module] | None = None,
+        *,
+        every: int = 500,
+    ) -> None:
+        super().__init__(sink, every=positive_int("every", every))
+        self.models = None if models is None else named_models(models)
+
+    def check(self, engine: Engine) -> None:
+        super().check(engine)
+        if not (self.models or models_of(engine)):
+            raise RuntimeError(
+                "WeightHistograms cannot find a model on this engine. Pass models=model, build the "
+                "trainer with create_trainer(), or attach StepEventsAdapter(model, optimizer)."
+            )
+
+    def observe(self, engine: Engine) -> None:
+        weights = {
+            f"{network}/weights/{name}": parameter
+            for network, model in (self.models or models_of(engine)).items()
+            for name, parameter in named_parameters(model).items()
+            if not nn.parameter.is_lazy(parameter)
+        }
+        self.sink._histograms(weights, self.iteration(engine))
