@@ -1,0 +1,88 @@
+"""PyTorch Ignite handlers that open the training step: exact, harmless and nearly free."""
+
+from ignite_tb_ext import functional, views
+from ignite_tb_ext.control.freeze_layers import FreezeLayers
+from ignite_tb_ext.control.gradient_accumulation import GradientAccumulation
+from ignite_tb_ext.control.gradient_clipping import GradientClipping
+from ignite_tb_ext.control.mixed_precision import MixedPrecision
+from ignite_tb_ext.control.regularizer import Regularizer
+from ignite_tb_ext.control.reset_state import ResetState
+from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
+from ignite_tb_ext.control.weight_decay import WeightDecay
+from ignite_tb_ext.engine.adapter import StepEventsAdapter
+from ignite_tb_ext.engine.evaluator import create_evaluator
+from ignite_tb_ext.engine.events import StepEvents
+from ignite_tb_ext.engine.gan import create_gan_trainer
+from ignite_tb_ext.engine.gan_losses import GanLoss
+from ignite_tb_ext.engine.handler import Handler
+from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.engine.step import Step
+from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.engine.trainer import create_trainer
+from ignite_tb_ext.observe.gradient_histograms import GradientHistograms
+from ignite_tb_ext.observe.gradient_stats import GradientStats
+from ignite_tb_ext.observe.hyperparameter_logger import HyperparameterLogger
+from ignite_tb_ext.observe.image_grids import ImageGrids
+from ignite_tb_ext.observe.loss_logger import LossLogger
+from ignite_tb_ext.observe.metrics_logger import MetricsLogger
+from ignite_tb_ext.observe.model_graph import ModelGraph
+from ignite_tb_ext.observe.observer import Observer
+from ignite_tb_ext.observe.throughput import Throughput
+from ignite_tb_ext.observe.validate import Validate
+from ignite_tb_ext.observe.weight_histograms import WeightHistograms
+from ignite_tb_ext.presets import Monitor
+from ignite_tb_ext.sinks.memory import MemorySink
+from ignite_tb_ext.sinks.records import (
+    GraphRecord,
+    HistogramRecord,
+    ImageRecord,
+    Record,
+    ScalarRecord,
+    TextRecord,
+)
+from ignite_tb_ext.sinks.sink import Sink
+from ignite_tb_ext.sinks.tensorboard import TensorBoardSink
+
+__all__ = [
+    "FreezeLayers",
+    "GanLoss",
+    "GradientAccumulation",
+    "GradientClipping",
+    "GradientHistograms",
+    "GradientStats",
+    "GraphRecord",
+    "Handler",
+    "HistogramRecord",
+    "HyperparameterLogger",
+    "ImageGrids",
+    "ImageRecord",
+    "LossLogger",
+    "MemorySink",
+    "MetricsLogger",
+    "MixedPrecision",
+    "ModelGraph",
+    "Monitor",
+    "Observer",
+    "Record",
+    "Regularizer",
+    "ResetState",
+    "ScalarRecord",
+    "Sink",
+    "SkipNonFinite",
+    "Stage",
+    "Step",
+    "StepEvents",
+    "StepEventsAdapter",
+    "Stepper",
+    "TensorBoardSink",
+    "TextRecord",
+    "Throughput",
+    "Validate",
+    "WeightDecay",
+    "WeightHistograms",
+    "create_evaluator",
+    "create_gan_trainer",
+    "create_trainer",
+    "functional",
+    "views",
+]

@@ -1,0 +1,1 @@
+"""Handlers that change training, one to a file."""

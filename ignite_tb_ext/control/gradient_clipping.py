@@ -1,0 +1,61 @@
+"""Clipping of the true gradients."""
+
+import torch
+from ignite.engine import Engine
+
+from ignite_tb_ext._checks import positive_number
+from ignite_tb_ext._distributed import is_sharded, local_part, whole
+from ignite_tb_ext.engine import gradients
+from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.events import StepEvents
+from ignite_tb_ext.engine.step import Step
+
+
+class GradientClipping(Control):
+    """Clips once per update, after accumulation and unscaling, and after observers have looked.
+
+    The arithmetic is that of `torch.nn.utils.clip_grad_norm_` and `clip_grad_value_`, for sparse
+    gradients too. Given both limits, it clips by value first.
+
+    Args:
+        max_norm: The largest L2 norm of all of a network's gradients together.
+        max_value: The largest magnitude of any element.
+        only: The name of the one network to act on. Each network has its own norm.
+
+    Example:
+        >>> GradientClipping(0.01).attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> round(torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]).item(), 4)
+        0.01
+    """
+
+    _claim = "the clipping"
+
+    def __init__(
+        self,
+        max_norm: float | None = None,
+        *,
+        max_value: float | None = None,
+        only: str | None = None,
+    ) -> None:
+        super().__init__(only=only)
+        if max_norm is None and max_value is None:
+            raise ValueError("GradientClipping needs a limit. Pass max_norm=1.0, or max_value=.")
+        self.max_norm = None if max_norm is None else positive_number("max_norm", max_norm)
+        self.max_value = None if max_value is None else positive_number("max_value", max_value)
+
+    def register(self, engine: Engine) -> None:
+        self._on_step(engine, StepEvents.UPDATE_STARTED, self._clip)
+
+    def _clip(self, step: Step) -> None:
+        parameters = step.parameters.values()
+        values = gradients.stored_values(parameters)
+        with torch.no_grad():
+            if self.max_value is not None:
+                for each in values:
+                    local_part(each).clamp_(-self.max_value, self.max_value)
+            if self.max_norm is not None and values:
+                kinds = ([v for v in values if is_sharded(v) == each] for each in (False, True))
+                norms = [whole(torch.nn.utils.get_total_norm(kind)) for kind in kinds if kind]
+                norm = norms[0] if len(norms) == 1 else torch.hypot(*norms)
+                gradients.multiply(parameters, (self.max_norm / (norm + 1e-6)).clamp(max=1.0))

@@ -1,0 +1,87 @@
+"""A model held in half precision that still takes and returns fp32."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from ignite_tb_ext import _compat
+from ignite_tb_ext.engine.batches import map_tensors
+from ignite_tb_ext.engine.modules import is_normalisation, unwrap
+
+
+@dataclass
+class _Cast:
+    """A hook that converts floating tensors. An object, so that the model can still be pickled."""
+
+    dtype: torch.dtype
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+    def inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return map_tensors((args, kwargs), self)
+
+    def output(self, module: nn.Module, args: Any, output: Any) -> Any:
+        return map_tensors(output, self)
+
+
+class HalfModel:
+    """Converts a model in place, except for its normalisation layers, until `restore`."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+        self._model, self._dtype = unwrap(model), dtype
+        self._hooks: list[RemovableHandle] = []
+        # The exact values of what has no master: buffers, and weights that no optimizer holds.
+        self.originals: dict[Tensor, Tensor] = {}
+        self._buffers: list[tuple[nn.Module, str, Tensor]] = []
+        half, full = _Cast(dtype), _Cast(torch.float32)
+        for module in self._model.modules():
+            has_weights = next(module.parameters(recurse=False), None) is not None
+            if not is_normalisation(module):
+                self._convert(module)
+                # Not only at the root: a method other than `forward` may call the layers.
+                if has_weights or module is self._model:
+                    self._hook(module, half, None)
+            elif not isinstance(module, _compat.BatchNorm):  # which takes mixed types everywhere
+                self._hook(module, full, half)
+        self._hook(self._model, None, full)
+
+    def restore(self) -> None:
+        """Back to fp32, with the exact values of all that has not changed meanwhile."""
+        for hook in self._hooks:
+            hook.remove()
+        for parameter, original in self.originals.items():
+            parameter.grad = None
+            parameter.data = reconciled(original, parameter.data)
+        for module, name, original in self._buffers:
+            setattr(module, name, reconciled(original, getattr(module, name)))
+
+    def _convert(self, module: nn.Module) -> None:
+        for parameter in module.parameters(recurse=False):
+            if parameter.dtype == torch.float32:
+                self.originals[parameter] = parameter.data.cpu()
+                parameter.grad = None
+                parameter.data = parameter.data.to(self._dtype)
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if buffer.dtype == torch.float32:
+                self._buffers.append((module, name, buffer.cpu()))
+                setattr(module, name, buffer.to(self._dtype))
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+
+    def _hook(self, module: nn.Module, before: _Cast | None, after: _Cast | None) -> None:
+        if before is not None:
+            self._hooks.append(module.register_forward_pre_hook(before.inputs, with_kwargs=True))
+        if after is not None:
+            self._hooks.append(module.register_forward_hook(after.output))
+
+
+def reconciled(precise: Tensor, rounded: Tensor) -> Tensor:
+    """`precise` wherever `rounded` is still its rounding; elsewhere `rounded`, which is newer."""
+    if precise.shape != rounded.shape:
+        return rounded.to(precise.dtype)
+    precise = precise.to(rounded.device)
+    return torch.where(precise.to(rounded.dtype) == rounded, precise, rounded.to(precise.dtype))

@@ -1,0 +1,55 @@
+"""Penalties that are added to the loss."""
+
+from collections.abc import Callable
+
+from ignite.engine import Engine
+from torch import Tensor
+
+from ignite_tb_ext._checks import require_callable
+from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.events import StepEvents
+from ignite_tb_ext.engine.step import Step
+from ignite_tb_ext.engine.stepper import checked_scalar
+
+
+class Regularizer(Control):
+    """Adds a penalty to each batch's loss, scaled and weighted with it. The logged loss stays raw.
+
+    Args:
+        fn: `step -> scalar`, or None for no penalty on this batch. `step.output` is all that the
+            model returned, extra outputs too. It runs in the precision of the forward pass.
+        only: The name of the one network to act on.
+
+    Example:
+        >>> Regularizer(lambda step: 1e-3 * step.output.square().mean()).attach(trainer)
+        >>> _ = trainer.run(loader)
+    """
+
+    _needs_stepper = True
+
+    def __init__(self, fn: Callable[[Step], Tensor | None], *, only: str | None = None) -> None:
+        super().__init__(only=only)
+        require_callable("fn", fn, "lambda step: 0.1 * step.output[1].square().mean()")
+        self.fn = fn
+
+    def register(self, engine: Engine) -> None:
+        self._on_step(engine, StepEvents.LOSS_COMPLETED, self._penalise)
+
+    def _tie_break(self) -> str:
+        """Floats add up differently in another order, so several go by where they were defined."""
+        code = getattr(self.fn, "__code__", None)
+        return f"Regularizer {repr(self) if code is None else (code.co_name, code.co_firstlineno)}"
+
+    def _penalise(self, step: Step) -> None:
+        try:
+            with step.autocast():
+                penalty = self.fn(step)
+        except (TypeError, AttributeError) as error:
+            if step.output is not None or "NoneType" not in str(error):
+                raise
+            raise RuntimeError(
+                "Regularizer's function failed, and step.output is None. In your step function, "
+                "write `with stepper.forward() as step:` and set `step.output = model(x)`."
+            ) from error
+        if penalty is not None:
+            step.penalties.append(checked_scalar("Regularizer's penalty", penalty))

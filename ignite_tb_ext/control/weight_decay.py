@@ -1,0 +1,98 @@
+"""Decoupled weight decay, for any optimizer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from ignite.engine import Engine
+from torch import Tensor
+
+from ignite_tb_ext import _compat
+from ignite_tb_ext._checks import positive_number
+from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.events import StepEvents
+from ignite_tb_ext.engine.modules import is_normalisation, named_modules
+from ignite_tb_ext.engine.network import Network
+from ignite_tb_ext.engine.step import Step
+
+
+class WeightDecay(Control):
+    """Shrinks the weights before each update: `p ← p·(1 − lr·rate)`, with each group's own `lr`.
+
+    As in AdamW, a parameter without a gradient is left alone. The optimizer's own `weight_decay`,
+    if it has one, applies as well.
+
+    Args:
+        rate: One rate, or a list with one for each group of the network's optimizers.
+        biases: Whether biases decay.
+        normalisation: Whether the parameters of normalisation layers decay.
+        only: The name of the one network to act on.
+
+    Example:
+        >>> WeightDecay(0.01, biases=False, normalisation=False).attach(trainer)
+    """
+
+    _claim = "the weight decay"
+
+    def __init__(
+        self,
+        rate: float | Sequence[float],
+        *,
+        biases: bool = True,
+        normalisation: bool = True,
+        only: str | None = None,
+    ) -> None:
+        super().__init__(only=only)
+        self.rate: float | list[float] = (
+            [positive_number("rate", each, or_zero=True) for each in rate]
+            if isinstance(rate, list | tuple)
+            else positive_number("rate", rate, or_zero=True)
+        )
+        self.biases = biases
+        self.normalisation = normalisation
+        self._exempt: dict[str, set[str]] = {}
+
+    def register(self, engine: Engine) -> None:
+        self._on_step(engine, StepEvents.UPDATE_STARTED, self._decay)
+
+    def check(self, engine: Engine) -> None:
+        super().check(engine)
+        for network in self._networks(engine):
+            self._groups(network)
+            self._exempt[network.name] = self._exempt_names(network)
+
+    def _group_settings(self, index: int, group: Mapping[str, Any]) -> dict[str, float]:
+        return {"decoupled_weight_decay": self._rate_of(index)}
+
+    def _rate_of(self, index: int) -> float:
+        return self.rate[index] if isinstance(self.rate, list) else self.rate
+
+    def _groups(self, network: Network) -> list[dict[str, Any]]:
+        groups = [group for each in network.optimizers for group in each.param_groups]
+        if isinstance(self.rate, list) and len(self.rate) != len(groups):
+            raise ValueError(
+                f"WeightDecay has {len(self.rate)} rates, but {network.name!r} has {len(groups)} "
+                "parameter groups. Pass one rate, or one for each group."
+            )
+        return groups
+
+    def _exempt_names(self, network: Network) -> set[str]:
+        names = set()
+        for prefix, module in named_modules(network.model).items():
+            spared = not self.normalisation and is_normalisation(module)
+            for name, _ in module.named_parameters(prefix, recurse=False):
+                # Also an LSTM's bias_ih_l0, and attention's in_proj_bias.
+                is_bias = "bias" in name.rpartition(".")[2].split("_")
+                if spared or (is_bias and not self.biases):
+                    names.add(name)
+        return names
+
+    def _decay(self, step: Step) -> None:
+        network, exempt = step._network, self._exempt[step.name]
+        decaying = {p for name, p in step.parameters.items() if name not in exempt}
+        for index, group in enumerate(self._groups(network)):
+            members: list[Tensor] = network._members(group)
+            weights = [each for each in members if each in decaying and each.grad is not None]
+            if weights and self._rate_of(index):
+                with torch.no_grad():
+                    _compat.multiply_all(weights, 1 - group["lr"] * self._rate_of(index))
