@@ -1,0 +1,159 @@
+"""The examples' data: small square images, held in memory, with pixels from −1 to 1."""
+
+import gzip
+import math
+import struct
+import sys
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+from torch.utils.data import TensorDataset
+from torchvision.datasets import FashionMNIST
+
+DATA_HELP = (
+    "digits (bundled with scikit-learn), fashion-mnist (downloaded), or a folder of MNIST-style "
+    "IDX files or of pictures"
+)
+DOWNLOADS = Path("~/.cache/ignite_tb_ext").expanduser()
+MEAN = STD = 0.5  # views.Image(MEAN, STD) shows the images as they were
+
+
+class Data(NamedTuple):
+    train: TensorDataset  # of (image, label)
+    test: TensorDataset
+    classes: list[str]
+
+    @property
+    def shape(self):
+        """One image's (channels, side, side). The side is a multiple of 4."""
+        return tuple(self.train.tensors[0].shape[1:])
+
+
+class DataError(SystemExit):
+    """Ends the script with the message alone: a traceback would not help with a wrong path."""
+
+
+def load_data(source="digits"):
+    """Load what `--data` names; see `DATA_HELP`."""
+    folder = Path(source).expanduser()
+    if source == "digits":
+        return load_digits()
+    if source == "fashion-mnist":
+        return load_idx(download_fashion_mnist())
+    if not folder.is_dir():
+        raise DataError(f"{source} is not a folder. For --data, pass {DATA_HELP}.")
+    return load_idx(folder) if any(folder.glob("*-idx?-ubyte*")) else load_pictures(folder)
+
+
+def load_digits():
+    """1,797 digits of 8×8 pixels, enlarged to 16×16 so that they are easier to read."""
+    from sklearn import datasets
+
+    digits = datasets.load_digits()
+    images = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16
+    images = F.interpolate(images, size=16, mode="bicubic").clamp(0, 1)
+    return Data(*_split(_dataset(images, digits.target)), classes=list("0123456789"))
+
+
+def download_fashion_mnist():
+    try:
+        return Path(FashionMNIST(DOWNLOADS, download=True).raw_folder)
+    except (OSError, RuntimeError) as error:
+        raise DataError(
+            f"Cannot download Fashion-MNIST to {DOWNLOADS}: {error}\nPass --data a folder with "
+            "its IDX files, such as /usr/share/datasets/fashion-mnist from Debian's "
+            "dataset-fashion-mnist."
+        ) from error
+
+
+def load_idx(folder):
+    """MNIST's four files, gzipped or not. Without the `t10k` pair, a fifth is held out."""
+    train = _idx_pair(folder, "train")
+    splits = (train, _idx_pair(folder, "t10k")) if any(folder.glob("t10k-*")) else _split(train)
+    count = max(int(split.tensors[1].max()) for split in splits) + 1
+    fashion = count == 10 and any("fashion" in part.lower() for part in folder.resolve().parts[-2:])
+    return Data(*splits, FashionMNIST.classes if fashion else [str(i) for i in range(count)])
+
+
+def load_pictures(folder, side=32):
+    """Every picture under `folder`, cropped to a square. Its class is the folder that holds it."""
+    extensions = {e for e, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    pictures, names = [], []
+    for path in sorted(folder.rglob("*")):
+        hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if hidden or path.suffix.lower() not in extensions or not path.is_file():
+            continue
+        try:
+            pictures.append(_read_picture(path, side))
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            print(f"Skipping {path}: {error}", file=sys.stderr)
+        else:
+            names.append(path.parent.resolve().name)
+    if len(pictures) < 4:
+        raise DataError(
+            f"Found {len(pictures)} readable pictures under {folder}, and need at least 4. For "
+            f"--data, pass {DATA_HELP}."
+        )
+    images = torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2)
+    if (images == images[:, :1]).all():
+        images = images[:, :1]
+    classes, labels = np.unique(names, return_inverse=True)
+    return Data(*_split(_dataset(images / 255, labels)), classes.tolist())
+
+
+def _read_picture(path, side):
+    with Image.open(path) as picture:
+        picture.draft("RGB", (4 * side, 4 * side))  # a large JPEG decodes much faster
+        picture = ImageOps.exif_transpose(picture)
+    if picture.mode.startswith("I"):  # 16 bits, which Pillow would clip at 255
+        picture = Image.fromarray((np.asarray(picture) / 257).clip(0, 255).astype(np.uint8))
+    white = Image.new("RGBA", picture.size, "white")
+    picture = Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
+    return np.asarray(ImageOps.fit(picture, (side, side)))
+
+
+def _idx_pair(folder, split):
+    images = _read_idx(folder, f"{split}-images-idx3-ubyte", dimensions=3)
+    labels = _read_idx(folder, f"{split}-labels-idx1-ubyte", dimensions=1)
+    if len(images) != len(labels):
+        raise DataError(
+            f"{folder} has {len(images)} {split} images but {len(labels)} labels. Use files of "
+            "one data set."
+        )
+    images = torch.tensor(images)[:, None] / 255
+    side = 4 * math.ceil(max(images.shape[2:]) / 4)  # the models halve it twice
+    if images.shape[2:] != (side, side):
+        images = F.interpolate(images, size=side, mode="bilinear")
+    return _dataset(images, labels)
+
+
+def _read_idx(folder, name, dimensions):
+    path = next((p for p in (folder / name, folder / f"{name}.gz") if p.is_file()), None)
+    if path is None:
+        raise DataError(f"{folder} has IDX files, but no {name} or {name}.gz. Put it there.")
+    try:
+        raw = path.read_bytes()
+        raw = gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw
+        magic, *shape = struct.unpack_from(f">{1 + dimensions}I", raw)
+        if magic != 0x800 + dimensions or 0 in shape:
+            raise ValueError("wrong header")
+        return np.frombuffer(raw, np.uint8, offset=4 * (1 + dimensions)).reshape(shape)
+    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
+        raise DataError(f"Cannot read {path} as an IDX file ({error}). Fetch it again.") from error
+
+
+def _dataset(images, labels):
+    images = images.contiguous().sub_(MEAN).div_(STD)
+    return TensorDataset(images, torch.tensor(labels, dtype=torch.int64))
+
+
+def _split(dataset):
+    """Hold out a fifth, the same whatever the run's seed."""
+    order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(0))
+    held_out = max(len(dataset) // 5, 2)
+    return TensorDataset(*dataset[order[held_out:]]), TensorDataset(*dataset[order[:held_out]])
