@@ -1,6 +1,8 @@
 """Users' text in TensorBoard's Markdown, shown as it was typed."""
 
 import re
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 # What Markdown or HTML would act on: anywhere, at the start, or as a run of blanks.
 _SPECIAL = re.compile(r"[\\`*\[\]<>&|~#\t]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=\d)\.(?= |$)|^ |  +")
@@ -18,6 +20,22 @@ def block(text: str) -> str:
     longest = max(map(len, re.findall("`+", text)), default=0)
     fence = "`" * max(3, longest + 1)
     return f"{fence}\n{text}\n{fence}"
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """A table of words and numbers."""
+    lines = [[inline(cell_text(cell)) for cell in row] for row in (columns, *rows)]
+    lines.insert(1, ["---"] * len(columns))
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def cell_text(cell: Any, digits: int = 6) -> str:
+    """A table's cell as plain text. A fraction is cut to `digits`, and a whole part never."""
+    if isinstance(cell, list):
+        return f"[{', '.join(cell_text(item, digits) for item in cell)}]"
+    if isinstance(cell, float):
+        return f"{cell:.0f}" if 10**digits <= abs(cell) + 0.5 < 1e15 else f"{cell:.{digits}g}"
+    return "" if cell is None else str(cell)
 
 
 def _as_entities(match: re.Match[str]) -> str:

@@ -4,14 +4,19 @@ from typing import Any
 
 from ignite_tb_ext.functional import Histogram
 from ignite_tb_ext.functional.values import Array
+from ignite_tb_ext.sinks.files import Artifact
 from ignite_tb_ext.sinks.records import (
+    ConfigRecord,
+    FileRecord,
     HistogramRecord,
     ImageRecord,
     Record,
     ScalarRecord,
+    TableRecord,
     TextRecord,
 )
 from ignite_tb_ext.sinks.sink import DEFAULT_PENDING_BYTES, Sink
+from ignite_tb_ext.views import Table
 
 
 class MemorySink(Sink):
@@ -56,6 +61,19 @@ class MemorySink(Sink):
     @property
     def texts(self) -> dict[str, list[tuple[int, str]]]:
         return self._table(TextRecord)
+
+    @property
+    def tables(self) -> dict[str, list[tuple[int, Table]]]:
+        return self._table(TableRecord)
+
+    @property
+    def configs(self) -> dict[str, list[tuple[int, dict[str, Any]]]]:
+        return self._table(ConfigRecord)
+
+    @property
+    def files(self) -> dict[str, list[tuple[int, Artifact]]]:
+        """Where the files are, and what was said about them. They are not copied."""
+        return self._table(FileRecord)
 
     def _table(self, kind: type[Record]) -> dict[str, list[tuple[int, Any]]]:
         self.flush()

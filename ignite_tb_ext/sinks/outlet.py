@@ -16,15 +16,19 @@ from ignite_tb_ext._distributed import is_sharded, rank, whole
 from ignite_tb_ext.functional.histograms import histogram_of
 from ignite_tb_ext.functional.images import Range, image_grid, is_image_batch
 from ignite_tb_ext.functional.values import Values
+from ignite_tb_ext.sinks.files import Artifact, StrPath, checked_labels, existing, files_in
 from ignite_tb_ext.sinks.records import (
+    FileRecord,
     HistogramRecord,
     ImageRecord,
     Record,
     ScalarRecord,
+    TableRecord,
     TextRecord,
 )
 from ignite_tb_ext.sinks.snapshots import Snapshot, in_groups, kept
 from ignite_tb_ext.sinks.worker import WORKER, MakeRecords
+from ignite_tb_ext.views.table import table_of
 
 if TYPE_CHECKING:
     from ignite_tb_ext.sinks.sink import Sink
@@ -96,6 +100,46 @@ class Outlet:
         """Log plain text. It is shown as typed, never as Markdown or HTML."""
         record = TextRecord(tag, checked_address([tag], step), str(text))
         self._submit(tag, lambda: [record], size=len(record.value))
+
+    def table(self, tag: str, rows: Iterable[Mapping[str, Any]] | Any, step: int) -> None:
+        """Log a DataFrame, or a list of dicts by column. Cells are as for `views.View`."""
+        step = checked_address([tag], step)
+        rows = rows.to_dict("records") if hasattr(rows, "iloc") else rows
+        listed = list(rows) if isinstance(rows, Iterable) else [rows]
+        if not all(isinstance(row, Mapping) for row in listed):
+            raise TypeError(
+                f"The rows of {tag!r} must be a DataFrame, or one dict for each row. Pass a list "
+                "such as [{'word': 'cat', 'count': 3}]."
+            )
+        record = TableRecord(tag, step, table_of(listed))
+        size = sum(getattr(cell, "nbytes", 64) for row in record.value.rows for cell in row)
+        self._submit(tag, lambda: [record], size=size)
+
+    def file(
+        self,
+        tag: str,
+        path: StrPath,
+        step: int,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        description: str | None = None,
+    ) -> None:
+        """Log a file or a folder: in W&B an artifact named after `tag`, in TensorBoard a note.
+
+        Returns when the sinks are done with it, so it may then be changed or deleted.
+        """
+        step = checked_address([tag], step)
+        labels = checked_labels(tag, metadata, description)
+        if rank() == 0:  # other ranks need not have it
+            found = existing(path)
+            self._artifact(
+                tag, Artifact(found, files_in(found), "file", tag, labels, description), step
+            )
+
+    def _artifact(self, tag: str, artifact: Artifact, step: int) -> None:
+        """Files are too large for a snapshot, so training waits until they have been taken."""
+        self._submit(tag, lambda: [FileRecord(tag, step, artifact)])
+        WORKER.wait()
 
     def _submit(self, label: str, make: MakeRecords, *, size: int = 0) -> None:
         """Have the worker call `make`, which holds `size` bytes that nobody will change."""

@@ -3,11 +3,14 @@
 import io
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import PIL.Image
 
 from ignite_tb_ext.functional import Histogram
 from ignite_tb_ext.functional.values import Array
+from ignite_tb_ext.sinks.files import Artifact
+from ignite_tb_ext.views import Table
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +54,27 @@ class TextRecord(Record):
     """Plain text, to be shown as it was typed."""
 
     value: str
+
+
+@dataclass(frozen=True, eq=False)
+class TableRecord(Record):
+    """A `views.Table`."""
+
+    value: Table
+
+
+@dataclass(frozen=True, eq=False)
+class ConfigRecord(Record):
+    """What a run was: a dict in the types that JSON has."""
+
+    value: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class FileRecord(Record):
+    """An `Artifact`. Its files stay as they are only until `write` returns."""
+
+    value: Artifact
 
 
 @dataclass(frozen=True, eq=False)

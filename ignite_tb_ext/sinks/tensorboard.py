@@ -1,6 +1,9 @@
 """Records as TensorBoard events."""
 
+import json
 import os
+import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +13,22 @@ from tensorboardX.proto.tensor_pb2 import TensorProto
 from ignite_tb_ext._distributed import rank
 from ignite_tb_ext.functional import Histogram
 from ignite_tb_ext.sinks import markdown
+from ignite_tb_ext.sinks.contact_sheet import contact_sheet
 from ignite_tb_ext.sinks.event_file import EventFile
+from ignite_tb_ext.sinks.files import Artifact
 from ignite_tb_ext.sinks.records import (
+    ConfigRecord,
+    FileRecord,
     GraphRecord,
     HistogramRecord,
     ImageRecord,
     Record,
     ScalarRecord,
+    TableRecord,
     TextRecord,
 )
 from ignite_tb_ext.sinks.sink import DEFAULT_PENDING_BYTES, Sink
+from ignite_tb_ext.views.table import is_pictorial
 
 _SPLITS = ("train", "valid")
 
@@ -64,6 +73,8 @@ class TensorBoardSink(Sink):
         run, _, tag = record.tag.partition("/")
         if not (self.split and run in _SPLITS and tag):
             run, tag = "", record.tag
+        if isinstance(record, FileRecord) and record.value.temporary:
+            record = replace(record, value=self._kept(record.value, record.step))
         if isinstance(record, GraphRecord):
             self._files[run].append(step=record.step, graph_def=record.value)
         elif values := _summary_values(tag, record):
@@ -75,6 +86,15 @@ class TensorBoardSink(Sink):
 
     def __repr__(self) -> str:
         return f"TensorBoardSink({str(self.log_dir)!r})"
+
+    def _kept(self, artifact: Artifact, step: int) -> Artifact:
+        """Files that exist nowhere else are copied into the log folder."""
+        folder = self.log_dir / "artifacts" / f"{artifact.kind}-{step}"
+        folder.mkdir(parents=True, exist_ok=True)
+        files = {
+            name: shutil.copyfile(file, folder / name) for name, file in artifact.files.items()
+        }
+        return replace(artifact, path=folder, files=files, temporary=False)
 
 
 def _folder_of(given: Any) -> Path:
@@ -101,7 +121,45 @@ def _summary_values(tag: str, record: Record) -> list[Any]:
         return [_image(tag, record)]
     if isinstance(record, TextRecord):
         return [_page(tag, markdown.block(record.value))]
+    if isinstance(record, TableRecord):
+        return _table(tag, record)
+    if isinstance(record, ConfigRecord):
+        return [_json_page(tag, record.value)]
+    if isinstance(record, FileRecord):
+        return [_json_page(tag, _note(record.value))]
     return []
+
+
+def _table(tag: str, record: TableRecord) -> list[Any]:
+    """With pictures, a contact sheet. Its captions may be cut, so the words get a page too."""
+    table = record.value
+    worded = [
+        at
+        for at in range(len(table.columns))
+        if not any(is_pictorial(row[at]) for row in table.rows)
+    ]
+    columns, *rows = ([row[at] for at in worded] for row in (table.columns, *table.rows))
+    page = markdown.table(columns, rows) if columns else ""
+    if len(worded) == len(table.columns):
+        return [_page(tag, page)]
+    sheet = _image(tag, ImageRecord(tag, record.step, contact_sheet(table)))
+    return [sheet, _page(f"{tag}/text", page)] if columns else [sheet]
+
+
+def _note(artifact: Artifact) -> dict[str, Any]:
+    note = {
+        "name": artifact.name,
+        "description": artifact.description,
+        "path": str(artifact.path),
+        "files": len(artifact.files),
+        "bytes": sum(file.stat().st_size for file in artifact.files.values()),
+        "metadata": dict(artifact.metadata) or None,
+    }
+    return {key: value for key, value in note.items() if value is not None}
+
+
+def _json_page(tag: str, value: Any) -> Any:
+    return _page(tag, markdown.block(json.dumps(value, indent=2, ensure_ascii=False)))
 
 
 def _histogram(histogram: Histogram) -> Any:

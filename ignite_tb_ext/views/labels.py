@@ -1,0 +1,139 @@
+"""Classes, by name."""
+
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ignite_tb_ext.views.view import View, are_probabilities, names_of, numbers_in
+
+
+class Label(View):
+    """One class for each sample. A prediction also gives the column `confidence`.
+
+    A target is an index, a name, or one weight for each class; a negative index is an empty cell.
+    A prediction is one score for each class, a single score for the second of two, or an index.
+
+    Args:
+        classes: The names, in the order of their indices.
+        logits: Whether scores are logits (or log-probabilities). By default they are, unless
+            those of every row look like probabilities.
+
+    Example:
+        >>> view = views.Label(["cat", "dog"])
+        >>> view.show(torch.tensor(0))
+        'cat'
+        >>> view.show_prediction(torch.tensor([0.25, 0.75]))
+        {'prediction': 'dog', 'confidence': 0.75}
+    """
+
+    def __init__(self, classes: Iterable[Any], *, logits: bool | None = None) -> None:
+        self.classes = names_of("classes", classes)
+        self.logits = logits
+
+    def show(self, value: Any) -> str | None:
+        if isinstance(value, str):
+            return value
+        target = numbers_in(value, self)
+        if target.numel() != 1:
+            weights = _one_for_each(self, "target", target)
+            return self.classes[int(weights.float().argmax())]
+        index = round(float(target))
+        if index >= len(self.classes):
+            raise ValueError(
+                f"views.Label has {len(self.classes)} class names, but a sample has the index "
+                f"{index}. Pass one name for each class"
+            )
+        return self.classes[index] if index >= 0 else None
+
+    def show_prediction(self, value: Any) -> dict[str, Any]:
+        if self._is_decided(value):
+            return {"prediction": self.show(value), "confidence": None}
+        scores = numbers_in(value, self).double()
+        logits = self._are_logits([scores]) if self.logits is None else self.logits
+        if scores.numel() == 1 and len(self.classes) == 2:
+            second = float(scores.sigmoid() if logits else scores)
+            chances = scores.new_tensor([1 - second, second])
+        else:
+            scores = _one_for_each(self, "prediction", scores)
+            chances = scores.softmax(0) if logits else scores
+        confidence, index = chances.max(0)
+        name = None if scores.isnan().any() else self.classes[int(index)]
+        return {"prediction": name, "confidence": float(confidence)}
+
+    def __repr__(self) -> str:
+        return f"views.Label({len(self.classes)} classes)"
+
+    def _settled(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
+        if self.logits is not None:
+            return self
+        scores = [numbers_in(each, self) for each in predictions if not self._is_decided(each)]
+        return self._but(logits=self._are_logits(scores))
+
+    def _is_decided(self, value: Any) -> bool:
+        if isinstance(value, str):
+            return True
+        tensor = numbers_in(value, self)
+        return tensor.numel() == 1 and not tensor.is_floating_point()
+
+    @staticmethod
+    def _are_logits(scores: Sequence[Tensor]) -> bool:
+        slack = 0.02  # a softmax in bfloat16 adds up no better
+        off = (each.numel() > 1 and abs(float(each.sum()) - 1) > slack for each in scores)
+        return not are_probabilities(scores) or any(off)
+
+
+class MultiLabel(View):
+    """Any number of classes for each sample, as a list of names.
+
+    A target has a 0 or a 1 for each class, and a prediction has a score for each.
+
+    Args:
+        classes: The names, in order.
+        threshold: A class is predicted if its probability is above this.
+        logits: Whether scores are logits. By default they are, unless those of every row lie
+            between 0 and 1.
+
+    Example:
+        >>> views.MultiLabel(["sea", "sky", "road"]).show_prediction(torch.tensor([2.0, 0, -3]))
+        ['sea', 'sky']
+    """
+
+    def __init__(
+        self, classes: Iterable[Any], threshold: float = 0.3, *, logits: bool | None = None
+    ) -> None:
+        if not isinstance(threshold, numbers.Real) or not 0 <= threshold <= 1:
+            raise ValueError(f"threshold is a probability, from 0 to 1, got {threshold!r}.")
+        self.classes = names_of("classes", classes)
+        self.threshold = float(threshold)
+        self.logits = logits
+
+    def show(self, value: Any) -> list[str]:
+        return self._names(_one_for_each(self, "target", numbers_in(value, self)) >= 0.5)
+
+    def show_prediction(self, value: Any) -> list[str]:
+        scores = _one_for_each(self, "prediction", numbers_in(value, self))
+        logits = not are_probabilities([scores]) if self.logits is None else self.logits
+        return self._names((scores.sigmoid() if logits else scores) > self.threshold)
+
+    def __repr__(self) -> str:
+        return f"views.MultiLabel({len(self.classes)} classes, threshold={self.threshold})"
+
+    def _settled(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
+        if self.logits is not None:
+            return self
+        return self._but(logits=not are_probabilities(numbers_in(p, self) for p in predictions))
+
+    def _names(self, chosen: Tensor) -> list[str]:
+        return [name for name, has in zip(self.classes, chosen.tolist(), strict=True) if has]
+
+
+def _one_for_each(view: Label | MultiLabel, role: str, values: Tensor) -> Tensor:
+    count = len(view.classes)
+    if values.numel() != count or values.squeeze().ndim > 1:
+        raise ValueError(
+            f"views.{type(view).__name__} has {count} class names, so it needs shape [{count}], "
+            f"but a {role} has shape {list(values.shape)}. Pass one name for each class"
+        )
+    return values.reshape(-1)

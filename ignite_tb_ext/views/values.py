@@ -1,0 +1,146 @@
+"""Text, rows of features and numbers."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ignite_tb_ext._checks import require_callable
+from ignite_tb_ext.views.view import View, first_part, names_of, numbers_in
+
+
+class Text(View):
+    """Strings as they are, and token ids decoded. A prediction may be `(length, vocabulary)`.
+
+    Args:
+        decode: `list of ids -> str`, such as a tokenizer's `decode`. Negative ids, which mark
+            what the loss ignores, are left out.
+
+    Example:
+        >>> views.Text(lambda ids: bytes(ids).decode()).show(torch.tensor([104, 105, -100]))
+        'hi'
+    """
+
+    def __init__(self, decode: Callable[[list[int]], str] | None = None) -> None:
+        if decode is not None:
+            require_callable("decode", decode, "tokenizer.decode")
+        self.decode = decode
+
+    def show(self, value: Any) -> str:
+        value = first_part(value)
+        if isinstance(value, str | bytes):
+            return value if isinstance(value, str) else value.decode(errors="replace")
+        if isinstance(value, list) and all(isinstance(token, str) for token in value):
+            return " ".join(value)
+        ids = numbers_in(value, self)
+        if ids.is_floating_point() or ids.squeeze().ndim > 1:
+            raise ValueError(
+                "views.Text shows strings, or whole numbers of shape [length], but a sample is "
+                f"{ids.dtype} of shape {list(ids.shape)}. Choose another view"
+            )
+        known = [each for each in ids.reshape(-1).tolist() if each >= 0]
+        return " ".join(map(str, known)) if self.decode is None else str(self.decode(known))
+
+    def show_prediction(self, value: Any) -> str:
+        return self.show(self._compact(value))
+
+    def __repr__(self) -> str:
+        return "views.Text()"
+
+    def _compact(self, prediction: Any) -> Any:
+        is_scores = isinstance(prediction, Tensor) and prediction.is_floating_point()
+        return prediction.argmax(-1) if is_scores and prediction.ndim in (1, 2) else prediction
+
+
+class Tabular(View):
+    """One column for each feature.
+
+    A sample is a vector, several of them such as `(categorical, continuous)`, or a row of a
+    DataFrame or of a dict of columns.
+
+    Args:
+        columns: The features' names, in order. Of a DataFrame or a dict, the columns to show; by
+            default all.
+
+    Example:
+        >>> views.Tabular(["rooms", "area"]).show((torch.tensor([3]), torch.tensor([72.5])))
+        {'rooms': 3, 'area': 72.5}
+    """
+
+    def __init__(self, columns: Iterable[Any] | None = None) -> None:
+        self.columns = None if columns is None else _distinct("columns", columns)
+
+    def show(self, value: Any) -> dict[str, Any]:
+        if hasattr(value, "items"):  # a pandas Series is no Mapping
+            named = {str(name): item for name, item in value.items()}
+            if self.columns is None or set(self.columns) <= set(named):
+                return {name: named[name] for name in self.columns or named}
+            value = named
+        features = _flat(value)
+        columns = self.columns or [f"x{index}" for index in range(len(features))]
+        if len(features) != len(columns):
+            raise ValueError(
+                f"views.Tabular has {len(columns)} column names, so it needs shape "
+                f"[{len(columns)}], but a sample has shape [{len(features)}]. Pass one name for "
+                "each feature"
+            )
+        return dict(zip(columns, features, strict=True))
+
+    def __repr__(self) -> str:
+        return f"views.Tabular({self.columns})"
+
+
+class Number(View):
+    """One number for each sample, or a list of several.
+
+    Args:
+        names: For several numbers: gives each its own columns, `target_<name>` and
+            `prediction_<name>`.
+
+    Example:
+        >>> views.Number().show(torch.tensor([2.5])), views.Number().show(torch.tensor([1, 2]))
+        (2.5, [1, 2])
+    """
+
+    def __init__(self, names: Iterable[Any] | None = None) -> None:
+        self.names = None if names is None else _distinct("names", names)
+
+    def show(self, value: Any) -> Any:
+        tensor = numbers_in(value, self)
+        values = tensor.reshape(-1).tolist()
+        if self.names is None:
+            return values[0] if len(values) == 1 else values
+        if len(values) != len(self.names):
+            raise ValueError(
+                f"views.Number has {len(self.names)} names, so it needs shape [{len(self.names)}], "
+                f"but a sample has shape {list(tensor.shape)}. Pass one name for each number"
+            )
+        return dict(zip(self.names, values, strict=True))
+
+    def __repr__(self) -> str:
+        return f"views.Number({self.names or ''})"
+
+    def _settled(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
+        for pair in zip(values, predictions, strict=False):
+            target, prediction = (numbers_in(each, self) for each in pair)
+            if target.numel() != prediction.numel():
+                raise ValueError(
+                    f"views.Number has a target of shape {list(target.shape)}, but a prediction "
+                    f"of shape {list(prediction.shape)}. For classes, use views.Label"
+                )
+        return self
+
+
+def _distinct(argument: str, given: Iterable[Any]) -> list[str]:
+    names = names_of(argument, given)
+    if len(set(names)) != len(names):
+        raise ValueError(f"{argument} must all differ, got {names}. Rename those that repeat.")
+    return names
+
+
+def _flat(value: Any) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping | tuple | list):
+        parts = value.values() if isinstance(value, Mapping) else value
+        return [feature for part in parts for feature in _flat(part)]
+    return [value]

@@ -1,0 +1,102 @@
+"""What every view is, and what the built-in ones share."""
+
+import copy
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Same = TypeVar("Same", bound="View")
+
+
+class View:
+    """Turns one sample into a table's cell. A view of your own implements `show`.
+
+    A cell is text, a number, None, a list of those, or a picture: a PIL image, or a tensor or an
+    array of two or three dimensions. A dict of cells gives one column for each key.
+
+    Views run on the background worker, on copies that are on the CPU.
+
+    Example:
+        >>> class Percent(views.View):
+        ...     def show(self, value):
+        ...         return f"{float(value):.0%}"
+        >>> Percent().show_prediction(torch.tensor(0.25))
+        '25%'
+    """
+
+    def show(self, value: Any) -> Any:
+        """The cell for one input or one target, which has no batch dimension."""
+        raise NotImplementedError(f"{type(self).__name__} must implement show(self, value)")
+
+    def show_prediction(self, value: Any) -> Any:
+        """The cell for the model's output for one sample. By default, as for a target."""
+        return self.show(value)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    def _compact(self, prediction: Any) -> Any:
+        """No more of a prediction than is shown. Runs on the device, and reads no value."""
+        return prediction
+
+    def _settled(self, values: Sequence[Any], predictions: Sequence[Any]) -> "View":
+        """This view, with what one sample cannot tell, such as a scale, taken from them all."""
+        return self
+
+    def _but(self: Same, **attributes: Any) -> Same:
+        twin = copy.copy(self)
+        vars(twin).update(attributes)
+        return twin
+
+
+def first_part(value: Any) -> Any:
+    """Of a sample that is several inputs, such as `(ids, attention_mask)`, the first."""
+    if isinstance(value, Mapping) and value:
+        return first_part(next(iter(value.values())))
+    return first_part(value[0]) if isinstance(value, tuple) and value else value
+
+
+def numbers_in(value: Any, view: View) -> Tensor:
+    """A sample as a CPU tensor, in a type that numpy has too."""
+    value = first_part(value)
+    try:
+        tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{type(view).__name__} shows numbers, but a sample is {type(value).__name__}. "
+            "Choose another view"
+        ) from None
+    tensor = tensor.detach().cpu()
+    tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+
+
+def names_of(argument: str, given: Any) -> list[str]:
+    """Names in order: from a sequence, a dict by index, or torchvision's `class_to_idx`."""
+    if isinstance(given, Mapping):
+        by_index = dict(given)
+        if not all(isinstance(key, numbers.Integral) for key in given):
+            by_index = {index: name for name, index in given.items()}
+        if set(by_index) != set(range(len(given))):
+            raise ValueError(
+                f"{argument} must be numbered from 0 to {len(given) - 1}, got {given!r}. Pass a "
+                "list of names, in the order of their indices."
+            )
+        given = [by_index[index] for index in range(len(given))]
+    if isinstance(given, str | set | frozenset) or not isinstance(given, Iterable):
+        raise TypeError(
+            f"{argument} must be a list of names, got {given!r}. Pass one such as ['cat', 'dog']."
+        )
+    names = [str(name) for name in (given.tolist() if isinstance(given, Tensor) else given)]
+    if not names:
+        raise ValueError(f"{argument} is empty. Pass a list of names, such as ['cat', 'dog'].")
+    return names
+
+
+def are_probabilities(predictions: Iterable[Tensor]) -> bool:
+    """Whether no value lies outside 0 to 1. Logits hardly ever stay inside."""
+    return not any(bool(((each < 0) | (each > 1)).any()) for each in predictions)
