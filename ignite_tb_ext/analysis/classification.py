@@ -1,0 +1,220 @@
+"""Where a classifier goes wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from ignite.engine import Engine
+from torch import Tensor
+
+from ignite_tb_ext import views
+from ignite_tb_ext._checks import import_extra, positive_int
+from ignite_tb_ext.analysis.interpretation import Activation, Interpretation, Judgement
+from ignite_tb_ext.analysis.sample_losses import LossFn, ignored_class, losses_of, unreduced
+from ignite_tb_ext.analysis.tally import Tally
+from ignite_tb_ext.sinks.sink import Sinks
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class ClassificationInterpretation(Interpretation):
+    """The confusion matrix and the worst samples of an evaluator's latest run.
+
+    Predictions are scores of shape `(N, classes)`, or one logit for two classes. Targets are class
+    indices or probabilities. Of `(N, classes, H, W)` and the like, every position is counted. The
+    loss's `ignore_index` is left out. With a `sink` it logs `valid/confusion_matrix` and
+    `valid/top_losses` after each evaluation.
+
+    Args:
+        classes: The names of the classes, in order.
+        loss_fn: As for `Interpretation`. By default cross-entropy, of logits.
+        activation: Turns the model's output into probabilities. By default softmax; for one
+            logit, the sigmoid.
+        view: As for `Interpretation`.
+        keep: As for `Interpretation`.
+        sink: As for `Interpretation`.
+        trainer: As for `Interpretation`.
+        output_transform: As for `Interpretation`.
+
+    Example:
+        >>> interpretation = ClassificationInterpretation(["cat", "dog", "bird"])
+        >>> interpretation.attach(evaluator)
+        >>> _ = evaluator.run(loader)
+        >>> interpretation.confusion_matrix().sum(dim=1)
+        tensor([11, 11, 10])
+        >>> actual, predicted, count = interpretation.most_confused()[0]
+        >>> figure = interpretation.plot_confusion_matrix(normalise=True)
+    """
+
+    def __init__(
+        self,
+        classes: Iterable[Any],
+        *,
+        loss_fn: LossFn | None = None,
+        activation: Activation | None = None,
+        view: views.Image | None = None,
+        keep: int = 64,
+        sink: Sinks | None = None,
+        trainer: Engine | None = None,
+        output_transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        super().__init__(
+            _cross_entropy if loss_fn is None else loss_fn,
+            activation=activation,
+            view=view,
+            keep=keep,
+            sink=sink,
+            trainer=trainer,
+            output_transform=output_transform,
+        )
+        self.classes = checked_classes(classes)
+
+    def confusion_matrix(self) -> Tensor:
+        """Counts, with a row for each actual class and a column for each predicted one."""
+        return self._matrix(self._results()).clone()
+
+    def most_confused(self, min_count: int = 1) -> list[tuple[Any, Any, int]]:
+        """`(actual, predicted, count)` of the mistakes made so often or more, commonest first."""
+        return commonest_pairs(self.confusion_matrix(), self.classes, min_count)
+
+    def plot_confusion_matrix(
+        self,
+        normalise: bool = False,
+        *,
+        title: str = "Confusion matrix",
+        cmap: Any = "Blues",
+        decimals: int = 2,
+        cell_text: bool | None = None,
+    ) -> Figure:
+        """Draw the confusion matrix. Needs matplotlib.
+
+        Args:
+            normalise: Show each row as shares of its total. A class that never occurs has zeros.
+            title: Above the plot.
+            cmap: A matplotlib colour map, or its name.
+            decimals: Of the shares.
+            cell_text: Whether to write the numbers into the cells. By default, up to 30 classes.
+        """
+        import_extra("matplotlib", "plot_confusion_matrix")
+        from ignite_tb_ext.analysis import plots
+
+        counts, names = self.confusion_matrix().numpy(), list(map(str, self.classes))
+        return plots.confusion(counts, names, normalise, title, cmap, decimals, cell_text)
+
+    def _judge(self, tally: Tally, prediction: Any, target: Any, count: int) -> Judgement:
+        actual, predicted = self._classes_of(prediction, target)
+        counted = actual != ignored_class(self.loss_fn)
+        actual, predicted = actual[counted].cpu(), predicted[counted].cpu()
+        size = len(self.classes)
+        unknown = actual[(actual < 0) | (actual >= size)]
+        if len(unknown):
+            raise ValueError(
+                f"A target is {int(unknown[0])}, but there are {size} classes. Name every class; "
+                "to leave such targets out, pass a loss_fn with that ignore_index."
+            )
+        self._matrix(tally).view(-1).index_add_(
+            0, actual * size + predicted, torch.ones_like(actual)
+        )
+
+        losses = losses_of(unreduced(self.loss_fn), prediction, target, count)
+        counted = counted.reshape(count, -1)
+        if losses.shape != counted.shape:
+            return losses.mean(1), counted.any(1)
+        return losses.where(counted, 0).sum(1) / counted.sum(1), counted.any(1)
+
+    def _classes_of(self, prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
+        """The actual and the predicted class at each position."""
+        size = len(self.classes)
+        if not isinstance(prediction, Tensor) or not isinstance(target, Tensor):
+            raise TypeError(
+                f"The prediction and the target must be tensors, got {type(prediction).__name__} "
+                f"and {type(target).__name__}. Pick them out with output_transform=."
+            )
+        if size == 2 and _is_one_logit(prediction) and target.numel() == prediction.numel():
+            predicted = self._probabilities(prediction).argmax(1)
+            return target.reshape(predicted.shape).float().round().long(), predicted
+        if prediction.ndim < 2 or prediction.shape[1] != size:
+            raise ValueError(
+                f"There are {size} classes, but the prediction has shape {list(prediction.shape)}."
+                f" Name one class for each score, and give the scores as (N, {size})."
+            )
+        scores = prediction if self.activation is None else self.activation(prediction)
+        predicted = scores.max(1).indices  # several times faster than argmax on the CPU
+        if target.shape == prediction.shape:
+            return target.float().argmax(1), predicted
+        if target.numel() != predicted.numel():
+            raise ValueError(
+                f"The prediction has shape {list(prediction.shape)}, so the target should have "
+                f"{list(predicted.shape)}, but it has {list(target.shape)}. Reshape it in "
+                "output_transform."
+            )
+        return target.reshape(predicted.shape).long(), predicted
+
+    def _probabilities(self, prediction: Tensor) -> Tensor:
+        if len(self.classes) == 2 and _is_one_logit(prediction):
+            positive = (self.activation or torch.sigmoid)(prediction)
+            positive = positive[:, None] if positive.ndim == 1 else positive
+            return torch.cat([1 - positive, positive], dim=1)
+        probabilities: Tensor = (self.activation or _softmax)(prediction)
+        return probabilities
+
+    def _caption(self, prediction: Any, target: Any) -> list[str]:
+        actual, predicted = self._classes_of(prediction, target)
+        if actual.numel() > 1:
+            counted = actual != ignored_class(self.loss_fn)
+            return [f"{float((actual == predicted)[counted].float().mean()):.0%} right"]
+        probabilities = self._probabilities(prediction).flatten()
+        return [
+            f"{role}: {self.classes[index]} ({float(probabilities[index]):.2f})"
+            for role, index in (("actual", int(actual)), ("predicted", int(predicted)))
+        ]
+
+    def _figures(self, tally: Tally) -> dict[str, Callable[[], Figure]]:
+        return {"confusion_matrix": self.plot_confusion_matrix, **super()._figures(tally)}
+
+    def _matrix(self, tally: Tally) -> Tensor:
+        size = len(self.classes)
+        return tally.table("confusion", size, size)
+
+
+def checked_classes(classes: Any) -> list[Any]:
+    is_list = isinstance(classes, Iterable) and not isinstance(classes, str | Mapping | set)
+    names = (classes.tolist() if hasattr(classes, "tolist") else list(classes)) if is_list else []
+    if not names:
+        raise TypeError(
+            f"classes must be the names of the classes, in order, got {classes!r}. Pass a list "
+            "such as ['cat', 'dog'], or range(10)."
+        )
+    return names
+
+
+def commonest_pairs(counts: Tensor, classes: list[Any], least: int) -> list[tuple[Any, Any, int]]:
+    """The entries off the diagonal of `counts`, which is changed."""
+    pairs = (counts.fill_diagonal_(0) >= positive_int("min_count", least)).nonzero()
+    found, order = counts[pairs[:, 0], pairs[:, 1]].sort(descending=True, stable=True)
+    rows, columns = pairs[order].T.tolist()
+    return [
+        (classes[row], classes[column], count)
+        for row, column, count in zip(rows, columns, found.tolist(), strict=True)
+    ]
+
+
+def _is_one_logit(prediction: Tensor) -> bool:
+    return prediction.ndim == 1 or (prediction.ndim > 1 and prediction.shape[1] == 1)
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    return logits.softmax(1)
+
+
+def _cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    if _is_one_logit(logits):
+        target = target.reshape(logits.shape).to(logits.dtype)
+        return F.binary_cross_entropy_with_logits(logits, target, reduction="none")
+    if target.shape == logits.shape:
+        return F.cross_entropy(logits, target.to(logits.dtype), reduction="none")
+    return F.cross_entropy(logits, target.reshape(logits[:, 0].shape).long(), reduction="none")

@@ -1,0 +1,267 @@
+"""The samples that a model does worst on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from ignite.engine import Engine, Events
+from torch import Tensor
+
+from ignite_tb_ext import _compat, views
+from ignite_tb_ext._checks import import_extra, positive_int, require_callable
+from ignite_tb_ext._distributed import rank, world_size
+from ignite_tb_ext.analysis.sample_losses import LossFn, losses_of, unreduced
+from ignite_tb_ext.analysis.sample_order import SampleOrder, foresee
+from ignite_tb_ext.analysis.tally import Tally
+from ignite_tb_ext.engine.batches import batch_size, map_tensors, tensors_in
+from ignite_tb_ext.engine.evaluator import evaluation_step_number
+from ignite_tb_ext.engine.handler import Handler, attachments
+from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.functional.images import is_image_batch
+from ignite_tb_ext.sinks.faults import Faults
+from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Activation = Callable[[Any], Any]
+Judgement = tuple[Tensor, Tensor | None]
+
+_SHOWN = 9  # samples in a plot, by default
+
+
+class Interpretation(Handler):
+    """Finds the samples with the largest losses in an evaluator's latest run, for any task.
+
+    It keeps three numbers for each sample, and the images of the most extreme ones. With several
+    ranks, every rank has the results of all. With a `sink` it logs `valid/top_losses` after each
+    evaluation. While `Validate` runs the evaluator, a fault is one warning, and training goes on.
+
+    Args:
+        loss_fn: `(prediction, target) -> loss`, such as the one trained with. It is used with
+            `reduction="none"`, or if it knows no such thing and reduces, on one sample at a time.
+            A sample's loss is the mean of its values.
+        activation: Turns the model's output into the prediction that captions show.
+        view: How to undo the normalisation of the input images.
+        keep: How many images to keep of the largest losses, and of the smallest.
+        sink: A sink, or a list of them, for the plots of each evaluation.
+        trainer: The engine whose iteration is the step, as for `MetricsLogger`.
+        output_transform: `state.output -> (prediction, target)`.
+
+    Example:
+        >>> interpretation = Interpretation(loss_fn)
+        >>> interpretation.attach(evaluator)
+        >>> _ = evaluator.run(loader)
+        >>> losses, indices = interpretation.top_losses(3)
+        >>> x, y = loader.dataset[indices[0]]
+        >>> torch.allclose(loss_fn(model(x), y), losses[0])
+        True
+    """
+
+    def __init__(
+        self,
+        loss_fn: LossFn,
+        *,
+        activation: Activation | None = None,
+        view: views.Image | None = None,
+        keep: int = 64,
+        sink: Sinks | None = None,
+        trainer: Engine | None = None,
+        output_transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        require_callable("loss_fn", loss_fn, "torch.nn.MSELoss()")
+        if isinstance(loss_fn, type):
+            raise TypeError(f"loss_fn is a class. Pass an instance: {loss_fn.__name__}().")
+        if activation is not None:
+            require_callable("activation", activation, "torch.sigmoid")
+        if output_transform is not None:
+            require_callable("output_transform", output_transform, "lambda out: (out[1], out[2])")
+        if view is not None and not isinstance(view, views.Image):
+            raise TypeError(f"view must be a views.Image(mean, std), got {view!r}.")
+        if trainer is not None and not isinstance(trainer, Engine):
+            raise TypeError(f"trainer must be an Ignite Engine, got {type(trainer).__name__}.")
+        if sink is not None:
+            import_extra("matplotlib", f"{type(self).__name__} with a sink")
+        self.loss_fn = loss_fn
+        self.activation = activation
+        self.view = view
+        self.keep = positive_int("keep", keep)
+        self.sink = None if sink is None else SinkGroup(sink)
+        self.trainer = trainer
+        self.output_transform = output_transform
+        self._faults = Faults()
+        self._order: SampleOrder | None = None
+        self._open: Tally | None = None
+        self._finished: Tally | None = None
+        self._step = 0
+
+    def top_losses(self, k: int | None = None, largest: bool = True) -> tuple[Tensor, Tensor]:
+        """The `k` largest or smallest losses (by default all), and their samples' indices.
+
+        With a `DataLoader` and one of torch's samplers, shuffled or not, these index its dataset.
+        With other data they count samples in the order seen. NaN is the largest loss.
+        """
+        return self._results().top(None if k is None else positive_int("k", k), largest)
+
+    def plot_top_losses(self, k: int = _SHOWN, largest: bool = True) -> Figure:
+        """The input images of `top_losses(k, largest)`, with captions. Needs matplotlib."""
+        import_extra("matplotlib", "plot_top_losses")
+        tally = self._results()
+        if min(positive_int("k", k), len(tally.losses)) > self.keep:
+            raise ValueError(
+                f"Only {self.keep} images were kept. Make the {type(self).__name__} with keep={k}, "
+                "and evaluate again."
+            )
+        examples = sorted(tally.examples[largest], reverse=True)[:k]
+        if not examples:
+            raise ValueError(
+                "plot_top_losses draws inputs of shape (N, H, W) or (N, C, H, W), and there were "
+                "none. For other data, look the samples up by the indices from top_losses()."
+            )
+        from ignite_tb_ext.analysis import plots
+
+        images = [(self.view or views.Image()).denormalise(each.image) for each in examples]
+        captions = [[*each.caption, tally.describe(each.position)] for each in examples]
+        return plots.samples(images, captions, "Largest losses" if largest else "Smallest losses")
+
+    def log(self, sink: Sinks, step: int | None = None) -> None:
+        """Log the plots as images; by default at the step at which the evaluation ran."""
+        import_extra("matplotlib", f"{type(self).__name__}.log")
+        group = SinkGroup(sink)
+        figures = self._figures(self._results())
+        if rank() == 0:
+            from ignite_tb_ext.analysis import plots
+
+            for name, draw in figures.items():
+                pixels = plots.pixels_of(draw())
+                group.image(f"valid/{name}", pixels, self._step if step is None else step)
+
+    def register(self, engine: Engine) -> None:
+        self.listen(engine, Events.EPOCH_STARTED, self._start, Stage.FLUSH)
+        self.listen(engine, Events.DATALOADER_STOP_ITERATION, self._foresee, Stage.FLUSH)
+        self.listen(engine, Events.ITERATION_COMPLETED, self._collect, Stage.MEASURE)
+        ends = Events.EPOCH_COMPLETED | Events.TERMINATE
+        self.listen(engine, ends, self._finish, Stage.MEASURE, when=lambda _: self._open)
+
+    def check(self, engine: Engine) -> None:
+        if self.sink is not None:
+            self.sink.require_open()
+
+    def _judge(self, tally: Tally, prediction: Any, target: Any, count: int) -> Judgement:
+        """Each sample's loss, and which samples count, if not all. Subclasses count here too."""
+        return losses_of(unreduced(self.loss_fn), prediction, target, count).mean(1), None
+
+    def _caption(self, prediction: Any, target: Any) -> list[str]:
+        """Lines about a batch of one sample."""
+        shown = prediction if self.activation is None else self.activation(prediction)
+        return [
+            f"{name}: " + ", ".join(f"{number:.3g}" for number in value.flatten().tolist())
+            for name, value in (("actual", target), ("predicted", shown))
+            if isinstance(value, Tensor) and value.numel() <= 3
+        ]
+
+    def _figures(self, tally: Tally) -> dict[str, Callable[[], Figure]]:
+        shown = min(_SHOWN, self.keep)
+        return {"top_losses": lambda: self.plot_top_losses(shown)} if tally.examples[True] else {}
+
+    def _results(self) -> Tally:
+        name = type(self).__name__
+        if self._finished is None:
+            raise RuntimeError(
+                f"This {name} has seen no evaluation. Attach it to an evaluator, and run that."
+            )
+        if self._finished.error is not None:
+            raise RuntimeError(f"This {name} failed in its last run: {self._finished.error}")
+        return self._finished
+
+    def _start(self, engine: Engine) -> None:
+        self._open, self._finished = Tally(self.keep), None
+        if engine.state.iteration == 0:
+            self._foresee(engine)
+
+    def _foresee(self, engine: Engine) -> None:
+        """Last on the events after which Ignite calls `iter`, so nobody draws in between."""
+        self._order = foresee(engine.state.dataloader)
+
+    def _collect(self, engine: Engine) -> None:
+        if self._open is None or self._open.error is not None:
+            return
+        try:
+            with torch.no_grad():
+                self._add_batch(engine, self._open)
+        except Exception as error:
+            trainer = self.trainer or attachments(engine).trainer
+            if trainer is None or not _compat.is_running(trainer):
+                raise
+            self._open.error = str(error)
+            self._faults.report(f"{type(self).__name__} could not follow the evaluation", error)
+
+    def _add_batch(self, engine: Engine, tally: Tally) -> None:
+        pair = map_tensors(self._prediction_and_target(engine.state.output), _widened)
+        count = batch_size(pair[::-1])
+        if count is None:
+            raise TypeError("The prediction and the target hold no tensor with a batch dimension.")
+        images = _images_in(getattr(engine.state, "inputs", engine.state.batch), count)
+        indices = None if self._order is None else self._order.take(count)
+        if indices is not None and len(indices) < count:
+            count = len(indices)
+            pair = map_tensors(pair, lambda tensor: tensor[:count])
+        if not count:
+            return
+
+        def caption(row: int) -> list[str]:
+            return self._caption(*map_tensors(pair, lambda tensor: tensor[row : row + 1]))
+
+        losses, counted = self._judge(tally, pair[0], pair[1], count)
+        rows = np.arange(count) if counted is None else np.flatnonzero(counted.cpu().numpy())
+        tally.add(losses, rows.astype(np.int64), indices, images, caption)
+
+    def _prediction_and_target(self, output: Any) -> tuple[Any, Any]:
+        if self.output_transform is not None:
+            output = self.output_transform(output)
+        if isinstance(output, Mapping) and {"y_pred", "y"} <= output.keys():
+            return output["y_pred"], output["y"]
+        if not isinstance(output, tuple | list) or len(output) != 2:
+            raise TypeError(
+                f"{type(self).__name__} needs (prediction, target) from the engine, and got "
+                f"{type(output).__name__}. Attach it to the evaluator, or pass output_transform=."
+            )
+        return output[0], output[1]
+
+    def _finish(self, engine: Engine) -> None:
+        assert self._open is not None
+        self._finished, self._open = _over_ranks(self._open), None
+        self._step = evaluation_step_number(engine, self.trainer)
+        if self.sink is None or self._finished.error is not None:
+            return
+        attachments(engine).before_return(self, self.sink.flush)
+        try:
+            self.log(self.sink.members)
+        except Exception as error:
+            for sink in self.sink.members:
+                sink.dropped += 1
+            self._faults.report(f"{type(self).__name__} could not log at step {self._step}", error)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """Half precision would make ties of losses that differ."""
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def _images_in(inputs: Any, count: int) -> Tensor | None:
+    return next((x for x in tensors_in(inputs) if is_image_batch(x) and len(x) == count), None)
+
+
+def _over_ranks(tally: Tally) -> Tally:
+    if world_size() == 1:
+        return tally
+    parts: list[Any] = [None] * world_size()
+    dist.all_gather_object(parts, tally)
+    whole: Tally = parts[0]
+    for part in parts[1:]:
+        whole.merge(part)
+    return whole

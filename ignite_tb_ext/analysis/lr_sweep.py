@@ -1,0 +1,247 @@
+"""The learning rate range test."""
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from ignite.engine import Engine, Events
+from torch import Tensor
+
+from ignite_tb_ext._checks import positive_int, positive_number, require_callable
+from ignite_tb_ext.analysis.lr_curve import LRCurve
+from ignite_tb_ext.analysis.rehearsal import prepare, rehearse
+from ignite_tb_ext.engine.events import StepEvents
+from ignite_tb_ext.engine.handler import Handler
+from ignite_tb_ext.engine.network import Network, networks
+from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.engine.replicas import Replicas
+from ignite_tb_ext.engine.step import current_step
+from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.functional.smoothing import ExponentialAverage
+
+Rates = float | Sequence[float]
+
+_DIVERGED = 4  # times the best smoothed loss
+_MAX_RETRIES = 32  # overflows at one rate: enough to halve any loss scale down to 1
+_MAX_IDLE = 1000  # iterations without an update, after which none is expected any more
+
+
+def lr_find(
+    trainer: Engine,
+    data: Iterable[Any],
+    start_lr: Rates = 1e-7,
+    end_lr: Rates = 10,
+    steps: int = 100,
+    stop_on_divergence: bool = True,
+    *,
+    only: str | None = None,
+    output_transform: Callable[[Any], Any] | None = None,
+    extra: Mapping[str, Any] | None = None,
+) -> LRCurve:
+    """Train briefly at an exponentially rising learning rate, and then undo it.
+
+    The sweep runs the trainer's own step function, with the handlers that shape the step:
+    accumulation, precision, clipping, decay and the like. No other handler fires. Afterwards, also
+    after an exception or Ctrl-C, training goes bit for bit as it would have without the sweep.
+    With several ranks, call it on all of them.
+
+    Args:
+        trainer: An engine with step events.
+        data: Training batches. They are cycled if they run out.
+        start_lr: The first rate; or a list, with one for each parameter group.
+        end_lr: The last rate; likewise.
+        steps: How many updates to make. One that overflows the loss scale is tried again.
+        stop_on_divergence: Stop when the smoothed loss passes four times its best, or when the
+            loss is not finite.
+        only: Of several networks, the name of the one to sweep. The others train at their own
+            rates meanwhile.
+        output_transform: `state.output -> loss`. By default the loss is the stepper's; with an
+            adapter it is `state.output`, or of a dict the item `"loss"` or `"<name>_loss"`.
+        extra: More objects with a `state_dict` that the step function changes, by name. Models,
+            optimizers, scalers and torch schedulers that it refers to are found without this.
+
+    Example:
+        >>> curve = lr_find(trainer, loader, steps=50)
+        >>> optimizer.param_groups[0]["lr"] = curve.suggestion
+        >>> figure = curve.plot()
+    """
+    if not isinstance(trainer, Engine):
+        raise TypeError(
+            f"trainer must be an Ignite Engine, got {type(trainer).__name__}. Make one with "
+            "create_trainer(model, optimizer, loss_fn)."
+        )
+    if not isinstance(data, Iterable):
+        raise TypeError(f"data must be a DataLoader or a list of batches, got {data!r}.")
+    if positive_int("steps", steps) < 2:
+        raise ValueError("A sweep needs a first and a last rate. Pass steps=2 or more.")
+    if output_transform is not None:
+        require_callable("output_transform", output_transform, "lambda output: output['loss']")
+    extra = {} if extra is None else extra
+    if not isinstance(extra, Mapping) or not all(hasattr(v, "state_dict") for v in extra.values()):
+        raise TypeError(f"extra must map names to objects with a state_dict, got {extra!r}.")
+
+    prepare(trainer)
+    network = _chosen(trainer, only)
+    rates = _rates(network, start_lr, end_lr, steps)
+    sweep = _Sweep(network, rates, stop_on_divergence, output_transform)
+    rehearse(trainer, data, sweep, extra.values())
+    return LRCurve(rates[: len(sweep.losses)], sweep.losses, sweep.raw_losses)
+
+
+class _Sweep(Handler):
+    """Sets the rates, and records one loss for each update."""
+
+    def __init__(
+        self,
+        network: Network,
+        rates: list[list[float]],
+        stop_on_divergence: bool,
+        output_transform: Callable[[Any], Any] | None,
+    ) -> None:
+        self.network = network
+        self.rates = rates
+        self.stop_on_divergence = stop_on_divergence
+        self.output_transform = output_transform
+        self.losses: list[float] = []
+        self.raw_losses: list[float] = []
+        self._from_output = output_transform is not None or not isinstance(network, Stepper)
+        self._summed = isinstance(network, Stepper) and network.reduction == "sum"
+        self._replicas = Replicas(network.model)
+        self._average = ExponentialAverage()
+        self._total = self._weight = 0.0  # of the open window
+        self._outcome: str | None = None  # of a window that waits for its loss
+        self._retries = self._recorded_at = 0
+        self._done = False
+
+    def register(self, engine: Engine) -> None:
+        def on_step(event: StepEvents, action: Callable[[Engine], None]) -> None:
+            self.listen(engine, event, action, Stage.PREPARE, when=is_swept)
+
+        def is_swept(engine: Engine) -> bool:
+            return not self._done and current_step(engine).name == self.network.name
+
+        self.listen(engine, Events.ITERATION_STARTED, self._set_rates, Stage.PREPARE)
+        on_step(StepEvents.UPDATE_STARTED, self._set_rates)  # the step may have a scheduler in it
+        if not self._from_output:
+            on_step(StepEvents.BATCH_ACCUMULATED, self._add_batch)
+        on_step(StepEvents.UPDATE_COMPLETED, self._close_window)
+        on_step(StepEvents.UPDATE_SKIPPED, self._close_window)
+        self.listen(engine, Events.ITERATION_COMPLETED, self._end_iteration, Stage.MEASURE)
+
+    def _set_rates(self, engine: Engine) -> None:
+        for group, rate in zip(_groups(self.network), self.rates[len(self.losses)], strict=True):
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(rate)
+            else:
+                group["lr"] = rate
+
+    def _add_batch(self, engine: Engine) -> None:
+        step = current_step(engine)
+        assert step.loss is not None
+        self._add(float(step.loss), 1.0 if self._summed else float(step.weight))
+
+    def _add(self, loss: float, weight: float) -> None:
+        # Over all ranks, so that all stop at the same update.
+        self._total += float(self._replicas.mean(loss * weight if weight else 0.0))
+        self._weight += float(self._replicas.mean(weight))
+
+    def _close_window(self, engine: Engine) -> None:
+        self._outcome = current_step(engine).skip_reason or "updated"
+        if not self._from_output:
+            self._record(engine)
+
+    def _end_iteration(self, engine: Engine) -> None:
+        if self._from_output:
+            self._add(self._loss_in(engine.state.output), 1.0)
+            # A scaler that the adapter does not know of skips such an update without a word.
+            if self._outcome is not None or not math.isfinite(self._total):
+                self._record(engine)
+        window = self.network._window if isinstance(self.network, Stepper) else None
+        if engine.state.iteration - self._recorded_at > _MAX_IDLE + (window.size if window else 0):
+            raise RuntimeError(
+                f"{self.network.name!r} made no update in {_MAX_IDLE} iterations. Check that the "
+                "step function steps its optimizer, and that the batches have targets to count."
+            )
+
+    def _record(self, engine: Engine) -> None:
+        total, weight, outcome = self._total, self._weight, self._outcome
+        self._total, self._weight, self._outcome = 0.0, 0.0, None
+        if not weight or outcome == "incomplete":
+            return
+        loss = total * self._replicas.count if self._summed else total / weight
+        if outcome == "overflow" and math.isfinite(loss) and self._retries < _MAX_RETRIES:
+            self._retries += 1
+            return
+        self._retries, self._recorded_at = 0, engine.state.iteration
+        self._average.add(loss)
+        self.raw_losses.append(loss)
+        self.losses.append(self._average.value if math.isfinite(loss) else loss)
+        diverged = self.stop_on_divergence and _has_diverged(self.losses)
+        if diverged or len(self.losses) == len(self.rates):
+            self._done = True
+            engine.terminate()
+
+    def _loss_in(self, output: Any) -> float:
+        if self.output_transform is not None:
+            output = self.output_transform(output)
+        elif isinstance(output, Mapping):
+            output = output.get(f"{self.network.name}_loss", output.get("loss", output))
+        if isinstance(output, Tensor) and output.numel() == 1:
+            return float(output.detach())
+        if isinstance(output, numbers.Real):
+            return float(output)
+        raise TypeError(
+            f"lr_find needs the loss as one number, and got {type(output).__name__} from the "
+            "step function. Pass output_transform=lambda output: ..., which picks the loss out."
+        )
+
+
+def _has_diverged(losses: list[float]) -> bool:
+    if not math.isfinite(losses[-1]):
+        return True
+    best = min(losses)
+    # Four times a negative loss is lower still. Such a loss may rise as far as a positive one.
+    unit = best if best > 0 else max(-best, losses[0] - best)
+    return unit > 0 and losses[-1] > best + (_DIVERGED - 1) * unit
+
+
+def _chosen(trainer: Engine, only: str | None) -> Network:
+    found = {network.name: network for network in networks(trainer)}
+    if not found:
+        raise RuntimeError(
+            "lr_find needs step events. Build the trainer with create_trainer(), step through a "
+            "Stepper, or attach StepEventsAdapter(model, optimizer)."
+        )
+    if only is None and len(found) == 1:
+        return next(iter(found.values()))
+    if only not in found:
+        raise ValueError(
+            f"lr_find sweeps one network, and got only={only!r}. Pass only= with one of "
+            f"{', '.join(map(repr, found))}."
+        )
+    return found[only]
+
+
+def _groups(network: Network) -> list[dict[str, Any]]:
+    return [group for optimizer in network.optimizers for group in optimizer.param_groups]
+
+
+def _rates(network: Network, start_lr: Rates, end_lr: Rates, steps: int) -> list[list[float]]:
+    """For each step, the rate of each group."""
+    count = len(_groups(network))
+
+    def per_group(name: str, given: Rates) -> list[float]:
+        values = list(given) if isinstance(given, list | tuple) else [given] * count
+        if len(values) != count:
+            raise ValueError(
+                f"{name} has {len(values)} rates, but {network.name!r} has {count} parameter "
+                "groups. Pass one rate, or one for each group."
+            )
+        return [positive_number(name, value) for value in values]
+
+    ranges = list(zip(per_group("start_lr", start_lr), per_group("end_lr", end_lr), strict=True))
+    if any(start >= end for start, end in ranges):
+        raise ValueError(f"start_lr={start_lr} must be below end_lr={end_lr}. Raise end_lr.")
+    shares = [step / (steps - 1) for step in range(steps)]
+    return [[start ** (1 - share) * end**share for start, end in ranges] for share in shares]

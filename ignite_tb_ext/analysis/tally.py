@@ -1,0 +1,141 @@
+"""What is kept of an evaluation: a few bytes for each sample, and a few samples whole."""
+
+import heapq
+import math
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+@dataclass(order=True)
+class Example:
+    """A sample to draw. Of two, the greater is the more extreme, or else the earlier."""
+
+    extremeness: float
+    earliness: int
+    image: Tensor = field(compare=False)
+    caption: list[str] = field(compare=False)
+
+    @property
+    def position(self) -> int:
+        return -self.earliness
+
+
+@dataclass
+class Tally:
+    """One evaluation's findings. A sample's position is its place in `losses`.
+
+    Attributes:
+        indices: Each sample's index in its dataset; empty unless `knows_indices`.
+        places: Each sample's place among all that were seen, also those left out as ignored.
+        examples: Heaps of the samples with the largest (True) and the smallest (False) losses.
+        counts: Tables that add up over batches and ranks.
+        by_class: For either end, the most extreme losses of each class and their positions.
+        error: What went wrong, if collecting failed.
+    """
+
+    keep: int
+    # Arrays grow in place. A small tensor for each batch would pin the heap between large ones.
+    losses: "array[float]" = field(default_factory=lambda: array("d"))
+    indices: "array[int]" = field(default_factory=lambda: array("q"))
+    places: "array[int]" = field(default_factory=lambda: array("q"))
+    seen: int = 0
+    knows_indices: bool = True
+    dtype: torch.dtype = torch.float32
+    examples: dict[bool, list[Example]] = field(default_factory=lambda: {True: [], False: []})
+    counts: dict[str, Tensor] = field(default_factory=dict)
+    by_class: dict[bool, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    error: str | None = None
+
+    def add(
+        self,
+        losses: Tensor,
+        rows: NDArray[np.int64],
+        indices: NDArray[np.int64] | None,
+        images: Tensor | None,
+        caption: Callable[[int], list[str]],
+    ) -> None:
+        """Take in some `rows` of a batch."""
+        self.dtype = torch.promote_types(self.dtype, losses.dtype)
+        values = losses.cpu().double().numpy()[rows]
+        start = len(self.losses)
+        self.losses.frombytes(values.tobytes())
+        self.places.frombytes((rows + self.seen).tobytes())
+        self.seen += len(losses)
+        self.knows_indices = self.knows_indices and indices is not None
+        if self.knows_indices and indices is not None:
+            self.indices.frombytes(indices[rows].tobytes())
+        if images is None:
+            return
+        for largest, heap in self.examples.items():
+            keys = _extremeness(values, largest)
+            for at in np.argsort(-keys, kind="stable")[: self.keep].tolist():
+                if len(heap) == self.keep and keys[at] <= heap[0].extremeness:
+                    break
+                row = int(rows[at])
+                image = images[row].detach().to("cpu", copy=True)  # a view would pin its batch
+                push = heapq.heappush if len(heap) < self.keep else heapq.heapreplace
+                push(heap, Example(float(keys[at]), -(start + at), image, caption(row)))
+
+    def table(self, name: str, *shape: int) -> Tensor:
+        """One of `counts`, which starts as zeros."""
+        if name not in self.counts:
+            self.counts[name] = torch.zeros(shape, dtype=torch.int64)
+        return self.counts[name]
+
+    def add_by_class(self, losses: Tensor, positions: Tensor) -> None:
+        """Take in losses of shape `(samples, classes)`, and positions of the same shape."""
+        for largest in (True, False):
+            self._merge_by_class(largest, losses, positions)
+
+    def merge(self, other: "Tally") -> None:
+        """Append the findings of the next rank."""
+        start = len(self.losses)
+        self.losses.extend(other.losses)
+        self.indices.extend(other.indices)
+        self.places.frombytes((np.array(other.places, np.int64) + self.seen).tobytes())
+        self.seen += other.seen
+        self.knows_indices = self.knows_indices and other.knows_indices
+        self.dtype = torch.promote_types(self.dtype, other.dtype)
+        self.error = self.error or other.error
+        for largest, heap in other.examples.items():
+            for example in heap:
+                example.earliness -= start
+            self.examples[largest] = heapq.nlargest(self.keep, self.examples[largest] + heap)
+        for name, table in other.counts.items():
+            self.counts[name] = self.counts.get(name, 0) + table
+        for largest, (losses, positions) in other.by_class.items():
+            self._merge_by_class(largest, losses, positions + start)
+
+    def top(self, k: int | None, largest: bool) -> tuple[Tensor, Tensor]:
+        """The most extreme losses, and their samples' indices."""
+        losses = np.asarray(self.losses)
+        positions = np.argsort(-_extremeness(losses, largest), kind="stable")[:k]
+        return torch.from_numpy(losses[positions]).to(self.dtype), self.indices_at(positions)
+
+    def indices_at(self, positions: Any) -> Tensor:
+        indices = np.asarray(self.indices if self.knows_indices else self.places)
+        return torch.as_tensor(indices[positions])
+
+    def describe(self, position: int) -> str:
+        return f"#{int(self.indices_at(position))}, loss {self.losses[position]:.3g}"
+
+    def _merge_by_class(self, largest: bool, losses: Tensor, positions: Tensor) -> None:
+        if largest in self.by_class:
+            kept_losses, kept_positions = self.by_class[largest]
+            losses = torch.cat([kept_losses, losses])
+            positions = torch.cat([kept_positions, positions])
+        losses, rows = losses.topk(min(self.keep, len(losses)), dim=0, largest=largest)
+        self.by_class[largest] = losses, positions.gather(0, rows)
+
+
+def _extremeness(losses: NDArray[np.float64], largest: bool) -> NDArray[np.float64]:
+    """NaN counts as the worst of losses."""
+    badness = np.where(np.isnan(losses), math.inf, losses)
+    return badness if largest else -badness
