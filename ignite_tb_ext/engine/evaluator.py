@@ -57,7 +57,8 @@ def create_evaluator(
         with eval_mode(model), torch.set_grad_enabled(grad):
             x, y = prepare_batch(batch, device=device, non_blocking=non_blocking)
             vars(engine.state)["inputs"] = x  # for handlers that show samples
-            prediction = model_transform(model_fn(model, x))
+            output = vars(engine.state)["model_output"] = model_fn(model, x)  # for WeightedMean
+            prediction = model_transform(output)
             if output_transform is None:
                 return prediction, y
             return output_transform(x, y, prediction)

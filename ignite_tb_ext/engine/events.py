@@ -36,10 +36,31 @@ class StepEvents(EventEnum):
     TB_EXT_UPDATE_SKIPPED = UPDATE_SKIPPED = "tb_ext_update_skipped"
 
 
+class PhaseEvents(EventEnum):
+    """The events of `Phases`. During each, `engine.state.phase` is the `Phase`.
+
+    A filter goes by `engine.state.phase_number`, which counts from 1.
+
+    Attributes:
+        PHASE_STARTED: Before the phase's first epoch, with its data and optimizer in place. As a
+            run resumes, it fires again for each phase so far, in order.
+        PHASE_COMPLETED: After the phase's last epoch, and your own handlers on that.
+    """
+
+    TB_EXT_PHASE_STARTED = PHASE_STARTED = "tb_ext_phase_started"
+    TB_EXT_PHASE_COMPLETED = PHASE_COMPLETED = "tb_ext_phase_completed"
+
+
 class SideEvents(EventEnum):
-    """Fired on a trainer, for this library's handlers, once its state is safely put aside."""
+    """For this library's handlers, around runs on the side.
+
+    Attributes:
+        SIDE_RUN_STARTED: On a trainer, once its state is safely put aside.
+        SIDE_METRICS_READY: On an evaluator, while its `state.metrics` are those of a side run.
+    """
 
     TB_EXT_SIDE_RUN_STARTED = SIDE_RUN_STARTED = "tb_ext_side_run_started"
+    TB_EXT_SIDE_METRICS_READY = SIDE_METRICS_READY = "tb_ext_side_metrics_ready"
 
 
 # Ignite's filters read an event's count from an attribute of the state. The table of these
@@ -50,4 +71,6 @@ STEP_COUNT = "step_event_count"
 def register_events(engine: Engine) -> None:
     if not engine.has_registered_events(StepEvents.STEP_STARTED):
         engine.register_events(*StepEvents, event_to_attr=dict.fromkeys(StepEvents, STEP_COUNT))
+        by_number = dict.fromkeys(PhaseEvents, "phase_number")
+        engine.register_events(*PhaseEvents, event_to_attr=by_number)
         engine.register_events(*SideEvents)

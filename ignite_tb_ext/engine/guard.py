@@ -69,6 +69,13 @@ def side_run(
         yield
 
 
+def seed_streams(seed: int) -> None:
+    """Inside `undisturbed`: make what is drawn next the same in every run, resumed or not."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
 def random_state() -> dict[str, Any]:
     """Every global random stream, in types that `torch.load(weights_only=True)` accepts."""
     state = {

@@ -18,8 +18,9 @@ from ignite_tb_ext.engine.batches import (
     tensors_in,
     to_device,
 )
-from ignite_tb_ext.engine.guard import eval_mode, side_run, undisturbed
+from ignite_tb_ext.engine.guard import eval_mode, seed_streams, side_run, undisturbed
 from ignite_tb_ext.engine.modules import device_of, require_module, unwrap
+from ignite_tb_ext.engine.phase import Phase, current_phase
 from ignite_tb_ext.functional.images import brightness_range, is_image_batch
 from ignite_tb_ext.observe.observer import Observer
 from ignite_tb_ext.sinks.outlet import grid_record
@@ -32,6 +33,9 @@ class ImageGrids(Observer):
 
     The model runs in eval mode, and training is not disturbed. An input that is no image, such as
     noise, is left out. Generated images are shown on the target's brightness scale.
+
+    During a `Phase`, its `data` is shown as the split `train`, and its `valid_data` as `valid`.
+    A GAN's noise stays as it is, beside the new real images.
 
     Args:
         sink: A sink, or a list of them.
@@ -69,6 +73,8 @@ class ImageGrids(Observer):
         self.max_images = positive_int("max_images", max_images)
         self._batches: dict[str, tuple[Any, Any]] = {}
         self._loaders: dict[str, Iterable[Any]] = {}
+        self._phase: Phase | None = None
+        self._phase_batches: dict[str, tuple[Any, Any]] = {}
         self.set_data(data)
 
     def set_data(self, data: Any) -> None:
@@ -85,6 +91,7 @@ class ImageGrids(Observer):
                     f"{type(source).__name__}. For a GAN, pass (noise, real_images)."
                 )
         self._batches, self._loaders = batches, loaders
+        self._phase_batches = {}
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
@@ -92,9 +99,10 @@ class ImageGrids(Observer):
 
     def observe(self, engine: Engine) -> None:
         self._fetch()
+        self._follow(current_phase(engine))
         # Without wrappers: DDP's forward pass is a collective, and a compiled one would recompile.
         model, step = unwrap(self.model), self.iteration(engine)
-        for split, (inputs, target) in self._batches.items():
+        for split, (inputs, target) in (self._batches | self._phase_batches).items():
             with side_run(engine, [model]), eval_mode(model), torch.no_grad():
                 given = map_tensors(to_device(inputs, device_of(model)), torch.clone)
                 generated = first_item(call_model(model, given))
@@ -120,6 +128,24 @@ class ImageGrids(Observer):
                 )
             self._batches[split] = self._fixed(batch)
             del self._loaders[split]
+
+    def _follow(self, phase: Phase | None) -> None:
+        if phase is self._phase:
+            return
+        self._phase, self._phase_batches = phase, {}
+        sources = {} if phase is None else {"train": phase.data, "valid": phase.valid_data}
+        for split, loader in sources.items():
+            if loader is None or isinstance(loader, Iterator):  # its batches are training's
+                continue
+            with undisturbed(data=[loader]):
+                seed_streams(0)  # the same samples after a resume, and at each size of one data set
+                batch = next(iter(_compat.unshared_loader(loader)))
+            noise, real = self._batches.get(split) or next(iter(self._batches.values()))
+            first = next(tensors_in(batch), None)
+            from_noise = is_image_batch(real) and not any(map(is_image_batch, tensors_in(noise)))
+            if from_noise and is_image_batch(first):
+                batch = noise, first
+            self._phase_batches[split] = self._fixed(batch)
 
     def _fixed(self, batch: Any) -> tuple[Any, Any]:
         inputs, target = split_batch(map_tensors(batch, self._first_few))

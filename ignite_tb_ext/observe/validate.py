@@ -8,14 +8,23 @@ from torch import nn
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext.engine.guard import side_run
-from ignite_tb_ext.engine.handler import Handler, attachments
+from ignite_tb_ext.engine.guard import seed_streams, side_run
+from ignite_tb_ext.engine.handler import attachments, handlers_of
 from ignite_tb_ext.engine.modules import named_models
 from ignite_tb_ext.engine.network import models_of
 from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.engine.phase import current_phase, require_reusable
+from ignite_tb_ext.engine.samplers import set_epoch
+from ignite_tb_ext.engine.side_evaluation import (
+    Evaluating,
+    evaluate_aside,
+    report_aside,
+    require_evaluator,
+)
+from ignite_tb_ext.sinks.faults import Faults
 
 
-class Validate(Handler):
+class Validate(Evaluating):
     """Runs an evaluator at the end of a trainer's epochs, without disturbing training.
 
     Random streams, modes, buffers and hidden state come back as they were. The evaluator's own
@@ -23,11 +32,20 @@ class Validate(Handler):
     own handlers on the same event, so they see its metrics. An exception in the evaluator is not
     contained: early stopping and checkpoints depend on it.
 
+    Samplers that have `set_epoch` are told the epoch, counted from 0. During a `Phase` that has
+    `valid_data`, that takes the place of `data`.
+
     Args:
         evaluator: Any Ignite engine.
         data: What it runs on.
         models: Modules that the evaluator runs, if neither engine is known to have them.
         every_epochs: Epochs between evaluations.
+        each_iteration: Also evaluate one batch after each iteration, cycling through the data.
+            The evaluator's `MetricsLogger` logs `valid/batch_<metric>`; its other handlers do not
+            fire, and its `state.metrics` stay those of the last whole evaluation.
+
+    Attributes:
+        batch_metrics: With `each_iteration`, the metrics of the latest batch.
 
     Example:
         >>> Validate(evaluator, loader).attach(trainer)
@@ -36,6 +54,8 @@ class Validate(Handler):
         True
     """
 
+    evaluator: Engine
+
     def __init__(
         self,
         evaluator: Engine,
@@ -43,23 +63,20 @@ class Validate(Handler):
         models: nn.Module | Mapping[str, nn.Module] | list[nn.Module] | None = None,
         *,
         every_epochs: int = 1,
+        each_iteration: bool = False,
     ) -> None:
-        if not isinstance(evaluator, Engine):
-            raise TypeError(
-                f"evaluator must be an Ignite Engine, got {type(evaluator).__name__}. Make one "
-                "with create_evaluator(model, metrics)."
-            )
-        if not isinstance(data, Iterable) or isinstance(data, Iterator):
-            raise TypeError(
-                f"data must be something to go through again and again, got {type(data).__name__}."
-                " Pass a DataLoader, or a list of batches."
-            )
+        require_evaluator(evaluator)
+        require_reusable("data", data)
         if isinstance(models, list | tuple):
             models = {str(index): model for index, model in enumerate(models)}
         self.evaluator = evaluator
         self.data = data
         self.models = {} if models is None else named_models(models)
         self.every_epochs = positive_int("every_epochs", every_epochs)
+        self.each_iteration = each_iteration
+        self.batch_metrics: dict[str, Any] = {}
+        self._cycle = _Cycle()
+        self._faults = Faults()
 
     def attach(self, engine: Engine, event: Any = None) -> None:
         """Start validating; on an Ignite `event`, filtered or not, in place of `every_epochs`."""
@@ -69,11 +86,17 @@ class Validate(Handler):
                 raise ValueError("Attach Validate to the trainer, not to the evaluator it runs.")
             on = Events.EPOCH_COMPLETED(every=self.every_epochs) if event is None else event
             self.listen(trainer, on, self._validate, Stage.MEASURE)
+            if self.each_iteration:
+                self.listen(
+                    trainer, Events.ITERATION_COMPLETED, self._validate_batch, Stage.MEASURE
+                )
+                self.listen(trainer, Events.COMPLETED, lambda _: self._cycle.close())
             attachments(self.evaluator).trainer = trainer
 
         self._attach(engine, register)
 
     def unregister(self, engine: Engine) -> None:
+        self._cycle.close()
         if attachments(self.evaluator).trainer is engine:
             attachments(self.evaluator).trainer = None
 
@@ -81,15 +104,94 @@ class Validate(Handler):
         """A mistake in the evaluator's set-up should not wait for the end of the first epoch."""
         attachments(self.evaluator).check(self.evaluator)
 
+    def reset(self, engine: Engine) -> None:
+        self._cycle = _Cycle()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place in the data that `each_iteration` has come to."""
+        cycle = self._cycle
+        return {"passes": cycle.passes, "batches": cycle.batches, "phase": cycle.phase}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._cycle = _Cycle(state["passes"], state["batches"], state["phase"])
+
+    def _own_data(self, trainer: Engine) -> Iterable[Any]:
+        phase = current_phase(trainer)
+        if phase is None or phase.valid_data is None:
+            return self.data
+        if any(other.data is not self.data for other in handlers_of(trainer, Validate)):
+            raise ValueError(
+                f"{phase} has valid_data, but there are several Validates with different data. "
+                "Leave it out, and set the right one's .data on PhaseEvents.PHASE_STARTED."
+            )
+        return phase.valid_data
+
+    def _models(self) -> list[nn.Module]:
+        return [*self.models.values(), *models_of(self.evaluator).values()]
+
     def _validate(self, trainer: Engine) -> None:
         evaluator = self.evaluator
         attachments(evaluator).trainer = trainer
-        models = [*self.models.values(), *models_of(evaluator).values()]
-        data = self.data
+        data = self._own_data(trainer)
         if data is trainer.state.dataloader:
             data = _compat.unshared_loader(data)
         # Start afresh, even if the last evaluation failed, was cut short or had other data.
         _compat.forget_failed_run(evaluator)
         evaluator.state.max_epochs = evaluator.state.max_iters = evaluator.state.epoch_length = None
-        with side_run(trainer, models, [data]):
+        with side_run(trainer, self._models(), [data]):
+            set_epoch(data, max(trainer.state.epoch - 1, 0), spare=trainer.state.dataloader)
             evaluator.run(data)
+
+    def _validate_batch(self, trainer: Engine) -> None:
+        data, self.batch_metrics = self._own_data(trainer), {}
+        with side_run(trainer, self._models(), [data]):
+            batch = self._cycle.next(data, trainer)
+            try:
+                self.batch_metrics = evaluate_aside(self.evaluator, [batch])
+            except Exception as error:  # some metrics have no value on some batches
+                subject = f"Validate has no batch metrics at step {trainer.state.iteration}"
+                self._faults.report(subject, error)
+        named = {f"batch_{name}": value for name, value in self.batch_metrics.items()}
+        report_aside(self.evaluator, trainer, named)
+
+
+class _Cycle:
+    """Goes through data again and again. Its batches follow from its counts alone."""
+
+    def __init__(self, passes: int = 0, batches: int = 0, phase: int = 0) -> None:
+        self.passes, self.batches, self.phase = passes, batches, phase
+        self._data: Iterable[Any] | None = None
+        self._iterator: Iterator[Any] | None = None
+
+    def close(self) -> None:
+        """Let the loader's workers go."""
+        self._iterator = None
+
+    def next(self, data: Iterable[Any], trainer: Engine) -> Any:
+        """The next batch. It seeds the random streams, so call it inside `side_run`."""
+        phase = getattr(trainer.state, "phase_number", 0)
+        other_data = self._data is not None and self._data is not data
+        if self.batches and (phase != self.phase or other_data):
+            self._start_over()
+        self._data, self.phase = data, phase
+        while True:
+            if self._iterator is None:
+                seed_streams(self.passes)
+                set_epoch(data, self.passes, spare=trainer.state.dataloader)
+                self._iterator, wanted = iter(_compat.unshared_loader(data)), self.batches + 1
+                self.batches = 0
+            else:
+                wanted = self.batches + 1
+            try:
+                while self.batches < wanted:  # more than one after a resume
+                    seed_streams(hash((self.passes, self.batches)) % 2**32)
+                    batch = next(self._iterator)
+                    self.batches += 1
+                return batch
+            except StopIteration:
+                if not self.batches:
+                    raise ValueError("Validate's data is empty. Give it a batch.") from None
+                self._start_over()
+
+    def _start_over(self) -> None:
+        self.passes, self.batches, self._iterator = self.passes + 1, 0, None

@@ -1,0 +1,196 @@
+"""Training on blends of pairs of samples."""
+
+import warnings
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from ignite.engine import Engine
+from torch import Tensor
+
+from ignite_tb_ext import _compat
+from ignite_tb_ext._checks import positive_int, positive_number, require_callable
+from ignite_tb_ext.control.mixed_loss import LossFunction, SampleLosses
+from ignite_tb_ext.engine.batches import batch_size, map_tensors, tensors_in
+from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.events import StepEvents
+from ignite_tb_ext.engine.guard import undisturbed
+from ignite_tb_ext.engine.step import Step
+from ignite_tb_ext.engine.stepper import Stepper
+
+
+class Mixup(Control):
+    """Blends each training sample with another of its batch, and weighs the two targets' losses.
+
+    Each sample has its own weight, `max(b, 1 - b)` for `b` from Beta(alpha, alpha), so
+    `step.target` stays the target that counts most. Weights and partners come from torch's global
+    random stream. The batch is not changed in place, and evaluation is untouched.
+
+    The loss is taken apart by sample through its `reduction`, as an attribute or an argument;
+    class weights, `ignore_index` and label smoothing keep their meaning. A loss that has no
+    `reduction` is called on each sample by itself, which is slower.
+
+    Args:
+        alpha: Near 0 most samples stay almost pure; at 1 all weights are equally likely.
+        blend_inputs: If False, the model is called as `model(x, partner_x, weight)`, to blend
+            where it likes: after an embedding, say.
+        blend_targets: Blend the targets themselves, and leave the loss as it is.
+        num_classes: With `blend_targets`, makes class indices into probabilities.
+        loss_fn: For a step function of your own, which then calls
+            `step.loss_fn(prediction, step.target)`.
+        only: The name of the one network to act on.
+
+    Example:
+        >>> Mixup(alpha=0.4).attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> torch.equal(trainer.state.step.inputs, trainer.state.batch[0])
+        False
+    """
+
+    _claim = "the mixing of samples"
+    _needs_stepper = True
+
+    def __init__(
+        self,
+        alpha: float = 0.4,
+        *,
+        blend_inputs: bool = True,
+        blend_targets: bool = False,
+        num_classes: int | None = None,
+        loss_fn: LossFunction | None = None,
+        only: str | None = None,
+    ) -> None:
+        super().__init__(only=only)
+        self.alpha = positive_number("alpha", alpha)
+        if num_classes is not None:
+            positive_int("num_classes", num_classes)
+        if loss_fn is not None:
+            require_callable("loss_fn", loss_fn, "torch.nn.CrossEntropyLoss()")
+        self.blend_inputs = blend_inputs
+        self.blend_targets = blend_targets
+        self.num_classes = num_classes
+        self.loss_fn = loss_fn
+        self._compared: set[str] = set()  # networks whose loss has been compared with its parts
+        self._unused: set[str] = set()  # networks whose step has yet to call the mixed loss
+
+    def register(self, engine: Engine) -> None:
+        self._on_step(engine, StepEvents.STEP_STARTED, self._mix)
+        self._on_step(engine, StepEvents.LOSS_COMPLETED, self._require_mixed_loss)
+
+    def check(self, engine: Engine) -> None:
+        super().check(engine)
+        for stepper in self._steppers(engine):
+            if not self.blend_targets and self.loss_fn is None and stepper._loss_fn is None:
+                raise RuntimeError(
+                    f"Mixup does not know the loss of {stepper.name!r}. Pass Mixup(loss_fn=), and "
+                    "call step.loss_fn(prediction, step.target) in the step function; or pass "
+                    "blend_targets=True."
+                )
+
+    def _mix(self, step: Step) -> None:
+        size = _size_of(step)
+        # In float64: with a small alpha, float32's two gamma draws often both underflow.
+        alpha = torch.tensor(self.alpha, dtype=torch.float64)
+        share = torch.distributions.Beta(alpha, alpha, validate_args=False).sample((size,))
+        share = torch.maximum(share, 1 - share).float()
+        order = torch.randperm(size)
+        device = next(tensors_in((step.inputs, step.target))).device
+        share, order = share.to(device, non_blocking=True), order.to(device, non_blocking=True)
+
+        def partners(tensor: Tensor) -> Tensor:
+            return tensor[order.to(tensor.device)] if tensor.ndim else tensor
+
+        def blended(tensor: Tensor) -> Tensor:
+            if not tensor.ndim:
+                return tensor
+            if not tensor.is_floating_point():
+                raise TypeError(
+                    f"Mixup cannot blend an input of type {tensor.dtype}. Convert it to float in "
+                    "prepare_batch, or pass blend_inputs=False and blend inside the model."
+                )
+            weight = share.to(tensor).view(-1, *[1] * (tensor.ndim - 1))
+            return torch.lerp(partners(tensor), tensor, weight)
+
+        if self.blend_inputs:
+            step.inputs = map_tensors(step.inputs, blended)
+        else:
+            inputs = step.inputs if type(step.inputs) is tuple else (step.inputs,)
+            step.inputs = (*inputs, *map_tensors(inputs, partners), share)
+        if self.blend_targets:
+            step.target = map_tensors(step.target, lambda each: blended(self._soft(each)))
+            step.loss_fn = self.loss_fn or step.loss_fn
+        else:
+            self._mix_loss(step, map_tensors(step.target, partners), share)
+
+    def _mix_loss(self, step: Step, second: Any, share: Tensor) -> None:
+        stepper, loss_fn = step._network, step.loss_fn if self.loss_fn is None else self.loss_fn
+        assert loss_fn is not None
+        losses = SampleLosses(loss_fn, isinstance(stepper, Stepper) and stepper.reduction == "sum")
+        name = step.name  # the closures must not hold the step, which holds them
+
+        def mixed_loss(prediction: Any, target: Any) -> Tensor:
+            self._unused.discard(name)
+            if name not in self._compared:
+                self._compared.add(name)
+                _compare_with_whole(losses, prediction, target, share)
+            return losses.mixed(prediction, target, second, share)
+
+        step.loss_fn = mixed_loss
+        self._unused.add(name)
+        if losses.counts_classes(step.target):
+            step.batch_weight = lambda inputs, target: losses.count(target, second, share)
+
+    def _require_mixed_loss(self, step: Step) -> None:
+        if step.name in self._unused:
+            raise RuntimeError(
+                f"The step function of {step.name!r} did not use Mixup's loss. Compute it as "
+                "step.loss_fn(prediction, step.target)."
+            )
+
+    def _soft(self, target: Tensor) -> Tensor:
+        if target.is_floating_point() or not target.ndim:
+            return target
+        if target.dtype == torch.bool:
+            return target.float()
+        if self.num_classes is None:
+            raise TypeError(
+                "Mixup cannot blend a target of whole numbers. Pass num_classes= if they are class "
+                "indices, and otherwise convert them to float."
+            )
+        known = ((target >= 0) & (target < self.num_classes)).all()
+        advice = "Raise num_classes, or for ignore_index leave blend_targets out."
+        _compat.assert_without_waiting(known, f"A target is not one of the classes. {advice}")
+        return F.one_hot(target.long(), self.num_classes).movedim(-1, 1).float()
+
+
+def _size_of(step: Step) -> int:
+    size = batch_size(step.inputs)
+    if size is None or step.target is None:
+        raise RuntimeError(
+            f"Mixup needs the input and target tensors of {step.name!r}. Pass them as "
+            "stepper.forward(x, y), and use step.inputs and step.target; or name another network "
+            "with only=."
+        )
+    sizes = {len(each) for each in tensors_in((step.inputs, step.target)) if each.ndim}
+    if sizes != {size}:
+        raise ValueError(
+            f"Mixup takes the first dimension as the samples, but the batch's tensors have lengths "
+            f"{sorted(sizes)}. Put the batch dimension first in each of them."
+        )
+    return size
+
+
+def _compare_with_whole(losses: SampleLosses, prediction: Any, target: Any, share: Tensor) -> None:
+    """Class weights or a mask inside a function of the user's are lost on single samples."""
+    if type(losses.loss_fn).__module__ == "torch.nn.modules.loss":
+        return
+    with torch.no_grad(), undisturbed():
+        whole = float(losses.loss_fn(prediction, target))
+        parts = float(losses.mixed(prediction, target, target, share))
+    if abs(whole) < float("inf") and not abs(whole - parts) <= 0.01 * abs(whole) + 1e-6:
+        warnings.warn(
+            f"Mixup weighs each sample's own loss, but these come to {parts:.4g} where the whole "
+            f"batch gives {whole:.4g}. If the loss hides class weights or a mask, pass torch's "
+            "loss itself, such as CrossEntropyLoss(weight=); otherwise pass blend_targets=True.",
+            stacklevel=2,
+        )

@@ -1,0 +1,212 @@
+"""The one-cycle schedule of the learning rate and the momentum."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from ignite.engine import Engine, Events
+from torch import Tensor
+
+from ignite_tb_ext._checks import positive_int, positive_number
+from ignite_tb_ext.control.gradient_accumulation import GradientAccumulation
+from ignite_tb_ext.control.phases import planned_epochs
+from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.handler import batches_into_epoch, handlers_of
+from ignite_tb_ext.engine.network import Network
+
+
+@dataclass
+class _Cycle:
+    """One network's windows, laid out over the cycle's epochs."""
+
+    window: int
+    starts: list[int]  # how many windows come before each epoch; at the end, how many there are
+
+    def position(self, epoch: int, batch: int) -> int:
+        """The window that a batch belongs to, all counted from 0."""
+        epoch = min(epoch, len(self.starts) - 2)
+        return min(self.starts[epoch] + batch // self.window, self.starts[epoch + 1] - 1)
+
+
+class OneCycle(Control):
+    """Takes the learning rate up and then down along cosines, and the momentum the opposite way.
+
+    The values are those of torch's `OneCycleLR`, stepped once per window. They follow from the
+    engine's place in its run: a skipped update uses its step up, and there is no state to save.
+    Where updates cannot be counted ahead (a window size that is a function, a network that does
+    not step on each iteration), an update takes the values of the iteration it happens on.
+
+    Args:
+        max_lr: The peak. A number; a list with one for each parameter group; or a range, as a tuple
+            `(low, high)` or a `slice`, spread geometrically from the first group to the last.
+        momentums: At the ends and at the peak: SGD's momentum, Adam's first beta. None leaves it.
+        div_factor: The first rate is `max_lr / div_factor`.
+        pct_start: The share of the cycle on the way up.
+        final_div: The last rate is `max_lr / final_div`. By default `div_factor * 1e4`.
+        total_epochs: The cycle's length, if it goes on after this run.
+        start_epoch: Which of the cycle's epochs this run's first one is, counting from 1.
+        only: The name of the one network to act on.
+
+    Example:
+        >>> OneCycle(max_lr=0.5, final_div=100).attach(trainer)
+        >>> _ = trainer.run(loader, max_epochs=3)
+        >>> optimizer.param_groups[0]["lr"]
+        0.005
+    """
+
+    _claim = "the learning rate"
+    _shapes_step = False
+
+    def __init__(
+        self,
+        max_lr: float | Sequence[float] | slice,
+        momentums: tuple[float, float] | None = (0.95, 0.85),
+        div_factor: float = 25,
+        pct_start: float = 0.3,
+        final_div: float | None = None,
+        *,
+        total_epochs: int | None = None,
+        start_epoch: int = 1,
+        only: str | None = None,
+    ) -> None:
+        super().__init__(only=only)
+        if isinstance(max_lr, slice):
+            max_lr = (max_lr.start, max_lr.stop)
+        self.max_lr: float | Sequence[float]
+        if isinstance(max_lr, list | tuple):
+            peaks = [positive_number("max_lr", each, or_zero=True) for each in max_lr]
+            self.max_lr = peaks if isinstance(max_lr, list) else tuple(peaks)
+        else:
+            self.max_lr = positive_number("max_lr", max_lr)
+        if momentums is not None and not (
+            isinstance(momentums, list | tuple)
+            and len(momentums) == 2
+            and all(positive_number("momentums", each, or_zero=True) < 1 for each in momentums)
+        ):
+            raise ValueError(
+                f"momentums must be two numbers below 1, got {momentums!r}. Pass a pair such as "
+                "(0.95, 0.85), or None to leave the momentum alone."
+            )
+        self.momentums = momentums
+        self.div_factor = positive_number("div_factor", div_factor)
+        self.pct_start = positive_number("pct_start", pct_start, or_zero=True)
+        if self.pct_start >= 1:
+            raise ValueError(f"pct_start must be a share below 1, such as 0.3, got {pct_start}.")
+        final_div = self.div_factor * 1e4 if final_div is None else final_div
+        self.final_div = positive_number("final_div", final_div)
+        if total_epochs is not None:
+            positive_int("total_epochs", total_epochs)
+        self.total_epochs = total_epochs
+        self.start_epoch = positive_int("start_epoch", start_epoch)
+        self._cycles: dict[str, _Cycle] = {}
+        self._run_length: int | None = None  # that the cycles were laid out for
+        self._epoch_length = 0
+
+    def register(self, engine: Engine) -> None:
+        self.listen(engine, Events.ITERATION_STARTED, self._set_values)
+
+    def check(self, engine: Engine) -> None:
+        super().check(engine)
+        self._lay_out(engine)
+        for network in self._networks(engine):
+            self._peaks(network)
+
+    def _lay_out(self, engine: Engine) -> None:
+        state, lengths = engine.state, _epoch_lengths(engine)
+        self._run_length, self._epoch_length = state.max_iters or state.max_epochs, lengths[0]
+        if state.epoch_length is None and (self.total_epochs or self.start_epoch > 1):
+            raise ValueError(
+                "total_epochs and start_epoch need an epoch's length, and the data has none. "
+                "Pass epoch_length= to run()."
+            )
+        lengths = lengths[:1] * (self.start_epoch - 1) + lengths
+        if self.total_epochs is not None:
+            if len(lengths) > self.total_epochs:
+                raise ValueError(
+                    f"This run would end at epoch {len(lengths)} of a cycle of "
+                    f"{self.total_epochs}. Shorten the run, or raise total_epochs. start_epoch "
+                    "counts from 1."
+                )
+            if state.max_iters is not None and state.epoch_length is not None:
+                lengths = [state.epoch_length] * len(lengths)  # the cycle's own are not cut
+            lengths += lengths[-1:] * (self.total_epochs - len(lengths))
+        for network in self._networks(engine):
+            window, rounded = 1, math.ceil
+            for each in handlers_of(engine, GradientAccumulation):
+                if each.acts_on(network.name) and isinstance(each.batches, int):
+                    window, rounded = each.batches, math.floor if each.drop_last else math.ceil
+            counts = [rounded(length / window) for length in lengths]
+            self._cycles[network.name] = _Cycle(window, [0, *accumulate(counts)])
+
+    def _set_values(self, engine: Engine) -> None:
+        state = engine.state
+        if self._run_length != (state.max_iters or state.max_epochs):  # it has been prolonged
+            self._lay_out(engine)
+        if state.max_iters is None:
+            epoch, batch = state.epoch - 1, batches_into_epoch(engine) - 1
+        else:
+            epoch, batch = divmod(state.iteration - 1, self._epoch_length)
+        for network in self._networks(engine):
+            cycle = self._cycles[network.name]
+            position = max(cycle.position(epoch + self.start_epoch - 1, batch), 0)
+            top, last = self.pct_start * cycle.starts[-1] - 1, cycle.starts[-1] - 1
+            # 0 at the peak, and 1 at either end.
+            if position <= top:
+                away, divisor = 1 - position / top if top else 1.0, self.div_factor
+            else:
+                away, divisor = (position - top) / (last - top) if last > top else 1, self.final_div
+            height = (1 + math.cos(math.pi * away)) / 2
+            for group, peak in zip(_groups(network), self._peaks(network), strict=True):
+                low = peak / divisor
+                group["lr"] = _assigned(group["lr"], low + (peak - low) * height)
+                if self.momentums is not None:
+                    at_ends, at_peak = self.momentums
+                    _set_momentum(group, at_ends + (at_peak - at_ends) * height)
+
+    def _peaks(self, network: Network) -> Sequence[float]:
+        count, peaks = len(_groups(network)), self.max_lr
+        if not isinstance(peaks, Sequence):
+            return [peaks] * count
+        if len(peaks) == count:
+            return peaks
+        if isinstance(peaks, tuple) and len(peaks) == 2 and min(peaks) > 0:
+            low, high = peaks
+            return [high * (low / high) ** (i / max(count - 1, 1)) for i in reversed(range(count))]
+        raise ValueError(
+            f"OneCycle has {len(peaks)} rates, but {network.name!r} has {count} parameter groups. "
+            "Pass one rate, a list with one for each group, or a tuple (low, high) above zero."
+        )
+
+
+def _epoch_lengths(engine: Engine) -> list[int]:
+    state = engine.state
+    if planned := planned_epochs(engine):
+        return planned
+    if state.max_iters is not None:
+        length = state.epoch_length or state.max_iters
+        whole, rest = divmod(state.max_iters, length)
+        return [length] * whole + [rest] * (rest > 0)
+    if state.epoch_length is None:
+        raise ValueError(
+            "OneCycle needs the length of the run, and the data has none. Pass epoch_length= or "
+            "max_iters= to run()."
+        )
+    return [state.epoch_length] * (state.max_epochs or 1)
+
+
+def _groups(network: Network) -> list[dict[str, Any]]:
+    return [group for optimizer in network.optimizers for group in optimizer.param_groups]
+
+
+def _set_momentum(group: dict[str, Any], value: float) -> None:
+    if "betas" in group:
+        group["betas"] = (_assigned(group["betas"][0], value), *group["betas"][1:])
+    elif "momentum" in group:
+        group["momentum"] = _assigned(group["momentum"], value)
+
+
+def _assigned(old: float | Tensor, value: float) -> float | Tensor:
+    """A compiled or captured optimizer holds on to a setting that is a tensor."""
+    return old.fill_(value) if isinstance(old, Tensor) else value

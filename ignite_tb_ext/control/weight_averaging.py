@@ -1,0 +1,273 @@
+"""Stochastic weight averaging."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+from torch import Tensor, nn
+
+from ignite_tb_ext import _compat
+from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext._distributed import local_part, sum_over_ranks, world_size
+from ignite_tb_ext.control.averaged_weights import AveragedWeights, _buffers
+from ignite_tb_ext.control.freeze_layers import FreezeLayers
+from ignite_tb_ext.control.phases import planned_epochs
+from ignite_tb_ext.engine.batches import call_model, split_batch, to_device
+from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.guard import eval_mode, side_run
+from ignite_tb_ext.engine.handler import attachments, handlers_of
+from ignite_tb_ext.engine.modules import device_of, named_parameters
+from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.engine.phase import require_reusable
+from ignite_tb_ext.engine.side_evaluation import (
+    Evaluating,
+    evaluate_aside,
+    report_aside,
+    require_evaluator,
+)
+
+
+class WeightAveraging(Control, Evaluating):
+    """Keeps the mean of the weights at the end of each epoch, from `start_epoch` on.
+
+    Every so many epochs, and when the run ends, it refits the mean's batch-norm statistics on an
+    epoch of training data, and evaluates it. The results stand in the evaluator's `state.metrics`
+    as `swa_<metric>` until the next epoch starts. None of the evaluator's other handlers fires for
+    that, and the live model and the random streams are left as they were.
+
+    The refit is that of torch's `update_bn`, except that dropout is off, as it will be when the
+    statistics are used, and that layers which `FreezeLayers` holds keep theirs.
+
+    Args:
+        start_epoch: The first epoch whose final weights go into the mean, counting from 1.
+        evaluator: The live model's ordinary evaluator. Its step also does the refit.
+        data: What the evaluator runs on. By default that of the `Validate` that runs it.
+        every_epochs: Epochs between refits and evaluations.
+        refit_data: What to refit on, in place of the trainer's data.
+        only: The name of the network to average, if there are several.
+
+    Example:
+        >>> averaging = WeightAveraging(2, evaluator, loader)
+        >>> averaging.attach(trainer)
+        >>> _ = trainer.run(loader, max_epochs=3)
+        >>> list(evaluator.state.metrics), type(averaging.model).__name__
+        (['swa_loss'], 'Linear')
+    """
+
+    _claim = "the average"
+    _shapes_step = False
+
+    def __init__(
+        self,
+        start_epoch: int,
+        evaluator: Engine | None = None,
+        data: Iterable[Any] | None = None,
+        *,
+        every_epochs: int = 1,
+        refit_data: Iterable[Any] | None = None,
+        only: str | None = None,
+    ) -> None:
+        super().__init__(only=only)
+        if evaluator is not None:
+            require_evaluator(evaluator)
+        elif refit_data is None:
+            data, refit_data = None, data  # with nothing to evaluate, it can only be meant for this
+        for name, each in (("data", data), ("refit_data", refit_data)):
+            if each is not None:
+                require_reusable(name, each)
+        self.start_epoch = positive_int("start_epoch", start_epoch)
+        self.evaluator = evaluator
+        self.data = data
+        self.every_epochs = positive_int("every_epochs", every_epochs)
+        self.refit_data = refit_data
+        self._mean: AveragedWeights | None = None
+        self._epoch = 0  # the latest in the mean
+        self._refitted = False
+        self._metrics: dict[str, Any] = {}  # those that stand in the evaluator's state
+        self._unreported_at: int | None = None  # the evaluator's count of runs, when they came
+
+    @property
+    def model(self) -> nn.Module:
+        """The average: a model of its own, in fp32 and eval mode, that stays up to date."""
+        return self._averaged().model
+
+    def copy_to_model(self) -> None:
+        """Put the average into the live model, to go on with or to save. All ranks must call it."""
+        mean = self._averaged()
+        if not mean.count:
+            raise RuntimeError(f"Nothing is averaged yet. Train to epoch {self.start_epoch} first.")
+        model, held = mean.network.model, mean.weights | mean.buffers
+        tensors = (named_parameters(model) | _buffers(model), mean.network.parameters)
+        with torch.no_grad():
+            for name, tensor in (item for each in tensors for item in each.items()):
+                if name in held:
+                    local_part(tensor).copy_(held[name])
+
+    def register(self, engine: Engine) -> None:
+        self.listen(engine, Events.EPOCH_STARTED, self._withdraw_metrics)
+        self.listen(engine, Events.EPOCH_COMPLETED, self._end_epoch)
+        self.listen(engine, Events.COMPLETED, self._refit_and_evaluate)  # after an early stop
+        self.listen(engine, Events.EPOCH_COMPLETED | Events.COMPLETED, self._report, Stage.REPORT)
+
+    def unregister(self, engine: Engine) -> None:
+        self._withdraw_metrics(engine)
+
+    def check(self, engine: Engine) -> None:
+        super().check(engine)
+        model = self._averaged().network.model
+        if self.evaluator is not None:
+            evaluated = attachments(self.evaluator).model
+            if evaluated is not None and not {*evaluated.parameters()} & {*model.parameters()}:
+                raise ValueError(
+                    "WeightAveraging's evaluator runs another model. Make it from the live one, "
+                    "which is lent the average for the evaluation."
+                )
+            self._evaluation_data(engine)
+        if any(isinstance(module, _compat.BatchNorm) for module in model.modules()):
+            self._refit_source(engine)
+
+    def reset(self, engine: Engine) -> None:
+        self._averaged().count = self._epoch = 0
+        self._withdraw_metrics(engine)
+
+    def state_dict(self) -> dict[str, Any]:
+        mean = self._averaged()
+        tensors = {"weights": mean.weights, "buffers": mean.buffers}
+        return {
+            **{key: {n: t.clone() for n, t in each.items()} for key, each in tensors.items()},
+            "count": mean.count,
+            "epoch": self._epoch,
+            "refitted": self._refitted,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        mean = self._averaged()
+        live = {name: local_part(p) for name, p in named_parameters(mean.network.model).items()}
+        for name in live.keys() | state["weights"].keys() if state["count"] else ():
+            saved, weight = state["weights"].get(name), live.get(name)
+            if saved is None or weight is None or saved.shape != weight.shape:
+                raise ValueError(
+                    f"The saved average does not match the model at {name!r}. Load it into the "
+                    "model that it was saved from."
+                )
+        places = live | _buffers(mean.network.model)
+        mean.weights, mean.buffers = (
+            {n: t.to(places.get(n, t).device, copy=True) for n, t in state[key].items()}
+            for key in ("weights", "buffers")
+        )
+        mean.count, self._epoch, self._refitted = state["count"], state["epoch"], state["refitted"]
+        mean.publish()
+
+    def _averaged(self) -> AveragedWeights:
+        if self._mean is not None and self._engine is None:
+            return self._mean
+        found = self._networks(self._require_engine())
+        if len(found) != 1:
+            raise ValueError(
+                f"WeightAveraging averages one network, but finds {len(found)}. Build the trainer "
+                "with create_trainer(), or name one of several with only=."
+            )
+        if self._mean is None or self._mean.network is not found[0]:
+            self._mean = AveragedWeights(found[0])
+        return self._mean
+
+    def _end_epoch(self, engine: Engine) -> None:
+        state = engine.state
+        if state.epoch >= self.start_epoch and state.epoch > self._epoch:
+            self._averaged().add()
+            self._epoch, self._refitted = state.epoch, False
+            if state.epoch % self.every_epochs == 0 or Engine._is_done(state):
+                self._refit_and_evaluate(engine)
+
+    def _refit_and_evaluate(self, engine: Engine) -> None:
+        mean, evaluator = self._averaged(), self.evaluator
+        if not mean.count or self._refitted:
+            return
+        self._refitted, model = True, mean.network.model
+        has_statistics = any(isinstance(each, _compat.BatchNorm) for each in model.modules())
+        if not has_statistics and evaluator is None:
+            return
+        source = self._refit_source(engine) if has_statistics else None
+        data = None if evaluator is None else self._evaluation_data(engine)
+        # The weights are lent outside `side_run`, which has FSDP drop its gathered copy of them.
+        with mean.in_live_model(), side_run(engine, data=[source, data]):
+            if source is not None:
+                with side_run(engine, data=[source]):
+                    self._refit(engine, model, source)
+                    mean.take_buffers()
+                for name, buffer in _buffers(model).items():
+                    if name.endswith(("running_mean", "running_var")):
+                        buffer.data.copy_(mean.buffers[name])
+            if evaluator is not None and data is not None:
+                metrics = evaluate_aside(evaluator, _compat.unshared_loader(data))
+                self._metrics = {f"swa_{name}": value for name, value in metrics.items()}
+                evaluator.state.metrics.update(self._metrics)
+                self._unreported_at = attachments(evaluator).runs
+
+    def _refit(self, engine: Engine, model: nn.Module, source: Iterable[Any]) -> None:
+        model.train()
+        for freezer in handlers_of(engine, FreezeLayers):
+            freezer._apply()
+        layers: list[Any] = [m for m in model.modules() if isinstance(m, _compat.BatchNorm)]
+        layers = [layer for layer in layers if layer.training and layer.track_running_stats]
+        if not layers:
+            return
+        batches: Iterable[Any] = _compat.unshared_loader(source)
+        if self.refit_data is None:  # the trainer's data may be endless
+            length = max(planned_epochs(engine), default=engine.state.epoch_length)
+            batches = islice(batches, length)
+        for layer in layers:  # `side_run` undoes all of this
+            layer.reset_running_stats()
+            layer.momentum = None  # a plain mean over the batches
+            layer.train = lambda mode=True: None  # a hook would not reach into a compiled model
+        if self.evaluator is not None:
+            evaluate_aside(self.evaluator, batches, with_metrics=False)
+        else:
+            with eval_mode(model), torch.no_grad():
+                for batch in batches:
+                    call_model(model, to_device(_inputs_of(batch), device_of(model)))
+        if world_size() > 1:
+            for each in (t for layer in layers for t in (layer.running_mean, layer.running_var)):
+                each.copy_(sum_over_ranks(each) / world_size())
+
+    def _refit_source(self, engine: Engine) -> Iterable[Any]:
+        source = engine.state.dataloader if self.refit_data is None else self.refit_data
+        if source is None or isinstance(source, Iterator):
+            raise ValueError(
+                "WeightAveraging refits batch norm on the trainer's data, which here cannot be "
+                "gone through a second time. Pass refit_data=, a loader or a list of batches."
+            )
+        return source
+
+    def _evaluation_data(self, engine: Engine) -> Iterable[Any]:
+        others = [h for h in handlers_of(engine, Evaluating) if h.evaluator is self.evaluator]
+        for data in (self.data, *(other._own_data(engine) for other in others)):
+            if data is not None:
+                return data
+        raise ValueError(
+            "WeightAveraging has an evaluator, but nothing to run it on. Pass data=, or attach "
+            "Validate(evaluator, data)."
+        )
+
+    def _report(self, engine: Engine) -> None:
+        """An ordinary evaluation has carried the metrics to the loggers, if there has been one."""
+        runs, self._unreported_at = self._unreported_at, None
+        if self.evaluator is not None and runs == attachments(self.evaluator).runs:
+            report_aside(self.evaluator, engine, self._metrics)
+
+    def _withdraw_metrics(self, engine: Engine) -> None:
+        while self.evaluator is not None and self._metrics:
+            self.evaluator.state.metrics.pop(self._metrics.popitem()[0], None)
+
+
+def _inputs_of(batch: Any) -> Any:
+    if isinstance(batch, Tensor):
+        return batch
+    if not isinstance(batch, tuple | list):
+        raise TypeError(
+            f"WeightAveraging cannot refit batch norm on a {type(batch).__name__}. Pass it an "
+            "evaluator that knows such batches: create_evaluator(model, prepare_batch=...)."
+        )
+    return batch[0] if len(batch) == 1 else split_batch(batch)[0]

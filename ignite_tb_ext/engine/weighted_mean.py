@@ -1,0 +1,118 @@
+"""A validation mean in which each batch counts for what it holds."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from ignite.engine import Engine
+from ignite.exceptions import NotComputableError
+from ignite.metrics import Metric
+from ignite.metrics.metric import reinit__is_reduced, sync_all_reduce
+from torch import Tensor
+
+from ignite_tb_ext._checks import require_callable
+from ignite_tb_ext.engine.batches import tensors_in
+from ignite_tb_ext.engine.weights import Weight, checked_weight, reduction_of, weight_of
+
+
+class WeightedMean(Metric):
+    """An Ignite metric: the mean over all the data, however it is cut into batches and ranks.
+
+    Ignite's `Loss` weighs each batch by `len(y)`. That is wrong for sequence-first batches, class
+    weights, padding, and losses that count for themselves. A batch with nothing to count is passed
+    over, even if its mean is NaN.
+
+    Args:
+        fn: `(prediction, target) ->` a batch's mean, such as a loss; or `-> (total, count)`. Leave
+            it out for a model, or a step function, that returns `(total, count)` itself.
+        batch_dim: The target's dimension of samples: 1 if batches are sequence-first.
+        batch_weight: `(prediction, target) -> number of items that fn's value is a mean over`. By
+            default the samples, or for torch's cross-entropy and NLL losses their own denominator.
+        output_transform: As for Ignite's metrics.
+        device: Where to keep the sums. On the model's device, no batch waits for a read.
+
+    Example:
+        >>> squares = lambda prediction, target: (target.square().sum(), len(target))
+        >>> evaluator = create_evaluator(model, {"loss": WeightedMean(loss_fn)})
+        >>> WeightedMean(squares).attach(evaluator, "square")
+        >>> evaluator.run(loader).metrics["square"]
+        1.59375
+    """
+
+    _state_dict_all_req_keys = ("_total", "_count")
+
+    def __init__(
+        self,
+        fn: Callable[[Any, Any], Any] | None = None,
+        *,
+        batch_dim: int = 0,
+        batch_weight: Callable[[Any, Any], Weight] | None = None,
+        output_transform: Callable[[Any], Any] | None = None,
+        device: str | torch.device = "cpu",
+    ) -> None:
+        if fn is not None:
+            require_callable("fn", fn, "torch.nn.CrossEntropyLoss()")
+        if batch_weight is not None:
+            require_callable("batch_weight", batch_weight, "lambda _, y: (y != PAD).sum()")
+        self._fn, self._batch_dim, self._batch_weight = fn, batch_dim, batch_weight
+        self._reads_model = fn is None and output_transform is None
+        super().__init__(output_transform or (lambda output: output), device, skip_unrolling=True)
+
+    @reinit__is_reduced
+    def reset(self) -> None:
+        self._total = torch.zeros((), dtype=self._double_dtype, device=self._device)
+        self._count = torch.zeros_like(self._total)
+
+    def iteration_completed(self, engine: Engine) -> None:
+        # `create_evaluator` takes a tuple's first item as the prediction, and drops the count.
+        whole = getattr(engine.state, "model_output", None) if self._reads_model else None
+        if _is_total_and_count(whole):
+            self.update(whole)
+        else:
+            super().iteration_completed(engine)
+
+    @reinit__is_reduced
+    @torch.no_grad()
+    def update(self, output: Any) -> None:
+        value = output if self._fn is None else self._fn(*output)
+        if _is_total_and_count(value):
+            total, count = self._wide(value[0]), self._wide(checked_weight(value[1]))
+        elif self._fn is not None and _is_number(value):
+            count = self._wide(checked_weight(self._weight(*output[:2])))
+            total = self._wide(value) * (1 if reduction_of(self._fn) == "sum" else count)
+        else:
+            raise TypeError(
+                "WeightedMean needs two numbers, (total, count), from the model or from fn; or "
+                "from fn a single mean. Pass a loss as fn, or pick them out with output_transform=."
+            )
+        self._total += torch.where(count > 0, total, 0)
+        self._count += count
+
+    @sync_all_reduce("_total", "_count")
+    def compute(self) -> float:
+        if not self._count:
+            raise NotComputableError("WeightedMean has had nothing to count.")
+        return float(self._total / self._count)
+
+    def _weight(self, prediction: Any, target: Any) -> Weight:
+        if self._batch_weight is not None:
+            return self._batch_weight(prediction, target)
+        if self._batch_dim == 0:
+            return weight_of(self._fn, prediction, target).value
+        for tensor in tensors_in((target, prediction)):
+            if tensor.ndim > self._batch_dim:
+                return tensor.shape[self._batch_dim]
+        raise ValueError(f"The batch has no dimension {self._batch_dim}. Correct batch_dim.")
+
+    def _wide(self, value: Any) -> Tensor:
+        value = value.detach().to(self._device) if isinstance(value, Tensor) else value
+        return torch.as_tensor(value, dtype=self._double_dtype, device=self._device).reshape(())
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
+def _is_total_and_count(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2 and all(map(_is_number, value))

@@ -1,0 +1,143 @@
+"""The loss curves, redrawn as training goes."""
+
+import io
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ignite.engine import Engine
+
+from ignite_tb_ext._checks import import_extra
+from ignite_tb_ext._distributed import rank
+from ignite_tb_ext.observe.epoch_history import EpochHistory
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_POINTS = 2000  # of one curve; more than the picture has pixels for
+
+
+class LivePlot(EpochHistory):
+    """Draws the smoothed training loss and the validation loss again after each epoch.
+
+    In a notebook the picture is replaced in place; elsewhere a PNG file is. It needs matplotlib,
+    and leaves pyplot's figures and back end alone. Only rank 0 draws.
+
+    Args:
+        path: The PNG file. By default `losses.png`, and in a notebook none.
+        evaluator: Whose `loss` metric to draw. By default that of those that `Validate` runs.
+        output_transform: Picks the loss out of `state.output`, as for `LossLogger`.
+
+    Attributes:
+        figure: The latest matplotlib figure.
+
+    Example:
+        >>> Validate(evaluator, loader).attach(trainer)
+        >>> plot = LivePlot("curves.png")
+        >>> plot.attach(trainer)
+        >>> _ = trainer.run(loader, max_epochs=2)
+        >>> [line.get_label() for line in plot.figure.axes[0].lines]
+        ['train_loss', 'valid_loss']
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        evaluator: Engine | None = None,
+        *,
+        output_transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        super().__init__(evaluator, output_transform)
+        import_extra("matplotlib", "LivePlot")
+        if path is not None and not isinstance(path, str | os.PathLike):
+            raise TypeError(f"path must name a file, got {path!r}. An engine goes in evaluator=.")
+        if path is not None and Path(path).suffix.lower() != ".png":
+            raise ValueError(f"LivePlot writes a PNG file, but path is {path}. End it in .png.")
+        self.path = path
+        self.figure: Figure | None = None
+        self._points: dict[str, list[tuple[int, float]]] = {}
+        self._stride = 1  # iterations from one kept point to the next
+        self._display: Any = None  # the notebook's handle on the picture
+
+    def check(self, engine: Engine) -> None:
+        super().check(engine)
+        self._display = None  # a new run may be in another cell
+        if self.path is not None and rank() == 0:
+            Path(self.path).parent.mkdir(parents=True, exist_ok=True)
+
+    def reset(self, engine: Engine) -> None:
+        super().reset(engine)
+        self._points, self._stride = {}, 1
+
+    def state_dict(self) -> dict[str, Any]:
+        points = {name: list(each) for name, each in self._points.items()}
+        return super().state_dict() | {"points": points, "stride": self._stride}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._points = {name: list(each) for name, each in state["points"].items()}
+        self._stride = state["stride"]
+
+    def _smoothed(self, column: str, iteration: int, value: float) -> None:
+        points = self._points.setdefault(column, [])
+        if not points or iteration - points[-1][0] >= self._stride:
+            points.append((iteration, value))
+        if len(points) > _MOST_POINTS:
+            self._stride *= 2
+            self._points = {name: each[::2] for name, each in self._points.items()}
+
+    def _show(self) -> None:
+        self.figure, png = self._draw(), io.BytesIO()
+        self.figure.savefig(png, format="png")
+        notebook = _in_notebook()
+        if notebook:
+            from IPython.display import DisplayHandle, Image
+
+            first, self._display = self._display is None, self._display or DisplayHandle()
+            (self._display.display if first else self._display.update)(Image(png.getvalue()))
+        if self.path is not None or not notebook:
+            path = Path(self.path or "losses.png")
+            partial = path.with_name(f".{path.name}.part")  # a viewer never sees half a picture
+            partial.write_bytes(png.getvalue())
+            partial.replace(path)
+
+    def _draw(self) -> "Figure":
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
+
+        figure = Figure(figsize=(7, 4), dpi=100, layout="constrained")
+        axes = figure.subplots()
+        for name, points in self._points.items():
+            label = name.replace("$", r"\$")
+            axes.plot(*zip(*points, strict=True), label=label, marker="." * (len(points) == 1))
+        columns = dict.fromkeys(name for row in self.history for name in row)
+        for name in filter(_is_validation_loss, columns):
+            points = [(int(row["iteration"]), row[name]) for row in self.history if name in row]
+            marker = "o" if len(points) <= 50 else ""
+            axes.plot(*zip(*points, strict=True), label=name, marker=marker, markersize=4)
+        engine, epoch = self._require_engine(), self.history[-1]["epoch"]
+        total = engine.state.max_epochs if engine.state.max_iters is None else None
+        # The axis spans the whole run from the start, so that the curves grow into it.
+        reached = self.history[-1]["iteration"]
+        end = engine.state.max_iters or math.ceil(reached * (total or epoch) / epoch)
+        axes.set(xlabel="iteration", ylabel="loss", xlim=(0, 1.02 * max(end, reached, 1)))
+        axes.set_title(f"epoch {epoch}" + (f" of {total}" if total else ""), fontsize="medium")
+        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+        axes.grid(alpha=0.3)
+        if axes.lines:
+            axes.legend(loc="best")
+        return figure
+
+
+def _is_validation_loss(column: str) -> bool:
+    source, _, metric = column.partition("_")
+    return metric == "loss" and source.rstrip("0123456789") in ("valid", "swa")
+
+
+def _in_notebook() -> bool:
+    """A terminal's IPython has no kernel, and cannot show pictures."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
