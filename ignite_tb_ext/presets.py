@@ -17,6 +17,7 @@ from ignite_tb_ext.observe.hyperparameter_logger import HyperparameterLogger
 from ignite_tb_ext.observe.image_grids import ImageGrids
 from ignite_tb_ext.observe.loss_logger import LossLogger
 from ignite_tb_ext.observe.metrics_logger import MetricsLogger
+from ignite_tb_ext.observe.run_config import RunConfig
 from ignite_tb_ext.observe.throughput import Throughput
 from ignite_tb_ext.observe.weight_histograms import WeightHistograms
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
@@ -24,6 +25,8 @@ from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
 
 class Monitor(Handler):
     """Logs losses, metrics, weight histograms, gradient statistics, hyperparameters and throughput.
+
+    It logs the `config` too, except to sinks that a `RunConfig` of your own logs to.
 
     Args:
         sink: A sink, or a list of them.
@@ -89,6 +92,9 @@ class Monitor(Handler):
         self._add(GradientStats(self.sink, every=self.stats_every), engine)
         self._add(HyperparameterLogger(self.sink, every=self.loss_every), engine)
         self._add(Throughput(self.sink, every=self.loss_every), engine)
+        config = RunConfig(self.sink)
+        config._gives_way = True
+        self._add(config, engine)
         if self.evaluator is not None:
             self._add(MetricsLogger(self.sink, engine), self.evaluator)
 

@@ -1,0 +1,278 @@
+"""What a run was."""
+
+import inspect
+import json
+import platform
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from importlib import metadata
+from typing import Any
+
+from ignite.engine import Engine, Events
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import ConcatDataset, Subset
+
+from ignite_tb_ext import _compat
+from ignite_tb_ext._distributed import rank, world_size
+from ignite_tb_ext.engine.batches import batch_size, tensors_in
+from ignite_tb_ext.engine.handler import attachments, handlers_of
+from ignite_tb_ext.engine.modules import (
+    device_of,
+    named_modules,
+    named_parameters,
+    require_module,
+    unwrap,
+)
+from ignite_tb_ext.engine.network import Optimizers, as_optimizers, models_of, networks
+from ignite_tb_ext.engine.order import Stage, listener_in
+from ignite_tb_ext.observe.end_of_training import EndOfTraining
+from ignite_tb_ext.observe.observer import Observer
+from ignite_tb_ext.sinks.plain import fields_of, name_of, plain
+from ignite_tb_ext.sinks.records import ConfigRecord
+from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
+
+_LIBRARIES = ("torch", "torchvision", "ignite", "numpy", "wandb")
+_LONGEST_ARGUMENT = 32  # items; a longer list is data, and is described by its length
+
+
+class RunConfig(Observer):
+    """Logs `config` once, after the first iteration: W&B's config, and text in TensorBoard.
+
+    It holds `handlers` with their arguments, `networks` (class, parameter counts, frozen layers,
+    optimizers and their groups), `input_shapes`, `batch_size`, `batches_per_epoch`, `max_epochs`,
+    `device`, `world_size`, `dataset` with its transforms, and `versions`. It draws no batch. A
+    value that cannot be serialised becomes its name. `Monitor` has one, which gives way to yours.
+
+    Args:
+        sink: A sink, or a list of them.
+        config: Your own settings: a dict, a dataclass or an argparse namespace. They go at the top
+            level; where one has the name of an entry above and differs, that moves to `observed`.
+        model: For an engine that has no step events.
+        optimizer: Likewise.
+
+    Example:
+        >>> RunConfig(sink, {"note": "first try"}).attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> [(_, config)] = sink.configs["config"]
+        >>> config["note"], config["input_shapes"], config["networks"]["model"]["parameters"]
+        ('first try', [[8, 4]], 15)
+    """
+
+    def __init__(
+        self,
+        sink: Sinks,
+        config: Any = None,
+        *,
+        model: nn.Module | None = None,
+        optimizer: Optimizers | None = None,
+    ) -> None:
+        super().__init__(sink)
+        if config is not None and fields_of(config) is None:
+            raise TypeError(
+                "config must be a dict, a dataclass or an argparse namespace, got "
+                f"{type(config).__name__}. Pass vars() of it; a model goes in model=."
+            )
+        if model is not None:
+            require_module("model", model)
+        elif optimizer is not None:
+            raise ValueError("RunConfig was given an optimizer without its model. Pass model= too.")
+        self.config = config
+        self.model = model
+        self.optimizer = None if optimizer is None else as_optimizers(optimizer)
+        self._gives_way = False  # to another RunConfig, in the sinks that they share
+        self._logged = False
+        self._first_groups: dict[str, Any] | None = None
+
+    def register(self, engine: Engine) -> None:
+        def unnoted(engine: Engine) -> bool:
+            return self._first_groups is None
+
+        note = self._contained(self._note_optimizers)
+        self.listen(engine, Events.ITERATION_STARTED, note, Stage.REPORT, when=unnoted)
+
+    def reset(self, engine: Engine) -> None:
+        self._logged, self._first_groups = False, None
+
+    def observe(self, engine: Engine) -> None:
+        if self._logged:
+            return
+        self._logged = True
+        sinks = list(self.sink.members)
+        for other in handlers_of(engine, RunConfig) if self._gives_way else ():
+            sinks = [sink for sink in sinks if other._gives_way or sink not in other.sink.members]
+        if sinks and rank() == 0:
+            record = ConfigRecord("config", self.iteration(engine), self._described(engine))
+            SinkGroup(sinks)._submit(record.tag, lambda: [record])
+
+    def _schedule(self, engine: Engine, event: Any) -> None:
+        event = Events.ITERATION_COMPLETED if event is None else event
+        observe = self._contained(self.observe)
+        self.listen(engine, event, observe, Stage.REPORT, when=lambda _: not self._logged)
+
+    def _note_optimizers(self, engine: Engine) -> None:
+        """Before the first update, since a scheduler changes the rates after it."""
+        self._first_groups = {}  # a fault is not met again on every iteration
+        self._first_groups = self._optimizers(engine)
+
+    def _optimizers(self, engine: Engine) -> dict[str, Any]:
+        named = {network.name: network.optimizers for network in networks(engine)}
+        if self.optimizer is not None:
+            named["model"] = self.optimizer
+        return {name: list(map(_optimizer, optimizers)) for name, optimizers in named.items()}
+
+    def _described(self, engine: Engine) -> dict[str, Any]:
+        models = models_of(engine) | ({} if self.model is None else {"model": self.model})
+        optimizers = self._first_groups or self._optimizers(engine)
+        loader, inputs = engine.state.dataloader, list(tensors_in(_inputs(engine)))
+        devices = [*map(device_of, models.values()), *(tensor.device for tensor in inputs)]
+        seen = {
+            "handlers": _handlers(engine),
+            "networks": {
+                name: _model(model) | {"optimizers": optimizers.get(name, [])}
+                for name, model in models.items()
+            },
+            "input_shapes": [list(tensor.shape) for tensor in inputs],
+            "batch_size": getattr(loader, "batch_size", None) or batch_size(engine.state.batch),
+            "batches_per_epoch": engine.state.epoch_length,
+            "max_epochs": engine.state.max_epochs,
+            "device": next(filter(None, devices), None),
+            "world_size": world_size(),
+            "dataset": _dataset(getattr(loader, "dataset", None)),
+            "versions": _versions(),
+        }
+        ours: dict[str, Any] = plain(seen)
+        theirs = {str(key): plain(value) for key, value in (fields_of(self.config) or {}).items()}
+        displaced = {key: value for key, value in ours.items() if theirs.get(key, value) != value}
+        return theirs | ours | ({"observed": displaced} if displaced else {}) | theirs
+
+
+def _inputs(engine: Engine) -> Any:
+    """What the only network was given; else the batch, without its target."""
+    steps, batch = [network._step for network in networks(engine)], engine.state.batch
+    if len(steps) == 1 and steps[0] is not None and steps[0].inputs is not None:
+        return steps[0].inputs
+    return batch[:-1] if isinstance(batch, tuple | list) and len(batch) > 1 else batch
+
+
+def _count(parameters: Any) -> int:
+    return sum(each.numel() for each in parameters if not nn.parameter.is_lazy(each))
+
+
+def _model(model: nn.Module) -> dict[str, Any]:
+    parameters = named_parameters(model).values()
+    owned = {name: list(m.parameters(recurse=False)) for name, m in named_modules(model).items()}
+    return {
+        "class": type(unwrap(model)).__name__,
+        "parameters": _count(parameters),
+        "trainable_parameters": _count(each for each in parameters if each.requires_grad),
+        "frozen_layers": [
+            name for name, own in owned.items() if own and not any(p.requires_grad for p in own)
+        ],
+    }
+
+
+def _optimizer(optimizer: Optimizer) -> dict[str, Any]:
+    groups = [
+        {key: plain(value) for key, value in group.items() if key not in ("params", "param_names")}
+        | {"parameters": _count(group["params"])}
+        for group in optimizer.param_groups
+    ]
+    return {"class": type(optimizer).__name__, "groups": groups}
+
+
+def _handlers(engine: Engine) -> dict[str, Any]:
+    """By class, in an order that does not depend on how they were attached."""
+    found = [
+        (type(handler).__name__, handler._arguments())
+        for handler in attachments(engine).handlers
+        if not isinstance(handler, RunConfig | EndOfTraining)
+    ]
+    for other in _other_handlers(engine):
+        with suppress(TypeError, ValueError):  # a class of C's has no signature
+            names = inspect.signature(type(other)).parameters
+            given = {name: value for name, value in vars(other).items() if name in names}
+            found.append((type(other).__name__, given))
+    described = [
+        (name, {key: _argument(value) for key, value in arguments.items() if key != "sink"})
+        for name, arguments in found
+    ]
+    handlers: dict[str, Any] = {}
+    for name, arguments in sorted(described, key=json.dumps):
+        alike = sum(key.split()[0] == name for key in handlers)
+        handlers[f"{name} {alike + 1}" if alike else name] = arguments
+    return handlers
+
+
+def _other_handlers(engine: Engine) -> list[Any]:
+    """Objects that were added in Ignite's way, such as a `Checkpoint`, a scheduler or a metric."""
+    found = {}
+    for entries in _compat.handler_lists(engine).values():
+        for entry in entries:
+            function = inspect.unwrap(entry[0])
+            owner = getattr(function, "__self__", function)
+            is_object = not (inspect.isroutine(owner) or isinstance(owner, nn.Module | Engine))
+            if is_object and listener_in(entry) is None and not inspect.ismodule(owner):
+                found[id(owner)] = owner
+    return list(found.values())
+
+
+def _argument(value: Any) -> Any:
+    """As `plain`, but data among a handler's arguments is neither read nor spelled out."""
+    if isinstance(value, Tensor):
+        return f"Tensor{list(value.shape)}"
+    if isinstance(value, Mapping | list | tuple) and len(value) > _LONGEST_ARGUMENT:
+        return f"{type(value).__name__} of {len(value)}"
+    if (fields := fields_of(value)) is not None:
+        return {str(key): _argument(item) for key, item in fields.items()}
+    return [_argument(item) for item in value] if isinstance(value, list | tuple) else plain(value)
+
+
+def _dataset(dataset: Any) -> dict[str, Any] | None:
+    if dataset is None:
+        return None
+    described: dict[str, Any] = {"class": type(dataset).__name__, "size": None, "transforms": []}
+    with suppress(TypeError, NotImplementedError):
+        described["size"] = len(dataset)
+    for part in _innermost(dataset):
+        # torchvision's `transforms` is only the other two joined, unless it was given alone.
+        own = {"transforms": getattr(part, "transform", None)}
+        own["target_transforms"] = getattr(part, "target_transform", None)
+        if all(transform is None for transform in own.values()):
+            own["transforms"] = getattr(part, "transforms", None)
+        for key, transform in own.items():
+            if (steps := _transforms(transform)) and steps != described.get(key):
+                described[key] = described.get(key, []) + steps
+    return described
+
+
+def _innermost(dataset: Any) -> Iterator[Any]:
+    if isinstance(dataset, Subset):
+        yield from _innermost(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            yield from _innermost(part)
+    else:
+        yield dataset
+
+
+def _transforms(transform: Any) -> list[str]:
+    if transform is None:
+        return []
+    steps = transform.transforms if type(transform).__name__ == "Compose" else transform
+    if isinstance(steps, list | tuple):
+        return [text for step in steps for text in _transforms(step)]
+    text = " ".join(repr(transform).split())
+    return [name_of(transform) if re.search(r" at 0x[0-9a-fA-F]+", text) else text]
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        if name in sys.modules:
+            versions[name] = str(getattr(sys.modules[name], "__version__", "unknown"))
+    with suppress(metadata.PackageNotFoundError):
+        versions["ignite_tb_ext"] = metadata.version("ignite_tb_ext")
+    return versions
