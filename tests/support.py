@@ -16,6 +16,10 @@ def mlp(inputs=4, outputs=3, dtype=torch.float32, seed=0):
     return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs)).to(dtype)
 
 
+def sgd(model, lr=0.1):
+    return torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9)
+
+
 def batches(sizes=(8, 8, 8, 8), dtype=torch.float32, seed=1, device="cpu"):
     """Classification batches for `mlp`."""
     generator = torch.Generator().manual_seed(seed)

@@ -16,6 +16,7 @@ from ignite_tb_ext.engine.stepper import Stepper
 class Control(Handler):
     """A handler that acts on all of an engine's networks, or `only` on the one of that name."""
 
+    _shapes_step = True
     # What this handler decides. Two handlers cannot decide the same thing for one network.
     _claim: ClassVar[str | None] = None
     # Whether it needs the first three step events, or sets fields that only a stepper reads.

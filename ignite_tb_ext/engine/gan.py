@@ -81,6 +81,7 @@ def create_gan_trainer(
                 "input. Pass latent_dim=None."
             )
     generator_stepper = Stepper(generator, generator_optimizer, "generator")
+    generator_stepper._predict = lambda module, x: model_transform(model_fn(module, x))
     critic_stepper = Stepper(critic, critic_optimizer, "critic")
     latest: dict[str, Tensor] = {}
 

@@ -42,6 +42,8 @@ class Handler:
 
     # Whether one instance may serve several engines at once: only if it keeps no state.
     _shareable: ClassVar[bool] = False
+    # Whether it is part of how a step is computed, and so takes part in a learning-rate sweep.
+    _shapes_step: ClassVar[bool] = False
 
     def attach(self, engine: Engine) -> None:
         """Start working on `engine`, before or during its run."""
@@ -187,6 +189,14 @@ class Attachments:
             self.epoch_start = max(engine.state.epoch - 1, 0) * engine.state.epoch_length
         else:
             arrange(engine)
+
+    @property
+    def is_mid_training(self) -> bool:
+        """Whether this is an evaluator whose trainer's run is under way."""
+        trainer = self.trainer
+        if trainer is None or not _compat.is_running(trainer):
+            return False
+        return not attachments(trainer).starting
 
     def before_return(self, key: Hashable, action: Callable[[], None]) -> None:
         """Do `action` once, last of all, when the outermost run is about to return."""

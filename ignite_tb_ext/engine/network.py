@@ -41,6 +41,8 @@ class Masters(Protocol):
 class Network(Handler):
     """What `Stepper` and `StepEventsAdapter` have in common."""
 
+    _shapes_step = True
+
     def __init__(self, model: nn.Module, optimizer: Optimizers, name: str) -> None:
         require_module("model", model)
         if not isinstance(name, str) or not name:

@@ -1,7 +1,7 @@
 """The training step, with events inside it."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -63,7 +63,9 @@ class Stepper(Network):
         for each in self.optimizers:
             _refuse_closure(each)
         self.reduction = reduction
-        self._loss_fn: Any = None  # `create_trainer` offers its loss to handlers through this
+        # The ready engines tell handlers their loss, and how they get a prediction from a model.
+        self._loss_fn: Callable[[Any, Any], Tensor] | None = None
+        self._predict: Callable[[nn.Module, Any], Any] | None = None
         self._window: Window | None = None
         self._awaits_backward = False
 

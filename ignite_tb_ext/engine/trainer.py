@@ -63,6 +63,7 @@ def create_trainer(
         reduction = {"batchmean": "mean"}.get(stated := reduction_of(loss_fn), stated)
     stepper = Stepper(model, optimizer, reduction=reduction)
     stepper._loss_fn = loss_fn
+    stepper._predict = lambda module, x: model_transform(model_fn(module, x))
 
     def train_step(engine: Engine, batch: Any) -> Any:
         x, y = prepare_batch(batch, device=device, non_blocking=non_blocking)

@@ -62,7 +62,8 @@ class Observer(Handler):
         return (attachments(engine).trainer or engine).state.iteration
 
     def check(self, engine: Engine) -> None:
-        self.sink.require_open()
+        if not attachments(engine).is_mid_training:  # by then a closed sink is only a warning
+            self.sink.require_open()
         if self._needs_stepper and not any(isinstance(n, Stepper) for n in networks(engine)):
             raise RuntimeError(
                 f"{type(self).__name__} is attached to an event that only a Stepper fires. Build "

@@ -1,0 +1,37 @@
+"""Promise 2."""
+
+import random
+
+import pytest
+
+from ignite_tb_ext import MemorySink
+from tests.contracts.scenario import Scenario
+from tests.contracts.table import HANDLERS
+from tests.support import assert_identical
+
+
+def outcome(folder, order):
+    run = Scenario(folder)
+    with MemorySink() as sink:
+        built = [row.build(run, sink) for row in HANDLERS]
+        for index in order:
+            handler, engine = built[index]
+            handler.attach(engine)
+        result = run.run().outcome()
+    scalars = {
+        tag: sorted((step, repr(value)) for step, value in series)
+        for tag, series in sorted(sink.scalars.items())
+        if not tag.startswith("throughput/")
+    }
+    return result, scalars, sorted((record.tag, record.step) for record in sink.records)
+
+
+@pytest.mark.parametrize("seed", ["reversed", 1, 2, 3])
+def test_any_order_gives_the_same_weights_and_records(seed, tmp_path):
+    order = list(range(len(HANDLERS)))
+    expected = outcome(tmp_path, order)
+    if seed == "reversed":
+        order.reverse()
+    else:
+        random.Random(seed).shuffle(order)
+    assert_identical(outcome(tmp_path, order), expected)
