@@ -1,0 +1,102 @@
+"""Frozen layers, and hidden state."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from ignite.engine import Events, create_supervised_trainer
+from torch import nn
+
+from ignite_tb_ext import FreezeLayers, ResetState, StepEventsAdapter, Validate, create_evaluator
+from tests.control.test_mixed_precision import trainer_with
+from tests.support import assert_identical, batches, plain_loop, sgd
+
+
+def layered():
+    torch.manual_seed(0)
+    frozen = nn.BatchNorm1d(4).requires_grad_(False)
+    block = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout())
+    return nn.Sequential(frozen, block, nn.BatchNorm1d(4, affine=False), nn.Linear(4, 3))
+
+
+@pytest.mark.parametrize("engine", ["stepper", "adapter"])
+@pytest.mark.parametrize(
+    ("layers", "in_eval"),
+    [
+        (lambda model: (), ["0"]),
+        (lambda model: "1", ["0", "1"]),
+        (lambda model: [model[2], nn.Dropout], ["0", "1.1", "2"]),
+    ],
+)
+def test_matches_a_loop_with_those_layers_in_eval_mode(layers, in_eval, engine):
+    ours, theirs = layered(), layered()
+    optimizer = sgd(ours)
+    ours.register_forward_pre_hook(lambda model, _: model.train() and None)
+    if engine == "stepper":
+        trainer = trainer_with(ours, optimizer)
+    else:
+        trainer = create_supervised_trainer(ours, optimizer, F.cross_entropy)
+        StepEventsAdapter(ours, optimizer).attach(trainer)
+    FreezeLayers(layers(ours)).attach(trainer)
+    torch.manual_seed(1)
+    trainer.run(batches())
+
+    for name in in_eval:
+        theirs.get_submodule(name).eval()
+    torch.manual_seed(1)
+    plain_loop(theirs, sgd(theirs), F.cross_entropy, batches())
+    assert_identical(ours, theirs)
+
+
+def test_a_layer_that_is_unfrozen_trains_again():
+    model = layered()
+    trainer = trainer_with(model, sgd(model), FreezeLayers())
+    trainer.on(Events.EPOCH_STARTED(once=2))(lambda: model[0].requires_grad_())
+    trainer.run(batches(), max_epochs=2)
+    assert model[0].num_batches_tracked == 4
+
+
+@pytest.mark.parametrize(("name", "message"), [("9", "not in the model"), ("3", "holds no norm")])
+def test_a_name_that_freezes_nothing_is_refused(name, message):
+    model = layered()
+    with pytest.raises(ValueError, match=message):
+        trainer_with(model, sgd(model), FreezeLayers(name)).run(batches())
+
+
+class Recurrent(nn.Linear):
+    """Its state counts the batches since the last reset."""
+
+    def __init__(self):
+        super().__init__(4, 3)
+        self.hidden, self.seen = torch.full((), 99), []
+
+    def reset(self):
+        self.hidden.zero_()
+
+    def forward(self, x):
+        self.seen.append(("train" if self.training else "eval", int(self.hidden)))
+        self.hidden += 1
+        return super().forward(x)
+
+
+def test_state_is_fresh_for_each_epoch_and_evaluation_and_survives_one_in_mid_epoch():
+    model = nn.Sequential(layer := Recurrent())
+    trainer = trainer_with(model, sgd(model), ResetState())
+    validate = Validate(create_evaluator(model), batches((8,)))
+    validate.attach(trainer, Events.ITERATION_COMPLETED(once=2))
+    trainer.run(batches([8] * 3), max_epochs=2)
+    first = [("train", 0), ("train", 1), ("eval", 0), ("train", 2)]
+    assert layer.seen == [*first, ("train", 0), ("train", 1), ("train", 2)]
+
+
+def test_on_an_evaluator_each_run_starts_fresh():
+    evaluator = create_evaluator(model := Recurrent())
+    ResetState().attach(evaluator)
+    for _ in range(2):
+        evaluator.run(batches((8, 8)))
+    assert [count for _, count in model.seen] == [0, 1, 0, 1]
+
+
+def test_a_model_without_reset_is_refused():
+    model = layered()
+    with pytest.raises(RuntimeError, match=r"reset\(\) method"):
+        trainer_with(model, sgd(model), ResetState()).run(batches())

@@ -1,0 +1,93 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from ignite.engine import Engine, Events, create_supervised_evaluator
+from ignite.metrics import Loss
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import ignite_tb_ext as tb
+from tests.support import assert_identical, batches, joined, mlp, sgd
+
+
+def test_the_users_handlers_see_this_epochs_metrics_on_the_epochs_asked_for():
+    model, seen = mlp(), []
+    trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+    evaluator = tb.create_evaluator(model, {"loss": Loss(F.cross_entropy)})
+    x, y = joined(batches())
+
+    @trainer.on(Events.EPOCH_COMPLETED)
+    def compare():
+        now = F.cross_entropy(model(x), y).item()
+        seen.append(evaluator.state.metrics.get("loss") == pytest.approx(now))
+
+    tb.Validate(evaluator, batches(), every_epochs=2).attach(trainer)
+    trainer.run(batches(), max_epochs=4)
+    assert seen == [False, True, False, True]
+
+
+def test_ignites_evaluator_does_not_leave_the_model_in_eval_mode():
+    model, trainer = mlp(), Engine(lambda engine, batch: None)
+    model[1].eval()
+    tb.Validate(create_supervised_evaluator(model), batches(), model).attach(trainer)
+    trainer.run([0])
+    assert [module.training for module in model.modules()] == [True, True, False, True]
+
+
+class Meddling(nn.Module):
+    """Changes, in eval mode too, every kind of state that a module can have."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(3, 4, max_norm=0.1)
+        self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("memory", None)
+        self.states, self.position = [torch.zeros(())], 0
+
+    def forward(self, x, ids):
+        self.calls += 1
+        self.position += 1
+        self.memory = x.detach().mean()
+        self.states[0] = self.states[0] + 1
+        return x + self.table(ids) + self.calls + self.position + self.states[0]
+
+
+def test_buffers_attributes_and_renormalised_weights_come_back():
+    model, trainer = Meddling(), Engine(lambda engine, batch: None)
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    tb.Validate(tb.create_evaluator(model), [(x, y, y) for x, y in batches()]).attach(trainer)
+    trainer.run([0])
+    assert_identical(model, before)
+    assert (model.position, model.states, model.memory) == (0, [0], None)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"num_workers": 1, "persistent_workers": True}, marks=pytest.mark.slow)],
+)
+def test_validating_on_the_training_loader_in_mid_epoch_leaves_its_order(options):
+    def order(validated):
+        torch.manual_seed(0)
+        data = TensorDataset(torch.arange(8.0)[:, None], torch.zeros(8))
+        own = torch.Generator().manual_seed(1)
+        loader, seen = DataLoader(data, 2, shuffle=True, generator=own, **options), []
+        trainer = Engine(lambda engine, batch: seen.append(batch[0].tolist()))
+        if validated:
+            validate = tb.Validate(tb.create_evaluator(nn.Identity()), loader)
+            validate.attach(trainer, Events.ITERATION_COMPLETED(every=3))
+        trainer.run(loader, max_epochs=3)
+        return seen
+
+    assert order(validated=True) == order(validated=False)
+
+
+def test_an_evaluators_exception_ends_the_run():
+    trainer = Engine(lambda engine, batch: None)
+    tb.Validate(Engine(lambda engine, batch: 1 / 0), [0]).attach(trainer)
+    with pytest.raises(ZeroDivisionError):
+        trainer.run([0])
+
+
+def test_data_that_runs_out_after_one_evaluation_is_refused():
+    with pytest.raises(TypeError, match="DataLoader"):
+        tb.Validate(tb.create_evaluator(mlp()), iter(batches()))

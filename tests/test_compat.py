@@ -1,0 +1,98 @@
+"""Each private name of Ignite or torch still does what `_compat` takes it to do."""
+
+import pytest
+import torch
+from ignite.engine import Engine, Events
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.data import DataLoader
+
+from ignite_tb_ext import _compat
+
+
+def idle_engine():
+    return Engine(lambda engine, batch: None)
+
+
+def test_handler_lists_are_live_and_fire_goes_through_them():
+    engine, seen = idle_engine(), []
+    for number in (1, 2):
+        engine.add_event_handler(Events.STARTED, seen.append, number)
+    _compat.handler_lists(engine)[Events.STARTED].reverse()
+    _compat.fire(engine, Events.STARTED)
+    assert seen == [2, 1]
+
+
+@pytest.mark.parametrize("resumable", [True, False])
+def test_is_running(resumable):
+    engine = Engine(lambda engine, batch: _compat.is_running(engine))
+    engine.interrupt_resume_enabled = resumable
+    assert not _compat.is_running(engine)
+    assert engine.run([0]).output
+    assert not _compat.is_running(engine)
+
+
+def test_forget_failed_run():
+    engine = Engine(lambda engine, batch: 1 / batch)
+    with pytest.raises(ZeroDivisionError):
+        engine.run([0, 0])
+    _compat.forget_failed_run(engine)
+    assert engine.run([2, 2]).output == 0.5
+
+
+def test_batches_already_done():
+    engine, seen = idle_engine(), []
+    engine.load_state_dict({"iteration": 7, "epoch_length": 5, "max_epochs": 3})
+    engine.on(Events.EPOCH_STARTED)(lambda: seen.append(_compat.batches_already_done(engine)))
+    engine.on(Events.EPOCH_COMPLETED)(lambda: seen.append(engine.state.iteration))
+    engine.run(range(5))
+    assert seen == [2, 10, 0, 15]
+
+
+@pytest.mark.slow
+def test_unshared_loader():
+    loader = DataLoader(range(3), num_workers=1, persistent_workers=True)
+    first = iter(loader)
+    next(first)
+    assert len(list(_compat.unshared_loader(loader))) == 3
+    assert next(first) == 1
+
+
+def test_wrapped_module():
+    layer = nn.Linear(1, 1)
+    assert _compat.wrapped_module(torch.compile(layer, backend="eager")) is layer
+    assert _compat.wrapped_module(checkpoint_wrapper(layer)) is layer
+    assert _compat.wrapped_module(nn.Sequential(layer)) is None
+
+
+def test_layer_families():
+    assert isinstance(nn.SyncBatchNorm(1), _compat.BatchNorm)
+    assert isinstance(nn.InstanceNorm2d(1), _compat.NormWithStatistics)
+    assert not isinstance(nn.InstanceNorm2d(1), _compat.BatchNorm)
+    assert isinstance(nn.AlphaDropout(), _compat.Dropout)
+
+
+def test_own_buffers_has_empty_slots():
+    assert _compat.own_buffers(nn.BatchNorm1d(1, track_running_stats=False))["running_var"] is None
+
+
+def test_tensor_kernels(device):
+    tensor, found = torch.ones(2, device=device), torch.zeros((), device=device)
+    before = _compat.version(tensor)
+    _compat.copy_all([tensor], [3 * tensor.double()])
+    _compat.multiply_all([tensor], 2)
+    _compat.unscale_and_check([tensor], found + 0.25, found)
+    assert (tensor.tolist(), found.item()) == ([1.5, 1.5], 0)
+    assert _compat.version(tensor) > before
+    _compat.unscale_and_check([tensor / 0], found + 1, found)
+    assert found.item() == 1
+
+
+def test_assert_without_waiting():
+    with pytest.raises(RuntimeError, match="the reason"):
+        _compat.assert_without_waiting(torch.tensor(False), "the reason")
+
+
+def test_trace_graph():
+    graph = _compat.trace_graph(nn.Tanh(), (torch.ones(1),))
+    assert "aten::tanh" in [node.op for node in graph.node]

@@ -1,0 +1,63 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from ignite.engine import Events, create_supervised_trainer
+from ignite.metrics import Accuracy
+from torch import nn
+
+import ignite_tb_ext as tb
+from tests.support import batches, mlp, read_events, read_scalars, sgd, steps
+
+
+def test_the_default_cadences(tmp_path):
+    trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    evaluator = tb.create_evaluator(model, {"accuracy": Accuracy()})
+    tb.Validate(evaluator, batches()).attach(trainer)
+    with tb.TensorBoardSink(tmp_path) as sink:
+        tb.Monitor(sink, evaluator=evaluator).attach(trainer)
+        trainer.run(batches([2] * 250), max_epochs=2)
+
+    logged = read_scalars(tmp_path)
+    for tag in ("train/loss", "model/hyperparameters/lr", "throughput/samples_per_second"):
+        assert steps(logged[tag]) == list(range(25, 501, 25))
+    assert steps(logged["model/gradients/global_norm"]) == [100, 200, 300, 400, 500]
+    assert steps(logged["valid/accuracy"]) == [250, 500]
+    assert [e.step for e in read_events(tmp_path).Histograms("model/weights/0.bias")] == [500]
+
+
+@pytest.mark.parametrize("mid_run", [False, True])
+def test_it_brings_the_adapter_to_ignites_trainer(mid_run, sink):
+    trainer = create_supervised_trainer(model := mlp(), optimizer := sgd(model), F.cross_entropy)
+    monitor = tb.Monitor(sink, model, optimizer, loss_every=4, stats_every=4)
+    if mid_run:
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), monitor.attach)
+    else:
+        monitor.attach(trainer)
+    loss = trainer.run(batches()).output
+    norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]).item()
+    assert sink.scalars["train/loss"] == [(4, loss)]
+    assert sink.scalars["model/gradients/global_norm"] == [(4, pytest.approx(norm))]
+
+
+def test_with_a_stepper_there_is_no_second_source_of_events(sink):
+    trainer = tb.create_trainer(model := mlp(), optimizer := sgd(model), F.cross_entropy)
+    tb.Monitor(sink, model, optimizer, stats_every=2).attach(trainer)
+    trainer.run(batches())
+    assert steps(sink.scalars["model/gradients/global_norm"]) == [2, 4]
+
+
+def test_images_are_the_generators(sink):
+    generator = nn.Sequential(nn.Linear(2, 4), nn.Unflatten(1, (1, 2, 2)))
+    critic = nn.Sequential(nn.Flatten(), nn.Linear(4, 1))
+    trainer = tb.create_gan_trainer(generator, critic, sgd(generator), sgd(critic), latent_dim=2)
+    real = torch.rand(4, 1, 2, 2)
+    tb.Monitor(sink, images=(torch.randn(4, 2), real), images_every=2).attach(trainer)
+    trainer.run([real] * 4)
+    assert steps(sink.images["images/valid/generated"]) == [2, 4]
+
+
+def test_an_engine_without_step_events_is_refused_with_the_fix(sink):
+    trainer = create_supervised_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    tb.Monitor(sink).attach(trainer)
+    with pytest.raises(RuntimeError, match=r"Monitor\(sink, model, optimizer\)"):
+        trainer.run(batches())
