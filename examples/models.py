@@ -4,10 +4,11 @@ from collections import OrderedDict
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm
 
 
 def conv_classifier(shape, classes, width=32, features=128):
-    """Two convolutions. `model[:-1]` gives the features that the last layer sees."""
+    """Two convolutions. `model[:-3]` ends in the hidden layer, and gives its `features`."""
     channels, side, _ = shape
 
     def block(inputs, outputs):
@@ -54,7 +55,7 @@ class RowReader(nn.Module):
 class Generator(nn.Module):
     """From noise to an image."""
 
-    def __init__(self, shape, latent_dim, width=32):
+    def __init__(self, shape, latent_dim, width=24):
         super().__init__()
         channels, side, _ = shape
         self.project = nn.Sequential(
@@ -76,18 +77,22 @@ class Generator(nn.Module):
 
 
 class Critic(nn.Module):
-    """From an image to one logit. No batch norm, which a gradient penalty does not allow."""
+    """From an image to one logit. Without spectral norm it wins, and whole classes go missing."""
 
-    def __init__(self, shape, width=32):
+    def __init__(self, shape, width=24):
         super().__init__()
         channels, side, _ = shape
         self.shrink = nn.Sequential(
-            nn.Conv2d(channels, width, 4, stride=2, padding=1),
+            spectral_norm(nn.Conv2d(channels, width, 4, stride=2, padding=1)),
             nn.LeakyReLU(0.2),
-            nn.Conv2d(width, 2 * width, 4, stride=2, padding=1),
+            spectral_norm(nn.Conv2d(width, 2 * width, 4, stride=2, padding=1)),
             nn.LeakyReLU(0.2),
         )
-        self.score = nn.Linear(2 * width * (side // 4) ** 2, 1)
+        self.score = nn.Sequential(
+            spectral_norm(nn.Linear(2 * width * (side // 4) ** 2, 128)),
+            nn.LeakyReLU(0.2),
+            spectral_norm(nn.Linear(128, 1)),
+        )
 
     def forward(self, images):
         return self.score(self.shrink(images).flatten(1))
