@@ -1,0 +1,104 @@
+"""Statistics of each layer's activations."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ignite.engine import Engine, Events
+
+from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext._distributed import rank
+from ignite_tb_ext.engine.modules import named_modules
+from ignite_tb_ext.engine.network import Network, networks, require_networks
+from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.observe.activations import LayerStats
+from ignite_tb_ext.observe.observer import Observer
+from ignite_tb_ext.observe.probes import Probes
+from ignite_tb_ext.sinks.sink import Sinks
+
+
+class ActivationStats(Observer):
+    """Logs `<name>/activations/<layer>/mean` and `/std`, from the training step's own forward pass.
+
+    Layers are those with weights, and activations. A rectifier (ReLU, GELU and their kin) also gets
+    `/dead_share`: of its features or channels, those that no sample of this batch made active. A
+    tanh or a sigmoid gets `/saturated_share`: of its values, those within 1% of an end.
+
+    An activation that is a function, or a module that serves several layers, is named after the
+    layer before it: `fc1.relu`. Hooks exist only during a step that is due, and cannot see into a
+    compiled module. With several ranks, the batch is rank 0's.
+
+    Args:
+        sink: A sink, or a list of them.
+        every: Iterations between statistics. Each network is logged at its next step.
+        layers: Names of modules, as in `model.named_modules()`: log only these and what is in them.
+
+    Example:
+        >>> model = torch.nn.Sequential(model, torch.nn.ReLU())
+        >>> trainer = create_trainer(model, optimizer, loss_fn)
+        >>> ActivationStats(sink, every=2, layers=["1"]).attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> sorted(sink.scalars)
+        ['model/activations/1/dead_share', 'model/activations/1/mean', 'model/activations/1/std']
+    """
+
+    _tick = Events.ITERATION_STARTED
+    _stage = Stage.CONTROL
+
+    def __init__(
+        self, sink: Sinks, *, every: int = 100, layers: str | Iterable[str] | None = None
+    ) -> None:
+        super().__init__(sink, every=positive_int("every", every))
+        layers = [layers] if isinstance(layers, str) else layers
+        self.layers = None if layers is None else list(layers)
+        if self.layers is not None and {type(each) for each in self.layers} != {str}:
+            raise TypeError("layers must be names of modules, such as ['encoder', 'head.1'].")
+        self._probes = Probes(self._log, outputs=True)
+
+    def register(self, engine: Engine) -> None:
+        self._probes.register(self, engine)
+
+    def unregister(self, engine: Engine) -> None:
+        self._probes.remove()
+
+    def check(self, engine: Engine) -> None:
+        known = {name for n in require_networks(engine, self) for name in named_modules(n.model)}
+        for name in self.layers or ():
+            if name not in known:
+                raise ValueError(
+                    f"ActivationStats was given the layer {name!r}, which is not in the model. "
+                    "Name layers as model.named_modules() does."
+                )
+        super().check(engine)
+        self._probes.remove()
+
+    def reset(self, engine: Engine) -> None:
+        self._probes.due.clear()
+
+    def observe(self, engine: Engine) -> None:
+        if rank() == 0:
+            self._probes.due.update(network.name for network in networks(engine))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"due": sorted(self._probes.due)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._probes.due = set(state["due"])
+
+    def _log(self, engine: Engine, network: Network, layers: dict[str, LayerStats]) -> None:
+        if not layers:
+            self._faults.warn(
+                network.name,
+                f"ActivationStats saw no layer of {network.name!r} run. Hooks cannot see into a "
+                "compiled or scripted model: look at a run without compilation.",
+            )
+        scalars = {}
+        for label, stats in layers.items():
+            if self.layers is None or any(f"{label}.".startswith(f"{n}.") for n in self.layers):
+                root = f"{network.name}/activations/{label or 'output'}"
+                scalars |= {f"{root}/mean": stats.mean, f"{root}/std": stats.std}
+                if stats.active is not None:
+                    scalars[f"{root}/dead_share"] = 1 - int(stats.active.sum()) / len(stats.active)
+                if stats.saturated_share is not None:
+                    scalars[f"{root}/saturated_share"] = stats.saturated_share
+        if scalars:
+            self.sink._scalars(scalars, self.iteration(engine))

@@ -1,0 +1,1 @@
+"""The doctor: `intake` gathers `Signals`, and each of the `rules` reads them."""

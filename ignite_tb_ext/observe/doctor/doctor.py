@@ -1,0 +1,294 @@
+"""The handler that says what is wrong with a run, and where."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import astuple
+from typing import Any
+
+from ignite.engine import Engine, Events
+
+from ignite_tb_ext import _compat
+from ignite_tb_ext._checks import positive_int, require_callable
+from ignite_tb_ext._distributed import rank
+from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.observe.doctor.intake import Intake, OnEvaluations
+from ignite_tb_ext.observe.doctor.origin import Tracer
+from ignite_tb_ext.observe.doctor.ranks import gathered
+from ignite_tb_ext.observe.doctor.rule import Finding, Rule
+from ignite_tb_ext.observe.doctor.rules import checked_codes, chosen_rules
+from ignite_tb_ext.observe.doctor.sampling import Sampler
+from ignite_tb_ext.observe.doctor.signals import MEMORY, Signals, as_state, from_state
+from ignite_tb_ext.observe.observer import Observer
+from ignite_tb_ext.sinks.faults import Faults
+from ignite_tb_ext.sinks.records import Record
+from ignite_tb_ext.sinks.sink import Sink, Sinks
+
+
+class _NoSink(Sink):
+    def write(self, record: Record) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return "None"
+
+
+class Doctor(Observer):
+    """Says what is wrong with a run, where, on what evidence, and what to try.
+
+    Each finding is given once: as a warning, in `findings`, and as the text `doctor/<code>`. When
+    the run ends, `report()` is logged as `doctor/report`. A healthy run gets no findings. With
+    several ranks, all have the same findings and stop together, and rank 0 warns.
+
+    Args:
+        sink: A sink, or a list of them, if you want the findings there too.
+        evaluator: An engine with a metric named `loss`, for `overfitting`. The doctor only listens.
+        every: Iterations between examinations. In between, no tensor is touched.
+        stop_on: Codes on which to end the run, as `engine.terminate()` does.
+        rules: Rules of your own. One that has a built-in rule's code replaces it.
+        ignore: Codes not to look for.
+        output_transform: Picks the loss out of `state.output`, as for `LossLogger`.
+        max_kept_bytes: To trace a NaN, the doctor keeps the batches since its last examination
+            and a copy of the weights from then, each only up to this size.
+
+    Attributes:
+        findings: The run's `Finding`s so far, each with `code`, `iteration`, `where`, `message`.
+        signals: What the rules read.
+
+    Example:
+        >>> doctor = Doctor(stop_on={"non_finite"})
+        >>> doctor.attach(trainer)
+        >>> _ = trainer.run([*loader, (torch.full((2, 4), torch.nan), torch.tensor([0, 1]))])
+        >>> [(each.code, each.iteration, each.where) for each in doctor.findings]
+        [('non_finite', 5, 'input')]
+    """
+
+    _tick = Events.ITERATION_STARTED
+    _stage = Stage.CONTROL
+
+    def __init__(
+        self,
+        sink: Sinks | None = None,
+        *,
+        evaluator: Engine | None = None,
+        every: int = 25,
+        stop_on: str | Iterable[str] = (),
+        rules: Iterable[Rule] = (),
+        ignore: str | Iterable[str] = (),
+        output_transform: Callable[[Any], Any] | None = None,
+        max_kept_bytes: int = 256 << 20,
+    ) -> None:
+        super().__init__(_NoSink() if sink is None else sink, every=positive_int("every", every))
+        if evaluator is not None and not isinstance(evaluator, Engine):
+            raise TypeError(
+                f"evaluator must be an Ignite Engine, got {type(evaluator).__name__}. Make one "
+                "with create_evaluator(model, {'loss': Loss(loss_fn)})."
+            )
+        if output_transform is not None:
+            require_callable("output_transform", output_transform, "lambda output: output['loss']")
+        self.evaluator = evaluator
+        self.rules = [rules] if isinstance(rules, Rule) else list(rules)
+        known = chosen_rules(self.rules)
+        self.ignore = checked_codes("ignore", ignore, known)
+        self._rules = {code: rule for code, rule in known.items() if code not in self.ignore}
+        self.stop_on = checked_codes("stop_on", stop_on, self._rules)
+        self.output_transform = output_transform
+        self.max_kept_bytes = positive_int("max_kept_bytes", max_kept_bytes)
+        self._sampler = Sampler(lambda: self.signals, self.max_kept_bytes)
+        self._ear = OnEvaluations(self._contained(self._note_evaluation))
+        self._forget()
+
+    @property
+    def cannot_run(self) -> dict[str, str]:
+        """By code, why a rule cannot run on this engine, or can only in part."""
+        reasons = {code: rule.obstacle(self.signals) for code, rule in self._rules.items()}
+        return {code: why for code, why in (reasons | self._broken).items() if why is not None}
+
+    def report(self) -> str:
+        """The findings, and the rules that could not run, as text."""
+        count = len(self.findings)
+        found = "No findings" if not count else "1 finding" if count == 1 else f"{count} findings"
+        lines = [f"{found} in {self.signals.iteration} iterations."]
+        lines += [f"- {finding}" for finding in self.findings]
+        by_reason: dict[str, list[str]] = {}
+        for code, reason in self.cannot_run.items():
+            by_reason.setdefault(reason, []).append(code)
+        lines += ["Could not run, or only in part:"] if by_reason else []
+        lines += [f"- {', '.join(codes)}: {reason}." for reason, codes in by_reason.items()]
+        return "\n".join(lines)
+
+    def register(self, engine: Engine) -> None:
+        if engine is self.evaluator:
+            raise ValueError("Attach the Doctor to the trainer, not to its evaluator.")
+        self._sampler.register(self, engine)
+        ends = Events.ITERATION_COMPLETED
+        self.listen(engine, Events.STARTED, self._contained(self._meet), Stage.REPORT)
+        self.listen(engine, Events.GET_BATCH_STARTED, self._fetch_starts, Stage.FLUSH)
+        self.listen(engine, Events.GET_BATCH_COMPLETED, self._fetch_ends, Stage.PREPARE)
+        self.listen(engine, ends, self._contained(self._note_losses), Stage.WINDOW)
+        self.listen(engine, ends, self._contained(self._after_iteration), Stage.MEASURE)
+        self.listen(engine, ends, self._work_ends, Stage.FLUSH)
+        self.listen(engine, Events.TERMINATE, self._contained(self._conclude), Stage.MEASURE)
+        completed, unless_done = self._contained(self._conclude), lambda e: not e.should_terminate
+        self.listen(engine, Events.COMPLETED, completed, Stage.MEASURE, when=unless_done)
+        if self.evaluator is not None:
+            self._ear.attach(self.evaluator)
+
+    def unregister(self, engine: Engine) -> None:
+        self._sampler.drop_unfinished()
+        self._tracer = Tracer(self.max_kept_bytes)
+        if self.evaluator is not None:
+            self._ear.detach(self.evaluator)
+
+    def check(self, engine: Engine) -> None:
+        super().check(engine)
+        self._sampler.drop_unfinished()
+
+    def reset(self, engine: Engine) -> None:
+        self._forget()
+        if engine.state.iteration:  # attached in the middle of a run
+            self._meet(engine)
+
+    def observe(self, engine: Engine) -> None:
+        self._due = True
+        self._sampler.fall_due(engine)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the timings, and the batches and weights that are kept for a replay."""
+        sampler = self._sampler
+        return {
+            "findings": [astuple(finding) for finding in self.findings],
+            "signals": as_state(self.signals) | {"timings": []},
+            "intake": self._intake.state_dict(),
+            "due": (self._due, sorted(sampler.due), sorted(sampler.probes.due)),
+            "suspicions": (sampler.bad_gradient, self._bad_update, self._hurried),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        sampler = self._sampler
+        self.findings = [Finding(*each) for each in state["findings"]]
+        self.signals = from_state(state["signals"])
+        if self.evaluator is not None and self.signals.validation is None:
+            self.signals.validation = {}
+        self._intake.load_state_dict(state["intake"])
+        self._due, updates, activations = state["due"]
+        sampler.due, sampler.probes.due = set(updates), set(activations)
+        sampler.bad_gradient, self._bad_update, self._hurried = state["suspicions"]
+
+    def _forget(self) -> None:
+        self.findings: list[Finding] = []
+        self.signals = Signals(validation=None if self.evaluator is None else {})
+        self._intake = Intake(self.output_transform)
+        self._tracer = Tracer(self.max_kept_bytes)
+        self._warnings = Faults()
+        self._broken: dict[str, str] = {}
+        self._due = self._hurried = False
+        self._bad_update: tuple[int, bool] | None = None  # when, and whether it had a loss scale
+        self._sampler.due, self._sampler.probes.due = set(), set()
+        self._sampler.bad_gradient = None
+
+    @property
+    def _is_tracing(self) -> bool:
+        return self.signals.origin is None and "non_finite" in self._rules
+
+    def _meet(self, engine: Engine) -> None:
+        self._sampler.describe(engine)
+        if self._is_tracing:
+            self._tracer.all_is_well(engine)
+
+    def _fetch_starts(self, engine: Engine) -> None:
+        self._intake.fetch_starts(engine)
+
+    def _fetch_ends(self, engine: Engine) -> None:
+        self._intake.fetch_ends(engine)
+
+    def _work_ends(self, engine: Engine) -> None:
+        self._intake.work_ends(engine)
+
+    def _note_losses(self, engine: Engine) -> None:
+        self._intake.note_losses(engine)
+
+    def _note_evaluation(self, evaluator: Engine) -> None:
+        trainer, state = self._require_engine(), evaluator.state
+        if "loss" not in state.metrics:
+            self._broken["overfitting"] = why = "the evaluator has no metric named 'loss'"
+            self._say("loss", f"The Doctor cannot look for overfitting: {why}. Attach one.")
+        elif _compat.is_running(trainer):
+            noted = trainer.state.iteration, state.epoch_length or 0, float(state.metrics["loss"])
+            self._intake.evaluations.append(noted)
+
+    def _after_iteration(self, engine: Engine) -> None:
+        hurry = False
+        if self._is_tracing:
+            self._tracer.keep_batch(engine)
+            for step in (network._step for network in networks(engine)):
+                if step and step.skip_reason == "non_finite" and step.iteration > self._examined:
+                    self._bad_update = self._bad_update or (step.iteration, step.loss_scale != 1)
+                    hurry = not self._hurried  # the weights are sound now, and the run may end soon
+        is_full = any(len(rows) >= MEMORY for rows in self._intake.unread.values())
+        if self._due or hurry or is_full:
+            self._hurried, self._due = not self._due, False
+            self._examine(engine)
+
+    @property
+    def _examined(self) -> int:
+        return self.signals.iteration
+
+    def _conclude(self, engine: Engine) -> None:
+        self._examine(engine, can_stop=False)
+        self._tracer = Tracer(self.max_kept_bytes)
+        self.sink.text("doctor/report", self.report(), engine.state.iteration)
+
+    def _examine(self, engine: Engine, *, can_stop: bool = True) -> None:
+        self._sampler.describe(engine)
+        bad_loss = self._intake.read_into(self.signals, engine)
+        if self._is_tracing:
+            self._look_for_origin(engine, bad_loss)
+        found = [each for code in self._rules for each in self._apply(code)]
+        given = {(each.code, each.where) for each in self.findings}
+        new = []
+        for finding in (each for part in gathered(found) for each in part):
+            if (finding.code, finding.where) not in given:
+                given.add((finding.code, finding.where))
+                new.append(finding)
+        self.findings += new
+        if can_stop and any(finding.code in self.stop_on for finding in new):
+            engine.terminate()
+        for finding in new:
+            ending = " The run stops here." if can_stop and finding.code in self.stop_on else ""
+            self._say(finding, f"Doctor: {finding}{ending}")
+        for finding in new:
+            self.sink.text(f"doctor/{finding.code}", str(finding), engine.state.iteration)
+
+    def _look_for_origin(self, engine: Engine, bad_loss: int | None) -> None:
+        skipped, scaled = self._bad_update or (None, False)
+        signs = [(bad_loss, "The loss"), (self._sampler.bad_gradient, "A gradient")]
+        signs.append((skipped, "" if scaled else "A gradient"))  # scaled, it may be an overflow
+        self._bad_update = self._sampler.bad_gradient = None
+        seen = [sign for part in gathered(signs) for sign in part if sign[0] is not None]
+        if seen:
+            at, what = min(seen, key=lambda sign: (not sign[1], sign[0], sign[1] != "The loss"))
+            assert at is not None
+            origin = self._tracer.trace(engine, self.signals, at)
+            if origin is None and what:
+                origin = self._tracer.untraced(engine, self.signals, at, what)
+            self.signals.origin = origin
+        if self.signals.origin is None:
+            self._tracer.all_is_well(engine)
+        else:
+            self._tracer = Tracer(self.max_kept_bytes)
+
+    def _apply(self, code: str) -> list[Finding]:
+        try:
+            found = list(self._rules[code].examine(self.signals) or ())
+            if not all(isinstance(each, Finding) for each in found):
+                raise TypeError("examine must yield Finding(code, iteration, where, message)")
+        except Exception as error:
+            self._broken[code] = f"it raised {type(error).__name__}"
+            if rank() == 0:
+                self._faults.report(f"The Doctor's rule {code!r} failed", error, key=code)
+            return []
+        return found
+
+    def _say(self, cause: Any, message: str) -> None:
+        if rank() == 0:
+            self._warnings.warn(cause, message)

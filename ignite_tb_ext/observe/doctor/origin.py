@@ -1,0 +1,163 @@
+"""Tracing NaN or infinity to where it began, by replaying a batch on weights that were sound."""
+
+from collections import deque
+
+import torch
+from ignite.engine import Engine
+from torch import Tensor, nn
+
+from ignite_tb_ext._distributed import is_sharded, rank, world_size
+from ignite_tb_ext.engine.batches import tensors_in
+from ignite_tb_ext.engine.guard import side_run
+from ignite_tb_ext.engine.modules import named_parameters
+from ignite_tb_ext.engine.network import Network, networks
+from ignite_tb_ext.observe.doctor.ranks import gathered
+from ignite_tb_ext.observe.doctor.replay import (
+    GRADIENT,
+    INPUT,
+    UNKNOWN,
+    Given,
+    Replay,
+    any_non_finite,
+)
+from ignite_tb_ext.observe.doctor.signals import Origin, Signals
+
+_MOST_REPLAYS = 8  # batches; enough for the window whose gradient may have spoilt the weights
+
+
+class Tracer:
+    """Holds on to the batches since the last clean examination, and to the weights from then.
+
+    Neither takes more than `max_bytes`, except that the latest batch is always there.
+    """
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._kept: deque[tuple[int, dict[str, Given], int]] = deque()
+        self._bytes = 0
+        self._weights: dict[Tensor, Tensor] = {}
+        self._weights_from = 0
+
+    def keep_batch(self, engine: Engine) -> None:
+        """No tensor work: only references."""
+        iteration, given = engine.state.iteration, {}
+        for network in networks(engine):
+            step = network._step
+            if step is not None and step.iteration == iteration and step.inputs is not None:
+                given[network.name] = Given(
+                    step.inputs, step.target, step.loss_fn, step.autocast_dtype, step.window_size
+                )
+            else:
+                window = 1 if step is None else step.window_size
+                given[network.name] = Given(engine.state.batch, window=window)
+        given = given or {"": Given(engine.state.batch)}
+        size = 1024 + sum(t.numel() * t.element_size() for t in tensors_in(list(given.values())))
+        self._kept.append((iteration, given, size))
+        self._bytes += size
+        while self._bytes > self._max_bytes and len(self._kept) > 1:
+            self._bytes -= self._kept.popleft()[2]
+
+    def all_is_well(self, engine: Engine) -> None:
+        """Copy the weights, and let go of the batches whose gradients are in them."""
+        tensors = _state_of(engine)
+        size = sum(each.numel() * each.element_size() for each in tensors)
+        if any(map(is_sharded, tensors)) or size > self._max_bytes:
+            self._weights = {}
+        elif _weights_are_spoilt(engine):
+            return  # by the latest update, which the next loss will show
+        else:
+            self._weights = {each: self._copy(each) for each in tensors}
+            self._weights_from = engine.state.iteration
+        while len(self._kept) > _MOST_REPLAYS:  # these may be in a window that is still open
+            self._bytes -= self._kept.popleft()[2]
+
+    def trace(self, engine: Engine, signals: Signals, iteration: int) -> Origin | None:
+        """The origin of what showed at `iteration`. All ranks must call this, and get the same."""
+        kept = {at: given for at, given, _ in self._kept if at <= iteration}
+        spoilt = any(gathered(_weights_are_spoilt(engine)))
+        window = max((each.window for given in kept.values() for each in given.values()), default=1)
+        # Without losses, the trouble may have begun at any time since the last examination.
+        earliest = iteration - window + (not spoilt) if signals.losses else 0
+        found = _in_batches(kept, earliest)
+        # A replay may make collectives, so all ranks replay the same batches, whatever they find.
+        suspects = sorted(at for at in set(kept).intersection(*gathered(list(kept))))
+        suspects = [at for at in suspects if at >= earliest][-_MOST_REPLAYS:]
+        can_replay = not any(map(is_sharded, _state_of(engine))) and (self._weights or not spoilt)
+        for at in suspects if all(gathered(bool(can_replay))) else ():
+            for network in networks(engine):
+                seen = self._replay(engine, network, kept[at].get(network.name), spoilt)
+                # An earlier batch's loss was finite, so only its gradient can be to blame.
+                if seen and (at == iteration or seen[0] == GRADIENT or not signals.losses):
+                    where = signals.networks[network.name].where(seen[1])
+                    found.append(Origin(at, seen[0], where, seen[2]))
+        return min((each for part in gathered(found) for each in part), default=None)
+
+    def untraced(self, engine: Engine, signals: Signals, iteration: int, what: str) -> Origin:
+        """What can still be told when no replay has shown it. All ranks must call this."""
+        named = [
+            signals.networks[network.name].where(name)
+            for network in networks(engine)
+            for name, each in named_parameters(network.model).items()
+            if not nn.parameter.is_lazy(each) and any_non_finite([each])
+        ]
+        evidence = f"{what} is not finite, and no replay could show where that began."
+        if any(at == iteration for at, _, _ in self._kept):
+            evidence += " The batch was not the cause."
+        if named:
+            evidence += (
+                f" By now {len(named)} of the weight tensors are spoilt, first {named[0]!r}."
+            )
+        where = named[0] if len(named) == 1 else next(iter(signals.networks), "model")
+        return gathered(Origin(iteration, UNKNOWN, where, evidence))[0]
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        """Into the last copy's memory, if that fits: fresh memory pays for page faults."""
+        old = self._weights.get(tensor)
+        form = tensor.shape, tensor.dtype, tensor.device
+        if old is None or (old.shape, old.dtype, old.device) != form:
+            return tensor.detach().clone()
+        return old.copy_(tensor.detach())
+
+    def _replay(
+        self, engine: Engine, network: Network, given: Given | None, spoilt: bool
+    ) -> tuple[int, str, str] | None:
+        if given is None:
+            return None
+        try:
+            with side_run(engine), torch.compiler.set_stance("force_eager"), torch.enable_grad():
+                seen = Replay(network, given).run(self._weights if spoilt else {})
+        except Exception:  # a step function of the user's own may call the model in any way
+            return None
+        if seen is None or not spoilt:
+            return seen
+        note = f" (Seen in a replay on the weights of iteration {self._weights_from}.)"
+        return seen[0], seen[1], seen[2] + note
+
+
+def _in_batches(kept: dict[int, dict[str, Given]], earliest: int) -> list[Origin]:
+    on_rank = f" on rank {rank()}" if world_size() > 1 else ""
+    found = [
+        (at, part)
+        for at, given in kept.items()
+        for each in given.values()
+        for part, values in (("data", each.inputs), ("target", each.target))
+        if any_non_finite(tensors_in(values))
+    ]
+    # What earlier batches had without harm is meant: a mask, or a missing value.
+    meant = {part for at, part in found if at < earliest}
+    return [
+        Origin(at, INPUT, "input", f"It is already in the batch's {part}{on_rank}.")
+        for at, part in found
+        if part not in meant
+    ]
+
+
+def _state_of(engine: Engine) -> list[Tensor]:
+    models = [network.model for network in networks(engine)]
+    found = dict.fromkeys(t for model in models for t in (*model.parameters(), *model.buffers()))
+    return [each for each in found if not nn.parameter.is_lazy(each) and not each.is_sparse]
+
+
+def _weights_are_spoilt(engine: Engine) -> bool:
+    """Not the buffers: a mask may hold infinity on purpose."""
+    return any_non_finite(each for each in _state_of(engine) if isinstance(each, nn.Parameter))

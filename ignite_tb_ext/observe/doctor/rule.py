@@ -1,0 +1,104 @@
+"""What a rule is, and what it finds."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ignite_tb_ext._checks import positive_number
+from ignite_tb_ext.observe.doctor.signals import Signals
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong with a run.
+
+    Attributes:
+        code: The rule's, such as `"dead_units"`.
+        iteration: When it happened, if it happened at once; else when it became clear.
+        where: The module or parameter at fault; else the network's name, `"input"` or `"data"`.
+        message: What is wrong, the evidence, and what to try.
+    """
+
+    code: str
+    iteration: int
+    where: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.code} in {self.where!r} at iteration {self.iteration}: {self.message}"
+
+
+class Rule:
+    """Looks for one kind of trouble. A subclass sets `code`, and implements `examine`.
+
+    A rule may yield the same finding at every examination: the doctor gives each `(code, where)`
+    once. If it raises, that is one warning, and the other rules go on.
+
+    Example:
+        >>> class LargeGradient(Rule):
+        ...     code = "large_gradient"
+        ...     def examine(self, signals):
+        ...         for network in signals.networks.values():
+        ...             for iteration, update in network.updates[-1:]:
+        ...                 for name, norm in update.gradient_norms.items():
+        ...                     if norm > 100:
+        ...                         advice = f"Its gradient's norm is {norm:.3g}. Clip it."
+        ...                         yield Finding(self.code, iteration, network.where(name), advice)
+        >>> doctor = Doctor(every=2, rules=[LargeGradient()])
+        >>> doctor.attach(trainer)
+        >>> _ = trainer.run([(1000 * x, y) for x, y in loader])
+        >>> [(finding.code, finding.where) for finding in doctor.findings]
+        [('large_gradient', 'weight')]
+    """
+
+    code: ClassVar[str]
+
+    def examine(self, signals: Signals) -> Iterable[Finding]:
+        """What is wrong, as far as `signals` tell."""
+        raise NotImplementedError
+
+    def obstacle(self, signals: Signals) -> str | None:
+        """Why this rule cannot run, wholly or in part; None if it can. Only for the report."""
+        return None
+
+    def __repr__(self) -> str:
+        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def checked_share(name: str, value: float) -> float:
+    if positive_number(name, value) > 1:
+        raise ValueError(f"{name} is a share, and cannot be {value}. Pass one between 0 and 1.")
+    return float(value)
+
+
+def lacks_networks(signals: Signals) -> str | None:
+    if signals.networks:
+        return None
+    return "the engine has no step events; attach StepEventsAdapter(model, optimizer)"
+
+
+def lacks_loss(signals: Signals) -> str | None:
+    if not signals.losses:
+        return "no loss has been seen; if it is inside state.output, pass output_transform="
+    return None if signals.descending() else "a GAN's losses are not meant to fall"
+
+
+def lacks_activations(signals: Signals) -> str | None:
+    networks = signals.networks.values()
+    compiled = [repr(each.where(name)) for each in networks for name in each.compiled]
+    if compiled:
+        return f"hooks cannot see inside what is compiled: {', '.join(compiled)}"
+    unseen = [repr(n.name) for n in networks if n.activations and not n.activations[-1][1]]
+    if unseen:
+        return (
+            f"no activation of {', '.join(unseen)} was seen; it has none, or they are in a "
+            "compiled step or a fused kernel"
+        )
+    return lacks_networks(signals)
+
+
+def listed(parameters: list[str]) -> str:
+    """A few parameters, as the subject of a sentence."""
+    more = f" (with {len(parameters) - 1} more here)" if len(parameters) > 1 else ""
+    return f"The parameter {parameters[0]!r}{more}"

@@ -1,0 +1,70 @@
+"""A loss that grows and stays up."""
+
+import math
+from collections.abc import Iterator
+from statistics import median, quantiles
+
+from ignite_tb_ext._checks import positive_int, positive_number
+from ignite_tb_ext.observe.doctor.rule import (
+    Finding,
+    Rule,
+    lacks_loss,
+)
+from ignite_tb_ext.observe.doctor.signals import LossCurve, Signals
+
+
+class DivergingRule(Rule):
+    """`diverging`: the loss has risen and stays up, or it exploded on its way to infinity.
+
+    Args:
+        steps: How many losses in a row must be up, bar a few.
+        rise: By how much of its lowest level.
+        setback: And by how much of the progress that it had made.
+        explosion: Growth by this factor counts at once, if the loss is then no longer finite.
+    """
+
+    code = "diverging"
+
+    def __init__(
+        self, *, steps: int = 75, rise: float = 0.5, setback: float = 0.5, explosion: float = 100.0
+    ) -> None:
+        self.steps = positive_int("steps", steps)
+        self.rise = positive_number("rise", rise)
+        self.setback = positive_number("setback", setback)
+        self.explosion = positive_number("explosion", explosion)
+
+    def examine(self, signals: Signals) -> Iterator[Finding]:
+        for name, curve in signals.descending().items():
+            evidence = self._exploded(curve) or self._stays_up(curve)
+            if evidence:
+                advice = "The learning rate is probably too high: try a tenth of it, or a warm-up."
+                yield Finding(self.code, signals.iteration, name, f"{evidence} {advice}")
+
+    def obstacle(self, signals: Signals) -> str | None:
+        return lacks_loss(signals)
+
+    def _exploded(self, curve: LossCurve) -> str | None:
+        if not curve.values or math.isfinite(curve.values[-1]):
+            return None
+        last = curve.latest(len(curve.values))[-1:]
+        if not last or not last[0] > self.explosion * abs(curve.first) > 0:
+            return None
+        return f"The loss grew from {curve.first:.3g} to {last[0]:.3g}, and then was not finite."
+
+    def _stays_up(self, curve: LossCurve) -> str | None:
+        values = curve.latest(self.steps)
+        if curve.count <= self.steps or len(values) < max(self.steps // 2, 2):
+            return None
+        floor = quantiles(values, n=10, method="inclusive")[0]
+        # A rate that is far too high spoils the very first update, so that the only sound loss is
+        # the first. But one batch may be lucky: it must lie far below the spread of the latest.
+        lowest = curve.lowest
+        if floor > 0 and curve.first < min(*values, floor * (floor / median(values)) ** 1.5):
+            lowest = min(lowest, curve.first)
+        progress = max(curve.first - lowest, 0)
+        if floor - lowest <= max(self.rise * abs(lowest), self.setback * progress):
+            return None
+        return (
+            f"The loss has risen from {lowest:.3g} to about {median(values):.3g}, and has stayed "
+            f"up for {self.steps} steps."
+        )

@@ -1,0 +1,57 @@
+"""A sudden jump of the loss."""
+
+import math
+from collections.abc import Iterator
+from statistics import median
+
+from ignite_tb_ext._checks import positive_int, positive_number
+from ignite_tb_ext.observe.doctor.rule import (
+    Finding,
+    Rule,
+    lacks_loss,
+)
+from ignite_tb_ext.observe.doctor.signals import Signals
+
+
+class LossSpikeRule(Rule):
+    """`loss_spike`: one loss far outside the spread of those before it. Only the first is told.
+
+    Args:
+        steps: How many earlier losses it is compared with. Half as many must have been seen.
+        factor: How many times further above their median it is than the highest of them. Where
+            the highest is many times the median, that multiple applies, up to four times this.
+        least: The smallest jump, as a share of the first losses: near zero, all is spiky.
+        samples: The jump must be more than so many samples could add to their batch's mean, each
+            with such a loss: in a tiny batch, one hard sample is no spike.
+    """
+
+    code = "loss_spike"
+
+    def __init__(
+        self, *, steps: int = 50, factor: float = 3.0, least: float = 0.25, samples: float = 12.0
+    ) -> None:
+        self.steps = positive_int("steps", steps)
+        self.factor = positive_number("factor", factor)
+        self.least = positive_number("least", least, or_zero=True)
+        self.samples = positive_number("samples", samples, or_zero=True)
+
+    def examine(self, signals: Signals) -> Iterator[Finding]:
+        for name, curve in signals.descending().items():
+            count = len(curve.values)
+            for index in range(max(count - curve.fresh, (self.steps + 1) // 2), count):
+                value, before = curve.values[index], curve.values[:index][-self.steps :]
+                if not math.isfinite(value + sum(before)) or value <= max(before):
+                    continue
+                level, highest = median(before), max(before)
+                tail = min(highest / level, 4 * self.factor) if level > 0 else 0
+                least = curve.scale * max(self.least, self.samples / curve.sizes[index])
+                if value - level > max(max(self.factor, tail) * (highest - level), least):
+                    message = (
+                        f"The loss jumped to {value:.3g}; the {len(before)} before it lay between "
+                        f"{min(before):.3g} and {highest:.3g}. Look at that iteration's batch "
+                        "and learning rate, and clip the gradients."
+                    )
+                    yield Finding(self.code, curve.iterations[index], name, message)
+
+    def obstacle(self, signals: Signals) -> str | None:
+        return lacks_loss(signals)

@@ -1,0 +1,43 @@
+"""Parameters that the backward pass never reaches."""
+
+from collections.abc import Iterator
+
+from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext.observe.doctor.rule import Finding, Rule, lacks_networks, listed
+from ignite_tb_ext.observe.doctor.signals import Signals
+
+
+class NoGradientRule(Rule):
+    """`no_gradient`: an optimizer holds a trainable parameter that has never had a gradient.
+
+    Args:
+        updates: How many to wait. Every update is looked at, so one use is enough to clear it.
+    """
+
+    code = "no_gradient"
+
+    def __init__(self, *, updates: int = 50) -> None:
+        self.updates = positive_int("updates", updates)
+
+    def examine(self, signals: Signals) -> Iterator[Finding]:
+        for network in signals.networks.values():
+            waited = network.without_gradient
+            missing = [name for name, count in waited.items() if count >= self.updates]
+            for where, names in network.grouped(missing).items() if missing else ():
+                message = (
+                    f"{listed(names)} had no gradient in {waited[names[0]]} updates. Look for a "
+                    "detach(), a no_grad() or an unused layer between it and the loss. If it is "
+                    "meant to stay as it is, call requires_grad_(False)."
+                )
+                if names[0].startswith("outside_model."):
+                    message = (
+                        f"The optimizer holds {len(names)} tensors that are not in the model, and "
+                        "never get a gradient. Was a layer replaced, or the model copied, after "
+                        "the optimizer was made? Make it last."
+                    )
+                yield Finding(self.code, signals.iteration, network.where(where), message)
+
+    def obstacle(self, signals: Signals) -> str | None:
+        if any(network.flat for network in signals.networks.values()):
+            return "flat master weights give every parameter a gradient"
+        return lacks_networks(signals)

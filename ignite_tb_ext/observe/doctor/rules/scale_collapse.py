@@ -1,0 +1,43 @@
+"""fp16 training that skips most of its updates."""
+
+from collections.abc import Iterator
+
+from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext.observe.doctor.rule import Finding, Rule, checked_share, lacks_networks
+from ignite_tb_ext.observe.doctor.signals import Signals
+
+
+class ScaleCollapseRule(Rule):
+    """`scale_collapse`: most of the latest fp16 updates were skipped.
+
+    Args:
+        share: Of the updates.
+        updates: How many to judge by. A sound dynamic scale loses up to 16 as it settles.
+    """
+
+    code = "scale_collapse"
+
+    def __init__(self, *, share: float = 0.6, updates: int = 40) -> None:
+        self.share = checked_share("share", share)
+        self.updates = positive_int("updates", updates)
+
+    def examine(self, signals: Signals) -> Iterator[Finding]:
+        for network in signals.networks.values():
+            counts = [each for _, each in network.attempts]
+            attempts, skipped, scale = counts[-1] if counts else (0, 0, None)
+            earlier = [each for each in [(0, 0), *counts] if attempts - each[0] >= self.updates]
+            if scale is None or not earlier:
+                continue
+            attempts, skipped = attempts - earlier[-1][0], skipped - earlier[-1][1]
+            if skipped >= self.share * attempts:
+                message = (
+                    f"{skipped} of the last {attempts} updates were skipped for non-finite "
+                    f"gradients, and the loss scale is {scale:g}. Lower a static scale; else look "
+                    "for values beyond fp16's 65504, or use bfloat16."
+                )
+                yield Finding(self.code, signals.iteration, network.name, message)
+
+    def obstacle(self, signals: Signals) -> str | None:
+        if any(n.attempts and n.attempts[-1][1][2] is not None for n in signals.networks.values()):
+            return None
+        return lacks_networks(signals) or "no loss scale is known (an adapter needs scaler=)"

@@ -1,0 +1,73 @@
+"""Updates too small to learn from."""
+
+import math
+from collections.abc import Iterator
+from statistics import median
+
+from ignite_tb_ext._checks import positive_int, positive_number
+from ignite_tb_ext.observe.doctor.rule import (
+    Finding,
+    Rule,
+    checked_share,
+    lacks_loss,
+    lacks_networks,
+)
+from ignite_tb_ext.observe.doctor.signals import BLOCK, Signals
+
+
+class TinyUpdatesRule(Rule):
+    """`tiny_updates`: no weight matrix moves, and the loss is still where it began.
+
+    It holds its peace while the learning rate is rising, and once that is below half its peak.
+
+    Args:
+        ratio: The size of an update over that of the weights, below which it is negligible.
+        progress: The share of its early level that the loss must have lost, not to be flat.
+        iterations: For how long.
+    """
+
+    code = "tiny_updates"
+
+    def __init__(
+        self, *, ratio: float = 1e-4, progress: float = 0.02, iterations: int = 150
+    ) -> None:
+        self.ratio = positive_number("ratio", ratio)
+        self.progress = checked_share("progress", progress)
+        self.iterations = positive_int("iterations", iterations)
+
+    def examine(self, signals: Signals) -> Iterator[Finding]:
+        for name, curve in signals.descending().items():
+            network, values = signals.networks.get(name), curve.latest(2 * BLOCK)
+            updates = signals.recent(network.updates, self.iterations) if network else []
+            if network is None or not updates or not values:
+                continue
+            rates = [each.learning_rate for each in updates]
+            if rates[-1] > rates[0] or rates[-1] < network.peak_learning_rate / 2:
+                continue
+            # Biases and gains start at zero or one, which says nothing of how far they must go.
+            matrices = {key for key, count in network.dimensions.items() if count > 1}
+            judged = matrices or set(network.dimensions)
+            largest = [
+                max(
+                    (ratio for key, ratio in each.ratios.items() if key in judged), default=math.inf
+                )
+                for each in updates
+            ]
+            is_flat = curve.early - median(values) < self.progress * abs(curve.early)
+            # A model that has blown up or died stands still too, and a higher rate is no cure.
+            best = min(curve.first, curve.lowest)
+            is_wrecked = median(values) - best > abs(best) / 2 or not all(
+                norm for key, norm in updates[-1].gradient_norms.items() if key in judged
+            )
+            if is_flat and not is_wrecked and median(largest) < self.ratio:
+                message = (
+                    f"Updates change no weight by more than {median(largest):.1e} of its size "
+                    f"(1e-3 is usual), and the loss is flat at {median(values):.3g}. The learning "
+                    f"rate, {rates[-1]:.3g}, is probably too low: try 100 times that, or lr_find."
+                )
+                yield Finding(self.code, signals.iteration, name, message)
+
+    def obstacle(self, signals: Signals) -> str | None:
+        unmatched = not signals.descending().keys() & signals.networks.keys()
+        named = "no loss is named after a network, as '<name>_loss'" if unmatched else None
+        return lacks_networks(signals) or lacks_loss(signals) or named

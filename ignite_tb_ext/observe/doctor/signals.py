@@ -1,0 +1,218 @@
+"""What the doctor knows about a run. Rules read it, and keep no state of their own."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any, NamedTuple, TypeVar
+
+from ignite_tb_ext.observe.activations import LayerStats
+
+Value = TypeVar("Value")
+Series = list[tuple[int, Value]]  # (iteration, value), oldest first
+
+MEMORY = 1000  # iterations; older samples are forgotten, though never the last few
+BLOCK = 25  # losses whose median is one level of the curve
+
+
+class Update(NamedTuple):
+    """One sampled update of a network. Dicts are by parameter, in the model's order.
+
+    Attributes:
+        learning_rate: The largest among the optimizers' groups.
+        gradient_norms: Of the true gradients.
+        ratios: The norm of each tensor's change, over its own.
+        strays: The norms of the weights and the gradient of each parameter that no optimizer holds.
+    """
+
+    learning_rate: float
+    gradient_norms: dict[str, float]
+    ratios: dict[str, float]
+    strays: dict[str, tuple[float, float]]
+
+
+class Origin(NamedTuple):
+    """Where NaN or infinity began. Of several, the one that sorts first is the cause."""
+
+    iteration: int
+    stage: int  # input, output of a module, loss, gradient, unknown
+    where: str
+    evidence: str
+
+
+@dataclass
+class LossCurve:
+    """The latest thousand values of one loss, over all ranks.
+
+    Attributes:
+        iterations: Of the values.
+        values: May hold NaN and infinity.
+        sizes: How many items (samples, or targets) each is a mean over.
+        fresh: How many of them are new since the last examination.
+        count: How many there have been.
+        first: The run's first finite loss.
+        early: The median of its first 25.
+        scale: The largest magnitude among those.
+        lowest: The lowest median of 25 in a row.
+    """
+
+    iterations: list[int] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    fresh: int = 0
+    count: int = 0
+    first: float = math.nan
+    early: float = math.nan
+    scale: float = 0.0
+    lowest: float = math.inf
+
+    def add(self, iteration: int, value: float, size: int) -> None:
+        for column, item in (self.iterations, iteration), (self.values, value), (self.sizes, size):
+            column.append(item)  # type: ignore[attr-defined]
+            del column[:-MEMORY]  # type: ignore[attr-defined]
+        self.count += 1
+        self.fresh = min(self.fresh + 1, MEMORY)
+        if not math.isfinite(self.first):
+            self.first = value
+        block = self.latest(BLOCK) if self.count % BLOCK == 0 else []
+        if block:
+            self.lowest = min(self.lowest, median(block))
+        if block and math.isnan(self.early):
+            self.early, self.scale = median(block), max(map(abs, block))
+
+    def latest(self, count: int) -> list[float]:
+        """The finite ones among the last `count` values."""
+        return [value for value in self.values[-count:] if math.isfinite(value)]
+
+
+@dataclass
+class NetworkSignals:
+    """One network's samples. Each series is a list of `(iteration, value)`.
+
+    Attributes:
+        name: The network's name.
+        prefix: What goes before a module's name in a finding's `where`.
+        dimensions: Of each trainable parameter, in the model's order.
+        updates: Sampled `Update`s.
+        activations: `LayerStats` by layer.
+        attempts: So far: updates attempted, those skipped, and the loss scale if there is one.
+        variety: Of a generator: the distance between neighbouring samples, over that of real ones.
+        peak_learning_rate: The largest that was sampled.
+        without_gradient: Of each parameter that has never had one, how many updates it has waited.
+        with_gradient: The parameters that have had one.
+        compiled: The modules that hooks cannot see into.
+        flat: Whether flat master weights give every parameter a gradient.
+    """
+
+    name: str
+    prefix: str = ""
+    dimensions: dict[str, int] = field(default_factory=dict)
+    updates: Series[Update] = field(default_factory=list)
+    activations: Series[dict[str, LayerStats]] = field(default_factory=list)
+    attempts: Series[tuple[int, int, float | None]] = field(default_factory=list)
+    variety: Series[float] = field(default_factory=list)
+    peak_learning_rate: float = 0.0
+    without_gradient: dict[str, int] = field(default_factory=dict)
+    with_gradient: dict[str, bool] = field(default_factory=dict)
+    compiled: list[str] = field(default_factory=list)
+    flat: bool = False
+
+    def where(self, name: str) -> str:
+        """A module's or parameter's name as findings give it. The whole model's is empty."""
+        return self.prefix + name if name else self.name
+
+    def grouped(self, parameters: Sequence[str]) -> dict[str, list[str]]:
+        """`parameters`, under the largest modules that have no other trainable parameter."""
+        others = set(self.dimensions) - set(parameters)
+        mixed = {name for each in others for name in _enclosing(each)}
+        groups: dict[str, list[str]] = {}
+        for each in parameters:
+            module = next((name for name in _enclosing(each) if name not in mixed), each)
+            groups.setdefault(module, []).append(each)
+        return groups
+
+
+@dataclass
+class Signals:
+    """All that a `Rule` has to go by. Nothing in it is on a device, and none of it may be changed.
+
+    Attributes:
+        iteration: The trainer's.
+        losses: A `LossCurve` for `"loss"`, or for each `"<network>_loss"`.
+        networks: `NetworkSignals` by name. Empty on an engine without step events.
+        validation: For each data set that the evaluator has run on, by its number of batches:
+            `(iteration, validation loss, training loss)`. None without an evaluator.
+        timings: Seconds of the latest iterations: waiting for data, working, and the training
+            thread's CPU time while working.
+        origin: Where NaN or infinity began, once it has.
+
+    Example:
+        >>> doctor = Doctor(every=2)
+        >>> doctor.attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> doctor.signals.losses["loss"].iterations
+        [1, 2, 3, 4]
+    """
+
+    iteration: int = 0
+    losses: dict[str, LossCurve] = field(default_factory=dict)
+    networks: dict[str, NetworkSignals] = field(default_factory=dict)
+    validation: dict[int, list[tuple[int, float, float]]] | None = None
+    timings: list[tuple[float, float, float]] = field(default_factory=list)
+    origin: Origin | None = None
+
+    def descending(self) -> dict[str, LossCurve]:
+        """The losses that ought to fall, which a GAN's need not, by their network's name."""
+        named = {network_of(name): curve for name, curve in self.losses.items()}
+        if {"generator", "critic"} <= named.keys() | self.networks.keys():
+            return {name: c for name, c in named.items() if name not in ("generator", "critic")}
+        return named
+
+    def recent(self, series: Series[Value], iterations: int, *, at_least: int = 3) -> list[Value]:
+        """The latest samples that span so many iterations. Empty until there are enough."""
+        for start in range(len(series) - at_least, -1, -1):
+            if series[-1][0] - series[start][0] >= iterations:
+                return [value for _, value in series[start:]]
+        return []
+
+
+def network_of(loss: str) -> str:
+    return "model" if loss == "loss" else loss.removesuffix("_loss")
+
+
+def remember(series: Series[Value], iteration: int, value: Value) -> None:
+    series.append((iteration, value))
+    while len(series) > 64 and series[0][0] < iteration - MEMORY:
+        del series[0]
+
+
+def as_state(value: Any) -> Any:
+    """A copy in plain types."""
+    if isinstance(value, Signals | NetworkSignals | LossCurve):
+        value = vars(value)
+    if isinstance(value, dict):
+        return {key: as_state(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(as_state, value))
+    return value
+
+
+def from_state(state: Mapping[str, Any]) -> Signals:
+    signals = Signals(**as_state(dict(state)))
+    saved: dict[str, Any] = vars(signals)
+    signals.losses = {name: LossCurve(**each) for name, each in saved["losses"].items()}
+    signals.networks = {name: NetworkSignals(**each) for name, each in saved["networks"].items()}
+    signals.origin = None if signals.origin is None else Origin(*signals.origin)
+    for network in signals.networks.values():
+        network.updates = [(at, Update(*each)) for at, each in network.updates]
+        network.activations = [
+            (at, {label: LayerStats(*each) for label, each in layers.items()})
+            for at, layers in network.activations
+        ]
+    return signals
+
+
+def _enclosing(parameter: str) -> list[str]:
+    """The modules around a parameter, from the whole model inward."""
+    parts = parameter.split(".")
+    return [".".join(parts[:length]) for length in range(len(parts))]

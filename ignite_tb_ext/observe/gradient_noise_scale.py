@@ -1,0 +1,208 @@
+"""How large a batch is worth using."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from ignite.engine import Engine
+from torch import Tensor
+
+from ignite_tb_ext._checks import positive_number
+from ignite_tb_ext._distributed import sum_over_ranks
+from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.events import StepEvents
+from ignite_tb_ext.engine.handler import handlers_of
+from ignite_tb_ext.engine.modules import device_of
+from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.engine.step import Step, current_step
+from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.functional.smoothing import ExponentialAverage
+from ignite_tb_ext.observe.norms import norms
+from ignite_tb_ext.observe.observer import GradientObserver
+from ignite_tb_ext.sinks.sink import Sinks
+
+
+@dataclass
+class _Sums:
+    """Over the batches of a window whose own gradient could be seen."""
+
+    squares: float = 0.0  # Σ weight · ‖gradient‖²
+    weight: float = 0.0
+    batches: int = 0
+    window_weight: float = 0.0  # of all its batches
+
+
+class GradientNoiseScale(GradientObserver):
+    """Logs `<name>/gradient_noise/scale`, the simple noise scale of McCandlish et al. (2018).
+
+    It is the variance of one item's gradient, summed over the weights (`…/variance`), over the
+    squared norm of the true gradient (`…/squared_norm`). Batches much smaller than it are mostly
+    noise, and batches much larger waste work. Its unit is that of `Step.weight`: samples or tokens.
+
+    Both parts are estimated, without bias, by comparing the gradients of a window's batches with
+    the window's own, so it needs `GradientAccumulation` and no further pass. They are averaged
+    apart; the scale is left out while the noise hides the norm.
+
+    Args:
+        sink: A sink, or a list of them.
+        every: Iterations between estimates. Each network is measured over its next whole window.
+        decay: Of the exponential averages, per estimate.
+
+    Example:
+        >>> GradientAccumulation(4).attach(trainer)
+        >>> GradientNoiseScale(sink, every=1).attach(trainer)
+        >>> _ = trainer.run(loader, max_epochs=2)
+        >>> [step for step, _ in sink.scalars["model/gradient_noise/variance"]]
+        [4, 8]
+    """
+
+    def __init__(self, sink: Sinks, *, every: int = 25, decay: float = 0.95) -> None:
+        super().__init__(sink, every=every)
+        self.decay = positive_number("decay", decay, or_zero=True)
+        if self.decay >= 1:
+            raise ValueError(f"decay must be below 1, got {decay}. Pass one such as 0.95.")
+        self._open: dict[str, _Sums] = {}
+        self._averages: dict[str, list[ExponentialAverage]] = {}
+        self._before: dict[str, Tensor] = {}  # Σ weight · gradient, before the current batch
+
+    def register(self, engine: Engine) -> None:
+        def measuring(engine: Engine) -> bool:
+            return bool(self._open) and current_step(engine).name in self._open
+
+        self.listen(engine, StepEvents.STEP_STARTED, self._begin, Stage.MEASURE)
+        for event, action in (
+            (StepEvents.LOSS_COMPLETED, self._remember),
+            (StepEvents.BATCH_ACCUMULATED, self._add_batch),
+            (StepEvents.BACKWARD_COMPLETED, self._estimate),
+            (StepEvents.UPDATE_SKIPPED, self._give_up),
+        ):
+            self.listen(engine, event, self._contained(action), Stage.MEASURE, when=measuring)
+
+    def check(self, engine: Engine) -> None:
+        windows = any(each._claim == "the window" for each in handlers_of(engine, Control))
+        if not windows or not handlers_of(engine, Stepper):
+            raise RuntimeError(
+                "GradientNoiseScale compares the batches of a window. Build the trainer with "
+                "create_trainer() or a Stepper, and attach GradientAccumulation(2) or more."
+            )
+        super().check(engine)
+
+    def reset(self, engine: Engine) -> None:
+        super().reset(engine)
+        self._open, self._averages, self._before = {}, {}, {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {
+            "open": {name: asdict(sums) for name, sums in self._open.items()},
+            "averages": {name: list(map(asdict, both)) for name, both in self._averages.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._open = {name: _Sums(**sums) for name, sums in state["open"].items()}
+        self._averages = {
+            name: [ExponentialAverage(**each) for each in both]
+            for name, both in state["averages"].items()
+        }
+
+    def _begin(self, engine: Engine) -> None:
+        step = current_step(engine)
+        if not step.opens_window:
+            return
+        self._open.pop(step.name, None)
+        if step.name not in self._due:
+            return
+        self._due.discard(step.name)
+        if step.window_size > 1:
+            self._open[step.name] = _Sums()
+        else:
+            self._faults.warn(
+                step.name,
+                f"GradientNoiseScale has nothing to compare: {step.name!r} updates after every "
+                "batch. Give it a GradientAccumulation of 2 or more.",
+            )
+
+    def _give_up(self, engine: Engine) -> None:
+        name = current_step(engine).name
+        del self._open[name]
+        self._due.add(name)
+
+    def _remember(self, engine: Engine) -> None:
+        step = current_step(engine)
+        self._before = {}
+        if not step.opens_window and not _is_averaged(step, ahead=1):
+            factor = _to_sum(step)
+            self._before = {name: each * factor for name, each in _gradients(step).items()}
+
+    def _add_batch(self, engine: Engine) -> None:
+        step, before, self._before = current_step(engine), self._before, {}
+        sums, replicas, weight = self._open[step.name], _stepper(step)._replicas, float(step.weight)
+        if replicas.sharded:  # the ranks' gradients have met, and are one larger batch's
+            weight = float(replicas.mean(weight)) * replicas.count
+        sums.window_weight += weight
+        if weight == 0 or _is_averaged(step, ahead=0):
+            return
+        factor = _to_sum(step)
+        own = (
+            each * factor - before.pop(name) if name in before else each * factor
+            for name, each in _gradients(step).items()
+        )
+        sums.squares += math.hypot(*norms(own)) ** 2 / weight
+        sums.weight += weight
+        sums.batches += 1
+
+    def _estimate(self, engine: Engine) -> None:
+        step = current_step(engine)
+        sums, stepper = self._open.pop(step.name), _stepper(step)
+        totals = list(asdict(sums).values())
+        if stepper._replicas.count > 1 and not stepper._replicas.sharded:
+            totals = sum_over_ranks(torch.tensor(totals, device=device_of(step.model))).tolist()
+        squares, weight, batches, large = totals
+        if not batches or weight / batches >= large:  # a short window of one batch
+            self._due.add(step.name)
+            return
+        small, of_small = weight / batches, squares / weight
+        of_large = math.hypot(*norms(_gradients(step).values())) ** 2
+        of_large /= large**2 if stepper.reduction == "sum" else 1
+        # A batch of n items has an expected squared norm of ‖G‖² + variance / n.
+        variance, norm = self._averages.setdefault(
+            step.name, [ExponentialAverage(self.decay), ExponentialAverage(self.decay)]
+        )
+        variance.add((of_small - of_large) / (1 / small - 1 / large))
+        norm.add((large * of_large - small * of_small) / (large - small))
+        values = {"variance": variance.value, "squared_norm": norm.value}
+        if norm.value > 0:
+            values["scale"] = max(variance.value, 0) / norm.value
+        tagged = {f"{step.name}/gradient_noise/{key}": value for key, value in values.items()}
+        self.sink._scalars(tagged, self.iteration(engine))
+
+
+def _stepper(step: Step) -> Stepper:
+    assert isinstance(step._network, Stepper)
+    return step._network
+
+
+def _gradients(step: Step) -> dict[str, Tensor]:
+    """In at least fp32: differences of running sums need the digits."""
+    found = {name: each.grad for name, each in step.parameters.items() if each.grad is not None}
+    return {n: g.detach().to(torch.promote_types(g.dtype, torch.float32)) for n, g in found.items()}
+
+
+def _to_sum(step: Step) -> float:
+    """What turns `.grad`, as it is now, into Σ weight · gradient; see `Window`."""
+    stepper = _stepper(step)
+    assert stepper._window is not None
+    replicas = stepper._replicas
+    divisor = 1 / replicas.count if stepper.reduction == "sum" else float(stepper._window.divisor)
+    return divisor / step.loss_scale * (replicas.count if replicas.sharded else 1)
+
+
+def _is_averaged(step: Step, *, ahead: int) -> bool:
+    """Whether DDP mixes the other ranks into this batch's gradient, as it does for the last."""
+    stepper = _stepper(step)
+    assert stepper._window is not None
+    by_ddp = stepper._replicas.count > 1 and not stepper._replicas.sharded
+    is_last = stepper._window.batches + ahead >= stepper._window.size
+    return by_ddp and is_last and stepper._masters is None

@@ -1,0 +1,56 @@
+"""How far each update moves the weights."""
+
+from ignite.engine import Engine
+
+from ignite_tb_ext.engine.events import StepEvents
+from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.engine.step import Step, current_step
+from ignite_tb_ext.observe.norms import WeightsBefore
+from ignite_tb_ext.observe.observer import GradientObserver
+from ignite_tb_ext.sinks.sink import Sinks
+
+
+class UpdateRatios(GradientObserver):
+    """Logs `<name>/update_ratios/<parameter>`: the L2 norm of one update over that of the weights.
+
+    The update is what really happened to the tensor, with momentum, clipping and weight decay.
+    Around 1e-3 is usual. Tensors that have no gradient, or were all zeros, are left out. While an
+    update is measured, a copy of the weights is held on their device.
+
+    Args:
+        sink: A sink, or a list of them.
+        every: Iterations between points. Each network is logged at its next update.
+
+    Example:
+        >>> UpdateRatios(sink, every=2).attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> sorted(sink.scalars)
+        ['model/update_ratios/bias', 'model/update_ratios/weight']
+    """
+
+    def __init__(self, sink: Sinks, *, every: int = 100) -> None:
+        super().__init__(sink, every=every)
+        self._before: dict[str, WeightsBefore] = {}
+
+    def register(self, engine: Engine) -> None:
+        super().register(engine)
+        log = self._contained(self._log)
+        self.listen(
+            engine, StepEvents.UPDATE_COMPLETED, log, Stage.MEASURE, when=lambda _: self._before
+        )
+
+    def check(self, engine: Engine) -> None:
+        super().check(engine)
+        self._before.clear()  # of an update that an exception cut short
+
+    def observe_gradients(self, step: Step, iteration: int) -> None:
+        updated = {name: each for name, each in step.parameters.items() if each.grad is not None}
+        self._before[step.name] = WeightsBefore(updated)
+
+    def _log(self, engine: Engine) -> None:
+        network = current_step(engine).name
+        before = self._before.pop(network, None)
+        ratios = {} if before is None else before.ratios()
+        if ratios:
+            tagged = {f"{network}/update_ratios/{name}": ratio for name, ratio in ratios.items()}
+            self.sink._scalars(tagged, self.iteration(engine))
