@@ -133,11 +133,11 @@ class OneCycle(Control):
                 lengths = [state.epoch_length] * len(lengths)  # the cycle's own are not cut
             lengths += lengths[-1:] * (self.total_epochs - len(lengths))
         for network in self._networks(engine):
-            window, rounded = 1, math.ceil
+            window, drop_last = 1, False
             for each in handlers_of(engine, GradientAccumulation):
                 if each.acts_on(network.name) and isinstance(each.batches, int):
-                    window, rounded = each.batches, math.floor if each.drop_last else math.ceil
-            counts = [rounded(length / window) for length in lengths]
+                    window, drop_last = each.batches, each.drop_last
+            counts = [n // window if drop_last else math.ceil(n / window) for n in lengths]
             self._cycles[network.name] = _Cycle(window, [0, *accumulate(counts)])
 
     def _set_values(self, engine: Engine) -> None:

@@ -1,7 +1,8 @@
 """A run in stretches, each with its own data and optimizer."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from typing import Any
 
 from ignite.engine import Engine, Events
@@ -110,7 +111,8 @@ class Phases(Control):
             self._enter(engine, number)
         for key, optimizer in self._resting().items():
             if key in state["optimizers"]:
-                optimizer.load_state_dict(state["optimizers"][key])
+                with _in_fp32(engine):
+                    optimizer.load_state_dict(state["optimizers"][key])
         for key, weight in self._resting_weights().items():
             if key in state["weights"]:
                 weight.copy_(state["weights"][key])
@@ -118,8 +120,14 @@ class Phases(Control):
 
     def _prepare(self, engine: Engine) -> None:
         state = engine.state
-        if state.iteration == 0 or not self._plan:
+        # A run that goes on after a stop or an error finds the lengths that were set here.
+        ours = (len(self._plan), max((length for _, length in self._plan), default=0))
+        if not self._plan or not (
+            state.iteration or (state.max_epochs, state.epoch_length) == ours
+        ):
             self._epoch_length = state.epoch_length
+        elif state.dataloader is not self._data and isinstance(state.dataloader, Sized):
+            self._epoch_length = None
         self._data = state.dataloader
         for network in networks(engine):
             self._optimizers.setdefault(network.name, network.optimizers)
@@ -143,6 +151,11 @@ class Phases(Control):
             self._optimizers_of(engine, number)
 
     def _start_run(self, engine: Engine) -> None:
+        if engine.state.iteration and not self._number and len({n for _, n in self._plan}) > 1:
+            raise RuntimeError(
+                "Ignite works a resumed run's epoch out from its iteration, which goes wrong when "
+                "the phases' epochs differ in length. Resume with AutoResume."
+            )
         if self._loaded is not None:
             self.load_state_dict(self._loaded)
         engine.state.max_epochs = len(self._plan)
@@ -257,6 +270,20 @@ class Phases(Control):
 def planned_epochs(engine: Engine) -> list[int]:
     """The length of each epoch of a run that has phases; else nothing."""
     return [length for phases in handlers_of(engine, Phases) for _, length in phases._plan]
+
+
+@contextmanager
+def _in_fp32(engine: Engine) -> Iterator[None]:
+    """Torch rounds a loaded state to its weights' type, which master weights may have halved."""
+    models = [each.model for each in networks(engine) if each._masters is not None]
+    halved = {w: w.data for model in models for w in model.parameters() if w.element_size() == 2}
+    for weight in halved:
+        weight.data = weight.data.float()
+    try:
+        yield
+    finally:
+        for weight, data in halved.items():
+            weight.data = data
 
 
 def _epochs(epochs: float, length: int) -> list[int]:

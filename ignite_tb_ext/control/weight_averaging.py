@@ -178,7 +178,8 @@ class WeightAveraging(Control, Evaluating):
         if state.epoch >= self.start_epoch and state.epoch > self._epoch:
             self._averaged().add()
             self._epoch, self._refitted = state.epoch, False
-            if state.epoch % self.every_epochs == 0 or Engine._is_done(state):
+            is_last = state.epoch == state.max_epochs or state.iteration == state.max_iters
+            if is_last or state.epoch % self.every_epochs == 0:
                 self._refit_and_evaluate(engine)
 
     def _refit_and_evaluate(self, engine: Engine) -> None:

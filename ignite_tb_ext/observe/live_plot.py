@@ -1,5 +1,6 @@
 """The loss curves, redrawn as training goes."""
 
+import importlib
 import io
 import math
 import os
@@ -94,10 +95,11 @@ class LivePlot(EpochHistory):
         self.figure.savefig(png, format="png")
         notebook = _in_notebook()
         if notebook:
-            from IPython.display import DisplayHandle, Image
-
-            first, self._display = self._display is None, self._display or DisplayHandle()
-            (self._display.display if first else self._display.update)(Image(png.getvalue()))
+            display = importlib.import_module("IPython.display")
+            if self._display is None:
+                self._display = display.display(display.Image(png.getvalue()), display_id=True)
+            else:
+                self._display.update(display.Image(png.getvalue()))
         if self.path is not None or not notebook:
             path = Path(self.path or "losses.png")
             partial = path.with_name(f".{path.name}.part")  # a viewer never sees half a picture
