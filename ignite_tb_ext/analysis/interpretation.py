@@ -37,7 +37,7 @@ _SHOWN = 9  # samples in a plot, by default
 class Interpretation(Handler):
     """Finds the samples with the largest losses in an evaluator's latest run, for any task.
 
-    It keeps three numbers for each sample, and the images of the most extreme ones. With several
+    It keeps two numbers for each sample, and the images of the most extreme ones. With several
     ranks, every rank has the results of all. With a `sink` it logs `valid/top_losses` after each
     evaluation. While `Validate` runs the evaluator, a fault is one warning, and training goes on.
 
@@ -95,6 +95,7 @@ class Interpretation(Handler):
         self.output_transform = output_transform
         self._faults = Faults()
         self._order: SampleOrder | None = None
+        self._foreseen_run = 0
         self._open: Tally | None = None
         self._finished: Tally | None = None
         self._step = 0
@@ -141,6 +142,7 @@ class Interpretation(Handler):
                 group.image(f"valid/{name}", pixels, self._step if step is None else step)
 
     def register(self, engine: Engine) -> None:
+        self._order, self._foreseen_run = None, attachments(engine).runs
         self.listen(engine, Events.EPOCH_STARTED, self._start, Stage.FLUSH)
         self.listen(engine, Events.DATALOADER_STOP_ITERATION, self._foresee, Stage.FLUSH)
         self.listen(engine, Events.ITERATION_COMPLETED, self._collect, Stage.MEASURE)
@@ -148,7 +150,7 @@ class Interpretation(Handler):
         self.listen(engine, ends, self._finish, Stage.MEASURE, when=lambda _: self._open)
 
     def check(self, engine: Engine) -> None:
-        if self.sink is not None:
+        if self.sink is not None and not self._is_mid_training(engine):
             self.sink.require_open()
 
     def _judge(self, tally: Tally, prediction: Any, target: Any, count: int) -> Judgement:
@@ -178,9 +180,15 @@ class Interpretation(Handler):
             raise RuntimeError(f"This {name} failed in its last run: {self._finished.error}")
         return self._finished
 
+    def _is_mid_training(self, engine: Engine) -> bool:
+        if self.trainer is None or self.trainer is attachments(engine).trainer:
+            return attachments(engine).is_mid_training
+        return _compat.is_running(self.trainer)
+
     def _start(self, engine: Engine) -> None:
         self._open, self._finished = Tally(self.keep), None
-        if engine.state.iteration == 0:
+        if self._foreseen_run != attachments(engine).runs:  # also a run that goes on from another
+            self._foreseen_run = attachments(engine).runs
             self._foresee(engine)
 
     def _foresee(self, engine: Engine) -> None:
@@ -194,8 +202,7 @@ class Interpretation(Handler):
             with torch.no_grad():
                 self._add_batch(engine, self._open)
         except Exception as error:
-            trainer = self.trainer or attachments(engine).trainer
-            if trainer is None or not _compat.is_running(trainer):
+            if not self._is_mid_training(engine):
                 raise
             self._open.error = str(error)
             self._faults.report(f"{type(self).__name__} could not follow the evaluation", error)
@@ -206,7 +213,7 @@ class Interpretation(Handler):
         if count is None:
             raise TypeError("The prediction and the target hold no tensor with a batch dimension.")
         images = _images_in(getattr(engine.state, "inputs", engine.state.batch), count)
-        indices = None if self._order is None else self._order.take(count)
+        indices = None if self._order is None else self._order.take(engine.state.dataloader, count)
         if indices is not None and len(indices) < count:
             count = len(indices)
             pair = map_tensors(pair, lambda tensor: tensor[:count])

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from ignite.engine import Engine, Events
 from torch import Tensor
 
@@ -111,15 +112,16 @@ class _Sweep(Handler):
         self._average = ExponentialAverage()
         self._total = self._weight = 0.0  # of the open window
         self._outcome: str | None = None  # of a window that waits for its loss
-        self._retries = self._recorded_at = 0
+        self._retries = self._tried_at = 0
         self._done = False
 
     def register(self, engine: Engine) -> None:
         def on_step(event: StepEvents, action: Callable[[Engine], None]) -> None:
-            self.listen(engine, event, action, Stage.PREPARE, when=is_swept)
+            def if_swept(engine: Engine) -> None:
+                if not self._done and current_step(engine).name == self.network.name:
+                    action(engine)
 
-        def is_swept(engine: Engine) -> bool:
-            return not self._done and current_step(engine).name == self.network.name
+            self.listen(engine, event, if_swept, Stage.PREPARE)
 
         self.listen(engine, Events.ITERATION_STARTED, self._set_rates, Stage.PREPARE)
         on_step(StepEvents.UPDATE_STARTED, self._set_rates)  # the step may have a scheduler in it
@@ -131,10 +133,8 @@ class _Sweep(Handler):
 
     def _set_rates(self, engine: Engine) -> None:
         for group, rate in zip(_groups(self.network), self.rates[len(self.losses)], strict=True):
-            if isinstance(group["lr"], Tensor):
-                group["lr"].fill_(rate)
-            else:
-                group["lr"] = rate
+            present = group["lr"]  # not filled in place: groups may share one tensor
+            group["lr"] = torch.full_like(present, rate) if isinstance(present, Tensor) else rate
 
     def _add_batch(self, engine: Engine) -> None:
         step = current_step(engine)
@@ -158,7 +158,7 @@ class _Sweep(Handler):
             if self._outcome is not None or not math.isfinite(self._total):
                 self._record(engine)
         window = self.network._window if isinstance(self.network, Stepper) else None
-        if engine.state.iteration - self._recorded_at > _MAX_IDLE + (window.size if window else 0):
+        if engine.state.iteration - self._tried_at > _MAX_IDLE + (window.size if window else 0):
             raise RuntimeError(
                 f"{self.network.name!r} made no update in {_MAX_IDLE} iterations. Check that the "
                 "step function steps its optimizer, and that the batches have targets to count."
@@ -169,11 +169,12 @@ class _Sweep(Handler):
         self._total, self._weight, self._outcome = 0.0, 0.0, None
         if not weight or outcome == "incomplete":
             return
+        self._tried_at = engine.state.iteration
         loss = total * self._replicas.count if self._summed else total / weight
         if outcome == "overflow" and math.isfinite(loss) and self._retries < _MAX_RETRIES:
             self._retries += 1
             return
-        self._retries, self._recorded_at = 0, engine.state.iteration
+        self._retries = 0
         self._average.add(loss)
         self.raw_losses.append(loss)
         self.losses.append(self._average.value if math.isfinite(loss) else loss)

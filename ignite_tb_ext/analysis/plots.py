@@ -58,7 +58,7 @@ def lr_curve(lrs: list[float], losses: list[float], raw: list[float], chosen: in
 
 
 def samples(images: list[Tensor], captions: list[list[str]], title: str) -> Figure:
-    columns = math.ceil(math.sqrt(len(images)))
+    columns = len(images) if len(images) <= 3 else math.ceil(math.sqrt(len(images)))
     rows = math.ceil(len(images) / columns)
     height = 1.85 + 0.16 * max(map(len, captions))
     figure = _figure(max(2.3 * columns, 3), height * rows + 0.4)
@@ -154,7 +154,7 @@ def confusion_by_class(
             texts = _texts((shares if normalise else counts)[part], normalise, decimals)
             _write(axes, image, np.argwhere(counts[part] >= 0), texts, font)
     bar = figure.colorbar(image, cax=axes.inset_axes((1.06, 0, 0.06, 1)))
-    bar.set_label("share of present, or of absent", fontsize=8)
+    bar.set_label("share of the pair", fontsize=8)
     return figure
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from ignite.engine import Engine
 from torch import nn
-from torch.utils.data import DataLoader
 
 from ignite_tb_ext import _compat
+from ignite_tb_ext.analysis.inference import private_loader
 from ignite_tb_ext.analysis.rollback import held_by, rolled_back
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
 from ignite_tb_ext.engine.batches import tensors_in
@@ -52,8 +52,7 @@ def rehearse(trainer: Engine, data: Iterable[Any], director: Handler, extra: Ite
             "The model has lazy layers, and initialising them cannot be undone. Call it on one "
             "batch first."
         )
-    if isinstance(data, DataLoader):  # a loader may keep its workers, or its place
-        data = _compat.unshared_loader(copy.copy(data))
+    data = private_loader(data)
 
     with ExitStack() as stack:
         stack.enter_context(rolled_back([*shapers, *found], extra))
@@ -76,8 +75,7 @@ def _as_new(trainer: Engine, handlers: list[Handler]) -> Iterator[None]:
     heard: dict[Any, list[_compat.HandlerEntry]] = defaultdict(list)
     for event, entries in _compat.handler_lists(trainer).items():
         for entry in entries:
-            listener = listener_in(entry)
-            if listener is not None and (listener.owner is None or listener.owner in handlers):
+            if _takes_part(entry, trainer, handlers):
                 heard[event].append(entry)
 
     state = copy.copy(trainer.state)  # with the attributes that the step function may expect
@@ -97,6 +95,15 @@ def _as_new(trainer: Engine, handlers: list[Handler]) -> Iterator[None]:
         for attributes, values in before:
             attributes.clear()
             attributes.update(values)
+
+
+def _takes_part(entry: _compat.HandlerEntry, trainer: Engine, handlers: list[Handler]) -> bool:
+    listener = listener_in(entry)
+    if listener is not None:
+        return listener.owner is None or listener.owner in handlers
+    # A subclass may run on handlers of its own, as Ignite's DeterministicEngine does.
+    function = entry[0]
+    return getattr(function, "__self__", None) is trainer and function.__name__.startswith("_")
 
 
 def _cycled(trainer: Engine, data: Iterable[Any]) -> Generator[Any, None, None]:

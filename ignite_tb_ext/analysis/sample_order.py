@@ -31,13 +31,16 @@ class SampleOrder:
         real: How many come before the repeats with which a `DistributedSampler` evens ranks out.
     """
 
+    loader: DataLoader[Any]
     indices: NDArray[np.int64]
     batch_size: int
     real: int
     given: int = 0
 
-    def take(self, count: int) -> NDArray[np.int64] | None:
+    def take(self, loader: Any, count: int) -> NDArray[np.int64] | None:
         """The next batch's indices, less any repeats. None if it is not the batch foreseen."""
+        if loader is not self.loader:  # by `set_data`, or by a deterministic engine
+            return None
         start, self.given = self.given, self.given + self.batch_size
         if len(self.indices[start : self.given]) != count:  # collation has dropped or split some
             return None
@@ -65,7 +68,7 @@ def foresee(loader: Any) -> SampleOrder | None:
     if isinstance(sampler, DistributedSampler):
         size = len(sampler.dataset)  # type: ignore[arg-type]
         real = len(range(sampler.rank, size, sampler.num_replicas))
-    return SampleOrder(indices, batches.batch_size, real)
+    return SampleOrder(loader, indices, batches.batch_size, real)
 
 
 def _has_live_workers(loader: DataLoader[Any]) -> bool:

@@ -33,10 +33,10 @@ class Tally:
 
     Attributes:
         indices: Each sample's index in its dataset; empty unless `knows_indices`.
-        places: Each sample's place among all that were seen, also those left out as ignored.
+        gaps: For each sample that was left out as ignored, the position that it would have had.
         examples: Heaps of the samples with the largest (True) and the smallest (False) losses.
         counts: Tables that add up over batches and ranks.
-        by_class: For either end, the most extreme losses of each class and their positions.
+        by_class: For either end, each class's most extreme losses, and their positions.
         error: What went wrong, if collecting failed.
     """
 
@@ -44,8 +44,7 @@ class Tally:
     # Arrays grow in place. A small tensor for each batch would pin the heap between large ones.
     losses: "array[float]" = field(default_factory=lambda: array("d"))
     indices: "array[int]" = field(default_factory=lambda: array("q"))
-    places: "array[int]" = field(default_factory=lambda: array("q"))
-    seen: int = 0
+    gaps: "array[int]" = field(default_factory=lambda: array("q"))
     knows_indices: bool = True
     dtype: torch.dtype = torch.float32
     examples: dict[bool, list[Example]] = field(default_factory=lambda: {True: [], False: []})
@@ -66,8 +65,9 @@ class Tally:
         values = losses.cpu().double().numpy()[rows]
         start = len(self.losses)
         self.losses.frombytes(values.tobytes())
-        self.places.frombytes((rows + self.seen).tobytes())
-        self.seen += len(losses)
+        if len(rows) < len(losses):
+            left_out = np.setdiff1d(np.arange(len(losses)), rows)
+            self.gaps.extend((start + np.searchsorted(rows, left_out)).tolist())
         self.knows_indices = self.knows_indices and indices is not None
         if self.knows_indices and indices is not None:
             self.indices.frombytes(indices[rows].tobytes())
@@ -89,8 +89,9 @@ class Tally:
             self.counts[name] = torch.zeros(shape, dtype=torch.int64)
         return self.counts[name]
 
-    def add_by_class(self, losses: Tensor, positions: Tensor) -> None:
-        """Take in losses of shape `(samples, classes)`, and positions of the same shape."""
+    def add_by_class(self, losses: Tensor) -> None:
+        """Take in the losses, `(classes, samples)`, of the batch that `add` will get next."""
+        positions = torch.arange(losses.shape[1]).add(len(self.losses)).expand_as(losses)
         for largest in (True, False):
             self._merge_by_class(largest, losses, positions)
 
@@ -99,8 +100,7 @@ class Tally:
         start = len(self.losses)
         self.losses.extend(other.losses)
         self.indices.extend(other.indices)
-        self.places.frombytes((np.array(other.places, np.int64) + self.seen).tobytes())
-        self.seen += other.seen
+        self.gaps.extend(start + gap for gap in other.gaps)
         self.knows_indices = self.knows_indices and other.knows_indices
         self.dtype = torch.promote_types(self.dtype, other.dtype)
         self.error = self.error or other.error
@@ -116,26 +116,37 @@ class Tally:
     def top(self, k: int | None, largest: bool) -> tuple[Tensor, Tensor]:
         """The most extreme losses, and their samples' indices."""
         losses = np.asarray(self.losses)
-        positions = np.argsort(-_extremeness(losses, largest), kind="stable")[:k]
+        keys = _extremeness(losses, largest)
+        bar = -math.inf if k is None or k >= len(keys) else np.partition(keys, -k)[-k]
+        positions = np.flatnonzero(keys >= bar)
+        positions = positions[np.argsort(-keys[positions], kind="stable")[:k]]
         return torch.from_numpy(losses[positions]).to(self.dtype), self.indices_at(positions)
 
     def indices_at(self, positions: Any) -> Tensor:
-        indices = np.asarray(self.indices if self.knows_indices else self.places)
-        return torch.as_tensor(indices[positions])
+        if self.knows_indices:
+            return torch.as_tensor(np.asarray(self.indices)[positions])
+        return torch.as_tensor(positions + np.searchsorted(self.gaps, positions, "right"))
 
     def describe(self, position: int) -> str:
         return f"#{int(self.indices_at(position))}, loss {self.losses[position]:.3g}"
 
     def _merge_by_class(self, largest: bool, losses: Tensor, positions: Tensor) -> None:
-        if largest in self.by_class:
-            kept_losses, kept_positions = self.by_class[largest]
-            losses = torch.cat([kept_losses, losses])
-            positions = torch.cat([kept_positions, positions])
-        losses, rows = losses.topk(min(self.keep, len(losses)), dim=0, largest=largest)
-        self.by_class[largest] = losses, positions.gather(0, rows)
+        kept, places = self.by_class.get(largest, (losses[:, :0], positions[:, :0]))
+        is_full = kept.shape[1] == self.keep
+        rows: Tensor | slice = slice(None)
+        if is_full:  # from now on few classes have a newcomer in a batch, and the rest are spared
+            last = kept[:, -1]
+            rows = ~(losses.amax(1) <= last if largest else losses.amin(1) >= last)
+        both = torch.cat([kept[rows], losses[rows]], 1)
+        best, order = both.topk(min(self.keep, both.shape[1]), largest=largest)
+        where = torch.cat([places[rows], positions[rows]], 1).gather(1, order)
+        if is_full:
+            kept[rows], places[rows] = best, where
+        else:
+            self.by_class[largest] = best, where
 
 
 def _extremeness(losses: NDArray[np.float64], largest: bool) -> NDArray[np.float64]:
     """NaN counts as the worst of losses."""
     badness = np.where(np.isnan(losses), math.inf, losses)
-    return badness if largest else -badness
+    return badness if largest else np.negative(badness, out=badness)

@@ -1,0 +1,124 @@
+"""Taking a model's body, to put a new head on it."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ignite_tb_ext.analysis.inference import inference
+from ignite_tb_ext.engine.batches import map_tensors, tensors_in
+from ignite_tb_ext.engine.modules import device_of, require_module, unwrap
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_SIDES = (64, 32, 28, 128, 224, 256, 299)  # of the inputs to try
+
+
+def cut_model(model: nn.Module, cut: int | str | None = None) -> nn.Sequential:
+    """The model's first children in a row, under their names. They share the model's weights.
+
+    That is the model's own computation only if its `forward` calls its children in order.
+
+    Args:
+        model: A backbone, such as a ResNet.
+        cut: How many children to keep, or if negative to drop; or the name of the first to drop.
+            By default that is the last one with a pooling layer and no convolution in it.
+
+    Example:
+        >>> from ignite_tb_ext.analysis import cut_model
+        >>> cut_model(torch.nn.Sequential(model, torch.nn.ReLU(), torch.nn.Linear(3, 2)), -1)
+        Sequential(
+          (0): Linear(in_features=4, out_features=3, bias=True)
+          (1): ReLU()
+        )
+    """
+    require_module("model", model)
+    # `named_children` would name a reused child only once.
+    modules = unwrap(model).named_modules(remove_duplicate=False)
+    children = [(name, child) for name, child in modules if name and "." not in name]
+    names = [name for name, _ in children]
+    if cut is None:
+        pools = [index for index, (_, child) in enumerate(children) if _pools(child)]
+        if not pools:
+            raise ValueError(
+                f"{type(model).__name__} has no pooling layer to cut at. Pass cut=, a number of "
+                f"children or one of their names: {', '.join(names)}."
+            )
+        cut = pools[-1]
+    count = names.index(cut) if isinstance(cut, str) and cut in names else cut
+    if not isinstance(count, int) or count == 0 or not -len(names) < count <= len(names):
+        raise ValueError(
+            f"cut={cut!r} does not leave some of the model's {len(names)} children. Pass a number "
+            f"of them, or the name of the first to drop: {', '.join(names[1:])}."
+        )
+    return nn.Sequential(OrderedDict(children[:count]))
+
+
+def num_features(model: nn.Module, *inputs: Any, dim: int | None = None) -> int:
+    """The width of the model's output, found by running it. That changes nothing.
+
+    Args:
+        model: A backbone.
+        inputs: What to call it with. By default zeros that fit its first layer.
+        dim: The dimension that holds the features. By default the channels of a convolution's
+            output, and else the last.
+
+    Example:
+        >>> from ignite_tb_ext.analysis import num_features
+        >>> num_features(torch.nn.Sequential(torch.nn.Conv2d(3, 16, 3), torch.nn.ReLU()))
+        16
+    """
+    require_module("model", model)
+    model = unwrap(model)
+    device = device_of(model)
+    with inference(model):
+        if inputs:
+            output = model(*map_tensors(inputs, lambda x: x.to(device=device, copy=True)))
+        else:
+            output = _output_for_zeros(model)
+    features = next(tensors_in(output), None)
+    if features is None or features.ndim < 2:
+        raise ValueError("The model returned no tensor with a dimension for features.")
+    if dim is None:
+        sized = (*_CONVOLUTIONS, nn.Linear, nn.RNNBase, nn.Embedding)
+        last = [layer for layer in model.modules() if isinstance(layer, sized)][-1:]
+        is_sequence = features.ndim == 3 and not any(isinstance(e, _CONVOLUTIONS) for e in last)
+        dim = -1 if is_sequence else 1
+    return features.shape[dim]
+
+
+def _pools(module: nn.Module) -> bool:
+    inside = list(module.modules())
+    has_pool = any("Pool" in type(each).__name__ for each in inside)
+    return has_pool and not any(isinstance(each, _CONVOLUTIONS) for each in inside)
+
+
+def _output_for_zeros(model: nn.Module) -> Any:
+    failure = None
+    for zeros in _likely_inputs(model):
+        try:
+            return model(zeros)
+        except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+            failure = error
+    raise ValueError(
+        f"num_features cannot guess what {type(model).__name__} takes. Pass an example: "
+        "num_features(model, x)."
+    ) from failure
+
+
+def _likely_inputs(model: nn.Module) -> Iterator[Tensor]:
+    kinds = (*_CONVOLUTIONS, nn.Linear, nn.RNNBase, nn.Embedding)
+    first = next((layer for layer in model.modules() if isinstance(layer, kinds)), None)
+    if first is None:
+        return
+    weight = next(first.parameters())
+    if isinstance(first, nn.Embedding):
+        yield weight.new_zeros(2, 2, dtype=torch.int64)
+    elif isinstance(first, nn.RNNBase):
+        yield weight.new_zeros(2, 2, first.input_size)
+    elif isinstance(first, nn.Linear):
+        yield weight.new_zeros(2, first.in_features)
+    else:
+        for side in _SIDES[: 2 if isinstance(first, nn.Conv3d) else None]:
+            yield weight.new_zeros(1, first.in_channels, *[side] * len(first.kernel_size))

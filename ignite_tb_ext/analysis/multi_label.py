@@ -1,0 +1,189 @@
+"""Where a multi-label classifier goes wrong."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from ignite.engine import Engine
+from torch import Tensor
+
+from ignite_tb_ext import views
+from ignite_tb_ext._checks import import_extra, positive_int
+from ignite_tb_ext.analysis.classification import checked_classes, commonest_pairs
+from ignite_tb_ext.analysis.interpretation import Activation, Interpretation, Judgement
+from ignite_tb_ext.analysis.sample_losses import LossFn, losses_of, unreduced
+from ignite_tb_ext.analysis.tally import Tally
+from ignite_tb_ext.sinks.sink import Sinks
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class MultiLabelInterpretation(Interpretation):
+    """Each class's confusion matrix and worst samples, where a sample may have several labels.
+
+    Predictions and targets have the shape `(N, classes)`. A target above one half is a label. With
+    a `sink` it logs `valid/confusion_matrix` and `valid/top_losses` after each evaluation.
+
+    Args:
+        classes: The names of the classes, in order.
+        threshold: A class is predicted if its probability is above this.
+        loss_fn: As for `Interpretation`. By default binary cross-entropy, of logits.
+        activation: Turns the model's output into probabilities. By default the sigmoid.
+        view: As for `Interpretation`.
+        keep: How many images to keep at either end of the losses, and how many losses of each
+            class.
+        sink: As for `Interpretation`.
+        trainer: As for `Interpretation`.
+        output_transform: As for `Interpretation`.
+
+    Example:
+        >>> interpretation = MultiLabelInterpretation(["indoors", "people", "night"])
+        >>> evaluator = create_evaluator(model)
+        >>> interpretation.attach(evaluator)
+        >>> _ = evaluator.run([(torch.randn(8, 4), torch.randint(2, (8, 3)))])
+        >>> interpretation.confusion_matrix().shape
+        torch.Size([3, 2, 2])
+        >>> losses, indices = interpretation.top_losses(5, label="night")
+    """
+
+    def __init__(
+        self,
+        classes: Iterable[Any],
+        threshold: float = 0.3,
+        *,
+        loss_fn: LossFn | None = None,
+        activation: Activation | None = None,
+        view: views.Image | None = None,
+        keep: int = 64,
+        sink: Sinks | None = None,
+        trainer: Engine | None = None,
+        output_transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        super().__init__(
+            F.binary_cross_entropy_with_logits if loss_fn is None else loss_fn,
+            activation=activation,
+            view=view,
+            keep=keep,
+            sink=sink,
+            trainer=trainer,
+            output_transform=output_transform,
+        )
+        if not isinstance(threshold, numbers.Real) or not 0 <= threshold <= 1:
+            raise ValueError(f"threshold is a probability, from 0 to 1, got {threshold!r}.")
+        self.classes = checked_classes(classes)
+        self.threshold = float(threshold)
+
+    def top_losses(
+        self, k: int | None = None, largest: bool = True, *, label: Any = None
+    ) -> tuple[Tensor, Tensor]:
+        """As for `Interpretation`; with a `label`, by that class's loss alone, up to `keep`."""
+        if label is None:
+            return super().top_losses(k, largest)
+        tally = self._results()
+        if label not in self.classes:
+            raise ValueError(f"label must be one of the classes, such as {self.classes[0]!r}.")
+        if largest not in tally.by_class:
+            raise ValueError(
+                "loss_fn gave no loss for each class. Pass one that does, such as "
+                "torch.nn.BCEWithLogitsLoss()."
+            )
+        if k is not None and min(positive_int("k", k), len(tally.losses)) > self.keep:
+            raise ValueError(
+                f"Only {self.keep} losses of each class were kept. Make the "
+                f"MultiLabelInterpretation with keep={k}, and evaluate again."
+            )
+        losses, positions = (
+            each[self.classes.index(label), :k] for each in tally.by_class[largest]
+        )
+        return losses.clone(), tally.indices_at(positions.numpy())
+
+    def confusion_matrix(self) -> Tensor:
+        """`(classes, 2, 2)`: `[[true negatives, false positives], [false negatives, true …]]`."""
+        tally = self._results()
+        present, predicted, hits = tally.table("labels", 3, len(self.classes))
+        neither = len(tally.losses) - present - predicted + hits
+        return torch.stack([neither, predicted - hits, present - hits, hits], 1).view(-1, 2, 2)
+
+    def most_confused(self, min_count: int = 1) -> list[tuple[Any, Any, int]]:
+        """`(actual, predicted, count)`: how often one label was missed and another wrongly given.
+
+        Pairs that occur `min_count` times or more, commonest first.
+        """
+        pairs = self._results().table("pairs", len(self.classes), len(self.classes))
+        return commonest_pairs(pairs.clone(), self.classes, min_count)
+
+    def plot_confusion_matrix(
+        self,
+        normalise: bool = False,
+        *,
+        title: str = "Confusion matrices",
+        cmap: Any = "Blues",
+        decimals: int = 2,
+        cell_text: bool | None = None,
+    ) -> Figure:
+        """Draw each class's matrix as a row. Needs matplotlib.
+
+        Args:
+            normalise: Write shares of the samples that have the label, and of those that lack it,
+                in place of counts. Colours always show these shares.
+            title: Above the plot.
+            cmap: A matplotlib colour map, or its name.
+            decimals: Of the shares.
+            cell_text: Whether to write the numbers into the cells. By default, up to 200 classes.
+        """
+        import_extra("matplotlib", "plot_confusion_matrix")
+        from ignite_tb_ext.analysis import plots
+
+        counts, names = self.confusion_matrix().numpy(), list(map(str, self.classes))
+        return plots.confusion_by_class(counts, names, normalise, title, cmap, decimals, cell_text)
+
+    def _judge(self, tally: Tally, prediction: Any, target: Any, count: int) -> Judgement:
+        size = len(self.classes)
+        shapes = [list(getattr(each, "shape", ())) for each in (prediction, target)]
+        if shapes != [[count, size]] * 2:
+            raise ValueError(
+                f"There are {size} classes, so the prediction and the target must have the shape "
+                f"(N, {size}), but they have {shapes[0]} and {shapes[1]}. For one label a sample, "
+                "use ClassificationInterpretation."
+            )
+        actual, predicted = (each.cpu() for each in self._labels(prediction, target))
+        hits = actual & predicted
+        totals = torch.stack([actual, predicted, hits]).sum(1, dtype=torch.int32)
+        tally.table("labels", 3, size).add_(totals)
+        wrong = (predicted ^ hits).long()
+        for missed in (actual ^ hits).nonzero().split(128):  # in parts, to bound the memory
+            tally.table("pairs", size, size).index_add_(0, missed[:, 1], wrong[missed[:, 0]])
+
+        losses = losses_of(unreduced(self.loss_fn), prediction, target.to(prediction.dtype), count)
+        if losses.shape[1] == size:
+            tally.add_by_class(losses.cpu().T)
+        return losses.mean(1), None
+
+    def _labels(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return target > 0.5, (self.activation or torch.sigmoid)(prediction) > self.threshold
+
+    def _caption(self, prediction: Any, target: Any) -> list[str]:
+        actual, predicted = (each[0] for each in self._labels(prediction, target))
+        kinds = {
+            "found": actual & predicted,
+            "missed": actual & ~predicted,
+            "wrong": ~actual & predicted,
+        }
+        return [f"{kind}: {self._names(labels)}" for kind, labels in kinds.items()]
+
+    def _names(self, labels: Tensor) -> str:
+        """As many names as fit above an image."""
+        names = [str(self.classes[index]) for index in labels.nonzero().flatten().tolist()]
+        shown = min(len(names), 8)
+        while shown > 1 and len(", ".join(names[:shown])) > 22:
+            shown -= 1
+        more = f" +{len(names) - shown}" if shown < len(names) else ""
+        return ", ".join(names[:shown]) + more if names else "–"
+
+    def _figures(self, tally: Tally) -> dict[str, Callable[[], Figure]]:
+        return {"confusion_matrix": self.plot_confusion_matrix, **super()._figures(tally)}

@@ -1,0 +1,189 @@
+"""A model's outputs for some data."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import Dataset, DistributedSampler, IterableDataset
+
+from ignite_tb_ext._distributed import rank, world_size
+from ignite_tb_ext.analysis.columns import Columns, leaves
+from ignite_tb_ext.analysis.inference import inference, private_loader
+from ignite_tb_ext.engine.batches import (
+    Device,
+    call_model,
+    map_tensors,
+    split_batch,
+    tensors_in,
+    to_device,
+)
+from ignite_tb_ext.engine.modules import device_of, require_module, unwrap
+
+
+def predict(
+    model: nn.Module,
+    data: Any,
+    device: Device = None,
+    *,
+    with_targets: bool = False,
+    out: str | os.PathLike[str] | None = None,
+    grad: bool = False,
+    prepare_batch: Callable[..., tuple[Any, Any]] | None = None,
+    model_fn: Callable[[nn.Module, Any], Any] = call_model,
+    model_transform: Callable[[Any], Any] | None = None,
+) -> Any:
+    """Run `model` over `data` in eval mode, and join its outputs on the CPU.
+
+    A recurrent model's `reset()` is called first. Afterwards its hidden state, every module's
+    mode and the random streams are as before. Over a `DistributedSampler`, every rank must call
+    this, and gets the outputs of all.
+
+    Args:
+        model: The network.
+        data: One batch, or a loader or any other iterable of batches. A batch is `x`, `(x, y)` or
+            `(x1, …, xn, y)`; or `(x1, …, xn)`, for a model that cannot do with fewer inputs.
+        device: Where to move batches. By default, where the model is.
+        with_targets: Return `(outputs, targets)`.
+        out: A `.npy` file to stream to, in constant memory. Targets and the parts of a tuple or
+            dict go beside it: `scores.targets.npy`, `scores.0.npy`. Only rank 0 writes.
+        grad: Whether autograd is on, for a model that differentiates in order to predict.
+        prepare_batch: `(batch, device, non_blocking) -> (x, y)`, for batches of another form.
+        model_fn: `(model, x) -> output`: a prediction function of your own, such as a forecast.
+        model_transform: `output -> what to keep`, such as probabilities. By default all is kept.
+
+    Returns:
+        What the model returns (a tensor, or tuples and dicts of them), joined along the first
+        dimension. With `out`, memory-mapped arrays in place of tensors; None on other ranks.
+
+    Example:
+        >>> logits, targets = predict(model, loader, with_targets=True)
+        >>> logits.shape, targets.shape
+        (torch.Size([32, 3]), torch.Size([32]))
+        >>> predict(model, loader, out="logits.npy").shape
+        (32, 3)
+    """
+    require_module("model", model)
+    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        model = unwrap(model)  # its forward pass would wait for the other ranks
+    device = device_of(model) if device is None else device
+    batches = private_loader(_as_batches(model, data, with_targets))
+
+    def run(batch: Any) -> list[Any]:
+        if prepare_batch is None:
+            may_lack_target = model_fn is call_model and not with_targets
+            x, y = _split(model, to_device(batch, device), may_lack_target)
+        else:
+            x, y = prepare_batch(batch, device=device, non_blocking=False)
+        if with_targets and y is None:
+            raise ValueError(
+                "with_targets needs batches (x, y), and this one has no target. For any other "
+                "form, pass prepare_batch=lambda batch, device, non_blocking: (x, y)."
+            )
+        output = model_fn(model, x)
+        output = output if model_transform is None else model_transform(output)
+        return [_kept(each) for each in ((output, y) if with_targets else (output,))]
+
+    with inference(model, [batches], grad=grad), ExitStack() as cleanup:
+        path = None if out is None else Path(out)
+        paths = [path, path and path.with_name(f"{path.stem}.targets{path.suffix}")]
+        taken: set[Path] = set()
+        columns = [Columns(each, cleanup, taken) for each in paths[: 1 + with_targets]]
+        keeps = out is None or rank() == 0
+        count = 0
+        for count, parts in enumerate(_over_ranks(batches, map(run, batches)), start=1):
+            if count > 1:
+                _refuse_unlike_lengths(parts)
+            for column, part in zip(columns, parts if keeps else (), strict=False):
+                column.append(part)
+        if not count:
+            raise ValueError("data has no batches, so there is nothing to predict.")
+        results = [column.joined() for column in columns]
+    return tuple(results) if with_targets else results[0]
+
+
+def _as_batches(model: nn.Module, data: Any, with_targets: bool) -> Iterable[Any]:
+    if isinstance(data, Tensor | Mapping | PackedSequence):
+        return [data]
+    is_samples = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
+    if is_samples or isinstance(data, np.ndarray | str) or not isinstance(data, Iterable):
+        raise TypeError(
+            f"data must be a batch of tensors or a loader, got {type(data).__name__}. Put a "
+            "dataset in a DataLoader, and convert an array with torch.from_numpy."
+        )
+    if not isinstance(data, tuple | list) or not any(isinstance(item, Tensor) for item in data):
+        return data
+    # A loader gives its batch as the list [x, y], which may look like two batches of inputs.
+    kinds = {(item.shape[1:], item.dtype) if isinstance(item, Tensor) else None for item in data}
+    if isinstance(data, tuple) or with_targets or len(kinds) > 1 or len(data) == 1:
+        return [data]
+    if _accepts(model, len(data)) or _accepts(model, len(data) - 1):
+        raise ValueError(
+            f"This list of {len(data)} like tensors may be one batch, or several. Pass "
+            "tuple(data) for one, or iter(data) for several."
+        )
+    return data
+
+
+def _split(model: nn.Module, batch: Any, may_lack_target: bool) -> tuple[Any, Any]:
+    if not isinstance(batch, tuple | list) or isinstance(batch, PackedSequence):
+        return batch, None
+    if len(batch) == 1:
+        return batch[0], None
+    if may_lack_target and _accepts(model, len(batch)) and not _accepts(model, len(batch) - 1):
+        return tuple(batch), None
+    return split_batch(batch)
+
+
+def _accepts(model: nn.Module, count: int) -> bool:
+    try:
+        inspect.signature(unwrap(model).forward).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # of a scripted model nothing can be told
+        return count == 1
+    return True
+
+
+def _kept(value: Any) -> Any:
+    """A copy on the CPU, since a model may write into the same tensor for the next batch."""
+    if not list(leaves(value)):
+        raise TypeError(f"predict joins tensors, and there is none in {value!r}.")
+    return map_tensors(value, lambda x: torch.atleast_1d(x.detach().to("cpu", copy=True)))
+
+
+def _refuse_unlike_lengths(parts: Any) -> None:
+    """An LSTM's hidden state has its layers first, and joining it there would mean nothing."""
+    shapes = [list(tensor.shape) for tensor in tensors_in(parts) if tensor.shape != (1,)]
+    if len({shape[0] for shape in shapes}) > 1:
+        raise ValueError(
+            f"Not all of the shapes {shapes} have the batch as their first dimension, so they "
+            "cannot be joined. Pick out what you need with model_transform=, such as "
+            "lambda output: output[0]."
+        )
+
+
+def _over_ranks(loader: Any, results: Iterator[Any]) -> Iterator[Any]:
+    """A `DistributedSampler` deals samples out in turn, and repeats some. This undoes both."""
+    samplers = (
+        getattr(each, "sampler", None) for each in (loader, getattr(loader, "batch_sampler", None))
+    )
+    sampler = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
+    if sampler is None or world_size() == 1 or sampler.num_replicas != world_size():
+        yield from results
+        return
+    left = len(sampler.dataset)  # type: ignore[arg-type]
+    for result in results:
+        parts: list[Any] = [None] * world_size()
+        dist.all_gather_object(parts, list(tensors_in(result)))
+        merged = [torch.stack(each, 1).flatten(0, 1)[:left] for each in zip(*parts, strict=True)]
+        left -= len(merged[0])
+        yield map_tensors(result, lambda _, waiting=merged: waiting.pop(0))  # type: ignore[misc]
