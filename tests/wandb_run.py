@@ -19,7 +19,9 @@ _ENDS_A_RECORD = (1, 4)  # the whole of one, or its last piece
 
 @cache
 def _home():
-    """W&B stages files under the user's home. One service, started once, serves all tests."""
+    """W&B would stage files under the user's home. Subprocesses share this folder instead."""
+    if "wandb-tests-" in os.environ.get("WANDB_DATA_DIR", ""):
+        return None
     home = tempfile.TemporaryDirectory(prefix="wandb-tests-")
     for name in ("DATA", "CACHE", "CONFIG"):
         os.environ[f"WANDB_{name}_DIR"] = os.path.join(home.name, name.lower())
@@ -40,6 +42,7 @@ def offline_run(folder, **options):
     import wandb
 
     with wandb.init(dir=folder, settings=quiet_settings(), **options) as run:
+        os.environ.pop("WANDB_SERVICE", None)  # or a subprocess's runs would end with this one
         yield run
 
 

@@ -216,7 +216,7 @@ def _other_handlers(engine: Engine) -> list[Any]:
             is_object = not (inspect.isroutine(owner) or isinstance(owner, nn.Module | Engine))
             if is_object and listener_in(entry) is None and not inspect.ismodule(owner):
                 found[id(owner)] = owner
-    return list(found.values())
+    return [each for each in found.values() if not type(each).__name__.startswith("_")]
 
 
 def _argument(value: Any) -> Any:

@@ -12,7 +12,7 @@ from ignite_tb_ext.sinks import wandb_internals as internals
 from ignite_tb_ext.sinks.files import Artifact
 from ignite_tb_ext.sinks.records import ConfigRecord, FileRecord, GraphRecord, Record
 from ignite_tb_ext.sinks.sink import DEFAULT_PENDING_BYTES, Sink
-from ignite_tb_ext.sinks.wandb_values import AXIS, artifact_of, key_of, value_of
+from ignite_tb_ext.sinks.wandb_values import AXIS, InHistory, artifact_of, key_of, value_of
 
 
 class WandbSink(Sink):
@@ -44,7 +44,7 @@ class WandbSink(Sink):
                 "wandb.init(project=...) returns."
             )
         self.run: Any = run
-        self._row: dict[str, Any] = {}
+        self._row: dict[str, InHistory] = {}
         self._row_step = 0
         self._charted: set[str] = set()
         self._configured: set[str] = set()
@@ -67,14 +67,14 @@ class WandbSink(Sink):
             self._upload(record.value)
         elif isinstance(record, GraphRecord):  # W&B cannot draw it, but keeps the run's files
             Path(self.run.dir, "graph.pb").write_bytes(record.value)
-        elif (value := value_of(record)) is not None:
+        elif isinstance(record, InHistory):
             key = key_of(record)
             if record.step != self._row_step or key in self._row:
                 self.commit()
             if key not in self._charted:  # key by key, to leave the user's own charts alone
                 self.run.define_metric(key, step_metric=AXIS)
                 self._charted.add(key)
-            self._row[key], self._row_step = value, record.step
+            self._row[key], self._row_step = record, record.step
 
     def commit(self) -> None:
         row, self._row = self._row, {}
@@ -84,17 +84,18 @@ class WandbSink(Sink):
     def __repr__(self) -> str:
         return f"WandbSink({'' if self.run is None else repr(self.run.id)})"
 
-    def _log(self, row: dict[str, Any]) -> None:
+    def _log(self, row: dict[str, InHistory]) -> None:
         try:
+            values = {key: value_of(record) for key, record in row.items()}
             # Not as W&B's `step`: it would drop a late row, and a resumed trainer's first ones.
-            self.run.log({**row, AXIS: self._row_step})
+            self.run.log({**values, AXIS: self._row_step})
         except Exception as error:
             if len(row) == 1:
                 self.dropped += 1
                 self._faults.report(f"{self!r} could not write {next(iter(row))!r}", error)
                 return
-            for key, value in row.items():  # lose only the value that is at fault
-                self._log({key: value})
+            for key, record in row.items():  # lose only the record that is at fault
+                self._log({key: record})
 
     def _configure(self, config: Mapping[str, Any]) -> None:
         """What `wandb.init(config=…)` or a sweep has set stays, and ours goes beside it."""

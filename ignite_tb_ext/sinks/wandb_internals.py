@@ -8,7 +8,7 @@ USERS_AXIS = "step"
 
 
 def is_finished(run: Any) -> bool:
-    return bool(run._is_finished)
+    return bool(getattr(run, "_is_finished", False))  # a disabled run has no such flag
 
 
 def before_finish(run: Any, action: Callable[[], None]) -> None:

@@ -23,6 +23,7 @@ from ignite_tb_ext.views import Overlay, Table
 from ignite_tb_ext.views.masks import IGNORED
 
 AXIS = "iteration"
+InHistory = ScalarRecord | HistogramRecord | ImageRecord | TextRecord | TableRecord
 
 _RESERVED = (AXIS, "_step", "_runtime", "_timestamp", "_wandb")
 _LONGEST_NAME = 128
@@ -51,8 +52,8 @@ def legal_name(name: str) -> str:
     return _shortened(legal or _digest(name), _LONGEST_NAME)
 
 
-def value_of(record: Record) -> Any:
-    """What goes into a row of the history; None for a record that does not."""
+def value_of(record: InHistory) -> Any:
+    """What goes into a row of the history. A media object serves one attempt to log it only."""
     import wandb
 
     if isinstance(record, ScalarRecord):
@@ -65,7 +66,7 @@ def value_of(record: Record) -> Any:
         text = html.escape(record.value).encode(errors="replace").decode()
         page = f'<meta charset="utf-8"><pre style="white-space: pre-wrap">\n{text}</pre>'
         return wandb.Html(page, inject=False, data_is_not_path=True)
-    return _table(record.value) if isinstance(record, TableRecord) else None
+    return _table(record.value)
 
 
 def artifact_of(artifact: Artifact, run_id: str) -> Any:

@@ -1,0 +1,224 @@
+import copy
+import gc
+import io
+import shutil
+import tracemalloc
+
+import pytest
+import torch
+from ignite.engine import Engine, Events
+from ignite.handlers import Checkpoint, ModelCheckpoint
+from torch import nn
+
+import ignite_tb_ext as tb
+from ignite_tb_ext import DatasetArtifact, ModelArtifact, WandbSink, log_dataset, log_model
+from tests.support import assert_identical, batches, mlp, sgd, steps
+from tests.wandb_run import offline_run, read_run
+
+pytestmark = pytest.mark.filterwarnings("error:.*[cC]ould not")
+TAG = "artifacts/model"
+SCORES = [0.1, 0.9, 0.5]
+
+
+class Training:
+    """Three epochs, of which the second scores best."""
+
+    def __init__(self):
+        self.model, self.weights = mlp(), {}
+        self.trainer = tb.create_trainer(self.model, sgd(self.model), nn.CrossEntropyLoss())
+        self.evaluator = tb.create_evaluator(self.model)
+        tb.Validate(self.evaluator, batches()).attach(self.trainer)
+        self.evaluator.add_event_handler(Events.EPOCH_COMPLETED, self.score)
+
+    def score(self):
+        epoch = self.trainer.state.epoch
+        self.evaluator.state.metrics.update(accuracy=SCORES[epoch - 1], loss=torch.tensor(epoch))
+        self.trainer.state.metrics["loss"] = -epoch
+        self.weights[epoch] = copy.deepcopy(self.model.state_dict())
+
+    def best(self, folder, **options):
+        checkpoint = Checkpoint({"model": self.model}, folder, score_name="accuracy", **options)
+        self.evaluator.add_event_handler(Events.COMPLETED, checkpoint)
+        return checkpoint
+
+    def run(self):
+        self.trainer.run(batches(), max_epochs=3)
+
+
+def loaded(artifact):
+    (file,) = artifact.files.values()
+    return torch.load(file, weights_only=True)
+
+
+@pytest.fixture
+def pets(tmp_path):
+    for name in ("labels.csv", "cats/1.png", "cats/models/2.png", "models/best.pt"):
+        path = tmp_path / "my pets" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(name)
+    return tmp_path / "my pets"
+
+
+@pytest.mark.parametrize("on", ["trainer", "evaluator"])
+@pytest.mark.parametrize("options", [{"n_saved": 3}, {"filename_pattern": "best.pt"}])
+def test_the_best_file_goes_up_with_the_metrics_of_its_moment(on, options, tmp_path):
+    training = Training()
+    checkpoint = training.best(tmp_path / "saved", **options)
+    with offline_run(tmp_path) as run:
+        handler = ModelArtifact(WandbSink(), checkpoint, metadata={"k": 1}, description="best")
+        handler.attach(getattr(training, on))
+        training.run()
+    (artifact,) = read_run(tmp_path).artifacts
+
+    assert (artifact.name, artifact.type) == (f"run-{run.id}-model", "model")
+    assert (artifact.description, artifact.is_input) == ("best", False)
+    assert list(artifact.files) == [checkpoint.last_checkpoint.name]
+    assert_identical(loaded(artifact), training.weights[2])
+    moment = {"iteration": 8, "epoch": 2, "accuracy": 0.9, "score": 0.9, "loss": 2, "k": 1}
+    # The trainer's metrics were set during the evaluation.
+    assert artifact.metadata == moment | {"train/loss": -2}
+
+
+def test_without_a_score_the_last_file_is_recorded_even_if_saved_at_the_very_end(sink, tmp_path):
+    training = Training()
+    checkpoint = ModelCheckpoint(tmp_path, n_saved=None)
+    ModelArtifact(sink, checkpoint).attach(training.trainer)
+    when = Events.ITERATION_COMPLETED(every=5) | Events.COMPLETED
+    training.trainer.add_event_handler(when, checkpoint, {"model": training.model})
+    training.run()
+
+    [(step, artifact)] = sink.files[TAG]
+    assert (step, artifact.metadata["iteration"], artifact.metadata["accuracy"]) == (12, 12, 0.5)
+    assert_identical(loaded(artifact), training.weights[3])
+
+
+def test_the_moment_of_the_best_file_survives_a_checkpoint(sink, tmp_path):
+    first, file = Training(), io.BytesIO()
+    handler = ModelArtifact(sink, checkpoint := first.best(tmp_path))
+    handler.attach(first.trainer)
+    first.run()
+    torch.save(handler.state_dict(), file)
+
+    second = Training()
+    (tmp_path / "again").mkdir()
+    resumed = second.best(tmp_path / "again")
+    shutil.copy(checkpoint.last_checkpoint, tmp_path / "again")
+    resumed.load_state_dict(checkpoint.state_dict())
+    handler = ModelArtifact(sink, resumed)
+    handler.attach(second.trainer)
+    handler.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    second.trainer.load_state_dict({"iteration": 9, "epoch_length": 4, "max_epochs": 3})
+    second.run()
+
+    (_, one), (_, other) = sink.files[TAG]
+    assert other.metadata == one.metadata
+
+
+def test_without_a_checkpoint_the_model_is_saved_and_no_temporary_file_stays(tmp_path):
+    training = Training()
+    folders = []
+
+    class Watching(tb.Sink):
+        def write(self, record):
+            folders.append(record.value.path)
+
+    with offline_run(tmp_path), tb.TensorBoardSink(tmp_path / "tb") as board:
+        ModelArtifact([WandbSink(), board, Watching()], name="my model!").attach(training.trainer)
+        training.run()
+    (artifact,) = read_run(tmp_path).artifacts
+
+    assert (artifact.name, artifact.metadata["accuracy"]) == ("my-model", 0.5)
+    assert_identical(loaded(artifact), training.weights[3])
+    assert_identical(torch.load(tmp_path / "tb/artifacts/model-12/model.pt"), training.weights[3])
+    gc.collect()
+    assert not folders[0].exists()
+
+
+def test_several_models_are_saved_without_their_wrappers_names(sink):
+    first, second, trainer = mlp(), mlp(seed=1), Engine(lambda engine, batch: None)
+    wrapped = nn.Sequential(torch.compile(second[0]), *second[1:])
+    ModelArtifact(sink, model={"a": nn.DataParallel(first), "b": wrapped}).attach(trainer)
+    trainer.run([0])
+    files = sink.files[TAG][0][1].files
+    assert_identical(torch.load(files["a.pt"]), first)
+    assert_identical(torch.load(files["b.pt"]), second)
+
+
+def test_on_an_event_each_new_file_is_recorded_once(sink, tmp_path):
+    training = Training()
+    ModelArtifact(sink, training.best(tmp_path)).attach(training.trainer, Events.EPOCH_COMPLETED)
+    training.run()
+    assert steps(sink.files[TAG]) == [4, 8]
+
+
+def test_a_checkpoint_that_never_saved_is_warned_of(sink, tmp_path):
+    training = Training()
+    ModelArtifact(sink, Checkpoint({"model": training.model}, tmp_path)).attach(training.trainer)
+    with pytest.warns(UserWarning, match="has saved no file"):
+        training.run()
+
+
+def test_a_model_that_cannot_be_found_is_refused(sink):
+    with pytest.raises(TypeError, match="model="):
+        ModelArtifact(sink, mlp())
+    with pytest.raises(ValueError, match="DiskSaver"):
+        ModelArtifact(sink, Checkpoint({"model": mlp()}, lambda *_: None))
+    ModelArtifact(sink).attach(trainer := Engine(lambda engine, batch: None))
+    with pytest.raises(RuntimeError, match="cannot tell what to record"):
+        trainer.run([0])
+
+
+def test_a_folder_is_an_input_of_the_run_without_its_models(pets, tmp_path):
+    (pets / "cats" / "loop").symlink_to(pets)
+    training = Training()
+    with offline_run(tmp_path):
+        handler = DatasetArtifact(WandbSink(), pets, metadata={"v": 2}, description="Pets")
+        handler.attach(training.trainer)
+        training.run()
+        training.run()
+    (artifact,) = read_run(tmp_path).artifacts
+
+    assert (artifact.name, artifact.type, artifact.is_input) == ("my-pets", "dataset", True)
+    assert (artifact.metadata, artifact.description) == ({"v": 2}, "Pets")
+    expected = ["cats/1.png", "cats/models/2.png", "labels.csv"]
+    assert {name: file.read_text() for name, file in artifact.files.items()} == {
+        name: name for name in expected
+    }
+
+
+def test_a_missing_or_empty_folder_raises_before_training_starts(pets, sink):
+    with pytest.raises(FileNotFoundError, match="absent does not exist"):
+        DatasetArtifact(sink, pets / "absent")
+    for exclude, error, message in [
+        (["cats", "models", "labels.csv"], ValueError, "no files, apart from cats"),
+        ("models", FileNotFoundError, "does not exist"),
+    ]:
+        training = Training()
+        DatasetArtifact(sink, pets, exclude=exclude).attach(training.trainer)
+        if error is FileNotFoundError:
+            shutil.rmtree(pets)
+        with pytest.raises(error, match=message):
+            training.run()
+        assert training.trainer.state.iteration == 0
+
+
+def test_outside_a_run_files_go_to_the_active_wandb_run_and_are_streamed(pets, tmp_path):
+    large = tmp_path / "large.pt"
+    with large.open("wb") as file:
+        file.truncate(32 << 20)
+    with pytest.raises(RuntimeError, match=r"wandb\.init"):
+        log_model(large)
+    with offline_run(tmp_path) as run:
+        log_dataset(pets, "pets", {"v": 1}, "all", exclude=())
+        tracemalloc.start()
+        log_model(large, metadata={"accuracy": torch.tensor(0.5)})
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        with pytest.raises(FileNotFoundError):
+            log_model(tmp_path / "absent.pt")
+    dataset, model = read_run(tmp_path).artifacts
+
+    assert (dataset.name, dataset.is_input, len(dataset.files)) == ("pets", True, 4)
+    assert (model.name, model.metadata) == (f"run-{run.id}-model", {"accuracy": 0.5})
+    assert model.files["large.pt"].stat().st_size == 32 << 20
+    assert peak < 8 << 20
