@@ -5,45 +5,69 @@ from ignite_tb_ext.control.freeze_layers import FreezeLayers
 from ignite_tb_ext.control.gradient_accumulation import GradientAccumulation
 from ignite_tb_ext.control.gradient_clipping import GradientClipping
 from ignite_tb_ext.control.mixed_precision import MixedPrecision
+from ignite_tb_ext.control.mixup import Mixup
+from ignite_tb_ext.control.one_cycle import OneCycle
+from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.control.regularizer import Regularizer
 from ignite_tb_ext.control.reset_state import ResetState
+from ignite_tb_ext.control.resume.auto_resume import AutoResume
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
+from ignite_tb_ext.control.weight_averaging import WeightAveraging
 from ignite_tb_ext.control.weight_decay import WeightDecay
 from ignite_tb_ext.engine.adapter import StepEventsAdapter
 from ignite_tb_ext.engine.evaluator import create_evaluator
-from ignite_tb_ext.engine.events import StepEvents
+from ignite_tb_ext.engine.events import PhaseEvents, StepEvents
 from ignite_tb_ext.engine.gan import create_gan_trainer
 from ignite_tb_ext.engine.gan_losses import GanLoss
 from ignite_tb_ext.engine.handler import Handler
 from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.engine.phase import Phase
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.engine.trainer import create_trainer
+from ignite_tb_ext.engine.weighted_mean import WeightedMean
+from ignite_tb_ext.observe.dataset_artifact import DatasetArtifact, log_dataset
+from ignite_tb_ext.observe.epoch_table import EpochTable
 from ignite_tb_ext.observe.gradient_histograms import GradientHistograms
 from ignite_tb_ext.observe.gradient_stats import GradientStats
 from ignite_tb_ext.observe.hyperparameter_logger import HyperparameterLogger
 from ignite_tb_ext.observe.image_grids import ImageGrids
+from ignite_tb_ext.observe.live_plot import LivePlot
 from ignite_tb_ext.observe.loss_logger import LossLogger
 from ignite_tb_ext.observe.metrics_logger import MetricsLogger
+from ignite_tb_ext.observe.model_artifact import ModelArtifact, log_model
 from ignite_tb_ext.observe.model_graph import ModelGraph
 from ignite_tb_ext.observe.observer import Observer
+from ignite_tb_ext.observe.prediction_table import PredictionTable
+from ignite_tb_ext.observe.run_config import RunConfig
 from ignite_tb_ext.observe.throughput import Throughput
 from ignite_tb_ext.observe.validate import Validate
 from ignite_tb_ext.observe.weight_histograms import WeightHistograms
 from ignite_tb_ext.presets import Monitor
+from ignite_tb_ext.sinks.files import Artifact
 from ignite_tb_ext.sinks.memory import MemorySink
 from ignite_tb_ext.sinks.records import (
+    ConfigRecord,
+    FileRecord,
     GraphRecord,
     HistogramRecord,
     ImageRecord,
     Record,
     ScalarRecord,
+    TableRecord,
     TextRecord,
 )
 from ignite_tb_ext.sinks.sink import Sink
 from ignite_tb_ext.sinks.tensorboard import TensorBoardSink
+from ignite_tb_ext.sinks.wandb import WandbSink
 
 __all__ = [
+    "Artifact",
+    "AutoResume",
+    "ConfigRecord",
+    "DatasetArtifact",
+    "EpochTable",
+    "FileRecord",
     "FreezeLayers",
     "GanLoss",
     "GradientAccumulation",
@@ -56,16 +80,25 @@ __all__ = [
     "HyperparameterLogger",
     "ImageGrids",
     "ImageRecord",
+    "LivePlot",
     "LossLogger",
     "MemorySink",
     "MetricsLogger",
     "MixedPrecision",
+    "Mixup",
+    "ModelArtifact",
     "ModelGraph",
     "Monitor",
     "Observer",
+    "OneCycle",
+    "Phase",
+    "PhaseEvents",
+    "Phases",
+    "PredictionTable",
     "Record",
     "Regularizer",
     "ResetState",
+    "RunConfig",
     "ScalarRecord",
     "Sink",
     "SkipNonFinite",
@@ -74,15 +107,21 @@ __all__ = [
     "StepEvents",
     "StepEventsAdapter",
     "Stepper",
+    "TableRecord",
     "TensorBoardSink",
     "TextRecord",
     "Throughput",
     "Validate",
+    "WandbSink",
+    "WeightAveraging",
     "WeightDecay",
     "WeightHistograms",
+    "WeightedMean",
     "create_evaluator",
     "create_gan_trainer",
     "create_trainer",
     "functional",
+    "log_dataset",
+    "log_model",
     "views",
 ]

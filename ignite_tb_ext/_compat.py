@@ -1,13 +1,14 @@
 """Every use of a private name of Ignite or torch. `tests/test_compat.py` holds each to its word."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from ignite.engine import Engine
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 Data = TypeVar("Data")
 HandlerEntry = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -15,6 +16,10 @@ HandlerEntry = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 BatchNorm = nn.modules.batchnorm._BatchNorm
 NormWithStatistics = nn.modules.batchnorm._NormBase  # batch norm and instance norm
 Dropout = nn.modules.dropout._DropoutNd
+
+# What every module has in its `vars`, and what `torch.compile` puts into the keys of a state_dict.
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
+COMPILED_PREFIX = "_orig_mod."
 
 
 def handler_lists(engine: Engine) -> dict[Any, list[HandlerEntry]]:
@@ -37,6 +42,45 @@ def is_running(engine: Engine) -> bool:
 def forget_failed_run(engine: Engine) -> None:
     """Let the next `run` do its work. After an exception, Ignite's would return at once."""
     engine._internal_run_generator = None
+
+
+def on_failure(engine: Engine, action: Callable[[Engine], None]) -> None:
+    """Call `action` when an exception is about to leave `run`; it may be called twice.
+
+    A handler on `EXCEPTION_RAISED` cannot serve: once there has been one, Ignite swallows them all.
+    """
+    handle = engine._handle_exception
+
+    def handle_and_clean_up(error: BaseException) -> None:
+        try:
+            handle(error)
+        except BaseException:
+            action(engine)
+            raise
+
+    vars(engine)["_handle_exception"] = handle_and_clean_up
+
+
+def data_iterator(engine: Engine) -> Iterator[Any] | None:
+    """The iterator that the engine draws from. None until the run has made one."""
+    return engine._dataloader_iter
+
+
+def set_data_iterator(engine: Engine, iterator: Iterator[Any]) -> None:
+    engine._dataloader_iter = iterator
+
+
+def start_epoch_at(engine: Engine, batches_done: int) -> None:
+    """Have the engine count its next epoch from `batches_done`."""
+    engine._init_iter = batches_done
+
+
+def skip_batch(iterator: Iterator[Any]) -> None:
+    """Pass over one batch; without loading it, if it is a map-style loader's own to load."""
+    if type(iterator) is _SingleProcessDataLoaderIter and iterator._dataset_kind == 0:
+        iterator._next_index()
+    else:
+        next(iterator)
 
 
 def batches_already_done(engine: Engine) -> int:

@@ -40,6 +40,40 @@ def test_forget_failed_run():
     assert engine.run([2, 2]).output == 0.5
 
 
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_on_failure_acts_and_lets_the_exception_through(error):
+    def fail(engine, batch):
+        raise error
+
+    engine, seen = Engine(fail), []
+    _compat.on_failure(engine, seen.append)
+    with pytest.raises(error):
+        engine.run([0])
+    assert set(seen) == {engine}
+
+
+def test_an_engine_goes_on_from_the_iterator_and_count_that_it_is_given():
+    seen, rest = [], iter([8, 9])
+    engine = Engine(lambda engine, batch: seen.append(batch))
+
+    @engine.on(Events.STARTED)
+    def move():
+        assert _compat.data_iterator(engine) is None
+        _compat.set_data_iterator(engine, rest)
+        _compat.start_epoch_at(engine, 3)
+
+    engine.run(range(5))
+    assert seen == [8, 9]
+
+
+def test_skip_batch_loads_nothing_of_a_map_style_dataset():
+    loaded = []
+    iterator = iter(DataLoader(range(6), 2, collate_fn=loaded.append))
+    _compat.skip_batch(iterator)
+    next(iterator)
+    assert loaded == [[2, 3]]
+
+
 def test_batches_already_done():
     engine, seen = idle_engine(), []
     engine.load_state_dict({"iteration": 7, "epoch_length": 5, "max_epochs": 3})
@@ -61,6 +95,8 @@ def test_unshared_loader():
 def test_wrapped_module():
     layer = nn.Linear(1, 1)
     assert _compat.wrapped_module(torch.compile(layer, backend="eager")) is layer
+    keys = torch.compile(layer, backend="eager").state_dict()
+    assert _compat.COMPILED_PREFIX + "bias" in keys
     assert _compat.wrapped_module(checkpoint_wrapper(layer)) is layer
     assert _compat.wrapped_module(nn.Sequential(layer)) is None
 

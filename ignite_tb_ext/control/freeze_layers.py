@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from ignite_tb_ext import _compat
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.events import StepEvents
+from ignite_tb_ext.engine.handler import attachments
 from ignite_tb_ext.engine.modules import is_normalisation, named_modules
 
 Layer = str | nn.Module | type[nn.Module]
@@ -44,7 +45,7 @@ class FreezeLayers(Control):
     def register(self, engine: Engine) -> None:
         # The hooks decide. This only lets handlers see the modes that the forward pass will have.
         self._on_step(engine, StepEvents.STEP_STARTED, lambda step: self._apply())
-        self.listen(engine, Events.COMPLETED | Events.TERMINATE, self.unregister)
+        self.listen(engine, Events.ITERATION_STARTED, self._hook, when=lambda _: not self._hooks)
 
     def unregister(self, engine: Engine) -> None:
         while self._hooks:
@@ -61,7 +62,9 @@ class FreezeLayers(Control):
         }
         for layer in self.layers:
             self._rules |= dict.fromkeys(_modal_layers(layer, models), _eval)
-        self.unregister(engine)
+
+    def _hook(self, engine: Engine) -> None:
+        attachments(engine).before_return(self, lambda: self.unregister(engine))
         for module, rule in self._rules.items():
             self._hooks.append(module.register_forward_pre_hook(rule, prepend=True))
 

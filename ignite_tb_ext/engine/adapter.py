@@ -104,6 +104,7 @@ class StepEventsAdapter(Network):
         return args, {**kwargs, "closure": announcing}
 
     def _start_update(self, engine: Engine, step: Step, optimizer: Optimizer) -> None:
+        vars(engine.state)["step"] = step  # listeners go by it, to say whether they would hear
         # A scaler leaves it to a fused optimizer to unscale, and to skip on overflow.
         overflow: Tensor | None = getattr(optimizer, "found_inf", None)
         if overflow is not None and not any(is_heard(engine, e) for e in _BEFORE + _AFTER):

@@ -87,7 +87,7 @@ def first_item(output: Any) -> Any:
 @lru_cache(maxsize=64)
 def _takes_one_argument(forward: Callable[..., Any]) -> bool:
     try:
-        inspect.signature(forward).bind("self", "first", "second")
+        inspect.signature(forward).bind_partial("self", "first", "second")
     except TypeError:
         return inspect.isfunction(forward)  # of a scripted model, nothing can be told
     return False

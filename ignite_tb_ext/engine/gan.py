@@ -83,7 +83,6 @@ def create_gan_trainer(
     generator_stepper = Stepper(generator, generator_optimizer, "generator")
     generator_stepper._predict = lambda module, x: model_transform(model_fn(module, x))
     critic_stepper = Stepper(critic, critic_optimizer, "critic")
-    latest: dict[str, Tensor] = {}
 
     def take_apart(batch: Any) -> tuple[Any, Tensor]:
         if prepare_batch is None:
@@ -118,7 +117,7 @@ def create_gan_trainer(
         sources = source if type(source) is tuple else (source,)
         return critic(*sources, images) if conditional else critic(images)
 
-    def step_critic(source: Any, real: Tensor) -> Tensor:
+    def step_critic(source: Any, real: Tensor, latest: dict[str, Tensor]) -> Tensor:
         generator.train()
         with critic_stepper.forward() as step:
             with torch.no_grad():
@@ -135,7 +134,7 @@ def create_gan_trainer(
             latest["generator_loss"] = losses.generator(fake_scores.detach())
         return fake
 
-    def step_generator(source: Any, real: Tensor) -> Tensor:
+    def step_generator(source: Any, real: Tensor, latest: dict[str, Tensor]) -> Tensor:
         with _frozen(critic), critic_stepper._replicas.unsynchronised():
             with generator_stepper.forward(source, real) as step:
                 step.output = fake = generate(step.inputs, step.target)
@@ -146,12 +145,13 @@ def create_gan_trainer(
         return fake.detach()
 
     def train_step(engine: Engine, batch: Any) -> Any:
+        latest = vars(engine.state).setdefault("gan_losses", {})
         if engine.state.iteration == 1:
             latest.clear()
         given, real = take_apart(batch)
-        fake = step_critic(source := source_for(given, real), real)
+        fake = step_critic(source := source_for(given, real), real, latest)
         if engine.state.iteration % critic_steps == 0:
-            fake = step_generator(source := source_for(given, real), real)
+            fake = step_generator(source := source_for(given, real), real, latest)
         if output_transform is None:
             return dict(latest)
         return output_transform(source, real, fake, dict(latest))

@@ -185,6 +185,7 @@ class Attachments:
         engine.add_event_handler(Events.STARTED, Listener(self._reset_new_run, Stage.WINDOW))
         engine.add_event_handler(Events.EPOCH_STARTED, Listener(self._start_epoch, Stage.PREPARE))
         engine.add_event_handler(run_ends, Listener(self._end_run, Stage.FLUSH))
+        _compat.on_failure(engine, self._end_failed_run)
         if _compat.is_running(engine) and engine.state.epoch_length:
             self.epoch_start = max(engine.state.epoch - 1, 0) * engine.state.epoch_length
         else:
@@ -199,7 +200,7 @@ class Attachments:
         return not attachments(trainer).starting
 
     def before_return(self, key: Hashable, action: Callable[[], None]) -> None:
-        """Do `action` once, last of all, when the outermost run is about to return."""
+        """Do `action` once, last of all, when the outermost run returns or raises."""
         if self.trainer is not None and _compat.is_running(self.trainer):
             attachments(self.trainer).before_return(key, action)
         else:
@@ -217,11 +218,7 @@ class Attachments:
             self.starting = False
 
     def _start_run(self, engine: Engine) -> None:
-        try:
-            self.check(engine)
-        except Exception:
-            _compat.forget_failed_run(engine)  # the user will mend the set-up, and run again
-            raise
+        self.check(engine)
         self.runs += 1
         # This listener is first on its event, so sorting the rest under Ignite's loop is safe.
         arrange(engine)
@@ -234,6 +231,10 @@ class Attachments:
     def _start_epoch(self, engine: Engine) -> None:
         self.epoch_start = engine.state.iteration - _compat.batches_already_done(engine)
         arrange(engine, but=Events.STARTED)  # for handlers that were added since
+
+    def _end_failed_run(self, engine: Engine) -> None:
+        _compat.forget_failed_run(engine)  # the user will mend the cause, and run again
+        self._end_run(engine)
 
     def _end_run(self, engine: Engine) -> None:
         while self._before_return:

@@ -77,6 +77,14 @@ def is_heard(engine: Engine, event: Any) -> bool:
     return False
 
 
+def users_objects(engine: Engine, kind: type[Any]) -> list[Any]:
+    """The objects of a kind that are handlers on the engine, or whose methods are."""
+    entries = (entry for each in _compat.handler_lists(engine).values() for entry in each)
+    functions = (getattr(function, "__wrapped__", function) for function, _, _ in entries)
+    owners = (getattr(function, "__self__", function) for function in functions)
+    return list({id(owner): owner for owner in owners if isinstance(owner, kind)}.values())
+
+
 def _place(entry: _compat.HandlerEntry) -> tuple[Stage, str]:
     listener = listener_in(entry)
     return (Stage.USER, "") if listener is None else (listener.stage, listener.tie_break)

@@ -7,14 +7,16 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 from torch import Tensor, nn
 
 from ignite_tb_ext.engine import gradients
 from ignite_tb_ext.engine.events import StepEvents
 from ignite_tb_ext.engine.handler import handlers_of
 from ignite_tb_ext.engine.network import Network, Optimizers
+from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.replicas import Replicas
+from ignite_tb_ext.engine.samplers import set_epoch
 from ignite_tb_ext.engine.step import SkipReason, Step
 from ignite_tb_ext.engine.weights import LazyWeight, Weight, checked_weight
 from ignite_tb_ext.engine.window import Window
@@ -24,7 +26,8 @@ class Stepper(Network):
     """Does one network's backward pass and update inside your own step function.
 
     It puts the model in train mode, clears gradients, fires every `StepEvents` member, and does
-    what handlers ask for through the `Step`. An engine may have any number of steppers.
+    what handlers ask for through the `Step`. At the start of each epoch it calls the training
+    sampler's `set_epoch`, if there is one. An engine may have any number of steppers.
 
     Args:
         model: The network.
@@ -135,6 +138,11 @@ class Stepper(Network):
             window.settle(self.parameters.values(), self._replicas)
         self._update(engine, step, window, averaged=False)
 
+    def register(self, engine: Engine) -> None:
+        super().register(engine)
+        # After `Phases` has chosen the data, and before a call of the user's own, which wins.
+        self.listen(engine, Events.EPOCH_STARTED, _tell_sampler_the_epoch, Stage.MEASURE)
+
     def reset(self, engine: Engine) -> None:
         super().reset(engine)
         self._window = None
@@ -242,6 +250,10 @@ def checked_scalar(what: str, value: Any) -> Tensor:
             "make the loss with reduction='mean'."
         )
     return value.reshape(()) if value.ndim else value
+
+
+def _tell_sampler_the_epoch(engine: Engine) -> None:
+    set_epoch(engine.state.dataloader, engine.state.epoch - 1)
 
 
 def _scaled(objective: Tensor, factor: Weight) -> Tensor:

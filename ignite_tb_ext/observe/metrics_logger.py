@@ -9,10 +9,11 @@ from ignite.engine import Engine
 from ignite.metrics import RunningAverage
 from torch import Tensor
 
-from ignite_tb_ext import _compat
 from ignite_tb_ext.engine.evaluator import evaluation_step_number
+from ignite_tb_ext.engine.events import SideEvents
 from ignite_tb_ext.engine.handler import attachments, handlers_of
 from ignite_tb_ext.engine.network import Network
+from ignite_tb_ext.engine.order import Stage, users_objects
 from ignite_tb_ext.observe.loss_logger import LossLogger
 from ignite_tb_ext.observe.observer import Observer
 from ignite_tb_ext.sinks.sink import Sinks
@@ -48,6 +49,11 @@ class MetricsLogger(Observer):
             raise TypeError(f"trainer must be an Engine, got {trainer!r}. A prefix goes in tag=.")
         self.trainer = trainer
         self.tag = tag
+
+    def register(self, engine: Engine) -> None:
+        # A run on the side (an averaged model, one batch) hands its metrics over with this event.
+        observe = self._contained(self.observe)
+        self.listen(engine, SideEvents.SIDE_METRICS_READY, observe, Stage.REPORT)
 
     def iteration(self, engine: Engine) -> int:
         if self._trains(engine):
@@ -85,13 +91,7 @@ class MetricsLogger(Observer):
         if any(isinstance(each, Network | LossLogger) for each in attached.handlers):
             return True
         # Somebody else's engine: only trainers run for long, or keep running averages.
-        owners = (
-            getattr(function, "__self__", None)
-            for entries in _compat.handler_lists(engine).values()
-            for function, _, _ in entries
-        )
-        averages = any(isinstance(owner, RunningAverage) for owner in owners)
-        return averages or (engine.state.max_epochs or 1) > 1
+        return bool(users_objects(engine, RunningAverage)) or (engine.state.max_epochs or 1) > 1
 
     def _loss_names(self, engine: Engine) -> set[str]:
         return {

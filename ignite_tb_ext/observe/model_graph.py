@@ -1,6 +1,7 @@
 """The model's graph, for TensorBoard."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -79,6 +80,12 @@ class ModelGraph(Observer):
             graphs[name] = _trace(engine, unwrap(model), inputs)
         record = GraphRecord("graph", self.iteration(engine), _merged(graphs))
         self.sink._submit("the graph", lambda: [record], size=len(record.value))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"logged": self._logged}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._watched = self._logged = state["logged"]
 
     def _schedule(self, engine: Engine, event: Any) -> None:
         super()._schedule(engine, Events.ITERATION_COMPLETED if event is None else event)

@@ -10,10 +10,11 @@ import os
 import socket
 import struct
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import masked_crc32c
 
 
@@ -40,17 +41,31 @@ class EventFile:
                 raise
         return self._file
 
+    def was_deleted(self) -> bool:
+        """Writing to a deleted file raises nothing. After a True, the next write starts anew."""
+        if self._file is None or os.fstat(self._file.fileno()).st_nlink:
+            return False
+        self.close()
+        return True
+
+    def purge_after(self, step: int) -> None:
+        """Have TensorBoard forget the events after `step` that came before this call."""
+        for _ in range(2):  # the server's Python loader takes the first for the run's own start
+            self.append(step=step + 1, session_log=SessionLog(status=SessionLog.START))
+
     def append(self, **fields: Any) -> None:
         data = Event(wall_time=time.time(), **fields).SerializeToString()
         length = struct.pack("<Q", len(data))
         checks = [struct.pack("<I", masked_crc32c(part)) for part in (length, data)]
-        unwritten = memoryview(b"".join((length, checks[0], data, checks[1])))
+        unwritten = record = memoryview(b"".join((length, checks[0], data, checks[1])))
         file = self.open()
         try:
             while unwritten:
                 unwritten = unwritten[file.write(unwritten) :]
         except OSError:
-            self.close()  # nothing after a torn record can be read
+            with suppress(OSError):  # give the space back
+                file.truncate(file.tell() - len(record) + len(unwritten))
+            self.close()  # a reader may have met the torn record, and reads nothing after it
             raise
 
     def close(self) -> None:

@@ -2,10 +2,11 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext._distributed import rank
 from ignite_tb_ext.sinks.faults import Faults
 from ignite_tb_ext.sinks.outlet import Outlet
 from ignite_tb_ext.sinks.records import Record
@@ -59,6 +60,9 @@ class Sink(Outlet, ABC):
     def release(self) -> None:
         """Give up files and connections. Called once, by `close`."""
 
+    def rewind(self, step: int) -> None:
+        """Take back what was logged after `step`, if that can be done. `AutoResume` calls this."""
+
     def flush(self) -> None:
         """Return when all that was logged has been written."""
         WORKER.wait()
@@ -102,10 +106,18 @@ class Sink(Outlet, ABC):
             self._faults.report(f"{self!r} could not write {record.tag!r}", error)
 
     def _commit(self) -> None:
+        self._contain(self.commit)
+
+    def _rewind(self, step: int) -> None:
+        self.flush()
+        if rank() == 0:
+            self._contain(lambda: self.rewind(step))
+
+    def _contain(self, action: Callable[[], None]) -> None:
         try:
             with self._writing:
                 if not self.closed:
-                    self.commit()
+                    action()
         except Exception as error:
             self._faults.report(f"{self!r} could not write", error)
 

@@ -60,6 +60,7 @@ class TensorBoardSink(Sink):
         self.log_dir = _folder_of(log_dir)
         self.split = split
         self._files = {run: EventFile(self.log_dir / run) for run in ("", *_SPLITS)}
+        self._has_curves = False
         if rank() == 0:
             try:
                 self._files[""].open()
@@ -73,12 +74,25 @@ class TensorBoardSink(Sink):
         run, _, tag = record.tag.partition("/")
         if not (self.split and run in _SPLITS and tag):
             run, tag = "", record.tag
+        if self._files[run].was_deleted():
+            message = (
+                f"The logs in {self.log_dir} were deleted during the run. Logging goes on there."
+            )
+            self._faults.warn("deleted", message)
+        self._has_curves |= record.step > 0
         if isinstance(record, FileRecord) and record.value.temporary:
             record = replace(record, value=self._kept(record.value, record.step))
         if isinstance(record, GraphRecord):
             self._files[run].append(step=record.step, graph_def=record.value)
         elif values := _summary_values(tag, record):
             self._files[run].append(step=record.step, summary=Summary(value=values))
+
+    def rewind(self, step: int) -> None:
+        if step == 0 and self._has_curves:  # an earlier trainer's, in this same script
+            return
+        for file in self._files.values():
+            if file.folder.is_dir():
+                file.purge_after(step)
 
     def release(self) -> None:
         for file in self._files.values():

@@ -1,6 +1,7 @@
 """Every handler and every sink. One row here puts a new one under all the contracts."""
 
 import importlib
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -32,6 +33,10 @@ def monitor(run, sink, every):
     return tb.Monitor(sink, evaluator=run.evaluator, **dict.fromkeys(cadences, every))
 
 
+def auto_resume(run, sink, every):
+    return tb.AutoResume(tempfile.mkdtemp(dir=run.folder), every=every)
+
+
 def simple(kind, **options):
     """The row of an observer that takes only a sink and `every`."""
     return Row(kind.__name__, lambda run, sink, every: kind(sink, every=every), **options)
@@ -57,6 +62,7 @@ OBSERVERS = [
     Row("MetricsLogger", lambda run, sink, every: tb.MetricsLogger(sink), on="evaluator"),
     Row("Validate", lambda run, *_: tb.Validate(run.evaluator, run.valid_loader), logs=False),
     Row("Monitor", monitor),
+    Row("AutoResume", auto_resume, logs=False),  # it changes no run that it does not resume
 ]
 
 # All of these can be on one trainer together.

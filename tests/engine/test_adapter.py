@@ -155,7 +155,7 @@ def test_the_scalers_scale_and_skips_are_logged(fused, sink):
 def test_clipping_through_the_adapter_acts_on_unscaled_gradients():
     trainer, model, optimizer, scaler, truth = scaled_run(fused=True)
     StepEventsAdapter(model, optimizer, scaler=scaler).attach(trainer)
-    GradientClipping(max_value=0.01).attach(trainer)
+    GradientClipping(max_value=0.01, only="model").attach(trainer)
     trainer.run(batches((8,)))
     clipped = {name: gradient.clamp(-0.01, 0.01) for name, gradient in truth[0].items()}
     assert_identical(gradients_of(model.named_parameters()), clipped)

@@ -54,6 +54,19 @@ def test_several_inputs_are_several_arguments():
     assert_identical(ours, theirs)
 
 
+def test_three_inputs_are_three_arguments():
+    class ThreeInputs(TwoInputs):
+        def forward(self, a, b, c):
+            return self.layer(a, b - c)
+
+    model, (x, y) = ThreeInputs(), batches()[0]
+    expected = F.cross_entropy(model(x, 2 * x, -x), y)
+    assert (
+        create_trainer(model, sgd(model), F.cross_entropy).run([(x, 2 * x, -x, y)]).output
+        == expected
+    )
+
+
 def test_a_tuple_goes_whole_to_a_model_of_one_argument():
     class Pair(TwoInputs):
         def forward(self, pair):

@@ -1,0 +1,1 @@
+"""`AutoResume`, and the parts of a run that it saves."""

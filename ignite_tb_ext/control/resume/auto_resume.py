@@ -1,0 +1,240 @@
+"""One line that makes a script restartable."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ignite.engine import Engine, Events
+
+from ignite_tb_ext import _compat
+from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext.control.resume.data_position import DataPosition, set_streams, streams_of
+from ignite_tb_ext.control.resume.limits import known_limits
+from ignite_tb_ext.control.resume.newest import newest_whole
+from ignite_tb_ext.control.resume.ranks import Ranks
+from ignite_tb_ext.control.resume.run_state import RunState, all_handlers, plain, require_saveable
+from ignite_tb_ext.control.resume.sigterm import Sigterm
+from ignite_tb_ext.control.resume.store import Store
+from ignite_tb_ext.engine.handler import Handler, attachments, batches_into_epoch, handlers_of
+from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.sinks.faults import Faults
+from ignite_tb_ext.sinks.sink import Sink, SinkGroup
+
+
+class AutoResume(Handler):
+    """Saves the run, and at the start of a run continues from the newest whole checkpoint.
+
+    The continued run is bit for bit the uninterrupted one, or a warning says why not. It also saves
+    when the run finishes or is terminated, and on SIGTERM, after which it exits with status 143.
+
+    Args:
+        directory: Where the checkpoints go. Each run needs its own.
+        every: Iterations between checkpoints.
+        extra: By name, your own objects that have `state_dict`, such as a scheduler. The engine's
+            networks and optimizers and this library's handlers are found without help.
+        keep: How many checkpoints to keep.
+
+    Example:
+        >>> AutoResume("checkpoints").attach(trainer)
+        >>> _ = trainer.run(loader, max_epochs=2)
+        >>> again = create_trainer(model, optimizer, loss_fn)
+        >>> AutoResume("checkpoints").attach(again)
+        >>> _ = again.on(Events.EPOCH_STARTED)(lambda: print("epoch", again.state.epoch))
+        >>> _ = again.run(loader, max_epochs=3)
+        epoch 3
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        every: int = 1000,
+        extra: Mapping[str, Any] | None = None,
+        keep: int = 3,
+    ) -> None:
+        if not isinstance(extra, Mapping | None):
+            raise TypeError("extra must be a dict, such as extra={'scheduler': scheduler}.")
+        self.directory = Path(directory).expanduser().absolute()
+        self.every = positive_int("every", every)
+        self.extra = dict(extra or {})
+        self.keep = positive_int("keep", keep)
+        for name, value in self.extra.items():
+            require_saveable(name, value)
+        self._store = Store(self.directory, self.keep)
+        self._ranks, self._sigterm, self._faults = Ranks(), Sigterm(), Faults()
+        self._position = DataPosition()
+        self._state: RunState
+        self._given_epoch_length: int | None = None
+        self._loaded: dict[str, Any] | None = None  # until the run is back where it was
+        self._due = False
+
+    def register(self, engine: Engine) -> None:
+        if _compat.is_running(engine):
+            raise RuntimeError("AutoResume acts as the run starts. Attach it before calling run().")
+        if len(handlers_of(engine, AutoResume)) > 1:
+            raise ValueError("This engine already has an AutoResume. Attach only one.")
+        position, last = self._position, Stage.FLUSH
+
+        def saved_next(engine: Engine) -> bool:
+            return (engine.state.iteration + 1) % self.every == 0
+
+        def before_fetch(engine: Engine) -> None:
+            position.before_fetch(engine, checked=saved_next(engine))
+
+        def after_fetch(engine: Engine) -> None:
+            position.after_fetch(engine, checked=saved_next(engine))
+
+        new_pass = Events.DATALOADER_STOP_ITERATION | Events.TERMINATE_SINGLE_EPOCH
+        self.listen(engine, Events.STARTED, self._load, Stage.RESTORE)
+        self.listen(engine, Events.STARTED, self._run_started, last)
+        self.listen(engine, Events.EPOCH_STARTED, self._epoch_started, last)
+        self.listen(engine, new_pass, position.iter_is_next, last)
+        self.listen(engine, Events.GET_BATCH_STARTED, before_fetch, last)
+        self.listen(engine, Events.GET_BATCH_COMPLETED, after_fetch, Stage.PREPARE)
+        self.listen(engine, Events.ITERATION_COMPLETED, self._iteration_completed, Stage.SAVE)
+        self.listen(engine, Events.EPOCH_COMPLETED, self._epoch_completed, Stage.SAVE)
+        self.listen(engine, Events.COMPLETED, self._completed, Stage.SAVE)
+        self.listen(engine, Events.COMPLETED | Events.TERMINATE, lambda _: position.let_go(), last)
+
+    def unregister(self, engine: Engine) -> None:
+        self._sigterm.stop_watching()
+
+    def check(self, engine: Engine) -> None:
+        if not networks(engine) and not self.extra:
+            raise RuntimeError(
+                "AutoResume finds nothing to save. Build the trainer with create_trainer(), attach "
+                "StepEventsAdapter(model, optimizer), or pass extra={'model': model, ...}."
+            )
+        self._ranks.from_first(self._store.require_writable)
+        if attachments(engine).runs == 0 or not hasattr(self, "_state"):
+            self._state = RunState(engine, self.extra)
+        self._due = False
+        for reason in known_limits(engine, self.extra):
+            self._warn_inexact(reason)
+
+    def _load(self, engine: Engine) -> None:
+        self._watch_for_sigterm(engine)
+        self._loaded, self._given_epoch_length = None, engine.state.epoch_length
+        parameters = [p for network in networks(engine) for p in network.model.parameters()]
+        if newest := newest_whole(self._store, self._ranks, parameters):
+            try:
+                self._adopt(engine, newest[1])
+            except ValueError as error:
+                raise ValueError(
+                    f"Cannot resume from {newest[0]}: {str(error).rstrip('.')}. Restore the set-up "
+                    "that it was saved with, or give AutoResume a new directory."
+                ) from error
+        for sink in _sinks_of(engine):
+            sink._rewind(engine.state.iteration)
+
+    def _adopt(self, engine: Engine, saved: dict[str, Any]) -> None:
+        state = engine.state
+        self._state.require_match(saved)
+        if state.epoch_length not in (None, saved["given_epoch_length"], saved["epoch_length"]):
+            lengths = saved["epoch_length"], state.epoch_length
+            raise ValueError("its epochs had {} batches, and these have {}".format(*lengths))
+        self._state.load(saved, saved["own"])
+        in_epoch = saved["place"] != "between_epochs"
+        state.epoch_length = state.epoch_length or saved["epoch_length"]
+        state.iteration, state.epoch = saved["iteration"], saved["epoch"] - in_epoch
+        _compat.start_epoch_at(engine, saved["batches_into_epoch"] if in_epoch else 0)
+        self._loaded = saved
+        for reason in self._state.differences(saved["own"]):
+            self._warn_inexact(reason)
+
+    def _run_started(self, engine: Engine) -> None:
+        saved = self._loaded
+        if saved is None or (saved["place"] == "in_epoch" and not _is_finished(engine)):
+            return
+        engine.state.epoch = saved["epoch"]
+        if saved["place"] == "end_of_epoch":  # Ignite cannot go through an epoch without a batch
+            _compat.fire(engine, Events.EPOCH_STARTED)
+            _compat.start_epoch_at(engine, 0)
+            self._due = True
+            _compat.fire(engine, Events.EPOCH_COMPLETED)
+        else:
+            self._return_to(engine, saved, with_data=not _is_finished(engine))
+
+    def _epoch_started(self, engine: Engine) -> None:
+        if self._loaded is not None:
+            self._return_to(engine, self._loaded, with_data=True)
+        if _compat.data_iterator(engine) is None:
+            self._position.iter_is_next(engine)
+
+    def _return_to(self, engine: Engine, saved: dict[str, Any], *, with_data: bool) -> None:
+        """Handlers on `STARTED` and `EPOCH_STARTED` have run a second time, so load once more."""
+        self._loaded = None
+        self._state.load(saved, saved["own"])
+        if with_data and (reason := self._position.restore(engine, saved["own"]["data"])):
+            self._warn_inexact(reason)
+        set_streams(engine.state.dataloader, saved["own"]["random"])
+
+    def _iteration_completed(self, engine: Engine) -> None:
+        state = engine.state
+        if not self._sigterm.watching:  # `run` has returned from an interruption since it started
+            self._watch_for_sigterm(engine)
+        self._due |= state.iteration % self.every == 0 or state.iteration == state.max_iters
+        if engine.should_terminate_single_epoch and not engine.should_terminate:
+            return
+        stop = self._ranks.any(self._sigterm.received)
+        at_end = batches_into_epoch(engine) == state.epoch_length
+        # At an epoch's end, wait for its handlers, unless they are not going to run.
+        if stop or engine.should_terminate or (self._due and not at_end):
+            self._save(engine, "end_of_epoch" if at_end else "in_epoch")
+        if stop:
+            self._sigterm.exit()
+
+    def _epoch_completed(self, engine: Engine) -> None:
+        stop = self._ranks.any(self._sigterm.received)
+        if stop or self._due or engine.should_terminate or _is_finished(engine):
+            self._save(engine, "between_epochs")
+        if stop:
+            self._sigterm.exit()
+
+    def _completed(self, engine: Engine) -> None:
+        if self._sigterm.received:  # during the last handlers; all is saved already
+            self._sigterm.exit()
+
+    def _save(self, engine: Engine, place: str) -> None:
+        state, self._due = engine.state, False
+        for sink in _sinks_of(engine):  # so that no curve has a gap before the checkpoint
+            sink.flush()
+        try:
+            with self._ranks.together():
+                shared = self._state.shared() | {
+                    "iteration": state.iteration,
+                    "epoch": state.epoch,
+                    "place": place,
+                    "batches_into_epoch": batches_into_epoch(engine),
+                    "epoch_length": state.epoch_length,
+                    "given_epoch_length": self._given_epoch_length,
+                }
+                own = self._state.own() | {
+                    "data": plain(self._position.state_dict(engine)),
+                    "random": streams_of(state.dataloader),
+                }
+            self._ranks.write(self._store, self._store.path_for(state.iteration), shared, own)
+        except Exception as error:
+            subject = f"AutoResume could not save iteration {state.iteration}; older files are kept"
+            self._faults.report(subject, error)
+
+    def _watch_for_sigterm(self, engine: Engine) -> None:
+        self._sigterm.watch()
+        attachments(engine).before_return(self, self._sigterm.stop_watching)
+
+    def _warn_inexact(self, reason: str) -> None:
+        self._faults.warn(reason, f"A resumed run will not be exactly the same run: {reason}.")
+
+
+def _sinks_of(engine: Engine) -> set[Sink]:
+    groups = (getattr(handler, "sink", None) for handler in all_handlers(engine))
+    return {sink for group in groups if isinstance(group, SinkGroup) for sink in group.members}
+
+
+def _is_finished(engine: Engine) -> bool:
+    state = engine.state
+    if state.max_iters is not None:
+        return state.iteration >= state.max_iters
+    return state.epoch >= (state.max_epochs or 0)

@@ -1,0 +1,152 @@
+"""The place in the data, and how to get back to it."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Engine
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from ignite_tb_ext import _compat
+from ignite_tb_ext.engine.guard import generators_of, random_state, set_random_state
+from ignite_tb_ext.engine.samplers import epoch_takers
+
+Streams = dict[str, Any]
+
+
+def streams_of(data: Any) -> Streams:
+    """The global random streams, and the loader's own."""
+    return {"global": random_state(), "own": [each.get_state() for each in generators_of(data)]}
+
+
+def set_streams(data: Any, streams: Streams) -> None:
+    set_random_state(streams["global"])
+    for generator, state in zip(generators_of(data), streams["own"], strict=False):
+        generator.set_state(state)
+
+
+def saves_itself(data: Any) -> bool:
+    return hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+
+
+class DataPosition:
+    """Follows the engine's iterator, so that an equal one can be made in another process.
+
+    A loader draws random numbers at `iter()`, for its workers' seeds, and at the first `next()`, to
+    shuffle. With the streams of both moments, and the number of batches taken since, the pass can
+    be replayed. A checksum of the last batch tells whether the replay was true.
+    """
+
+    def __init__(self) -> None:
+        self._iterator: Iterator[Any] | None = None
+        self._announced: dict[str, Any] | None = None
+        self._pass: dict[str, Any] = {}
+
+    def iter_is_next(self, engine: Engine) -> None:
+        data = engine.state.dataloader
+        epochs = [getattr(part, "epoch", None) for part in epoch_takers(data)]
+        epochs = [epoch if isinstance(epoch, int) else None for epoch in epochs]
+        self._announced = {"at_iter": streams_of(data), "sampler_epochs": epochs}
+
+    def before_fetch(self, engine: Engine, *, checked: bool) -> None:
+        self._follow(engine)
+        if self._pass["taken"] == 0:
+            self._pass["at_first"] = streams_of(engine.state.dataloader)
+        elif checked:
+            self._pass["at_last"] = streams_of(engine.state.dataloader)
+
+    def after_fetch(self, engine: Engine, *, checked: bool) -> None:
+        self._follow(engine)
+        self._pass["taken"] += 1
+        self._pass["checksum"] = _checksum(engine.state.batch) if checked else None
+
+    def let_go(self) -> None:
+        """An iterator keeps its worker processes alive."""
+        self._iterator = None
+
+    def state_dict(self, engine: Engine) -> dict[str, Any] | None:
+        data = engine.state.dataloader
+        if data is None:
+            return None
+        self._follow(engine)
+        if saves_itself(data):
+            return {**self._pass, "loader": data.state_dict()}  # type: ignore[attr-defined]
+        return dict(self._pass)
+
+    def restore(self, engine: Engine, saved: Mapping[str, Any] | None) -> str | None:
+        """Give the engine an iterator in that place. Returns the reason if it is not exact."""
+        data: Any = engine.state.dataloader
+        if saved is None or data is None:
+            return None
+        self._pass = {key: value for key, value in saved.items() if key != "loader"}
+        if "loader" in saved and saves_itself(data):
+            data.load_state_dict(saved["loader"])
+            self._iterator, trouble = iter(data), None
+            if getattr(data, "num_workers", 0) and not _is_used_up(data, saved["taken"]):
+                trouble = "if the loader's workers draw random numbers, its state_dict omits them"
+        elif _is_used_up(data, saved["taken"]) and data.num_workers:
+            self._iterator, trouble = iter(()), None
+        else:
+            self._iterator, trouble = _replay(data, saved)
+        self._announced = None
+        _compat.set_data_iterator(engine, self._iterator)
+        return trouble
+
+    def _follow(self, engine: Engine) -> None:
+        iterator = _compat.data_iterator(engine)
+        if self._announced is None and iterator is self._iterator:
+            return
+        if self._announced is None:  # by `set_data`, a moment ago
+            self.iter_is_next(engine)
+        self._pass = {**(self._announced or {}), "taken": 0, "checksum": None}
+        self._iterator, self._announced = iterator, None
+
+
+def _is_used_up(data: Any, taken: int) -> bool:
+    sized = isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
+    return sized and hasattr(data.sampler, "__len__") and taken == len(data)
+
+
+def _replay(data: Any, saved: Mapping[str, Any]) -> tuple[Iterator[Any], str | None]:
+    samplers = zip(epoch_takers(data), saved["sampler_epochs"], strict=False)
+    rewound = [(part, then, part.epoch) for part, then in samplers if then is not None]
+    for part, then, _ in rewound:
+        part.set_epoch(then)
+    set_streams(data, saved["at_iter"])
+    iterator, trouble = iter(data), None
+    try:
+        if saved["taken"]:
+            if "at_first" in saved:  # else the first batch followed `iter()` at once
+                set_streams(data, saved["at_first"])
+            for _ in range(saved["taken"] - 1):
+                _compat.skip_batch(iterator)
+            if saved["taken"] > 1 and saved["checksum"] is not None:
+                set_streams(data, saved["at_last"])
+            last = next(iterator)
+            if saved["checksum"] not in (None, _checksum(last)):
+                trouble = (
+                    "replaying the data gave another batch than before. Either the data has "
+                    "changed, or it has randomness or state of its own; give such a loader "
+                    "state_dict() and load_state_dict()"
+                )
+    except StopIteration:
+        trouble = f"the data ends before the {saved['taken']} batches that had been taken from it"
+    for part, _, now in rewound:
+        part.set_epoch(now)
+    return iterator, trouble
+
+
+def _checksum(value: Any, running: int = 0) -> int:
+    if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
+        value = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return zlib.crc32(value.tobytes(), running)
+    if isinstance(value, str | int | float):
+        return zlib.crc32(ascii(value).encode(), running)
+    if isinstance(value, tuple | list | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            running = _checksum(item, running)
+    return running

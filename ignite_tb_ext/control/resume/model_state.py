@@ -1,0 +1,126 @@
+"""A model's weights, and what it carries from batch to batch beside them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ignite_tb_ext import _compat
+from ignite_tb_ext.engine.batches import map_tensors, tensors_in
+from ignite_tb_ext.engine.modules import device_of, named_modules, named_parameters, unwrap
+
+
+def weights_of(model: nn.Module) -> dict[str, Any]:
+    """Its `state_dict`, under the keys that it has without wrappers."""
+    return {_bare(key): value for key, value in unwrap(model).state_dict().items()}
+
+
+def require_match(name: str, model: nn.Module, saved: Mapping[str, Any]) -> None:
+    """Raise `ValueError` with the differences, unless the weights fit."""
+    ours = weights_of(model)
+    # A buffer may be hidden state, which starts empty or takes the shape of the batch.
+    buffers = {
+        f"{prefix}.{key}".lstrip(".")
+        for prefix, module in named_modules(model).items()
+        for key in _compat.own_buffers(module)
+    }
+    differences = [f"{key} is not in the checkpoint" for key in ours if key not in saved]
+    for key, value in saved.items():
+        if key in buffers:
+            continue
+        if key not in ours:
+            differences.append(f"{key} is not in the model")
+        elif isinstance(value, Tensor) and not nn.parameter.is_lazy(ours[key]):
+            there, here = list(value.shape), list(ours[key].shape)
+            if there != here:
+                differences.append(f"{key} has shape {there} in the checkpoint and {here} here")
+    if differences:
+        more = f", and {len(differences) - 4} more" if len(differences) > 4 else ""
+        raise ValueError(
+            f"it is of another model than {name!r}: {'; '.join(differences[:4])}{more}"
+        )
+
+
+def load_weights(model: nn.Module, saved: Mapping[str, Any]) -> None:
+    inner = unwrap(model)
+    state = inner.state_dict()  # which keeps the layers' versions beside the values
+    for key in state:
+        state[key] = saved[_bare(key)]
+    inner.load_state_dict(state)
+
+
+class Carried:
+    """Buffers, tensors in plain attributes, numbers that have changed, and what is frozen.
+
+    Numbers count only if the run has changed them, so that a setting edited in the script between
+    two starts takes effect.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._first = {
+            module: {k: v if _is_number(v) else Tensor for k, v in _attributes(module).items()}
+            for module in named_modules(model).values()
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        modules = {}
+        for name, module in named_modules(self._model).items():
+            first = self._first.get(module, {})
+            held = {
+                key: value
+                for key, value in _attributes(module).items()
+                if not _is_number(value) or key not in first or first[key] != value
+            }
+            if held := held | _compat.own_buffers(module):
+                modules[name] = map_tensors(held, Tensor.detach)
+        frozen = [name for name, p in named_parameters(self._model).items() if not p.requires_grad]
+        return {"modules": modules, "frozen": frozen}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        modules, device = named_modules(self._model), device_of(self._model)
+        for name in saved["modules"].keys() & modules.keys():
+            for key, value in saved["modules"][name].items():
+                _put(modules[name], key, value, device)
+        for name, parameter in named_parameters(self._model).items():
+            if parameter.is_floating_point() and not nn.parameter.is_lazy(parameter):
+                parameter.requires_grad_(name not in saved["frozen"])
+
+
+def _put(module: nn.Module, key: str, value: Any, device: torch.device | None) -> None:
+    present = getattr(module, key, None)
+    if isinstance(present, Tensor):
+        if nn.parameter.is_lazy(present):
+            return  # loading the weights gives it its shape
+        if isinstance(value, Tensor) and value.shape == present.shape and present.is_contiguous():
+            present.detach().copy_(value)
+            return
+    setattr(module, key, map_tensors(value, lambda tensor: tensor.to(device, copy=True)))
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in vars(module).items()
+        if key not in _compat.MODULE_INTERNALS and (_is_number(value) or _is_state(value))
+    }
+
+
+def _is_number(value: Any) -> bool:
+    return value is None or type(value) in (bool, int, float)
+
+
+def _is_state(value: Any) -> bool:
+    """Tensors in plain containers, that are no weights."""
+
+    def is_plain(part: Any) -> bool:
+        if type(part) in (list, tuple, dict):
+            return all(map(is_plain, part.values() if isinstance(part, dict) else part))
+        return type(part) is Tensor or _is_number(part)
+
+    return is_plain(value) and next(tensors_in(value), None) is not None
+
+
+def _bare(key: str) -> str:
+    return key.replace(_compat.COMPILED_PREFIX, "")

@@ -1,0 +1,38 @@
+"""Putting SIGTERM off until the run can be saved."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any, NoReturn
+
+
+class Sigterm:
+    def __init__(self) -> None:
+        self.received = False
+        self.watching = False
+        self._previous: Any = None
+
+    def watch(self) -> None:
+        """Only the main thread can. A signal that is ignored, or handled from C, is left so."""
+        self.watching = True
+        current = signal.getsignal(signal.SIGTERM)
+        ours_to_take = current is not None and current != signal.SIG_IGN
+        if ours_to_take and threading.current_thread() is threading.main_thread():
+            self._previous = signal.signal(signal.SIGTERM, self._note)
+
+    def stop_watching(self) -> None:
+        self.watching = False
+        previous, self._previous = self._previous, None
+        if previous is not None and signal.getsignal(signal.SIGTERM) == self._note:
+            signal.signal(signal.SIGTERM, previous)
+
+    def exit(self) -> NoReturn:
+        """Let the earlier handler have its turn, and unwind, so that `with` blocks close."""
+        previous, received, self.received = self._previous, self.received, False
+        self.stop_watching()
+        if received and callable(previous):
+            previous(signal.SIGTERM, None)
+        raise SystemExit(128 + signal.SIGTERM)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self.received = True

@@ -1,0 +1,129 @@
+"""A folder of checkpoints: written atomically, checked when read, and pruned with care."""
+
+import os
+import re
+import shutil
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+FORMAT_VERSION = 1
+
+_NAME = re.compile(r"checkpoint-(\d+)\.pt")
+
+
+class Store:
+    def __init__(self, directory: Path, keep: int) -> None:
+        self.directory = directory
+        self.keep = keep
+        self._whole: set[Path] = set()  # those that this process has written or read
+
+    def path_for(self, iteration: int) -> Path:
+        return self.directory / f"checkpoint-{iteration:09}.pt"
+
+    def paths(self) -> list[Path]:
+        """Newest first."""
+        found = self.directory.iterdir() if self.directory.is_dir() else ()
+        return sorted((path for path in found if _NAME.fullmatch(path.name)), key=_number)[::-1]
+
+    def require_writable(self) -> None:
+        try:
+            self.directory.mkdir(parents=True, exist_ok=True)
+            self._partial.touch()
+            self._partial.unlink()
+        except OSError as error:
+            raise type(error)(
+                f"Cannot write checkpoints to {self.directory}: {error.strerror}. Pass a directory "
+                "that is writable, or can be made."
+            ) from error
+
+    def read(self, path: Path) -> dict[str, Any]:
+        """Raises `UnusableError` for a newer format, and anything else for a damaged file."""
+        _verify(path)
+        state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+        if state["format_version"] > FORMAT_VERSION:
+            raise UnusableError(
+                f"{path} has format version {state['format_version']}, and this release of "
+                f"ignite_tb_ext reads up to {FORMAT_VERSION}. Upgrade the library to resume it."
+            )
+        self._whole.add(path)
+        return state
+
+    def write(self, path: Path, state: Mapping[str, Any]) -> None:
+        """Afterwards `path` is whole, or is as it was."""
+        self.directory.mkdir(parents=True, exist_ok=True)
+        try:
+            with self._partial.open("wb") as file:
+                torch.save({"format_version": FORMAT_VERSION, **state}, file)
+                file.flush()
+                os.fsync(file.fileno())
+            require_plain(self._partial)
+            if path.exists() and not self._is_whole(path):
+                path.replace(path.with_name(f"{path.name}.damaged-{os.urandom(3).hex()}"))
+            self._partial.replace(path)
+        finally:
+            self._partial.unlink(missing_ok=True)
+        self._whole.add(path)
+        _sync_folder(self.directory)  # the new name must be on disk before an old one goes
+        older = [each for each in self.paths() if _number(each) <= _number(path)]
+        for surplus in list(filter(self._is_whole, older))[self.keep :]:
+            surplus.unlink()
+            shutil.rmtree(shards_of(surplus), ignore_errors=True)
+            self._whole.discard(surplus)
+
+    @property
+    def _partial(self) -> Path:
+        return self.directory / ".partial"
+
+    def _is_whole(self, path: Path) -> bool:
+        if path not in self._whole:
+            try:
+                _verify(path)
+            except Exception:
+                return False
+            self._whole.add(path)
+        return True
+
+
+class UnusableError(RuntimeError):
+    """A whole checkpoint that this run cannot take. An older one must not stand in for it."""
+
+
+def shards_of(path: Path) -> Path:
+    """The folder beside a checkpoint that holds its sharded tensors."""
+    return path.with_suffix(".shards")
+
+
+def require_plain(file: Any) -> None:
+    """Refuse a saved file that `torch.load(weights_only=True)` would."""
+    unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    if unsafe:
+        raise TypeError(
+            f"it holds {', '.join(sorted(unsafe))}, which a safe load refuses. Let state_dict() "
+            "give only tensors, numbers, strings, lists and dicts"
+        )
+
+
+def _number(path: Path) -> int:
+    return int(path.stem.partition("-")[2])
+
+
+def _verify(path: Path) -> None:
+    """`torch.load` does not look at the archive's checksums, and takes flipped bits as weights."""
+    with zipfile.ZipFile(path) as archive:
+        if archive.testzip() is not None:
+            raise zipfile.BadZipFile("a checksum does not match")
+
+
+def _sync_folder(folder: Path) -> None:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError:  # Windows, and some network file systems, cannot
+        pass

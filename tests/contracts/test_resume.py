@@ -1,0 +1,69 @@
+"""Promise 6: with each handler alone, and with all together."""
+
+import pytest
+import torch
+from ignite.engine import Events
+
+from ignite_tb_ext import AutoResume, MemorySink
+from tests.contracts.scenario import EPOCH_LENGTH, EPOCHS, Scenario
+from tests.contracts.table import HANDLERS
+from tests.support import assert_identical
+
+ROWS = [row for row in HANDLERS if row.name != "AutoResume"]
+
+
+class Crash(Exception):
+    pass
+
+
+def run_with(rows, folder, crash_after=None):
+    """Returns the outcome, and the scalars that were logged."""
+    run, sink = Scenario(folder), MemorySink()
+    if any(folder.glob("saved/*")):
+        torch.manual_seed(99)  # nothing may depend on the streams that a restart begins with
+    for row in rows:
+        if len(rows) == 1:
+            row.prepare(run)
+            row.attach(run, sink, every=4)
+        else:
+            handler, engine = row.build(run, sink, every=4)
+            handler.attach(engine)
+    AutoResume(folder / "saved", every=crash_after or 1000).attach(run.trainer)
+    if crash_after is None:
+        run.run()
+    else:
+
+        @run.trainer.on(Events.ITERATION_STARTED(once=crash_after + 1))
+        def crash():
+            raise Crash
+
+        with pytest.raises(Crash):
+            run.run()
+    points = [
+        (tag, step, repr(value))
+        for tag, series in sink.scalars.items()
+        for step, value in series
+        if not tag.startswith("throughput/")
+    ]
+    return run.outcome(), points
+
+
+def assert_resumes(rows, iteration, folder):
+    expected, curves = run_with(rows, folder / "whole")
+    _, before = run_with(rows, folder / "parts", crash_after=iteration)
+    outcome, after = run_with(rows, folder / "parts")
+    assert_identical(outcome, expected)
+    assert sorted(before + after) == sorted(curves)
+
+
+@pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
+@pytest.mark.parametrize("iteration", [5, EPOCH_LENGTH, 9])
+@pytest.mark.parametrize("row", ROWS, ids=str)
+def test_a_handler_resumes_bit_for_bit(row, iteration, tmp_path):
+    assert_resumes([row], iteration, tmp_path)
+
+
+@pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
+@pytest.mark.parametrize("iteration", range(1, EPOCHS * EPOCH_LENGTH))
+def test_all_handlers_together_resume_from_any_iteration(iteration, tmp_path):
+    assert_resumes(ROWS, iteration, tmp_path)

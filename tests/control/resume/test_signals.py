@@ -1,0 +1,161 @@
+"""Processes that are really killed, and disks that are really full."""
+
+import os
+import random
+import resource
+import signal
+import threading
+import time
+import warnings
+
+import pytest
+import torch
+from ignite.engine import Events
+from tensorboard.backend.event_processing import plugin_event_accumulator
+
+import ignite_tb_ext as tb
+from tests.contracts.scenario import EPOCH_LENGTH, Scenario
+from tests.contracts.test_resume import Crash
+from tests.processes import in_process
+from tests.support import assert_identical, read_events, read_scalars, steps
+
+EPOCHS = 30
+
+
+def script(folder, interfere=None, *arguments, epochs=EPOCHS, every=4):
+    torch.set_num_threads(1)
+    run = Scenario(folder)
+    with tb.TensorBoardSink(folder / "logs", split=True) as sink:
+        for handler in (
+            tb.AutoResume(folder / "saved", every=every),
+            tb.GradientAccumulation(4),
+            tb.MixedPrecision(growth_interval=3),
+            tb.OneCycle(0.01),
+            tb.Mixup(),
+            tb.Validate(run.evaluator, run.valid_loader),
+            tb.Monitor(
+                sink, evaluator=run.evaluator, loss_every=3, histograms_every=7, stats_every=5
+            ),
+        ):
+            handler.attach(run.trainer)
+        run.trainer.on(Events.COMPLETED)(
+            lambda: torch.save(run.model.state_dict(), folder / "final.pt")
+        )
+        if interfere is not None:
+            interfere(run.trainer, *arguments)
+        run.trainer.run(run.loader, max_epochs=epochs)
+
+
+def kill_soon_after(trainer, iteration, delay):
+    timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL))
+
+    @trainer.on(Events.ITERATION_STARTED)
+    def arm():
+        if trainer.state.iteration >= iteration and timer.ident is None:
+            timer.start()
+        if trainer.state.epoch == EPOCHS:  # however fast the machine is, this run must not finish
+            time.sleep(60)
+
+
+def curves(folder):
+    found = {}
+    for run in ("", "train", "valid"):
+        scalars = read_scalars(folder / "logs" / run)
+        found |= {(run, tag): s for tag, s in scalars.items() if not tag.startswith("throughput")}
+    events = read_events(folder / "logs")
+    for tag in events.Tags()["histograms"]:
+        found[tag] = [(each.step, each.histogram_value) for each in events.Histograms(tag)]
+    return found
+
+
+@pytest.mark.slow
+def test_twenty_kills_end_with_the_uninterrupted_runs_weights_and_curves(tmp_path):
+    whole, parts, draw = tmp_path / "whole", tmp_path / "parts", random.Random(0)
+    assert in_process(script, whole) == 0
+    for iteration in [2, *sorted(draw.sample(range(3, (EPOCHS - 1) * EPOCH_LENGTH), 19))]:
+        status = in_process(script, parts, kill_soon_after, iteration, draw.uniform(0, 0.03))
+        assert status == -signal.SIGKILL
+    assert in_process(script, parts) == 0
+
+    assert_identical(torch.load(parts / "final.pt"), torch.load(whole / "final.pt"))
+    assert steps(curves(whole)["train", "loss"]) == list(range(3, EPOCHS * EPOCH_LENGTH + 1, 3))
+    assert curves(parts) == curves(whole)
+
+
+def crash_at(trainer, iteration):
+    @trainer.on(Events.ITERATION_STARTED(once=iteration))
+    def crash():
+        raise Crash
+
+
+@pytest.mark.parametrize("crashes", [[4], [16], [4, 16, 17]])
+def test_the_servers_own_loader_shows_no_point_twice(crashes, tmp_path):
+    for iteration in crashes:
+        with pytest.raises(Crash):
+            script(tmp_path, crash_at, iteration, epochs=3, every=10)
+    script(tmp_path, epochs=3, every=10)
+    server = plugin_event_accumulator.EventAccumulator(str(tmp_path / "logs" / "train")).Reload()
+    assert [event.step for event in server.Tensors("loss")] == [3, 6, 9, 12, 15, 18]
+
+
+def terminate_at(trainer, event, count, note):
+    signal.signal(signal.SIGTERM, lambda number, frame: note.write_text(str(number)))
+    trainer.on(Events[event](once=count))(lambda: os.kill(os.getpid(), signal.SIGTERM))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("event", "count", "saved"),
+    [("ITERATION_STARTED", 9, 9), ("ITERATION_STARTED", 6, 6), ("EPOCH_COMPLETED", 2, 12)],
+)
+def test_sigterm_finishes_the_iteration_saves_drains_and_exits(event, count, saved, tmp_path):
+    whole, parts, note = tmp_path / "whole", tmp_path / "parts", tmp_path / "note"
+    assert in_process(script, parts, terminate_at, event, count, note) == 143
+
+    assert max((parts / "saved").iterdir()).name == f"checkpoint-{saved:09}.pt"
+    assert steps(curves(parts)["train", "loss"])[-1] == saved
+    assert not (parts / "final.pt").exists()
+    assert note.read_text() == "15"
+
+    assert (in_process(script, parts), in_process(script, whole)) == (0, 0)
+    assert_identical(torch.load(parts / "final.pt"), torch.load(whole / "final.pt"))
+    assert curves(parts) == curves(whole)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_earlier_signal_handler_is_put_back(fails, tmp_path):
+    before, during = signal.getsignal(signal.SIGTERM), []
+
+    def look(trainer):
+        trainer.on(Events.ITERATION_STARTED)(
+            lambda: during.append(signal.getsignal(signal.SIGTERM))
+        )
+        crash_at(trainer, 3 if fails else 99)
+
+    try:
+        script(tmp_path, look, epochs=1)
+    except Crash:
+        assert fails
+    assert before not in during
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+def train_on_a_disk_that_fills(folder):
+    run, (_, most) = Scenario(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
+    tb.AutoResume(folder, every=2).attach(run.trainer)
+    run.trainer.on(Events.ITERATION_STARTED(once=5))(
+        lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, most))
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run.run()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+    assert run.trainer.state.iteration == 12
+    assert ["could not save iteration 6" in str(each.message) for each in caught] == [True]
+
+
+@pytest.mark.slow
+def test_a_failed_save_warns_once_and_keeps_the_older_files(tmp_path):
+    assert in_process(train_on_a_disk_that_fills, tmp_path) == 0
+    files = sorted(tmp_path.iterdir())
+    assert [torch.load(file, weights_only=True)["iteration"] for file in files] == [2, 4]
