@@ -23,6 +23,11 @@ class EndOfTraining(Handler):
     ) -> None:
         self._owner, self._finish, self._forget = owner, finish, forget
 
+    @property
+    def name(self) -> str:
+        """Tells several apart, in the order of handlers and in a checkpoint."""
+        return f"{type(self._owner).__name__} {getattr(self._owner, 'tag', '')}".strip()
+
     def follow(self, trainer: Engine | None) -> None:
         """Be on `trainer`, and on no other engine."""
         if self._engine is not None and self._engine is not trainer:
@@ -45,7 +50,7 @@ class EndOfTraining(Handler):
         self._owner.load_state_dict(state)
 
     def _tie_break(self) -> str:
-        return f"{type(self._owner).__name__} {getattr(self._owner, 'tag', '')}"
+        return self.name
 
 
 def _skips_completed(engine: Engine) -> bool:

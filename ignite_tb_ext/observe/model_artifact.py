@@ -161,7 +161,8 @@ class ModelArtifact(Observer):
 
     def _present(self, trainer: Engine) -> dict[str, Any]:
         handlers = sorted(attachments(trainer).handlers, key=lambda each: each._tie_break())
-        known = [self.evaluator, *(getattr(each, "evaluator", None) for each in handlers)]
+        own = None if self._engine is trainer else self._engine
+        known = [self.evaluator, own, *(getattr(each, "evaluator", None) for each in handlers)]
         evaluator = next((each for each in known if isinstance(each, Engine)), None)
         moment = {"iteration": trainer.state.iteration, "epoch": trainer.state.epoch}
         for prefix, engine in (("valid", evaluator), ("train", trainer)):

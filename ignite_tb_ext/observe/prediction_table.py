@@ -131,7 +131,7 @@ class PredictionTable(Observer):
 
     def state_dict(self) -> dict[str, Any]:
         """The rows that wait for the end of training, unless they hold objects of other types."""
-        return {"waiting": on_cpu(self._waiting) if is_loadable(self._waiting) else None}
+        return {"waiting": self._waiting if is_loadable(self._waiting) else None}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._waiting = state["waiting"]

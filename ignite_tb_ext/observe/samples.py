@@ -52,6 +52,8 @@ class Choice:
 
 def indices_drawn_by(loader: Any) -> Sequence[int] | Array | None:
     """Which samples of its data set a loader gives, if that can be told without side effects."""
+    if getattr(loader, "batch_size", None) is None:  # then the sampler does not count samples
+        return None
     sampler = getattr(loader, "sampler", None)
     if isinstance(sampler, range):
         return sampler or None
@@ -145,4 +147,5 @@ def _mixed(values: Array) -> Array:
     """SplitMix64's finaliser: one to one, so that no two indices tie."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
-    return values ^ (values >> np.uint64(31))
+    mixed: Array = values ^ (values >> np.uint64(31))
+    return mixed

@@ -74,7 +74,7 @@ def _scaled(cell: Array | Overlay) -> PIL.Image.Image:
 
 
 def _wrapped(text: str, width: int) -> list[str]:
-    lines = []
+    lines: list[str] = []
     for rest in text.expandtabs(4).splitlines() or [""]:
         while len(lines) <= _MOST_LINES:
             fits = 1
@@ -118,7 +118,7 @@ def _legend(table: Table, width: int) -> PIL.Image.Image:
 
 
 def _length(text: str) -> int:
-    return math.ceil(_font().getlength(text))
+    return math.ceil(float(_font().getlength(text)))
 
 
 @cache

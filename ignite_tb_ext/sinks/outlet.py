@@ -101,7 +101,7 @@ class Outlet:
         record = TextRecord(tag, checked_address([tag], step), str(text))
         self._submit(tag, lambda: [record], size=len(record.value))
 
-    def table(self, tag: str, rows: Iterable[Mapping[str, Any]] | Any, step: int) -> None:
+    def table(self, tag: str, rows: Any, step: int) -> None:
         """Log a DataFrame, or a list of dicts by column. Cells are as for `views.View`."""
         step = checked_address([tag], step)
         rows = rows.to_dict("records") if hasattr(rows, "iloc") else rows

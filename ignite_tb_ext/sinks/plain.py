@@ -28,7 +28,8 @@ def fields_of(value: Any) -> Mapping[Any, Any] | None:
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, argparse.Namespace) or type(value).__name__ == "SimpleNamespace":
         return vars(value)
-    return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else None
+    is_named = isinstance(value, tuple) and hasattr(value, "_asdict")
+    return dict(value._asdict()) if is_named else None
 
 
 def plain(value: Any, _within: tuple[int, ...] = ()) -> Any:

@@ -29,8 +29,8 @@ class Label(View):
     """
 
     def __init__(self, classes: Iterable[Any], *, logits: bool | None = None) -> None:
-        self.classes = names_of("classes", classes)
-        self.logits = logits
+        self.classes: list[str] = names_of("classes", classes)
+        self.logits: bool | None = logits
 
     def show(self, value: Any) -> str | None:
         if isinstance(value, str):
@@ -105,9 +105,9 @@ class MultiLabel(View):
     ) -> None:
         if not isinstance(threshold, numbers.Real) or not 0 <= threshold <= 1:
             raise ValueError(f"threshold is a probability, from 0 to 1, got {threshold!r}.")
-        self.classes = names_of("classes", classes)
-        self.threshold = float(threshold)
-        self.logits = logits
+        self.classes: list[str] = names_of("classes", classes)
+        self.threshold: float = float(threshold)
+        self.logits: bool | None = logits
 
     def show(self, value: Any) -> list[str]:
         return self._names(_one_for_each(self, "target", numbers_in(value, self)) >= 0.5)

@@ -1,5 +1,4 @@
 import gc
-import io
 import os
 import subprocess
 import sys
@@ -282,20 +281,30 @@ def test_a_wrong_set_up_is_refused(sink):
         trainer.run(batches())
 
 
-def test_rows_that_wait_survive_a_checkpoint(sink):
-    def run(state=None):
-        _, trainer, evaluator, table = training(sink)
-        Validate(evaluator, batches(), every_epochs=2).attach(trainer)
-        file = io.BytesIO()
-        trainer.on(Events.ITERATION_STARTED(once=10))(lambda: torch.save(table.state_dict(), file))
-        if state is not None:
-            trainer.load_state_dict({"iteration": 10, "epoch_length": 4, "max_epochs": 3})
-            table.load_state_dict(torch.load(io.BytesIO(state), weights_only=True))
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_run_resumed_after_its_last_evaluation_still_has_the_table(by_hand, sink, tmp_path):
+    def run(folder, fail=False):
+        model = mlp()
+        trainer = tb.create_trainer(model, sgd(model), nn.CrossEntropyLoss())
+        evaluator = create_evaluator(model)
+        PredictionTable(sink, views.Tabular(), views.Label(ABC), trainer).attach(evaluator)
+        if by_hand:
+            trainer.on(Events.EPOCH_COMPLETED(every=2))(lambda: evaluator.run(batches()))
+        else:
+            Validate(evaluator, batches(), every_epochs=2).attach(trainer)
+        tb.AutoResume(tmp_path / folder, every=5).attach(trainer)
+        evaluator.on(Events.STARTED)(lambda: evaluations.append(folder))
+        trainer.on(Events.ITERATION_STARTED(once=11))(lambda: 1 / (not fail))
         trainer.run(batches(), max_epochs=3)
-        return file.getvalue()
 
-    run(run())
+    evaluations = []
+    run("whole")
+    with pytest.raises(ZeroDivisionError):
+        run("resumed", fail=True)
+    run("resumed")
+
     (step, table), (resumed_step, resumed) = sink.tables[TAG]
+    assert evaluations == ["whole", "resumed"]
     assert (resumed_step, resumed.rows) == (step, table.rows)
 
 
