@@ -1,6 +1,7 @@
 """Every use of a private name of Ignite or torch. `tests/test_compat.py` holds each to its word."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -42,6 +43,18 @@ def is_running(engine: Engine) -> bool:
 def forget_failed_run(engine: Engine) -> None:
     """Let the next `run` do its work. After an exception, Ignite's would return at once."""
     engine._internal_run_generator = None
+
+
+def bare_twin(engine: Engine) -> Engine:
+    """An engine of the same class and step function, with no handlers, that has never run."""
+    twin = copy.copy(engine)
+    state = twin.state = copy.copy(engine.state)
+    state.max_epochs = state.max_iters = state.epoch_length = None
+    state.metrics, state.times = {}, dict(state.times)
+    twin._event_handlers = defaultdict(list)
+    twin._internal_run_generator = twin._dataloader_iter = twin._init_iter = None
+    vars(twin).pop("_handle_exception", None)  # see `on_failure`
+    return twin
 
 
 def on_failure(engine: Engine, action: Callable[[Engine], None]) -> None:
@@ -103,13 +116,27 @@ def unshared_loader(data: Data) -> Data:
 
 def wrapped_module(module: nn.Module) -> nn.Module | None:
     """What `torch.compile` or activation checkpointing has wrapped, if `module` is a wrapper."""
-    children = module._modules
-    return children.get("_orig_mod", children.get("_checkpoint_wrapped_module"))
+    children = module._modules  # of a scripted module, no dict
+    names = ("_orig_mod", "_checkpoint_wrapped_module")
+    return next((children[name] for name in names if name in children), None)
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    """The module's live table of buffers, empty slots included."""
-    return module._buffers
+    """The module's buffers, empty slots included."""
+    return dict(module._buffers.items())
+
+
+def set_own_buffers(module: nn.Module, buffers: dict[str, Tensor | None]) -> None:
+    """Make these the module's buffers, and no others."""
+    if isinstance(module._buffers, dict):  # a scripted module cannot gain any
+        module._buffers.clear()
+    for name, buffer in buffers.items():
+        module._buffers[name] = buffer
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    """The module's live tables of hooks, before and after its forward pass."""
+    return module._forward_pre_hooks, module._forward_hooks
 
 
 def version(tensor: Tensor) -> int:

@@ -74,6 +74,24 @@ def test_skip_batch_loads_nothing_of_a_map_style_dataset():
     assert loaded == [[2, 3]]
 
 
+def test_a_bare_twin_runs_the_step_alone_and_leaves_the_engine_as_it_is():
+    engine, seen = Engine(lambda engine, batch: 1 / batch), []
+    engine.add_event_handler(Events.STARTED, seen.append, "started")
+    _compat.on_failure(engine, seen.append)
+    engine.run([1, 1])
+    assert _compat.bare_twin(engine).run([4]).output == 0.25
+    with pytest.raises(ZeroDivisionError):
+        _compat.bare_twin(engine).run([0])
+    assert (seen, engine.state.iteration) == (["started"], 2)
+
+
+def test_forward_hooks():
+    layer = nn.Tanh()
+    layer.register_forward_pre_hook(print)
+    layer.register_forward_hook(repr)
+    assert [list(table.values()) for table in _compat.forward_hooks(layer)] == [[print], [repr]]
+
+
 def test_batches_already_done():
     engine, seen = idle_engine(), []
     engine.load_state_dict({"iteration": 7, "epoch_length": 5, "max_epochs": 3})

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ignite_tb_ext import _compat
 from ignite_tb_ext._distributed import is_sharded, local_part
 from ignite_tb_ext.engine.batches import tensors_in
 from ignite_tb_ext.engine.modules import named_modules, named_parameters, unwrap
@@ -110,20 +111,21 @@ def _plain_copy(network: Network) -> nn.Module:
     for module in model.modules():
         # A hidden state that still has its graph cannot be copied as it is.
         memo |= {id(t): t.detach().clone() for t in tensors_in(vars(module)) if not t.is_leaf}
-        memo |= {id(h): h for hooks in _hooks(module) for h in hooks.values() if _is_ours(h)}
+        memo |= {
+            id(h): h
+            for hooks in _compat.forward_hooks(module)
+            for h in hooks.values()
+            if _is_ours(h)
+        }
     twin = copy.deepcopy(model, memo)
     for module in twin.modules():
-        for hooks in _hooks(module):
+        for hooks in _compat.forward_hooks(module):
             for key in [key for key, hook in hooks.items() if _is_ours(hook)]:
                 del hooks[key]
     for tensor in (*twin.parameters(), *twin.buffers()):
         tensor.grad = None
         tensor.data = _widened(tensor)
     return twin.eval()
-
-
-def _hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    return module._forward_pre_hooks, module._forward_hooks
 
 
 def _is_ours(hook: Any) -> bool:

@@ -116,9 +116,9 @@ def _without_arrays(value: Any) -> Any:
 
 def _remember(module: nn.Module) -> Callable[[], None]:
     """Returns the function that gives `module` its present attributes and buffers back."""
-    attributes = dict(vars(module))
-    buffers = dict(_compat.own_buffers(module))
-    plain = [value for name, value in attributes.items() if name not in _MODULE_INTERNALS]
+    attributes, training = dict(vars(module)), module.training
+    buffers = _compat.own_buffers(module)
+    plain = [value for name, value in attributes.items() if name not in _compat.MODULE_INTERNALS]
     # Hidden state may be a list or dict whose items are replaced in place.
     containers = [
         (value, value.copy())
@@ -134,7 +134,8 @@ def _remember(module: nn.Module) -> Callable[[], None]:
 
     def restore() -> None:
         _refill(vars(module), attributes)
-        _refill(_compat.own_buffers(module), buffers)
+        module.training = training  # a scripted module keeps it elsewhere
+        _compat.set_own_buffers(module, buffers)
         for container, items in containers:
             _refill(container, items)
         for tensor, value in zip(tensors, values, strict=True):
@@ -154,6 +155,3 @@ def _refill(container: Any, items: Any) -> None:
         container.extend(items)
     else:
         container.update(items)
-
-
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))

@@ -1,9 +1,7 @@
 """An evaluator's step and metrics, without the rest of its handlers."""
 
-import copy
 import logging
 import weakref
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -44,7 +42,8 @@ def evaluate_aside(
     """
     attachments(evaluator)
     _compat.fire(evaluator, SideEvents.SIDE_RUN_STARTED)
-    twin = _bare_twin(evaluator)
+    twin = _compat.bare_twin(evaluator)
+    twin.logger = _SILENT
     kept: dict[int, tuple[Metric, dict[str, Any]]] = {}
     for event, entries in _compat.handler_lists(evaluator).items() if with_metrics else ():
         for function, args, kwargs in entries:
@@ -71,15 +70,3 @@ def report_aside(evaluator: Engine, trainer: Engine, metrics: dict[str, Any]) ->
         _compat.fire(evaluator, SideEvents.SIDE_METRICS_READY)
     finally:
         evaluator.state.metrics, attached.trainer = before
-
-
-def _bare_twin(engine: Engine) -> Engine:
-    """An engine of the same class and step function, with no handlers, that has never run."""
-    twin = copy.copy(engine)
-    state = twin.state = copy.copy(engine.state)
-    state.max_epochs = state.max_iters = state.epoch_length = None
-    state.metrics, state.times = {}, dict(state.times)
-    twin.logger = _SILENT
-    twin._event_handlers = defaultdict(list)
-    twin._internal_run_generator = twin._dataloader_iter = twin._init_iter = None
-    return twin

@@ -34,6 +34,26 @@ def test_ignites_evaluator_does_not_leave_the_model_in_eval_mode():
     assert [module.training for module in model.modules()] == [True, True, False, True]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_trains_and_is_watched_like_any_other(sink, tmp_path):
+    def train(wrap, watched):
+        model = wrap(nn.Sequential(nn.BatchNorm1d(4), mlp()))
+        trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+        if watched:
+            tb.Validate(create_supervised_evaluator(model), batches()).attach(trainer)
+            tb.Monitor(sink, histograms_every=1, stats_every=1).attach(trainer)
+            tb.AutoResume(tmp_path).attach(trainer)
+        trainer.run(batches(), max_epochs=2)
+        assert model.training
+        return model
+
+    expected = train(torch.jit.script, watched=False)
+    for _ in range(2):  # the second time from its checkpoint
+        assert_identical(train(torch.jit.script, watched=True), expected)
+    assert "model/weights/1.0.weight" in sink.histograms
+    assert sink.dropped == 0
+
+
 class Meddling(nn.Module):
     """Changes, in eval mode too, every kind of state that a module can have."""
 

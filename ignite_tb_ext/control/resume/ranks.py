@@ -134,8 +134,8 @@ def _with_empty_shards(state: Any, sharded: dict[str, Tensor], meshes: dict[Any,
 
     if tuple(state["mesh"]) not in meshes:
         raise UnusableError(
-            f"The checkpoint's model was sharded over a mesh of shape {state['mesh']}, and this one "
-            "is not. Shard it as before, or give AutoResume a new directory."
+            f"The checkpoint's model was sharded over a mesh of shape {state['mesh']}, and this "
+            "one is not. Shard it as before, or give AutoResume a new directory."
         )
     placements = [tensor.Replicate() if d is None else tensor.Shard(d) for d in state["dimensions"]]
     mesh = meshes[tuple(state["mesh"])]
