@@ -91,7 +91,7 @@ class ActivationStats(Observer):
                 f"ActivationStats saw no layer of {network.name!r} run. Hooks cannot see into a "
                 "compiled or scripted model: look at a run without compilation.",
             )
-        scalars = {}
+        scalars: dict[str, float] = {}
         for label, stats in layers.items():
             if self.layers is None or any(f"{label}.".startswith(f"{n}.") for n in self.layers):
                 root = f"{network.name}/activations/{label or 'output'}"

@@ -12,7 +12,7 @@ from ignite_tb_ext._distributed import rank
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.observe.doctor.intake import Intake, OnEvaluations
-from ignite_tb_ext.observe.doctor.origin import Tracer
+from ignite_tb_ext.observe.doctor.origin import Tracer, weights_are_spoilt
 from ignite_tb_ext.observe.doctor.ranks import gathered
 from ignite_tb_ext.observe.doctor.rule import Finding, Rule
 from ignite_tb_ext.observe.doctor.rules import checked_codes, chosen_rules
@@ -93,8 +93,13 @@ class Doctor(Observer):
         self.stop_on = checked_codes("stop_on", stop_on, self._rules)
         self.output_transform = output_transform
         self.max_kept_bytes = positive_int("max_kept_bytes", max_kept_bytes)
+        self._intake = Intake(output_transform)
         self._sampler = Sampler(lambda: self.signals, self.max_kept_bytes)
         self._ear = OnEvaluations(self._contained(self._note_evaluation))
+        self.findings: list[Finding]
+        # When an update was dropped as non-finite, and whether it had a loss scale.
+        self._bad_update: tuple[int, bool] | None
+        self._hurried: bool  # whether the last examination was ahead of time, for such an update
         self._forget()
 
     @property
@@ -120,13 +125,13 @@ class Doctor(Observer):
         if engine is self.evaluator:
             raise ValueError("Attach the Doctor to the trainer, not to its evaluator.")
         self._sampler.register(self, engine)
-        ends = Events.ITERATION_COMPLETED
+        intake, ends = self._intake, Events.ITERATION_COMPLETED
         self.listen(engine, Events.STARTED, self._contained(self._meet), Stage.REPORT)
-        self.listen(engine, Events.GET_BATCH_STARTED, self._fetch_starts, Stage.FLUSH)
-        self.listen(engine, Events.GET_BATCH_COMPLETED, self._fetch_ends, Stage.PREPARE)
-        self.listen(engine, ends, self._contained(self._note_losses), Stage.WINDOW)
+        self.listen(engine, Events.GET_BATCH_STARTED, intake.fetch_starts, Stage.FLUSH)
+        self.listen(engine, Events.GET_BATCH_COMPLETED, intake.fetch_ends, Stage.PREPARE)
+        self.listen(engine, ends, self._contained(intake.note_losses), Stage.WINDOW)
         self.listen(engine, ends, self._contained(self._after_iteration), Stage.MEASURE)
-        self.listen(engine, ends, self._work_ends, Stage.FLUSH)
+        self.listen(engine, ends, intake.work_ends, Stage.FLUSH)
         self.listen(engine, Events.TERMINATE, self._contained(self._conclude), Stage.MEASURE)
         completed, unless_done = self._contained(self._conclude), lambda e: not e.should_terminate
         self.listen(engine, Events.COMPLETED, completed, Stage.MEASURE, when=unless_done)
@@ -175,14 +180,14 @@ class Doctor(Observer):
         sampler.bad_gradient, self._bad_update, self._hurried = state["suspicions"]
 
     def _forget(self) -> None:
-        self.findings: list[Finding] = []
+        self.findings = []
         self.signals = Signals(validation=None if self.evaluator is None else {})
-        self._intake = Intake(self.output_transform)
+        self._intake.clear()
         self._tracer = Tracer(self.max_kept_bytes)
         self._warnings = Faults()
         self._broken: dict[str, str] = {}
         self._due = self._hurried = False
-        self._bad_update: tuple[int, bool] | None = None  # when, and whether it had a loss scale
+        self._bad_update = None
         self._sampler.due, self._sampler.probes.due = set(), set()
         self._sampler.bad_gradient = None
 
@@ -192,20 +197,8 @@ class Doctor(Observer):
 
     def _meet(self, engine: Engine) -> None:
         self._sampler.describe(engine)
-        if self._is_tracing:
+        if self._is_tracing and not weights_are_spoilt(engine):
             self._tracer.all_is_well(engine)
-
-    def _fetch_starts(self, engine: Engine) -> None:
-        self._intake.fetch_starts(engine)
-
-    def _fetch_ends(self, engine: Engine) -> None:
-        self._intake.fetch_ends(engine)
-
-    def _work_ends(self, engine: Engine) -> None:
-        self._intake.work_ends(engine)
-
-    def _note_losses(self, engine: Engine) -> None:
-        self._intake.note_losses(engine)
 
     def _note_evaluation(self, evaluator: Engine) -> None:
         trainer, state = self._require_engine(), evaluator.state
@@ -217,21 +210,17 @@ class Doctor(Observer):
             self._intake.evaluations.append(noted)
 
     def _after_iteration(self, engine: Engine) -> None:
-        hurry = False
+        hurry, examined = False, self.signals.iteration
         if self._is_tracing:
             self._tracer.keep_batch(engine)
             for step in (network._step for network in networks(engine)):
-                if step and step.skip_reason == "non_finite" and step.iteration > self._examined:
+                if step and step.skip_reason == "non_finite" and step.iteration > examined:
                     self._bad_update = self._bad_update or (step.iteration, step.loss_scale != 1)
                     hurry = not self._hurried  # the weights are sound now, and the run may end soon
         is_full = any(len(rows) >= MEMORY for rows in self._intake.unread.values())
         if self._due or hurry or is_full:
             self._hurried, self._due = not self._due, False
             self._examine(engine)
-
-    @property
-    def _examined(self) -> int:
-        return self.signals.iteration
 
     def _conclude(self, engine: Engine) -> None:
         self._examine(engine, can_stop=False)
@@ -262,16 +251,11 @@ class Doctor(Observer):
     def _look_for_origin(self, engine: Engine, bad_loss: int | None) -> None:
         skipped, scaled = self._bad_update or (None, False)
         signs = [(bad_loss, "The loss"), (self._sampler.bad_gradient, "A gradient")]
-        signs.append((skipped, "" if scaled else "A gradient"))  # scaled, it may be an overflow
+        signs.append((None if scaled else skipped, "A gradient"))
         self._bad_update = self._sampler.bad_gradient = None
-        seen = [sign for part in gathered(signs) for sign in part if sign[0] is not None]
-        if seen:
-            at, what = min(seen, key=lambda sign: (not sign[1], sign[0], sign[1] != "The loss"))
-            assert at is not None
-            origin = self._tracer.trace(engine, self.signals, at)
-            if origin is None and what:
-                origin = self._tracer.untraced(engine, self.signals, at, what)
-            self.signals.origin = origin
+        self.signals.origin = self._tracer.explain(
+            engine, self.signals, signs, overflow=skipped if scaled else None
+        )
         if self.signals.origin is None:
             self._tracer.all_is_well(engine)
         else:

@@ -6,6 +6,7 @@ from statistics import fmean
 from time import perf_counter, thread_time
 from typing import Any
 
+import torch
 from ignite.engine import Engine, Events
 from torch import Tensor
 
@@ -16,6 +17,8 @@ from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.observe.doctor.signals import MEMORY, LossCurve, Signals, remember
 from ignite_tb_ext.observe.losses import Loss, counted, losses_of, stacked
+
+_GUESSING = 2.0  # the cross-entropy of a guess among a few classes
 
 
 class Intake:
@@ -34,8 +37,12 @@ class Intake:
         self._asked: float | None = None
         self._got: tuple[float, float, float] | None = None
 
+    def clear(self) -> None:
+        self.unread, self.evaluations, self._timings = {}, [], []
+
     def note_losses(self, engine: Engine) -> None:
-        size = _items(engine)
+        labels = _labels(engine)
+        size = (batch_size(engine.state.batch) if labels is None else labels.shape.numel()) or 1
         for name, loss in losses_of(engine, self._transform).items():
             if self._transform is not None or "loss" in name.lower():  # an accuracy should rise
                 self.unread.setdefault(name, []).append((engine.state.iteration, size, loss))
@@ -66,6 +73,8 @@ class Intake:
                 if value is not None:
                     curve.add(iteration, value, size)
                     bad += [] if math.isfinite(value) else [iteration]
+            if _labels(engine) is not None:  # a model that starts out trained has low first losses
+                curve.scale = max(curve.scale, _GUESSING)
         self._read_evaluations(signals)
         signals.timings = (signals.timings + self._timings)[-MEMORY:]
         self._timings = []
@@ -113,9 +122,9 @@ class OnEvaluations(Handler):
         self.listen(engine, Events.COMPLETED, self._callback, Stage.REPORT)
 
 
-def _items(engine: Engine) -> int:
-    """How many things the loss is a mean over: class labels, tokens, or else samples."""
-    target = getattr(getattr(engine.state, "step", None), "target", None)
-    if isinstance(target, Tensor) and not target.dtype.is_floating_point:
-        return max(target.shape.numel(), 1)
-    return batch_size(engine.state.batch) or 1
+def _labels(engine: Engine) -> Tensor | None:
+    """The batch's target, if that is classes or tokens."""
+    target, batch = getattr(getattr(engine.state, "step", None), "target", None), engine.state.batch
+    if target is None and isinstance(batch, tuple | list) and len(batch) > 1:
+        target = batch[-1]
+    return target if isinstance(target, Tensor) and target.dtype == torch.int64 else None

@@ -22,7 +22,8 @@ from ignite_tb_ext.observe.doctor.replay import (
 )
 from ignite_tb_ext.observe.doctor.signals import Origin, Signals
 
-_MOST_REPLAYS = 8  # batches; enough for the window whose gradient may have spoilt the weights
+_OPEN_WINDOW = 16  # batches that outlast an examination, since their update may be yet to come
+_MOST_REPLAYS = 64
 
 
 class Tracer:
@@ -61,39 +62,68 @@ class Tracer:
         """Copy the weights, and let go of the batches whose gradients are in them."""
         tensors = _state_of(engine)
         size = sum(each.numel() * each.element_size() for each in tensors)
-        if any(map(is_sharded, tensors)) or size > self._max_bytes:
-            self._weights = {}
-        elif _weights_are_spoilt(engine):
-            return  # by the latest update, which the next loss will show
-        else:
-            self._weights = {each: self._copy(each) for each in tensors}
-            self._weights_from = engine.state.iteration
-        while len(self._kept) > _MOST_REPLAYS:  # these may be in a window that is still open
+        fits = size <= self._max_bytes and not any(map(is_sharded, tensors))
+        self._weights = {each: self._copy(each) for each in tensors} if fits else {}
+        self._weights_from = engine.state.iteration
+        while len(self._kept) > _OPEN_WINDOW:
             self._bytes -= self._kept.popleft()[2]
 
-    def trace(self, engine: Engine, signals: Signals, iteration: int) -> Origin | None:
-        """The origin of what showed at `iteration`. All ranks must call this, and get the same."""
+    def explain(
+        self,
+        engine: Engine,
+        signals: Signals,
+        signs: list[tuple[int | None, str]],
+        *,
+        overflow: int | None,
+    ) -> Origin | None:
+        """Where the trouble began, if there is any. All ranks must call this, and get the same.
+
+        Args:
+            engine: The trainer.
+            signals: For the networks' names.
+            signs: When, if ever, something was not finite, and what.
+            overflow: When an update with a loss scale was dropped; it may be no more than that.
+        """
+        reports = gathered((signs, overflow, weights_are_spoilt(engine)))
+        seen = [(at, what) for each in reports for at, what in each[0] if at is not None]
+        overflows = [each[1] for each in reports if each[1] is not None]
+        spoilt = any(each[2] for each in reports)
+        if not seen and not spoilt:
+            return self._trace(engine, signals, min(overflows), False, True) if overflows else None
+        # `torch.where` and the like can hide spoilt weights from the loss.
+        at, what = min(seen, key=lambda sign: sign[0], default=(signals.iteration, "A weight"))
+        origin = self._trace(engine, signals, at, spoilt, bool(seen))
+        return origin or self._untraced(engine, signals, at, what, bool(seen))
+
+    def _trace(
+        self, engine: Engine, signals: Signals, iteration: int, spoilt: bool, at_once: bool
+    ) -> Origin | None:
+        """The origin of what showed at `iteration`: `at_once`, or maybe long after."""
         kept = {at: given for at, given, _ in self._kept if at <= iteration}
-        spoilt = any(gathered(_weights_are_spoilt(engine)))
         window = max((each.window for given in kept.values() for each in given.values()), default=1)
-        # Without losses, the trouble may have begun at any time since the last examination.
-        earliest = iteration - window + (not spoilt) if signals.losses else 0
-        found = _in_batches(kept, earliest)
-        # A replay may make collectives, so all ranks replay the same batches, whatever they find.
-        suspects = sorted(at for at in set(kept).intersection(*gathered(list(kept))))
-        suspects = [at for at in suspects if at >= earliest][-_MOST_REPLAYS:]
+        # The batches of this window are suspects, and if it spoilt the weights, those of the last.
+        earliest = (iteration + (not spoilt) if at_once else self._weights_from + 2) - window
+        found = [each for part in gathered(_in_batches(kept, earliest)) for each in part]
         can_replay = not any(map(is_sharded, _state_of(engine))) and (self._weights or not spoilt)
-        for at in suspects if all(gathered(bool(can_replay))) else ():
+        # A replay may make collectives, so all ranks replay the same batches.
+        suspects = set(kept).intersection(*gathered(list(kept) if can_replay else []))
+        for at in sorted(at for at in suspects if at >= earliest)[-_MOST_REPLAYS:]:
+            if found and min(found).iteration <= at:
+                break
+            here = []
             for network in networks(engine):
                 seen = self._replay(engine, network, kept[at].get(network.name), spoilt)
                 # An earlier batch's loss was finite, so only its gradient can be to blame.
                 if seen and (at == iteration or seen[0] == GRADIENT or not signals.losses):
                     where = signals.networks[network.name].where(seen[1])
-                    found.append(Origin(at, seen[0], where, seen[2]))
-        return min((each for part in gathered(found) for each in part), default=None)
+                    here.append(Origin(at, seen[0], where, seen[2]))
+            found += [each for part in gathered(here) for each in part]
+        return min(found, default=None)
 
-    def untraced(self, engine: Engine, signals: Signals, iteration: int, what: str) -> Origin:
-        """What can still be told when no replay has shown it. All ranks must call this."""
+    def _untraced(
+        self, engine: Engine, signals: Signals, iteration: int, what: str, at_once: bool
+    ) -> Origin:
+        """What can still be told when no replay has shown it."""
         named = [
             signals.networks[network.name].where(name)
             for network in networks(engine)
@@ -101,7 +131,7 @@ class Tracer:
             if not nn.parameter.is_lazy(each) and any_non_finite([each])
         ]
         evidence = f"{what} is not finite, and no replay could show where that began."
-        if any(at == iteration for at, _, _ in self._kept):
+        if at_once and any(at == iteration for at, _, _ in self._kept):
             evidence += " The batch was not the cause."
         if named:
             evidence += (
@@ -158,6 +188,7 @@ def _state_of(engine: Engine) -> list[Tensor]:
     return [each for each in found if not nn.parameter.is_lazy(each) and not each.is_sparse]
 
 
-def _weights_are_spoilt(engine: Engine) -> bool:
-    """Not the buffers: a mask may hold infinity on purpose."""
-    return any_non_finite(each for each in _state_of(engine) if isinstance(each, nn.Parameter))
+def weights_are_spoilt(engine: Engine) -> bool:
+    """Buffers do not count, nor does minus infinity: a mask may hold it on purpose."""
+    weights = (each for each in _state_of(engine) if isinstance(each, nn.Parameter))
+    return any_non_finite(weights, but_masks=True)

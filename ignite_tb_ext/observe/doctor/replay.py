@@ -1,7 +1,7 @@
 """One batch once more, with hooks that look for the first NaN or infinity."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from ignite_tb_ext._distributed import local_part
 from ignite_tb_ext.engine import batches
 from ignite_tb_ext.engine.modules import device_of, named_modules, unwrap
 from ignite_tb_ext.engine.network import Network
+from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.functional.values import stored_part
 
 INPUT, OUTPUT, LOSS, GRADIENT, UNKNOWN = range(5)  # in the order in which a step goes
@@ -28,13 +29,14 @@ class Given(NamedTuple):
     window: int = 1
 
 
-def any_non_finite(tensors: Iterable[Tensor]) -> bool:
-    """One read, and no copy of a tensor."""
+def any_non_finite(tensors: Iterable[Tensor], *, but_masks: bool = False) -> bool:
+    """One read, and no copy of a tensor. With `but_masks`, minus infinity passes."""
     values = [stored_part(local_part(each))[0] for each in tensors if each.is_floating_point()]
-    ends = [end for each in values if each.numel() for end in each.aminmax()]
+    ends = [each.amax() for each in values if each.numel()]
+    ends += [] if but_masks else [-each.amin() for each in values if each.numel()]
     if not ends:
         return False
-    return not torch.stack([end.to(ends[0].device) for end in ends]).isfinite().all()
+    return not torch.stack([end.to(ends[0].device) for end in ends]).max() < math.inf
 
 
 class Replay(nn.Module):
@@ -43,7 +45,7 @@ class Replay(nn.Module):
     def __init__(self, network: Network, given: Given) -> None:
         super().__init__()
         self.model, self.given = unwrap(network.model), given
-        self.predict: Callable[..., Any] | None = getattr(network, "_predict", None)
+        self.predict = network._predict if isinstance(network, Stepper) else None
         self.seen: list[tuple[int, str, str]] = []
         self.running: list[str] = []
         # Of each autograd node, the innermost module; None for the loss function.
@@ -130,5 +132,5 @@ def _only_masks(tensors: list[Tensor], place: str) -> bool:
     """Whether all that is wrong is minus infinity in a constant, as in an attention mask."""
     wrong = [each for each in tensors if any_non_finite([each])]
     return place != "in its output" and all(
-        not each.requires_grad and bool((each < math.inf).all()) for each in wrong
+        not each.requires_grad and not any_non_finite([each], but_masks=True) for each in wrong
     )

@@ -100,5 +100,5 @@ def lacks_activations(signals: Signals) -> str | None:
 
 def listed(parameters: list[str]) -> str:
     """A few parameters, as the subject of a sentence."""
-    more = f" (with {len(parameters) - 1} more here)" if len(parameters) > 1 else ""
+    more = f" (like {len(parameters) - 1} more here)" if len(parameters) > 1 else ""
     return f"The parameter {parameters[0]!r}{more}"

@@ -13,6 +13,7 @@ from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.step import Step, current_step
 from ignite_tb_ext.observe.activations import LayerStats, is_compiled
+from ignite_tb_ext.observe.doctor.origin import weights_are_spoilt
 from ignite_tb_ext.observe.doctor.replay import any_non_finite
 from ignite_tb_ext.observe.doctor.signals import NetworkSignals, Signals, Update, remember
 from ignite_tb_ext.observe.norms import WeightsBefore, norms
@@ -27,7 +28,7 @@ class Sampler:
 
     Attributes:
         due: The networks whose next update is wanted.
-        bad_gradient: The first iteration at which a sampled gradient was not finite.
+        bad_gradient: When a sampled gradient of sound weights was first not finite.
     """
 
     def __init__(self, signals: Callable[[], Signals], max_bytes: int) -> None:
@@ -109,7 +110,8 @@ class Sampler:
         sizes = dict(zip(gradients, norms(gradients.values()), strict=True))
         if not math.isfinite(sum(sizes.values())):
             # A norm can overflow although every value is finite.
-            if self.bad_gradient is None and any_non_finite(gradients.values()):
+            is_new = self.bad_gradient is None and not weights_are_spoilt(engine)
+            if is_new and any_non_finite(gradients.values()):
                 self.bad_gradient = engine.state.iteration
             return
         rates = [float(g.get("lr") or 0) for each in step.optimizers for g in each.param_groups]

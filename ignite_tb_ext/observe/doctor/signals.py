@@ -52,7 +52,7 @@ class LossCurve:
         count: How many there have been.
         first: The run's first finite loss.
         early: The median of its first 25.
-        scale: The largest magnitude among those.
+        scale: The largest magnitude among those; with class labels, at least 2.
         lowest: The lowest median of 25 in a row.
     """
 
@@ -67,9 +67,10 @@ class LossCurve:
     lowest: float = math.inf
 
     def add(self, iteration: int, value: float, size: int) -> None:
-        for column, item in (self.iterations, iteration), (self.values, value), (self.sizes, size):
-            column.append(item)  # type: ignore[attr-defined]
-            del column[:-MEMORY]  # type: ignore[attr-defined]
+        self.iterations.append(iteration)
+        self.values.append(value)
+        self.sizes.append(size)
+        del self.iterations[:-MEMORY], self.values[:-MEMORY], self.sizes[:-MEMORY]
         self.count += 1
         self.fresh = min(self.fresh + 1, MEMORY)
         if not math.isfinite(self.first):
@@ -78,7 +79,7 @@ class LossCurve:
         if block:
             self.lowest = min(self.lowest, median(block))
         if block and math.isnan(self.early):
-            self.early, self.scale = median(block), max(map(abs, block))
+            self.early, self.scale = median(block), max(self.scale, *map(abs, block))
 
     def latest(self, count: int) -> list[float]:
         """The finite ones among the last `count` values."""

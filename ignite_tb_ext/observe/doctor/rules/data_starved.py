@@ -33,9 +33,9 @@ class DataStarvedRule(Rule):
         if all(self._starves(part) for part in (timings[:half], timings[half:]) if part):
             wait, work, _ = map(fmean, zip(*timings, strict=True))
             message = (
-                f"{wait / (wait + work):.0%} of the time goes to waiting for data: {1e3 * wait:.3g} "
-                f"ms a batch, against {1e3 * work:.3g} ms of training. Give the DataLoader more "
-                "workers (num_workers, persistent_workers), or preprocess ahead of time."
+                f"{wait / (wait + work):.0%} of the time goes to waiting for data: "
+                f"{1e3 * wait:.1f} ms a batch, against {1e3 * work:.1f} ms of training. Give the "
+                "DataLoader more workers, and persistent ones, or preprocess ahead of time."
             )
             yield Finding(self.code, signals.iteration, "data", message)
 

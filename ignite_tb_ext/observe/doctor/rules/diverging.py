@@ -65,6 +65,6 @@ class DivergingRule(Rule):
         if floor - lowest <= max(self.rise * abs(lowest), self.setback * progress):
             return None
         return (
-            f"The loss has risen from {lowest:.3g} to about {median(values):.3g}, and has stayed "
+            f"The loss has risen from {lowest:.3g} to about {median(values):.4g}, and has stayed "
             f"up for {self.steps} steps."
         )

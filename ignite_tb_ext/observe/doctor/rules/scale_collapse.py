@@ -25,7 +25,8 @@ class ScaleCollapseRule(Rule):
         for network in signals.networks.values():
             counts = [each for _, each in network.attempts]
             attempts, skipped, scale = counts[-1] if counts else (0, 0, None)
-            earlier = [each for each in [(0, 0), *counts] if attempts - each[0] >= self.updates]
+            starts = [(0, 0), *(each[:2] for each in counts)]
+            earlier = [each for each in starts if attempts - each[0] >= self.updates]
             if scale is None or not earlier:
                 continue
             attempts, skipped = attempts - earlier[-1][0], skipped - earlier[-1][1]

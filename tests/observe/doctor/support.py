@@ -1,0 +1,56 @@
+from collections import OrderedDict
+
+import pytest
+import torch
+import torch.nn.functional as F
+from ignite.engine import create_supervised_trainer
+from torch import nn
+
+from ignite_tb_ext import Doctor, StepEventsAdapter, create_trainer
+
+# Findings are expected, and a fault inside the doctor must not pass for silence.
+QUIET = pytest.mark.filterwarnings(
+    "ignore:Doctor. ", "ignore:The loss scale", "error:.*(could not log|rule .* failed)"
+)
+
+
+class Apply(nn.Module):
+    def __init__(self, function=lambda x: x):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def network(middle=None, seed=0):
+    torch.manual_seed(seed)
+    middle = Apply() if middle is None else Apply(middle)
+    layers = {"body": nn.Linear(4, 16), "act": nn.ReLU(), "middle": middle}
+    return nn.Sequential(OrderedDict(layers | {"head": nn.Linear(16, 3)}))
+
+
+def learnable(count, size=32, seed=1):
+    """The class is the largest of the first three inputs."""
+    inputs = torch.randn(count, size, 4, generator=torch.Generator().manual_seed(seed))
+    return [(x.clone(), x[:, :3].argmax(1)) for x in inputs]
+
+
+def trainer_for(model, *handlers, lr=0.1, adapter=False, loss_fn=F.cross_entropy, **options):
+    optimizer = torch.optim.SGD(model.parameters(), lr)
+    create = create_supervised_trainer if adapter else create_trainer
+    trainer = create(model, optimizer, loss_fn, **options)
+    for handler in [StepEventsAdapter(model, optimizer)] * adapter + list(handlers):
+        handler.attach(trainer)
+    return trainer
+
+
+def examined(trainer, data, **options):
+    doctor = Doctor(**options)
+    doctor.attach(trainer)
+    trainer.run(data)
+    return doctor
+
+
+def said(doctor):
+    return [(finding.code, finding.where) for finding in doctor.findings]
