@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -73,10 +72,10 @@ class MultiLabelInterpretation(Interpretation):
             trainer=trainer,
             output_transform=output_transform,
         )
-        if not isinstance(threshold, numbers.Real) or not 0 <= threshold <= 1:
+        if not isinstance(threshold, int | float) or not 0 <= threshold <= 1:
             raise ValueError(f"threshold is a probability, from 0 to 1, got {threshold!r}.")
-        self.classes = checked_classes(classes)
-        self.threshold = float(threshold)
+        self.classes: list[Any] = checked_classes(classes)
+        self.threshold: float = threshold
 
     def top_losses(
         self, k: int | None = None, largest: bool = True, *, label: Any = None

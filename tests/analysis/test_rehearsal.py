@@ -182,12 +182,16 @@ def test_a_gan_goes_on_as_without_the_sweep():
         optimizers = [Adam(network.parameters(), 0.01) for network in networks]
         trainer = tb.create_gan_trainer(*networks, *optimizers, latent_dim=2, critic_steps=2)
         tb.GradientAccumulation(2).attach(trainer)
-        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=3), trainer.terminate)
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), trainer.terminate)
         trainer.run(batches(), max_epochs=2)
         if only:
             lr_find(trainer, batches(), 1e-2, 1, 3, only=only)
+        outputs = []
+        trainer.add_event_handler(
+            Events.ITERATION_COMPLETED, lambda e: outputs.append(e.state.output)
+        )
         trainer.run(batches(), max_epochs=2)
-        return networks + optimizers
+        return networks + optimizers + outputs
 
     for only in ("critic", "generator"):
         assert_identical(outcome(only), outcome(None))
