@@ -27,7 +27,7 @@ def fields_of(value: Any) -> Mapping[Any, Any] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, argparse.Namespace) or type(value).__name__ == "SimpleNamespace":
-        return vars(value)
+        return dict(vars(value))
     is_named = isinstance(value, tuple) and hasattr(value, "_asdict")
     return dict(value._asdict()) if is_named else None
 
