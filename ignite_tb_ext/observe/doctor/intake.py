@@ -100,8 +100,7 @@ class Intake:
 
     def _read_evaluations(self, signals: Signals) -> None:
         evaluations, self.evaluations = self.evaluations, []
-        curves = signals.descending()
-        curve = curves.get("model", next(iter(curves.values()), None))
+        curve = signals.main_loss()
         if curve is None or signals.validation is None:
             return
         for iteration, length, loss in evaluations:

@@ -169,6 +169,11 @@ class Signals:
             return {name: c for name, c in named.items() if name not in ("generator", "critic")}
         return named
 
+    def main_loss(self) -> LossCurve | None:
+        """The loss that an evaluator's is taken to be the counterpart of."""
+        curves = self.descending()
+        return curves.get("model", next(iter(curves.values()), None))
+
     def recent(self, series: Series[Value], iterations: int, *, at_least: int = 3) -> list[Value]:
         """The latest samples that span so many iterations. Empty until there are enough."""
         for start in range(len(series) - at_least, -1, -1):

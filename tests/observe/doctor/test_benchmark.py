@@ -20,7 +20,7 @@ CASES = [
     "stray_detach, recurrent, middle",
     "head_replaced_too_late, mlp",
     "fp16_overflows, static scale",
-    "few_noisy_labels, convnet_bn",
+    "few_noisy_labels, mlp",
     "slow_generator, hinge",
     "generator_outruns_critic",
     "slow warm-up",

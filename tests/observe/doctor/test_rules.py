@@ -42,6 +42,12 @@ def test_a_rise_must_last_to_be_divergence(offset):
     assert codes_for(with_a_hill(10)) == []
 
 
+def test_a_blow_up_is_divergence_unless_learning_follows():
+    start = [2.3, 40, 900, 70, 5]
+    assert codes_for([*start, *np.random.default_rng(0).normal(2.35, 0.05, 150)]) == ["diverging"]
+    assert codes_for([*start, *FALLING]) == []
+
+
 def test_noise_with_a_heavy_tail_is_neither_spike_nor_divergence():
     for seed in range(10):
         losses = np.random.default_rng(seed).lognormal(-3, 1.5, (500, 4)).clip(max=15).mean(1)
@@ -187,9 +193,9 @@ def test_a_few_modes_far_apart_are_no_variety():
     assert _variety(3 * real[:4].repeat(16, 1), real) < 0.01
 
 
-@pytest.mark.parametrize(("end", "collapsed"), [(0.02, True), (0.09, False)])
+@pytest.mark.parametrize(("end", "collapsed"), [(0.01, True), (0.045, False)])
 def test_a_young_generator_whose_variety_grows_is_left_alone(end, collapsed):
-    variety = list(zip(range(25, 250, 25), np.linspace(0.03, end, 9), strict=True))
+    variety = list(zip(range(25, 250, 25), np.linspace(0.015, end, 9), strict=True))
     signals = Signals(networks={"generator": NetworkSignals("generator", variety=variety)})
     assert bool(list(ModeCollapseRule().examine(signals))) == collapsed
 

@@ -35,7 +35,7 @@ class DivergingRule(Rule):
 
     def examine(self, signals: Signals) -> Iterator[Finding]:
         for name, curve in signals.descending().items():
-            evidence = self._exploded(curve) or self._stays_up(curve)
+            evidence = self._exploded(curve) or self._stays_up(curve) or self._wrecked(curve)
             if evidence:
                 advice = "The learning rate is probably too high: try a tenth of it, or a warm-up."
                 yield Finding(self.code, signals.iteration, name, f"{evidence} {advice}")
@@ -67,4 +67,17 @@ class DivergingRule(Rule):
         return (
             f"The loss has risen from {lowest:.3g} to about {median(values):.4g}, and has stayed "
             f"up for {self.steps} steps."
+        )
+
+    def _wrecked(self, curve: LossCurve) -> str | None:
+        """A classifier that has blown up often ends by guessing, at the loss that it began with."""
+        values, earlier = curve.latest(self.steps), curve.latest(len(curve.values))[: -self.steps]
+        high = [value for value in earlier if value > 5 * curve.first > 0]
+        if len(high) < 3 or not 0.85 * curve.first < min(values, default=0) < 2 * curve.first:
+            return None
+        if median(values) > 1.5 * min(values):  # a noisy loss whose first value was a lucky one
+            return None
+        return (
+            f"The loss rose from {curve.first:.3g} to {max(high):.3g}, and for the last "
+            f"{self.steps} steps has been no better than where it began."
         )

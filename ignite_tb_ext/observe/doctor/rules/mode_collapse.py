@@ -22,7 +22,9 @@ class ModeCollapseRule(Rule):
 
     code = "mode_collapse"
 
-    def __init__(self, *, variety: float = 0.1, growth: float = 1.2, iterations: int = 200) -> None:
+    def __init__(
+        self, *, variety: float = 0.05, growth: float = 1.2, iterations: int = 200
+    ) -> None:
         self.variety = positive_number("variety", variety)
         self.growth = positive_number("growth", growth)
         self.iterations = positive_int("iterations", iterations)
@@ -33,7 +35,7 @@ class ModeCollapseRule(Rule):
         if not seen or max(seen) >= self.variety:
             return
         half = len(seen) // 2
-        if fmean(seen[half:]) <= self.growth * fmean(seen[:half]) or max(seen) < self.variety / 10:
+        if fmean(seen[half:]) <= self.growth * fmean(seen[:half]) or max(seen) < self.variety / 5:
             message = (
                 f"Generated samples differ from their nearest neighbours by only {seen[-1]:.1%} of "
                 f"what real ones do, and have for {self.iterations} iterations. Lower the "

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ignite_tb_ext._checks import positive_int, positive_number
 from ignite_tb_ext.observe.doctor.rule import Finding, Rule, lacks_loss
-from ignite_tb_ext.observe.doctor.signals import Signals
+from ignite_tb_ext.observe.doctor.signals import LossCurve, Signals
 
 
 class OverfittingRule(Rule):
@@ -13,7 +13,7 @@ class OverfittingRule(Rule):
     Args:
         evaluations: How many in a row must be up by half the rise, the latest the highest.
         rise: How far up the latest must be, as a share of the best validation loss.
-        least: And as a share of the first training loss: near zero, any rise is a large share.
+        least: And as a share of the first training losses: near zero, any rise is a large share.
         fall: How much of the training loss must have gone since the best evaluation.
     """
 
@@ -28,16 +28,19 @@ class OverfittingRule(Rule):
         self.fall = positive_number("fall", fall, or_zero=True)
 
     def examine(self, signals: Signals) -> Iterator[Finding]:
+        curve = signals.main_loss() or LossCurve()
         for series in (signals.validation or {}).values():
             best_at, best, training_then = min(series, key=lambda row: row[1])
             latest = [row for row in series[-self.evaluations :] if row[0] > best_at]
             if len(latest) < self.evaluations:
                 continue
             at, loss, training = latest[-1]
-            margin = max(self.rise * abs(best), self.least * abs(series[0][2]))
+            margin = max(self.rise * abs(best), self.least * (curve.scale or abs(series[0][2])))
             rises = [row[1] - best for row in latest]
             is_up = min(rises) > margin / 2 and rises[-1] == max(rises) > margin
-            if is_up and training_then - training > self.fall * abs(training_then):
+            falls = training_then - training > self.fall * abs(training_then)
+            has_blown_up = training > 10 * curve.first > 0
+            if is_up and falls and not has_blown_up:
                 message = (
                     f"Since iteration {best_at} the validation loss has risen from {best:.3g} to "
                     f"{loss:.3g}, while the training loss fell from {training_then:.3g} to "
