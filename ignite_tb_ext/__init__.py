@@ -1,6 +1,14 @@
 """PyTorch Ignite handlers that open the training step: exact, harmless and nearly free."""
 
 from ignite_tb_ext import functional, views
+from ignite_tb_ext.analysis import (
+    ClassificationInterpretation,
+    Interpretation,
+    MultiLabelInterpretation,
+    lr_find,
+    predict,
+    summary,
+)
 from ignite_tb_ext.control.freeze_layers import FreezeLayers
 from ignite_tb_ext.control.gradient_accumulation import GradientAccumulation
 from ignite_tb_ext.control.gradient_clipping import GradientClipping
@@ -26,9 +34,13 @@ from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.engine.trainer import create_trainer
 from ignite_tb_ext.engine.weighted_mean import WeightedMean
+from ignite_tb_ext.observe.activation_stats import ActivationStats
 from ignite_tb_ext.observe.dataset_artifact import DatasetArtifact, log_dataset
+from ignite_tb_ext.observe.doctor.doctor import Doctor
+from ignite_tb_ext.observe.doctor.rule import Finding, Rule
 from ignite_tb_ext.observe.epoch_table import EpochTable
 from ignite_tb_ext.observe.gradient_histograms import GradientHistograms
+from ignite_tb_ext.observe.gradient_noise_scale import GradientNoiseScale
 from ignite_tb_ext.observe.gradient_stats import GradientStats
 from ignite_tb_ext.observe.hyperparameter_logger import HyperparameterLogger
 from ignite_tb_ext.observe.image_grids import ImageGrids
@@ -41,6 +53,7 @@ from ignite_tb_ext.observe.observer import Observer
 from ignite_tb_ext.observe.prediction_table import PredictionTable
 from ignite_tb_ext.observe.run_config import RunConfig
 from ignite_tb_ext.observe.throughput import Throughput
+from ignite_tb_ext.observe.update_ratios import UpdateRatios
 from ignite_tb_ext.observe.validate import Validate
 from ignite_tb_ext.observe.weight_histograms import WeightHistograms
 from ignite_tb_ext.presets import Monitor
@@ -62,17 +75,22 @@ from ignite_tb_ext.sinks.tensorboard import TensorBoardSink
 from ignite_tb_ext.sinks.wandb import WandbSink
 
 __all__ = [
+    "ActivationStats",
     "Artifact",
     "AutoResume",
+    "ClassificationInterpretation",
     "ConfigRecord",
     "DatasetArtifact",
+    "Doctor",
     "EpochTable",
     "FileRecord",
+    "Finding",
     "FreezeLayers",
     "GanLoss",
     "GradientAccumulation",
     "GradientClipping",
     "GradientHistograms",
+    "GradientNoiseScale",
     "GradientStats",
     "GraphRecord",
     "Handler",
@@ -80,6 +98,7 @@ __all__ = [
     "HyperparameterLogger",
     "ImageGrids",
     "ImageRecord",
+    "Interpretation",
     "LivePlot",
     "LossLogger",
     "MemorySink",
@@ -89,6 +108,7 @@ __all__ = [
     "ModelArtifact",
     "ModelGraph",
     "Monitor",
+    "MultiLabelInterpretation",
     "Observer",
     "OneCycle",
     "Phase",
@@ -98,6 +118,7 @@ __all__ = [
     "Record",
     "Regularizer",
     "ResetState",
+    "Rule",
     "RunConfig",
     "ScalarRecord",
     "Sink",
@@ -111,6 +132,7 @@ __all__ = [
     "TensorBoardSink",
     "TextRecord",
     "Throughput",
+    "UpdateRatios",
     "Validate",
     "WandbSink",
     "WeightAveraging",
@@ -123,5 +145,8 @@ __all__ = [
     "functional",
     "log_dataset",
     "log_model",
+    "lr_find",
+    "predict",
+    "summary",
     "views",
 ]

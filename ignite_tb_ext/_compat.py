@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from ignite.engine import Engine
+from ignite.handlers import Checkpoint
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
@@ -45,14 +46,23 @@ def forget_failed_run(engine: Engine) -> None:
     engine._internal_run_generator = None
 
 
+def step_function(engine: Engine) -> Callable[[Engine, Any], Any]:
+    return engine._process_function
+
+
+def set_run_aside(engine: Engine, handlers: dict[Any, list[HandlerEntry]]) -> None:
+    """Give the engine other handlers, and have it forget a run that is open or interrupted."""
+    engine._event_handlers = handlers
+    engine._internal_run_generator = engine._dataloader_iter = engine._init_iter = None
+
+
 def bare_twin(engine: Engine) -> Engine:
     """An engine of the same class and step function, with no handlers, that has never run."""
     twin = copy.copy(engine)
     state = twin.state = copy.copy(engine.state)
     state.max_epochs = state.max_iters = state.epoch_length = None
     state.metrics, state.times = {}, dict(state.times)
-    twin._event_handlers = defaultdict(list)
-    twin._internal_run_generator = twin._dataloader_iter = twin._init_iter = None
+    set_run_aside(twin, defaultdict(list))
     vars(twin).pop("_handle_exception", None)  # see `on_failure`
     return twin
 
@@ -103,6 +113,15 @@ def batches_already_done(engine: Engine) -> int:
     if engine._dataloader_iter is None and engine.state.epoch_length:
         return engine.state.iteration % engine.state.epoch_length
     return 0
+
+
+def best_saved(checkpoint: Checkpoint) -> Any:
+    """Its best `(priority, filename)`: a new object after each saving, even of an equal one."""
+    return checkpoint._saved[-1] if checkpoint._saved else None
+
+
+def has_live_workers(loader: DataLoader[Any]) -> bool:
+    return loader._iterator is not None
 
 
 def unshared_loader(data: Data) -> Data:

@@ -1,5 +1,6 @@
 """Several handlers in one line."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ignite.engine import Engine
@@ -40,6 +41,7 @@ class Monitor(Handler):
         stats_every: Iterations between gradient statistics.
         images_every: Iterations between image grids.
         scaler: The adapter's `scaler`.
+        output_transform: That of `LossLogger`, for an engine whose output is more than the loss.
 
     Example:
         >>> Monitor(sink, loss_every=2).attach(trainer)
@@ -62,6 +64,7 @@ class Monitor(Handler):
         stats_every: int = 100,
         images_every: int = 100,
         scaler: GradScaler | None = None,
+        output_transform: Callable[[Any], Any] | None = None,
     ) -> None:
         SinkGroup(sink)
         if model is not None:
@@ -81,12 +84,14 @@ class Monitor(Handler):
         self.stats_every = positive_int("stats_every", stats_every)
         self.images_every = positive_int("images_every", images_every)
         self.scaler = scaler
+        self.output_transform = output_transform
         self._parts: list[tuple[Handler, Engine]] = []
 
     def register(self, engine: Engine) -> None:
         if _compat.is_running(engine):  # then parts are checked at once, and need the adapter
             self._prepare(engine)
-        self._add(LossLogger(self.sink, every=self.loss_every), engine)
+        transform = self.output_transform
+        self._add(LossLogger(self.sink, every=self.loss_every, output_transform=transform), engine)
         self._add(MetricsLogger(self.sink, engine), engine)
         self._add(WeightHistograms(self.sink, every=self.histograms_every), engine)
         self._add(GradientStats(self.sink, every=self.stats_every), engine)

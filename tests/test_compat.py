@@ -3,6 +3,7 @@
 import pytest
 import torch
 from ignite.engine import Engine, Events
+from ignite.handlers import Checkpoint
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.data import DataLoader
@@ -85,6 +86,21 @@ def test_a_bare_twin_runs_the_step_alone_and_leaves_the_engine_as_it_is():
     assert (seen, engine.state.iteration) == (["started"], 2)
 
 
+def test_step_function():
+    assert _compat.step_function(Engine(divmod)) is divmod
+
+
+def test_best_saved(tmp_path):
+    engine = Engine(lambda engine, score: score)
+    checkpoint = Checkpoint(
+        {"model": nn.Tanh()}, str(tmp_path), score_function=lambda e: e.state.output, n_saved=3
+    )
+    assert _compat.best_saved(checkpoint) is None
+    engine.add_event_handler(Events.ITERATION_COMPLETED, checkpoint)
+    engine.run([1, 7, 3])
+    assert _compat.best_saved(checkpoint) == (7, "model_7.pt")
+
+
 def test_forward_hooks():
     layer = nn.Tanh()
     layer.register_forward_pre_hook(print)
@@ -104,7 +120,9 @@ def test_batches_already_done():
 @pytest.mark.slow
 def test_unshared_loader():
     loader = DataLoader(range(3), num_workers=1, persistent_workers=True)
+    assert not _compat.has_live_workers(loader)
     first = iter(loader)
+    assert _compat.has_live_workers(loader)
     next(first)
     assert len(list(_compat.unshared_loader(loader))) == 3
     assert next(first) == 1

@@ -43,7 +43,7 @@ def rehearse(trainer: Engine, data: Iterable[Any], director: Handler, extra: Ite
     Besides `director`, only the handlers that shape the step take part.
     """
     shapers = [handler for handler in attachments(trainer).handlers if handler._shapes_step]
-    found = [*held_by(_step_function(trainer)), *held_by(vars(trainer.state), depth=1)]
+    found = [*held_by(_compat.step_function(trainer)), *held_by(vars(trainer.state), depth=1)]
     found += [each.model for each in networks(trainer)]
     models = [each for each in found if isinstance(each, nn.Module)]
     trained = [weight for each in networks(trainer) for weight in each.parameters.values()]
@@ -89,7 +89,7 @@ def _as_new(trainer: Engine, handlers: list[Handler]) -> Iterator[None]:
     try:
         vars(attached).update(handlers=list(handlers), trainer=None, _before_return={})
         trainer.state, trainer.logger = state, silent
-        _set_run_aside(trainer, heard)
+        _compat.set_run_aside(trainer, heard)
         yield
     finally:
         for attributes, values in before:
@@ -128,13 +128,3 @@ def _cycled(trainer: Engine, data: Iterable[Any]) -> Generator[Any, None, None]:
                 )
             data = replay
         _compat.fire(trainer, SideEvents.SIDE_RUN_STARTED)  # a fresh hidden state for each pass
-
-
-def _step_function(engine: Engine) -> Any:
-    return engine._process_function
-
-
-def _set_run_aside(engine: Engine, handlers: dict[Any, list[_compat.HandlerEntry]]) -> None:
-    """Give the engine other handlers, and have it forget a run that is open or interrupted."""
-    engine._event_handlers = handlers
-    engine._internal_run_generator = engine._dataloader_iter = engine._init_iter = None

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
+from ignite_tb_ext import _compat
 from ignite_tb_ext.engine.guard import undisturbed
 
 # These depend on nothing but the random streams, so going through one twice changes nothing.
@@ -58,7 +59,9 @@ def foresee(loader: Any) -> SampleOrder | None:
     if type(sampler) not in _REPEATABLE:
         return None
     with undisturbed(data=[loader]):
-        if not _has_live_workers(loader):  # a new iterator first draws a seed for its workers
+        if not _compat.has_live_workers(
+            loader
+        ):  # a new iterator first draws a seed for its workers
             iter(DataLoader([], generator=loader.generator))  # type: ignore[arg-type]
         try:
             indices = np.fromiter(sampler, np.int64)
@@ -69,7 +72,3 @@ def foresee(loader: Any) -> SampleOrder | None:
         size = len(sampler.dataset)  # type: ignore[arg-type]
         real = len(range(sampler.rank, size, sampler.num_replicas))
     return SampleOrder(loader, indices, batches.batch_size, real)
-
-
-def _has_live_workers(loader: DataLoader[Any]) -> bool:
-    return loader._iterator is not None

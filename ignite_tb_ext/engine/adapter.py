@@ -31,7 +31,8 @@ class StepEventsAdapter(Network):
         model: The network.
         optimizer: Its optimizer, or a list of them that the step function steps together.
         name: Names the network in tags. Attach one adapter for each network.
-        scaler: The step function's `GradScaler`, if it has one; `UPDATE_SKIPPED` needs it.
+        scaler: The step function's `GradScaler`, if it has one; `UPDATE_SKIPPED` needs it. One
+            that is kept as `engine.scaler` (MONAI) or `engine.state.scaler` (Ignite) is found.
 
     Example:
         >>> from ignite.engine import create_supervised_trainer
@@ -60,6 +61,7 @@ class StepEventsAdapter(Network):
                 "StepEventsAdapter for each optimizer, each with its own name=."
             )
         self.scaler = scaler
+        self._finds_scaler = scaler is None and len(self.optimizers) == 1
         self._hooks: list[RemovableHandle] = []
         self._stepped: set[Optimizer] = set()  # of a list of optimizers, those done this update
         self._updating = False
@@ -81,6 +83,15 @@ class StepEventsAdapter(Network):
     def reset(self, engine: Engine) -> None:
         super().reset(engine)
         self._stepped.clear()
+
+    def _prepare(self, engine: Engine) -> None:
+        """MONAI makes a new scaler in each `run`."""
+        found = getattr(engine, "scaler", None) or getattr(engine.state, "scaler", None)
+        if self._finds_scaler and isinstance(found, GradScaler) and found is not self.scaler:
+            if self.scaler is not None:
+                _WatchedStep.of(self.scaler).forget(self)
+            self.scaler = found
+            _WatchedStep.of(found).adapters.append(self)
 
     def _loss_scale(self) -> float | None:
         return self.scaler.get_scale() if self.scaler and self.scaler.is_enabled() else None

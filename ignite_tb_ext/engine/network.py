@@ -63,11 +63,7 @@ class Network(Handler):
         """By name, the tensors that the optimizers update."""
         if self._masters is not None:
             return self._masters.parameters
-        groups = [group["params"] for each in self.optimizers for group in each.param_groups]
-        key = [(id(group[0]), len(group)) for group in groups if group]
-        if key != self._parameters_key:  # groups may be added in the middle of a run
-            self._parameters, self._parameters_key = name_parameters(self.model, groups), key
-        return self._parameters
+        return self._name_parameters()
 
     def register(self, engine: Engine) -> None:
         for other in networks(engine):
@@ -81,6 +77,9 @@ class Network(Handler):
                     f"This optimizer already fires step events, as {other.name!r}. Attach one "
                     "Stepper or adapter for each optimizer."
                 )
+
+    def check(self, engine: Engine) -> None:
+        self._name_parameters()
 
     def reset(self, engine: Engine) -> None:
         self._counts = dict.fromkeys(self._counts, 0)
@@ -100,6 +99,14 @@ class Network(Handler):
 
     def _tie_break(self) -> str:
         return f"Network {self.name}"
+
+    def _name_parameters(self) -> dict[str, Tensor]:
+        """Call this between steps first: during one, an FSDP model holds stand-ins."""
+        groups = [group["params"] for each in self.optimizers for group in each.param_groups]
+        key = [(id(group[0]), len(group)) for group in groups if group]
+        if key != self._parameters_key:  # groups may be added in the middle of a run
+            self._parameters, self._parameters_key = name_parameters(self.model, groups), key
+        return self._parameters
 
     def _members(self, group: Mapping[str, Any]) -> list[Tensor]:
         """Those of `parameters` that an optimizer's group updates."""

@@ -27,7 +27,9 @@ class Replicas:
         self._wrappers = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
         self._group = self._wrappers[0].process_group if self._wrappers else None
         self._model = model
-        self.sharded = any(map(is_sharded, model.parameters()))
+        self.sharded = any(hasattr(m, "reshard") for m in model.modules()) or any(
+            map(is_sharded, model.parameters())
+        )
         if self._wrappers:
             self.count = dist.get_world_size(self._group)
         else:

@@ -155,6 +155,8 @@ class Stepper(Network):
 
     def _open_window(self, step: Step) -> Window:
         self._clear_gradients()
+        if self._replicas.sharded:
+            self._name_parameters()
         self._window = Window(
             step.window_size, step.loss_scale, step.can_lower_scale, step.check_finite
         )

@@ -65,6 +65,10 @@ def _as_vector(column: tuple[Weight, ...]) -> Tensor:
 
 
 def _numbers_in(output: Any) -> dict[str, Weight]:
+    # MONAI splits its output into a dict for each sample, and repeats the batch's loss in each.
+    first = output[0] if isinstance(output, list) and output else None
+    if isinstance(first, Mapping) and "loss" in first:
+        output = first["loss"]
     named = output if isinstance(output, Mapping) else {"loss": output}
     found: dict[str, Weight] = {}
     for name, value in named.items():

@@ -13,6 +13,7 @@ from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint, DiskSaver
 from torch import nn
 
+from ignite_tb_ext import _compat
 from ignite_tb_ext._distributed import rank, whole
 from ignite_tb_ext.engine.batches import map_tensors
 from ignite_tb_ext.engine.handler import attachments
@@ -146,13 +147,15 @@ class ModelArtifact(Observer):
         return self.model or models_of(self._require_engine())
 
     def _has_saved(self) -> bool:
-        return self.checkpoint is not None and _best_entry(self.checkpoint) is not self._entry
+        return (
+            self.checkpoint is not None and _compat.best_saved(self.checkpoint) is not self._entry
+        )
 
     def _note_saving(self, trainer: Engine) -> None:
         if self.checkpoint is None or not self._has_saved():
             return
         before = self.state_dict()["entry"] if self._entry is None else None
-        self._entry = _best_entry(self.checkpoint)
+        self._entry = _compat.best_saved(self.checkpoint)
         self._unrecorded = self._entry is not None
         if self._entry is not None and plain(list(self._entry)) != before:  # else it was resumed
             self._moment = self._present(trainer)
@@ -230,11 +233,6 @@ def _check_checkpoint(checkpoint: Any, model: Any) -> None:
         )
     if model is not None:
         raise ValueError("ModelArtifact records a checkpoint or a model. Pass one of the two.")
-
-
-def _best_entry(checkpoint: Checkpoint) -> Any:
-    """A new object after each saving, even of the same score under the same file name."""
-    return checkpoint._saved[-1] if checkpoint._saved else None
 
 
 def _state_of(model: nn.Module) -> dict[str, Any]:

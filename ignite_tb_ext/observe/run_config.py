@@ -85,6 +85,7 @@ class RunConfig(Observer):
         self._gives_way = False  # to another RunConfig, in the sinks that they share
         self._logged = False
         self._first_groups: dict[str, Any] | None = None
+        self._first_batch: Any = None
 
     def register(self, engine: Engine) -> None:
         def unnoted(engine: Engine) -> bool:
@@ -100,11 +101,13 @@ class RunConfig(Observer):
         if self._logged:
             return
         self._logged = True
+        batch, self._first_batch = self._first_batch, None
         sinks = list(self.sink.members)
         for other in handlers_of(engine, RunConfig) if self._gives_way else ():
             sinks = [sink for sink in sinks if other._gives_way or sink not in other.sink.members]
         if sinks and rank() == 0:
-            record = ConfigRecord("config", self.iteration(engine), self._described(engine))
+            config = self._described(engine, engine.state.batch if batch is None else batch)
+            record = ConfigRecord("config", self.iteration(engine), config)
             SinkGroup(sinks)._submit(record.tag, lambda: [record])
 
     def _schedule(self, engine: Engine, event: Any) -> None:
@@ -114,6 +117,7 @@ class RunConfig(Observer):
 
     def _note_optimizers(self, engine: Engine) -> None:
         """Before the first update, since a scheduler changes the rates after it."""
+        self._first_batch = engine.state.batch  # MONAI takes it apart during the iteration
         self._first_groups = {}  # a fault is not met again on every iteration
         self._first_groups = self._optimizers(engine)
 
@@ -123,10 +127,10 @@ class RunConfig(Observer):
             named["model"] = self.optimizer
         return {name: list(map(_optimizer, optimizers)) for name, optimizers in named.items()}
 
-    def _described(self, engine: Engine) -> dict[str, Any]:
+    def _described(self, engine: Engine, batch: Any) -> dict[str, Any]:
         models = models_of(engine) | ({} if self.model is None else {"model": self.model})
         optimizers = self._first_groups or self._optimizers(engine)
-        loader, inputs = engine.state.dataloader, list(tensors_in(_inputs(engine)))
+        loader, inputs = engine.state.dataloader, list(tensors_in(_inputs(engine, batch)))
         devices = [*map(device_of, models.values()), *(tensor.device for tensor in inputs)]
         seen = {
             "handlers": _handlers(engine),
@@ -135,7 +139,7 @@ class RunConfig(Observer):
                 for name, model in models.items()
             },
             "input_shapes": [list(tensor.shape) for tensor in inputs],
-            "batch_size": getattr(loader, "batch_size", None) or batch_size(engine.state.batch),
+            "batch_size": getattr(loader, "batch_size", None) or batch_size(batch),
             "batches_per_epoch": engine.state.epoch_length,
             "max_epochs": engine.state.max_epochs,
             "device": next(filter(None, devices), None),
@@ -149,9 +153,9 @@ class RunConfig(Observer):
         return theirs | ours | ({"observed": displaced} if displaced else {}) | theirs
 
 
-def _inputs(engine: Engine) -> Any:
+def _inputs(engine: Engine, batch: Any) -> Any:
     """What the only network was given; else the batch, without its target."""
-    steps, batch = [network._step for network in networks(engine)], engine.state.batch
+    steps = [network._step for network in networks(engine)]
     if len(steps) == 1 and steps[0] is not None and steps[0].inputs is not None:
         return steps[0].inputs
     return batch[:-1] if isinstance(batch, tuple | list) and len(batch) > 1 else batch

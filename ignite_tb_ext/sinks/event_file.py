@@ -24,6 +24,7 @@ class EventFile:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._file: io.FileIO | None = None
+        self._has_events = False  # beside the header
 
     def open(self) -> io.FileIO:
         """The current file. The first call, and the first after a fault, starts a new one."""
@@ -33,12 +34,9 @@ class EventFile:
             seconds, nanoseconds = divmod(time.time_ns(), 10**9)
             name = f"events.out.tfevents.{seconds}.{nanoseconds:09}.{socket.gethostname()}"
             path = self.folder / f"{name}.{os.getpid()}.{os.urandom(3).hex()}"
-            self._file = io.FileIO(path, "x")
-            try:
-                self.append(file_version="brain.Event:2")
-            except OSError:
-                path.unlink(missing_ok=True)  # on a full disk, do not leave one for each attempt
-                raise
+            self._file, self._has_events = io.FileIO(path, "x"), False
+            self.append(file_version="brain.Event:2")
+            self._has_events = False
         return self._file
 
     def was_deleted(self) -> bool:
@@ -63,10 +61,13 @@ class EventFile:
             while unwritten:
                 unwritten = unwritten[file.write(unwritten) :]
         except OSError:
-            with suppress(OSError):  # give the space back
+            with suppress(OSError):  # give the space back, and leave no file for each attempt
                 file.truncate(file.tell() - len(record) + len(unwritten))
+                if not self._has_events:
+                    os.unlink(file.name)
             self.close()  # a reader may have met the torn record, and reads nothing after it
             raise
+        self._has_events = True
 
     def close(self) -> None:
         file, self._file = self._file, None

@@ -59,7 +59,7 @@ def kill_soon_after(trainer, iteration, delay):
 
 def curves(folder):
     found = {}
-    for run in ("", "train", "valid"):
+    for run in ("", *(path.name for path in (folder / "logs").iterdir() if path.is_dir())):
         scalars = read_scalars(folder / "logs" / run)
         found |= {(run, tag): s for tag, s in scalars.items() if not tag.startswith("throughput")}
     events = read_events(folder / "logs")
