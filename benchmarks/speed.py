@@ -1,0 +1,257 @@
+"""This library against its peers, in one run: `python benchmarks/speed.py`.
+
+Needs `pip install ".[benchmark]"`. Torch runs on one thread, and the worker on another.
+"""
+
+import argparse
+import logging
+import os
+import statistics
+import tempfile
+import time
+import tracemalloc
+import warnings
+from pathlib import Path
+
+import tensorboardX
+import torch
+import torch.nn.functional as F
+import torchvision
+from ignite.engine import Engine, Events, create_supervised_trainer
+from ignite.handlers.tensorboard_logger import (
+    GradsScalarHandler,
+    TensorboardLogger,
+    WeightsHistHandler,
+)
+from torch import nn
+
+import ignite_tb_ext as tb
+from timing import Rival, in_turn, median, ratio, show
+
+
+def histograms(folder: Path, rounds: int) -> None:
+    """Weight histograms of ResNet-50"""
+    import wandb
+
+    model = torchvision.models.resnet50()
+    writer = tensorboardX.SummaryWriter(str(folder / "tensorboardX"))
+
+    def add_histogram() -> None:
+        for name, parameter in model.named_parameters():
+            writer.add_histogram(name, parameter.detach(), 1)
+
+    watched = Weights(model.parameters())
+    with wandb.init(dir=folder, mode="offline", settings={"silent": True}) as run:
+        run.watch(watched, log="parameters", log_freq=1)
+        peers = {
+            "Ignite's WeightsHistHandler": with_ignite(folder, WeightsHistHandler(model)),
+            "tensorboardX's add_histogram": add_histogram,
+            "wandb.watch": lambda: (watched(), run.log({}))[1],
+        }
+        ours = observing(folder, tb.WeightHistograms, model)
+        results = in_turn({"ours": ours, **peers, "one memory copy": copying(model)}, rounds)
+    writer.close()
+
+    show(results)
+    fastest = min(peers, key=lambda name: median(results[name], "cpu"))
+    ours, ignites = results["ours"], results["Ignite's WeightsHistHandler"]
+    print("  held up, less than with Ignite's handler:", ratio(ignites, ours, "held"))
+    print("  held up, in memory copies:", ratio(ours, results["one memory copy"], "held"))
+    print(f"  CPU time, less than {fastest}:", ratio(results[fastest], ours, "cpu"))
+
+
+def gradients(folder: Path, rounds: int) -> None:
+    """Gradient statistics of ResNet-50"""
+    model = torchvision.models.resnet50()
+    F.cross_entropy(model(torch.randn(4, 3, 128, 128)), torch.arange(4)).backward()
+
+    def in_plain_torch() -> None:
+        each = [parameter.grad for parameter in model.parameters()]
+        norms = [gradient.norm().item() for gradient in each]
+        statistics.fmean(norms), statistics.median(norms), max(norms), min(norms)
+        sum((gradient == 0).sum().item() for gradient in each)
+        statistics.fmean(gradient.mean().item() for gradient in each)
+        statistics.median(gradient.median().item() for gradient in each)
+        max(gradient.max().item() for gradient in each)
+        min(gradient.min().item() for gradient in each)
+
+    rivals = {
+        "ours": observing(folder, tb.GradientStats, model),
+        "nine statistics in plain torch": in_plain_torch,
+        "Ignite's GradsScalarHandler (norms)": with_ignite(folder, GradsScalarHandler(model)),
+        "one memory copy": copying(model),
+    }
+    show(results := in_turn(rivals, rounds))
+    ours, plain = results["ours"], results["nine statistics in plain torch"]
+    print("  CPU time, less than plain torch:", ratio(plain, ours, "cpu"))
+    print("  held up, in memory copies:", ratio(ours, results["one memory copy"], "held"))
+
+
+def mlp(folder: Path, rounds: int) -> None:
+    """1,000 iterations of a tiny MLP (32-64-10, batch 32, SGD)"""
+    import pytorch_lightning as lightning
+
+    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
+    data = [(torch.randn(32, 32), torch.randint(10, (32,))) for _ in range(1000)]
+
+    def build() -> tuple[nn.Module, torch.optim.Optimizer]:
+        model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
+        return model, torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def bare_loop() -> None:
+        model, optimizer = build()
+        for x, y in data:
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model, self.optimizer = build()
+
+        def training_step(self, batch):
+            return F.cross_entropy(self.model(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return self.optimizer
+
+    def with_lightning() -> None:
+        off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, **dict.fromkeys(off, False))
+        trainer.fit(Module(), iter(data))
+
+    monitored = tb.create_trainer(*build(), F.cross_entropy)
+    tb.Monitor(tb.TensorBoardSink(folder)).attach(monitored)
+    rivals = {
+        "create_trainer and Monitor": running(monitored, data),
+        "create_trainer": running(tb.create_trainer(*build(), F.cross_entropy), data),
+        "Ignite, no logging": running(create_supervised_trainer(*build(), F.cross_entropy), data),
+        "bare loop": bare_loop,
+        "Lightning, no logging": with_lightning,
+    }
+    show(results := in_turn(rivals, rounds))
+    for name in results.keys() - {"Ignite, no logging"}:
+        print(
+            f"  {name}, against Ignite:",
+            ratio(results[name], results["Ignite, no logging"], "wall"),
+        )
+
+
+def resnet(folder: Path, rounds: int) -> None:
+    """20 iterations of ResNet-18 (batch 16 of 32×32), histograms and statistics every 5th"""
+    data = [(torch.randn(16, 3, 32, 32), torch.randint(10, (16,))) for _ in range(20)]
+    model = torchvision.models.resnet18(num_classes=10)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    fifth = Events.ITERATION_COMPLETED(every=5)
+
+    ours, sink = tb.create_trainer(model, optimizer, F.cross_entropy), tb.TensorBoardSink(folder)
+    tb.WeightHistograms(sink, every=5).attach(ours)
+    tb.GradientStats(sink, every=5).attach(ours)
+    ignites = create_supervised_trainer(model, optimizer, F.cross_entropy)
+    with TensorboardLogger(str(folder / "ignite")) as logger:
+        logger.attach(ignites, WeightsHistHandler(model), fifth)
+        logger.attach(ignites, GradsScalarHandler(model), fifth)
+        plain = create_supervised_trainer(model, optimizer, F.cross_entropy)
+        engines = {"ours": ours, "Ignite's handlers": ignites, "no logging": plain}
+        results = in_turn({name: running(each, data) for name, each in engines.items()}, rounds)
+    show(results)
+    for name in ("ours", "Ignite's handlers"):
+        print(f"  {name}, against no logging:", ratio(results[name], results["no logging"], "wall"))
+
+
+def scaling(folder: Path, rounds: int) -> None:
+    """Growth with ten times the parameters, and ten times the tensors"""
+    pairs = {"25 M to 250 M parameters": (25, 1_000_000), "500 to 5,000 tensors": (500, 1000)}
+    for title, (count, size) in pairs.items():
+        models = [Weights(torch.randn(size) for _ in range(n)) for n in (count, 10 * count)]
+        for parameter in (each for model in models for each in model.parameters()):
+            parameter.grad = parameter.detach()
+        for kind in (tb.WeightHistograms, tb.GradientStats):
+            rivals = [observing(folder, kind, model) for model in models]
+            small, large = in_turn(dict(enumerate(rivals)), min(rounds, 3)).values()
+            memory = " to ".join(f"{peak_megabytes(rival):.0f}" for rival in rivals)
+            print(f"  {title}, {kind.__name__}: CPU {ratio(large, small, 'cpu')}, peak {memory} MB")
+
+
+class Weights(nn.ParameterList):
+    """Parameters with a forward pass that costs nothing, for `wandb.watch` to hook."""
+
+    __call__ = nn.Module.__call__
+
+    def forward(self) -> None:
+        pass
+
+
+class NoUpdate(torch.optim.Optimizer):
+    def step(self, closure=None) -> None:
+        pass
+
+
+def observing(folder: Path, kind: type, model: nn.Module) -> Rival:
+    """One iteration that does nothing but be observed."""
+    optimizer = NoUpdate(model.parameters(), {})
+    engine = Engine(lambda engine, batch: optimizer.step())
+    tb.StepEventsAdapter(model, optimizer).attach(engine)
+    kind(tb.TensorBoardSink(folder), every=1).attach(engine)
+    engine.on(Events.EPOCH_COMPLETED)(lambda: setattr(engine.state, "output", time.perf_counter()))
+    return lambda: engine.run([None]).output
+
+
+def with_ignite(folder: Path, handler: object) -> Rival:
+    engine = Engine(lambda engine, batch: None)
+    TensorboardLogger(str(folder / "ignite")).attach(engine, handler, Events.ITERATION_COMPLETED)
+    return running(engine, [None])
+
+
+def running(engine: Engine, data: list) -> Rival:
+    def run() -> None:
+        engine.run(data)
+
+    return run
+
+
+def copying(model: nn.Module) -> Rival:
+    pairs = [(torch.empty_like(each), each.detach()) for each in model.parameters()]
+
+    def copy() -> None:
+        for buffer, parameter in pairs:
+            buffer.copy_(parameter)
+
+    return copy
+
+
+def peak_megabytes(rival: Rival) -> float:
+    """Of numpy's and Python's memory, which is where snapshots and binning live."""
+    tb.MemorySink().close()  # frees the buffers that are kept for the next snapshot
+    tracemalloc.start()
+    rival()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 2**20
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (histograms, gradients, mlp, resnet, scaling)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - parts.keys():
+        parser.error(f"unknown part {min(unknown)!r}")
+
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    warnings.filterwarnings("ignore", "Logging is holding")
+    torch.set_num_threads(1)
+    print(
+        f"torch {torch.__version__}, {os.cpu_count()} cores. Medians, with quartiles in brackets."
+    )
+    for name in arguments.parts or parts:
+        torch.manual_seed(0)
+        print(f"\n{parts[name].__doc__}")
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            parts[name](Path(folder), arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
