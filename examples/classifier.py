@@ -1,7 +1,7 @@
 """Train a classifier: from a learning rate sweep, through one-cycle, mixup and SWA, to its errors.
 
 python examples/classifier.py
-python examples/classifier.py --data fashion-mnist --epochs 5 --accumulate 2 --clip-norm 1
+python examples/classifier.py --data fashion-mnist --accumulate 2 --clip-norm 1
 torchrun --nproc-per-node 2 examples/classifier.py
 """
 
@@ -12,6 +12,7 @@ from ignite.metrics import Accuracy, Loss
 import launch
 from data import MEAN, STD, load_data
 from ignite_tb_ext import (
+    AutoResume,
     ClassificationInterpretation,
     EpochTable,
     FreezeLayers,
@@ -19,10 +20,13 @@ from ignite_tb_ext import (
     GradientClipping,
     MixedPrecision,
     Mixup,
+    ModelArtifact,
     Monitor,
     OneCycle,
+    PredictionTable,
     Regularizer,
     ResetState,
+    RunConfig,
     SkipNonFinite,
     Validate,
     WeightAveraging,
@@ -37,6 +41,7 @@ from tracking import open_sinks
 
 MODELS = {"conv": conv_classifier, "recurrent": RowReader}
 PRECISIONS = {"fp32": None, "fp16": torch.float16, "bf16": torch.bfloat16}
+VIEW = views.Image(MEAN, STD)
 
 
 def main(args):
@@ -60,20 +65,32 @@ def main(args):
     if args.swa:  # over the last quarter of the epochs
         start = args.epochs - args.epochs // 4
         WeightAveraging(start, evaluator, every_epochs=args.epochs).attach(trainer)
-    view = views.Image(MEAN, STD)
-    errors = ClassificationInterpretation(data.classes, view=view)
-    errors.attach(evaluator)
+    AutoResume(args.log_dir / "checkpoints", every=500).attach(trainer)
     EpochTable().attach(trainer)
     launch.show_progress(trainer)
 
     with open_sinks(args.log_dir, args.wandb) as sinks:
         Monitor(sinks, evaluator=evaluator, histograms_every=100).attach(trainer)
+        RunConfig(sinks, args).attach(trainer)
+        PredictionTable(sinks, VIEW, views.Label(data.classes)).attach(evaluator)
+        if args.wandb:
+            ModelArtifact(sinks).attach(trainer)
         trainer.run(loader, max_epochs=args.epochs)
-        errors.log(sinks)
+        show_errors(model, test_loader, data.classes, sinks, trainer.state.iteration, args.log_dir)
 
+
+def show_errors(model, loader, classes, sinks, step, folder):
+    """Evaluate the final model, and draw its confusion matrix and its worst samples."""
+    evaluator = create_evaluator(model, {"accuracy": Accuracy()}, launch.device())
+    if isinstance(model, RowReader):
+        ResetState().attach(evaluator)
+    errors = ClassificationInterpretation(classes, view=VIEW)
+    errors.attach(evaluator)
+    evaluator.run(loader)
+    errors.log(sinks, step)
     if idist.get_rank() == 0:
-        errors.plot_confusion_matrix().savefig(args.log_dir / "confusion_matrix.png")
-        errors.plot_top_losses(16).savefig(args.log_dir / "worst_samples.png")
+        errors.plot_confusion_matrix().savefig(folder / "confusion_matrix.png")
+        errors.plot_top_losses(16).savefig(folder / "worst_samples.png")
         for actual, predicted, count in errors.most_confused()[:3]:
             print(f"{actual} taken for {predicted}: {count}")
         print(f"Test accuracy: {evaluator.state.metrics['accuracy']:.2%}")

@@ -8,6 +8,7 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
+import ignite.distributed as idist
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -62,7 +63,8 @@ def load_digits():
 
 def download_fashion_mnist():
     try:
-        return Path(FashionMNIST(DOWNLOADS, download=True).raw_folder)
+        with idist.one_rank_first(local=True):  # the others find it there
+            return Path(FashionMNIST(DOWNLOADS, download=True).raw_folder)
     except (OSError, RuntimeError) as error:
         raise DataError(
             f"Cannot download Fashion-MNIST to {DOWNLOADS}: {error}\nPass --data a folder with "

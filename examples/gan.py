@@ -18,9 +18,11 @@ from torchvision.io import write_png
 import launch
 from data import MEAN, STD, load_data
 from ignite_tb_ext import (
+    AutoResume,
     ModelGraph,
     Monitor,
     OneCycle,
+    RunConfig,
     Validate,
     create_evaluator,
     create_gan_trainer,
@@ -69,6 +71,7 @@ def main(args):
             f"{scores['classes_covered']} of {len(data.classes)} classes covered"
         )
 
+    AutoResume(args.log_dir / "checkpoints", every=250).attach(trainer)
     launch.show_progress(trainer)
     with open_sinks(args.log_dir, args.wandb) as sinks:
         Monitor(
@@ -79,6 +82,7 @@ def main(args):
             histograms_every=100,
         ).attach(trainer)
         ModelGraph(sinks).attach(trainer)
+        RunConfig(sinks, args).attach(trainer)
         trainer.run(loader, max_epochs=epochs)
 
     if idist.get_rank() == 0:

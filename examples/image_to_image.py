@@ -14,6 +14,7 @@ from torch.utils.data import TensorDataset
 import launch
 from data import MEAN, STD, load_data
 from ignite_tb_ext import (
+    AutoResume,
     EpochTable,
     ImageGrids,
     Monitor,
@@ -42,6 +43,7 @@ def main(args):
     metrics = {"loss": Loss(F.mse_loss), "psnr": PSNR(data_range=2)}
     evaluator = create_evaluator(model, metrics, device)
     Validate(evaluator, launch.evaluation_loader(test)).attach(trainer)
+    AutoResume(args.log_dir / "checkpoints", every=100).attach(trainer)
     EpochTable().attach(trainer)
     launch.show_progress(trainer)
 
@@ -51,9 +53,13 @@ def main(args):
         ImageGrids(sink, model, shown, every=20, view=views.Image(MEAN, STD)).attach(trainer)
         trainer.run(loader, max_epochs=args.epochs or math.ceil(DEFAULT_ITERATIONS / len(loader)))
 
-    untouched = create_evaluator(torch.nn.Identity(), {"psnr": PSNR(data_range=2)})
-    before = untouched.run(launch.evaluation_loader(test)).metrics["psnr"]
-    launch.say(f"PSNR: {before:.1f} dB before, {evaluator.state.metrics['psnr']:.1f} dB after")
+    before, after = psnr(torch.nn.Identity(), test), psnr(model, test)
+    launch.say(f"PSNR: {before:.1f} dB before, {after:.1f} dB after")
+
+
+def psnr(model, dataset):
+    evaluator = create_evaluator(model, {"psnr": PSNR(data_range=2)}, launch.device())
+    return evaluator.run(launch.evaluation_loader(dataset)).metrics["psnr"]
 
 
 def pairs(dataset, damage):

@@ -25,7 +25,9 @@ def argument_parser(description, *, epochs, batch_size):
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--data", default="digits", help=f"{DATA_HELP}; by default digits")
-    parser.add_argument("--log-dir", type=Path, help="by default a new folder under runs/")
+    parser.add_argument(
+        "--log-dir", type=Path, help="by default a new one under runs/; a run in it is resumed"
+    )
     parser.add_argument("--epochs", type=positive_int, default=epochs)
     parser.add_argument("--batch-size", type=positive_int, default=batch_size, help="per process")
     parser.add_argument("--seed", type=int, default=0)
@@ -70,7 +72,7 @@ def replicated(model):
 
 
 def training_loader(dataset, batch_size, seed):
-    """This rank's share of the data, shuffled anew in each epoch."""
+    """This rank's share of the data, shuffled anew in each epoch: the trainer calls `set_epoch`."""
     if idist.get_world_size() == 1:
         return DataLoader(dataset, batch_size, shuffle=True)
     return DataLoader(dataset, batch_size, sampler=DistributedSampler(dataset, seed=seed))

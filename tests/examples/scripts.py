@@ -1,0 +1,47 @@
+"""Running the examples as their users do."""
+
+import importlib.util
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def command(script, *arguments, ranks=1):
+    launcher = []
+    if ranks > 1:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        launcher = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, "--master-port", port]
+    return [str(part) for part in (sys.executable, *launcher, EXAMPLES / script, *arguments)]
+
+
+def variables(changes=None):
+    """One thread and no GPU, so that runs repeat exactly. A change to None removes a variable."""
+    merged = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | (changes or {})
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def run(script, *arguments, cwd, ranks=1, succeeds=True, environment=None):
+    result = subprocess.run(
+        command(script, *arguments, ranks=ranks),
+        cwd=cwd,
+        env=variables(environment),
+        capture_output=True,
+        text=True,
+        timeout=1200,
+    )
+    assert (result.returncode == 0) == succeeds, result.stdout + result.stderr[-4000:]
+    return result
+
+
+def module(name):
+    """Import one of the files that the examples share."""
+    spec = importlib.util.spec_from_file_location(f"examples_{name}", EXAMPLES / f"{name}.py")
+    imported = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(imported)
+    return imported
