@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 from torch.utils.hooks import RemovableHandle
 from torch.utils.module_tracker import ModuleTracker
 
@@ -87,25 +88,27 @@ class ActivationProbe:
         self._wanted, self._outputs = wanted, outputs
         self._modules = named_modules(model)
         self._names = {module: name for name, module in self._modules.items()}
-        self._owners = {p: name.rpartition(".")[0] for name, p in named_parameters(model).items()}
+        self._owners = {each: owner_of(name) for name, each in named_parameters(model).items()}
         self._sites: dict[tuple[str | None, str | None, str], _Site] = {}  # module, after, kind
         self._layers_run = 0
         self._latest: str | None = None
-        self._visited: set[Any] = set()
+        self._walked: set[Any] = set()
+        self._hooked: set[Any] = set()
         self._phase = ModuleTracker()
         self._error: Exception | None = None
         self._hooks: list[RemovableHandle] = []
         for module in dict.fromkeys(_hookable(model)):
             if _kind_of(module):
                 self._hooks.append(module.register_forward_hook(_Hook(self, self._activation)))
-            elif next(module.parameters(recurse=False), None) is not None:
+            elif is_parametrized(module) or next(module.parameters(False), None) is not None:
                 self._hooks.append(module.register_forward_pre_hook(_Hook(self, self._entering)))
                 self._hooks.append(module.register_forward_hook(_Hook(self, self._layer)))
 
     def remove(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
-        self._visited.clear()
+        self._walked.clear()
+        self._hooked.clear()
 
     def finish(self) -> dict[str, LayerStats]:
         """By label: a module's name, or for an activation without one, `<layer before>.<kind>`."""
@@ -140,7 +143,7 @@ class ActivationProbe:
         return found
 
     def _entering(self, module: nn.Module, inputs: Any) -> None:
-        for kind, parameter, values in graph.activations_behind(inputs, self._visited):
+        for kind, parameter, values in graph.activations_behind(inputs, self._walked, self._hooked):
             after = self._owners.get(parameter)
             # Gates are meant to saturate, and only some devices' kernels show them.
             if after is not None and not isinstance(self._modules[after], nn.RNNBase):
@@ -154,8 +157,7 @@ class ActivationProbe:
             self._measure(self._latest, None, "", values)
 
     def _activation(self, module: nn.Module, inputs: Any, output: Tensor) -> None:
-        self._entering(module, inputs if not getattr(module, "inplace", False) else ())
-        self._visited.add(output.grad_fn)
+        self._hooked.add(output.grad_fn)
         self._measure(self._names[module], self._latest, _kind_of(module), output)
 
     def _measure(self, module: str | None, after: str | None, kind: str, values: Tensor) -> None:
@@ -209,13 +211,20 @@ class _Hook:
         return _Hook, ()
 
 
+def owner_of(parameter: str) -> str:
+    """The name of the layer that a parameter belongs to, also under spectral normalisation."""
+    return f".{parameter}".rpartition(".")[0].partition(".parametrizations.")[0][1:]
+
+
 def is_compiled(module: nn.Module) -> bool:
     return isinstance(module, torch.jit.ScriptModule) or graph.is_compiled(module)
 
 
 def _hookable(module: nn.Module) -> Iterator[nn.Module]:
     # A hook in or on an encoder layer would turn off its fused path, which rounds differently.
-    if not is_compiled(module) and not isinstance(module, nn.TransformerEncoderLayer):
+    # What a parametrization puts out is a weight.
+    passed_over = isinstance(module, nn.TransformerEncoderLayer | ParametrizationList)
+    if not passed_over and not is_compiled(module):
         yield module
         for child in module.children():
             yield from _hookable(child)

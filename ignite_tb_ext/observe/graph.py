@@ -8,35 +8,41 @@ from torch import Tensor, nn
 from ignite_tb_ext.engine.batches import tensors_in
 
 _KINDS = {"ReluBackward0": "relu", "TanhBackward0": "tanh", "SigmoidBackward0": "sigmoid"}
-_REACH = 5  # nodes from an activation to its layer's weights: views, a cast, a residual sum
+_REACH = 6  # nodes from an activation to its layer's weights: views, a cast, a residual sum
 
 
-def activations_behind(inputs: Any, visited: set[Any]) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """The kind, nearest parameter and output of each one that led to `inputs` and is not `visited`.
+def activations_behind(
+    inputs: Any, walked: set[Any], hooked: set[Any]
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """The kind, nearest parameter and output of each one that led to `inputs`.
 
-    A visited activation is passed over, but not what lies behind it.
+    The search ends at nodes that were `walked` before, and adds to them. It passes over those of
+    activations that are `hooked`.
     """
-    waiting = [tensor.grad_fn for tensor in tensors_in(inputs)]
+    waiting, new = [tensor.grad_fn for tensor in tensors_in(inputs)], set()
     while waiting:
         node = waiting.pop()
-        if node is None or (node, "behind") in visited:
+        if node is None or node in new or node in walked:
             continue
-        visited.add((node, "behind"))
+        new.add(node)
         waiting.extend(before for before, _ in node.next_functions)
-        kind = None if node in visited else _KINDS.get(node.name())
-        parameter = _nearest_parameter(node) if kind else None
+        kind = None if node in hooked else _KINDS.get(node.name())
+        parameter = _nearest_parameter(node, walked) if kind else None
         output = None if parameter is None else saved_result(node)
         if kind and parameter is not None and output is not None:
             yield kind, parameter, output
+    walked |= new
 
 
-def _nearest_parameter(node: Any) -> Tensor | None:
+def _nearest_parameter(node: Any, walked: set[Any]) -> Tensor | None:
     level = [node]
     for _ in range(_REACH):
         level = [before for each in level for before, _ in each.next_functions if before]
         for each in level:
             if isinstance(getattr(each, "variable", None), nn.Parameter):
                 return each.variable  # type: ignore[no-any-return]
+        # Beyond these lie the weights of earlier layers.
+        level = [each for each in level if each not in walked and each.name() not in _KINDS]
     return None
 
 

@@ -82,6 +82,13 @@ def test_a_shared_or_functional_activation_is_named_after_each_layer(activation,
     assert found["one.relu/mean"] == pytest.approx(model.one(batch[0]).relu().mean().item())
 
 
+def test_a_parametrization_is_no_layer(sink):
+    model = TwoLayers(F.relu)
+    model.two = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8, bias=False))
+    layers = {tag.partition("/")[0] for tag in first_point(model, batches()[0], sink)}
+    assert layers == {"one", "one.relu", "two", "two.relu", "head"}
+
+
 def test_a_layer_in_a_loop_gives_statistics_over_all_its_calls(sink):
     cell, squash = nn.Linear(4, 4), nn.Sigmoid()
     model = nn.ModuleDict({"cell": cell, "squash": squash})

@@ -8,9 +8,10 @@ from ignite.engine import Engine, Events
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext._checks import positive_int, require_callable
-from ignite_tb_ext._distributed import rank
-from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext._distributed import rank, world_size
+from ignite_tb_ext.engine.handler import handlers_of
 from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.observe.doctor.intake import Intake, OnEvaluations
 from ignite_tb_ext.observe.doctor.origin import Tracer, weights_are_spoilt
 from ignite_tb_ext.observe.doctor.ranks import gathered
@@ -213,10 +214,12 @@ class Doctor(Observer):
         hurry, examined = False, self.signals.iteration
         if self._is_tracing:
             self._tracer.keep_batch(engine)
-            for step in (network._step for network in networks(engine)):
+            for stepper in handlers_of(engine, Stepper):
+                step = stepper._step
                 if step and step.skip_reason == "non_finite" and step.iteration > examined:
                     self._bad_update = self._bad_update or (step.iteration, step.loss_scale != 1)
-                    hurry = not self._hurried  # the weights are sound now, and the run may end soon
+                    # The weights are sound now, and the run may end soon. All ranks must know.
+                    hurry = not self._hurried and stepper._replicas.count == world_size()
         is_full = any(len(rows) >= MEMORY for rows in self._intake.unread.values())
         if self._due or hurry or is_full:
             self._hurried, self._due = not self._due, False

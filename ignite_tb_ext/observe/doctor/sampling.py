@@ -82,7 +82,9 @@ class Sampler:
 
     def _count_missing(self, engine: Engine) -> None:
         step = current_step(engine)
-        signals, parameters = self._signals().networks[step.name], step.parameters
+        signals, parameters = self._signals().networks.get(step.name), step.parameters
+        if signals is None:  # attached since the last examination
+            return
         for name in list(signals.without_gradient):
             if name in parameters and parameters[name].grad is not None:
                 del signals.without_gradient[name]

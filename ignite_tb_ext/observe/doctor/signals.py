@@ -13,6 +13,7 @@ Series = list[tuple[int, Value]]  # (iteration, value), oldest first
 
 MEMORY = 1000  # iterations; older samples are forgotten, though never the last few
 BLOCK = 25  # losses whose median is one level of the curve
+_PLAYERS = {"generator", "critic", "discriminator"}
 
 
 class Update(NamedTuple):
@@ -165,8 +166,9 @@ class Signals:
     def descending(self) -> dict[str, LossCurve]:
         """The losses that ought to fall, which a GAN's need not, by their network's name."""
         named = {network_of(name): curve for name, curve in self.losses.items()}
-        if {"generator", "critic"} <= named.keys() | self.networks.keys():
-            return {name: c for name, c in named.items() if name not in ("generator", "critic")}
+        players = _PLAYERS & (named.keys() | self.networks.keys())
+        if len(players) > 1:
+            return {name: c for name, c in named.items() if name in self.networks.keys() - players}
         return named
 
     def main_loss(self) -> LossCurve | None:

@@ -60,6 +60,13 @@ def test_one_hard_sample_is_a_spike_only_where_it_cannot_be_one_sample():
     assert codes_for(losses, batch=2) == []
 
 
+@pytest.mark.parametrize(("other", "expected"), [("discriminator", []), ("encoder", ["diverging"])])
+def test_a_gans_losses_may_rise(other, expected):
+    trainer = Engine(lambda engine, loss: {"generator_loss": loss, f"{other}_loss": 0.5})
+    doctor = examined(trainer, np.linspace(0.7, 9, 200).tolist())
+    assert [each.code for each in doctor.findings] == expected
+
+
 def test_a_blip_near_zero_is_no_spike():
     assert codes_for(np.concatenate([FALLING - 0.2, np.full(100, 1e-5), [0.05, 1e-5]])) == []
 
