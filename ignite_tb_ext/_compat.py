@@ -140,6 +140,16 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
     return next((children[name] for name in names if name in children), None)
 
 
+def needs_train_call(module: nn.Module) -> bool:
+    """Whether `module.train()` might do anything. Several times faster than calling it."""
+    if not module.training or type(module).train is not nn.Module.train or "train" in vars(module):
+        return True
+    for child in module._modules.values():  # noqa: SIM110  (any() is slower, and this is hot)
+        if child is not None and needs_train_call(child):
+            return True
+    return False
+
+
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's buffers, empty slots included."""
     return dict(module._buffers.items())

@@ -137,6 +137,16 @@ def test_wrapped_module():
     assert _compat.wrapped_module(nn.Sequential(layer)) is None
 
 
+def test_needs_train_call():
+    class Particular(nn.Module):
+        def train(self, mode=True):
+            return self
+
+    assert not _compat.needs_train_call(nn.Sequential(nn.Tanh()))
+    assert _compat.needs_train_call(nn.Sequential(nn.Sequential(nn.Tanh().eval())))
+    assert _compat.needs_train_call(nn.Sequential(Particular()))
+
+
 def test_layer_families():
     assert isinstance(nn.SyncBatchNorm(1), _compat.BatchNorm)
     assert isinstance(nn.InstanceNorm2d(1), _compat.NormWithStatistics)

@@ -52,16 +52,20 @@ def batch_size(batch: Any) -> int | None:
     """The length of the first tensor in `batch`, or None if there is none to tell by."""
     if isinstance(batch, PackedSequence):
         return int(batch.batch_sizes[0])
-    if isinstance(batch, tuple | list | Mapping):
-        items = batch.values() if isinstance(batch, Mapping) else batch
-        return next((size for size in map(batch_size, items) if size is not None), None)
-    shape: Any = getattr(batch, "shape", ())
-    return int(shape[0]) if len(shape) else None
+    shape: Any = getattr(batch, "shape", None)
+    if shape is not None:
+        return int(shape[0]) if len(shape) else None
+    if not isinstance(batch, (tuple, list)):
+        batch = batch.values() if isinstance(batch, Mapping) else ()
+    for item in batch:
+        if (size := batch_size(item)) is not None:
+            return size
+    return None
 
 
 def split_batch(batch: Any, device: Device = None, non_blocking: bool = False) -> tuple[Any, Any]:
     """The default `prepare_batch`: `(x, y)` as it is, `(x1, …, xn, y)` as `((x1, …, xn), y)`."""
-    if not isinstance(batch, tuple | list) or len(batch) < 2:
+    if not isinstance(batch, (tuple, list)) or len(batch) < 2:
         got = f"one of length {len(batch)}" if isinstance(batch, tuple | list) else None
         raise TypeError(
             f"A batch must be a tuple (x, y) or (x1, …, xn, y), got {got or type(batch).__name__}. "
@@ -72,7 +76,15 @@ def split_batch(batch: Any, device: Device = None, non_blocking: bool = False) -
 
 
 def call_model(model: nn.Module, inputs: Any) -> Any:
-    """The default `model_fn`: a tuple is spread over the arguments, unless there is only one."""
+    """The default `model_fn`.
+
+    A tuple is spread over the arguments, unless there is only one. So is a dict, as keywords, if it
+    names the first of several.
+    """
+    if type(inputs) is Tensor:
+        return model(inputs)
+    if isinstance(inputs, Mapping) and _first_keyword(type(unwrap(model)).forward) in inputs:
+        return model(**inputs)
     if type(inputs) is tuple and not _takes_one_argument(type(unwrap(model)).forward):
         return model(*inputs)
     return model(inputs)
@@ -82,6 +94,13 @@ def first_item(output: Any) -> Any:
     """The default `model_transform`: of a tuple, the first item is the prediction."""
     is_several = isinstance(output, tuple) and not isinstance(output, PackedSequence)
     return output[0] if is_several else output
+
+
+@lru_cache(maxsize=64)
+def _first_keyword(forward: Callable[..., Any]) -> str | None:
+    if not inspect.isfunction(forward) or _takes_one_argument(forward):
+        return None
+    return next(iter(list(inspect.signature(forward).parameters)[1:]), None)
 
 
 @lru_cache(maxsize=64)

@@ -6,10 +6,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext._distributed import is_sharded, local_part
 from ignite_tb_ext.engine.weights import Weight
+
+
+def clear(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()`. Torch's own spends more on its profiler range than on the work."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+        optimizer.zero_grad()
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def stored_values(parameters: Iterable[Tensor]) -> list[Tensor]:

@@ -131,8 +131,13 @@ def _remember(module: nn.Module) -> Callable[[], None]:
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
         tensors.append(module.weight)  # looking a row up renormalises it, in eval mode too
     values = [tensor.detach().clone() for tensor in tensors]
+    # A constraint may give a weight new data in the forward pass. Holding the old costs no copy.
+    weights = [(p, p.data) for p in module.parameters(recurse=False) if type(p) is nn.Parameter]
 
     def restore() -> None:
+        for weight, data in weights:
+            if data.layout == torch.strided and weight.data_ptr() != data.data_ptr():
+                weight.data = data
         _refill(vars(module), attributes)
         module.training = training  # a scripted module keeps it elsewhere
         _compat.set_own_buffers(module, buffers)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from ignite.engine import Engine, Events, RemovableEventHandle
 from torch import Tensor, nn
@@ -44,6 +44,7 @@ class Handler:
     _shareable: ClassVar[bool] = False
     # Whether it is part of how a step is computed, and so takes part in a learning-rate sweep.
     _shapes_step: ClassVar[bool] = False
+    _latest_engine: ref[Engine] | None = None
 
     def attach(self, engine: Engine) -> None:
         """Start working on `engine`, before or during its run."""
@@ -77,10 +78,14 @@ class Handler:
         callback: Callable[[Engine], object],
         stage: Stage = Stage.CONTROL,
         *,
+        every: int = 1,
         when: Callable[[Engine], object] | None = None,
     ) -> None:
-        """Call `callback(engine)` on `event`, at `stage`, whenever `when(engine)` is true."""
-        listener = Listener(callback, stage, self._tie_break(), self, when)
+        """Call `callback(engine)` on `event`, at `stage`.
+
+        Only if the engine's iteration is a multiple of `every`, and `when(engine)` is true.
+        """
+        listener = Listener(callback, stage, self._tie_break(), self, when, every)
         self._listeners[engine].append((listener, engine.add_event_handler(event, listener)))
 
     def __repr__(self) -> str:
@@ -108,10 +113,10 @@ class Handler:
     @property
     def _engine(self) -> Engine | None:
         """The engine that this handler is attached to."""
-        return next(iter(self._listeners), None)
+        return self._latest_engine and self._latest_engine()
 
     def _require_engine(self) -> Engine:
-        engine = self._engine
+        engine = self._latest_engine and self._latest_engine()
         if engine is None:
             name = type(self).__name__
             raise RuntimeError(f"This {name} has no engine. Call its attach(trainer) first.")
@@ -120,7 +125,7 @@ class Handler:
     def _attach(self, engine: Engine, register: Callable[[Engine], None]) -> None:
         self._refuse_bad_engine(engine)
         attached = attachments(engine)
-        self._listeners[engine] = []
+        self._listeners[engine], self._latest_engine = [], ref(engine)
         attached.handlers.append(self)
         running = _compat.is_running(engine)
         try:
@@ -157,6 +162,7 @@ class Handler:
             listener.removed = True
             handle.remove()
         attachments(engine).handlers.remove(self)
+        self._latest_engine = next(map(ref, self._listeners), None)
 
 
 class Attachments:
@@ -205,6 +211,9 @@ class Attachments:
             attachments(self.trainer).before_return(key, action)
         else:
             self._before_return[key] = action
+
+    def will_do(self, key: Hashable) -> bool:
+        return key in self._before_return
 
     def check(self, engine: Engine) -> None:
         """Let the handlers finish setting up, and then have each check the whole."""

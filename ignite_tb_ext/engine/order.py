@@ -45,14 +45,14 @@ class Listener:
     tie_break: str = ""
     owner: object = None
     when: Callable[[Engine], object] | None = None
+    every: int = 1
     # Ignite goes on through its old list when a handler is removed in the middle of an event.
     removed: bool = False
 
-    def wants(self, engine: Engine) -> bool:
-        return not self.removed and (self.when is None or bool(self.when(engine)))
-
     def __call__(self, engine: Engine, *_: object, **__: object) -> None:
-        if self.wants(engine):
+        if self.removed or engine.state.iteration % self.every:
+            return
+        if self.when is None or self.when(engine):
             self.callback(engine)
 
 
@@ -72,7 +72,10 @@ def arrange(engine: Engine, *, but: Any = None) -> None:
 def is_heard(engine: Engine, event: Any) -> bool:
     """Whether firing `event` now could make any handler do something."""
     for function, _, _ in _compat.handler_lists(engine).get(event, ()):
-        if not isinstance(function, Listener) or function.wants(engine):
+        if not isinstance(function, Listener):
+            return True
+        due = engine.state.iteration % function.every == 0
+        if due and (function.when is None or function.when(engine)):
             return True
     return False
 

@@ -10,6 +10,7 @@ import torch
 from ignite.engine import Engine, Events
 from torch import Tensor, nn
 
+from ignite_tb_ext import _compat
 from ignite_tb_ext.engine import gradients
 from ignite_tb_ext.engine.events import StepEvents
 from ignite_tb_ext.engine.handler import handlers_of
@@ -20,6 +21,8 @@ from ignite_tb_ext.engine.samplers import set_epoch
 from ignite_tb_ext.engine.step import SkipReason, Step
 from ignite_tb_ext.engine.weights import LazyWeight, Weight, checked_weight
 from ignite_tb_ext.engine.window import Window
+
+_Guards = list[AbstractContextManager[None]]
 
 
 class Stepper(Network):
@@ -71,6 +74,7 @@ class Stepper(Network):
         self._predict: Callable[[nn.Module, Any], Any] | None = None
         self._window: Window | None = None
         self._awaits_backward = False
+        self._has_siblings = False
 
     @contextmanager
     def forward(self, inputs: Any = None, target: Any = None) -> Iterator[Step]:
@@ -83,13 +87,17 @@ class Stepper(Network):
         window = self._window if self._window and self._window.batches else None
         step = self._step = Step(self, engine.state.iteration, window is None, inputs, target)
         step.loss_fn = self._loss_fn
-        self.model.train()
+        if _compat.needs_train_call(self.model):
+            self.model.train()
         self._fire(engine, StepEvents.STEP_STARTED, step)
 
         window = window or self._open_window(step)
         step.window_size, step.loss_scale = window.size, window.loss_scale
-        with step.autocast(), self._synchronisation(window):
+        if step.autocast_dtype is None and self._replicas.count == 1:
             yield step
+        else:
+            with step.autocast(), self._synchronisation(window):
+                yield step
         self._awaits_backward = True
 
     def backward(self, loss: Tensor, weight: Weight | LazyWeight = 1) -> Tensor:
@@ -140,6 +148,8 @@ class Stepper(Network):
 
     def register(self, engine: Engine) -> None:
         super().register(engine)
+        for stepper in (steppers := handlers_of(engine, Stepper)):
+            stepper._has_siblings = len(steppers) > 1
         # After `Phases` has chosen the data, and before a call of the user's own, which wins.
         self.listen(engine, Events.EPOCH_STARTED, _tell_sampler_the_epoch, Stage.MEASURE)
 
@@ -149,7 +159,7 @@ class Stepper(Network):
 
     def _clear_gradients(self) -> None:
         for optimizer in self.optimizers:
-            optimizer.zero_grad()
+            gradients.clear(optimizer)
         if self._masters is not None:
             self._masters.start_window()
 
@@ -163,21 +173,21 @@ class Stepper(Network):
         return self._window
 
     def _accumulate(self, engine: Engine, step: Step, window: Window, loss: Tensor) -> Tensor:
-        objective = sum(step.penalties, loss)
-        step.penalties = [penalty.detach() for penalty in step.penalties]
-        loss = loss.detach()
+        objective, loss = sum(step.penalties, loss), loss.detach()
+        if step.penalties:
+            step.penalties = [penalty.detach() for penalty in step.penalties]
+        guards = self._shields_for_other_networks(engine) if self._has_siblings else []
+        empty = _is_zero(step._weight)
         share: Weight = 1
-        with ExitStack() as guards:
-            self._shield_other_networks(engine, guards)
-            if self.reduction == "sum":
-                share = self._replicas.count  # undoes the average over ranks
-            elif window.size > 1 or self._replicas.count > 1 or _is_zero(step._weight):
-                step._weighted = True
-                share = window.weigh(step.weight, self.parameters.values(), self._replicas)
-                loss = self._mute_if_empty(step, objective, loss, guards)
-            factor = step.backward_factor = share * window.loss_scale
-            if objective.requires_grad or not _is_zero(step._weight):
-                _scaled(objective, factor).backward()
+        if self.reduction == "sum":
+            share = self._replicas.count  # undoes the average over ranks
+        elif window.size > 1 or self._replicas.count > 1 or empty:
+            step._weighted = True
+            share = window.weigh(step.weight, self.parameters.values(), self._replicas)
+            loss = self._mute_if_empty(step, objective, loss, guards)
+        step.backward_factor = share * window.loss_scale
+        if objective.requires_grad or not empty:
+            _backward(objective, step.backward_factor, guards)
         if self._masters is not None:
             self._masters.collect_gradients()
         window.batches += 1
@@ -210,7 +220,7 @@ class Stepper(Network):
         self._fire(engine, StepEvents.UPDATE_SKIPPED, step)
 
     def _mute_if_empty(
-        self, step: Step, objective: Tensor, loss: Tensor, guards: ExitStack
+        self, step: Step, objective: Tensor, loss: Tensor, guards: _Guards
     ) -> Tensor:
         """A batch with nothing to count gives a gradient of zero, and a loss of zero."""
         if not isinstance(step.weight, Tensor) and step.weight > 0:
@@ -219,15 +229,16 @@ class Stepper(Network):
         safe = isinstance(step._weight, LazyWeight) and step._weight.safe_when_zero
         if not safe or step.penalties:
             leaves = {*self.parameters.values(), *self.model.parameters()}
-            guards.enter_context(gradients.zeroed_if(empty, leaves, objective))
+            guards.append(gradients.zeroed_if(empty, leaves, objective))
         return loss.masked_fill(empty, 0)
 
-    def _shield_other_networks(self, engine: Engine, guards: ExitStack) -> None:
+    def _shields_for_other_networks(self, engine: Engine) -> _Guards:
         """This loss may pass through a network that is in the middle of a window of its own."""
-        for other in handlers_of(engine, Stepper):
-            if other is not self and other._window is not None:
-                theirs = set(other.model.parameters()) - set(self.parameters.values())
-                guards.enter_context(gradients.set_aside(theirs))
+        return [
+            gradients.set_aside(set(other.model.parameters()) - set(self.parameters.values()))
+            for other in handlers_of(engine, Stepper)
+            if other is not self and other._window is not None
+        ]
 
     def _synchronisation(self, window: Window) -> AbstractContextManager[None]:
         """DDP all-reduces once per window. It cannot see the gradients of master weights."""
@@ -258,15 +269,21 @@ def _tell_sampler_the_epoch(engine: Engine) -> None:
     set_epoch(engine.state.dataloader, engine.state.epoch - 1)
 
 
-def _scaled(objective: Tensor, factor: Weight) -> Tensor:
-    if not isinstance(factor, Tensor) and factor == 1:
-        return objective
-    return objective.to(torch.promote_types(objective.dtype, torch.float32)) * factor
+def _backward(objective: Tensor, factor: Weight, guards: _Guards) -> None:
+    if isinstance(factor, Tensor) or factor != 1:
+        objective = objective.to(torch.promote_types(objective.dtype, torch.float32)) * factor
+    if not guards:
+        objective.backward()
+        return
+    with ExitStack() as stack:
+        for guard in guards:
+            stack.enter_context(guard)
+        objective.backward()
 
 
 def _is_zero(weight: Weight | LazyWeight) -> bool:
     """Whether the weight is known to be zero, without reading a tensor."""
-    return isinstance(weight, int | float) and weight == 0
+    return isinstance(weight, (int, float)) and weight == 0
 
 
 def _refuse_closure(optimizer: torch.optim.Optimizer) -> None:

@@ -10,7 +10,7 @@ from ignite_tb_ext._checks import require_callable
 from ignite_tb_ext.engine.batches import Device, call_model, first_item, split_batch
 from ignite_tb_ext.engine.network import Optimizers
 from ignite_tb_ext.engine.stepper import Stepper
-from ignite_tb_ext.engine.weights import LazyWeight, Weight, reduction_of, weight_of
+from ignite_tb_ext.engine.weights import LazyWeight, Weight, reduction_of
 
 
 def create_trainer(
@@ -75,7 +75,7 @@ def create_trainer(
         weight: Weight | LazyWeight = (
             count(step.inputs, step.target)
             if count is not None
-            else weight_of(loss_fn, prediction, step.target)
+            else LazyWeight(loss_fn, prediction, step.target)
         )
         loss = stepper.backward(loss, weight)
         if output_transform is None:

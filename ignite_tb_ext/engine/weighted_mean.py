@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ignite_tb_ext._checks import require_callable
 from ignite_tb_ext.engine.batches import tensors_in
-from ignite_tb_ext.engine.weights import Weight, checked_weight, reduction_of, weight_of
+from ignite_tb_ext.engine.weights import LazyWeight, Weight, checked_weight, reduction_of
 
 
 class WeightedMean(Metric):
@@ -99,7 +99,7 @@ class WeightedMean(Metric):
         if self._batch_weight is not None:
             return self._batch_weight(prediction, target)
         if self._batch_dim == 0:
-            return weight_of(self._fn, prediction, target).value
+            return LazyWeight(self._fn, prediction, target).value
         for tensor in tensors_in((target, prediction)):
             if tensor.ndim > self._batch_dim:
                 return tensor.shape[self._batch_dim]

@@ -2,8 +2,6 @@
 
 import math
 import numbers
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,20 +16,33 @@ from ignite_tb_ext.engine.batches import batch_size
 Weight = float | Tensor
 
 
-@dataclass
 class LazyWeight:
-    """A weight that costs tensor work, and that a window of one batch does not need.
+    """The denominator of torch's cross-entropy and NLL losses; for any other, the batch size.
 
-    Attributes:
-        safe_when_zero: The loss is known to give zero gradients, not NaN, with nothing to count.
+    It is worked out on first use: that costs tensor work, and a lone batch does not need it.
     """
 
-    compute: Callable[[], Weight]
-    safe_when_zero: bool = False
+    def __init__(self, loss_fn: Any, prediction: Any, target: Any) -> None:
+        self._loss_fn, self._prediction, self._target = loss_fn, prediction, target
 
     @cached_property
     def value(self) -> Weight:
-        return self.compute()
+        options, target = _class_loss_options(self._loss_fn), self._target
+        if options is None or not isinstance(target, Tensor):
+            return _samples(target, self._prediction)
+        if target.is_floating_point():  # class probabilities: a plain mean over all positions
+            return target.numel() // target.shape[min(1, target.ndim - 1)]
+        class_weights, ignore_index = options
+        counted: Tensor = target != ignore_index
+        if class_weights is None:
+            return counted.sum()
+        return (class_weights.detach()[(target * counted).long()] * counted).sum()
+
+    @property
+    def safe_when_zero(self) -> bool:
+        """Whether the loss is known to give zero gradients, not NaN, with nothing to count."""
+        options = _class_loss_options(self._loss_fn)
+        return options is not None and options[0] is None
 
 
 def checked_weight(weight: Any) -> Weight:
@@ -54,24 +65,6 @@ def reduction_of(loss_fn: Any) -> str:
     if isinstance(loss_fn, partial):
         return str(loss_fn.keywords.get("reduction", "mean"))
     return str(getattr(loss_fn, "reduction", "mean"))
-
-
-def weight_of(loss_fn: Any, prediction: Any, target: Any) -> LazyWeight:
-    """The denominator of torch's cross-entropy and NLL losses; for any other, the batch size."""
-    options = _class_loss_options(loss_fn)
-    if options is None or not isinstance(target, Tensor):
-        return LazyWeight(lambda: _samples(target, prediction))
-    if target.is_floating_point():  # class probabilities: a plain mean over all positions
-        return LazyWeight(lambda: target.numel() // target.shape[min(1, target.ndim - 1)])
-    class_weights, ignore_index = options
-    if class_weights is None:
-        return LazyWeight(lambda: (target != ignore_index).sum(), safe_when_zero=True)
-
-    def total_class_weight() -> Tensor:
-        counted = target != ignore_index
-        return (class_weights.detach()[(target * counted).long()] * counted).sum()
-
-    return LazyWeight(total_class_weight)
 
 
 def as_precise(weight: Weight) -> Weight:

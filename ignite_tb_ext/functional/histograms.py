@@ -8,7 +8,7 @@ import PIL.Image
 import torch
 from torch import Tensor
 
-from ignite_tb_ext.functional.values import CHUNK, Array, Values, sums
+from ignite_tb_ext.functional.values import CHUNK, Array, Values, chunk_sums, sums
 
 _CORE_REACH = 4  # even buckets reach this many interquartile ranges beyond each quartile
 _CORE_BUCKETS = 160  # which makes one about an eighteenth of the range wide
@@ -122,7 +122,7 @@ def _by_sorting(values: Values) -> Histogram:
         edges = _edges_around_spike(ordered, low, first, high)
     below = ordered.below(edges)
     below[-1] = count
-    return Histogram(*_merge_empty(edges, np.diff(below)), *sums(ordered.data), nonfinite)
+    return Histogram(*_merge_empty(edges, below[1:] - below[:-1]), *sums(ordered.data), nonfinite)
 
 
 def _edges(low: float, first: float, third: float, high: float) -> Array:
@@ -130,8 +130,9 @@ def _edges(low: float, first: float, third: float, high: float) -> Array:
     start, stop = max(low, first - reach), min(high, third + reach)
     width = stop / _CORE_BUCKETS - start / _CORE_BUCKETS  # stop - start can overflow
     core = start + width * np.arange(_CORE_BUCKETS)
-    edges = np.concatenate([_tail(start, low, width), core, [stop], _tail(stop, high, width)])
-    return np.unique(edges.clip(low, high))
+    lower, upper = _tail(start, low, width)[::-1], _tail(stop, high, width)
+    edges = np.concatenate([lower, core, [stop], upper])
+    return edges[np.concatenate([[True], edges[1:] > edges[:-1]])]
 
 
 def _edges_around_spike(ordered: _Sorted, low: float, spike: float, high: float) -> Array:
@@ -153,8 +154,10 @@ def _tail(start: float, extreme: float, width: float) -> Array:
         return np.array([extreme])
     growth = math.log(distance) - math.log(width)
     steps = min(_TAIL_BUCKETS, math.ceil(growth / math.log(1.25)) + 1)
-    away = np.exp(math.log(width) + growth / steps * np.arange(steps))
-    return np.append(start + math.copysign(1, extreme - start) * away, extreme)
+    away = np.exp(math.log(width) + growth / steps * np.arange(steps + 1))
+    edges = start + away if extreme > start else start - away
+    edges[-1] = extreme
+    return edges
 
 
 def _merge_empty(edges: Array, counts: Array) -> tuple[Array, Array]:
@@ -164,54 +167,62 @@ def _merge_empty(edges: Array, counts: Array) -> tuple[Array, Array]:
 
 
 def _by_counting(data: Array) -> Histogram | None:
-    """The same result without a sort, or None if the values do not suit.
+    """The same without a sort, or None if the values do not suit.
 
-    A sample proposes 256 even buckets. Their width is a power of two, so that every value's bucket
-    is computed without rounding, as a byte. The few values beyond them are sorted.
+    A sample proposes 256 even buckets, a power of two wide. Adding a number whose last bit is worth
+    that width rounds each value to its bucket, and leaves the bucket's index in the lowest byte.
+    The few values beyond the buckets are sorted.
     """
-    sample = np.sort(data[:: len(data) // 1000 | 1])
-    first, middle, third = sample[[len(sample) * k // 4 for k in (1, 2, 3)]].tolist()
-    if not 2.0**-90 < third - first < 16 or abs(middle) > 2**16 * (third - first):
+    sample = np.sort(data[:: len(data) // 500 | 1])
+    first, middle, third = (float(sample[len(sample) * k // 4]) for k in (1, 2, 3))
+    if not 2.0**-100 < third - first < 2.0**100 or abs(middle) > 2**16 * (third - first):
         return None
     width = 2.0 ** math.floor(math.log2((third - first) / 14))
-    origin = round(middle / width) - 128
-    start, stop = origin * width, (origin + 256) * width
+    origin = 2 * round(middle / width / 2) - 128
+    rounder = (1.5 * 2 ** np.finfo(data.dtype).nmant - origin) * width
+    start, stop = (origin - 0.5) * width, (origin + 255.5) * width
 
     low, high, total, squares = math.inf, -math.inf, 0.0, 0.0
     codes, scratch = np.empty(len(data), np.uint8), np.empty(CHUNK, data.dtype)
     strays = [data[:0]]
     for at in range(0, len(data), CHUNK):
         chunk = data[at : at + CHUNK]
-        chunk_sum, chunk_squares = sums(chunk)
-        if not math.isfinite(chunk_sum):
-            return None
         chunk_low, chunk_high = float(chunk.min()), float(chunk.max())
+        if not math.isfinite(chunk_high - chunk_low):
+            return None
+        chunk_sum, chunk_squares = chunk_sums(chunk)
         low, high = min(low, chunk_low), max(high, chunk_high)
         total, squares = total + chunk_sum, squares + chunk_squares
-        bucket = np.multiply(chunk, 1 / width, out=scratch[: len(chunk)])
+        rounded = scratch[: len(chunk)]
         if chunk_low < start or chunk_high >= stop:
             strays.append(chunk[(chunk < start) | (chunk >= stop)])
-            bucket.clip(origin, origin + 255, out=bucket)
-        np.floor(bucket, out=bucket)
-        bucket -= origin
-        codes[at : at + CHUNK] = bucket
+            chunk = chunk.clip(origin * width, (origin + 255) * width, out=rounded)
+        np.add(chunk, rounder, out=rounded)
+        codes[at : at + CHUNK] = rounded.view(f"u{data.itemsize}")
 
-    beyond = _Sorted(Values(np.concatenate(strays)))
     core = _count_bytes(codes)
-    under = int(beyond.below(np.array([start]))[0])
+    beyond = _Sorted(Values(np.concatenate(strays)))
+    under = int(beyond.below(np.array([start]))[0]) if beyond.count else 0
     core[0] -= under
     core[-1] -= beyond.count - under
-    grid = start + width * np.arange(257)
-    below_grid = np.concatenate([[0], core.cumsum()])
-    quartiles = (under + below_grid).searchsorted([len(data) / 4, 3 * len(data) / 4])
+    below = under + np.concatenate([[0], core.cumsum()])
+    quartiles = below.searchsorted([len(data) / 4, 3 * len(data) / 4])
     if quartiles[0] < 1 or quartiles[1] > 256 or quartiles[1] - quartiles[0] < 11:
         return None  # the sample misled
 
-    tails = [_tail(start, low, width) if low < start else [low], _tail(stop, high, width)]
-    edges = np.unique(np.concatenate([grid, *tails]).clip(low, high))
-    below = beyond.below(edges) + below_grid[(grid.searchsorted(edges, "right") - 1).clip(0)]
-    below[0], below[-1] = 0, len(data)
-    return Histogram(*_merge_empty(edges, np.diff(below)), total, squares)
+    edges = start + width * np.arange(257)
+    # A value on an edge is rounded to the even side, so every other edge lies just above it.
+    edges[1::2] = np.nextafter(edges[1::2], np.inf)
+    if beyond.count:
+        lower, upper = _tail(start, min(low, start), width), _tail(stop, max(high, stop), width)
+        lower, upper = lower[lower < start][::-1], upper[upper > stop]
+        edges = np.concatenate([lower, edges, upper])
+        in_core = len(data) - beyond.count
+        below = np.concatenate([beyond.below(lower), below, in_core + beyond.below(upper)])
+    inner = (low < edges) & (edges < high)
+    edges = np.concatenate([[low], edges[inner], [high]])
+    below = np.concatenate([[0], below[inner], [len(data)]])
+    return Histogram(*_merge_empty(edges, below[1:] - below[:-1]), total, squares)
 
 
 def _count_bytes(codes: Array) -> Array:

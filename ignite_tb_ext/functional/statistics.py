@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ignite_tb_ext.functional.values import Values, sums
+from ignite_tb_ext.functional.values import CHUNK, Array, Values, chunk_sums, sums
 
 
 class TensorSummary(NamedTuple):
@@ -61,17 +61,29 @@ def summarise(values: Values) -> TensorSummary:
     if len(data) == 0:
         return TensorSummary(0.0, 0.0, 0.0, 0.0, 0.0, values.zeros, 0)
     library = torch if isinstance(data, Tensor) else np
-    total, squares = sums(data)
-    low, high = float(data.min()), float(data.max())
+    low, high, total, squares, zeros = _scan(data)
+    zeros += values.zeros
     if values.zeros and not math.isnan(low):
         low, high = min(low, 0.0), max(high, 0.0)
     finite = math.isfinite(low) and math.isfinite(high)
     nonfinite = 0 if finite else len(data) - int(library.count_nonzero(library.isfinite(data)))
-    zeros = values.zeros + int(library.count_nonzero(data == 0))
     median = math.nan if math.isnan(low) else _lower_median(values, zeros)
     return TensorSummary(
         math.sqrt(squares), total / values.count, median, low, high, zeros, nonfinite
     )
+
+
+def _scan(data: Array | Tensor) -> tuple[float, float, float, float, int]:
+    """The minimum, the maximum, the sum, the sum of squares and the number of zeros."""
+    if isinstance(data, Tensor):
+        return float(data.min()), float(data.max()), *sums(data), int((data == 0).sum())
+    with np.errstate(all="ignore"):
+        chunks = (data[start : start + CHUNK] for start in range(0, len(data), CHUNK))
+        parts = [(c.min(), c.max(), *chunk_sums(c), np.count_nonzero(c == 0)) for c in chunks]
+        lows, highs, totals, squares, zeros = zip(*parts, strict=True)
+    if any(map(math.isnan, lows)):
+        lows = highs = (math.nan,)
+    return float(min(lows)), float(max(highs)), sum(totals), sum(squares), int(sum(zeros))
 
 
 def _lower_median(values: Values, zeros: int) -> float:

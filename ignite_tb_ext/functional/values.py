@@ -62,14 +62,15 @@ def sums(data: Array | Tensor) -> tuple[float, float]:
         both = torch.stack([data.sum(dtype=wide), torch.linalg.vector_norm(data, dtype=wide) ** 2])
         total, squares = both.tolist()
         return total, squares
-    total = squares = 0.0
     with np.errstate(all="ignore"):
-        for start in range(0, len(data), CHUNK):
-            chunk = data[start : start + CHUNK]
-            total += float(np.einsum("i->", chunk, dtype=np.float64))
-            # BLAS is fast in float32, but the squares of tiny or huge values leave its range.
-            quick = float(chunk @ chunk) if chunk.dtype == np.float32 else math.nan
-            if not 1e-25 < quick < math.inf:
-                quick = float(np.einsum("i,i->", chunk, chunk, dtype=np.float64))
-            squares += quick
+        parts = [chunk_sums(data[start : start + CHUNK]) for start in range(0, len(data), CHUNK)]
+    return sum(total for total, _ in parts), sum(squares for _, squares in parts)
+
+
+def chunk_sums(chunk: Array) -> tuple[float, float]:
+    total = float(np.einsum("i->", chunk, dtype=np.float64))
+    # BLAS is fast in float32, but the squares of tiny or huge values leave its range.
+    squares = float(chunk.dot(chunk)) if chunk.itemsize == 4 else math.nan
+    if not 1e-25 < squares < math.inf:
+        squares = float(np.einsum("i,i->", chunk, chunk, dtype=np.float64))
     return total, squares

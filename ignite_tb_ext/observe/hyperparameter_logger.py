@@ -64,8 +64,8 @@ class HyperparameterLogger(Observer):
     def _schedule(self, engine: Engine, event: Any) -> None:
         # By the end of the iteration, a scheduler may have moved on to the next rate.
         remember = self._contained(self._remember)
-        when = self._is_due if event is None else None
-        self.listen(engine, StepEvents.UPDATE_STARTED, remember, Stage.REPORT, when=when)
+        every = self.every if event is None and self.every else 1
+        self.listen(engine, StepEvents.UPDATE_STARTED, remember, Stage.REPORT, every=every)
         super()._schedule(engine, event)
 
     def _remember(self, engine: Engine) -> None:

@@ -73,20 +73,18 @@ class Observer(Handler):
 
     def _schedule(self, engine: Engine, event: Any) -> None:
         """Have `observe` called on `event`, or at the default cadence if that is None."""
-        when = None
+        every = 1
         if event is None and self.every is None:
             event = Events.EPOCH_COMPLETED
-        elif event is None:
-            event, when = self._tick, self._is_due
-        self.listen(engine, event, self._contained(self.observe), self._stage, when=when)
-
-    def _is_due(self, engine: Engine) -> bool:
-        return self.every is not None and engine.state.iteration % self.every == 0
+        elif event is None and self.every is not None:
+            event, every = self._tick, self.every
+        self.listen(engine, event, self._contained(self.observe), self._stage, every=every)
 
     def _contained(self, action: Callable[[Engine], None]) -> Callable[[Engine], None]:
         def run(engine: Engine) -> None:
-            # Again here, since `run` may have returned from an interruption since it started.
-            attachments(engine).before_return(self, self.sink.flush)
+            attached = attachments(engine)
+            if not attached.will_do(self):  # `run` has returned from an interruption meanwhile
+                attached.before_return(self, self.sink.flush)
             try:
                 action(engine)
             except Exception as error:

@@ -1,6 +1,7 @@
 """What every sink is, and several sinks as one."""
 
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -48,6 +49,7 @@ class Sink(Outlet, ABC):
         self.closed = False
         self._faults = Faults()
         self._waited = 0.0  # seconds that training has waited at this sink's bound
+        self._opened_at = time.perf_counter()
         self._writing = threading.RLock()
 
     @abstractmethod
@@ -94,6 +96,9 @@ class Sink(Outlet, ABC):
     @property
     def _sinks(self) -> tuple["Sink", ...]:
         return (self,)
+
+    def _age(self) -> float:
+        return time.perf_counter() - self._opened_at
 
     def _deliver(self, record: Record) -> None:
         try:

@@ -20,7 +20,10 @@ MakeRecords = Callable[[], Iterable[Record]]
 
 _JOB_BYTES = 1024  # about what a job's own Python objects take
 _IDLE_SECONDS = 0.5
-_NOTICEABLE_WAIT_SECONDS = 0.1
+# Smaller jobs do not wake the worker, and wait for its next look: done together, they take less of
+# the interpreter away from training.
+_SMALL_JOB_BYTES = 16 << 10
+_NOTICEABLE_SECONDS, _NOTICEABLE_SHARE = 0.1, 0.05  # of waiting, before it is worth a warning
 
 
 @dataclass
@@ -65,6 +68,7 @@ class Worker:
         """Return when every queued job is done."""
         if threading.current_thread() is not self._thread:
             with self._changed:
+                self._changed.notify_all()
                 self._changed.wait_for(lambda: not self._jobs and not self._busy)
 
     def dismiss(self) -> None:
@@ -85,10 +89,12 @@ class Worker:
         with self._changed:
             if not has_room() and threading.current_thread() is not self._thread:
                 began = time.perf_counter()
+                self._changed.notify_all()
                 self._changed.wait_for(has_room)
                 tightest._waited += time.perf_counter() - began
             self.pending_bytes += job.size
-        if tightest._waited > _NOTICEABLE_WAIT_SECONDS:
+        waited = tightest._waited
+        if waited > _NOTICEABLE_SECONDS and waited > _NOTICEABLE_SHARE * tightest._age():
             tightest._faults.warn(
                 "slow",
                 f"Logging is holding training up: {tightest!r} has max_pending_bytes="
@@ -104,7 +110,8 @@ class Worker:
     def _queue(self, job: Job) -> None:
         with self._changed:
             self._jobs.append(job)
-            self._changed.notify_all()
+            if job.size > _SMALL_JOB_BYTES:
+                self._changed.notify_all()
             if self._thread is not None:
                 return
             self._dismissed = False

@@ -54,6 +54,13 @@ def test_several_inputs_are_several_arguments():
     assert_identical(ours, theirs)
 
 
+def test_a_dict_that_names_the_arguments_is_keywords():
+    model, (x, y) = TwoInputs(), batches()[0]
+    expected = F.cross_entropy(model(x, -x), y)
+    trainer = create_trainer(model, sgd(model), F.cross_entropy)
+    assert trainer.run([({"b": -x, "a": x}, y)]).output == expected
+
+
 def test_three_inputs_are_three_arguments():
     class ThreeInputs(TwoInputs):
         def forward(self, a, b, c):

@@ -60,11 +60,13 @@ class Meddling(nn.Module):
     def __init__(self):
         super().__init__()
         self.table = nn.Embedding(3, 4, max_norm=0.1)
+        self.gain = nn.Parameter(-torch.ones(()))
         self.register_buffer("calls", torch.zeros(()))
         self.register_buffer("memory", None)
         self.states, self.position = [torch.zeros(())], 0
 
     def forward(self, x, ids):
+        self.gain.data = self.gain.data.clamp(min=0)
         self.calls += 1
         self.position += 1
         self.memory = x.detach().mean()
