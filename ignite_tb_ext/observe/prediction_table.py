@@ -25,6 +25,7 @@ from ignite_tb_ext.observe.samples import (
     indices_drawn_by,
     is_loadable,
     on_cpu,
+    sampler_of,
 )
 from ignite_tb_ext.sinks.records import Record, TableRecord
 from ignite_tb_ext.sinks.sink import Sinks
@@ -155,7 +156,8 @@ class PredictionTable(Observer):
         # Without indices, other ranks' samples cannot be told from copies of rank 0's.
         self._collecting = self._order is not None or rank() == 0
         shuffling = RandomSampler | SubsetRandomSampler | WeightedRandomSampler
-        if rank() == 0 and isinstance(getattr(loader, "sampler", None), shuffling):
+        samplers = sampler_of(loader), getattr(loader, "sampler", None)
+        if rank() == 0 and any(isinstance(sampler, shuffling) for sampler in samplers):
             self._faults.warn(
                 "shuffled",
                 f"The evaluator's loader shuffles, so {self.tag} shows other samples each time. "

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, unpack_sequence
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from ignite_tb_ext._distributed import rank, world_size
 from ignite_tb_ext.engine.batches import map_tensors
@@ -50,17 +50,23 @@ class Choice:
         return {index: found[index] for index in chosen if index in found}
 
 
+def sampler_of(loader: Any) -> Any:
+    """What gives a loader its samples one by one; None if its batches are made in another way."""
+    batches = getattr(loader, "batch_sampler", None)
+    if type(batches) is BatchSampler:  # where the user passed one, `loader.sampler` is not used
+        return batches.sampler
+    return None if getattr(loader, "batch_size", None) is None else getattr(loader, "sampler", None)
+
+
 def indices_drawn_by(loader: Any) -> Sequence[int] | Array | None:
     """Which samples of its data set a loader gives, if that can be told without side effects."""
-    if getattr(loader, "batch_size", None) is None:  # then the sampler does not count samples
-        return None
-    sampler = getattr(loader, "sampler", None)
+    sampler = sampler_of(loader)
     if isinstance(sampler, range):
         return sampler or None
     # This one shuffles with a generator of its own. Subclasses may seed the global one.
     listed = getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__
     if listed or isinstance(sampler, list | tuple | np.ndarray | Tensor):
-        indices = np.array(list(sampler))  # type: ignore[arg-type]
+        indices = np.array(list(sampler))
         return indices if indices.ndim == 1 and indices.dtype.kind in "iu" else None
     return None
 

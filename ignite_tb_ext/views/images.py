@@ -12,6 +12,7 @@ from ignite_tb_ext.functional.values import Array
 from ignite_tb_ext.views.view import View, first_part, numbers_in
 
 _PerChannel = float | Sequence[float] | Tensor
+_DARKEST_BYTES = 64  # an image that stays below this more likely has a scale of its own
 
 
 class Image(View):
@@ -81,11 +82,13 @@ class Image(View):
         if self._range is not None:
             return self._range
         if set(self.mean) == {0.0} and set(self.std) == {1.0}:
-            return brightness_range(image)
+            low, high = brightness_range(image)
+            were_bytes = low >= 0 and _DARKEST_BYTES <= high <= 255
+            return (0.0, 255.0) if were_bytes else (low, high)
         return 0.0, (255.0 if max(self.mean) > 1 else 1.0)
 
     def _original(self, value: Any) -> Tensor:
-        value = first_part(value)
+        value = first_part(value, "pixel_values", "image")
         given = numbers_in(
             value.convert("RGB") if isinstance(value, PIL.Image.Image) else value, self
         )

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ignite_tb_ext.views.view import View, are_probabilities, names_of, numbers_in
+from ignite_tb_ext.views.view import View, are_indices, are_probabilities, names_of, numbers_in
 
 
 class Label(View):
     """One class for each sample. A prediction also gives the column `confidence`.
 
-    A target is an index, a name, or one weight for each class; a negative index is an empty cell.
-    A prediction is one score for each class, a single score for the second of two, or an index.
+    A target is an index, a name, or one weight for each class; a negative index or NaN is an empty
+    cell. A prediction is one score for each class, one score for the second of two, or an index.
 
     Args:
         classes: The names, in the order of their indices.
@@ -39,6 +39,8 @@ class Label(View):
         if target.numel() != 1:
             weights = _one_for_each(self, "target", target)
             return self.classes[int(weights.float().argmax())]
+        if target.isnan():
+            return None
         index = round(float(target))
         if index >= len(self.classes):
             raise ValueError(
@@ -75,7 +77,7 @@ class Label(View):
         if isinstance(value, str):
             return True
         tensor = numbers_in(value, self)
-        return tensor.numel() == 1 and not tensor.is_floating_point()
+        return tensor.numel() == 1 and are_indices(tensor, self.classes)
 
     @staticmethod
     def _are_logits(scores: Sequence[Tensor]) -> bool:
@@ -87,7 +89,8 @@ class Label(View):
 class MultiLabel(View):
     """Any number of classes for each sample, as a list of names.
 
-    A target has a 0 or a 1 for each class, and a prediction has a score for each.
+    A target has a 0 or a 1 for each class, or is a list of names. A prediction has a score for
+    each class.
 
     Args:
         classes: The names, in order.
@@ -110,7 +113,15 @@ class MultiLabel(View):
         self.logits: bool | None = logits
 
     def show(self, value: Any) -> list[str]:
-        return self._names(_one_for_each(self, "target", numbers_in(value, self)) >= 0.5)
+        if isinstance(value, list | tuple) and all(isinstance(name, str) for name in value):
+            return list(value)
+        target = _one_for_each(self, "target", numbers_in(value, self))
+        if (target > 1).any():
+            raise ValueError(
+                f"views.MultiLabel needs a 0 or a 1 for each class, but a target holds "
+                f"{target.max().item()}. Turn indices into that form, or into lists of names"
+            )
+        return self._names(target >= 0.5)
 
     def show_prediction(self, value: Any) -> list[str]:
         scores = _one_for_each(self, "prediction", numbers_in(value, self))

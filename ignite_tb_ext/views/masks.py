@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from ignite_tb_ext.functional.values import Array
-from ignite_tb_ext.views.view import View, are_probabilities, names_of, numbers_in
+from ignite_tb_ext.views.view import (
+    View,
+    are_indices,
+    are_probabilities,
+    first_part,
+    names_of,
+    numbers_in,
+)
 
 IGNORED = -1
 _OPACITY = 0.55
@@ -87,6 +94,11 @@ class Mask(View):
         if not isinstance(ignore_index, int | np.integer | None):
             raise TypeError(f"ignore_index must be a whole number, got {ignore_index!r}.")
         self.classes = names_of("classes", classes)
+        if len(self.classes) == 1:
+            raise ValueError(
+                f"A mask has two classes or more, got {self.classes}. Name index 0 too, as in "
+                f"{['background', *self.classes]}."
+            )
         self.ignore_index = ignore_index
         self.logits = logits
 
@@ -100,7 +112,7 @@ class Mask(View):
     def show_prediction(self, value: Any) -> Overlay:
         scores = numbers_in(value, self)
         plane = self._plane("prediction", scores)
-        if plane.is_floating_point():
+        if not are_indices(plane, self.classes):
             if len(self.classes) != 2:
                 raise self._misfit("prediction", scores)
             logits = not are_probabilities([plane]) if self.logits is None else self.logits
@@ -111,6 +123,9 @@ class Mask(View):
         return f"views.Mask({len(self.classes)} classes, ignore_index={self.ignore_index})"
 
     def _compact(self, prediction: Any) -> Any:
+        if type(self).show_prediction is not Mask.show_prediction:  # a subclass may want it all
+            return prediction
+        prediction = first_part(prediction, "logits")
         if isinstance(prediction, Tensor) and self._has_a_plane_for_each_class(prediction):
             scores = prediction.byte() if prediction.dtype == torch.bool else prediction
             return scores.argmax(0).int()

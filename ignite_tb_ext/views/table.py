@@ -93,4 +93,6 @@ def _words_and_numbers(value: Any) -> Any:
         value = value.tolist()
     if isinstance(value, list | tuple):
         return [_words_and_numbers(item) for item in value]
+    if type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values
+        return None
     return value if isinstance(value, bool | int | float | None) else str(value)

@@ -13,21 +13,21 @@ class Text(View):
     """Strings as they are, and token ids decoded. A prediction may be `(length, vocabulary)`.
 
     Args:
-        decode: `list of ids -> str`, such as a tokenizer's `decode`. Negative ids, which mark
-            what the loss ignores, are left out.
+        decode: `list of ids -> str`, such as a tokenizer's `decode`; it may also give a list of
+            tokens. Negative ids, which mark what the loss ignores, are left out.
 
     Example:
         >>> views.Text(lambda ids: bytes(ids).decode()).show(torch.tensor([104, 105, -100]))
         'hi'
     """
 
-    def __init__(self, decode: Callable[[list[int]], str] | None = None) -> None:
+    def __init__(self, decode: Callable[[list[int]], str | list[str]] | None = None) -> None:
         if decode is not None:
             require_callable("decode", decode, "tokenizer.decode")
         self.decode = decode
 
     def show(self, value: Any) -> str:
-        value = first_part(value)
+        value = first_part(value, "input_ids", "text")
         if isinstance(value, str | bytes):
             return value if isinstance(value, str) else value.decode(errors="replace")
         if isinstance(value, list) and all(isinstance(token, str) for token in value):
@@ -39,17 +39,18 @@ class Text(View):
                 f"{ids.dtype} of shape {list(ids.shape)}. Choose another view"
             )
         known = [each for each in ids.reshape(-1).tolist() if each >= 0]
-        return " ".join(map(str, known)) if self.decode is None else str(self.decode(known))
+        decoded = known if self.decode is None else self.decode(known)
+        return " ".join(map(str, decoded)) if isinstance(decoded, list) else str(decoded)
 
     def show_prediction(self, value: Any) -> str:
-        return self.show(self._compact(value))
+        return self.show(_likeliest(value))
 
     def __repr__(self) -> str:
         return "views.Text()"
 
     def _compact(self, prediction: Any) -> Any:
-        is_scores = isinstance(prediction, Tensor) and prediction.is_floating_point()
-        return prediction.argmax(-1) if is_scores and prediction.ndim in (1, 2) else prediction
+        is_overridden = type(self).show_prediction is not Text.show_prediction
+        return prediction if is_overridden else _likeliest(prediction)
 
 
 class Tabular(View):
@@ -74,7 +75,14 @@ class Tabular(View):
         if hasattr(value, "items"):  # a pandas Series is no Mapping
             named = {str(name): item for name, item in value.items()}
             if self.columns is None or set(self.columns) <= set(named):
-                return {name: named[name] for name in self.columns or named}
+                return _spread({name: named[name] for name in self.columns or named})
+            # Names go by position to vectors, or if all are new. Else one is misspelled.
+            if set(self.columns) & set(named) and len(_flat(named)) == len(named):
+                missing = [name for name in self.columns if name not in named]
+                raise ValueError(
+                    f"views.Tabular has the column names {missing}, but a sample has only "
+                    f"{list(named)}. Pass names from among those"
+                )
             value = named
         features = _flat(value)
         columns = self.columns or [f"x{index}" for index in range(len(features))]
@@ -129,6 +137,25 @@ class Number(View):
                     f"of shape {list(prediction.shape)}. For classes, use views.Label"
                 )
         return self
+
+
+def _likeliest(prediction: Any) -> Any:
+    prediction = first_part(prediction, "logits")
+    is_scores = isinstance(prediction, Tensor) and prediction.is_floating_point()
+    return prediction.argmax(-1) if is_scores and prediction.ndim in (1, 2) else prediction
+
+
+def _spread(named: Mapping[str, Any]) -> dict[str, Any]:
+    """A tensor of several features gets a column for each: `<name>[0]`, `<name>[1]` and so on."""
+    features: dict[str, Any] = {}
+    for name, value in named.items():
+        if not isinstance(value, Tensor):
+            features[name] = value
+        elif value.numel() == 1:
+            features[name] = value.item()
+        else:
+            features |= {f"{name}[{at}]": each for at, each in enumerate(_flat(value))}
+    return features
 
 
 def _distinct(argument: str, given: Iterable[Any]) -> list[str]:

@@ -53,16 +53,17 @@ class View:
         return twin
 
 
-def first_part(value: Any) -> Any:
-    """Of a sample that is several inputs, such as `(ids, attention_mask)`, the first."""
+def first_part(value: Any, *keys: str) -> Any:
+    """Of several parts, such as `(ids, attention_mask)`, the first; of a dict, `keys` lead."""
     if isinstance(value, Mapping) and value:
-        return first_part(next(iter(value.values())))
-    return first_part(value[0]) if isinstance(value, tuple) and value else value
+        key = next(key for key in (*keys, *value) if key in value)
+        return first_part(value[key], *keys)
+    return first_part(value[0], *keys) if isinstance(value, tuple) and value else value
 
 
 def numbers_in(value: Any, view: View) -> Tensor:
     """A sample as a CPU tensor, in a type that numpy has too."""
-    value = first_part(value)
+    value = first_part(value, "logits")  # Hugging Face's models put their loss before these
     try:
         tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
     except (TypeError, ValueError):
@@ -95,6 +96,13 @@ def names_of(argument: str, given: Any) -> list[str]:
     if not names:
         raise ValueError(f"{argument} is empty. Pass a list of names, such as ['cat', 'dog'].")
     return names
+
+
+def are_indices(values: Tensor, classes: Sequence[str]) -> bool:
+    """Whether a prediction names classes. Floats may, unless they can be scores for one of two."""
+    if not values.is_floating_point():
+        return True
+    return len(classes) != 2 and bool((values.frac() == 0).all())
 
 
 def are_probabilities(predictions: Iterable[Tensor]) -> bool:

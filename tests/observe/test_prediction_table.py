@@ -15,7 +15,7 @@ from ignite.engine import Engine, Events, create_supervised_evaluator
 from scipy.stats import chisquare
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 from torchvision.transforms import Normalize
 
 import ignite_tb_ext as tb
@@ -140,6 +140,26 @@ def test_a_shuffled_loader_is_warned_of(sink):
     loader = DataLoader(TensorDataset(*joined(numbered(20, 20))), 3, shuffle=True)
     with pytest.warns(UserWarning, match="shuffle=False"):
         evaluated(sink, loader)
+
+
+def test_the_sampler_inside_a_batch_sampler_counts_too(sink):
+    data = TensorDataset(*joined(numbered(20, 20)))
+    table = evaluated(sink, DataLoader(data, batch_sampler=BatchSampler([9, 4, 7], 2, False)))
+    assert table["index"] == table["input"] == [4, 7, 9]
+    with pytest.warns(UserWarning, match="shuffle=False"):
+        evaluated(sink, DataLoader(data, batch_sampler=BatchSampler(RandomSampler(data), 2, False)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "argument", "shape"), [(views.Mask, ABC, [3, 2, 2]), (views.Text, None, [2, 3])]
+)
+def test_a_subclass_of_a_view_gets_the_whole_prediction(kind, argument, shape, sink):
+    class Shape(kind):
+        def show_prediction(self, value):
+            return list(value.shape)
+
+    data = [(torch.rand(1, *shape), torch.zeros(1, *shape[1:], dtype=torch.int64))]
+    assert evaluated(sink, data, target=Shape(argument))["prediction"] == [shape]
 
 
 def test_only_n_rows_are_held_and_none_is_read_or_keeps_its_batch_alive(sink):

@@ -200,3 +200,59 @@ def test_a_view_that_does_not_fit_names_both_shapes(view, target, prediction, me
 def test_bad_arguments_are_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_a_misspelled_column_is_refused_and_does_not_shift_the_others():
+    row = {"age": 30, "pay": 1.5}
+    with pytest.raises(ValueError, match=r"\['Age'\].*\['age', 'pay'\]"):
+        views.Tabular(["pay", "Age"]).show(row)
+    assert views.Tabular(["years", "wage"]).show(row) == {"years": 30, "wage": 1.5}
+
+
+def test_a_dict_of_vectors_has_a_column_for_each_feature():
+    sample = {"age": torch.tensor([30]), "place": torch.tensor([1.5, 2.5])}
+    assert views.Tabular().show(sample) == {"age": 30, "place[0]": 1.5, "place[1]": 2.5}
+    assert views.Tabular(["age", "x", "y"]).show(sample) == {"age": 30, "x": 1.5, "y": 2.5}
+
+
+def test_missing_values_are_empty_cells():
+    inputs = [{"day": pd.NaT, "count": pd.NA}]
+    shown = table(views.Label(ABC), [torch.tensor(torch.nan)], [1], views.Tabular(), inputs)
+    assert shown["day"] == shown["count"] == shown["target"] == [None]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_bytes_in_a_wider_type_keep_their_contrast(dtype):
+    pixels = photo()
+    np.testing.assert_array_equal(views.Image().show(torch.from_numpy(pixels).to(dtype)), pixels)
+    assert views.Image().show(torch.tensor([[0, 16]], dtype=dtype)).max() == 255
+
+
+def test_predicted_indices_may_be_floats():
+    assert table(views.Label(ABC), [0, 0], torch.tensor([2.0, 0]))["prediction"] == ["c", "a"]
+    mask = torch.tensor([[[2.0, 0.0]]])
+    assert table(views.Mask(ABC), [mask], [mask])["prediction"][0].mask.tolist() == [[2, 0]]
+    with pytest.raises(ValueError, match="3 class names"):
+        views.Mask(ABC).show_prediction(mask + 0.5)
+
+
+def test_a_mask_of_one_class_is_refused():
+    with pytest.raises(ValueError, match=r"\['background', 'ship'\]"):
+        views.Mask(["ship"])
+
+
+def test_several_labels_may_be_names_but_not_indices():
+    view = views.MultiLabel(ABC)
+    assert [view.show(names) for names in ([], ["c"])] == [[], ["c"]]
+    with pytest.raises(ValueError, match="a 0 or a 1 for each class"):
+        view.show([0, 1, 2])
+
+
+def test_the_usual_keys_of_a_dict_are_found_wherever_they_stand():
+    pixels, text = photo(), views.Text(lambda ids: [ABC[index] for index in ids])
+    sample = {"attention_mask": torch.ones(2), "input_ids": [2, 0], "pixel_values": pixels}
+    assert text.show(sample) == "c a"
+    np.testing.assert_array_equal(views.Image().show(sample), pixels)
+    output = {"loss": torch.tensor(0.5), "logits": torch.tensor([[0.0, 3.0, 1.0]])}
+    assert views.Label(ABC).show_prediction(output)["prediction"] == "b"
+    assert text.show_prediction(output) == "b"
