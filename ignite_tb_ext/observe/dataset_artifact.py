@@ -7,9 +7,16 @@ from ignite.engine import Engine, Events
 
 from ignite_tb_ext._distributed import rank
 from ignite_tb_ext.observe.observer import Observer
-from ignite_tb_ext.sinks.files import Artifact, StrPath, checked_labels, existing, files_in
+from ignite_tb_ext.sinks.files import (
+    Artifact,
+    StrPath,
+    checked_exclusions,
+    checked_labels,
+    existing,
+    files_in,
+)
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
-from ignite_tb_ext.sinks.wandb import WandbSink
+from ignite_tb_ext.sinks.wandb import ArtifactSink
 
 
 class DatasetArtifact(Observer):
@@ -24,7 +31,7 @@ class DatasetArtifact(Observer):
         name: By default the folder's. It is made legal.
         metadata: Your own notes, as a dict.
         description: Free text.
-        exclude: Sub-folders and files to leave out, relative to `path`.
+        exclude: Sub-folders and files to leave out, absolute or relative to `path`; None for none.
 
     Example:
         >>> import os
@@ -45,14 +52,14 @@ class DatasetArtifact(Observer):
         name: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         description: str | None = None,
-        exclude: str | Iterable[str] = ("models",),
+        exclude: StrPath | Iterable[StrPath] | None = ("models",),
     ) -> None:
         super().__init__(sink)
         self.metadata = checked_labels(name, metadata, description)
         self.path = existing(path) if rank() == 0 else path  # other ranks need not have it
         self.name = name
         self.description = description
-        self.exclude = [exclude] if isinstance(exclude, str) else list(exclude)
+        self.exclude = checked_exclusions(exclude)
         self._found: Artifact | None = None
         self._logged = False
 
@@ -86,7 +93,7 @@ def log_dataset(
     metadata: Mapping[str, Any] | None = None,
     description: str | None = None,
     *,
-    exclude: str | Iterable[str] = ("models",),
+    exclude: StrPath | Iterable[StrPath] | None = ("models",),
     sink: Sinks | None = None,
 ) -> None:
     """What `DatasetArtifact` does, without a trainer. `sink` is by default the active W&B run.
@@ -100,6 +107,7 @@ def log_dataset(
     metadata = checked_labels(name, metadata, description)
     if rank() == 0:
         found = existing(path)
-        files = files_in(found, [exclude] if isinstance(exclude, str) else list(exclude))
+        files = files_in(found, checked_exclusions(exclude))
         artifact = Artifact(found, files, "dataset", name or found.name, metadata, description)
-        SinkGroup(WandbSink() if sink is None else sink)._artifact("artifacts/dataset", artifact, 0)
+        sinks = SinkGroup(ArtifactSink() if sink is None else sink)
+        sinks._artifact("artifacts/dataset", artifact, 0)

@@ -5,6 +5,9 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import wraps
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +28,7 @@ from ignite_tb_ext.observe.observer import Observer
 from ignite_tb_ext.sinks.files import Artifact, StrPath, checked_labels, existing, files_in
 from ignite_tb_ext.sinks.plain import plain
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
-from ignite_tb_ext.sinks.wandb import WandbSink
+from ignite_tb_ext.sinks.wandb import ArtifactSink
 
 _TAG = "artifacts/model"
 
@@ -36,16 +39,17 @@ class ModelArtifact(Observer):
     In W&B it is an artifact of type `model`. In TensorBoard it is a note of where the file is.
     Its metadata has the `iteration`, the `epoch` and the metrics of the moment at which the file
     was saved: the evaluator's by their names, and the trainer's too, as `train/<metric>` where a
-    name is taken.
+    name is taken. If the evaluator's are of an earlier iteration, `evaluated_at` is that.
 
     Args:
         sink: A sink, or a list of them.
         checkpoint: An Ignite `Checkpoint` or `ModelCheckpoint`, on whichever engine. Its best file
             is recorded, or its last if it has no score. Without one, each network's `state_dict`
-            is saved as `<network>.pt`.
+            is saved as `<network>.pt`. A module in this place is taken for `model`.
         model: What to save without a checkpoint, in place of the engine's networks: a module, or
             a dict of them.
-        evaluator: Whose metrics to note. By default the one that a `Validate` runs.
+        evaluator: Whose metrics to note. By default the one that gives the checkpoint its score,
+            else the one that a `Validate` runs.
         name: By default `run-<id>-model`, after the W&B run. It is made legal.
         metadata: Your own notes, as a dict.
         description: Free text.
@@ -62,7 +66,7 @@ class ModelArtifact(Observer):
     def __init__(
         self,
         sink: Sinks,
-        checkpoint: Checkpoint | None = None,
+        checkpoint: Checkpoint | nn.Module | None = None,
         *,
         model: nn.Module | Mapping[str, nn.Module] | None = None,
         evaluator: Engine | None = None,
@@ -71,8 +75,10 @@ class ModelArtifact(Observer):
         description: str | None = None,
     ) -> None:
         super().__init__(sink)
+        if isinstance(checkpoint, nn.Module) and model is None:
+            checkpoint, model = None, checkpoint
         if checkpoint is not None:
-            _check_checkpoint(checkpoint, model)
+            checkpoint = _checked_checkpoint(checkpoint, model)
         if evaluator is not None and not isinstance(evaluator, Engine):
             raise TypeError(f"evaluator must be an Ignite Engine, got {type(evaluator).__name__}.")
         self.checkpoint = checkpoint
@@ -87,6 +93,9 @@ class ModelArtifact(Observer):
         self._moment: dict[str, Any] = {}  # of the saving of that file
         self._restored: list[Any] | None = None
         self._unrecorded = False
+        self._scored: tuple[Any, dict[str, Any]] | None = None  # best since the last saving
+        self._evaluated_at: int | None = None
+        self._on_evaluator, self._on_checkpoint = ExitStack(), ExitStack()  # what to undo
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
@@ -97,6 +106,8 @@ class ModelArtifact(Observer):
 
     def unregister(self, engine: Engine) -> None:
         self._end.follow(None)
+        self._on_evaluator.close()
+        self._on_checkpoint.close()
 
     def observe(self, engine: Engine) -> None:
         trainer = self._trainer()
@@ -120,13 +131,42 @@ class ModelArtifact(Observer):
     def state_dict(self) -> dict[str, Any]:
         """The metrics that go with the checkpoint's file."""
         entry = None if self._entry is None else plain(list(self._entry))
-        return {"entry": entry or self._restored, "moment": dict(self._moment)}
+        moments = {"moment": dict(self._moment), "evaluated_at": self._evaluated_at}
+        return {"entry": entry or self._restored, **moments}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._entry, self._restored, self._moment = None, state["entry"], dict(state["moment"])
+        self._evaluated_at = state["evaluated_at"]
 
     def _prepare(self, engine: Engine) -> None:
         self._end.follow(self._trainer() if self._by_default else None)
+        self._on_evaluator.close()
+        if len(evaluators := self._evaluators()) == 1:
+            handle = evaluators[0].add_event_handler(Events.EPOCH_STARTED, self._note_evaluation)
+            self._on_evaluator.callback(handle.remove)
+
+    def _note_evaluation(self) -> None:
+        if self._engine is not None:
+            self._evaluated_at = self._trainer().state.iteration
+
+    def _watch_scores(self, checkpoint: Checkpoint, score_function: Any) -> None:
+        """Only its score function learns on which engine a checkpoint is."""
+
+        @wraps(score_function, updated=())
+        def watched(engine: Engine) -> Any:
+            score = score_function(engine)
+            is_evaluation = self._engine is not None and engine is not self._trainer()
+            counts = is_evaluation and isinstance(score, Real) and self.evaluator in (None, engine)
+            if counts and (self._scored is None or not score < self._scored[0]):
+                self._scored = score, dict(engine.state.metrics)
+            return score
+
+        def restore() -> None:
+            if checkpoint.score_function is watched:
+                checkpoint.score_function = score_function
+
+        checkpoint.score_function = watched
+        self._on_checkpoint.callback(restore)
 
     def _schedule(self, engine: Engine, event: Any) -> None:
         self._by_default = event is None
@@ -135,6 +175,8 @@ class ModelArtifact(Observer):
             moments = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.COMPLETED
             note = self._contained(lambda _: self._note_saving(self._trainer()))
             self.listen(engine, moments, note, Stage.REPORT, when=lambda _: self._has_saved())
+            if self.checkpoint.score_function is not None:
+                self._watch_scores(self.checkpoint, self.checkpoint.score_function)
         if event is not None:
             super()._schedule(engine, event)
         self._prepare(engine)
@@ -157,19 +199,43 @@ class ModelArtifact(Observer):
         before = self.state_dict()["entry"] if self._entry is None else None
         self._entry = _compat.best_saved(self.checkpoint)
         self._unrecorded = self._entry is not None
+        scored, self._scored = self._scored, None
         if self._entry is not None and plain(list(self._entry)) != before:  # else it was resumed
-            self._moment = self._present(trainer)
+            earned = scored[1] if scored and scored[0] == self._entry.priority else None
+            self._moment = self._present(trainer, earned)
             if self.checkpoint.score_function is not None:
                 self._moment.setdefault("score", plain(self._entry.priority))
 
-    def _present(self, trainer: Engine) -> dict[str, Any]:
-        handlers = sorted(attachments(trainer).handlers, key=lambda each: each._tie_break())
-        own = None if self._engine is trainer else self._engine
-        known = [self.evaluator, own, *(getattr(each, "evaluator", None) for each in handlers)]
-        evaluator = next((each for each in known if isinstance(each, Engine)), None)
+    def _evaluators(self) -> list[Engine]:
+        """Those whose metrics may go with the file; several if there is no telling."""
+        trainer = self._trainer()
+        for chosen in (self.evaluator, self._engine):
+            if chosen is not None and chosen is not trainer:
+                return [chosen]
+        known = [
+            (each._tie_break(), evaluator)
+            for each in attachments(trainer).handlers
+            if each is not self and isinstance(evaluator := getattr(each, "evaluator", 0), Engine)
+        ]
+        saving = [e for _, e in known if self.checkpoint and e.has_event_handler(self.checkpoint)]
+        first = min((kind for kind, _ in known), default=None)
+        return list(dict.fromkeys(saving or [each for kind, each in known if kind == first]))
+
+    def _present(self, trainer: Engine, earned: Mapping[str, Any] | None = None) -> dict[str, Any]:
         moment = {"iteration": trainer.state.iteration, "epoch": trainer.state.epoch}
-        for prefix, engine in (("valid", evaluator), ("train", trainer)):
-            for name, value in engine.state.metrics.items() if engine else ():
+        evaluators = self._evaluators() if earned is None else []
+        if len(evaluators) == 1:
+            earned = evaluators[0].state.metrics
+            if earned and self._evaluated_at not in (None, trainer.state.iteration):
+                moment["evaluated_at"] = self._evaluated_at or 0
+        elif evaluators:
+            self._faults.warn(
+                "evaluators",
+                "ModelArtifact notes no evaluator's metrics, since there are several. Pass the "
+                "one that you mean as evaluator=.",
+            )
+        for prefix, metrics in (("valid", earned or {}), ("train", trainer.state.metrics)):
+            for name, value in metrics.items():
                 moment[f"{prefix}/{name}" if name in moment else str(name)] = plain(value)
         return moment
 
@@ -217,14 +283,14 @@ def log_model(
     if rank() == 0:
         found = existing(path)
         artifact = Artifact(found, files_in(found), "model", name, metadata, description)
-        SinkGroup(WandbSink() if sink is None else sink)._artifact(_TAG, artifact, 0)
+        SinkGroup(ArtifactSink() if sink is None else sink)._artifact(_TAG, artifact, 0)
 
 
-def _check_checkpoint(checkpoint: Any, model: Any) -> None:
+def _checked_checkpoint(checkpoint: Any, model: Any) -> Checkpoint:
     if not isinstance(checkpoint, Checkpoint):
         raise TypeError(
-            f"checkpoint must be Ignite's Checkpoint, got {type(checkpoint).__name__}. A module "
-            "goes in model=; for a file that you saved yourself, call log_model(path)."
+            f"checkpoint must be Ignite's Checkpoint, got {type(checkpoint).__name__}. Modules "
+            "go in model=; for a file that you saved yourself, call log_model(path)."
         )
     if not isinstance(checkpoint.save_handler, DiskSaver):
         raise ValueError(
@@ -233,6 +299,7 @@ def _check_checkpoint(checkpoint: Any, model: Any) -> None:
         )
     if model is not None:
         raise ValueError("ModelArtifact records a checkpoint or a model. Pass one of the two.")
+    return checkpoint
 
 
 def _state_of(model: nn.Module) -> dict[str, Any]:

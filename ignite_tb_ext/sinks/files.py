@@ -1,7 +1,7 @@
 """A file or a folder to be recorded, and what is said about it."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,15 +44,26 @@ def existing(path: StrPath) -> Path:
     return found
 
 
+def checked_exclusions(exclude: StrPath | Iterable[StrPath] | None) -> list[str]:
+    """One path, several or None, as a list."""
+    given = [exclude] if isinstance(exclude, str | os.PathLike) else exclude or ()
+    try:
+        return [os.fspath(each) for each in given]
+    except TypeError:
+        raise TypeError(
+            f"exclude must be paths, got {exclude!r}. Pass a list such as ['models']."
+        ) from None
+
+
 def files_in(path: Path, exclude: Collection[str] = ()) -> dict[str, Path]:
-    """The files in or at `path`, by relative name, without the relative names in `exclude`."""
-    left_out = {Path(name) for name in exclude}
+    """The files in or at `path`, by relative name, without the paths in `exclude`."""
+    left_out = {path / name for name in exclude}  # which leaves an absolute one as it is
 
     def walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
         if folder.resolve() in above:  # a link back up
             return
         for entry in sorted(folder.iterdir()):
-            if entry.relative_to(path) in left_out:
+            if entry in left_out:
                 continue
             if entry.is_dir():
                 yield from walk(entry, (*above, folder.resolve()))

@@ -28,6 +28,8 @@ def fields_of(value: Any) -> Mapping[Any, Any] | None:
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     if isinstance(value, argparse.Namespace) or type(value).__name__ == "SimpleNamespace":
         return dict(vars(value))
+    if hasattr(type(value), "as_dict") and hasattr(type(value), "keys"):  # `wandb.config`
+        return dict(value)
     is_named = isinstance(value, tuple) and hasattr(value, "_asdict")
     return dict(value._asdict()) if is_named else None
 

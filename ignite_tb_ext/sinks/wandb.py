@@ -20,6 +20,8 @@ class WandbSink(Sink):
 
     What is logged at one iteration shares a row, whose `iteration` is the axis of its charts.
     The sink never finishes the run. When you do, it first writes all that it has, and closes.
+    It wraps the run's private `_log`, so that its rows never make W&B drop those that you log
+    with `step=`.
 
     Args:
         run: What `wandb.init()` returned, or Ignite's `WandBLogger`. By default the active run.
@@ -54,9 +56,7 @@ class WandbSink(Sink):
             problem = "none is active" if run is None else "this one is finished"
             raise RuntimeError(f"WandbSink needs a run, and {problem}. Call wandb.init() first.")
         if not run.disabled:
-            run.define_metric(AXIS, hidden=True)
-            internals.before_finish(run, self.close)
-            internals.keep_stepped_rows(run)
+            self._join(run)
 
     def write(self, record: Record) -> None:
         if self.run.disabled:
@@ -83,6 +83,11 @@ class WandbSink(Sink):
 
     def __repr__(self) -> str:
         return f"WandbSink({'' if self.run is None else repr(self.run.id)})"
+
+    def _join(self, run: Any) -> None:
+        run.define_metric(AXIS, hidden=True)
+        internals.before_finish(run, self.close)
+        internals.keep_stepped_rows(run)
 
     def _log(self, row: dict[str, InHistory]) -> None:
         try:
@@ -121,3 +126,10 @@ class WandbSink(Sink):
                 "block, or call wandb.init() again and make a new sink."
             )
         super()._refuse_closed()
+
+
+class ArtifactSink(WandbSink):
+    """For one artifact, which is written at once and adds no row: it leaves the run as it is."""
+
+    def _join(self, run: Any) -> None:
+        pass

@@ -160,7 +160,7 @@ def test_a_checkpoint_that_never_saved_is_warned_of(sink, tmp_path):
 
 def test_a_model_that_cannot_be_found_is_refused(sink):
     with pytest.raises(TypeError, match="model="):
-        ModelArtifact(sink, mlp())
+        ModelArtifact(sink, {"a": mlp()})
     with pytest.raises(ValueError, match="DiskSaver"):
         ModelArtifact(sink, Checkpoint({"model": mlp()}, lambda *_: None))
     ModelArtifact(sink).attach(trainer := Engine(lambda engine, batch: None))
@@ -222,3 +222,97 @@ def test_outside_a_run_files_go_to_the_active_wandb_run_and_are_streamed(pets, t
     assert (model.name, model.metadata) == (f"run-{run.id}-model", {"accuracy": 0.5})
     assert model.files["large.pt"].stat().st_size == 32 << 20
     assert peak < 8 << 20
+
+
+def test_outside_a_run_the_users_rows_and_charts_are_left_alone(pets, tmp_path):
+    with offline_run(tmp_path) as run:
+        run.log({"mine": 1}, step=1)
+        log_model(pets / "models")
+        log_dataset(pets)
+        run.log({"mine": 2}, step=2)
+    saved = read_run(tmp_path)
+    assert (saved.series("mine"), saved.axes) == ([(1, 1), (2, 2)], {})
+    assert len(saved.artifacts) == 2
+
+
+def test_exclusions_may_be_paths_or_none(pets, sink):
+    for exclude in (None, pets / "cats", ["cats/", pets / "models"]):
+        log_dataset(pets, exclude=exclude, sink=sink)
+    counts = [len(artifact.files) for _, artifact in sink.files["artifacts/dataset"]]
+    assert counts == [4, 2, 1]
+    with pytest.raises(TypeError, match="exclude must be paths"):
+        DatasetArtifact(sink, pets, exclude=[1])
+
+
+def test_a_model_may_go_by_position(sink):
+    ModelArtifact(sink, model := mlp()).attach(trainer := Engine(lambda engine, batch: None))
+    trainer.run([0])
+    assert_identical(loaded(sink.files[TAG][0][1]), model)
+
+
+def reporting(**metrics):
+    """An evaluator whose metrics are these, and whose accuracy is its batch."""
+    return Engine(lambda engine, batch: engine.state.metrics.update(metrics, accuracy=batch))
+
+
+def test_an_evaluator_that_the_user_runs_is_found_through_the_score(sink, tmp_path):
+    trainer, evaluator = Engine(lambda engine, batch: None), reporting(loss=7)
+    checkpoint = Checkpoint({"model": mlp()}, tmp_path, score_name="accuracy")
+    score_function = checkpoint.score_function
+    evaluator.add_event_handler(Events.COMPLETED, checkpoint)
+
+    @trainer.on(Events.EPOCH_COMPLETED)
+    def evaluate():
+        evaluator.run([SCORES[trainer.state.epoch - 1]])
+        evaluator.run([0.0])  # on other data, before anybody has looked
+
+    (handler := ModelArtifact(sink, checkpoint)).attach(trainer)
+    trainer.run([0], max_epochs=3)
+    handler.detach(trainer)
+
+    expected = {"iteration": 2, "epoch": 2, "loss": 7, "accuracy": 0.9, "score": 0.9}
+    assert sink.files[TAG][0][1].metadata == expected
+    assert checkpoint.score_function is score_function
+
+
+@pytest.mark.parametrize("options", [{}, {"score_name": "accuracy"}])
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_two_evaluators_the_one_that_saves_gives_the_metrics(order, options, sink, tmp_path):
+    trainer, evaluators = Engine(lambda engine, batch: None), [reporting(loss=1), reporting(loss=2)]
+    for evaluator in evaluators[::order]:
+        tb.Validate(evaluator, [0.5]).attach(trainer)
+    checkpoint = Checkpoint({"model": mlp()}, tmp_path, **options)
+    evaluators[0].add_event_handler(Events.COMPLETED, checkpoint)
+    ModelArtifact(sink, checkpoint).attach(trainer)
+    trainer.run([0])
+    assert sink.files[TAG][0][1].metadata["loss"] == 1
+
+
+def test_between_two_evaluators_there_is_no_guessing(sink):
+    training = Training()
+    tb.Validate(reporting(), [0.0]).attach(training.trainer)
+    ModelArtifact(sink).attach(training.trainer)
+    with pytest.warns(UserWarning, match="evaluator="):
+        training.run()
+    assert "accuracy" not in sink.files[TAG][0][1].metadata
+
+
+@pytest.mark.parametrize(("epochs", "evaluated_at"), [(2, None), (3, 2)])
+def test_metrics_of_earlier_weights_say_so(epochs, evaluated_at, sink):
+    trainer = Engine(lambda engine, batch: None)
+    ModelArtifact(sink, mlp()).attach(trainer)
+    tb.Validate(reporting(), [0.5], every_epochs=2).attach(trainer)
+    trainer.run([0], max_epochs=epochs)
+    metadata = sink.files[TAG][0][1].metadata
+    assert (metadata["accuracy"], metadata.get("evaluated_at")) == (0.5, evaluated_at)
+
+
+def test_two_handlers_on_one_checkpoint_do_not_wrap_it_again_and_again(sink, tmp_path):
+    training = Training()
+    checkpoint, seen = training.best(tmp_path), set()
+    for name in ("one", "other"):
+        ModelArtifact(sink, checkpoint, name=name).attach(training.evaluator)
+    training.trainer.on(Events.EPOCH_COMPLETED)(lambda: seen.add(checkpoint.score_function))
+    training.run()
+    assert len(seen) == 1
+    assert [artifact.metadata["accuracy"] for _, artifact in sink.files[TAG]] == [0.9, 0.9]

@@ -172,3 +172,11 @@ def test_handlers_of_one_class_are_all_there_and_their_data_is_not_spelled_out(s
 def test_a_config_without_fields_is_refused(sink):
     with pytest.raises(TypeError, match="dict, a dataclass or an argparse namespace"):
         RunConfig(sink, mlp())
+
+
+def test_the_users_settings_may_be_wandbs_own_config(sink, tmp_path):
+    trainer = simple_trainer()
+    with offline_run(tmp_path, config={"fold": 3}) as run:
+        RunConfig([sink, tb.WandbSink()], run.config).attach(trainer)
+        assert config_of(sink, trainer)["fold"] == 3
+    assert "observed" not in read_run(tmp_path).config

@@ -121,6 +121,22 @@ def test_the_users_own_rows_are_kept(options, tmp_path):
             assert key not in saved.axes
 
 
+def test_without_the_sinks_wrapper_wandb_would_drop_a_stepped_row(tmp_path):
+    with offline_run(tmp_path) as run:
+        for _ in range(3):
+            run.log({"as_a_sink_would": 0})
+        run.log({"mine": 1}, step=1)
+    assert read_run(tmp_path).series("mine") == []
+
+
+def test_an_axis_that_the_user_defines_after_the_first_row_stays(tmp_path):
+    with offline_run(tmp_path) as run, WandbSink(run):
+        run.log({"mine": 1, "epoch": 10}, step=1)
+        run.define_metric("mine", step_metric="epoch")
+        run.log({"mine": 2, "epoch": 20}, step=2)
+    assert read_run(tmp_path).series("mine") == [(10, 1), (20, 2)]
+
+
 def test_ignites_logger_and_its_own_handlers_work_beside_the_sink(tmp_path):
     with WandBLogger(dir=tmp_path, settings=quiet_settings()) as logger:
         trainer, _ = logging_trainer(WandbSink(logger))
