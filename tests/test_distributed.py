@@ -161,7 +161,14 @@ def check_overflow(rank, folder, wrapper, options):
 
 
 @pytest.mark.parametrize(
-    ("wrapper", "options"), [("ddp", {}), ("ddp", {"master_weights": True}), ("fsdp", {})], ids=str
+    ("wrapper", "options"),
+    [
+        ("ddp", {}),
+        ("ddp", {"master_weights": True}),
+        ("ddp", {"master_weights": True, "flat_master": True}),
+        ("fsdp", {}),
+    ],
+    ids=str,
 )
 def test_an_overflow_on_one_rank_skips_the_update_on_all(wrapper, options, tmp_path):
     run_on_ranks(check_overflow, tmp_path, wrapper, options)

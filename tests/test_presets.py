@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -60,4 +61,27 @@ def test_an_engine_without_step_events_is_refused_with_the_fix(sink):
     trainer = create_supervised_trainer(model := mlp(), sgd(model), F.cross_entropy)
     tb.Monitor(sink).attach(trainer)
     with pytest.raises(RuntimeError, match=r"Monitor\(sink, model, optimizer\)"):
+        trainer.run(batches())
+
+
+def test_images_go_through_the_trainers_own_functions_and_a_gan_brings_its_noise(sink):
+    generator = nn.ConvTranspose2d(2, 1, 2)
+    critic = nn.Sequential(nn.Flatten(), nn.Linear(4, 1))
+    trainer = tb.create_gan_trainer(
+        *(generator, critic, sgd(generator), sgd(critic)),
+        latent_dim=2,
+        model_fn=lambda model, noise: {"image": model(noise[..., None, None])},
+        model_transform=lambda output: output["image"] * 0 + 1,
+    )
+    data = [(torch.zeros(1, 1, 2, 2), torch.zeros(1))] * 2
+    tb.Monitor(sink, images=data, images_every=2).attach(trainer)
+    trainer.run(data)
+    shown = {tag: np.unique(series[0][1]).tolist() for tag, series in sink.images.items()}
+    assert shown == {"images/valid/generated": [255], "images/valid/target": [0]}
+
+
+def test_an_optimizer_that_the_engine_never_steps_is_mentioned(sink):
+    trainer = create_supervised_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    tb.Monitor(sink, model, sgd(model), stats_every=1).attach(trainer)
+    with pytest.warns(UserWarning, match="GradientStats has logged nothing"):
         trainer.run(batches())

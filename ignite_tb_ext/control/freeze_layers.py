@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ignite.engine import Engine, Events
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ignite_tb_ext import _compat
@@ -12,6 +12,8 @@ from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.events import StepEvents
 from ignite_tb_ext.engine.handler import attachments
 from ignite_tb_ext.engine.modules import is_normalisation, named_modules
+from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.engine.step import Step
 
 Layer = str | nn.Module | type[nn.Module]
 
@@ -20,7 +22,8 @@ class FreezeLayers(Control):
     """Keeps layers in eval mode during a run, whatever calls `model.train()`.
 
     Setting `requires_grad = False` does not stop batch norm from updating its running statistics.
-    With this handler it does, for as long as the layer's parameters are frozen.
+    With this handler it does, for as long as the layer's parameters are frozen. A layer that has
+    none goes by those of the module around it.
 
     Args:
         layers: More to keep in eval mode: names as in `model.named_modules()`, modules, or classes.
@@ -39,49 +42,51 @@ class FreezeLayers(Control):
     def __init__(self, layers: Layer | Iterable[Layer] = (), *, only: str | None = None) -> None:
         super().__init__(only=only)
         self.layers = [layers] if isinstance(layers, str | nn.Module | type) else list(layers)
-        self._rules: dict[nn.Module, Any] = {}
-        self._hooks: list[RemovableHandle] = []
+        self._named: list[nn.Module] = []
+        self._deciding: dict[nn.Module, list[Tensor]] = {}  # for each batch norm, whose freezing
+        self._hooks: dict[nn.Module, RemovableHandle] = {}
 
     def register(self, engine: Engine) -> None:
+        # Not later: within an iteration, a GAN's step freezes the critic for a while.
+        self.listen(engine, Events.ITERATION_STARTED, self._choose, Stage.REPORT)
         # The hooks decide. This only lets handlers see the modes that the forward pass will have.
-        self._on_step(engine, StepEvents.STEP_STARTED, lambda step: self._apply())
-        self.listen(engine, Events.ITERATION_STARTED, self._hook, when=lambda _: not self._hooks)
+        self._on_step(engine, StepEvents.STEP_STARTED, self._apply)
 
     def unregister(self, engine: Engine) -> None:
         while self._hooks:
-            self._hooks.pop().remove()
+            self._hooks.popitem()[1].remove()
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
         models = [named_modules(network.model) for network in self._networks(engine)]
-        self._rules = {
-            module: _eval_if_frozen
+        self._named = [found for layer in self.layers for found in _modal_layers(layer, models)]
+        self._deciding = {
+            module: list(module.parameters()) or list(modules[name.rpartition(".")[0]].parameters())
             for modules in models
-            for module in modules.values()
+            for name, module in modules.items()
             if isinstance(module, _compat.NormWithStatistics)
         }
-        for layer in self.layers:
-            self._rules |= dict.fromkeys(_modal_layers(layer, models), _eval)
 
-    def _hook(self, engine: Engine) -> None:
-        attachments(engine).before_return(self, lambda: self.unregister(engine))
-        for module, rule in self._rules.items():
-            self._hooks.append(module.register_forward_pre_hook(rule, prepend=True))
+    def _choose(self, engine: Engine) -> None:
+        chosen = set(self._named) | {
+            module
+            for module, parameters in self._deciding.items()
+            if parameters and not any(parameter.requires_grad for parameter in parameters)
+        }
+        for module in self._hooks.keys() - chosen:
+            self._hooks.pop(module).remove()
+        for module in chosen - self._hooks.keys():
+            self._hooks[module] = module.register_forward_pre_hook(_eval, prepend=True)
+            attachments(engine).before_return(self, lambda: self.unregister(engine))
 
-    def _apply(self) -> None:
-        for module, rule in self._rules.items():
-            rule(module, ())
+    def _apply(self, step: Step) -> None:
+        for module in self._hooks:
+            module.training = False
 
 
-# The hooks are plain functions, so that a model that has them can still be copied and pickled.
 def _eval(module: nn.Module, inputs: Any) -> None:
+    """A plain function, so that a model with this hook can still be copied and pickled."""
     module.training = False
-
-
-def _eval_if_frozen(module: nn.Module, inputs: Any) -> None:
-    parameters = list(module.parameters(recurse=False))
-    if parameters and not any(parameter.requires_grad for parameter in parameters):
-        module.training = False
 
 
 def _modal_layers(layer: Layer, models: list[dict[str, nn.Module]]) -> list[nn.Module]:

@@ -79,6 +79,7 @@ class GradientAccumulation(Control):
             self._reopen_windows(self._engine)
 
     def _choose_window(self, step: Step) -> None:
+        step._weighted = True  # in a window of one too, a batch may have nothing to count
         if not step.opens_window:
             return
         if callable(self.batches):

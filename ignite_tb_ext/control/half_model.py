@@ -9,7 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext.engine.batches import map_tensors
-from ignite_tb_ext.engine.modules import is_normalisation, unwrap
+from ignite_tb_ext.engine.modules import device_of, is_normalisation, unwrap
 
 
 @dataclass
@@ -26,6 +26,24 @@ class _Cast:
 
     def output(self, module: nn.Module, args: Any, output: Any) -> Any:
         return map_tensors(output, self)
+
+
+class _Autocast:
+    """Hooks that give an evaluator the autocast that training has, for fp32 made on the way."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self._open: list[torch.autocast] = []
+
+    def enter(self, module: nn.Module, args: Any) -> None:
+        if not module.training and not torch.compiler.is_compiling():
+            device = device_of(module)
+            self._open.append(torch.autocast(device.type if device else "cpu", self.dtype))
+            self._open[-1].__enter__()
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling() and self._open:
+            self._open.pop().__exit__(None, None, None)
 
 
 class HalfModel:
@@ -48,6 +66,9 @@ class HalfModel:
             elif not isinstance(module, _compat.BatchNorm):  # which takes mixed types everywhere
                 self._hook(module, full, half)
         self._hook(self._model, None, full)
+        autocast = _Autocast(dtype)
+        self._hooks.append(self._model.register_forward_pre_hook(autocast.enter))
+        self._hooks.append(self._model.register_forward_hook(autocast.leave, always_call=True))
 
     def restore(self) -> None:
         """Back to fp32, with the exact values of all that has not changed meanwhile."""

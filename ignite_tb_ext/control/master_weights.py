@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext.control.half_model import HalfModel, reconciled
-from ignite_tb_ext.engine.network import name_parameters
+from ignite_tb_ext.engine.network import IS_MASTER, name_parameters
 from ignite_tb_ext.engine.stepper import Stepper
 
 # These look at a tensor's shape or norm, or need sparse gradients.
@@ -38,6 +38,7 @@ class MasterWeights:
         self._master_of: dict[Tensor, Tensor] = {}
         self._parts: dict[Tensor, list[Tensor]] = {}  # of each flat master, its weights
         self._versions: dict[Tensor, int] = {}
+        self._frozen: dict[Tensor, Tensor] = {}
         self._swaps: list[_Swap] = []
         self._parameters: dict[str, Tensor] = {}
         self._adopt_new_groups()
@@ -57,6 +58,10 @@ class MasterWeights:
         self._follow_model()
         for weight, master in self._master_of.items():
             weight.grad = master.grad = None
+            master.requires_grad_(weight.requires_grad)
+        # The optimizer moves all of a flat master, even what has been frozen since it was joined.
+        joined = (master for flat in self._parts for master in self.parts_of(flat))
+        self._frozen = {master: master.clone() for master in joined if not master.requires_grad}
         for flat in self._parts:
             flat.grad = torch.zeros_like(flat)
             for master, gradient in zip(
@@ -76,6 +81,7 @@ class MasterWeights:
 
     def update_model(self) -> None:
         with torch.no_grad():
+            _compat.copy_all(list(self._frozen), list(self._frozen.values()))
             _compat.copy_all(list(self._master_of), list(self._master_of.values()))
         self._versions = {weight: _compat.version(weight) for weight in self._master_of}
 
@@ -93,6 +99,7 @@ class MasterWeights:
                 )
         with torch.no_grad():
             _compat.copy_all([self._parameters[name] for name in state], list(state.values()))
+        self._frozen = {master: master.detach().clone() for master in self._frozen}
         self.update_model()
 
     def remove(self) -> None:
@@ -142,7 +149,8 @@ class MasterWeights:
         if joined:
             flat = nn.Parameter(torch.cat([values.pop(weight).reshape(-1) for weight in joined]))
             self._parts[flat] = joined
-            self._master_of |= zip(joined, self._cut(flat, flat.data), strict=True)
+            parts = map(nn.Parameter, self._cut(flat, flat.data))  # which share its memory
+            self._master_of |= zip(joined, parts, strict=True)
             _join_state(optimizer, joined, flat)
             group.pop("param_names", None)
             group["params"] = [flat, *(w for w in weights if w not in self._master_of)]
@@ -151,6 +159,8 @@ class MasterWeights:
             if weight in optimizer.state:
                 optimizer.state[self._master_of[weight]] = optimizer.state.pop(weight)
         group["params"] = [self._master_of.get(each, each) for each in group["params"]]
+        for master in set(group["params"]) - set(weights):
+            vars(master)[IS_MASTER] = True
 
     def _follow_model(self) -> None:
         """Take over what was written into the model since, by `load_state_dict` or by hand."""

@@ -14,11 +14,14 @@ from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.events import StepEvents
 from ignite_tb_ext.engine.step import Step
 
+_STATIC_PATIENCE = 10  # skips in a row under a static scale, before a warning
+
 
 @dataclass
 class _Scale:
     value: float
     clean_updates: int = 0
+    skips_in_a_row: int = 0
     warned: bool = False
 
 
@@ -106,7 +109,7 @@ class MixedPrecision(Control):
     def register(self, engine: Engine) -> None:
         self._prepare(engine)
         self._on_step(engine, StepEvents.STEP_STARTED, self._choose_precision)
-        if self._dynamic:
+        if self.dtype == torch.float16:
             self._on_step(engine, StepEvents.UPDATE_COMPLETED, self._grow)
             self._on_step(engine, StepEvents.UPDATE_SKIPPED, self._back_off)
 
@@ -152,20 +155,26 @@ class MixedPrecision(Control):
 
     def _grow(self, step: Step) -> None:
         scale = self._scales[step.name]
-        scale.clean_updates += 1
-        if scale.clean_updates >= self.growth_interval:
+        scale.clean_updates, scale.skips_in_a_row = scale.clean_updates + 1, 0
+        if self._dynamic and scale.clean_updates >= self.growth_interval:
             scale.value, scale.clean_updates = min(2 * scale.value, self.max_scale), 0
 
     def _back_off(self, step: Step) -> None:
         if step.skip_reason == "incomplete":
             return
         scale = self._scales[step.name]
-        scale.value, scale.clean_updates = max(scale.value / 2, self.min_scale), 0
-        if scale.value == self.min_scale and not scale.warned:
-            scale.warned = True
-            warnings.warn(
-                f"The loss scale of {step.name!r} has fallen to its floor of {scale.value:g} at "
-                f"iteration {step.iteration}, and updates are being skipped. Scaling cannot help: "
-                "look for NaN in the data or the loss, lower the learning rate, or use bfloat16.",
-                stacklevel=2,
+        scale.clean_updates, scale.skips_in_a_row = 0, scale.skips_in_a_row + 1
+        if self._dynamic:
+            scale.value = max(scale.value / 2, self.min_scale)
+            stuck = scale.value == self.min_scale
+            advice = (
+                f"has fallen to its floor of {scale.value:g}. Scaling cannot help: look for NaN in "
+                "the data or the loss, lower the learning rate, or use bfloat16"
             )
+        else:
+            stuck = scale.skips_in_a_row >= _STATIC_PATIENCE
+            advice = f"is fixed at {scale.value:g}. Lower it, or pass loss_scale='dynamic'"
+        if stuck and not scale.warned:
+            scale.warned = True
+            trouble = f"Updates of {step.name!r} are being skipped, at iteration {step.iteration}"
+            warnings.warn(f"{trouble}, and the loss scale {advice}.", stacklevel=2)

@@ -11,6 +11,7 @@ from ignite_tb_ext import _compat
 from ignite_tb_ext._checks import positive_int
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.events import StepEvents
+from ignite_tb_ext.engine.modules import resettable
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.step import Step
 
@@ -19,7 +20,7 @@ class SkipNonFinite(Control):
     """Drops a window whose gradients hold a NaN or an infinity, in any precision.
 
     Weights and optimizer state stay as they were, and the running statistics of normalisation
-    layers go back to where the window began.
+    layers go back to where the window began. A recurrent model's `reset()` is called.
 
     Args:
         patience: After this many skips in a row the run stops with a `RuntimeError`. An fp16
@@ -69,10 +70,11 @@ class SkipNonFinite(Control):
         return [buffer for layer in self._layers for buffer in layer.buffers(recurse=False)]
 
     def _remember(self, step: Step) -> None:
-        step.check_finite = True
+        step.check_finite, statistics = True, self._statistics()
+        # A huge input can make a running variance infinite, and leave the gradients finite.
+        step._also_checked = [each for each in statistics if each.is_floating_point()]
         if step.opens_window:
             self._before.pop(step.name, None)
-            statistics = self._statistics()
             if not any(map(torch.nn.parameter.is_lazy, statistics)):
                 self._before[step.name] = [torch.empty_like(each) for each in statistics]
                 _compat.copy_all(self._before[step.name], statistics)
@@ -82,11 +84,15 @@ class SkipNonFinite(Control):
         self._before.pop(step.name, None)
 
     def _skipped(self, step: Step) -> None:
-        if step.skip_reason != "incomplete":
+        statistics = (each for each in self._statistics() if each.is_floating_point())
+        # A short window that is discarded has not been checked. That happens once in an epoch.
+        if step.skip_reason != "incomplete" or not all(s.isfinite().all() for s in statistics):
             self._put_back(step.name)
         self._before.pop(step.name, None)
         if step.skip_reason != "non_finite":
             return
+        for layer in resettable(step.model):  # its hidden state would spoil every later batch
+            layer.reset()  # type: ignore[operator]
         count = self._in_a_row[step.name] = self._in_a_row.get(step.name, 0) + 1
         if count >= self.patience:
             raise RuntimeError(

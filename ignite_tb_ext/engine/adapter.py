@@ -60,11 +60,16 @@ class StepEventsAdapter(Network):
                 "A GradScaler unscales and skips each optimizer by itself. Attach one "
                 "StepEventsAdapter for each optimizer, each with its own name=."
             )
+        if not all(hasattr(each, "register_step_pre_hook") for each in self.optimizers):
+            raise TypeError(
+                "StepEventsAdapter hooks a torch optimizer. For a wrapper, pass the one inside it."
+            )
         self.scaler = scaler
         self._finds_scaler = scaler is None and len(self.optimizers) == 1
         self._hooks: list[RemovableHandle] = []
         self._stepped: set[Optimizer] = set()  # of a list of optimizers, those done this update
         self._updating = False
+        self._depth = self._depth_at = 0
 
     def register(self, engine: Engine) -> None:
         super().register(engine)
@@ -83,6 +88,7 @@ class StepEventsAdapter(Network):
     def reset(self, engine: Engine) -> None:
         super().reset(engine)
         self._stepped.clear()
+        self._depth = 0
 
     def _prepare(self, engine: Engine) -> None:
         """MONAI makes a new scaler in each `run`."""
@@ -99,6 +105,11 @@ class StepEventsAdapter(Network):
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> _Call | None:
         engine = self._engine
         if engine is None or not _compat.is_running(engine):
+            return None
+        # A subclass that calls `super().step()` runs the hooks once for each class.
+        self._depth = self._depth + 1 if self._depth_at == engine.state.iteration else 1
+        self._depth_at = engine.state.iteration
+        if self._depth > 1:
             return None
         if self._stepped and optimizer not in self._stepped:
             return None
@@ -131,7 +142,8 @@ class StepEventsAdapter(Network):
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         engine = self._engine
-        if engine is None or self._step is None or not self._updating:
+        self._depth = max(self._depth - 1, 0)
+        if engine is None or self._step is None or self._depth or not self._updating:
             return
         self._stepped.add(optimizer)
         if len(self._stepped) == len(self.optimizers):

@@ -31,7 +31,8 @@ class Control(Handler):
         return self.only is None or self.only == name
 
     def check(self, engine: Engine) -> None:
-        names = [network.name for network in require_networks(engine, self)]
+        found = require_networks(engine, self, adapter_serves=not self._needs_stepper)
+        names = [network.name for network in found]
         if self.only is not None and self.only not in names:
             raise ValueError(
                 f"{type(self).__name__} has only={self.only!r}, but the engine's networks are "

@@ -82,6 +82,7 @@ def create_gan_trainer(
             )
     generator_stepper = Stepper(generator, generator_optimizer, "generator")
     generator_stepper._predict = lambda module, x: model_transform(model_fn(module, x))
+    generator_stepper._latent_dim = latent_dim
     critic_stepper = Stepper(critic, critic_optimizer, "critic")
 
     def take_apart(batch: Any) -> tuple[Any, Tensor]:

@@ -39,18 +39,18 @@ def stored_values(parameters: Iterable[Tensor]) -> list[Tensor]:
 def multiply(parameters: Iterable[Tensor], factor: Weight) -> None:
     if not isinstance(factor, Tensor) and factor == 1:
         return
-    for (device, dtype), values in _grouped(parameters).items():
+    for (device, dtype), values in _grouped(stored_values(parameters)).items():
         wide = torch.promote_types(dtype, torch.float32)
         here = factor.to(device, wide) if isinstance(factor, Tensor) else factor
         _compat.multiply_all(values, here)
 
 
-def unscale(parameters: Iterable[Tensor], loss_scale: float, device: torch.device) -> Tensor:
+def unscale(values: Iterable[Tensor], loss_scale: float, device: torch.device) -> Tensor:
     """Divide by the loss scale. Returns, unread, 1 if any value was not finite, and else 0."""
     found = torch.zeros((), dtype=torch.float32, device=device)
-    for (where, _), values in _grouped(parameters).items():
+    for (where, _), group in _grouped(values).items():
         found_here = found if where == device else torch.zeros_like(found, device=where)
-        _compat.unscale_and_check(values, torch.full_like(found_here, 1 / loss_scale), found_here)
+        _compat.unscale_and_check(group, torch.full_like(found_here, 1 / loss_scale), found_here)
         if found_here is not found:
             found = torch.maximum(found, found_here.to(device))
     return found
@@ -105,9 +105,9 @@ def _leaves_of(loss: Tensor) -> list[Tensor]:
     return [node.variable for node in seen if hasattr(node, "variable")]
 
 
-def _grouped(parameters: Iterable[Tensor]) -> dict[tuple[torch.device, torch.dtype], list[Tensor]]:
+def _grouped(tensors: Iterable[Tensor]) -> dict[tuple[torch.device, torch.dtype], list[Tensor]]:
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for values in map(local_part, stored_values(parameters)):
+    for values in map(local_part, tensors):
         real = torch.view_as_real(values) if values.is_complex() else values
         groups.setdefault((real.device, real.dtype), []).append(real)
     return groups

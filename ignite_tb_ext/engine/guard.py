@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from ignite.engine import Engine
-from torch import Tensor, nn
+from torch import nn
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext.engine.batches import tensors_in
@@ -125,9 +125,8 @@ def _remember(module: nn.Module) -> Callable[[], None]:
         for value in plain
         if type(value) in (list, dict) and next(tensors_in(value), None) is not None
     ]
-    tensors: list[Tensor] = [
-        each for each in tensors_in([plain, buffers]) if not isinstance(each, nn.Parameter)
-    ]
+    tensors = [each for each in tensors_in([plain, buffers]) if not isinstance(each, nn.Parameter)]
+    versions = [_compat.version(each) for each in module.parameters(recurse=False)]
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
         tensors.append(module.weight)  # looking a row up renormalises it, in eval mode too
     values = [tensor.detach().clone() for tensor in tensors]
@@ -143,6 +142,10 @@ def _remember(module: nn.Module) -> Callable[[], None]:
         _compat.set_own_buffers(module, buffers)
         for container, items in containers:
             _refill(container, items)
+        # A handler has loaded weights, such as the best so far. Its statistics go with them.
+        now = [_compat.version(each) for each in module.parameters(recurse=False)]
+        if now != versions and isinstance(module, _compat.NormWithStatistics):
+            return
         for tensor, value in zip(tensors, values, strict=True):
             # Through `.data`, so that a graph that has saved the tensor stays valid.
             if tensor.shape != value.shape or tensor.is_sparse:

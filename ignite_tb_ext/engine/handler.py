@@ -113,10 +113,10 @@ class Handler:
     @property
     def _engine(self) -> Engine | None:
         """The engine that this handler is attached to."""
-        return self._latest_engine and self._latest_engine()
+        return self._latest_engine() if self._latest_engine else None
 
     def _require_engine(self) -> Engine:
-        engine = self._latest_engine and self._latest_engine()
+        engine = self._latest_engine() if self._latest_engine else None
         if engine is None:
             name = type(self).__name__
             raise RuntimeError(f"This {name} has no engine. Call its attach(trainer) first.")

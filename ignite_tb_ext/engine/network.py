@@ -1,5 +1,6 @@
 """A named model with its optimizers: what fires step events on an engine."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ignite_tb_ext import _compat
+from ignite_tb_ext._distributed import is_sharded
 from ignite_tb_ext.engine.events import STEP_COUNT, StepEvents
 from ignite_tb_ext.engine.handler import Handler, attachments, handlers_of
 from ignite_tb_ext.engine.modules import named_parameters, require_module
@@ -16,6 +18,8 @@ from ignite_tb_ext.engine.order import is_heard
 from ignite_tb_ext.engine.step import Step
 
 Optimizers = Optimizer | Iterable[Optimizer]
+
+IS_MASTER = "_ignite_tb_ext_master"  # marks a master weight, while it stands in for a model's
 
 
 class Masters(Protocol):
@@ -79,7 +83,22 @@ class Network(Handler):
                 )
 
     def check(self, engine: Engine) -> None:
-        self._name_parameters()
+        held = set(self._name_parameters().values())
+        if self._masters is not None:
+            return
+        if any(IS_MASTER in vars(parameter) for parameter in held):
+            raise RuntimeError(
+                f"The optimizer of {self.name!r} holds the master weights of another trainer, so "
+                "this one would train nothing. Detach that trainer's MixedPrecision first."
+            )
+        trainable = {parameter for parameter in self.model.parameters() if parameter.requires_grad}
+        if not trainable or trainable & held or any(map(is_sharded, held)):
+            return
+        trouble = f"The optimizer of {self.name!r} holds none of its model's trainable parameters"
+        for other in networks(engine):
+            if other.model is not self.model and held & set(other.model.parameters()):
+                raise ValueError(f"{trouble}, but those of {other.name!r}. Swap the optimizers.")
+        warnings.warn(f"{trouble}. Make it from model.parameters().", stacklevel=2)
 
     def reset(self, engine: Engine) -> None:
         self._counts = dict.fromkeys(self._counts, 0)
@@ -134,13 +153,14 @@ def networks(engine: Engine) -> list[Network]:
     return sorted(handlers_of(engine, Network), key=lambda network: network.name)
 
 
-def require_networks(engine: Engine, needed_by: object) -> list[Network]:
-    found = networks(engine)
+def require_networks(
+    engine: Engine, needed_by: object, *, adapter_serves: bool = True
+) -> list[Network]:
+    found, adapter = networks(engine), ", or attach StepEventsAdapter(model, optimizer)"
     if not found:
         raise RuntimeError(
             f"{type(needed_by).__name__} needs step events. Build the trainer with "
-            "create_trainer(), step through a Stepper, or attach "
-            "StepEventsAdapter(model, optimizer)."
+            f"create_trainer(), or step through a Stepper{adapter if adapter_serves else ''}."
         )
     return found
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -69,8 +69,10 @@ class Step:
     backward_factor: Weight = 1.0
     skip_reason: SkipReason | None = None
     _weight: Weight | LazyWeight = 1
-    # Whether the weight took part in the arithmetic. A lone batch's does not.
+    # Whether the weight takes part in the arithmetic. In a plain step it does not.
     _weighted: bool = False
+    # Beside the gradients, what `check_finite` covers. Read from a window's last step.
+    _also_checked: Sequence[Tensor] = ()
 
     @property
     def name(self) -> str:

@@ -72,6 +72,7 @@ class Stepper(Network):
         # The ready engines tell handlers their loss, and how they get a prediction from a model.
         self._loss_fn: Callable[[Any, Any], Tensor] | None = None
         self._predict: Callable[[nn.Module, Any], Any] | None = None
+        self._latent_dim: int | None = None  # of a generator that is given noise
         self._window: Window | None = None
         self._awaits_backward = False
         self._has_siblings = False
@@ -178,11 +179,13 @@ class Stepper(Network):
             step.penalties = [penalty.detach() for penalty in step.penalties]
         guards = self._shields_for_other_networks(engine) if self._has_siblings else []
         empty = _is_zero(step._weight)
+        may_be_empty = empty or isinstance(step._weight, Tensor)
+        step._weighted |= window.size > 1 or self._replicas.count > 1 or may_be_empty
         share: Weight = 1
         if self.reduction == "sum":
+            step._weighted = False
             share = self._replicas.count  # undoes the average over ranks
-        elif window.size > 1 or self._replicas.count > 1 or empty:
-            step._weighted = True
+        elif step._weighted:
             share = window.weigh(step.weight, self.parameters.values(), self._replicas)
             loss = self._mute_if_empty(step, objective, loss, guards)
         step.backward_factor = share * window.loss_scale
@@ -200,7 +203,7 @@ class Stepper(Network):
         if not averaged:
             self._replicas.average_gradients(self.parameters.values())
         if window.check_finite or window.loss_scale != 1:
-            reason = window.unscale(self.parameters.values(), self._replicas)
+            reason = window.unscale(self.parameters.values(), self._replicas, step._also_checked)
             if reason is not None:
                 self._skipped += 1
                 self._skip(engine, step, reason)

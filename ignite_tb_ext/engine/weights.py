@@ -50,7 +50,8 @@ def checked_weight(weight: Any) -> Weight:
     advice = "Pass the number of items that the loss is a mean over."
     if isinstance(weight, Tensor) and weight.numel() == 1:
         count = weight.detach().reshape(())
-        _compat.assert_without_waiting(count >= 0, f"weight must not be negative. {advice}")
+        fine = (count >= 0) & count.isfinite() if count.is_floating_point() else count >= 0
+        _compat.assert_without_waiting(fine, f"weight must be finite and not negative. {advice}")
         return count
     if not isinstance(weight, numbers.Real):
         got = f"shape {list(weight.shape)}" if isinstance(weight, Tensor) else repr(weight)

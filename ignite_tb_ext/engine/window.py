@@ -1,6 +1,6 @@
 """The arithmetic of a window: the batches that make one update."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -50,14 +50,19 @@ class Window:
         """Replace the guess by the total. DDP and FSDP divide by the number of ranks themselves."""
         self._divide_by(replicas.mean(self.total), parameters)
 
-    def unscale(self, parameters: Iterable[Tensor], replicas: Replicas) -> SkipReason | None:
+    def unscale(
+        self, parameters: Iterable[Tensor], replicas: Replicas, also_checked: Sequence[Tensor]
+    ) -> SkipReason | None:
         """Take the loss scale out, and say why the window must be dropped, if it must."""
         if not self.check_finite:
             gradients.multiply(parameters, 1 / self.loss_scale)
             return None
         bad_loss = ~torch.stack(self.losses).isfinite().all()
-        bad_gradient = gradients.unscale(parameters, self.loss_scale, bad_loss.device)
-        verdict = replicas.maximum(bad_gradient * (1 + bad_loss)).item()  # the update's one read
+        values, device = gradients.stored_values(parameters), bad_loss.device
+        flag = gradients.unscale(values, self.loss_scale, device) * (1 + bad_loss)
+        if also_checked:
+            flag = torch.maximum(flag, 2 * gradients.unscale(also_checked, 1, device))
+        verdict = replicas.maximum(flag).item()  # the update's one read
         if verdict == 0:
             return None
         return "overflow" if verdict == 1 and self.can_lower_scale else "non_finite"

@@ -131,8 +131,8 @@ def _edges(low: float, first: float, third: float, high: float) -> Array:
     width = stop / _CORE_BUCKETS - start / _CORE_BUCKETS  # stop - start can overflow
     core = start + width * np.arange(_CORE_BUCKETS)
     lower, upper = _tail(start, low, width)[::-1], _tail(stop, high, width)
-    edges = np.concatenate([lower, core, [stop], upper])
-    return edges[np.concatenate([[True], edges[1:] > edges[:-1]])]
+    edges: Array = np.concatenate([lower, core, [stop], upper])
+    return np.append(edges[0], edges[1:][edges[1:] > edges[:-1]])
 
 
 def _edges_around_spike(ordered: _Sorted, low: float, spike: float, high: float) -> Array:

@@ -19,8 +19,10 @@ from ignite_tb_ext.engine.batches import (
     to_device,
 )
 from ignite_tb_ext.engine.guard import eval_mode, seed_streams, side_run, undisturbed
+from ignite_tb_ext.engine.handler import handlers_of
 from ignite_tb_ext.engine.modules import device_of, require_module, unwrap
 from ignite_tb_ext.engine.phase import Phase, current_phase
+from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.functional.images import brightness_range, is_image_batch
 from ignite_tb_ext.observe.observer import Observer
 from ignite_tb_ext.sinks.outlet import grid_record
@@ -39,9 +41,11 @@ class ImageGrids(Observer):
 
     Args:
         sink: A sink, or a list of them.
-        model: Any model that makes images: a generator, a denoiser, an autoencoder.
+        model: Any model that makes images: a generator, a denoiser, an autoencoder. The trainer's
+            own is called through its `model_fn` and `model_transform`.
         data: A batch `(x, y)`, or a loader whose first batch is fetched once; their split is
-            `valid`. Or a dict of those, by split. For a noise-to-image GAN: `(noise, real)`.
+            `valid`. Or a dict of those, by split. For a noise-to-image GAN: `(noise, real)`;
+            with `create_gan_trainer`, its own `(real, label)` batches will do.
         every: Iterations between grids.
         view: A `views.Image`, to undo the normalisation.
         max_images: How many of a batch to show.
@@ -102,10 +106,16 @@ class ImageGrids(Observer):
         self._follow(current_phase(engine))
         # Without wrappers: DDP's forward pass is a collective, and a compiled one would recompile.
         model, step = unwrap(self.model), self.iteration(engine)
+        stepper = next((s for s in handlers_of(engine, Stepper) if unwrap(s.model) is model), None)
+        predict = stepper and stepper._predict
         for split, (inputs, target) in (self._batches | self._phase_batches).items():
+            if stepper and stepper._latent_dim and is_image_batch(inputs):  # (real, label)
+                inputs, target = _fixed_noise(inputs, stepper._latent_dim), inputs
             with side_run(engine, [model]), eval_mode(model), torch.no_grad():
                 given = map_tensors(to_device(inputs, device_of(model)), torch.clone)
-                generated = first_item(call_model(model, given))
+                generated = (
+                    predict(model, given) if predict else first_item(call_model(model, given))
+                )
             if not is_image_batch(generated):
                 made = list(generated.shape) if isinstance(generated, Tensor) else type(generated)
                 raise ValueError(
@@ -162,6 +172,11 @@ def _is_batch(value: Any) -> bool:
     if not isinstance(value, tuple | list) or len(value) < 2:
         return False
     return isinstance(value[-1], Tensor) or value[-1] is None
+
+
+def _fixed_noise(real: Tensor, latent_dim: int) -> Tensor:
+    own = torch.Generator().manual_seed(0)
+    return torch.randn(len(real), latent_dim, generator=own, dtype=real.dtype)
 
 
 def _shown(images: Tensor, view: views.Image | None) -> Tensor:

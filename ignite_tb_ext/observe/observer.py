@@ -122,6 +122,7 @@ class GradientObserver(Observer):
     def __init__(self, sink: Sinks, *, every: int) -> None:
         super().__init__(sink, every=positive_int("every", every))
         self._due: set[str] = set()
+        self._served = False
 
     def observe_gradients(self, step: Step, iteration: int) -> None:
         raise NotImplementedError
@@ -134,6 +135,7 @@ class GradientObserver(Observer):
             Stage.MEASURE,
             when=lambda engine: self._due and current_step(engine).name in self._due,
         )
+        self.listen(engine, Events.COMPLETED, self._say_if_never_served, Stage.REPORT)
 
     def check(self, engine: Engine) -> None:
         require_networks(engine, self)
@@ -146,10 +148,10 @@ class GradientObserver(Observer):
         self._due.update(network.name for network in networks(engine))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"due": sorted(self._due)}
+        return {"due": sorted(self._due), "served": self._served}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._due = set(state["due"])
+        self._due, self._served = set(state["due"]), state["served"]
 
     def _schedule(self, engine: Engine, event: Any) -> None:
         for each in event if isinstance(event, EventsList) else [event]:
@@ -158,7 +160,16 @@ class GradientObserver(Observer):
             else:
                 super()._schedule(engine, each)
 
+    def _say_if_never_served(self, engine: Engine) -> None:
+        if self._due and not self._served:
+            self._faults.warn(
+                "unserved",
+                f"{type(self).__name__} has logged nothing: no update came after it fell due. Make "
+                "it due sooner, and check that the step uses the optimizer that it was given.",
+            )
+
     def _gradients_ready(self, engine: Engine) -> None:
         step = current_step(engine)
         self._due.discard(step.name)
+        self._served = True
         self.observe_gradients(step, self.iteration(engine))

@@ -312,3 +312,16 @@ def test_bad_set_ups_are_refused():
     GradientAccumulation(2, only="critic").attach(trainer)
     with pytest.raises(ValueError, match=r"only='critic'.*'model'"):
         trainer.run(DATA)
+
+
+@pytest.mark.parametrize("accumulated", [False, True])
+def test_a_lone_batch_with_nothing_to_count_gives_no_nan(accumulated):
+    model = mlp(dtype=DOUBLE)
+    trainer = create_trainer(
+        model, sgd(model), masked_mean, batch_weight=lambda x, y: (y >= 0).sum()
+    )
+    if accumulated:
+        GradientAccumulation(1).attach(trainer)
+    data = list(tokens((0, 3)))
+    trainer.run(data)
+    assert_matches(model, [data[1:]], masked_mean)

@@ -6,7 +6,14 @@ import torch.nn.functional as F
 from ignite.engine import Events, create_supervised_trainer
 from torch import nn
 
-from ignite_tb_ext import FreezeLayers, ResetState, StepEventsAdapter, Validate, create_evaluator
+from ignite_tb_ext import (
+    FreezeLayers,
+    ResetState,
+    StepEventsAdapter,
+    Validate,
+    create_evaluator,
+    create_gan_trainer,
+)
 from tests.control.test_mixed_precision import trainer_with
 from tests.support import assert_identical, batches, plain_loop, sgd
 
@@ -100,3 +107,23 @@ def test_a_model_without_reset_is_refused():
     model = layered()
     with pytest.raises(RuntimeError, match=r"reset\(\) method"):
         trainer_with(model, sgd(model), ResetState()).run(batches())
+
+
+def test_a_gans_passing_freeze_of_its_critic_is_not_taken_for_the_users():
+    def train(*handlers):
+        torch.manual_seed(0)
+        nets = [nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, n)) for n in (4, 1)]
+        trainer = create_gan_trainer(*nets, *map(sgd, nets), latent_dim=4)
+        for handler in handlers:
+            handler.attach(trainer)
+        trainer.run(batches())
+        return nets
+
+    assert_identical(train(FreezeLayers()), train())
+
+
+def test_batch_norm_without_parameters_goes_by_its_block():
+    block = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, affine=False)).requires_grad_(False)
+    model = nn.Sequential(block, nn.Linear(4, 3))
+    trainer_with(model, sgd(model), FreezeLayers()).run(batches())
+    assert block[1].num_batches_tracked == 0

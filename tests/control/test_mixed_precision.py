@@ -10,6 +10,7 @@ from torch import nn
 from ignite_tb_ext import (
     GradientAccumulation,
     MixedPrecision,
+    Regularizer,
     StepEvents,
     WeightDecay,
     create_evaluator,
@@ -94,6 +95,13 @@ def test_a_static_scale_stays_and_still_skips():
     trainer.run(spoilt(batches(), 1))
     assert scales == [128] * 4
     assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+def test_a_static_scale_that_is_too_high_warns_once():
+    trainer = trainer_with(model := mlp(), sgd(model), MixedPrecision(loss_scale=2**30))
+    with pytest.warns(UserWarning, match="Lower it") as caught:
+        trainer.run(batches([8] * 12))
+    assert len(caught) == 1
 
 
 def test_bf16_is_plain_autocast(device):
@@ -272,6 +280,36 @@ class TestMasterWeights:
         step = trainer.run(batches()).step
         assert [p.dtype for p in step.parameters.values()] == [torch.float32] * 4
         assert not torch.equal(model[0].weight, before)
+
+    def test_a_penalty_on_the_masters_reaches_them_but_not_frozen_ones(self, flat):
+        model = mlp()
+        penalty = Regularizer(lambda step: sum(p.sum() for p in step.parameters.values()))
+        handlers = self.precision(flat), penalty
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5, weight_decay=0.5)
+        trainer = trainer_with(model, optimizer, *handlers, loss_fn=lambda p, y: 0 * p.sum())
+        model[2].requires_grad_(False)
+        masters = trainer.run(batches((8,))).step.parameters
+        torch.testing.assert_close(masters["0.bias"], 0.75 * mlp()[0].bias - 0.5)
+        assert_identical(masters["2.bias"], mlp()[2].bias)
+
+    def test_evaluation_works_where_the_model_makes_fp32_on_the_way(self, flat):
+        class Attending(nn.Linear):
+            def forward(self, x):
+                hidden = super().forward(x)
+                return (hidden @ hidden.T).float().softmax(1) @ hidden
+
+        model, data = Attending(4, 3), batches()
+        expected = model(data[-1][0])
+        trainer_with(model, sgd(model), self.precision(flat))
+        prediction = create_evaluator(model).run(data).output[0]
+        torch.testing.assert_close(prediction, expected, atol=5e-3, rtol=0)
+        assert not torch.is_autocast_enabled("cpu")
+
+    def test_a_second_trainer_cannot_take_the_masters_for_the_weights(self, flat):
+        optimizer = sgd(model := mlp())
+        trainer_with(model, optimizer, self.precision(flat))
+        with pytest.raises(RuntimeError, match="Detach"):
+            trainer_with(model, optimizer).run(batches())
 
     def test_saved_state_continues_bit_for_bit(self, flat):
         def build():

@@ -20,6 +20,7 @@ from ignite_tb_ext import (
     WeightDecay,
     create_gan_trainer,
 )
+from tests.contracts.scenario import Body
 from tests.control.test_mixed_precision import normalised, spoilt, trainer_with
 from tests.support import (
     assert_identical,
@@ -181,6 +182,23 @@ def test_a_bad_batch_spoils_neither_network_of_a_gan(window):
     trainer.run([(x, x) for x, _ in spoilt(batches([8] * 8), 3)])
     states = [*generator.state_dict().values(), *critic.state_dict().values()]
     assert all(each.isfinite().all() for each in states)
+
+
+@pytest.mark.parametrize(("size", "window"), [(torch.nan, 3), (1e20, 1)])
+def test_statistics_stay_finite_in_a_discarded_window_and_under_finite_gradients(size, window):
+    model, data = normalised(), batches()
+    data[3] = data[3][0] * size, data[3][1]
+    handlers = SkipNonFinite(), GradientAccumulation(window, drop_last=True)
+    trainer_with(model, sgd(model), *handlers).run(data)
+    assert model[1].running_var.isfinite().all()
+    assert model[1].num_batches_tracked == 3
+
+
+def test_a_spoilt_hidden_state_is_reset():
+    model = Body()
+    trainer = trainer_with(model, sgd(model), SkipNonFinite(patience=2), loss_fn=F.mse_loss)
+    trainer.run(spoilt([(torch.rand(2, 1, 4, 4),) * 2] * 4, 1))
+    assert model.norm.num_batches_tracked == 3
 
 
 def test_the_run_stops_after_so_many_skips_in_a_row():

@@ -205,3 +205,18 @@ def test_nothing_fires_outside_the_run_and_detach_removes_the_hooks():
     assert events == []
     assert "step" not in vars(scaler)
     assert not optimizer._optimizer_step_pre_hooks
+
+
+def test_an_optimizer_that_calls_its_parents_step_is_one_update():
+    class Derived(torch.optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    sgd(model := mlp())  # torch hooks each class when its first instance is made
+    trainer = create_supervised_trainer(
+        model, optimizer := Derived(model.parameters()), F.cross_entropy
+    )
+    StepEventsAdapter(model, optimizer).attach(trainer)
+    events, _ = watch(trainer)
+    trainer.run(batches((8, 8)))
+    assert [name for _, _, name in events] == UPDATE * 2

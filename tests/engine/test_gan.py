@@ -206,3 +206,9 @@ def test_bad_arguments_are_refused(options, message):
 def test_a_generator_of_the_wrong_shape_is_named():
     with pytest.raises(ValueError, match=r"made shape \[8, 4\].*\[8, 2\]"):
         create_gan_trainer(*pair(), latent_dim=2).run([real[:, :2] for real in reals()])
+
+
+def test_swapped_optimizers_are_refused():
+    generator, critic, *optimizers = pair()
+    with pytest.raises(ValueError, match="Swap the optimizers"):
+        create_gan_trainer(generator, critic, *optimizers[::-1], latent_dim=2).run(reals())

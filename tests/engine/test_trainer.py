@@ -268,3 +268,8 @@ def test_a_stepper_says_how_it_is_used():
         trainer.run(batches())
     with pytest.raises(ValueError, match="own name"):
         Stepper(model, sgd(model)).attach(trainer)
+
+
+def test_another_models_optimizer_is_mentioned():
+    with pytest.warns(UserWarning, match=r"holds none.*model\.parameters"):
+        create_trainer(mlp(), sgd(mlp()), F.cross_entropy).run(batches())

@@ -103,6 +103,16 @@ def test_validating_on_the_training_loader_in_mid_epoch_leaves_its_order(options
     assert order(validated=True) == order(validated=False)
 
 
+def test_a_state_that_the_evaluators_handler_loads_stays_whole():
+    model, best = nn.BatchNorm1d(4), nn.BatchNorm1d(4)
+    best(batches()[0][0])
+    trainer, evaluator = Engine(lambda engine, batch: None), tb.create_evaluator(model)
+    evaluator.on(Events.COMPLETED)(lambda: model.load_state_dict(best.state_dict()))
+    tb.Validate(evaluator, batches()).attach(trainer)
+    trainer.run([0])
+    assert_identical(model, best)
+
+
 def test_an_evaluators_exception_ends_the_run():
     trainer = Engine(lambda engine, batch: None)
     tb.Validate(Engine(lambda engine, batch: 1 / 0), [0]).attach(trainer)

@@ -108,7 +108,7 @@ class AutoResume(Handler):
                 "StepEventsAdapter(model, optimizer), or pass extra={'model': model, ...}."
             )
         self._ranks.from_first(self._store.require_writable)
-        if attachments(engine).runs == 0 or not hasattr(self, "_state"):
+        if attachments(engine).runs == 0 or "_state" not in vars(self):
             self._state = RunState(engine, self.extra)
         self._due = False
         for reason in known_limits(engine, self.extra):
