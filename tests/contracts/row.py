@@ -1,4 +1,4 @@
-"""What the table says about a handler, and about a sink."""
+"""What the table says about a handler."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,9 +1,9 @@
 """Every handler and every sink. One row here puts a new one under all the contracts."""
 
-import importlib
+import copy
+import io
 import tempfile
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 from ignite.metrics import RunningAverage
@@ -11,6 +11,9 @@ from ignite.metrics import RunningAverage
 import ignite_tb_ext as tb
 from tests.contracts.row import Row
 from tests.support import read_events
+from tests.wandb_run import offline_run, read_run
+
+CLASSES = ["a", "b", "c"]
 
 
 def trainer_metrics(run, sink, every):
@@ -37,16 +40,44 @@ def auto_resume(run, sink, every):
     return tb.AutoResume(tempfile.mkdtemp(dir=run.folder), every=every)
 
 
+def prediction_table(run, sink, every):
+    return tb.PredictionTable(sink, tb.views.Image(), tb.views.Label(CLASSES), n=3)
+
+
+def dataset_artifact(run, sink, every):
+    (folder := run.folder / "dataset").mkdir(parents=True, exist_ok=True)
+    (folder / "labels.csv").write_text("0,1,2")
+    return tb.DatasetArtifact(sink, folder)
+
+
+def validate_batches(run):
+    loader = torch.utils.data.DataLoader(run.valid_loader.dataset, batch_size=4, shuffle=True)
+    return tb.Validate(run.evaluator, loader, each_iteration=True)
+
+
+def one_hot(output):
+    return output[0], torch.nn.functional.one_hot(output[1], 3)
+
+
+def interpretation(kind, first, **options):
+    def make(run, sink, every):
+        return kind(first, keep=1, sink=sink, **options)
+
+    return Row(kind.__name__, make, on="evaluator")
+
+
+def quiet(name, make, **options):
+    """The row of a handler that takes no sink."""
+    return Row(name, lambda run, sink, every: make(run), logs=False, **options)
+
+
 def simple(kind, **options):
     """The row of an observer that takes only a sink and `every`."""
     return Row(kind.__name__, lambda run, sink, every: kind(sink, every=every), **options)
 
 
-def control(kind, *arguments, adapter=False, name=None, **options):
-    def make(run, sink, every):
-        return kind(*arguments, **options)
-
-    return Row(name or kind.__name__, make, logs=False, adapter=adapter)
+def control(kind, *arguments, adapter=False, **options):
+    return quiet(kind.__name__, lambda run: kind(*arguments, **options), adapter=adapter)
 
 
 OBSERVERS = [
@@ -60,9 +91,25 @@ OBSERVERS = [
     Row("ModelGraph", lambda run, sink, every: tb.ModelGraph(sink)),
     Row("MetricsLogger-trainer", trainer_metrics),
     Row("MetricsLogger", lambda run, sink, every: tb.MetricsLogger(sink), on="evaluator"),
-    Row("Validate", lambda run, *_: tb.Validate(run.evaluator, run.valid_loader), logs=False),
     Row("Monitor", monitor),
-    Row("AutoResume", auto_resume, logs=False),  # it changes no run that it does not resume
+    Row("RunConfig", lambda run, sink, every: tb.RunConfig(sink, {"note": "contract"})),
+    Row("PredictionTable", prediction_table, on="evaluator"),
+    Row("ModelArtifact", lambda run, sink, every: tb.ModelArtifact(sink)),
+    Row("DatasetArtifact", dataset_artifact),
+    interpretation(tb.Interpretation, torch.nn.CrossEntropyLoss()),
+    interpretation(tb.ClassificationInterpretation, CLASSES),
+    interpretation(tb.MultiLabelInterpretation, CLASSES, output_transform=one_hot),
+    Row("Doctor", lambda run, sink, every: tb.Doctor(sink, evaluator=run.evaluator, every=every)),
+    simple(tb.ActivationStats),
+    simple(tb.UpdateRatios),
+    simple(tb.GradientNoiseScale, adapter=False, needs=lambda run: [tb.GradientAccumulation(3)]),
+    quiet("Validate", lambda run: tb.Validate(run.evaluator, run.valid_loader)),
+    quiet("Validate-each-iteration", validate_batches, cadence=False),
+    quiet("EpochTable", lambda run: tb.EpochTable(marks=True, file=io.StringIO())),
+    quiet("LivePlot", lambda run: tb.LivePlot(run.folder / "losses.png")),
+    # These two must leave the live run as an observer would.
+    quiet("WeightAveraging", lambda run: tb.WeightAveraging(1, run.evaluator, run.valid_loader)),
+    Row("AutoResume", auto_resume, logs=False),
 ]
 
 # All of these can be on one trainer together.
@@ -75,6 +122,9 @@ CONTROLS = [
     control(tb.Regularizer, lambda step: 0.1 * step.output.float().square().mean()),
     control(tb.FreezeLayers, adapter=True),
     control(tb.ResetState, adapter=True),
+    control(tb.OneCycle, 0.02, adapter=True),
+    control(tb.Mixup),
+    quiet("Phases", lambda run: tb.Phases([tb.Phase(1), tb.Phase(1, copy.copy(run.loader))])),
 ]
 
 
@@ -104,14 +154,16 @@ def tensorboard(folder):
         yield sink, read
 
 
-SINKS = {"memory": memory, "tensorboard": tensorboard}
+@contextmanager
+def wandb(folder):
+    def read():
+        saved = read_run(folder)
+        return [(tag, step) for tag in saved.axes for step, _ in saved.series(tag)]
 
-# A rows_<area>.py may define OBSERVERS, CONTROLS and SINKS, in the forms above.
-for _path in sorted(Path(__file__).parent.glob("rows_*.py")):
-    _rows = importlib.import_module(f"tests.contracts.{_path.stem}")
-    OBSERVERS += getattr(_rows, "OBSERVERS", [])
-    CONTROLS += getattr(_rows, "CONTROLS", [])
-    SINKS |= getattr(_rows, "SINKS", {})
+    with offline_run(folder) as run, tb.WandbSink(run) as sink:
+        yield sink, read
 
+
+SINKS = {"memory": memory, "tensorboard": tensorboard, "wandb": wandb}
 HANDLERS = OBSERVERS + CONTROLS
 LOGGERS = [row for row in OBSERVERS if row.logs]
