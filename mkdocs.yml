@@ -1,0 +1,67 @@
+site_name: ignite_tb_ext
+site_description: PyTorch Ignite handlers that open the training step
+
+nav:
+  - Quick start: index.md
+  - The step and its events: step.md
+  - Watching:
+      - Watching a run: logging.md
+      - Tags: tags.md
+      - Weights & Biases: wandb.md
+      - Prediction tables: prediction-tables.md
+      - The doctor: doctor.md
+      - Analysis: analysis.md
+  - Training:
+      - Controlling the step: control.md
+      - Recipes: recipes.md
+      - Never lose a run: resume.md
+      - Many processes: distributed.md
+  - Examples: examples.md
+  - Other people's models: real-work.md
+  - Your own handler, view and sink: extending.md
+  - Coming from Ignite or fastai: migrating.md
+  - Performance: performance.md
+  - Limits: limits.md
+  - API reference: reference.md
+
+# Under --strict these fail the build: a page that the nav lacks, a link to no heading.
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false  # the built site loads nothing from elsewhere
+  features:
+    - content.code.copy
+    - navigation.sections
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      toc_depth: 3
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: google
+            filters: ["!^_"]
+            heading_level: 2
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: true
+            show_root_heading: true
+            show_source: false
+            signature_crossrefs: true
+
+watch:
+  - ignite_tb_ext
