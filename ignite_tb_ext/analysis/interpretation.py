@@ -144,7 +144,9 @@ class Interpretation(Handler):
     def register(self, engine: Engine) -> None:
         self._order, self._foreseen_run = None, attachments(engine).runs
         self.listen(engine, Events.EPOCH_STARTED, self._start, Stage.FLUSH)
-        self.listen(engine, Events.DATALOADER_STOP_ITERATION, self._foresee, Stage.FLUSH)
+        new_pass = Events.DATALOADER_STOP_ITERATION | Events.TERMINATE_SINGLE_EPOCH
+        self.listen(engine, new_pass, self._foresee, Stage.FLUSH)
+        self.listen(engine, Events.GET_BATCH_STARTED, self._foresee_again, Stage.FLUSH)
         self.listen(engine, Events.ITERATION_COMPLETED, self._collect, Stage.MEASURE)
         ends = Events.EPOCH_COMPLETED | Events.TERMINATE
         self.listen(engine, ends, self._finish, Stage.MEASURE, when=lambda _: self._open)
@@ -195,6 +197,15 @@ class Interpretation(Handler):
         """Last on the events after which Ignite calls `iter`, so nobody draws in between."""
         self._order = foresee(engine.state.dataloader)
 
+    def _foresee_again(self, engine: Engine) -> None:
+        """A loader without workers shuffles at its first `next`. Handlers may have drawn since."""
+        order, tally = self._order, self._open
+        if order is None or order.loader.num_workers or tally is None or tally.error is not None:
+            return
+        is_new = not order.is_under_way(_compat.data_iterator(engine))
+        if is_new and order.loader is engine.state.dataloader:
+            self._order = foresee(order.loader, opened=True)
+
     def _collect(self, engine: Engine) -> None:
         if self._open is None or self._open.error is not None:
             return
@@ -213,7 +224,8 @@ class Interpretation(Handler):
         if count is None:
             raise TypeError("The prediction and the target hold no tensor with a batch dimension.")
         images = _images_in(getattr(engine.state, "inputs", engine.state.batch), count)
-        indices = None if self._order is None else self._order.take(engine.state.dataloader, count)
+        loader, iterator = engine.state.dataloader, _compat.data_iterator(engine)
+        indices = None if self._order is None else self._order.take(loader, iterator, count)
         if indices is not None and len(indices) < count:
             count = len(indices)
             pair = map_tensors(pair, lambda tensor: tensor[:count])

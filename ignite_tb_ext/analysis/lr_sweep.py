@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from ignite.engine import Engine, Events
 from torch import Tensor
@@ -233,6 +234,7 @@ def _rates(network: Network, start_lr: Rates, end_lr: Rates, steps: int) -> list
     count = len(_groups(network))
 
     def per_group(name: str, given: Rates) -> list[float]:
+        given = given.tolist() if isinstance(given, np.ndarray) else given
         values = list(given) if isinstance(given, list | tuple) else [given] * count
         if len(values) != count:
             raise ValueError(

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from ignite.engine import Engine
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ignite_tb_ext import views
@@ -20,6 +22,8 @@ from ignite_tb_ext.sinks.sink import Sinks
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+Labels = NDArray[np.bool_]
 
 
 class MultiLabelInterpretation(Interpretation):
@@ -64,7 +68,7 @@ class MultiLabelInterpretation(Interpretation):
         output_transform: Callable[[Any], Any] | None = None,
     ) -> None:
         super().__init__(
-            F.binary_cross_entropy_with_logits if loss_fn is None else loss_fn,
+            _binary_cross_entropy if loss_fn is None else loss_fn,
             activation=activation,
             view=view,
             keep=keep,
@@ -96,10 +100,8 @@ class MultiLabelInterpretation(Interpretation):
                 f"Only {self.keep} losses of each class were kept. Make the "
                 f"MultiLabelInterpretation with keep={k}, and evaluate again."
             )
-        losses, positions = (
-            each[self.classes.index(label), :k] for each in tally.by_class[largest]
-        )
-        return losses.clone(), tally.indices_at(positions.numpy())
+        losses, positions = tally.by_class[largest].of(self.classes.index(label))
+        return torch.from_numpy(losses[:k]).to(tally.dtype), tally.indices_at(positions[:k])
 
     def confusion_matrix(self) -> Tensor:
         """`(classes, 2, 2)`: `[[true negatives, false positives], [false negatives, true …]]`."""
@@ -150,21 +152,20 @@ class MultiLabelInterpretation(Interpretation):
                 f"(N, {size}), but they have {shapes[0]} and {shapes[1]}. For one label a sample, "
                 "use ClassificationInterpretation."
             )
-        actual, predicted = (each.cpu() for each in self._labels(prediction, target))
+        actual, predicted = self._labels(prediction, target)
         hits = actual & predicted
-        totals = torch.stack([actual, predicted, hits]).sum(1, dtype=torch.int32)
-        tally.table("labels", 3, size).add_(totals)
-        wrong = (predicted ^ hits).long()
-        for missed in (actual ^ hits).nonzero().split(128):  # in parts, to bound the memory
-            tally.table("pairs", size, size).index_add_(0, missed[:, 1], wrong[missed[:, 0]])
+        totals = [each.sum(0, dtype=np.int32) for each in (actual, predicted, hits)]
+        tally.table("labels", 3, size).add_(torch.from_numpy(np.stack(totals)))
+        _count_pairs(tally.table("pairs", size, size), actual ^ hits, predicted ^ hits)
 
         losses = losses_of(unreduced(self.loss_fn), prediction, target.to(prediction.dtype), count)
         if losses.shape[1] == size:
-            tally.add_by_class(losses.cpu().T)
+            tally.add_by_class(losses)
         return losses.mean(1), None
 
-    def _labels(self, prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        return target > 0.5, (self.activation or torch.sigmoid)(prediction) > self.threshold
+    def _labels(self, prediction: Tensor, target: Tensor) -> tuple[Labels, Labels]:
+        probabilities = (self.activation or torch.sigmoid)(prediction)
+        return _above(target, 0.5), _above(probabilities, self.threshold)
 
     def _caption(self, prediction: Any, target: Any) -> list[str]:
         actual, predicted = (each[0] for each in self._labels(prediction, target))
@@ -175,9 +176,9 @@ class MultiLabelInterpretation(Interpretation):
         }
         return [f"{kind}: {self._names(labels)}" for kind, labels in kinds.items()]
 
-    def _names(self, labels: Tensor) -> str:
+    def _names(self, labels: Labels) -> str:
         """As many names as fit above an image."""
-        names = [str(self.classes[index]) for index in labels.nonzero().flatten().tolist()]
+        names = [str(self.classes[index]) for index in np.flatnonzero(labels).tolist()]
         shown = min(len(names), 8)
         while shown > 1 and len(", ".join(names[:shown])) > 22:
             shown -= 1
@@ -186,3 +187,33 @@ class MultiLabelInterpretation(Interpretation):
 
     def _figures(self, tally: Tally) -> dict[str, Callable[[], Figure]]:
         return {"confusion_matrix": self.plot_confusion_matrix, **super()._figures(tally)}
+
+
+def _binary_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    """On the CPU, three times as fast as torch's own."""
+    return F.softplus(logits).addcmul_(logits, target, value=-1).clamp_min_(0)
+
+
+def _above(values: Tensor, bar: float) -> Labels:
+    if values.is_cpu and values.dtype == torch.float32:  # numpy compares several times faster
+        above: Labels = values.detach().numpy() > np.float32(bar)
+        return above
+    return (values > bar).cpu().numpy()
+
+
+def _count_pairs(pairs: Tensor, missed: Labels, wrong: Labels) -> None:
+    """Add one to `pairs[a, b]` for each sample that has `a` missed and `b` wrong."""
+    size = len(pairs)
+    rows, actual = np.divmod(np.flatnonzero(missed), size)
+    wrong_in_row = wrong.sum(1, dtype=np.int32)
+    partners = wrong_in_row[rows]
+    if partners.sum(dtype=np.int64) > wrong.size:  # too many to list: add whole rows instead
+        whole = torch.from_numpy(wrong).long()
+        for part in torch.from_numpy(np.stack([rows, actual], 1)).split(128):  # bounds the memory
+            pairs.index_add_(0, part[:, 1], whole[part[:, 0]])
+        return
+    # In the list of all wrong labels, each missed one takes the stretch that is its sample's.
+    shifts = np.repeat(wrong_in_row.cumsum()[rows] - partners.cumsum(), partners)
+    predicted = (np.flatnonzero(wrong) % size)[np.arange(len(shifts)) + shifts]
+    cells = torch.from_numpy(np.repeat(actual * size, partners) + predicted)
+    pairs.view(-1).index_add_(0, cells, torch.ones_like(cells))

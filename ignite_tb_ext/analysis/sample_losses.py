@@ -33,8 +33,11 @@ def losses_of(loss_fn: LossFn, prediction: Any, target: Any, count: int) -> Tens
     if not isinstance(losses, Tensor):
         raise TypeError(f"loss_fn must return a tensor, got {type(losses).__name__}.")
     if losses.ndim == 0 and count > 1:  # it cannot help reducing, so it gets one sample at a time
-        pairs = (_sample((prediction, target), index) for index in range(count))
-        losses = torch.stack([loss_fn(*pair) for pair in pairs])
+        pairs = [_sample((prediction, target), index) for index in range(count)]
+        try:
+            losses = torch.stack([loss_fn(*pair) for pair in pairs])
+        except (ValueError, RuntimeError, IndexError):  # a `squeeze()` takes a batch of one apart
+            losses = torch.stack([loss_fn(*map_tensors(pair, _twice)) for pair in pairs])
     if losses.numel() == 0 or losses.numel() % count:
         raise ValueError(
             f"loss_fn gave shape {list(losses.shape)} for {count} samples. Have it return one "
@@ -51,3 +54,7 @@ def ignored_class(loss_fn: LossFn | None) -> int:
 
 def _sample(batch: Any, index: int) -> Any:
     return map_tensors(batch, lambda tensor: tensor[index : index + 1])
+
+
+def _twice(tensor: Tensor) -> Tensor:
+    return torch.cat([tensor, tensor])

@@ -1,9 +1,11 @@
 """Which of a dataset's samples a loader is about to give."""
 
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
@@ -30,6 +32,7 @@ class SampleOrder:
 
     Attributes:
         real: How many come before the repeats with which a `DistributedSampler` evens ranks out.
+        iterator: The one that the first batch came from.
     """
 
     loader: DataLoader[Any]
@@ -37,10 +40,17 @@ class SampleOrder:
     batch_size: int
     real: int
     given: int = 0
+    iterator: weakref.ref[Any] | None = None
 
-    def take(self, loader: Any, count: int) -> NDArray[np.int64] | None:
+    def is_under_way(self, iterator: Any) -> bool:
+        return self.iterator is not None and self.iterator() is iterator
+
+    def take(self, loader: Any, iterator: Any, count: int) -> NDArray[np.int64] | None:
         """The next batch's indices, less any repeats. None if it is not the batch foreseen."""
         if loader is not self.loader:  # by `set_data`, or by a deterministic engine
+            return None
+        self.iterator = self.iterator or weakref.ref(iterator)
+        if not self.is_under_way(iterator):  # somebody has begun another pass
             return None
         start, self.given = self.given, self.given + self.batch_size
         if len(self.indices[start : self.given]) != count:  # collation has dropped or split some
@@ -48,8 +58,14 @@ class SampleOrder:
         return self.indices[start : min(self.given, self.real)]
 
 
-def foresee(loader: Any) -> SampleOrder | None:
-    """The order that `iter(loader)` will have if it is called next; None if there is no telling."""
+def foresee(loader: Any, *, opened: bool = False) -> SampleOrder | None:
+    """The order that `iter(loader)` will have if it is called next; None if there is no telling.
+
+    Args:
+        loader: The data.
+        opened: `iter` has been called already, and its first `next` is what comes now. Only a
+            loader without workers waits so long to shuffle.
+    """
     if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
         return None
     batches = loader.batch_sampler
@@ -58,10 +74,10 @@ def foresee(loader: Any) -> SampleOrder | None:
     sampler = batches.sampler
     if type(sampler) not in _REPEATABLE:
         return None
+    if _draws_as_it_goes(sampler):
+        return None
     with undisturbed(data=[loader]):
-        if not _compat.has_live_workers(
-            loader
-        ):  # a new iterator first draws a seed for its workers
+        if not opened and not _compat.has_live_workers(loader):  # `iter` draws the workers' seed
             iter(DataLoader([], generator=loader.generator))  # type: ignore[arg-type]
         try:
             indices = np.fromiter(sampler, np.int64)
@@ -72,3 +88,12 @@ def foresee(loader: Any) -> SampleOrder | None:
         size = len(sampler.dataset)  # type: ignore[arg-type]
         real = len(range(sampler.rank, size, sampler.num_replicas))
     return SampleOrder(loader, indices, batches.batch_size, real)
+
+
+def _draws_as_it_goes(sampler: Any) -> bool:
+    """From the global stream, which the dataset and the handlers may draw from in between."""
+    return (
+        isinstance(sampler, torch_data.RandomSampler)
+        and sampler.generator is torch.default_generator
+        and (sampler.replacement or sampler.num_samples > len(sampler.data_source))
+    )

@@ -12,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ignite_tb_ext.analysis.extremes import ClassExtremes, extremeness
+
 
 @dataclass(order=True)
 class Example:
@@ -49,7 +51,7 @@ class Tally:
     dtype: torch.dtype = torch.float32
     examples: dict[bool, list[Example]] = field(default_factory=lambda: {True: [], False: []})
     counts: dict[str, Tensor] = field(default_factory=dict)
-    by_class: dict[bool, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    by_class: dict[bool, ClassExtremes] = field(default_factory=dict)
     error: str | None = None
 
     def add(
@@ -74,7 +76,7 @@ class Tally:
         if images is None:
             return
         for largest, heap in self.examples.items():
-            keys = _extremeness(values, largest)
+            keys = extremeness(values, largest)
             for at in np.argsort(-keys, kind="stable")[: self.keep].tolist():
                 if len(heap) == self.keep and keys[at] <= heap[0].extremeness:
                     break
@@ -90,10 +92,12 @@ class Tally:
         return self.counts[name]
 
     def add_by_class(self, losses: Tensor) -> None:
-        """Take in the losses, `(classes, samples)`, of the batch that `add` will get next."""
-        positions = torch.arange(losses.shape[1]).add(len(self.losses)).expand_as(losses)
+        """Take in the losses, `(samples, classes)`, of the batch that `add` will get next."""
+        values = losses.cpu().to(torch.promote_types(losses.dtype, torch.float32)).numpy()
         for largest in (True, False):
-            self._merge_by_class(largest, losses, positions)
+            if largest not in self.by_class:
+                self.by_class[largest] = ClassExtremes(values.shape[1], self.keep, largest)
+            self.by_class[largest].add(values, len(self.losses))
 
     def merge(self, other: "Tally") -> None:
         """Append the findings of the next rank."""
@@ -110,13 +114,14 @@ class Tally:
             self.examples[largest] = heapq.nlargest(self.keep, self.examples[largest] + heap)
         for name, table in other.counts.items():
             self.counts[name] = self.counts.get(name, 0) + table
-        for largest, (losses, positions) in other.by_class.items():
-            self._merge_by_class(largest, losses, positions + start)
+        for largest, extremes in other.by_class.items():
+            empty = ClassExtremes(extremes.classes, self.keep, largest)
+            self.by_class.setdefault(largest, empty).merge(extremes, start)
 
     def top(self, k: int | None, largest: bool) -> tuple[Tensor, Tensor]:
         """The most extreme losses, and their samples' indices."""
         losses = np.asarray(self.losses)
-        keys = _extremeness(losses, largest)
+        keys = extremeness(losses, largest)
         bar = -math.inf if k is None or k >= len(keys) else np.partition(keys, -k)[-k]
         positions = np.flatnonzero(keys >= bar)
         positions = positions[np.argsort(-keys[positions], kind="stable")[:k]]
@@ -129,24 +134,3 @@ class Tally:
 
     def describe(self, position: int) -> str:
         return f"#{int(self.indices_at(position))}, loss {self.losses[position]:.3g}"
-
-    def _merge_by_class(self, largest: bool, losses: Tensor, positions: Tensor) -> None:
-        kept, places = self.by_class.get(largest, (losses[:, :0], positions[:, :0]))
-        is_full = kept.shape[1] == self.keep
-        rows: Tensor | slice = slice(None)
-        if is_full:  # from now on few classes have a newcomer in a batch, and the rest are spared
-            last = kept[:, -1]
-            rows = ~(losses.amax(1) <= last if largest else losses.amin(1) >= last)
-        both = torch.cat([kept[rows], losses[rows]], 1)
-        best, order = both.topk(min(self.keep, both.shape[1]), largest=largest)
-        where = torch.cat([places[rows], positions[rows]], 1).gather(1, order)
-        if is_full:
-            kept[rows], places[rows] = best, where
-        else:
-            self.by_class[largest] = best, where
-
-
-def _extremeness(losses: NDArray[np.float64], largest: bool) -> NDArray[np.float64]:
-    """NaN counts as the worst of losses."""
-    badness = np.where(np.isnan(losses), math.inf, losses)
-    return badness if largest else np.negative(badness, out=badness)

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from ignite.engine import Engine, create_supervised_evaluator
+from ignite.engine import Engine, Events, create_supervised_evaluator
 from torch import nn
 from torch.utils.data import (
     DataLoader,
+    RandomSampler,
     Sampler,
     SubsetRandomSampler,
     TensorDataset,
@@ -217,3 +218,51 @@ assert found.plot_confusion_matrix()._repr_png_().startswith(b"\\x89PNG")
 assert "matplotlib.pyplot" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_indices_are_right_though_handlers_draw_before_a_batch(task, workers, epochs):
+    model, dataset, losses = task
+    evaluator, interpretation = tb.create_evaluator(model), Interpretation(F.mse_loss)
+    interpretation.attach(evaluator)
+    evaluator.add_event_handler(Events.GET_BATCH_STARTED, lambda: torch.rand(3))
+    evaluator.run(DataLoader(dataset, 7, shuffle=True, num_workers=workers), max_epochs=epochs)
+    assert_ranked(interpretation.top_losses(), losses)
+
+
+@pytest.mark.parametrize("restart", [Engine.terminate_epoch, Engine.set_data])
+def test_indices_are_right_after_a_handler_begins_another_pass(task, restart):
+    model, dataset, losses = task
+    loader = DataLoader(dataset, 10, shuffle=True)
+    evaluator, interpretation = tb.create_evaluator(model), Interpretation(F.mse_loss)
+    interpretation.attach(evaluator)
+    arguments = [loader] if restart is Engine.set_data else []
+    evaluator.on(Events.ITERATION_COMPLETED(once=2))(lambda: restart(evaluator, *arguments))
+    evaluator.run(loader, max_epochs=1 if arguments else 2)
+    found, indices = interpretation.top_losses()
+    assert len(found) == 50
+    torch.testing.assert_close(found, losses[indices])
+
+
+def test_samples_are_counted_if_the_sampler_shares_the_global_stream_as_it_goes(task):
+    model, dataset, _ = task
+    sampler = RandomSampler(dataset, replacement=True, generator=torch.default_generator)
+    evaluator, interpretation, seen = tb.create_evaluator(model), Interpretation(F.mse_loss), []
+    interpretation.attach(evaluator)
+
+    @evaluator.on(Events.ITERATION_COMPLETED)
+    def note_and_draw():
+        seen.append(F.mse_loss(*evaluator.state.output, reduction="none").mean(1))
+        torch.rand(3)
+
+    evaluator.run(DataLoader(dataset, 7, sampler=sampler))
+    found, indices = interpretation.top_losses()
+    torch.testing.assert_close(found, torch.cat(seen)[indices])
+
+
+def test_a_loss_that_squeezes_gives_each_samples_own():
+    logits, labels = torch.randn(6, 1), torch.rand(6).round()
+    bce = F.binary_cross_entropy_with_logits
+    found = interpret(nn.Identity(), [(logits, labels)], lambda p, y: bce(p.squeeze(), y))
+    assert_ranked(found.top_losses(), bce(logits[:, 0], labels, reduction="none"))

@@ -278,3 +278,8 @@ def test_a_step_function_that_never_updates_is_reported():
 def test_bad_arguments_are_named(options, error, message):
     with pytest.raises(error, match=message):
         lr_find(**{"trainer": trainer_for(mlp()), "data": batches(), **options})
+
+
+def test_the_groups_rates_may_be_an_array():
+    curve = lr_find(trainer_for(mlp()), batches([4]), np.array([1e-3]), np.array([0.1]), steps=3)
+    assert curve.lrs == pytest.approx([1e-3, 1e-2, 0.1])

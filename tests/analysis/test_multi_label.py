@@ -101,3 +101,40 @@ def test_mistakes_name_their_fix(scores, targets):
         interpret(scores, targets).top_losses(80, label="sea")
     with pytest.raises(ValueError, match="BCEWithLogitsLoss"):
         interpret(scores, targets, loss_fn=nn.MultiLabelSoftMarginLoss()).top_losses(label="sea")
+
+
+@pytest.mark.parametrize("share", [0.03, 0.5], ids=["few labels", "many labels"])
+def test_many_classes_in_large_batches_match_the_whole_table(share):
+    scores, targets = torch.randn(900, 40) + 5 * (share - 0.5), torch.rand(900, 40) < share
+    scores[500, 3] = torch.nan
+    found, evaluator = (
+        MultiLabelInterpretation(range(40), keep=5),
+        tb.create_evaluator(nn.Identity()),
+    )
+    found.attach(evaluator)
+    evaluator.run(DataLoader(TensorDataset(scores, targets), 300))
+
+    predicted = scores.sigmoid() > 0.3
+    pairs = (targets & ~predicted).double().T @ (predicted & ~targets).double()
+    expected = {(a, p): pairs[a, p] for a, p in pairs.nonzero().tolist()}
+    assert {(a, p): count for a, p, count in found.most_confused()} == expected
+    losses = F.softplus(scores.double() * (1 - 2 * targets.double()))
+    for label, largest in product(range(40), (True, False)):
+        values, indices = found.top_losses(5, largest, label=label)
+        expected = losses[:, label].topk(5, largest=largest).values
+        torch.testing.assert_close(values, expected.float(), equal_nan=True)
+        torch.testing.assert_close(values, losses[indices, label].float(), equal_nan=True)
+
+
+def test_of_a_classs_equal_losses_the_earliest_are_kept():
+    found, evaluator = MultiLabelInterpretation(CLASSES, keep=3), tb.create_evaluator(nn.Identity())
+    found.attach(evaluator)
+    evaluator.run([(torch.zeros(2, 4), torch.zeros(2, 4))] * 10)
+    assert found.top_losses(label="sky")[1].tolist() == [0, 1, 2]
+
+
+def test_the_default_loss_is_torchs_for_soft_targets_and_extreme_scores():
+    scores, targets = 30 * torch.randn(100, 4), torch.rand(100, 4)
+    losses, indices = interpret(scores, targets).top_losses()
+    expected = F.binary_cross_entropy_with_logits(scores, targets, reduction="none").mean(1)
+    torch.testing.assert_close(losses, expected[indices])
