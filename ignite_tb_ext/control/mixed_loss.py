@@ -59,13 +59,20 @@ class SampleLosses:
         unreduced = _unreduced(self.loss_fn)
         losses = None if unreduced is None else unreduced(prediction, target)
         if losses is None or not losses.ndim or len(losses) % size:
-            pairs = _samples((prediction, target), size)
-            return torch.stack([self.loss_fn(*pair).reshape(()) for pair in pairs])
+            try:
+                return self._one_by_one((prediction, target), size, copies=1)
+            except (ValueError, RuntimeError, IndexError):  # `squeeze()` takes a batch of one apart
+                return self._one_by_one((prediction, target), size, copies=2)
         losses = losses.to(torch.promote_types(losses.dtype, torch.float32)).reshape(size, -1)
         by_sample = reduction_of(self.loss_fn) == "batchmean"
         if self.summed or by_sample or self.counts_classes(target):
             return losses.sum(1)
         return losses.mean(1)
+
+    def _one_by_one(self, batch: Any, size: int, copies: int) -> Tensor:
+        pairs = _samples(batch, size, copies)
+        losses = torch.stack([self.loss_fn(*pair).reshape(()) for pair in pairs])
+        return losses / copies if self.summed else losses
 
 
 def _blended_sum(first: Tensor, second: Tensor, share: Tensor) -> Tensor:
@@ -88,9 +95,14 @@ def _unreduced(loss_fn: Any) -> LossFunction | None:
     return partial(loss_fn, reduction="none") if "reduction" in signature.parameters else None
 
 
-def _samples(batch: Any, size: int) -> list[Any]:
+def _samples(batch: Any, size: int, copies: int) -> list[Any]:
+    """A batch for each sample, of so many copies of it."""
     # One `split` has one backward pass, where each of `size` slices would fill a whole gradient.
-    parts = {t: t.split(1) for t in tensors_in(batch) if t.ndim and len(t) == size}
+    parts = {
+        t: (t if copies == 1 else t.repeat_interleave(copies, 0)).split(copies)
+        for t in tensors_in(batch)
+        if t.ndim and len(t) == size
+    }
 
     def pick(index: int, tensor: Tensor) -> Tensor:
         return parts[tensor][index] if tensor in parts else tensor

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+import torch
 from ignite.engine import Engine, Events
 from torch import Tensor
+from torch.optim import Optimizer, RMSprop
 
 from ignite_tb_ext._checks import positive_int, positive_number
 from ignite_tb_ext.control.gradient_accumulation import GradientAccumulation
@@ -73,7 +76,11 @@ class OneCycle(Control):
     ) -> None:
         super().__init__(only=only)
         if isinstance(max_lr, slice):
+            if max_lr.start is None or max_lr.stop is None:
+                raise ValueError(f"max_lr={max_lr} lacks an end. Pass both: slice(1e-4, 1e-2).")
             max_lr = (max_lr.start, max_lr.stop)
+        elif isinstance(max_lr, np.ndarray):
+            max_lr = max_lr.tolist()
         self.max_lr: float | Sequence[float]
         if isinstance(max_lr, list | tuple):
             peaks = [positive_number("max_lr", each, or_zero=True) for each in max_lr]
@@ -157,6 +164,8 @@ class OneCycle(Control):
                 away, divisor = 1 - position / top if top else 1.0, self.div_factor
             else:
                 away, divisor = (position - top) / (last - top) if last > top else 1, self.final_div
+            for optimizer in network.optimizers if self.momentums is not None else ():
+                _add_momentum_buffers(optimizer)
             height = (1 + math.cos(math.pi * away)) / 2
             for group, peak in zip(_groups(network), self._peaks(network), strict=True):
                 low = peak / divisor
@@ -198,6 +207,15 @@ def _epoch_lengths(engine: Engine) -> list[int]:
 
 def _groups(network: Network) -> list[dict[str, Any]]:
     return [group for optimizer in network.optimizers for group in optimizer.param_groups]
+
+
+def _add_momentum_buffers(optimizer: Optimizer) -> None:
+    """RMSprop makes them at its first step only, and fails if it is given a momentum later."""
+    for group in optimizer.param_groups if isinstance(optimizer, RMSprop) else ():
+        if not isinstance(group["momentum"], Tensor) and not group["momentum"]:
+            for state in filter(None, map(optimizer.state.get, group["params"])):
+                if "momentum_buffer" not in state:
+                    state["momentum_buffer"] = torch.zeros_like(state["square_avg"])
 
 
 def _set_momentum(group: dict[str, Any], value: float) -> None:

@@ -1,5 +1,6 @@
 """Stochastic weight averaging."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext._distributed import local_part, sum_over_ranks, world_size
+from ignite_tb_ext._distributed import local_part, rank, sum_over_ranks, world_size
 from ignite_tb_ext.control.averaged_weights import AveragedWeights, _buffers
 from ignite_tb_ext.control.freeze_layers import FreezeLayers
 from ignite_tb_ext.control.phases import planned_epochs
@@ -91,7 +92,11 @@ class WeightAveraging(Control, Evaluating):
     @property
     def model(self) -> nn.Module:
         """The average: a model of its own, in fp32 and eval mode, that stays up to date."""
-        return self._averaged().model
+        mean, engine = self._averaged(), self._engine
+        has_run = engine is not None and engine.state.iteration and not _compat.is_running(engine)
+        if has_run and not mean.count:
+            self._warn_of_no_average("has ended")
+        return mean.model
 
     def copy_to_model(self) -> None:
         """Put the average into the live model, to go on with or to save. All ranks must call it."""
@@ -127,6 +132,8 @@ class WeightAveraging(Control, Evaluating):
             self._evaluation_data(engine)
         if any(isinstance(module, _compat.BatchNorm) for module in model.modules()):
             self._refit_source(engine)
+        if engine.state.max_iters is None and (engine.state.max_epochs or 1) < self.start_epoch:
+            self._warn_of_no_average("will end")
 
     def reset(self, engine: Engine) -> None:
         self._averaged().count = self._epoch = 0
@@ -173,6 +180,14 @@ class WeightAveraging(Control, Evaluating):
             self._mean = AveragedWeights(found[0])
         return self._mean
 
+    def _warn_of_no_average(self, ends: str) -> None:
+        if rank() == 0:
+            warnings.warn(
+                f"The run {ends} with nothing averaged, so WeightAveraging's model is no average. "
+                f"Train to the end of epoch {self.start_epoch}, or lower start_epoch.",
+                stacklevel=3,
+            )
+
     def _end_epoch(self, engine: Engine) -> None:
         state = engine.state
         if state.epoch >= self.start_epoch and state.epoch > self._epoch:
@@ -210,7 +225,9 @@ class WeightAveraging(Control, Evaluating):
     def _refit(self, engine: Engine, model: nn.Module, source: Iterable[Any]) -> None:
         model.train()
         for freezer in handlers_of(engine, FreezeLayers):
-            freezer._apply()
+            freezer._choose(engine)  # after an early stop, it has let go of its layers
+            for frozen in freezer._hooks:
+                frozen.training = False
         layers: list[Any] = [m for m in model.modules() if isinstance(m, _compat.BatchNorm)]
         layers = [layer for layer in layers if layer.training and layer.track_running_stats]
         if not layers:

@@ -1,7 +1,8 @@
 """A validation mean in which each batch counts for what it holds."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from ignite.engine import Engine
 from ignite.exceptions import NotComputableError
 from ignite.metrics import Metric
 from ignite.metrics.metric import reinit__is_reduced, sync_all_reduce
-from torch import Tensor
+from torch import Tensor, nn
 
 from ignite_tb_ext._checks import require_callable
 from ignite_tb_ext.engine.batches import tensors_in
@@ -26,10 +27,12 @@ class WeightedMean(Metric):
     Args:
         fn: `(prediction, target) ->` a batch's mean, such as a loss; or `-> (total, count)`. Leave
             it out for a model, or a step function, that returns `(total, count)` itself.
-        batch_dim: The target's dimension of samples: 1 if batches are sequence-first.
+        batch_dim: The target's dimension of samples: 1 if batches are sequence-first. Each batch
+            then counts for its samples, whatever the loss.
         batch_weight: `(prediction, target) -> number of items that fn's value is a mean over`. By
             default the samples, or for torch's cross-entropy and NLL losses their own denominator.
-        output_transform: As for Ignite's metrics.
+        output_transform: As for Ignite's metrics. As for its `Loss`, a dict after the prediction
+            and the target holds keyword arguments for `fn`.
         device: Where to keep the sums. On the model's device, no batch waits for a read.
 
     Example:
@@ -75,12 +78,20 @@ class WeightedMean(Metric):
     @reinit__is_reduced
     @torch.no_grad()
     def update(self, output: Any) -> None:
-        value = output if self._fn is None else self._fn(*output)
+        fn = self._fn
+        if fn is None:
+            value = output
+        elif len(output) == 3 and isinstance(output[2], Mapping):
+            value = fn(*output[:2], **output[2])
+            if not isinstance(fn, nn.Module):  # they may hold `ignore_index` or the `reduction`
+                fn = partial(fn, **output[2])
+        else:
+            value = fn(*output)
         if _is_total_and_count(value):
             total, count = self._wide(value[0]), self._wide(checked_weight(value[1]))
-        elif self._fn is not None and _is_number(value):
-            count = self._wide(checked_weight(self._weight(*output[:2])))
-            total = self._wide(value) * (1 if reduction_of(self._fn) == "sum" else count)
+        elif fn is not None and _is_number(value):
+            count = self._wide(checked_weight(self._weight(fn, *output[:2])))
+            total = self._wide(value) * (1 if reduction_of(fn) == "sum" else count)
         else:
             raise TypeError(
                 "WeightedMean needs two numbers, (total, count), from the model or from fn; or "
@@ -95,11 +106,11 @@ class WeightedMean(Metric):
             raise NotComputableError("WeightedMean has had nothing to count.")
         return float(self._total / self._count)
 
-    def _weight(self, prediction: Any, target: Any) -> Weight:
+    def _weight(self, fn: Any, prediction: Any, target: Any) -> Weight:
         if self._batch_weight is not None:
             return self._batch_weight(prediction, target)
         if self._batch_dim == 0:
-            return LazyWeight(self._fn, prediction, target).value
+            return LazyWeight(fn, prediction, target).value
         for tensor in tensors_in((target, prediction)):
             if tensor.ndim > self._batch_dim:
                 return tensor.shape[self._batch_dim]

@@ -89,6 +89,7 @@ class EpochHistory(Handler):
         self.listen(engine, Events.ITERATION_COMPLETED, collect, Stage.MEASURE)
         self.listen(engine, Events.EPOCH_COMPLETED, add_row, Stage.REPORT)
         self.listen(engine, Events.COMPLETED, add_row, Stage.REPORT, when=cut_short)
+        self.listen(engine, Events.COMPLETED, self._contained(self._amend_row), Stage.REPORT)
 
     def check(self, engine: Engine) -> None:
         if engine is self.evaluator or attachments(engine).model is not None:
@@ -171,6 +172,22 @@ class EpochHistory(Handler):
         row |= {_column(name): self._read(name) for name in list(self._curves)}
         for name, value in _numbers(engine.state.metrics).items():
             row.setdefault(f"train_{name}", value)
+        self._add_metrics(engine, row)
+        self.history.append(row | {"time": perf_counter() - self._started})
+        if rank() == 0:
+            self._show()
+
+    def _amend_row(self, engine: Engine) -> None:
+        """After an early stop, the average is evaluated when the last row has been shown."""
+        if not self.history:
+            return
+        row, now = self.history[-1], self._add_metrics(engine, {})
+        late = {name: value for name, value in now.items() if "swa_" in name and name not in row}
+        row |= late
+        if late and rank() == 0:
+            self._show()
+
+    def _add_metrics(self, engine: Engine, row: dict[str, float]) -> dict[str, float]:
         for index, evaluator in enumerate(self._evaluators(engine)):
             metrics = _numbers(evaluator.state.metrics)
             if attachments(evaluator).runs == self._runs.get(evaluator, 0):  # not in this epoch
@@ -181,9 +198,7 @@ class EpochHistory(Handler):
                 else:
                     taken = name in row or name in ("loss", "time")
                     row[f"valid_{name}" if taken else name] = metrics[name]
-        self.history.append(row | {"time": perf_counter() - self._started})
-        if rank() == 0:
-            self._show()
+        return row
 
 
 def _column(loss_name: str) -> str:

@@ -210,3 +210,32 @@ def test_class_weights_hidden_in_a_function_give_one_warning():
 def test_a_batch_that_cannot_be_mixed_names_the_fix(batch, options, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         trained(mlp(), F.cross_entropy, [batch], tb.Mixup(**options))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_loss_that_squeezes_is_mixed_like_one_that_does_not(reduction):
+    class Squeezing:
+        def __call__(self, prediction, target):
+            return F.binary_cross_entropy_with_logits(
+                prediction.squeeze(), target, reduction=reduction
+            )
+
+    Squeezing.reduction = reduction  # it tells of its reduction, which cannot be changed
+    model, data = nn.Linear(4, 1), [(torch.randn(6, 4), torch.rand(6).round())]
+    torch.manual_seed(1)
+    expected = by_hand(
+        model,
+        lambda prediction, y: F.binary_cross_entropy_with_logits(prediction[:, 0], y),
+        data,
+        summed=reduction == "sum",
+    )
+    model.zero_grad()
+    trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters(), lr=0), Squeezing())
+    tb.Mixup().attach(trainer)
+    seen = {}
+    trainer.on(tb.StepEvents.BACKWARD_COMPLETED)(
+        lambda: seen.update(gradients_of(model.named_parameters()))
+    )
+    torch.manual_seed(1)
+    trainer.run(data)
+    torch.testing.assert_close(seen, expected)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from ignite.engine import Events, create_supervised_trainer
@@ -151,3 +152,29 @@ def test_a_run_resumed_by_ignite_goes_on_along_the_cycle():
 def test_a_wrong_set_up_names_the_fix(make, run, message):
     with pytest.raises(ValueError, match=message):
         ours(make(), **run)
+
+
+def test_an_array_has_a_rate_for_each_group():
+    peaks = np.array([0.1, 0.5, 0.2])
+    assert ours(tb.OneCycle(peaks)) == torchs(7, peaks.tolist())
+
+
+def test_a_slice_needs_both_ends():
+    with pytest.raises(ValueError, match="Pass both"):
+        tb.OneCycle(slice(0.1))
+
+
+def test_an_rmsprop_that_has_trained_without_momentum_starts_it_from_zero():
+    def trained(add_buffers):
+        torch.manual_seed(0)
+        model, data = mlp(), batches([4] * 7)
+        optimizer = torch.optim.RMSprop(model.parameters())
+        trainer = tb.create_trainer(model, optimizer, nn.CrossEntropyLoss())
+        trainer.run(data)
+        for weight in model.parameters() if add_buffers else ():
+            optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        tb.OneCycle(0.01).attach(trainer)
+        trainer.run(data)
+        return model.state_dict()
+
+    torch.testing.assert_close(trained(False), trained(True), rtol=0, atol=0)

@@ -39,7 +39,7 @@ def trained(folder, precision, stop_at=None):
 
     run.trainer.run(run.loader)
     history = [row | {"time": 0} for row in table.history]
-    return batch_losses, [run.outcome(), averaging.model, history]
+    return batch_losses, None if stop_at else [run.outcome(), averaging.model, history]
 
 
 @pytest.mark.parametrize("precision", [None, {}, {"flat_master": True}], ids=str)

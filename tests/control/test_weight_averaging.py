@@ -165,3 +165,42 @@ def test_a_wrong_set_up_is_refused_before_training(make, data, message):
     with pytest.raises(ValueError, match=message):
         run.trainer.run(data)
     assert run.trainer.state.iteration == 0
+
+
+def test_a_start_beyond_the_last_epoch_warns_before_training():
+    run = Run()
+    run.attach(tb.WeightAveraging(3))
+    with pytest.warns(UserWarning, match="will end with nothing averaged"):
+        run.trainer.run(TRAIN, max_epochs=2)
+
+
+def test_the_model_warns_if_the_run_stopped_before_the_start():
+    run = Run()
+    averaging = run.attach(tb.WeightAveraging(3))
+    run.trainer.on(Events.EPOCH_COMPLETED)(lambda: run.trainer.terminate())
+    run.trainer.run(TRAIN, max_epochs=5)
+    with pytest.warns(UserWarning, match="has ended with nothing averaged"):
+        _ = averaging.model
+
+
+def test_after_an_early_stop_the_table_shows_the_average():
+    run, file = Run(), io.StringIO()
+    table = run.attach(tb.EpochTable(file=file), tb.Validate(run.evaluator, VALID))
+    run.attach(tb.WeightAveraging(2, run.evaluator, every_epochs=9))
+    run.trainer.on(Events.EPOCH_COMPLETED(once=3))(lambda: run.trainer.terminate())
+    run.trainer.run(TRAIN, max_epochs=9)
+
+    assert [row["epoch"] for row in table.history] == [1, 2, 3]
+    assert table.history[-1]["swa_loss"] == pytest.approx(loss_of(torchs(2, 3)))
+    header, row = (line.split() for line in file.getvalue().splitlines()[-2:])
+    assert row[header.index("swa_loss")] == f"{table.history[-1]['swa_loss']:.4f}"
+
+
+def test_frozen_batch_norm_keeps_its_statistics_after_an_early_stop():
+    run = Run()
+    run.model[1].requires_grad_(False).running_mean.fill_(0.5)
+    averaging = run.attach(tb.WeightAveraging(1, every_epochs=9), tb.FreezeLayers())
+    run.trainer.on(Events.EPOCH_COMPLETED(once=2))(lambda: run.trainer.terminate())
+    run.trainer.run(TRAIN, max_epochs=9)
+    assert averaging.model[1].running_mean.tolist() == [0.5] * 8
+    assert not run.model[1]._forward_pre_hooks

@@ -92,3 +92,9 @@ def test_backward_passes_in_evaluation_stay_out_of_an_open_window():
         return model
 
     assert_identical(trained(True), trained(False))
+
+
+def test_a_dict_after_the_target_holds_keyword_arguments_as_for_ignites_loss():
+    model, (x, y), options = mlp(), joined(DATA), {"ignore_index": 1, "label_smoothing": 0.1}
+    metric = tb.WeightedMean(F.cross_entropy, output_transform=lambda output: (*output, options))
+    assert mean_of(metric, model) == pytest.approx(F.cross_entropy(model(x), y, **options).item())
