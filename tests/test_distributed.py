@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -54,6 +55,7 @@ def compiled(model):
 
 WRAPPERS = {
     "ddp": DistributedDataParallel,
+    "static ddp": lambda model: DistributedDataParallel(model, static_graph=True),
     "fsdp": sharded,
     "compiled ddp": lambda model: compiled(DistributedDataParallel(model)),
     "ddp of compiled": lambda model: DistributedDataParallel(compiled(model)),
@@ -119,7 +121,7 @@ def check_updates(rank, folder, wrapper):
             assert_same_on_all_ranks(gathered(inner))
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "compiled ddp"])
+@pytest.mark.parametrize("wrapper", ["ddp", "static ddp", "fsdp", "compiled ddp"])
 def test_the_update_is_the_single_big_batchs_however_uneven_the_ranks(wrapper, tmp_path):
     run_on_ranks(check_updates, tmp_path, wrapper)
 
@@ -216,8 +218,10 @@ def scenario_on(rank, folder, wrapper):
     if wrapper == "fsdp":
         for part in (run.model.body, run.model):
             fully_shard(part, mesh=init_device_mesh("cpu", (2,)))
-    wrapped = DistributedDataParallel(run.model) if wrapper == "ddp" else run.model
+    wrapped = DistributedDataParallel(run.model) if wrapper in ("ddp", "zero") else run.model
     run.optimizer = torch.optim.Adam(wrapped.parameters(), lr=0.01)
+    if wrapper == "zero":
+        run.optimizer = ZeroRedundancyOptimizer(wrapped.parameters(), torch.optim.Adam, lr=0.01)
     run.trainer = tb.create_trainer(wrapped, run.optimizer, run.loss_fn)
     run.evaluator = tb.create_evaluator(wrapped, {"loss": Loss(run.loss_fn)})
     run.loader = DataLoader(data := Augmented(48), 4, sampler=DistributedSampler(data))
@@ -227,7 +231,7 @@ def scenario_on(rank, folder, wrapper):
 
 
 def outcome_of(run):
-    state = run.optimizer.state_dict()["state"]
+    state = getattr(run.optimizer, "optim", run.optimizer).state_dict()["state"]
     moments = [whole(value) for each in state.values() for value in each.values()]
     return gathered(run.model), moments, torch.get_rng_state(), run.model.body.hidden
 
@@ -264,8 +268,15 @@ def resumable(rank, folder, wrapper, every=1000):
     return run
 
 
+def note_statistics(run, seen):
+    """Each rank has running statistics of its own."""
+    seen.append(run.model.body.norm.running_mean.clone())
+
+
 def check_resume(rank, folder, wrapper):
-    expected = outcome_of(resumable(rank, folder / "whole", wrapper).run())
+    run, statistics = resumable(rank, folder / "whole", wrapper), []
+    run.trainer.add_event_handler(Events.ITERATION_COMPLETED, note_statistics, run, statistics)
+    expected = outcome_of(run.run())
     for iteration in (2, 6, 9):
         run = resumable(rank, folder / str(iteration), wrapper, every=iteration)
 
@@ -276,12 +287,12 @@ def check_resume(rank, folder, wrapper):
         with pytest.raises(Crash):
             run.run()
         run, trained = resumable(rank, folder / str(iteration), wrapper), []
-        run.trainer.add_event_handler(Events.ITERATION_COMPLETED, trained.append, 1)
+        run.trainer.add_event_handler(Events.ITERATION_COMPLETED, note_statistics, run, trained)
         assert_identical(outcome_of(run.run()), expected)
-        assert len(trained) == 12 - iteration
+        assert_identical(trained, statistics[iteration:])
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "zero", "no wrapper"])
 def test_resume_is_exact_on_every_rank_and_needs_the_same_world(wrapper, tmp_path):
     run_on_ranks(check_resume, tmp_path, wrapper)
     assert any((tmp_path / "whole").glob("*.shards/.metadata")) == (wrapper == "fsdp")

@@ -30,6 +30,9 @@ class Replicas:
         self.sharded = any(hasattr(m, "reshard") for m in model.modules()) or any(
             map(is_sharded, model.parameters())
         )
+        # DDP's static graph fails under `no_sync`.
+        static = any(wrapper.static_graph for wrapper in self._wrappers)
+        self.averages_each_batch = self.sharded or static
         if self._wrappers:
             self.count = dist.get_world_size(self._group)
         else:
@@ -39,7 +42,7 @@ class Replicas:
     def unsynchronised(self) -> Iterator[None]:
         """DDP decides during the forward pass whether the backward pass will all-reduce."""
         with ExitStack() as stack:
-            for wrapper in self._wrappers:
+            for wrapper in () if self.averages_each_batch else self._wrappers:
                 stack.enter_context(wrapper.no_sync())
             yield
 

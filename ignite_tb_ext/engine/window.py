@@ -41,8 +41,8 @@ class Window:
         if self.at_last_batch:
             self.settle(parameters, replicas)
         else:
-            # Under FSDP the ranks' gradients meet at every batch, so they must guess alike.
-            guess = self.size * (replicas.mean(weight) if replicas.sharded else weight)
+            # Where the ranks' gradients meet at every batch, they must guess alike.
+            guess = self.size * (replicas.mean(weight) if replicas.averages_each_batch else weight)
             self._divide_by(_larger(self.divisor, guess), parameters)
         return _ratio(weight, self.divisor)
 

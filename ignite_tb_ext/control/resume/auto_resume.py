@@ -9,18 +9,20 @@ from ignite.engine import Engine, Events
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext._distributed import world_size
 from ignite_tb_ext.control.resume.data_position import DataPosition, set_streams, streams_of
-from ignite_tb_ext.control.resume.limits import known_limits
+from ignite_tb_ext.control.resume.limits import has_stopped_early, known_limits, refuse_unsuitable
 from ignite_tb_ext.control.resume.newest import newest_whole
+from ignite_tb_ext.control.resume.plain import plain, require_saveable
 from ignite_tb_ext.control.resume.ranks import Ranks
-from ignite_tb_ext.control.resume.run_state import RunState, all_handlers, plain, require_saveable
+from ignite_tb_ext.control.resume.run_state import RunState, sinks_of
 from ignite_tb_ext.control.resume.sigterm import Sigterm
 from ignite_tb_ext.control.resume.store import Store
 from ignite_tb_ext.engine.handler import Handler, attachments, batches_into_epoch, handlers_of
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.sinks.faults import Faults
-from ignite_tb_ext.sinks.sink import Sink, SinkGroup
+from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
 
 
 class AutoResume(Handler):
@@ -35,6 +37,7 @@ class AutoResume(Handler):
         extra: By name, your own objects that have `state_dict`, such as a scheduler. The engine's
             networks and optimizers and this library's handlers are found without help.
         keep: How many checkpoints to keep.
+        sink: Sinks that only your own code logs to, whose abandoned stretch is to be hidden too.
 
     Example:
         >>> AutoResume("checkpoints").attach(trainer)
@@ -53,6 +56,7 @@ class AutoResume(Handler):
         every: int = 1000,
         extra: Mapping[str, Any] | None = None,
         keep: int = 3,
+        sink: Sinks | None = None,
     ) -> None:
         if not isinstance(extra, Mapping | None):
             raise TypeError("extra must be a dict, such as extra={'scheduler': scheduler}.")
@@ -60,6 +64,7 @@ class AutoResume(Handler):
         self.every = positive_int("every", every)
         self.extra = dict(extra or {})
         self.keep = positive_int("keep", keep)
+        self.sink = None if sink is None else SinkGroup(sink)
         for name, value in self.extra.items():
             require_saveable(name, value)
         self._store = Store(self.directory, self.keep)
@@ -69,22 +74,16 @@ class AutoResume(Handler):
         self._given_epoch_length: int | None = None
         self._loaded: dict[str, Any] | None = None  # until the run is back where it was
         self._due = False
+        self._left_at: int | None = None  # the iteration at which the last run ended in order
 
     def register(self, engine: Engine) -> None:
-        if _compat.is_running(engine):
-            raise RuntimeError("AutoResume acts as the run starts. Attach it before calling run().")
+        refuse_unsuitable(engine)
         if len(handlers_of(engine, AutoResume)) > 1:
             raise ValueError("This engine already has an AutoResume. Attach only one.")
         position, last = self._position, Stage.FLUSH
 
-        def saved_next(engine: Engine) -> bool:
-            return (engine.state.iteration + 1) % self.every == 0
-
         def before_fetch(engine: Engine) -> None:
-            position.before_fetch(engine, checked=saved_next(engine))
-
-        def after_fetch(engine: Engine) -> None:
-            position.after_fetch(engine, checked=saved_next(engine))
+            position.before_fetch(engine, saved_next=(engine.state.iteration + 1) % self.every == 0)
 
         new_pass = Events.DATALOADER_STOP_ITERATION | Events.TERMINATE_SINGLE_EPOCH
         self.listen(engine, Events.STARTED, self._load, Stage.RESTORE)
@@ -92,11 +91,11 @@ class AutoResume(Handler):
         self.listen(engine, Events.EPOCH_STARTED, self._epoch_started, last)
         self.listen(engine, new_pass, position.iter_is_next, last)
         self.listen(engine, Events.GET_BATCH_STARTED, before_fetch, last)
-        self.listen(engine, Events.GET_BATCH_COMPLETED, after_fetch, Stage.PREPARE)
+        self.listen(engine, Events.GET_BATCH_COMPLETED, position.after_fetch, Stage.PREPARE)
         self.listen(engine, Events.ITERATION_COMPLETED, self._iteration_completed, Stage.SAVE)
         self.listen(engine, Events.EPOCH_COMPLETED, self._epoch_completed, Stage.SAVE)
         self.listen(engine, Events.COMPLETED, self._completed, Stage.SAVE)
-        self.listen(engine, Events.COMPLETED | Events.TERMINATE, lambda _: position.let_go(), last)
+        self.listen(engine, Events.COMPLETED | Events.TERMINATE, self._ended, last)
 
     def unregister(self, engine: Engine) -> None:
         self._sigterm.stop_watching()
@@ -117,6 +116,9 @@ class AutoResume(Handler):
     def _load(self, engine: Engine) -> None:
         self._watch_for_sigterm(engine)
         self._loaded, self._given_epoch_length = None, engine.state.epoch_length
+        left_at, self._left_at = self._left_at, None
+        if left_at == engine.state.iteration != 0:
+            return  # this script goes on, and may have changed things on purpose meanwhile
         parameters = [p for network in networks(engine) for p in network.model.parameters()]
         if newest := newest_whole(self._store, self._ranks, parameters):
             try:
@@ -126,7 +128,7 @@ class AutoResume(Handler):
                     f"Cannot resume from {newest[0]}: {str(error).rstrip('.')}. Restore the set-up "
                     "that it was saved with, or give AutoResume a new directory."
                 ) from error
-        for sink in _sinks_of(engine):
+        for sink in sinks_of(engine):
             sink._rewind(engine.state.iteration)
 
     def _adopt(self, engine: Engine, saved: dict[str, Any]) -> None:
@@ -146,7 +148,10 @@ class AutoResume(Handler):
 
     def _run_started(self, engine: Engine) -> None:
         saved = self._loaded
-        if saved is None or (saved["place"] == "in_epoch" and not _is_finished(engine)):
+        if saved is not None and has_stopped_early(self.extra):
+            engine.terminate()
+        finished = bool(engine.should_terminate) or _is_finished(engine)
+        if saved is None or (saved["place"] == "in_epoch" and not finished):
             return
         engine.state.epoch = saved["epoch"]
         if saved["place"] == "end_of_epoch":  # Ignite cannot go through an epoch without a batch
@@ -155,7 +160,7 @@ class AutoResume(Handler):
             self._due = True
             _compat.fire(engine, Events.EPOCH_COMPLETED)
         else:
-            self._return_to(engine, saved, with_data=not _is_finished(engine))
+            self._return_to(engine, saved, with_data=not finished)
 
     def _epoch_started(self, engine: Engine) -> None:
         if self._loaded is not None:
@@ -197,9 +202,27 @@ class AutoResume(Handler):
         if self._sigterm.received:  # during the last handlers; all is saved already
             self._sigterm.exit()
 
+    def _ended(self, engine: Engine) -> None:
+        self._left_at = engine.state.iteration
+        self._position.let_go()
+
+    def _leaving(self, engine: Engine) -> None:
+        """A SIGTERM to the whole job kills the loader's workers, and with them the next fetch."""
+        fetching = engine.last_event_name == Events.GET_BATCH_STARTED
+        if self._sigterm.received and fetching and world_size() == 1:
+            if batches_into_epoch(engine):
+                self._save(engine, "in_epoch")
+            self._sigterm.exit()
+        self._sigterm.stop_watching()
+
     def _save(self, engine: Engine, place: str) -> None:
         state, self._due = engine.state, False
-        for sink in _sinks_of(engine):  # so that no curve has a gap before the checkpoint
+        if self._state.has_gained_groups():
+            self._warn_inexact(
+                "an optimizer has gained a parameter group, and a restart without it will be "
+                "refused. Make all groups before the run, and unfreeze their parameters later"
+            )
+        for sink in sinks_of(engine):  # so that no curve has a gap before the checkpoint
             sink.flush()
         try:
             with self._ranks.together():
@@ -222,15 +245,10 @@ class AutoResume(Handler):
 
     def _watch_for_sigterm(self, engine: Engine) -> None:
         self._sigterm.watch()
-        attachments(engine).before_return(self, self._sigterm.stop_watching)
+        attachments(engine).before_return(self, lambda: self._leaving(engine))
 
     def _warn_inexact(self, reason: str) -> None:
         self._faults.warn(reason, f"A resumed run will not be exactly the same run: {reason}.")
-
-
-def _sinks_of(engine: Engine) -> set[Sink]:
-    groups = (getattr(handler, "sink", None) for handler in all_handlers(engine))
-    return {sink for group in groups if isinstance(group, SinkGroup) for sink in group.members}
 
 
 def _is_finished(engine: Engine) -> bool:

@@ -1,7 +1,7 @@
 """The place in the data, and how to get back to it."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ class DataPosition:
 
     A loader draws random numbers at `iter()`, for its workers' seeds, and at the first `next()`, to
     shuffle. With the streams of both moments, and the number of batches taken since, the pass can
-    be replayed. A checksum of the last batch tells whether the replay was true.
+    be replayed. A checksum of one of its batches tells whether the replay was true.
     """
 
     def __init__(self) -> None:
@@ -51,17 +51,23 @@ class DataPosition:
         epochs = [epoch if isinstance(epoch, int) else None for epoch in epochs]
         self._announced = {"at_iter": streams_of(data), "sampler_epochs": epochs}
 
-    def before_fetch(self, engine: Engine, *, checked: bool) -> None:
+    def before_fetch(self, engine: Engine, *, saved_next: bool) -> None:
         self._follow(engine)
-        if self._pass["taken"] == 0:
-            self._pass["at_first"] = streams_of(engine.state.dataloader)
-        elif checked:
-            self._pass["at_last"] = streams_of(engine.state.dataloader)
+        data, number = engine.state.dataloader, self._pass["taken"] + 1
+        # A signal gives no notice. A stream may go astray later on, so look ever more seldom.
+        now_and_then = number & (number - 1) == 0 and not _is_indexed(data)
+        if number == 1:
+            self._pass["at_first"] = streams_of(data)
+        elif saved_next or now_and_then:
+            self._pass["next_check"] = streams_of(data)
 
-    def after_fetch(self, engine: Engine, *, checked: bool) -> None:
+    def after_fetch(self, engine: Engine) -> None:
         self._follow(engine)
-        self._pass["taken"] += 1
-        self._pass["checksum"] = _checksum(engine.state.batch) if checked else None
+        taken = self._pass["taken"] = self._pass["taken"] + 1
+        streams = self._pass.pop("next_check", None)
+        if taken == 1 or streams is not None:
+            checksum = _checksum(engine.state.batch)
+            self._pass["check"] = {"number": taken, "streams": streams, "checksum": checksum}
 
     def let_go(self) -> None:
         """An iterator keeps its worker processes alive."""
@@ -84,6 +90,7 @@ class DataPosition:
         self._pass = {key: value for key, value in saved.items() if key != "loader"}
         if "loader" in saved and saves_itself(data):
             data.load_state_dict(saved["loader"])
+            set_streams(data, saved["at_iter"])  # a sampler without state of its own draws again
             self._iterator, trouble = iter(data), None
             if getattr(data, "num_workers", 0) and not _is_used_up(data, saved["taken"]):
                 trouble = "if the loader's workers draw random numbers, its state_dict omits them"
@@ -101,13 +108,19 @@ class DataPosition:
             return
         if self._announced is None:  # by `set_data`, a moment ago
             self.iter_is_next(engine)
-        self._pass = {**(self._announced or {}), "taken": 0, "checksum": None}
+        self._pass = {**(self._announced or {}), "taken": 0, "check": None}
         self._iterator, self._announced = iterator, None
 
 
+def _is_indexed(data: Any) -> bool:
+    if isinstance(data, DataLoader):
+        return not isinstance(data.dataset, IterableDataset)
+    return isinstance(data, Sequence)
+
+
 def _is_used_up(data: Any, taken: int) -> bool:
-    sized = isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
-    return sized and hasattr(data.sampler, "__len__") and taken == len(data)
+    sized = _is_indexed(data) and hasattr(getattr(data, "sampler", None), "__len__")
+    return sized and taken == len(data)
 
 
 def _replay(data: Any, saved: Mapping[str, Any]) -> tuple[Iterator[Any], str | None]:
@@ -117,16 +130,17 @@ def _replay(data: Any, saved: Mapping[str, Any]) -> tuple[Iterator[Any], str | N
         part.set_epoch(then)
     set_streams(data, saved["at_iter"])
     iterator, trouble = iter(data), None
+    if "at_first" in saved:  # else the first batch followed `iter()` at once
+        set_streams(data, saved["at_first"])
+    check = saved["check"]
     try:
-        if saved["taken"]:
-            if "at_first" in saved:  # else the first batch followed `iter()` at once
-                set_streams(data, saved["at_first"])
-            for _ in range(saved["taken"] - 1):
+        for number in range(1, saved["taken"] + 1):
+            if number != check["number"]:
                 _compat.skip_batch(iterator)
-            if saved["taken"] > 1 and saved["checksum"] is not None:
-                set_streams(data, saved["at_last"])
-            last = next(iterator)
-            if saved["checksum"] not in (None, _checksum(last)):
+                continue
+            if check["streams"] is not None:
+                set_streams(data, check["streams"])
+            if _checksum(next(iterator)) != check["checksum"]:
                 trouble = (
                     "replaying the data gave another batch than before. Either the data has "
                     "changed, or it has randomness or state of its own; give such a loader "

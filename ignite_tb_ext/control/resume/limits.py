@@ -1,11 +1,13 @@
-"""What is known, before it happens, to keep a resumed run from being exact."""
+"""What can be told from a run's set-up about resuming it."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ignite.engine import Engine
+from ignite.engine import DeterministicEngine, Engine
+from ignite.handlers import EarlyStopping
 from ignite.handlers.param_scheduler import BaseParamScheduler
 
+from ignite_tb_ext import _compat
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.order import users_objects
 
@@ -22,3 +24,18 @@ def known_limits(engine: Engine, extra: Mapping[str, Any]) -> Iterator[str]:
     of_ignite = any(each not in given for each in users_objects(engine, BaseParamScheduler))
     if of_torch or of_ignite:
         yield "an optimizer has a scheduler that is not saved. Pass extra={'scheduler': scheduler}"
+
+
+def refuse_unsuitable(engine: Engine) -> None:
+    if _compat.is_running(engine):
+        raise RuntimeError("AutoResume acts as the run starts. Attach it before calling run().")
+    if isinstance(engine, DeterministicEngine):
+        raise TypeError(
+            "A DeterministicEngine reseeds and rewinds its data by itself, which AutoResume would "
+            "undo. Leave deterministic=True out: AutoResume is exact without it."
+        )
+
+
+def has_stopped_early(extra: Mapping[str, Any]) -> bool:
+    stoppers = (each for each in extra.values() if isinstance(each, EarlyStopping))
+    return any(stopper.counter >= stopper.patience for stopper in stoppers)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext.engine.batches import map_tensors, tensors_in
@@ -76,7 +77,8 @@ class Carried:
             if held := held | _compat.own_buffers(module):
                 modules[name] = map_tensors(held, Tensor.detach)
         frozen = [name for name, p in named_parameters(self._model).items() if not p.requires_grad]
-        return {"modules": modules, "frozen": frozen}
+        syncing = [wrapper.require_forward_param_sync for wrapper in self._wrappers()]
+        return {"modules": modules, "frozen": frozen, "syncing": syncing}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         modules, device = named_modules(self._model), device_of(self._model)
@@ -86,6 +88,12 @@ class Carried:
         for name, parameter in named_parameters(self._model).items():
             if parameter.is_floating_point() and not nn.parameter.is_lazy(parameter):
                 parameter.requires_grad_(name not in saved["frozen"])
+        # Whether DDP's next forward pass takes rank 0's buffers: in mid-window it does not.
+        for wrapper, syncing in zip(self._wrappers(), saved["syncing"], strict=False):
+            wrapper.require_forward_param_sync = syncing
+
+    def _wrappers(self) -> list[DistributedDataParallel]:
+        return [m for m in self._model.modules() if isinstance(m, DistributedDataParallel)]
 
 
 def _put(module: nn.Module, key: str, value: Any, device: torch.device | None) -> None:

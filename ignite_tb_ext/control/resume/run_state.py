@@ -1,17 +1,15 @@
 """All of a trainer's state but its place in the data: finding it, saving it and loading it."""
 
-import io
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-import torch
 from ignite.engine import Engine
 from ignite.metrics import Metric
 from torch import Tensor
 
+from ignite_tb_ext._distributed import rank
 from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.control.resume.model_state import (
     Carried,
@@ -19,12 +17,20 @@ from ignite_tb_ext.control.resume.model_state import (
     require_match,
     weights_of,
 )
-from ignite_tb_ext.control.resume.store import require_plain
+from ignite_tb_ext.control.resume.optimizer_state import (
+    adapter_state,
+    load_adapter,
+    load_optimizers,
+    optimizer_state,
+)
+from ignite_tb_ext.control.resume.plain import plain
 from ignite_tb_ext.engine.adapter import StepEventsAdapter
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.handler import Handler, attachments, handlers_of
-from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.order import users_objects
+from ignite_tb_ext.engine.replicas import Replicas
+from ignite_tb_ext.sinks.sink import Sink, SinkGroup
 
 
 class RunState:
@@ -34,21 +40,22 @@ class RunState:
         self._engine = engine
         self._extra = extra
         self._carried = {each.name: Carried(each.model) for each in networks(engine)}
+        self._groups = self._group_counts()
+
+    def has_gained_groups(self) -> bool:
+        return any(self._groups.get(o, count) != count for o, count in self._group_counts().items())
 
     def shared(self) -> dict[str, Any]:
-        found = networks(self._engine)
-        return {
-            "models": {each.name: weights_of(each.model) for each in found},
-            "optimizers": {n.name: [plain(o.state_dict()) for o in n.optimizers] for n in found},
-        }
+        return _trained_state(networks(self._engine))
 
     def own(self) -> dict[str, Any]:
         engine = self._engine
         state = {
             "handlers": {key: each.state_dict() for key, each in self._handlers().items()},
             "extra": {key: each.state_dict() for key, each in self._extra.items()},
+            "unreplicated": _trained_state(list(filter(_is_this_ranks_own, networks(engine)))),
             "carried": {name: each.state_dict() for name, each in self._carried.items()},
-            "adapters": {a.name: _adapter_state(a) for a in handlers_of(engine, StepEventsAdapter)},
+            "adapters": {a.name: adapter_state(a) for a in handlers_of(engine, StepEventsAdapter)},
             "metrics": dict(_metric_states(self._metrics())),
             "metric_values": [_metric_values(each) for each in _engines(engine)],
             "user_keys": {key: getattr(engine.state, key) for key in engine.state_dict_user_keys},
@@ -78,20 +85,26 @@ class RunState:
             if isinstance(handler, Phases):  # which decides what optimizers there are
                 handler.load_state_dict(own["handlers"][key])
         for network in networks(engine):
-            self._carried[network.name].load_state_dict(own["carried"][network.name])
-            load_weights(network.model, shared["models"][network.name])
-            _load_optimizers(network.name, network.optimizers, shared["optimizers"][network.name])
+            name, carried = network.name, self._carried[network.name]
+            trained = own["unreplicated"] if name in own["unreplicated"]["models"] else shared
+            carried.load_state_dict(own["carried"][name])  # gives buffers their shapes
+            load_weights(network.model, trained["models"][name])
+            carried.load_state_dict(own["carried"][name])  # this rank's values, not rank 0's
+            load_optimizers(name, network.optimizers, trained["optimizers"][name])
         for key, handler in handlers.items():
             if not isinstance(handler, Phases):
                 handler.load_state_dict(own["handlers"][key])
         for adapter in handlers_of(engine, StepEventsAdapter):
-            _load_adapter(adapter, own["adapters"].get(adapter.name, {}))
+            load_adapter(adapter, own["adapters"].get(adapter.name, {}))
         for kind, objects in (("extra", self._extra), ("metrics", self._metrics())):
             for key in filter(own[kind].__contains__, objects):
                 objects[key].load_state_dict(own[kind][key])
         for each, values in zip(_engines(engine), own["metric_values"], strict=False):
             each.state.metrics.update(values)
         vars(engine.state).update(own["user_keys"])
+
+    def _group_counts(self) -> dict[Any, int]:
+        return {o: len(o.param_groups) for each in networks(self._engine) for o in each.optimizers}
 
     def _handlers(self) -> dict[str, Any]:
         """Those with state, on the trainer and on its evaluators, under stable keys."""
@@ -110,6 +123,22 @@ def all_handlers(engine: Engine) -> list[Handler]:
     return list(dict.fromkeys(h for each in _engines(engine) for h in attachments(each).handlers))
 
 
+def sinks_of(engine: Engine) -> set[Sink]:
+    groups = (getattr(handler, "sink", None) for handler in all_handlers(engine))
+    return {sink for group in groups if isinstance(group, SinkGroup) for sink in group.members}
+
+
+def _trained_state(found: list[Network]) -> dict[str, Any]:
+    return {
+        "models": {each.name: weights_of(each.model) for each in found},
+        "optimizers": {each.name: list(map(optimizer_state, each.optimizers)) for each in found},
+    }
+
+
+def _is_this_ranks_own(network: Network) -> bool:
+    return rank() > 0 and Replicas(network.model).count == 1
+
+
 def _engines(trainer: Engine) -> list[Engine]:
     evaluators = (getattr(each, "evaluator", None) for each in attachments(trainer).handlers)
     return list(dict.fromkeys([trainer, *(e for e in evaluators if isinstance(e, Engine))]))
@@ -117,37 +146,6 @@ def _engines(trainer: Engine) -> list[Engine]:
 
 def _metric_values(engine: Engine) -> dict[str, Any]:
     return {k: v for k, v in engine.state.metrics.items() if isinstance(v, int | float | Tensor)}
-
-
-def require_saveable(name: str, value: Any) -> None:
-    if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
-        raise TypeError(
-            f"extra[{name!r}] is a {type(value).__name__}, which has no state_dict() and "
-            "load_state_dict(). Pass objects that have both, such as a scheduler."
-        )
-    if not isinstance(value, torch.nn.Module | torch.optim.Optimizer | Metric):
-        file = io.BytesIO()
-        try:
-            torch.save(plain(value.state_dict()), file)
-            file.seek(0)
-            require_plain(file)
-        except Exception as error:
-            raise TypeError(f"The state of extra[{name!r}] cannot be saved: {error}.") from error
-
-
-def plain(value: Any) -> Any:
-    """`value` with Python's numbers for numpy's, which a safe load refuses."""
-    if isinstance(value, np.generic):
-        return value.item()
-    if type(value) in (list, tuple):
-        return type(value)(map(plain, value))
-    if isinstance(value, dict) and not any(isinstance(item, Tensor) for item in value.values()):
-        value = value.copy()  # keeps its kind, such as a scheduler's Counter
-        for key, item in value.items():
-            value[key] = plain(item)
-    elif type(value) is dict:
-        return {key: plain(item) for key, item in value.items()}
-    return value
 
 
 def _numbered(objects: list[Any], names: list[Any]) -> dict[str, Any]:
@@ -165,57 +163,3 @@ def _metric_states(metrics: Mapping[str, Metric]) -> Iterator[tuple[str, Any]]:
         # One that Ignite cannot save starts its sums again, which is no reason to lose the run.
         with suppress(TypeError, ValueError):
             yield key, metric.state_dict()
-
-
-def _load_optimizers(name: str, optimizers: list[Any], saved: list[dict[str, Any]]) -> None:
-    def layout(groups: list[list[dict[str, Any]]]) -> list[list[int]]:
-        return [[len(group["params"]) for group in each] for each in groups]
-
-    here = layout([each.param_groups for each in optimizers])
-    there = layout([each["param_groups"] for each in saved])
-    if here != there:
-        raise ValueError(
-            f"the optimizers of {name!r} had groups of {there} parameters, and have {here}; give "
-            "them all their groups before the run"
-        )
-    for optimizer, state in zip(optimizers, saved, strict=True):
-        if missing := optimizer.defaults.keys() - state["param_groups"][0].keys() - _LATER_OPTIONS:
-            raise ValueError(
-                f"its optimizer of {name!r} is no {type(optimizer).__name__}: it has no setting "
-                f"{min(missing)!r}"
-            )
-        optimizer.load_state_dict(state)
-
-
-# Options that torch has added to its optimizers over time, and fills in when it loads.
-_LATER_OPTIONS = {
-    "capturable",
-    "decoupled_weight_decay",
-    "differentiable",
-    "foreach",
-    "fused",
-    "maximize",
-}
-
-
-def _adapter_state(adapter: StepEventsAdapter) -> dict[str, Any]:
-    """The step function's scaler, and the gradients that it is accumulating by itself."""
-    state: dict[str, Any] = {}
-    if adapter.scaler is not None:
-        state["scaler"] = adapter.scaler.state_dict()
-    if (
-        adapter._step is None
-        or adapter._step.iteration != adapter._require_engine().state.iteration
-    ):
-        state["gradients"] = {
-            n: p.grad for n, p in adapter.parameters.items() if p.grad is not None
-        }
-    return state
-
-
-def _load_adapter(adapter: StepEventsAdapter, state: Mapping[str, Any]) -> None:
-    if adapter.scaler is not None and state.get("scaler"):
-        adapter.scaler.load_state_dict(state["scaler"])
-    for name, gradient in state.get("gradients", {}).items():
-        parameter = adapter.parameters[name]
-        parameter.grad = gradient.to(parameter.device, copy=True)

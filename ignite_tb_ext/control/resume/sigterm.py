@@ -36,3 +36,6 @@ class Sigterm:
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self.received = True
+        # The loader's workers may have got it too, and torch would raise in mid-step when they die.
+        if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)

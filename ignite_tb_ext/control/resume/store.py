@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from ignite_tb_ext.control.resume.plain import require_plain
+
 FORMAT_VERSION = 1
 
 _NAME = re.compile(r"checkpoint-(\d+)\.pt")
@@ -95,16 +97,6 @@ class UnusableError(RuntimeError):
 def shards_of(path: Path) -> Path:
     """The folder beside a checkpoint that holds its sharded tensors."""
     return path.with_suffix(".shards")
-
-
-def require_plain(file: Any) -> None:
-    """Refuse a saved file that `torch.load(weights_only=True)` would."""
-    unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(file)
-    if unsafe:
-        raise TypeError(
-            f"it holds {', '.join(sorted(unsafe))}, which a safe load refuses. Let state_dict() "
-            "give only tensors, numbers, strings, lists and dicts"
-        )
 
 
 def _number(path: Path) -> int:

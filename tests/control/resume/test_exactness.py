@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from ignite.engine import Events, create_supervised_trainer
-from ignite.handlers import LinearCyclicalScheduler
+from ignite.handlers import EarlyStopping, LinearCyclicalScheduler
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -84,6 +84,9 @@ LOADERS = {
     "set_epoch": lambda data: DataLoader(data, 4, sampler=DistributedSampler(data, 1, 0)),
     "list": lambda data: list(DataLoader(data, 4)),
     "unknown length": lambda data: DataLoader(Stream(data), 4),
+    "stateful, weighted": lambda data: StatefulDataLoader(
+        data, 4, sampler=WeightedRandomSampler([1.0] * 24, 24)
+    ),
     "stateful": lambda data: StatefulDataLoader(data, 4, shuffle=True),
 }
 
@@ -280,6 +283,11 @@ def torch_scheduler(run):
     torch.optim.lr_scheduler.ExponentialLR(run.optimizer, 0.5)
 
 
+def adding_a_group(run):
+    group = {"params": [nn.Parameter(torch.ones(1))]}
+    run.trainer.on(Events.EPOCH_STARTED(once=2))(lambda: run.optimizer.add_param_group(group))
+
+
 def ignite_scheduler(run):
     schedule = LinearCyclicalScheduler(run.optimizer, "lr", 0.01, 0.1, 4)
     run.trainer.add_event_handler(Events.ITERATION_STARTED, schedule)
@@ -289,6 +297,7 @@ def ignite_scheduler(run):
     ("set_up", "reason"),
     [
         pytest.param(persistent, "persistent", marks=pytest.mark.slow),
+        (adding_a_group, "gained a parameter group"),
         (torch_scheduler, "extra="),
         (ignite_scheduler, "extra="),
     ],
@@ -299,12 +308,38 @@ def test_a_known_limit_is_said_once(set_up, reason, tmp_path):
     assert sum("resumed run" in str(each.message) for each in caught) == 1
 
 
-def test_data_with_randomness_of_its_own_is_found_out(tmp_path):
+@pytest.mark.parametrize("every", [1, 1000], ids=["regular", "unforeseen"])
+def test_data_with_randomness_of_its_own_is_found_out(every, tmp_path):
     class Unseeded(Augmented):
         def __getitem__(self, index):
             return self.images[index] + random.Random().random(), self.labels[index]
 
     set_up = with_loader(lambda data: DataLoader(Unseeded(24), 4))
-    go(tmp_path, set_up, (Events.ITERATION_STARTED(once=4), crash))
+    go(tmp_path, set_up, (Events.ITERATION_COMPLETED(once=3), lambda e: e.terminate()), every)
     with pytest.warns(UserWarning, match="another batch than before"):
         go(tmp_path, set_up)
+
+
+def test_a_second_run_in_one_script_keeps_what_was_changed_between_them(tmp_path):
+    def fine_tune(saving):
+        run = Scenario(tmp_path)
+        if saving:
+            tb.AutoResume(tmp_path).attach(run.trainer)
+        run.model.body.requires_grad_(False)
+        run.run(epochs=1)
+        run.model.body.requires_grad_(True)
+        run.optimizer.param_groups[0]["lr"] = 0.1
+        return run.run(epochs=2).outcome()
+
+    assert_identical(fine_tune(saving=True), fine_tune(saving=False))
+
+
+def test_a_run_that_stopped_early_stays_stopped(tmp_path):
+    def set_up(run):
+        stopper = EarlyStopping(1, lambda engine: -engine.state.epoch, run.trainer)
+        run.trainer.add_event_handler(Events.EPOCH_COMPLETED, stopper)
+        return {"stopper": stopper}
+
+    stopped, events = go(tmp_path, set_up, max_epochs=9)
+    assert events[-1] == 2
+    assert_identical(go(tmp_path, set_up, max_epochs=9), (stopped, []))

@@ -1,9 +1,11 @@
 """Processes that are really killed, and disks that are really full."""
 
+import multiprocessing
 import os
 import random
 import resource
 import signal
+import subprocess
 import threading
 import time
 import warnings
@@ -12,6 +14,7 @@ import pytest
 import torch
 from ignite.engine import Events
 from tensorboard.backend.event_processing import plugin_event_accumulator
+from torch.utils.data import DataLoader
 
 import ignite_tb_ext as tb
 from tests.contracts.scenario import EPOCH_LENGTH, Scenario
@@ -159,3 +162,42 @@ def test_a_failed_save_warns_once_and_keeps_the_older_files(tmp_path):
     assert in_process(train_on_a_disk_that_fills, tmp_path) == 0
     files = sorted(tmp_path.iterdir())
     assert [torch.load(file, weights_only=True)["iteration"] for file in files] == [2, 4]
+
+
+def terminate_the_whole_job(folder, event):
+    run = Scenario(folder)
+    run.loader = DataLoader(run.loader.dataset, 2, num_workers=1, multiprocessing_context="fork")
+    tb.AutoResume(folder).attach(run.trainer)
+
+    @run.trainer.on(Events[event](once=3))
+    def terminate():
+        os.kill(os.getpid(), signal.SIGTERM)
+        for worker in multiprocessing.active_children():
+            subprocess.run(["sh", "-c", f"kill {worker.pid}"], check=True)  # a parent's is ignored
+            worker.join()
+
+    run.run()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("event", ["ITERATION_STARTED", "GET_BATCH_STARTED"])
+def test_a_sigterm_that_kills_the_loaders_workers_too_still_saves(event, tmp_path):
+    assert in_process(terminate_the_whole_job, tmp_path, event) == 143
+    assert [torch.load(file)["iteration"] >= 3 for file in tmp_path.iterdir()] == [True]
+
+
+def test_a_sink_that_only_the_user_logs_to_is_rewound_too(tmp_path):
+    def train(crash):
+        run = Scenario(tmp_path)
+        with tb.TensorBoardSink(tmp_path / "logs") as sink:
+            tb.AutoResume(tmp_path, every=5, sink=sink).attach(run.trainer)
+            run.trainer.on(Events.ITERATION_COMPLETED)(
+                lambda e: sink.scalar("x", 0, e.state.iteration)
+            )
+            crash_at(run.trainer, crash)
+            run.run()
+
+    with pytest.raises(Crash):
+        train(crash=9)
+    train(crash=99)
+    assert steps(read_scalars(tmp_path / "logs")["x"]) == list(range(1, 13))
