@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ignite_tb_ext import GradientAccumulation, GradientStats
+from ignite_tb_ext import GradientAccumulation, GradientStats, predict, summary
 from tests.examples import scripts
 from tests.support import (
     assert_identical,
@@ -132,15 +132,29 @@ def test_a_killed_fp16_run_resumes_inside_a_window_as_the_same_run(example, tiny
     result = scripts.run("language_model.py", *options, "--log-dir", cut, cwd=tmp_path)
 
     assert "exactly the same run" not in result.stderr
+    _, second_start = sorted(cut.glob("events.*"))
+    assert read_scalars(second_start)["train/loss"][0][0] > 7  # it did not begin again
     assert_identical(saved_weights(example, cut), saved_weights(example, whole))
     expected, resumed = read_scalars(whole), read_scalars(cut)
     for tag in ("train/loss_smoothed", "valid/loss", "model/hyperparameters/loss_scale"):
         assert resumed[tag] == expected[tag]
 
-    model = example.AutoModelForCausalLM.from_pretrained(cut / "model")
+
+def test_two_ranks_count_each_held_out_token_once(example, tiny, tmp_path):
+    options = ["--model", tiny, *["--lr", "0.01", "--epochs", "1", "--log-dir", "."]]
+    scripts.run("language_model.py", *options, cwd=tmp_path, ranks=2)
+    model = example.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     _, held_out = example.passages(None, example.AutoTokenizer.from_pretrained(tiny), 48)
-    last = values(resumed["valid/loss"])[-1]
-    assert last == pytest.approx(mean_loss(model, held_out).item(), rel=1e-5)
+    (logged,) = values(read_scalars(tmp_path)["valid/loss"])
+    assert logged == pytest.approx(mean_loss(model, held_out).item(), rel=1e-5)
+
+
+def test_a_tokenizer_s_output_is_a_batch_for_predict_and_summary(example, tiny):
+    model = example.AutoModelForCausalLM.from_pretrained(tiny)
+    batch = example.AutoTokenizer.from_pretrained(tiny)(["a name", "a name"], return_tensors="pt")
+    logits = predict(model, batch, model_transform=lambda output: output.logits)
+    assert_identical(logits, model(**batch).logits.detach())
+    assert f"{model.num_parameters():,} parameters" in str(summary(model, **batch))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import torch
 from ignite.engine import Events
 
-from ignite_tb_ext import Monitor
+from ignite_tb_ext import Monitor, Validate
 from tests.examples import scripts
 from tests.support import assert_identical, read_events, read_scalars, steps, values
 
@@ -115,6 +115,12 @@ def test_amp_with_a_working_scaler_shows_unscaled_gradients_and_counts_overflows
     assert_logged_once_and_true(sink, finite)
     assert sink.scalars["model/hyperparameters/skipped_updates"][-1] == (16, 16 - len(finite))
     assert sink.scalars["model/hyperparameters/loss_scale"][-1] == (16, alone.scaler.get_scale())
+
+
+def test_validate_refuses_monai_s_evaluator_before_any_training(example):
+    _, evaluator = engines(example)
+    with pytest.raises(TypeError, match="ValidationHandler"):
+        Validate(evaluator, evaluator.data_loader)
 
 
 def test_the_script_learns_and_logs(example, tmp_path):
