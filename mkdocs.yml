@@ -38,6 +38,9 @@ theme:
     - content.code.copy
     - navigation.sections
 
+extra_css:
+  - wide.css
+
 markdown_extensions:
   - admonition
   - pymdownx.highlight
