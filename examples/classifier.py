@@ -112,7 +112,7 @@ def step_handlers(args):
     if args.skip_non_finite:
         yield SkipNonFinite()
     if args.weight_decay:
-        yield WeightDecay(args.weight_decay, biases=False, normalisation=False)
+        yield WeightDecay(args.weight_decay, biases=False, normalization=False)
     if args.logit_penalty:
         yield Regularizer(lambda step: args.logit_penalty * step.output.float().square().mean())
     if args.freeze:

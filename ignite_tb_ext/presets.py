@@ -43,7 +43,7 @@ class Monitor(Handler):
         scaler: The adapter's `scaler`.
         output_transform: That of `LossLogger`, for an engine whose output is more than the loss.
 
-    Example:
+    Examples:
         >>> Monitor(sink, loss_every=2).attach(trainer)
         >>> _ = trainer.run(loader)
         >>> [step for step, _ in sink.scalars["train/loss"]]

@@ -25,7 +25,7 @@ def cut_model(model: nn.Module, cut: int | str | None = None) -> nn.Sequential:
         cut: How many children to keep, or if negative to drop; or the name of the first to drop.
             By default that is the last one with a pooling layer and no convolution in it.
 
-    Example:
+    Examples:
         >>> from ignite_tb_ext.analysis import cut_model
         >>> cut_model(torch.nn.Sequential(model, torch.nn.ReLU(), torch.nn.Linear(3, 2)), -1)
         Sequential(
@@ -64,7 +64,7 @@ def num_features(model: nn.Module, *inputs: Any, dim: int | None = None) -> int:
         dim: The dimension that holds the features. By default the channels of a convolution's
             output, and else the last.
 
-    Example:
+    Examples:
         >>> from ignite_tb_ext.analysis import num_features
         >>> num_features(torch.nn.Sequential(torch.nn.Conv2d(3, 16, 3), torch.nn.ReLU()))
         16

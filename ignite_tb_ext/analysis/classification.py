@@ -40,14 +40,14 @@ class ClassificationInterpretation(Interpretation):
         trainer: As for `Interpretation`.
         output_transform: As for `Interpretation`.
 
-    Example:
+    Examples:
         >>> interpretation = ClassificationInterpretation(["cat", "dog", "bird"])
         >>> interpretation.attach(evaluator)
         >>> _ = evaluator.run(loader)
         >>> interpretation.confusion_matrix().sum(dim=1)
         tensor([11, 11, 10])
         >>> actual, predicted, count = interpretation.most_confused()[0]
-        >>> figure = interpretation.plot_confusion_matrix(normalise=True)
+        >>> figure = interpretation.plot_confusion_matrix(normalize=True)
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class ClassificationInterpretation(Interpretation):
 
     def plot_confusion_matrix(
         self,
-        normalise: bool = False,
+        normalize: bool = False,
         *,
         title: str = "Confusion matrix",
         cmap: Any = "Blues",
@@ -93,7 +93,7 @@ class ClassificationInterpretation(Interpretation):
         """Draw the confusion matrix. Needs matplotlib.
 
         Args:
-            normalise: Show each row as shares of its total. A class that never occurs has zeros.
+            normalize: Show each row as shares of its total. A class that never occurs has zeros.
             title: Above the plot.
             cmap: A matplotlib colour map, or its name.
             decimals: Of the shares.
@@ -103,7 +103,7 @@ class ClassificationInterpretation(Interpretation):
         from ignite_tb_ext.analysis import plots
 
         counts, names = self.confusion_matrix().numpy(), list(map(str, self.classes))
-        return plots.confusion(counts, names, normalise, title, cmap, decimals, cell_text)
+        return plots.confusion(counts, names, normalize, title, cmap, decimals, cell_text)
 
     def _judge(self, tally: Tally, prediction: Any, target: Any, count: int) -> Judgement:
         actual, predicted = self._classes_of(prediction, target)

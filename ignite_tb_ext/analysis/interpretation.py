@@ -15,12 +15,12 @@ from ignite_tb_ext import _compat, views
 from ignite_tb_ext._checks import import_extra, positive_int, require_callable
 from ignite_tb_ext._distributed import rank, world_size
 from ignite_tb_ext.analysis.sample_losses import LossFn, losses_of, unreduced
-from ignite_tb_ext.analysis.sample_order import SampleOrder, foresee
 from ignite_tb_ext.analysis.tally import Tally
 from ignite_tb_ext.engine.batches import batch_size, map_tensors, tensors_in
 from ignite_tb_ext.engine.evaluator import evaluation_step_number
 from ignite_tb_ext.engine.handler import Handler, attachments
 from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.engine.sample_order import SampleIndices
 from ignite_tb_ext.functional.images import is_image_batch
 from ignite_tb_ext.sinks.faults import Faults
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
@@ -52,7 +52,7 @@ class Interpretation(Handler):
         trainer: The engine whose iteration is the step, as for `MetricsLogger`.
         output_transform: `state.output -> (prediction, target)`.
 
-    Example:
+    Examples:
         >>> interpretation = Interpretation(loss_fn)
         >>> interpretation.attach(evaluator)
         >>> _ = evaluator.run(loader)
@@ -94,8 +94,7 @@ class Interpretation(Handler):
         self.trainer = trainer
         self.output_transform = output_transform
         self._faults = Faults()
-        self._order: SampleOrder | None = None
-        self._foreseen_run = 0
+        self._indices: SampleIndices
         self._open: Tally | None = None
         self._finished: Tally | None = None
         self._step = 0
@@ -125,7 +124,7 @@ class Interpretation(Handler):
             )
         from ignite_tb_ext.analysis import plots
 
-        images = [(self.view or views.Image()).denormalise(each.image) for each in examples]
+        images = [(self.view or views.Image()).denormalize(each.image) for each in examples]
         captions = [[*each.caption, tally.describe(each.position)] for each in examples]
         return plots.samples(images, captions, "Largest losses" if largest else "Smallest losses")
 
@@ -142,11 +141,8 @@ class Interpretation(Handler):
                 group.image(f"valid/{name}", pixels, self._step if step is None else step)
 
     def register(self, engine: Engine) -> None:
-        self._order, self._foreseen_run = None, attachments(engine).runs
+        self._indices = SampleIndices(self, engine)
         self.listen(engine, Events.EPOCH_STARTED, self._start, Stage.FLUSH)
-        new_pass = Events.DATALOADER_STOP_ITERATION | Events.TERMINATE_SINGLE_EPOCH
-        self.listen(engine, new_pass, self._foresee, Stage.FLUSH)
-        self.listen(engine, Events.GET_BATCH_STARTED, self._foresee_again, Stage.FLUSH)
         self.listen(engine, Events.ITERATION_COMPLETED, self._collect, Stage.MEASURE)
         ends = Events.EPOCH_COMPLETED | Events.TERMINATE
         self.listen(engine, ends, self._finish, Stage.MEASURE, when=lambda _: self._open)
@@ -189,22 +185,6 @@ class Interpretation(Handler):
 
     def _start(self, engine: Engine) -> None:
         self._open, self._finished = Tally(self.keep), None
-        if self._foreseen_run != attachments(engine).runs:  # also a run that goes on from another
-            self._foreseen_run = attachments(engine).runs
-            self._foresee(engine)
-
-    def _foresee(self, engine: Engine) -> None:
-        """Last on the events after which Ignite calls `iter`, so nobody draws in between."""
-        self._order = foresee(engine.state.dataloader)
-
-    def _foresee_again(self, engine: Engine) -> None:
-        """A loader without workers shuffles at its first `next`. Handlers may have drawn since."""
-        order, tally = self._order, self._open
-        if order is None or order.loader.num_workers or tally is None or tally.error is not None:
-            return
-        is_new = not order.is_under_way(_compat.data_iterator(engine))
-        if is_new and order.loader is engine.state.dataloader:
-            self._order = foresee(order.loader, opened=True)
 
     def _collect(self, engine: Engine) -> None:
         if self._open is None or self._open.error is not None:
@@ -224,8 +204,7 @@ class Interpretation(Handler):
         if count is None:
             raise TypeError("The prediction and the target hold no tensor with a batch dimension.")
         images = _images_in(getattr(engine.state, "inputs", engine.state.batch), count)
-        loader, iterator = engine.state.dataloader, _compat.data_iterator(engine)
-        indices = None if self._order is None else self._order.take(loader, iterator, count)
+        indices = self._indices.take(engine, count)
         if indices is not None and len(indices) < count:
             count = len(indices)
             pair = map_tensors(pair, lambda tensor: tensor[:count])

@@ -63,7 +63,7 @@ def lr_find(
         extra: More objects with a `state_dict` that the step function changes, by name. Models,
             optimizers, scalers and torch schedulers that it refers to are found without this.
 
-    Example:
+    Examples:
         >>> curve = lr_find(trainer, loader, steps=50)
         >>> optimizer.param_groups[0]["lr"] = curve.suggestion
         >>> figure = curve.plot()

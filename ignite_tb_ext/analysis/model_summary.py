@@ -86,7 +86,7 @@ def summary(model: nn.Module, /, *inputs: Any, **keywords: Any) -> ModelSummary:
     A layer is a module without children, or with parameters of its own. One that is called twice
     has two rows. The call is in eval mode, on the model's device, and changes nothing.
 
-    Example:
+    Examples:
         >>> summary(torch.nn.Sequential(model, torch.nn.ReLU()), torch.randn(8, 4))
         Layer  Type    Input   Output  Parameters  Trains
         -------------------------------------------------

@@ -44,7 +44,7 @@ class MultiLabelInterpretation(Interpretation):
         trainer: As for `Interpretation`.
         output_transform: As for `Interpretation`.
 
-    Example:
+    Examples:
         >>> interpretation = MultiLabelInterpretation(["indoors", "people", "night"])
         >>> evaluator = create_evaluator(model)
         >>> interpretation.attach(evaluator)
@@ -120,7 +120,7 @@ class MultiLabelInterpretation(Interpretation):
 
     def plot_confusion_matrix(
         self,
-        normalise: bool = False,
+        normalize: bool = False,
         *,
         title: str = "Confusion matrices",
         cmap: Any = "Blues",
@@ -130,7 +130,7 @@ class MultiLabelInterpretation(Interpretation):
         """Draw each class's matrix as a row. Needs matplotlib.
 
         Args:
-            normalise: Write shares of the samples that have the label, and of those that lack it,
+            normalize: Write shares of the samples that have the label, and of those that lack it,
                 in place of counts. Colours always show these shares.
             title: Above the plot.
             cmap: A matplotlib colour map, or its name.
@@ -141,7 +141,7 @@ class MultiLabelInterpretation(Interpretation):
         from ignite_tb_ext.analysis import plots
 
         counts, names = self.confusion_matrix().numpy(), list(map(str, self.classes))
-        return plots.confusion_by_class(counts, names, normalise, title, cmap, decimals, cell_text)
+        return plots.confusion_by_class(counts, names, normalize, title, cmap, decimals, cell_text)
 
     def _judge(self, tally: Tally, prediction: Any, target: Any, count: int) -> Judgement:
         size = len(self.classes)

@@ -76,15 +76,15 @@ def samples(images: list[Tensor], captions: list[list[str]], title: str) -> Figu
 def confusion(
     counts: NDArray[np.int64],
     names: list[str],
-    normalise: bool,
+    normalize: bool,
     title: str,
     cmap: Any,
     decimals: int,
     cell_text: bool | None,
 ) -> Figure:
     size = len(names)
-    values = _shares(counts) if normalise else counts
-    texts = _texts(values, normalise, decimals)
+    values = _shares(counts) if normalize else counts
+    texts = _texts(values, normalize, decimals)
     written = size <= _MOST_WRITTEN if cell_text is None else cell_text
     digits = len(texts(*np.unravel_index(values.argmax(), values.shape)))
     side = min(
@@ -99,7 +99,7 @@ def confusion(
 
     figure = _figure(side + margin + 1.0, side + (0.7 if upright else margin) + 0.4)
     axes = figure.subplots()
-    top = 1 if normalise else max(int(counts.max()), 1)
+    top = 1 if normalize else max(int(counts.max()), 1)
     # Without numbers, the rare mistakes must show by their colour alone.
     norm = Normalize(0, top) if written else PowerNorm(0.5, 0, top)
     image = axes.imshow(values, cmap=cmap, norm=norm, interpolation="nearest" if cell > 1 else None)
@@ -108,7 +108,7 @@ def confusion(
     axes.tick_params(length=2)
     axes.set(xlabel="Predicted", ylabel="Actual")
     axes.set_title(title, **_PLAIN)
-    ticks = None if normalise else MaxNLocator(integer=True)
+    ticks = None if normalize else MaxNLocator(integer=True)
     figure.colorbar(image, cax=axes.inset_axes((1 + 0.15 / side, 0, 0.18 / side, 1)), ticks=ticks)
     if written:
         cells = np.argwhere(counts >= (0 if size <= 10 else 1))  # many zeros hide the mistakes
@@ -119,7 +119,7 @@ def confusion(
 def confusion_by_class(
     counts: NDArray[np.int64],
     names: list[str],
-    normalise: bool,
+    normalize: bool,
     title: str,
     cmap: Any,
     decimals: int,
@@ -151,7 +151,7 @@ def confusion_by_class(
         axes.set_ylim(rows - 0.5, -0.5)
         axes.spines[:].set_visible(False)
         if rows <= 2 * _ROWS_IN_PANEL if cell_text is None else cell_text:
-            texts = _texts((shares if normalise else counts)[part], normalise, decimals)
+            texts = _texts((shares if normalize else counts)[part], normalize, decimals)
             _write(axes, image, np.argwhere(counts[part] >= 0), texts, font)
     bar = figure.colorbar(image, cax=axes.inset_axes((1.06, 0, 0.06, 1)))
     bar.set_label("share of the pair", fontsize=8)
@@ -169,10 +169,10 @@ def _shares(counts: NDArray[np.int64]) -> NDArray[Any]:
     return shares
 
 
-def _texts(values: NDArray[Any], normalise: bool, decimals: int) -> Any:
+def _texts(values: NDArray[Any], normalize: bool, decimals: int) -> Any:
     if isinstance(decimals, bool) or not isinstance(decimals, int) or decimals < 0:
         raise ValueError(f"decimals must be a whole number, zero or more, got {decimals!r}.")
-    return lambda row, column: format(values[row, column], f".{decimals}f" if normalise else "d")
+    return lambda row, column: format(values[row, column], f".{decimals}f" if normalize else "d")
 
 
 def _write(axes: Axes, image: AxesImage, cells: NDArray[Any], texts: Any, size: float) -> None:

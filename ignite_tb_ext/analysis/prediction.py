@@ -64,7 +64,7 @@ def predict(
         What the model returns (a tensor, or tuples and dicts of them), joined along the first
         dimension. With `out`, memory-mapped arrays in place of tensors; None on other ranks.
 
-    Example:
+    Examples:
         >>> logits, targets = predict(model, loader, with_targets=True)
         >>> logits.shape, targets.shape
         (torch.Size([32, 3]), torch.Size([32]))

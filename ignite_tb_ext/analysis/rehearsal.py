@@ -13,7 +13,7 @@ from torch import nn
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext.analysis.inference import private_loader
-from ignite_tb_ext.analysis.rollback import held_by, rolled_back
+from ignite_tb_ext.analysis.rollback import rolled_back
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
 from ignite_tb_ext.engine.batches import tensors_in
 from ignite_tb_ext.engine.events import SideEvents
@@ -22,6 +22,7 @@ from ignite_tb_ext.engine.guard import undisturbed
 from ignite_tb_ext.engine.handler import Handler, attachments, handlers_of
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.order import listener_in
+from ignite_tb_ext.engine.references import held_by
 
 _REPLAY_BYTES = 256 << 20  # how much of a one-shot iterator is kept, in case it proves short
 

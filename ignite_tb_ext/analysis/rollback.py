@@ -6,28 +6,22 @@ place, into the very objects that held it.
 """
 
 import copy
-import inspect
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.amp.grad_scaler import GradScaler
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
+from ignite_tb_ext import _compat
 from ignite_tb_ext._distributed import local_part
 from ignite_tb_ext.engine.handler import Handler
+from ignite_tb_ext.engine.references import TRAINING_OBJECTS
 
-_TRAINING_OBJECTS = (Optimizer, GradScaler, LRScheduler)
-_GENERATORS = (torch.Generator, np.random.Generator, random.Random)
 _OWN_PACKAGES = ("ignite_tb_ext.engine.", "ignite_tb_ext.control.")
-_MODULE_TABLES = tuple(vars(nn.Module()))  # of parameters, buffers, children and hooks
 
 
 @contextmanager
@@ -50,35 +44,6 @@ def rolled_back(objects: Iterable[Any], saved: Iterable[Any] = ()) -> Iterator[N
         yield
 
 
-def held_by(value: Any, depth: int = 3) -> Iterator[Any]:
-    """The models, optimizers, scalers, schedulers and generators that a step function refers to."""
-    if isinstance(value, (nn.Module, *_TRAINING_OBJECTS, *_GENERATORS)):
-        yield value
-    elif depth:
-        for item in _references(value):
-            yield from held_by(item, depth - 1)
-
-
-def _references(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple | dict):
-        items = list(value.values() if isinstance(value, dict) else value)
-        return items if len(items) <= 100 else []  # longer ones are data
-    if isinstance(value, partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if inspect.ismethod(value):
-        owner = value.__self__
-        return [value.__func__, owner, *getattr(owner, "__dict__", {}).values()]
-    if inspect.isfunction(value):
-        found = [value.__globals__.get(name) for name in value.__code__.co_names]
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):  # a variable that is not assigned yet
-                found.append(cell.cell_contents)
-        return found
-    if callable(value) and not isinstance(value, type):
-        return list(getattr(value, "__dict__", {}).values())
-    return []
-
-
 def _remember(value: Any, undo: ExitStack) -> Iterable[Any]:
     """Have `undo` restore `value` itself. Returns what it holds."""
     if isinstance(value, Tensor):
@@ -96,14 +61,18 @@ def _remember(value: Any, undo: ExitStack) -> Iterable[Any]:
     if isinstance(value, tuple):
         return value
     if isinstance(value, nn.Module):
-        return [*value.parameters(False), *value.children(), *map(vars(value).get, _MODULE_TABLES)]
+        return [
+            *value.parameters(False),
+            *value.children(),
+            *map(vars(value).get, _compat.MODULE_INTERNALS),
+        ]
     if isinstance(value, torch.Generator):
         undo.callback(value.set_state, value.get_state())
     elif isinstance(value, np.random.Generator):
         undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
     elif type(value) is random.Random:
         undo.callback(value.setstate, value.getstate())
-    elif isinstance(value, (Handler, *_TRAINING_OBJECTS)) or _is_own(value):
+    elif isinstance(value, (Handler, *TRAINING_OBJECTS)) or _is_own(value):
         return [getattr(value, "__dict__", None)]
     return ()
 

@@ -30,7 +30,7 @@ class FreezeLayers(Control):
             Each stands for the normalisation and dropout layers in it. Parameters are not frozen.
         only: The name of the one network to act on.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Sequential(torch.nn.BatchNorm1d(4).requires_grad_(False), model)
         >>> trainer = create_trainer(model, optimizer, loss_fn)
         >>> FreezeLayers().attach(trainer)

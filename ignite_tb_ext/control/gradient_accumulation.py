@@ -31,7 +31,7 @@ class GradientAccumulation(Control):
         drop_last: Discard the short window, and fire `UPDATE_SKIPPED`.
         only: The name of the one network to act on. Each network has its own window.
 
-    Example:
+    Examples:
         >>> GradientAccumulation(3).attach(trainer)
         >>> @trainer.on(StepEvents.UPDATE_COMPLETED)
         ... def report(engine):

@@ -22,7 +22,7 @@ class GradientClipping(Control):
         max_value: The largest magnitude of any element.
         only: The name of the one network to act on. Each network has its own norm.
 
-    Example:
+    Examples:
         >>> GradientClipping(0.01).attach(trainer)
         >>> _ = trainer.run(loader)
         >>> round(torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]).item(), 4)

@@ -45,7 +45,7 @@ class MixedPrecision(Control):
             parameter that got no gradient then gets a gradient of zero.
         only: The name of the one network to act on.
 
-    Example:
+    Examples:
         >>> precision = MixedPrecision(init_scale=1024, growth_interval=4)
         >>> precision.attach(trainer)
         >>> _ = trainer.run(loader)

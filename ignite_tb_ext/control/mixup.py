@@ -40,7 +40,7 @@ class Mixup(Control):
             `step.loss_fn(prediction, step.target)`.
         only: The name of the one network to act on.
 
-    Example:
+    Examples:
         >>> Mixup(alpha=0.4).attach(trainer)
         >>> _ = trainer.run(loader)
         >>> torch.equal(trainer.state.step.inputs, trainer.state.batch[0])

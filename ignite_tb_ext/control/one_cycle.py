@@ -52,7 +52,7 @@ class OneCycle(Control):
         start_epoch: Which of the cycle's epochs this run's first one is, counting from 1.
         only: The name of the one network to act on.
 
-    Example:
+    Examples:
         >>> OneCycle(max_lr=0.5, final_div=100).attach(trainer)
         >>> _ = trainer.run(loader, max_epochs=3)
         >>> optimizer.param_groups[0]["lr"]

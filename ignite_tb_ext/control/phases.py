@@ -32,7 +32,7 @@ class Phases(Control):
     Args:
         phases: In the order of running.
 
-    Example:
+    Examples:
         >>> adam = torch.optim.Adam(model.parameters())
         >>> Phases([Phase(0.5, name="warm-up"), Phase(2, optimizer=adam)]).attach(trainer)
         >>> @trainer.on(PhaseEvents.PHASE_COMPLETED)

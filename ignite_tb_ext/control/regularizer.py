@@ -20,7 +20,7 @@ class Regularizer(Control):
             model returned, extra outputs too. It runs in the precision of the forward pass.
         only: The name of the one network to act on.
 
-    Example:
+    Examples:
         >>> Regularizer(lambda step: 1e-3 * step.output.square().mean()).attach(trainer)
         >>> _ = trainer.run(loader)
     """

@@ -21,7 +21,7 @@ class ResetState(Control):
         model: By default the engine's own.
         only: The name of the one network to act on.
 
-    Example:
+    Examples:
         >>> model.reset = lambda: print("reset")
         >>> ResetState().attach(trainer)
         >>> _ = trainer.run(loader, max_epochs=2)

@@ -27,7 +27,7 @@ class SkipNonFinite(Control):
             overflow does not count while the loss is finite and its scale can still be lowered.
         only: The name of the one network to act on.
 
-    Example:
+    Examples:
         >>> SkipNonFinite().attach(trainer)
         >>> _ = trainer.run([(torch.full((2, 4), torch.nan), torch.tensor([0, 1])), *loader])
         >>> bool(model.weight.isfinite().all())

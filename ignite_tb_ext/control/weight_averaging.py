@@ -49,7 +49,7 @@ class WeightAveraging(Control, Evaluating):
         refit_data: What to refit on, in place of the trainer's data.
         only: The name of the network to average, if there are several.
 
-    Example:
+    Examples:
         >>> averaging = WeightAveraging(2, evaluator, loader)
         >>> averaging.attach(trainer)
         >>> _ = trainer.run(loader, max_epochs=3)

@@ -25,11 +25,11 @@ class WeightDecay(Control):
     Args:
         rate: One rate, or a list with one for each group of the network's optimizers.
         biases: Whether biases decay.
-        normalisation: Whether the parameters of normalisation layers decay.
+        normalization: Whether the parameters of normalisation layers decay.
         only: The name of the one network to act on.
 
-    Example:
-        >>> WeightDecay(0.01, biases=False, normalisation=False).attach(trainer)
+    Examples:
+        >>> WeightDecay(0.01, biases=False, normalization=False).attach(trainer)
     """
 
     _claim = "the weight decay"
@@ -39,7 +39,7 @@ class WeightDecay(Control):
         rate: float | Sequence[float],
         *,
         biases: bool = True,
-        normalisation: bool = True,
+        normalization: bool = True,
         only: str | None = None,
     ) -> None:
         super().__init__(only=only)
@@ -49,7 +49,7 @@ class WeightDecay(Control):
             else positive_number("rate", rate, or_zero=True)
         )
         self.biases = biases
-        self.normalisation = normalisation
+        self.normalization = normalization
         self._exempt: dict[str, set[str]] = {}
 
     def register(self, engine: Engine) -> None:
@@ -79,7 +79,7 @@ class WeightDecay(Control):
     def _exempt_names(self, network: Network) -> set[str]:
         names = set()
         for prefix, module in named_modules(network.model).items():
-            spared = not self.normalisation and is_normalisation(module)
+            spared = not self.normalization and is_normalisation(module)
             for name, _ in module.named_parameters(prefix, recurse=False):
                 # Also an LSTM's bias_ih_l0, and attention's in_proj_bias.
                 is_bias = "bias" in name.rpartition(".")[2].split("_")

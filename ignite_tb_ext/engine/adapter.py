@@ -34,7 +34,7 @@ class StepEventsAdapter(Network):
         scaler: The step function's `GradScaler`, if it has one; `UPDATE_SKIPPED` needs it. One
             that is kept as `engine.scaler` (MONAI) or `engine.state.scaler` (Ignite) is found.
 
-    Example:
+    Examples:
         >>> from ignite.engine import create_supervised_trainer
         >>> trainer = create_supervised_trainer(model, optimizer, loss_fn)
         >>> StepEventsAdapter(model, optimizer).attach(trainer)

@@ -39,7 +39,7 @@ def create_evaluator(
         model_transform: As for `create_trainer`.
         output_transform: `(x, y, prediction) -> state.output`. By default `(prediction, y)`.
 
-    Example:
+    Examples:
         >>> from ignite.metrics import Accuracy, Loss
         >>> evaluator = create_evaluator(model, {"loss": Loss(loss_fn), "accuracy": Accuracy()})
         >>> sorted(evaluator.run(loader).metrics)

@@ -17,7 +17,7 @@ class StepEvents(EventEnum):
         UPDATE_COMPLETED: Once per window, after `optimizer.step()`.
         UPDATE_SKIPPED: In place of the last three, when a window is dropped.
 
-    Example:
+    Examples:
         >>> @trainer.on(StepEvents.BACKWARD_COMPLETED(every=4))
         ... def report(engine):
         ...     print(engine.state.step.name, engine.state.iteration)

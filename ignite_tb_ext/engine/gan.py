@@ -61,7 +61,7 @@ def create_gan_trainer(
             detached tensors under `"critic_loss"` and `"generator_loss"`. The latter is from the
             generator's latest step; before its first, it is judged on the critic's fakes.
 
-    Example:
+    Examples:
         >>> generator, critic = torch.nn.Linear(2, 4), torch.nn.Linear(4, 1)
         >>> optimizers = [torch.optim.Adam(net.parameters()) for net in (generator, critic)]
         >>> trainer = create_gan_trainer(generator, critic, *optimizers, latent_dim=2, loss="hinge")

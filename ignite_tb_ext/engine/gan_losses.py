@@ -18,7 +18,7 @@ class GanLoss(NamedTuple):
         generator: `fake_scores -> scalar`.
         gradient_penalty: The weight of the penalty of Gulrajani et al. (2017) on the critic.
 
-    Example:
+    Examples:
         >>> least_squares = GanLoss(
         ...     critic=lambda real, fake: (real - 1).square().mean() + fake.square().mean(),
         ...     generator=lambda fake: (fake - 1).square().mean(),

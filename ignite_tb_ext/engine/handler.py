@@ -25,7 +25,7 @@ class Handler:
     cycle: `check`, `reset` and `unregister`. It keeps each constructor argument in an attribute of
     the same name, from which its `repr` is made.
 
-    Example:
+    Examples:
         >>> class CountUpdates(Handler):
         ...     def register(self, engine):
         ...         self.listen(engine, StepEvents.UPDATE_COMPLETED, self.count)

@@ -39,7 +39,7 @@ class Stepper(Network):
         reduction: `"mean"` if the loss is a mean over `weight` items; `"sum"` if it is a sum, to
             be summed over the window too.
 
-    Example:
+    Examples:
         >>> stepper = Stepper(model, optimizer)
         >>> def train_step(engine, batch):
         ...     x, y = batch

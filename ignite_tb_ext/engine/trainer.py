@@ -49,7 +49,7 @@ def create_trainer(
             and so does one of those two that is hidden inside a function of yours.
         reduction: `"mean"` or `"sum"`; by default the `reduction` that `loss_fn` was made with.
 
-    Example:
+    Examples:
         >>> trainer = create_trainer(model, optimizer, torch.nn.CrossEntropyLoss())
         >>> trainer.run(loader, max_epochs=2).output.shape
         torch.Size([])

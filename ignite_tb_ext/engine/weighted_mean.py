@@ -35,7 +35,7 @@ class WeightedMean(Metric):
             and the target holds keyword arguments for `fn`.
         device: Where to keep the sums. On the model's device, no batch waits for a read.
 
-    Example:
+    Examples:
         >>> squares = lambda prediction, target: (target.square().sum(), len(target))
         >>> evaluator = create_evaluator(model, {"loss": WeightedMean(loss_fn)})
         >>> WeightedMean(squares).attach(evaluator, "square")

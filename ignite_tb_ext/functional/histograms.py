@@ -54,7 +54,7 @@ def histogram(tensor: Tensor) -> Histogram:
     Buckets are even, and under a tenth of the interquartile range wide, around the quartiles.
     Towards the minimum and the maximum they grow geometrically.
 
-    Example:
+    Examples:
         >>> result = functional.histogram(torch.tensor([1.0, 2.0, 2.0, 1e9, float("nan")]))
         >>> result.count, result.min, result.max, result.nonfinite
         (4, 1.0, 1000000000.0, 1)

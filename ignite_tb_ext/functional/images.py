@@ -58,7 +58,7 @@ def image_grid(
             floats 0 to 1, else −1 to 1, else their own extremes, whichever first holds them all.
         columns: By default the grid is about square.
 
-    Example:
+    Examples:
         >>> functional.image_grid(torch.rand(4, 1, 8, 8)).shape
         torch.Size([3, 134, 134])
     """

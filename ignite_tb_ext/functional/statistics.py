@@ -26,7 +26,7 @@ class TensorSummary(NamedTuple):
 def gradient_statistics(gradients: Iterable[Tensor]) -> dict[str, float]:
     """What `GradientStats` logs, by name. Empty tensors are left out.
 
-    Example:
+    Examples:
         >>> result = functional.gradient_statistics([torch.tensor([3.0, -4.0]), torch.zeros(5)])
         >>> result["global_norm"], result["median_norm"], result["num_zeros"]
         (5.0, 2.5, 5.0)

@@ -32,7 +32,7 @@ class ActivationStats(Observer):
         every: Iterations between statistics. Each network is logged at its next step.
         layers: Names of modules, as in `model.named_modules()`: log only these and what is in them.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Sequential(model, torch.nn.ReLU())
         >>> trainer = create_trainer(model, optimizer, loss_fn)
         >>> ActivationStats(sink, every=2, layers=["1"]).attach(trainer)

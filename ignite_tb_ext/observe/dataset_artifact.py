@@ -33,7 +33,7 @@ class DatasetArtifact(Observer):
         description: Free text.
         exclude: Sub-folders and files to leave out, absolute or relative to `path`; None for none.
 
-    Example:
+    Examples:
         >>> import os
         >>> os.makedirs("pets/models")
         >>> torch.save([], "pets/train.pt"); torch.save([], "pets/models/best.pt")
@@ -98,7 +98,7 @@ def log_dataset(
 ) -> None:
     """What `DatasetArtifact` does, without a trainer. `sink` is by default the active W&B run.
 
-    Example:
+    Examples:
         >>> torch.save([], "train.pt")
         >>> log_dataset("train.pt", "pets", sink=sink)
         >>> sink.files["artifacts/dataset"][0][1].kind

@@ -29,7 +29,7 @@ class EpochTable(EpochHistory):
     Attributes:
         history: A dict for each epoch, by column, with `iteration` too. `time` is in seconds.
 
-    Example:
+    Examples:
         >>> Validate(evaluator, loader).attach(trainer)
         >>> EpochTable().attach(trainer)
         >>> _ = trainer.run(loader, max_epochs=2)

@@ -12,7 +12,7 @@ class GradientHistograms(GradientObserver):
         sink: A sink, or a list of them.
         every: Iterations between histograms. Each network is logged at its next update.
 
-    Example:
+    Examples:
         >>> GradientHistograms(sink, every=4).attach(trainer)
         >>> _ = trainer.run(loader)
         >>> sorted(sink.histograms)

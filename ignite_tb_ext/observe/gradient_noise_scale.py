@@ -50,7 +50,7 @@ class GradientNoiseScale(GradientObserver):
         every: Iterations between estimates. Each network is measured over its next whole window.
         decay: Of the exponential averages, per estimate.
 
-    Example:
+    Examples:
         >>> GradientAccumulation(4).attach(trainer)
         >>> GradientNoiseScale(sink, every=1).attach(trainer)
         >>> _ = trainer.run(loader, max_epochs=2)

@@ -22,7 +22,7 @@ class GradientStats(GradientObserver):
         every: Iterations between statistics. Each network is logged at its next update.
         per_layer: Also log each tensor's norm, as `<name>/gradient_norms/<parameter>`.
 
-    Example:
+    Examples:
         >>> GradientStats(sink, every=2).attach(trainer)
         >>> _ = trainer.run(loader)
         >>> sink.scalars["model/gradients/num_nonfinite"]

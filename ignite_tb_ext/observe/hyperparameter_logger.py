@@ -30,7 +30,7 @@ class HyperparameterLogger(Observer):
         sink: A sink, or a list of them.
         every: Iterations between points.
 
-    Example:
+    Examples:
         >>> HyperparameterLogger(sink, every=2).attach(trainer)
         >>> _ = trainer.run(loader)
         >>> sink.scalars["model/hyperparameters/lr"], sink.scalars["train/epoch"]

@@ -50,7 +50,7 @@ class ImageGrids(Observer):
         view: A `views.Image`, to undo the normalisation.
         max_images: How many of a batch to show.
 
-    Example:
+    Examples:
         >>> denoiser, clean = torch.nn.Conv2d(1, 1, 1), torch.rand(4, 1, 8, 8)
         >>> ImageGrids(sink, denoiser, (clean + 0.1, clean), every=4).attach(trainer)
         >>> _ = trainer.run(loader)
@@ -181,7 +181,7 @@ def _fixed_noise(real: Tensor, latent_dim: int) -> Tensor:
 
 def _shown(images: Tensor, view: views.Image | None) -> Tensor:
     images = images.cpu() if images.ndim == 4 else images.cpu()[:, None]
-    return images if view is None else view.denormalise(images)
+    return images if view is None else view.denormalize(images)
 
 
 def _draw(

@@ -35,7 +35,7 @@ class LivePlot(EpochHistory):
     Attributes:
         figure: The latest matplotlib figure.
 
-    Example:
+    Examples:
         >>> Validate(evaluator, loader).attach(trainer)
         >>> plot = LivePlot("curves.png")
         >>> plot.attach(trainer)

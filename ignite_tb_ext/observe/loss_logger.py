@@ -39,7 +39,7 @@ class LossLogger(Observer):
         output_transform: Picks the loss out of `state.output`; a dict gives `train/<key>` for each
             number in it. On an engine with no `Stepper`, the default is the output as it is.
 
-    Example:
+    Examples:
         >>> LossLogger(sink, every=2).attach(trainer)
         >>> _ = trainer.run(loader)
         >>> sorted(sink.scalars)

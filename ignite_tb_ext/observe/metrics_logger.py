@@ -31,7 +31,7 @@ class MetricsLogger(Observer):
             trainer whose `Validate` runs the evaluator; without one, the count of evaluations.
         tag: The prefix, in place of `train` or `valid`.
 
-    Example:
+    Examples:
         >>> MetricsLogger(sink).attach(evaluator)
         >>> Validate(evaluator, loader).attach(trainer)
         >>> _ = trainer.run(loader, max_epochs=2)

@@ -54,7 +54,7 @@ class ModelArtifact(Observer):
         metadata: Your own notes, as a dict.
         description: Free text.
 
-    Example:
+    Examples:
         >>> Validate(evaluator, loader).attach(trainer)
         >>> ModelArtifact(sink).attach(trainer)
         >>> _ = trainer.run(loader)
@@ -273,7 +273,7 @@ def log_model(
 ) -> None:
     """Record a saved model, a file or a folder. `sink` is by default the active W&B run.
 
-    Example:
+    Examples:
         >>> torch.save(model.state_dict(), "final.pt")
         >>> log_model("final.pt", metadata={"accuracy": 0.9}, sink=sink)
         >>> list(sink.files["artifacts/model"][0][1].files)

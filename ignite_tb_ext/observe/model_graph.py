@@ -32,7 +32,7 @@ class ModelGraph(Observer):
         inputs: What to trace `model` on, if the step does not call it with positional arguments:
             a tensor, or a tuple of arguments.
 
-    Example:
+    Examples:
         >>> ModelGraph(sink).attach(trainer)
         >>> _ = trainer.run(loader)
         >>> [record.tag for record in sink.records]

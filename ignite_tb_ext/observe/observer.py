@@ -29,7 +29,7 @@ class Observer(Handler):
         sink: A sink, or a list of them. `self.sink` logs to them all.
         every: Iterations from one `observe` to the next; None for each end of an epoch.
 
-    Example:
+    Examples:
         >>> class BatchMean(Observer):
         ...     def observe(self, engine):
         ...         self.sink.scalar("mean", engine.state.batch[0].mean(), self.iteration(engine))

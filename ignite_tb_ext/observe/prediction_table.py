@@ -15,6 +15,7 @@ from ignite_tb_ext.engine.evaluator import evaluation_step_number
 from ignite_tb_ext.engine.handler import attachments
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.engine.sample_order import SampleIndices
 from ignite_tb_ext.observe.end_of_training import EndOfTraining
 from ignite_tb_ext.observe.observer import Observer
 from ignite_tb_ext.observe.samples import (
@@ -22,10 +23,8 @@ from ignite_tb_ext.observe.samples import (
     Unbatcher,
     copied,
     count_samples,
-    indices_drawn_by,
     is_loadable,
     on_cpu,
-    sampler_of,
 )
 from ignite_tb_ext.sinks.records import Record, TableRecord
 from ignite_tb_ext.sinks.sink import Sinks
@@ -56,7 +55,7 @@ class PredictionTable(Observer):
             model; on other engines, the batch without its last item.
         output_transform: `state.output -> (y_pred, y)`, as for Ignite's metrics.
 
-    Example:
+    Examples:
         >>> PredictionTable(sink, views.Tabular(), views.Label(list("abc")), n=5).attach(evaluator)
         >>> Validate(evaluator, loader).attach(trainer)
         >>> _ = trainer.run(loader, max_epochs=2)
@@ -104,12 +103,13 @@ class PredictionTable(Observer):
         self._end = EndOfTraining(self, self._contained(self._log_waiting), self._forget)
         self._samples: Samples = {}
         self._collecting = self._tried = False
-        self._order: Any = None
+        self._indices: SampleIndices
         self._seen = 0
         self._waiting: tuple[int, Samples] | None = None  # with its step
 
     def register(self, engine: Engine) -> None:
-        self.listen(engine, Events.EPOCH_STARTED, self._contained(self._start), Stage.MEASURE)
+        self._indices = SampleIndices(self, engine)
+        self.listen(engine, Events.EPOCH_STARTED, self._contained(self._start), Stage.FLUSH)
         collect, wanted = self._contained(self._collect), lambda _: self._collecting
         self.listen(engine, Events.ITERATION_COMPLETED, collect, Stage.MEASURE, when=wanted)
         self._end.follow(self.trainer)
@@ -151,17 +151,14 @@ class PredictionTable(Observer):
 
     def _start(self, engine: Engine) -> None:
         self._samples, self._waiting, self._seen = {}, None, 0
-        loader = engine.state.dataloader
-        self._order = indices_drawn_by(loader)
+        order = self._indices.order
         # Without indices, other ranks' samples cannot be told from copies of rank 0's.
-        self._collecting = self._order is not None or rank() == 0
-        shuffling = RandomSampler | SubsetRandomSampler | WeightedRandomSampler
-        samplers = sampler_of(loader), getattr(loader, "sampler", None)
-        if rank() == 0 and any(isinstance(sampler, shuffling) for sampler in samplers):
+        self._collecting = order is not None or rank() == 0
+        if rank() == 0 and _draws_other_samples(engine.state.dataloader, foreseen=bool(order)):
             self._faults.warn(
                 "shuffled",
-                f"The evaluator's loader shuffles, so {self.tag} shows other samples each time. "
-                "Pass shuffle=False.",
+                f"The evaluator's loader draws at random, so {self.tag} shows other samples each "
+                "time. Pass shuffle=False, and no sampler.",
             )
 
     def _collect(self, engine: Engine) -> None:
@@ -169,9 +166,8 @@ class PredictionTable(Observer):
         samples, self._samples, self._collecting = self._samples, {}, False
         prediction, target = self._outputs(engine.state.output)
         size = count_samples(prediction, target)
-        indices = list(range(self._seen, self._seen + size))
-        if self._order is not None:
-            indices = [int(self._order[at % len(self._order)]) for at in indices]
+        known = self._indices.take(engine, size)
+        indices = list(range(self._seen, self._seen + size) if known is None else known.tolist())
         self._seen += size
         chosen = self._choice.among([*samples, *indices])
         samples = {index: samples[index] for index in chosen if index in samples}
@@ -249,6 +245,17 @@ class PredictionTable(Observer):
 
     def _table(self, samples: Samples) -> views.Table:
         return prediction_table(self.input, self.target, on_cpu(samples))
+
+
+def _draws_other_samples(loader: Any, *, foreseen: bool) -> bool:
+    """A mere shuffle does no harm where its order is known."""
+    for owner in (loader, getattr(loader, "batch_sampler", None)):
+        sampler = getattr(owner, "sampler", None)
+        if isinstance(sampler, RandomSampler):
+            return not foreseen or sampler.replacement or len(sampler) < len(sampler.data_source)
+        if isinstance(sampler, SubsetRandomSampler | WeightedRandomSampler):
+            return not foreseen or isinstance(sampler, WeightedRandomSampler)
+    return False
 
 
 def _checked_view(name: str, view: Any, example: str) -> views.View:

@@ -53,7 +53,7 @@ class RunConfig(Observer):
         model: For an engine that has no step events.
         optimizer: Likewise.
 
-    Example:
+    Examples:
         >>> RunConfig(sink, {"note": "first try"}).attach(trainer)
         >>> _ = trainer.run(loader)
         >>> [(_, config)] = sink.configs["config"]
@@ -133,7 +133,6 @@ class RunConfig(Observer):
         loader, inputs = engine.state.dataloader, list(tensors_in(_inputs(engine, batch)))
         devices = [*map(device_of, models.values()), *(tensor.device for tensor in inputs)]
         seen = {
-            "handlers": _handlers(engine),
             "networks": {
                 name: _model(model) | {"optimizers": optimizers.get(name, [])}
                 for name, model in models.items()
@@ -146,6 +145,7 @@ class RunConfig(Observer):
             "world_size": world_size(),
             "dataset": _dataset(getattr(loader, "dataset", None)),
             "versions": _versions(),
+            "handlers": _handlers(engine),
         }
         ours: dict[str, Any] = plain(seen)
         theirs = {str(key): plain(value) for key, value in (fields_of(self.config) or {}).items()}

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, unpack_sequence
-from torch.utils.data import BatchSampler, DistributedSampler
 
 from ignite_tb_ext._distributed import rank, world_size
 from ignite_tb_ext.engine.batches import map_tensors
@@ -48,27 +47,6 @@ class Choice:
         dist.gather_object(mine, parts, dst=0)
         found = {index: sample for part in parts or () for index, sample in part.items()}
         return {index: found[index] for index in chosen if index in found}
-
-
-def sampler_of(loader: Any) -> Any:
-    """What gives a loader its samples one by one; None if its batches are made in another way."""
-    batches = getattr(loader, "batch_sampler", None)
-    if type(batches) is BatchSampler:  # where the user passed one, `loader.sampler` is not used
-        return batches.sampler
-    return None if getattr(loader, "batch_size", None) is None else getattr(loader, "sampler", None)
-
-
-def indices_drawn_by(loader: Any) -> Sequence[int] | Array | None:
-    """Which samples of its data set a loader gives, if that can be told without side effects."""
-    sampler = sampler_of(loader)
-    if isinstance(sampler, range):
-        return sampler or None
-    # This one shuffles with a generator of its own. Subclasses may seed the global one.
-    listed = getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__
-    if listed or isinstance(sampler, list | tuple | np.ndarray | Tensor):
-        indices = np.array(list(sampler))
-        return indices if indices.ndim == 1 and indices.dtype.kind in "iu" else None
-    return None
 
 
 class Unbatcher:

@@ -24,7 +24,7 @@ class Throughput(Observer):
         sink: A sink, or a list of them.
         every: Iterations between points.
 
-    Example:
+    Examples:
         >>> Throughput(sink, every=4).attach(trainer)
         >>> _ = trainer.run(loader)
         >>> sorted(sink.scalars)

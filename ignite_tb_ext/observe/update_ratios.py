@@ -21,7 +21,7 @@ class UpdateRatios(GradientObserver):
         sink: A sink, or a list of them.
         every: Iterations between points. Each network is logged at its next update.
 
-    Example:
+    Examples:
         >>> UpdateRatios(sink, every=2).attach(trainer)
         >>> _ = trainer.run(loader)
         >>> sorted(sink.scalars)

@@ -1,5 +1,6 @@
 """Evaluation during training."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from ignite_tb_ext.engine.modules import named_models
 from ignite_tb_ext.engine.network import models_of
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.phase import current_phase, require_reusable
+from ignite_tb_ext.engine.references import held_by
 from ignite_tb_ext.engine.samplers import set_epoch
 from ignite_tb_ext.engine.side_evaluation import (
     Evaluating,
@@ -38,7 +40,8 @@ class Validate(Evaluating):
     Args:
         evaluator: Any Ignite engine.
         data: What it runs on.
-        models: Modules that the evaluator runs, if neither engine is known to have them.
+        models: Modules that the evaluator runs, if it is not from `create_evaluator`. By default
+            those that its step function refers to.
         every_epochs: Epochs between evaluations.
         each_iteration: Also evaluate one batch after each iteration, cycling through the data.
             The evaluator's `MetricsLogger` logs `valid/batch_<metric>`; its other handlers do not
@@ -47,7 +50,7 @@ class Validate(Evaluating):
     Attributes:
         batch_metrics: With `each_iteration`, the metrics of the latest batch.
 
-    Example:
+    Examples:
         >>> Validate(evaluator, loader).attach(trainer)
         >>> _ = trainer.run(loader)
         >>> "loss" in evaluator.state.metrics
@@ -66,6 +69,11 @@ class Validate(Evaluating):
         each_iteration: bool = False,
     ) -> None:
         require_evaluator(evaluator)
+        if not {"data", "args"} & set(inspect.signature(evaluator.run).parameters):
+            raise TypeError(
+                f"{type(evaluator).__name__}.run takes no data. Let its own library run it, as "
+                "MONAI's ValidationHandler does, and log it with Monitor(evaluator=...)."
+            )
         require_reusable("data", data)
         if isinstance(models, list | tuple):
             models = {str(index): model for index, model in enumerate(models)}
@@ -127,7 +135,9 @@ class Validate(Evaluating):
         return phase.valid_data
 
     def _models(self) -> list[nn.Module]:
-        return [*self.models.values(), *models_of(self.evaluator).values()]
+        known = [*self.models.values(), *models_of(self.evaluator).values()]
+        held = held_by(_compat.step_function(self.evaluator))
+        return known or [each for each in held if isinstance(each, nn.Module)]
 
     def _validate(self, trainer: Engine) -> None:
         evaluator = self.evaluator

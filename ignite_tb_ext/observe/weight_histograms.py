@@ -20,7 +20,7 @@ class WeightHistograms(Observer):
         models: A module, or a dict of them by name. By default the engine's networks.
         every: Iterations between histograms.
 
-    Example:
+    Examples:
         >>> WeightHistograms(sink, every=4).attach(trainer)
         >>> _ = trainer.run(loader)
         >>> sorted(sink.histograms)

@@ -22,7 +22,7 @@ from ignite_tb_ext.views import Table
 class MemorySink(Sink):
     """Keeps every record. Each table maps a tag to a list of `(step, value)`, and is up to date.
 
-    Example:
+    Examples:
         >>> sink = MemorySink()
         >>> sink.scalar("answer", 42, step=1)
         >>> sink.scalars["answer"]

@@ -33,7 +33,7 @@ class Sink(Outlet, ABC):
         dropped: How many records were lost to faults.
         closed: Whether `close` has been called.
 
-    Example:
+    Examples:
         >>> class PrintSink(Sink):
         ...     def write(self, record):
         ...         if isinstance(record, ScalarRecord):

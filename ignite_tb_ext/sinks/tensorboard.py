@@ -44,7 +44,7 @@ class TensorBoardSink(Sink):
             prefix, so that their curves share a chart.
         max_pending_bytes: As for `Sink`.
 
-    Example:
+    Examples:
         >>> with TensorBoardSink("runs/first") as sink:
         ...     sink.scalar("answer", 42, step=1)
     """
@@ -130,7 +130,8 @@ def _summary_values(tag: str, record: Record) -> list[Any]:
     if isinstance(record, ScalarRecord):
         return [Summary.Value(tag=tag, simple_value=record.value)]
     if isinstance(record, HistogramRecord):
-        return [Summary.Value(tag=tag, histo=_histogram(record.value))]
+        # TensorBoard would draw an empty one as all zeros.
+        return [Summary.Value(tag=tag, histo=_histogram(record.value))] * bool(record.value.count)
     if isinstance(record, ImageRecord):
         return [_image(tag, record)]
     if isinstance(record, TextRecord):
@@ -177,8 +178,6 @@ def _json_page(tag: str, value: Any) -> Any:
 
 
 def _histogram(histogram: Histogram) -> Any:
-    if not histogram.count:
-        return HistogramProto(num=0)
     return HistogramProto(
         min=histogram.min,
         max=histogram.max,

@@ -28,7 +28,7 @@ class WandbSink(Sink):
             With several ranks, only rank 0 needs one.
         max_pending_bytes: As for `Sink`.
 
-    Example:
+    Examples:
         >>> import wandb
         >>> with wandb.init(mode="disabled") as run:
         ...     Monitor(WandbSink(run)).attach(trainer)

@@ -23,8 +23,8 @@ class Image(View):
             normalised.
         std: Likewise.
 
-    Example:
-        >>> views.Image(0.5, 0.5).denormalise(torch.full((1, 1, 2), -1.0))
+    Examples:
+        >>> views.Image(0.5, 0.5).denormalize(torch.full((1, 1, 2), -1.0))
         tensor([[[0., 0.]]])
     """
 
@@ -41,7 +41,7 @@ class Image(View):
         if not all(value > 0 for value in self.std):
             raise ValueError(f"std must be positive, got {self.std}. Pass what Normalize got.")
 
-    def denormalise(self, images: Tensor) -> Tensor:
+    def denormalize(self, images: Tensor) -> Tensor:
         """Undo the normalisation of `(..., C, H, W)`. Integer images are returned as they are."""
         if not images.is_floating_point():
             return images
@@ -100,7 +100,7 @@ class Image(View):
                 "views.Image shows [H, W] or [C, H, W] with 1, 3 or 4 channels, but a sample has "
                 f"shape {list(given.shape)}. Reshape it, or choose another view"
             )
-        return self.denormalise(image)[:3]
+        return self.denormalize(image)[:3]
 
 
 def _per_channel(value: _PerChannel | None, default: float) -> list[float]:

@@ -20,7 +20,7 @@ class Label(View):
         logits: Whether scores are logits (or log-probabilities). By default they are, unless
             those of every row look like probabilities.
 
-    Example:
+    Examples:
         >>> view = views.Label(["cat", "dog"])
         >>> view.show(torch.tensor(0))
         'cat'
@@ -98,7 +98,7 @@ class MultiLabel(View):
         logits: Whether scores are logits. By default they are, unless those of every row lie
             between 0 and 1.
 
-    Example:
+    Examples:
         >>> views.MultiLabel(["sea", "sky", "road"]).show_prediction(torch.tensor([2.0, 0, -3]))
         ['sea', 'sky']
     """

@@ -83,7 +83,7 @@ class Mask(View):
         logits: Whether a single plane holds logits. By default it does, unless those of every
             row lie between 0 and 1.
 
-    Example:
+    Examples:
         >>> views.Mask(["sky", "road"]).show(torch.tensor([[0, 1, 255]])).mask.tolist()
         [[0, 1, -1]]
     """

@@ -16,7 +16,7 @@ class Text(View):
         decode: `list of ids -> str`, such as a tokenizer's `decode`; it may also give a list of
             tokens. Negative ids, which mark what the loss ignores, are left out.
 
-    Example:
+    Examples:
         >>> views.Text(lambda ids: bytes(ids).decode()).show(torch.tensor([104, 105, -100]))
         'hi'
     """
@@ -63,7 +63,7 @@ class Tabular(View):
         columns: The features' names, in order. Of a DataFrame or a dict, the columns to show; by
             default all.
 
-    Example:
+    Examples:
         >>> views.Tabular(["rooms", "area"]).show((torch.tensor([3]), torch.tensor([72.5])))
         {'rooms': 3, 'area': 72.5}
     """
@@ -105,7 +105,7 @@ class Number(View):
         names: For several numbers: gives each its own columns, `target_<name>` and
             `prediction_<name>`.
 
-    Example:
+    Examples:
         >>> views.Number().show(torch.tensor([2.5])), views.Number().show(torch.tensor([1, 2]))
         (2.5, [1, 2])
     """

@@ -20,7 +20,7 @@ class View:
 
     Views run on the background worker, on copies that are on the CPU.
 
-    Example:
+    Examples:
         >>> class Percent(views.View):
         ...     def show(self, value):
         ...         return f"{float(value):.0%}"

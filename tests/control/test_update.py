@@ -85,8 +85,8 @@ def test_decay_with_adam_is_adamw_with_each_groups_rates(device):
     [
         ({}, "0.weight 0.bias 1.weight 1.bias"),
         ({"biases": False}, "0.weight 1.weight"),
-        ({"normalisation": False}, "0.weight 0.bias"),
-        ({"biases": False, "normalisation": False}, "0.weight"),
+        ({"normalization": False}, "0.weight 0.bias"),
+        ({"biases": False, "normalization": False}, "0.weight"),
     ],
 )
 def test_decay_can_leave_out_biases_and_normalisation(options, decayed):

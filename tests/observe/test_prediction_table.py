@@ -19,7 +19,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 from torchvision.transforms import Normalize
 
 import ignite_tb_ext as tb
-from ignite_tb_ext import PredictionTable, Validate, create_evaluator, views
+from ignite_tb_ext import MemorySink, PredictionTable, Validate, create_evaluator, views
 from ignite_tb_ext.observe.samples import Choice
 from tests.support import CountOperations, batches, joined, mlp, read_events, sgd, steps
 from tests.wandb_run import offline_run, quiet_settings, read_run
@@ -136,10 +136,11 @@ def test_indices_are_those_of_the_data_set_where_the_sampler_tells(sink):
     assert evaluated(sink, loader, indices=[3, 17])["input"] == [3, 17]
 
 
-def test_a_shuffled_loader_is_warned_of(sink):
-    loader = DataLoader(TensorDataset(*joined(numbered(20, 20))), 3, shuffle=True)
-    with pytest.warns(UserWarning, match="shuffle=False"):
-        evaluated(sink, loader)
+@pytest.mark.filterwarnings("error")
+def test_a_shuffled_loader_shows_the_same_samples_as_one_in_order(sink):
+    data = TensorDataset(*joined(numbered(20, 20)))
+    in_order = evaluated(MemorySink(), DataLoader(data, 3), n=5)
+    assert evaluated(sink, DataLoader(data, 3, shuffle=True), n=5) == in_order
 
 
 def test_the_sampler_inside_a_batch_sampler_counts_too(sink):
@@ -147,7 +148,8 @@ def test_the_sampler_inside_a_batch_sampler_counts_too(sink):
     table = evaluated(sink, DataLoader(data, batch_sampler=BatchSampler([9, 4, 7], 2, False)))
     assert table["index"] == table["input"] == [4, 7, 9]
     with pytest.warns(UserWarning, match="shuffle=False"):
-        evaluated(sink, DataLoader(data, batch_sampler=BatchSampler(RandomSampler(data), 2, False)))
+        drawn = BatchSampler(RandomSampler(data, replacement=True), 2, False)
+        evaluated(sink, DataLoader(data, batch_sampler=drawn))
 
 
 @pytest.mark.parametrize(

@@ -101,11 +101,11 @@ def test_odd_weights_are_all_logged(tmp_path):
             engine.run([0])
     events = read_events(tmp_path)
     for name, tensor in odd.items():
-        (event,) = events.Histograms(f"model/weights/{name}")
         if tensor.isfinite().any():
+            (event,) = events.Histograms(f"model/weights/{name}")
             assert_describes(event, tensor[tensor.isfinite()])
-        else:
-            assert event.histogram_value.num == 0
+        else:  # TensorBoard would draw it as all zeros
+            assert f"model/weights/{name}" not in events.Tags()["histograms"]
 
 
 def test_tied_weights_are_logged_once_and_frozen_ones_too(sink):

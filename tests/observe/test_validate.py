@@ -26,10 +26,13 @@ def test_the_users_handlers_see_this_epochs_metrics_on_the_epochs_asked_for():
     assert seen == [False, True, False, True]
 
 
-def test_ignites_evaluator_does_not_leave_the_model_in_eval_mode():
+@pytest.mark.parametrize("named", [True, False])
+def test_ignites_evaluator_does_not_leave_the_model_in_eval_mode(named):
     model, trainer = mlp(), Engine(lambda engine, batch: None)
     model[1].eval()
-    tb.Validate(create_supervised_evaluator(model), batches(), model).attach(trainer)
+    tb.Validate(create_supervised_evaluator(model), batches(), model if named else None).attach(
+        trainer
+    )
     trainer.run([0])
     assert [module.training for module in model.modules()] == [True, True, False, True]
 
@@ -123,3 +126,12 @@ def test_an_evaluators_exception_ends_the_run():
 def test_data_that_runs_out_after_one_evaluation_is_refused():
     with pytest.raises(TypeError, match="DataLoader"):
         tb.Validate(tb.create_evaluator(mlp()), iter(batches()))
+
+
+def test_an_evaluator_that_takes_no_data_is_refused():
+    class WithItsOwnData(Engine):
+        def run(self, global_epoch=1):
+            return super().run([0])
+
+    with pytest.raises(TypeError, match=r"takes no data.*Monitor"):
+        tb.Validate(WithItsOwnData(lambda engine, batch: None), batches())

@@ -39,7 +39,7 @@ class AutoResume(Handler):
         keep: How many checkpoints to keep.
         sink: Sinks that only your own code logs to, whose abandoned stretch is to be hidden too.
 
-    Example:
+    Examples:
         >>> AutoResume("checkpoints").attach(trainer)
         >>> _ = trainer.run(loader, max_epochs=2)
         >>> again = create_trainer(model, optimizer, loss_fn)

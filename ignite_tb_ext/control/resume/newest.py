@@ -1,6 +1,7 @@
 """Choosing the checkpoint to continue from."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from ignite_tb_ext.control.resume.store import Store, UnusableError
 
 
 def newest_whole(
-    store: Store, ranks: Ranks, parameters: list[Tensor]
+    store: Store, ranks: Ranks, parameters: Sequence[Tensor]
 ) -> tuple[Path, dict[str, Any]] | None:
     """Its path and contents, with this rank's part under `"own"`. None in an empty folder."""
     paths = ranks.from_first(store.paths)

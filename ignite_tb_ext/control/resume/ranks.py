@@ -2,7 +2,7 @@
 
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -68,7 +68,7 @@ class Ranks:
             dist.gather_object(on_cpu, owns if rank() == 0 else None, group=self._group)
         self.from_first(lambda: store.write(path, {**shared, "ranks": owns}))
 
-    def with_shards(self, state: Any, path: Path, parameters: list[Tensor]) -> Any:
+    def with_shards(self, state: Any, path: Path, parameters: Sequence[Tensor]) -> Any:
         """`state` with this rank's shards in place of their descriptions."""
         sharded: dict[str, Tensor] = {}
         meshes = {tuple(p.device_mesh.shape): p.device_mesh for p in parameters if is_sharded(p)}  # type: ignore[attr-defined]

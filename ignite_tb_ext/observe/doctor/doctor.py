@@ -55,7 +55,7 @@ class Doctor(Observer):
         findings: The run's `Finding`s so far, each with `code`, `iteration`, `where`, `message`.
         signals: What the rules read.
 
-    Example:
+    Examples:
         >>> doctor = Doctor(stop_on={"non_finite"})
         >>> doctor.attach(trainer)
         >>> _ = trainer.run([*loader, (torch.full((2, 4), torch.nan), torch.tensor([0, 1]))])

@@ -34,7 +34,7 @@ class Rule:
     A rule may yield the same finding at every examination: the doctor gives each `(code, where)`
     once. If it raises, that is one warning, and the other rules go on.
 
-    Example:
+    Examples:
         >>> class LargeGradient(Rule):
         ...     code = "large_gradient"
         ...     def examine(self, signals):

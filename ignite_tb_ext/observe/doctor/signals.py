@@ -148,7 +148,7 @@ class Signals:
             thread's CPU time while working.
         origin: Where NaN or infinity began, once it has.
 
-    Example:
+    Examples:
         >>> doctor = Doctor(every=2)
         >>> doctor.attach(trainer)
         >>> _ = trainer.run(loader)
