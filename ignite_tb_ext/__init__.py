@@ -38,22 +38,20 @@ from ignite_tb_ext.observe.activation_stats import ActivationStats
 from ignite_tb_ext.observe.dataset_artifact import DatasetArtifact, log_dataset
 from ignite_tb_ext.observe.doctor.doctor import Doctor
 from ignite_tb_ext.observe.doctor.rule import Finding, Rule
-from ignite_tb_ext.observe.doctor.rules import (
-    CriticDominatesRule,
-    DataStarvedRule,
-    DeadUnitsRule,
-    DivergingRule,
-    LossSpikeRule,
-    ModeCollapseRule,
-    NoGradientRule,
-    NonFiniteRule,
-    NotInOptimizerRule,
-    OverfittingRule,
-    SaturatedUnitsRule,
-    ScaleCollapseRule,
-    TinyUpdatesRule,
-    VanishingGradientsRule,
-)
+from ignite_tb_ext.observe.doctor.rules.critic_dominates import CriticDominatesRule
+from ignite_tb_ext.observe.doctor.rules.data_starved import DataStarvedRule
+from ignite_tb_ext.observe.doctor.rules.dead_units import DeadUnitsRule
+from ignite_tb_ext.observe.doctor.rules.diverging import DivergingRule
+from ignite_tb_ext.observe.doctor.rules.loss_spike import LossSpikeRule
+from ignite_tb_ext.observe.doctor.rules.mode_collapse import ModeCollapseRule
+from ignite_tb_ext.observe.doctor.rules.no_gradient import NoGradientRule
+from ignite_tb_ext.observe.doctor.rules.non_finite import NonFiniteRule
+from ignite_tb_ext.observe.doctor.rules.not_in_optimizer import NotInOptimizerRule
+from ignite_tb_ext.observe.doctor.rules.overfitting import OverfittingRule
+from ignite_tb_ext.observe.doctor.rules.saturated_units import SaturatedUnitsRule
+from ignite_tb_ext.observe.doctor.rules.scale_collapse import ScaleCollapseRule
+from ignite_tb_ext.observe.doctor.rules.tiny_updates import TinyUpdatesRule
+from ignite_tb_ext.observe.doctor.rules.vanishing_gradients import VanishingGradientsRule
 from ignite_tb_ext.observe.doctor.signals import Signals
 from ignite_tb_ext.observe.epoch_table import EpochTable
 from ignite_tb_ext.observe.gradient_histograms import GradientHistograms

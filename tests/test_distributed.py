@@ -232,7 +232,7 @@ def scenario_on(rank, folder, wrapper):
 
 def outcome_of(run):
     state = getattr(run.optimizer, "optim", run.optimizer).state_dict()["state"]
-    moments = [whole(value) for each in state.values() for value in each.values()]
+    moments = [whole(value) for key in sorted(state) for value in state[key].values()]
     return gathered(run.model), moments, torch.get_rng_state(), run.model.body.hidden
 
 

@@ -140,15 +140,15 @@ def test_indices_are_those_of_the_data_set_where_the_sampler_tells(sink):
 def test_a_shuffled_loader_shows_the_same_samples_as_one_in_order(sink):
     data = TensorDataset(*joined(numbered(20, 20)))
     in_order = evaluated(MemorySink(), DataLoader(data, 3), n=5)
-    assert evaluated(sink, DataLoader(data, 3, shuffle=True), n=5) == in_order
+    assert evaluated(sink, DataLoader(data, 3, shuffle=True), n=5).rows == in_order.rows
 
 
 def test_the_sampler_inside_a_batch_sampler_counts_too(sink):
     data = TensorDataset(*joined(numbered(20, 20)))
     table = evaluated(sink, DataLoader(data, batch_sampler=BatchSampler([9, 4, 7], 2, False)))
     assert table["index"] == table["input"] == [4, 7, 9]
+    drawn = BatchSampler(RandomSampler(data, replacement=True), 2, False)
     with pytest.warns(UserWarning, match="shuffle=False"):
-        drawn = BatchSampler(RandomSampler(data, replacement=True), 2, False)
         evaluated(sink, DataLoader(data, batch_sampler=drawn))
 
 
