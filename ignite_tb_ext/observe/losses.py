@@ -39,7 +39,7 @@ def losses_of(engine: Engine, transform: Callable[[Any], Any] | None = None) -> 
 def stacked(losses: list[Loss]) -> Tensor:
     """Shape `(2, n)`, still unread: each iteration's loss over all ranks, and its weight."""
     values, weights = (_as_vector(column) for column in zip(*losses, strict=True))
-    both = torch.stack([values, weights.to(values)])
+    both = torch.stack([values, weights.to(values.dtype).to(values.device, non_blocking=True)])
     if world_size() > 1:
         both[0] *= both[1]
         both = sum_over_ranks(both)

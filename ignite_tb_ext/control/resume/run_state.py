@@ -8,8 +8,9 @@ from typing import Any
 from ignite.engine import Engine
 from ignite.metrics import Metric
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from ignite_tb_ext._distributed import rank
+from ignite_tb_ext._distributed import local_part, rank
 from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.control.resume.model_state import (
     Carried,
@@ -46,6 +47,11 @@ class RunState:
         return any(self._groups.get(o, count) != count for o, count in self._group_counts().items())
 
     def shared(self) -> dict[str, Any]:
+        for network in networks(self._engine):
+            for name, parameter in network.parameters.items():
+                # Saving would push the last sound checkpoints out, one by one.
+                if not is_lazy(parameter) and local_part(parameter).isnan().any():
+                    raise ValueError(f"{name} of {network.name!r} holds NaN")
         return _trained_state(networks(self._engine))
 
     def own(self) -> dict[str, Any]:

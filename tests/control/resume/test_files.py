@@ -132,3 +132,11 @@ def test_wrong_set_ups_are_refused_before_training(tmp_path):
         tb.AutoResume(tmp_path).attach(engine)
     with pytest.raises(RuntimeError, match="nothing to save"):
         engine.run([0])
+
+
+def test_weights_that_turn_nan_do_not_push_the_sound_checkpoints_out(tmp_path):
+    data = batches()
+    data[2] = data[2][0] * torch.nan, data[2][1]
+    with pytest.warns(UserWarning, match=r"could not save iteration 4.*0\.weight.*NaN"):
+        train(tmp_path, epochs=3, data=data)
+    assert list(contents(tmp_path)) == ["checkpoint-000000002.pt"]
