@@ -43,7 +43,7 @@ def measure_cost(rounds, batch_size, side):
 
     def step(engine):
         start = process_time()
-        engine.run(data, max_epochs=rounds + 2)
+        engine.run(data, max_epochs=rounds + 1)
         return process_time() - start
 
     shares, own = [], []
@@ -56,6 +56,8 @@ def measure_cost(rounds, batch_size, side):
             shares.append(100 * (seconds[1] / seconds[0] - 1))
             own.append(100 * doctor.seconds / seconds[0])
             print(f"{1e3 * seconds[0] / PERIOD:.0f} ms a step; with the doctor {shares[-1]:+.2f}%")
+    for engine in engines:
+        step(engine)  # ends its run
     error = stdev(shares) / len(shares) ** 0.5 if len(shares) > 1 else float("nan")
     print(
         f"ResNet-18, {batch_size}×3×{side}×{side}, one thread: {fmean(shares):+.2f}% ± {error:.2f} "

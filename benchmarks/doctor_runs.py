@@ -180,7 +180,7 @@ def judge(case, **options):
             given_at.setdefault(finding, engine.state.iteration)
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Doctor: |The loss scale")
+        warnings.filterwarnings("ignore", "Doctor: |Updates of")
         case.run.train(doctor)
     confirmed = bool(case.is_confirmed())
     if case.code is None:

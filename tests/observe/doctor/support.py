@@ -10,7 +10,7 @@ from ignite_tb_ext import Doctor, StepEventsAdapter, create_trainer
 
 # Findings are expected, and a fault inside the doctor must not pass for silence.
 QUIET = pytest.mark.filterwarnings(
-    "ignore:Doctor. ", "ignore:The loss scale", "error:.*(could not log|rule .* failed)"
+    "ignore:Doctor. ", "ignore:Updates of", "error:.*(could not log|rule .* failed)"
 )
 
 
