@@ -27,11 +27,14 @@ def suites(fashion):
             Setting("digits", width=32, depth=2, batch=32, seed=0),
             Setting("digits", width=64, depth=3, batch=16, seed=1),
             Setting(fashion, width=48, depth=2, batch=32, seed=2),
-        ],
-        "held-out": [
             Setting("digits", width=96, depth=4, batch=24, seed=101, variant=True),
             Setting("digits", width=40, depth=2, batch=64, seed=102),
             Setting(fashion, width=72, depth=3, batch=20, seed=103, variant=True),
+        ],
+        "held-out": [
+            Setting("digits", width=56, depth=3, batch=28, seed=201, variant=True),
+            Setting("digits", width=80, depth=2, batch=48, seed=202),
+            Setting(fashion, width=64, depth=2, batch=24, seed=203, variant=True),
         ],
     }
 

@@ -204,3 +204,19 @@ def trace_graph(model: nn.Module, inputs: tuple[Any, ...]) -> Any:
     from tensorboard.compat.proto.graph_pb2 import GraphDef
 
     return GraphDef(node=parse(graph, trace, inputs), versions={"producer": 22})
+
+
+def saved_result(node: Any) -> Tensor | None:
+    """The output that a node keeps for the backward pass, if fetching it has no side effect."""
+    # Under checkpointing or offloading, unpacking would run the user's code.
+    if getattr(node._raw_saved_result, "unpack_hook", True) is not None:
+        return None
+    try:
+        return node._saved_result  # type: ignore[no-any-return]
+    except RuntimeError:  # freed by an earlier backward pass
+        return None
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `torch.compile` has wrapped the module, or its own `compile()` has been called."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None

@@ -147,6 +147,20 @@ def test_needs_train_call():
     assert _compat.needs_train_call(nn.Sequential(Particular()))
 
 
+def test_is_compiled():
+    layer, in_place = nn.Tanh(), nn.Tanh()
+    in_place.compile(backend="eager")
+    modules = layer, torch.compile(layer, backend="eager"), in_place
+    assert list(map(_compat.is_compiled, modules)) == [False, True, True]
+
+
+def test_saved_result():
+    output = torch.ones(1, requires_grad=True).tanh()
+    assert _compat.saved_result(output.grad_fn) == output
+    output.backward()
+    assert _compat.saved_result(output.grad_fn) is None
+
+
 def test_layer_families():
     assert isinstance(nn.SyncBatchNorm(1), _compat.BatchNorm)
     assert isinstance(nn.InstanceNorm2d(1), _compat.NormWithStatistics)

@@ -80,6 +80,23 @@ def test_images_go_through_the_trainers_own_functions_and_a_gan_brings_its_noise
     assert shown == {"images/valid/generated": [255], "images/valid/target": [0]}
 
 
+def test_a_failed_attach_leaves_no_part_behind():
+    trainer = create_supervised_trainer(model := mlp(), optimizer := sgd(model), F.cross_entropy)
+    (closed := tb.MemorySink()).close()
+
+    @trainer.on(Events.ITERATION_COMPLETED(once=1))
+    def attach():
+        with pytest.raises(RuntimeError, match="is closed"):
+            tb.Monitor(closed, model, optimizer).attach(trainer)
+
+    trainer.run(batches())
+    assert not optimizer._optimizer_step_pre_hooks
+
+
+def test_repr_shows_what_differs_from_the_defaults(sink):
+    assert repr(tb.Monitor(sink, loss_every=5)) == "Monitor(sink=MemorySink(), loss_every=5)"
+
+
 def test_an_optimizer_that_the_engine_never_steps_is_mentioned(sink):
     trainer = create_supervised_trainer(model := mlp(), sgd(model), F.cross_entropy)
     tb.Monitor(sink, model, sgd(model), stats_every=1).attach(trainer)

@@ -4,6 +4,7 @@ import json
 import os
 import struct
 import tempfile
+import time
 import zlib
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -128,7 +129,11 @@ class SavedRun:
 def read_run(folder):
     """The one finished run under `folder`."""
     (found,) = Path(folder).glob("wandb/offline-run-*")
-    return SavedRun(found)
+    for _ in range(200):  # before wandb 0.32, `finish` can return before the file is written
+        if (saved := SavedRun(found)).exit_code is not None:
+            break
+        time.sleep(0.05)
+    return saved
 
 
 def _records(data):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from ignite_tb_ext._distributed import rank, world_size
 from ignite_tb_ext.analysis.sample_losses import LossFn, losses_of, unreduced
 from ignite_tb_ext.analysis.tally import Tally
 from ignite_tb_ext.engine.batches import batch_size, map_tensors, tensors_in
-from ignite_tb_ext.engine.evaluator import evaluation_step_number
+from ignite_tb_ext.engine.evaluator import evaluation_step_number, prediction_and_target
 from ignite_tb_ext.engine.handler import Handler, attachments
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.sample_order import SampleIndices
@@ -149,7 +149,7 @@ class Interpretation(Handler):
 
     def check(self, engine: Engine) -> None:
         if self.sink is not None and not self._is_mid_training(engine):
-            self.sink.require_open()
+            self.sink._require_open()
 
     def _judge(self, tally: Tally, prediction: Any, target: Any, count: int) -> Judgement:
         """Each sample's loss, and which samples count, if not all. Subclasses count here too."""
@@ -203,7 +203,8 @@ class Interpretation(Handler):
         count = batch_size(pair[::-1])
         if count is None:
             raise TypeError("The prediction and the target hold no tensor with a batch dimension.")
-        images = _images_in(getattr(engine.state, "inputs", engine.state.batch), count)
+        ours = attachments(engine).model is not None
+        images = _images_in(vars(engine.state)["inputs" if ours else "batch"], count)
         indices = self._indices.take(engine, count)
         if indices is not None and len(indices) < count:
             count = len(indices)
@@ -221,14 +222,7 @@ class Interpretation(Handler):
     def _prediction_and_target(self, output: Any) -> tuple[Any, Any]:
         if self.output_transform is not None:
             output = self.output_transform(output)
-        if isinstance(output, Mapping) and {"y_pred", "y"} <= output.keys():
-            return output["y_pred"], output["y"]
-        if not isinstance(output, tuple | list) or len(output) != 2:
-            raise TypeError(
-                f"{type(self).__name__} needs (prediction, target) from the engine, and got "
-                f"{type(output).__name__}. Attach it to the evaluator, or pass output_transform=."
-            )
-        return output[0], output[1]
+        return prediction_and_target(output)
 
     def _finish(self, engine: Engine) -> None:
         assert self._open is not None

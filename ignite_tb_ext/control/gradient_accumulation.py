@@ -9,7 +9,7 @@ from torch import Tensor
 from ignite_tb_ext import _compat
 from ignite_tb_ext._checks import positive_int
 from ignite_tb_ext.engine.batches import to_device
-from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.control import WINDOW, Control
 from ignite_tb_ext.engine.events import StepEvents
 from ignite_tb_ext.engine.handler import batches_into_epoch
 from ignite_tb_ext.engine.modules import device_of
@@ -41,7 +41,7 @@ class GradientAccumulation(Control):
         update at 4
     """
 
-    _claim = "the window"
+    _claim = WINDOW
     _needs_stepper = True
 
     def __init__(

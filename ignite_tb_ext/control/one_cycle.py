@@ -119,6 +119,7 @@ class OneCycle(Control):
         self._lay_out(engine)
         for network in self._networks(engine):
             self._peaks(network)
+            _unshare_tensors(_groups(network))
 
     def _lay_out(self, engine: Engine) -> None:
         state, lengths = engine.state, _epoch_lengths(engine)
@@ -207,6 +208,15 @@ def _epoch_lengths(engine: Engine) -> list[int]:
 
 def _groups(network: Network) -> list[dict[str, Any]]:
     return [group for optimizer in network.optimizers for group in optimizer.param_groups]
+
+
+def _unshare_tensors(groups: list[dict[str, Any]]) -> None:
+    """An optimizer hands a rate that is a tensor to all its groups, and each needs its own."""
+    seen: set[Tensor] = set()
+    for group in groups:
+        if isinstance(rate := group["lr"], Tensor):
+            group["lr"] = rate.clone() if rate in seen else rate
+            seen.add(rate)
 
 
 def _add_momentum_buffers(optimizer: Optimizer) -> None:

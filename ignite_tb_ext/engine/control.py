@@ -12,6 +12,8 @@ from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.step import Step, current_step
 from ignite_tb_ext.engine.stepper import Stepper
 
+WINDOW = "the window"  # what an accumulating handler claims
+
 
 class Control(Handler):
     """A handler that acts on all of an engine's networks, or `only` on the one of that name."""

@@ -75,3 +75,17 @@ def evaluation_step_number(evaluator: Engine, trainer: Engine | None = None) -> 
     attached = attachments(evaluator)
     trainer = trainer or attached.trainer
     return attached.runs if trainer is None else trainer.state.iteration
+
+
+def prediction_and_target(output: Any) -> tuple[Any, Any]:
+    """Out of an evaluator's output, in the forms that Ignite's metrics take."""
+    if isinstance(output, Mapping) and {"y_pred", "y"} <= output.keys():
+        return output["y_pred"], output["y"]
+    if isinstance(output, tuple | list) and len(output) >= 2:
+        prediction, target, *rest = output
+        if all(isinstance(each, Mapping) for each in rest):  # arguments for Ignite's `Loss`
+            return prediction, target
+    raise TypeError(
+        f"The engine's output must be (y_pred, y), got {type(output).__name__}. Attach to the "
+        "evaluator, or pass output_transform=lambda output: (y_pred, y)"
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakKeyDictionary, ref
 
@@ -89,8 +90,13 @@ class Handler:
         self._listeners[engine].append((listener, engine.add_event_handler(event, listener)))
 
     def __repr__(self) -> str:
-        shown = ", ".join(f"{name}={_brief(value)}" for name, value in self._arguments().items())
-        return f"{type(self).__name__}({shown})"
+        defaults = inspect.signature(type(self).__init__).parameters
+        shown = [
+            f"{name}={_brief(value)}"
+            for name, value in self._arguments().items()
+            if name not in defaults or _brief(value) != _brief(defaults[name].default)
+        ]
+        return f"{type(self).__name__}({', '.join(shown)})"
 
     def _arguments(self) -> dict[str, Any]:
         names = list(inspect.signature(type(self).__init__).parameters)[1:]
@@ -135,6 +141,8 @@ class Handler:
                 self.check(engine)
                 self.reset(engine)
         except BaseException:
+            with suppress(Exception):  # it may not have got as far as what it would undo
+                self.unregister(engine)
             self._remove(engine)
             raise
         arrange(engine, but=engine.last_event_name if running else None)
@@ -276,7 +284,7 @@ def _brief(value: Any) -> str:
         return str(value.__name__)
     if type(value) in (list, tuple):
         items = [_brief(item) for item in value[:8]] + ["..."] * (len(value) > 8)
-        return f"[{', '.join(items)}]"
+        return ("[{}]" if isinstance(value, list) else "({})").format(", ".join(items))
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {_brief(item)}" for key, item in value.items()) + "}"
     text = repr(value)

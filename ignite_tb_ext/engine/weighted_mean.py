@@ -14,7 +14,13 @@ from torch import Tensor, nn
 
 from ignite_tb_ext._checks import require_callable
 from ignite_tb_ext.engine.batches import tensors_in
-from ignite_tb_ext.engine.weights import LazyWeight, Weight, checked_weight, reduction_of
+from ignite_tb_ext.engine.weights import (
+    LazyWeight,
+    Weight,
+    as_precise,
+    checked_weight,
+    reduction_of,
+)
 
 
 class WeightedMean(Metric):
@@ -29,7 +35,7 @@ class WeightedMean(Metric):
             it out for a model, or a step function, that returns `(total, count)` itself.
         batch_dim: The target's dimension of samples: 1 if batches are sequence-first. Each batch
             then counts for its samples, whatever the loss.
-        batch_weight: `(prediction, target) -> number of items that fn's value is a mean over`. By
+        count: `(prediction, target) -> number of items that fn's value is a mean over`. By
             default the samples, or for torch's cross-entropy and NLL losses their own denominator.
         output_transform: As for Ignite's metrics. As for its `Loss`, a dict after the prediction
             and the target holds keyword arguments for `fn`.
@@ -50,21 +56,21 @@ class WeightedMean(Metric):
         fn: Callable[[Any, Any], Any] | None = None,
         *,
         batch_dim: int = 0,
-        batch_weight: Callable[[Any, Any], Weight] | None = None,
+        count: Callable[[Any, Any], Weight] | None = None,
         output_transform: Callable[[Any], Any] | None = None,
         device: str | torch.device = "cpu",
     ) -> None:
         if fn is not None:
             require_callable("fn", fn, "torch.nn.CrossEntropyLoss()")
-        if batch_weight is not None:
-            require_callable("batch_weight", batch_weight, "lambda _, y: (y != PAD).sum()")
-        self._fn, self._batch_dim, self._batch_weight = fn, batch_dim, batch_weight
+        if count is not None:
+            require_callable("count", count, "lambda _, y: (y != PAD).sum()")
+        self._fn, self._batch_dim, self._counter = fn, batch_dim, count
         self._reads_model = fn is None and output_transform is None
         super().__init__(output_transform or (lambda output: output), device, skip_unrolling=True)
 
     @reinit__is_reduced
     def reset(self) -> None:
-        self._total = torch.zeros((), dtype=self._double_dtype, device=self._device)
+        self._total = torch.as_tensor(as_precise(torch.zeros((), device=self._device)))
         self._count = torch.zeros_like(self._total)
 
     def iteration_completed(self, engine: Engine) -> None:
@@ -106,9 +112,12 @@ class WeightedMean(Metric):
             raise NotComputableError("WeightedMean has had nothing to count.")
         return float(self._total / self._count)
 
+    def __repr__(self) -> str:
+        return f"WeightedMean({getattr(self._fn, '__name__', self._fn or '')})"
+
     def _weight(self, fn: Any, prediction: Any, target: Any) -> Weight:
-        if self._batch_weight is not None:
-            return self._batch_weight(prediction, target)
+        if self._counter is not None:
+            return self._counter(prediction, target)
         if self._batch_dim == 0:
             return LazyWeight(fn, prediction, target).value
         for tensor in tensors_in((target, prediction)):
@@ -118,7 +127,7 @@ class WeightedMean(Metric):
 
     def _wide(self, value: Any) -> Tensor:
         value = value.detach().to(self._device) if isinstance(value, Tensor) else value
-        return torch.as_tensor(value, dtype=self._double_dtype, device=self._device).reshape(())
+        return torch.as_tensor(value, dtype=self._total.dtype, device=self._device).reshape(())
 
 
 def _is_number(value: Any) -> bool:

@@ -13,7 +13,7 @@ from torch.utils.module_tracker import ModuleTracker
 from ignite_tb_ext import _compat
 from ignite_tb_ext.engine.batches import tensors_in
 from ignite_tb_ext.engine.modules import named_modules, named_parameters
-from ignite_tb_ext.observe import graph
+from ignite_tb_ext.observe import autograd_search
 
 _RECTIFIERS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish)
 _KINDS: dict[Any, str] = {_RECTIFIERS: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
@@ -143,7 +143,9 @@ class ActivationProbe:
         return found
 
     def _entering(self, module: nn.Module, inputs: Any) -> None:
-        for kind, parameter, values in graph.activations_behind(inputs, self._walked, self._hooked):
+        for kind, parameter, values in autograd_search.activations_behind(
+            inputs, self._walked, self._hooked
+        ):
             after = self._owners.get(parameter)
             # Gates are meant to saturate, and only some devices' kernels show them.
             if after is not None and not isinstance(self._modules[after], nn.RNNBase):
@@ -217,7 +219,7 @@ def owner_of(parameter: str) -> str:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return isinstance(module, torch.jit.ScriptModule) or graph.is_compiled(module)
+    return isinstance(module, torch.jit.ScriptModule) or _compat.is_compiled(module)
 
 
 def _hookable(module: nn.Module) -> Iterator[nn.Module]:

@@ -22,7 +22,7 @@ class GradientHistograms(GradientObserver):
     def __init__(self, sink: Sinks, *, every: int = 500) -> None:
         super().__init__(sink, every=every)
 
-    def observe_gradients(self, step: Step, iteration: int) -> None:
+    def _observe_gradients(self, step: Step, iteration: int) -> None:
         gradients = {
             f"{step.name}/gradient_histograms/{name}": parameter.grad
             for name, parameter in step.parameters.items()

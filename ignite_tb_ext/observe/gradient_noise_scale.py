@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ignite_tb_ext._checks import positive_number
 from ignite_tb_ext._distributed import sum_over_ranks
-from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.control import WINDOW, Control
 from ignite_tb_ext.engine.events import StepEvents
 from ignite_tb_ext.engine.handler import handlers_of
 from ignite_tb_ext.engine.modules import device_of
@@ -81,7 +81,7 @@ class GradientNoiseScale(GradientObserver):
             self.listen(engine, event, self._contained(action), Stage.MEASURE, when=measuring)
 
     def check(self, engine: Engine) -> None:
-        windows = any(each._claim == "the window" for each in handlers_of(engine, Control))
+        windows = any(each._claim == WINDOW for each in handlers_of(engine, Control))
         if not windows or not handlers_of(engine, Stepper):
             raise RuntimeError(
                 "GradientNoiseScale compares the batches of a window. Build the trainer with "

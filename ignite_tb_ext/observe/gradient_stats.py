@@ -33,7 +33,7 @@ class GradientStats(GradientObserver):
         super().__init__(sink, every=every)
         self.per_layer = per_layer
 
-    def observe_gradients(self, step: Step, iteration: int) -> None:
+    def _observe_gradients(self, step: Step, iteration: int) -> None:
         network, per_layer = step.name, self.per_layer
         gradients = {
             name: parameter.grad

@@ -1,6 +1,5 @@
 """The model that a run made."""
 
-import re
 import shutil
 import tempfile
 import weakref
@@ -308,5 +307,5 @@ def _state_of(model: nn.Module) -> dict[str, Any]:
     for name in list(state):  # in place, which keeps the layers' versions that go with it
         value = map_tensors(state.pop(name), whole)
         if rank() == 0:
-            state[re.sub(r"(^|\.)_orig_mod\.", r"\1", name)] = map_tensors(value, torch.Tensor.cpu)
+            state[name.replace(_compat.COMPILED_PREFIX, "")] = map_tensors(value, torch.Tensor.cpu)
     return state

@@ -63,7 +63,7 @@ class Observer(Handler):
 
     def check(self, engine: Engine) -> None:
         if not attachments(engine).is_mid_training:  # by then a closed sink is only a warning
-            self.sink.require_open()
+            self.sink._require_open()
         if self._needs_stepper and not any(isinstance(n, Stepper) for n in networks(engine)):
             raise RuntimeError(
                 f"{type(self).__name__} is attached to an event that only a Stepper fires. Build "
@@ -124,7 +124,7 @@ class GradientObserver(Observer):
         self._due: set[str] = set()
         self._served = False
 
-    def observe_gradients(self, step: Step, iteration: int) -> None:
+    def _observe_gradients(self, step: Step, iteration: int) -> None:
         raise NotImplementedError
 
     def register(self, engine: Engine) -> None:
@@ -172,4 +172,4 @@ class GradientObserver(Observer):
         step = current_step(engine)
         self._due.discard(step.name)
         self._served = True
-        self.observe_gradients(step, self.iteration(engine))
+        self._observe_gradients(step, self.iteration(engine))

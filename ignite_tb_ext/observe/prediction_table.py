@@ -11,7 +11,7 @@ from ignite_tb_ext import _compat, views
 from ignite_tb_ext._checks import positive_int, require_callable
 from ignite_tb_ext._distributed import rank
 from ignite_tb_ext.engine.batches import split_batch, tensors_in
-from ignite_tb_ext.engine.evaluator import evaluation_step_number
+from ignite_tb_ext.engine.evaluator import evaluation_step_number, prediction_and_target
 from ignite_tb_ext.engine.handler import attachments
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.order import Stage
@@ -190,16 +190,7 @@ class PredictionTable(Observer):
 
     def _outputs(self, output: Any) -> tuple[Any, Any]:
         output = output if self.output_transform is None else self.output_transform(output)
-        if isinstance(output, Mapping) and {"y_pred", "y"} <= output.keys():
-            return output["y_pred"], output["y"]
-        if isinstance(output, tuple | list) and len(output) >= 2:
-            prediction, target, *rest = output
-            if all(isinstance(each, Mapping) for each in rest):  # arguments for Ignite's `Loss`
-                return prediction, target
-        raise TypeError(
-            f"The evaluator's output must be (y_pred, y), got {type(output).__name__}. Pass "
-            "output_transform=lambda output: (y_pred, y)"
-        )
+        return prediction_and_target(output)
 
     def _gathered(self) -> Samples:
         samples = self._choice.from_all_ranks(self._samples)

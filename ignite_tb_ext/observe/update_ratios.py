@@ -43,7 +43,7 @@ class UpdateRatios(GradientObserver):
         super().check(engine)
         self._before.clear()  # of an update that an exception cut short
 
-    def observe_gradients(self, step: Step, iteration: int) -> None:
+    def _observe_gradients(self, step: Step, iteration: int) -> None:
         updated = {name: each for name, each in step.parameters.items() if each.grad is not None}
         self._before[step.name] = WeightsBefore(updated)
 

@@ -152,7 +152,7 @@ class SinkGroup(Outlet):
     def _sinks(self) -> tuple[Sink, ...]:
         return self.members
 
-    def require_open(self) -> None:
+    def _require_open(self) -> None:
         for sink in self.members:
             if sink.closed:
                 sink._refuse_closed()

@@ -178,3 +178,13 @@ def test_an_rmsprop_that_has_trained_without_momentum_starts_it_from_zero():
         return model.state_dict()
 
     torch.testing.assert_close(trained(False), trained(True), rtol=0, atol=0)
+
+
+def test_groups_that_share_a_tensor_rate_each_get_their_own():
+    model = torch.nn.Linear(4, 3)
+    groups = [{"params": [model.weight]}, {"params": [model.bias]}]
+    optimizer = torch.optim.SGD(groups, lr=torch.tensor(0.1))
+    trainer = tb.create_trainer(model, optimizer, torch.nn.functional.cross_entropy)
+    tb.OneCycle([0.01, 1.0], final_div=10).attach(trainer)
+    trainer.run(batches())
+    assert [float(g["lr"]) for g in optimizer.param_groups] == pytest.approx([0.001, 0.1])

@@ -44,7 +44,7 @@ def test_a_model_a_function_or_a_step_may_count_for_itself():
     expected = pytest.approx(x[x > 0].mean().item())
     assert mean_of(tb.WeightedMean(), Positives()) == expected
     assert mean_of(tb.WeightedMean(lambda x, _: Positives()(x)), nn.Identity()) == expected
-    masked = tb.WeightedMean(lambda x, _: x[x > 0].mean(), batch_weight=lambda x, _: (x > 0).sum())
+    masked = tb.WeightedMean(lambda x, _: x[x > 0].mean(), count=lambda x, _: (x > 0).sum())
     assert mean_of(masked, nn.Identity()) == expected
     engine = Engine(lambda _, batch: Positives()(batch[0]))
     tb.WeightedMean().attach(engine, "loss")

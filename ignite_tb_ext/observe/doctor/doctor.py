@@ -37,7 +37,7 @@ class Doctor(Observer):
     """Says what is wrong with a run, where, on what evidence, and what to try.
 
     Each finding is given once: as a warning, in `findings`, and as the text `doctor/<code>`. When
-    the run ends, `report()` is logged as `doctor/report`. A healthy run gets no findings. With
+    the run ends, `report()` is logged as `doctor/report`. A healthy run should get none. With
     several ranks, all have the same findings and stop together, and rank 0 warns.
 
     Args:

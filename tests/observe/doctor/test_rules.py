@@ -12,6 +12,7 @@ from ignite_tb_ext import (
     ModeCollapseRule,
     OverfittingRule,
     Signals,
+    StepEvents,
     StepEventsAdapter,
     Stepper,
     create_trainer,
@@ -65,6 +66,21 @@ def test_a_gans_losses_may_rise(other, expected):
     trainer = Engine(lambda engine, loss: {"generator_loss": loss, f"{other}_loss": 0.5})
     doctor = examined(trainer, np.linspace(0.7, 9, 200).tolist())
     assert [each.code for each in doctor.findings] == expected
+
+
+@pytest.mark.parametrize(("restarts", "expected"), [(True, []), (False, ["loss_spike"])])
+def test_the_jump_after_a_warm_restart_is_no_spike(restarts, expected):
+    def loss_fn(logits, y):
+        return F.cross_entropy(logits, y) + 9 * (trainer.state.iteration == 154)
+
+    trainer = trainer_for(network(), loss_fn=loss_fn)
+
+    @trainer.on(StepEvents.STEP_STARTED)
+    def anneal(engine):
+        done = (engine.state.iteration - 1) % (150 if restarts else 999)
+        engine.state.step.optimizers[0].param_groups[0]["lr"] = 0.1 * 0.98**done
+
+    assert [code for code, _ in said(examined(trainer, learnable(200)))] == expected
 
 
 def test_a_blip_near_zero_is_no_spike():

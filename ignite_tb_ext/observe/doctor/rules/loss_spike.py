@@ -16,6 +16,8 @@ from ignite_tb_ext.observe.doctor.signals import Signals
 class LossSpikeRule(Rule):
     """`loss_spike`: one loss far outside the spread of those before it. Only the first is told.
 
+    The jump that a schedule's warm restart brings is meant, and is not one.
+
     Args:
         steps: How many earlier losses it is compared with. Half as many must have been seen.
         factor: How many times further above their median it is than the highest of them. Where
@@ -45,7 +47,8 @@ class LossSpikeRule(Rule):
                 level, highest = median(before), max(before)
                 tail = min(highest / level, 4 * self.factor) if level > 0 else 0
                 least = curve.scale * max(self.least, self.samples / curve.sizes[index])
-                if value - level > max(max(self.factor, tail) * (highest - level), least):
+                jumped = value - level > max(max(self.factor, tail) * (highest - level), least)
+                if jumped and not _has_restarted(signals, curve.iterations[index]):
                     message = (
                         f"The loss jumped to {value:.3g}; the {len(before)} before it lay between "
                         f"{min(before):.3g} and {highest:.3g}. Look at that iteration's batch "
@@ -55,3 +58,14 @@ class LossSpikeRule(Rule):
 
     def obstacle(self, signals: Signals) -> str | None:
         return lacks_loss(signals)
+
+
+def _has_restarted(signals: Signals, iteration: int) -> bool:
+    """Whether a learning rate has just gone back up, to about where it has been before."""
+    for network in signals.networks.values():
+        before = [update.learning_rate for at, update in network.updates if at < iteration]
+        if len(before) > 1:
+            now = max(before[-1], network.updates[-1][1].learning_rate)
+            if 2 * min(before[-2:]) < now <= 2 * max(before[:-1]):
+                return True
+    return False

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ignite_tb_ext import _compat
 from ignite_tb_ext.engine.batches import tensors_in
 
 _KINDS = {"ReluBackward0": "relu", "TanhBackward0": "tanh", "SigmoidBackward0": "sigmoid"}
@@ -28,7 +29,7 @@ def activations_behind(
         waiting.extend(before for before, _ in node.next_functions)
         kind = None if node in hooked else _KINDS.get(node.name())
         parameter = _nearest_parameter(node, walked) if kind else None
-        output = None if parameter is None else saved_result(node)
+        output = None if parameter is None else _compat.saved_result(node)
         if kind and parameter is not None and output is not None:
             yield kind, parameter, output
     walked |= new
@@ -44,19 +45,3 @@ def _nearest_parameter(node: Any, walked: set[Any]) -> Tensor | None:
         # Beyond these lie the weights of earlier layers.
         level = [each for each in level if each not in walked and each.name() not in _KINDS]
     return None
-
-
-def saved_result(node: Any) -> Tensor | None:
-    """The output that a node keeps for the backward pass, if fetching it has no side effect."""
-    # Under checkpointing or offloading, unpacking would run the user's code.
-    if getattr(node._raw_saved_result, "unpack_hook", True) is not None:
-        return None
-    try:
-        return node._saved_result  # type: ignore[no-any-return]
-    except RuntimeError:  # freed by an earlier backward pass
-        return None
-
-
-def is_compiled(module: nn.Module) -> bool:
-    """Whether `torch.compile` has wrapped the module, or its own `compile()` has been called."""
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
