@@ -131,7 +131,7 @@ def mlp(folder: Path, rounds: int) -> None:
         "Lightning, no logging": with_lightning,
     }
     show(results := in_turn(rivals, rounds))
-    for name in results.keys() - {"Ignite, no logging"}:
+    for name in (name for name in results if name != "Ignite, no logging"):
         print(
             f"  {name}, against Ignite:",
             ratio(results[name], results["Ignite, no logging"], "wall"),

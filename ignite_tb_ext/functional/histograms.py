@@ -8,7 +8,7 @@ import PIL.Image
 import torch
 from torch import Tensor
 
-from ignite_tb_ext.functional.values import CHUNK, Array, Values, chunk_sums, sums
+from ignite_tb_ext.functional.values import CHUNK, Array, Values, aligned_bytes, chunk_sums, sums
 
 _CORE_REACH = 4  # even buckets reach this many interquartile ranges beyond each quartile
 _CORE_BUCKETS = 160  # which makes one about an eighteenth of the range wide
@@ -183,7 +183,7 @@ def _by_counting(data: Array) -> Histogram | None:
     start, stop = (origin - 0.5) * width, (origin + 255.5) * width
 
     low, high, total, squares = math.inf, -math.inf, 0.0, 0.0
-    codes, scratch = np.empty(len(data), np.uint8), np.empty(CHUNK, data.dtype)
+    codes, scratch = aligned_bytes(len(data)), aligned_bytes(CHUNK * data.itemsize).view(data.dtype)
     strays = [data[:0]]
     for at in range(0, len(data), CHUNK):
         chunk = data[at : at + CHUNK]

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ignite_tb_ext.functional.values import CHUNK, Array, Values, chunk_sums, sums
+from ignite_tb_ext.functional.values import CHUNK, Array, Values, sum_of_squares, sums
+
+_RUN = 512
 
 
 class TensorSummary(NamedTuple):
@@ -60,42 +61,53 @@ def summarise(values: Values) -> TensorSummary:
     data = values.data
     if len(data) == 0:
         return TensorSummary(0.0, 0.0, 0.0, 0.0, 0.0, values.zeros, 0)
-    library = torch if isinstance(data, Tensor) else np
-    low, high, total, squares, zeros = _scan(data)
-    zeros += values.zeros
+    low, high, total, squares, zeros, negatives = _scan(data)
     if values.zeros and not math.isnan(low):
         low, high = min(low, 0.0), max(high, 0.0)
-    finite = math.isfinite(low) and math.isfinite(high)
-    nonfinite = 0 if finite else len(data) - int(library.count_nonzero(library.isfinite(data)))
-    median = math.nan if math.isnan(low) else _lower_median(values, zeros)
-    return TensorSummary(
-        math.sqrt(squares), total / values.count, median, low, high, zeros, nonfinite
-    )
+    nonfinite = 0
+    if not math.isfinite(low) or not math.isfinite(high):
+        finite = data.isfinite() if isinstance(data, Tensor) else np.isfinite(data)
+        nonfinite = len(data) - int(finite.sum())
+    zeros += values.zeros
+
+    # As `torch.median`: of an even number of values, the lower of the middle two.
+    rank = (values.count - 1) // 2
+    if math.isnan(low) or negatives <= rank < negatives + zeros:
+        median = math.nan if math.isnan(low) else 0.0
+    elif isinstance(data, Tensor):  # on a GPU, sorting is far faster than `kthvalue`
+        median = float(data.sort().values[rank if rank < negatives else rank - values.zeros])
+    else:
+        # Selecting among the bit patterns is over twice as fast. Negative floats come first, but
+        # backwards, and after the negative zeros.
+        bits, signed = data.view(f"i{data.itemsize}"), negatives
+        if rank < negatives and zeros > values.zeros:
+            signed = int(np.count_nonzero(bits < 0))
+        rank = signed - 1 - rank if rank < negatives else rank - values.zeros
+        bits.partition(rank)
+        median = float(data[rank])
+    mean = total / values.count
+    return TensorSummary(math.sqrt(squares), mean, median, low, high, zeros, nonfinite)
 
 
-def _scan(data: Array | Tensor) -> tuple[float, float, float, float, int]:
-    """The minimum, the maximum, the sum, the sum of squares and the number of zeros."""
+def _scan(data: Array | Tensor) -> tuple[float, float, float, float, int, int]:
+    """The minimum, the maximum, the sum, that of the squares, the zeros and the negatives."""
     if isinstance(data, Tensor):
-        return float(data.min()), float(data.max()), *sums(data), int((data == 0).sum())
+        counts = int((data == 0).sum()), int((data < 0).sum())
+        return float(data.min()), float(data.max()), *sums(data), *counts
     with np.errstate(all="ignore"):
         chunks = (data[start : start + CHUNK] for start in range(0, len(data), CHUNK))
-        parts = [(c.min(), c.max(), *chunk_sums(c), np.count_nonzero(c == 0)) for c in chunks]
-        lows, highs, totals, squares, zeros = zip(*parts, strict=True)
+        lows, highs, totals, squares, zeros, negatives = zip(*map(_scan_chunk, chunks), strict=True)
     if any(map(math.isnan, lows)):
         lows = highs = (math.nan,)
-    return float(min(lows)), float(max(highs)), sum(totals), sum(squares), int(sum(zeros))
+    return min(lows), max(highs), sum(totals), sum(squares), sum(zeros), sum(negatives)
 
 
-def _lower_median(values: Values, zeros: int) -> float:
-    """As `torch.median`: of an even number of values, the lower of the middle two."""
-    data, rank = values.data, (values.count - 1) // 2
-    if values.zeros or zeros > values.count // 16:  # selection is also slow among many ties
-        library = torch if isinstance(data, Tensor) else np
-        negatives = int(library.count_nonzero(data < 0))
-        if negatives <= rank < negatives + zeros:
-            return 0.0
-        rank -= values.zeros if rank >= negatives else 0
-    if isinstance(data, Tensor):
-        return float(data.sort().values[rank])  # on a GPU, far faster than `kthvalue`
-    data.partition(rank)
-    return float(data[rank])
+def _scan_chunk(chunk: Array) -> tuple[float, float, float, float, int, int]:
+    low, high = float(np.minimum.reduce(chunk)), float(np.maximum.reduce(chunk))
+    # Short runs add up in float32 as accurately as torch's mean does, in half the time of float64.
+    if len(chunk) % _RUN == 0 and max(-low, high) < 1e30:
+        total = np.einsum("ij->i", chunk.reshape(-1, _RUN)).sum(dtype=np.float64)
+    else:
+        total = chunk.sum(dtype=np.float64)
+    zeros, negatives = np.count_nonzero(chunk == 0), np.count_nonzero(chunk < 0)
+    return low, high, float(total), sum_of_squares(chunk), int(zeros), int(negatives)

@@ -55,6 +55,13 @@ def working_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float64 if needs_double and not tensor.is_mps else torch.float32
 
 
+def aligned_bytes(size: int) -> Array:
+    """Memory that starts on a cache line. numpy's own does not, which slows vector loads down."""
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size]
+
+
 def sums(data: Array | Tensor) -> tuple[float, float]:
     """The sum of the values, and of their squares."""
     if isinstance(data, Tensor):
@@ -68,9 +75,12 @@ def sums(data: Array | Tensor) -> tuple[float, float]:
 
 
 def chunk_sums(chunk: Array) -> tuple[float, float]:
-    total = float(np.einsum("i->", chunk, dtype=np.float64))
+    return float(np.einsum("i->", chunk, dtype=np.float64)), sum_of_squares(chunk)
+
+
+def sum_of_squares(chunk: Array) -> float:
     # BLAS is fast in float32, but the squares of tiny or huge values leave its range.
     squares = float(chunk.dot(chunk)) if chunk.itemsize == 4 else math.nan
     if not 1e-25 < squares < math.inf:
         squares = float(np.einsum("i,i->", chunk, chunk, dtype=np.float64))
-    return total, squares
+    return squares

@@ -161,13 +161,14 @@ class Outlet:
         """Have the worker call `reduce` on each tensor's present values, a few at a time."""
         sinks = self._open_sinks()
         bound = min(sink.max_pending_bytes for sink in self._sinks)
-        for group, size in in_groups(tensors, bound):
-            if any(map(is_sharded, group.values())):  # every rank takes part, a group at a time
-                group = {name: whole(tensor.detach()) for name, tensor in group.items()}
-            if sinks:
-                with WORKER.job(sinks, label, size) as job:
-                    snapshot = Snapshot(group, size, spare=bound - WORKER.pending_bytes)
-                    job.make = partial(_reduced, snapshot, reduce)
+        with WORKER.held_back():
+            for group, size in in_groups(tensors, bound):
+                if any(map(is_sharded, group.values())):  # every rank takes part, a group at a time
+                    group = {name: whole(tensor.detach()) for name, tensor in group.items()}
+                if sinks:
+                    with WORKER.job(sinks, label, size) as job:
+                        snapshot = Snapshot(group, size, spare=bound - WORKER.pending_bytes)
+                        job.make = partial(_reduced, snapshot, reduce)
 
     def _open_sinks(self) -> tuple[Sink, ...]:
         """The sinks to write to. One that is closed is an error only if all are."""

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ignite_tb_ext.functional.values import Array, Values, stored_part, working_dtype
+from ignite_tb_ext.functional.values import Array, Values, aligned_bytes, stored_part, working_dtype
 
-_LARGEST_GROUP = 32 << 20  # bytes; the worker can start on one group while the next is copied
+_LARGEST_GROUP = 32 << 20  # bytes
 
 
 def snapshot_bytes(tensor: Tensor) -> int:
@@ -49,7 +49,7 @@ class BufferPool:
             buffer = None if found is None else self._free.pop(found)
             while self._free and sum(map(len, self._free)) > spare:
                 self._free.pop(0)
-        return np.empty(size, np.uint8) if buffer is None else buffer
+        return aligned_bytes(size) if buffer is None else buffer
 
     def give_back(self, buffer: Array) -> None:
         with self._lock:

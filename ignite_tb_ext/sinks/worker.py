@@ -49,6 +49,7 @@ class Worker:
         self._thread: threading.Thread | None = None
         self._busy = False
         self._dismissed = False
+        self._holders = self._waiting_for_room = 0
         self._uncommitted: dict[Sink, None] = {}
         self.pending_bytes = 0
 
@@ -63,6 +64,18 @@ class Worker:
             self._release(job)
             raise
         self._queue(job)
+
+    @contextmanager
+    def held_back(self) -> Iterator[None]:
+        """Start no job meanwhile, unless room runs out: it would slow the snapshots down."""
+        with self._changed:
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._holders -= 1
+                self._changed.notify_all()
 
     def wait(self) -> None:
         """Return when every queued job is done."""
@@ -89,8 +102,12 @@ class Worker:
         with self._changed:
             if not has_room() and threading.current_thread() is not self._thread:
                 began = time.perf_counter()
-                self._changed.notify_all()
-                self._changed.wait_for(has_room)
+                self._waiting_for_room += 1
+                try:
+                    self._changed.notify_all()
+                    self._changed.wait_for(has_room)
+                finally:
+                    self._waiting_for_room -= 1
                 tightest._waited += time.perf_counter() - began
             self.pending_bytes += job.size
         waited = tightest._waited
@@ -130,6 +147,9 @@ class Worker:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._jobs or self._dismissed, _IDLE_SECONDS)
+                self._changed.wait_for(
+                    lambda: not self._holders or self._waiting_for_room or self._dismissed
+                )
                 if not self._jobs and not self._uncommitted:
                     self._thread = None
                     return

@@ -2,6 +2,8 @@ import statistics
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from ignite_tb_ext.functional import gradient_statistics
 from ignite_tb_ext.functional.statistics import combine, summarise
@@ -36,6 +38,7 @@ both_paths = pytest.mark.parametrize("compute", [gradient_statistics, as_on_an_a
 CASES = {
     "an even number": lambda: [torch.randn(n) for n in (1, 2, 70_001, 200_000)],
     "an odd number": lambda: [torch.randn(4, 3), torch.randn(()), torch.empty(0), torch.zeros(6)],
+    "large and constant": lambda: [torch.full((1 << 17,), 0.1)],
     "large": lambda: [torch.randn(300_000)],
     "large and skewed": lambda: [torch.randn(300_001).exp() - 3],
     "large and sorted": lambda: [torch.linspace(-1, 3, 300_000)],
@@ -60,6 +63,15 @@ def test_matches_plain_torch(case, compute, device):
     assert ours == pytest.approx(theirs, rel=1e-5, abs=1e-40)
     for exact in ("median_gradient", "max_gradient", "min_gradient", "num_zeros"):
         assert ours[exact] == theirs[exact]
+
+
+@both_paths
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from([-2.0, -1.0, -0.0, 0.0, 1.0, 3.0]), min_size=1), st.booleans())
+def test_the_median_is_torchs_among_ties_and_both_zeros(compute, numbers, sparse):
+    tensor = torch.tensor(numbers)
+    result = compute([tensor.to_sparse() if sparse else tensor])
+    assert (result["median_gradient"], result["num_zeros"]) == (tensor.median(), numbers.count(0))
 
 
 @both_paths
