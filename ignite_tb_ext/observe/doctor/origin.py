@@ -133,7 +133,10 @@ class Tracer:
         evidence = f"{what} is not finite, and no replay could show where that began."
         if at_once and any(at == iteration for at, _, _ in self._kept):
             evidence += " The batch was not the cause."
-        if named:
+        trainable = sum(len(each.dimensions) for each in signals.networks.values())
+        if len(named) >= max(trainable, 2):  # the first of all is no clue
+            evidence += " By now all the trainable weights are spoilt."
+        elif named:
             evidence += (
                 f" By now {len(named)} of the weight tensors are spoilt, first {named[0]!r}."
             )

@@ -122,7 +122,20 @@ def test_it_says_what_it_can_when_nothing_was_kept():
     trainer = trainer_for(network(FAULTS["in its output"]))
     iteration, where, message = origin(examined(trainer, with_outlier(), max_kept_bytes=1))
     assert (iteration, where) == (33, "model")
-    assert "4 of the weight tensors are spoilt" in message
+    assert "all the trainable weights are spoilt" in message
+    assert "body" not in message
+
+
+def test_a_nan_that_grows_out_of_training_is_located_as_the_message_advises():
+    def traced(*handlers, **options):
+        model = nn.Sequential(nn.Linear(1, 1, bias=False), Apply(torch.log))
+        nn.init.ones_(model[0].weight)  # falls by 0.03 a step, and is negative at the 35th
+        trainer = trainer_for(model, *handlers, lr=0.03, loss_fn=lambda out, y: out.exp().mean())
+        return origin(examined(trainer, [(torch.ones(2, 1), torch.ones(2))] * 40, **options))
+
+    assert traced()[:2] == (35, "0.weight")
+    assert "Doctor(every=1) or with SkipNonFinite" in traced()[2]
+    assert traced(every=1)[:2] == traced(SkipNonFinite())[:2] == (35, "1")
 
 
 def test_kept_batches_are_bounded():

@@ -49,6 +49,21 @@ def test_a_blow_up_is_divergence_unless_learning_follows():
     assert codes_for([*start, *FALLING]) == []
 
 
+@pytest.mark.parametrize(
+    ("start", "level", "expected"),
+    [
+        ([2.31, 2.3, 15], 2.42, ["diverging"]),
+        ([2.31, 2.3, 2.28], 2.7, ["diverging"]),
+        ([2.31, 2.3, 15], 2.2, []),
+        ([2.31, 2.7, 2.8], 2.7, []),
+        ([2.31, *[2.42, 2.3, 2.5] * 30, 15], 2.42, ["loss_spike"]),
+    ],
+    ids=["one blow-up", "stays above", "recovers", "lucky first batch", "a bad batch later"],
+)
+def test_a_loss_that_settles_above_its_start(start, level, expected):
+    assert codes_for([*start, *np.random.default_rng(0).normal(level, 0.1, 200)]) == expected
+
+
 def test_noise_with_a_heavy_tail_is_neither_spike_nor_divergence():
     for seed in range(10):
         losses = np.random.default_rng(seed).lognormal(-3, 1.5, (500, 4)).clip(max=15).mean(1)
@@ -109,6 +124,31 @@ def test_a_dead_model_is_not_told_to_raise_its_learning_rate():
     model = network()
     model.body.bias.data.fill_(-100)
     assert said(examined(trainer_for(model), learnable(1) * 250)) == [("dead_units", "act")]
+
+
+@pytest.mark.parametrize(("positives", "expected"), [(8, [("saturated_units", "1")]), (0, [])])
+def test_a_last_sigmoid_that_falls_to_one_end_at_once(positives, expected):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 1), nn.Sigmoid())
+    batch = 1 + torch.rand(32, 4), (torch.arange(32) < positives).float()[:, None]
+    nn.init.constant_(model[0].weight, 0.15)
+    trainer = trainer_for(model, lr=7, loss_fn=F.mse_loss)
+    assert said(examined(trainer, [batch] * 250)) == expected
+
+
+def test_fine_tuning_a_trained_model_may_take_tiny_steps():
+    model = network()
+    trainer_for(model, lr=0.5).run(learnable(150))
+    assert said(examined(trainer_for(model, lr=1e-5), learnable(1) * 200)) == []
+
+
+def test_a_gradient_that_is_always_zero_is_none():
+    assert said(examined(trainer_for(network(torch.sign)), learnable(150))) == [
+        ("no_gradient", "body")
+    ]
+    model = network()
+    nn.init.zeros_(model.head.weight)  # the body's gradient is zero at first only
+    assert said(examined(trainer_for(model), learnable(150), every=1)) == []
 
 
 @pytest.mark.parametrize(("kind", "expected"), [("SGD", ["vanishing_gradients"]), ("Adam", [])])

@@ -72,12 +72,23 @@ class DivergingRule(Rule):
     def _wrecked(self, curve: LossCurve) -> str | None:
         """A classifier that has blown up often ends by guessing, at the loss that it began with."""
         values, earlier = curve.latest(self.steps), curve.latest(len(curve.values))[: -self.steps]
-        high = [value for value in earlier if value > 5 * curve.first > 0]
-        if len(high) < 3 or not 0.85 * curve.first < min(values, default=0) < 2 * curve.first:
+        if not earlier or not 0.85 * curve.first < min(values, default=0) < 2 * curve.first:
             return None
         if median(values) > 1.5 * min(values):  # a noisy loss whose first value was a lucky one
             return None
+        was_high = sum(value > 5 * curve.first for value in earlier) >= 3
+        has_start = curve.count == len(curve.values)
+        if not was_high and not (has_start and _began_badly(earlier[: self.steps], values)):
+            return None
         return (
-            f"The loss rose from {curve.first:.3g} to {max(high):.3g}, and for the last "
-            f"{self.steps} steps has been no better than where it began."
+            f"The loss rose from {curve.first:.3g} to {max(earlier + values):.3g}, and for the "
+            f"last {self.steps} steps has been no better than where it began."
         )
+
+
+def _began_badly(start: list[float], latest: list[float]) -> bool:
+    """Whether the first updates made it worse. Later on, one high loss may be one bad batch."""
+    level, opening = median(latest), max(start[:3])
+    blew_up = max(start) > 1.5 * max(latest) and level > start[0]
+    is_above = len(start) >= 3 and sorted(latest)[len(latest) // 10] > opening
+    return blew_up or (is_above and level > 1.1 * opening)

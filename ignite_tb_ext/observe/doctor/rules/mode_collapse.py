@@ -13,6 +13,7 @@ class ModeCollapseRule(Rule):
 
     Variety is the mean distance from a sample to its nearest neighbour in the batch, over the same
     for the real batch. A young generator has little, so variety that is growing is left alone.
+    This finds near-duplicates, not modes that are missing among varied samples.
 
     Args:
         variety: The level that it stays under.

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from ignite_tb_ext._checks import positive_int
 from ignite_tb_ext.observe.doctor.rule import Finding, Rule, lacks_networks, listed
-from ignite_tb_ext.observe.doctor.signals import Signals
+from ignite_tb_ext.observe.doctor.signals import NetworkSignals, Signals
 
 
 class NoGradientRule(Rule):
     """`no_gradient`: an optimizer holds a trainable parameter that has never had a gradient.
+
+    Or a weight matrix's is exactly zero in every sampled update, for twice as long.
 
     Args:
         updates: How many to wait. Every update is looked at, so one use is enough to clear it.
@@ -36,8 +38,33 @@ class NoGradientRule(Rule):
                         "the optimizer was made? Make it last."
                     )
                 yield Finding(self.code, signals.iteration, network.where(where), message)
+            if signals.recent(network.updates, 2 * self.updates, at_least=5):
+                for where, names in _always_zero(network).items():
+                    message = (
+                        f"{listed(names)} had a gradient of exactly zero in all "
+                        f"{len(network.updates)} sampled updates. Look for a sign, a round, a "
+                        "clamp or a product with zero between it and the loss."
+                    )
+                    yield Finding(self.code, signals.iteration, network.where(where), message)
 
     def obstacle(self, signals: Signals) -> str | None:
         if any(network.flat for network in signals.networks.values()):
             return "flat master weights give every parameter a gradient"
         return lacks_networks(signals)
+
+
+def _always_zero(network: NetworkSignals) -> dict[str, list[str]]:
+    """By module, unless a dead or saturated layer explains it, or a loss that is at its floor."""
+    norms = [update.gradient_norms for _, update in network.updates]
+    zero = [name for name in network.dimensions if all(each.get(name) == 0 for each in norms)]
+    if not zero or network.flat or not any(norms[-1].values()):
+        return {}
+    for layer in network.activations[-1][1].values() if network.activations else ():
+        is_dead = layer.active is not None and not layer.active.any()
+        if is_dead or (layer.saturated_share or 0) > 0.99:
+            return {}
+    return {
+        where: names
+        for where, names in network.grouped(zero).items()
+        if any(network.dimensions[name] > 1 for name in names)
+    }

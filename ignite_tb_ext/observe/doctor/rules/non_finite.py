@@ -11,7 +11,8 @@ _ADVICE = (
     "Look there for a log, a root or a division of zero, or an exp that overflows.",
     "Look in it for the log of zero, or a mean over nothing; prefer losses that take logits.",
     "Look there for a root, a norm or a power at zero, or a branch of torch.where that is NaN.",
-    "Attach SkipNonFinite: it keeps the weights sound, and the batch is then replayed at once.",
+    "To locate it, run again with Doctor(every=1) or with SkipNonFinite: the batch is then "
+    "replayed on the very weights that it met.",
 )  # for each stage of an `Origin`
 
 

@@ -1,17 +1,18 @@
 """Tanh and sigmoid layers that are stuck at their ends."""
 
 from collections.abc import Iterator
-from statistics import fmean
+from statistics import fmean, median
 
 from ignite_tb_ext._checks import positive_int
 from ignite_tb_ext.observe.doctor.rule import Finding, Rule, checked_share, lacks_activations
-from ignite_tb_ext.observe.doctor.signals import Signals
+from ignite_tb_ext.observe.doctor.signals import BLOCK, LossCurve, Signals
 
 
 class SaturatedUnitsRule(Rule):
     """`saturated_units`: most of a hidden tanh's or sigmoid's values lie within 1% of an end.
 
-    The model's last activation is not judged: a confident prediction belongs there.
+    A confident prediction belongs there, so the model's last activation counts only if all its
+    values are at the same end, and the loss is stuck.
 
     Args:
         share: Of the layer's values, in every sampled batch.
@@ -29,7 +30,11 @@ class SaturatedUnitsRule(Rule):
             seen = signals.recent(network.activations, self.iterations)
             for label, latest in seen[-1].items() if seen else ():
                 shares = [each[label].saturated_share or 0 if label in each else 0 for each in seen]
-                if latest.is_hidden and min(shares) >= self.share:
+                if min(shares) < self.share:
+                    continue
+                is_constant = all(each[label].std < 0.02 for each in seen)
+                curve = signals.descending().get(network.name)
+                if latest.is_hidden or (is_constant and _is_stuck(curve)):
                     after = "" if latest.after is None else f" after {latest.after!r}"
                     message = (
                         f"{fmean(shares):.0%} of the values{after} are at the activation's flat "
@@ -42,3 +47,11 @@ class SaturatedUnitsRule(Rule):
 
     def obstacle(self, signals: Signals) -> str | None:
         return lacks_activations(signals)
+
+
+def _is_stuck(curve: LossCurve | None) -> bool:
+    """Flat, and not near zero: where nearly every target is 0, so is a sound model's output."""
+    values = curve.latest(2 * BLOCK) if curve else []
+    if curve is None or not values:
+        return False
+    return median(values) > 0.9 * curve.early and median(values) > 0.1 * curve.first > 0

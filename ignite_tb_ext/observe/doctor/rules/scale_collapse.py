@@ -12,7 +12,8 @@ class ScaleCollapseRule(Rule):
 
     Args:
         share: Of the updates.
-        updates: How many to judge by. A sound dynamic scale loses up to 16 as it settles.
+        updates: The fewest to judge by; they are counted from one examination to another. A sound
+            dynamic scale loses up to 16 as it settles.
     """
 
     code = "scale_collapse"

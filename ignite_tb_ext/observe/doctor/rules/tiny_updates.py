@@ -18,7 +18,8 @@ from ignite_tb_ext.observe.doctor.signals import BLOCK, Signals
 class TinyUpdatesRule(Rule):
     """`tiny_updates`: no weight matrix moves, and the loss is still where it began.
 
-    It holds its peace while the learning rate is rising, and once that is below half its peak.
+    It holds its peace while the learning rate is rising, once that is below half its peak, and
+    where the loss was low from the start, as in fine-tuning.
 
     Args:
         ratio: The size of an update over that of the weights, below which it is negligible.
@@ -54,12 +55,18 @@ class TinyUpdatesRule(Rule):
                 for each in updates
             ]
             is_flat = curve.early - median(values) < self.progress * abs(curve.early)
+            # A fall within the first few steps is over before the early level is taken.
+            highest = max(values + curve.latest(self.iterations))
+            fell_at_once = curve.first - highest > self.progress * abs(curve.first)
+            began_trained = abs(median(values)) < curve.scale / 4
+            if not is_flat or fell_at_once or began_trained:
+                continue
             # A model that has blown up or died stands still too, and a higher rate is no cure.
             best = min(curve.first, curve.lowest)
             is_wrecked = median(values) - best > abs(best) / 2 or not all(
                 norm for key, norm in updates[-1].gradient_norms.items() if key in judged
             )
-            if is_flat and not is_wrecked and median(largest) < self.ratio:
+            if not is_wrecked and median(largest) < self.ratio:
                 message = (
                     f"Updates change no weight by more than {median(largest):.1e} of its size "
                     f"(1e-3 is usual), and the loss is flat at {median(values):.3g}. The learning "
