@@ -76,7 +76,7 @@ def relative_error(actual, expected):
     """Of two dicts of tensors, taken as one vector each."""
     assert actual.keys() == expected.keys()
     one, other = (
-        torch.cat([d[k].double().flatten() for k in expected]) for d in (actual, expected)
+        torch.cat([d[k].detach().double().flatten() for k in expected]) for d in (actual, expected)
     )
     return float((one - other).norm() / other.norm().clamp(min=1e-300))
 
