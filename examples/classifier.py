@@ -156,16 +156,16 @@ def parse_args():
     add("--no-swa", dest="swa", action="store_false", help="do not average the weights")
 
     add = parser.add_argument_group("the step").add_argument
-    add("--accumulate", type=launch.positive_int, default=1, metavar="BATCHES")
+    add("--accumulate", type=launch.positive_int, default=1, metavar="BATCHES", help="per update")
     add("--drop-last", action="store_true", help="discard each epoch's short last window")
     add("--precision", choices=PRECISIONS, default="fp32", help="fp16 is slow on a CPU")
     add("--loss-scale", type=float, help="a static scale for fp16; by default it is dynamic")
     add("--master-weights", action="store_true", help="a 16-bit model, with fp32 copies")
     add("--flat-master", action="store_true", help="those copies as one flat tensor")
-    add("--clip-norm", type=float)
-    add("--clip-value", type=float)
-    add("--skip-non-finite", action="store_true")
-    add("--weight-decay", type=float, metavar="RATE")
+    add("--clip-norm", type=float, help="the largest norm of all gradients together")
+    add("--clip-value", type=float, help="the largest magnitude of any one")
+    add("--skip-non-finite", action="store_true", help="drop updates that hold NaN or infinity")
+    add("--weight-decay", type=float, metavar="RATE", help="decoupled, as in AdamW")
     add("--logit-penalty", type=float, metavar="WEIGHT", help="a Regularizer on squared logits")
     add("--freeze", nargs="+", default=[], metavar="LAYER", help="such as block1")
 

@@ -180,7 +180,9 @@ def test_each_network_of_a_gan_is_logged_at_its_own_next_step(sink):
 
 
 @pytest.mark.parametrize(
-    "event", [Events.ITERATION_STARTED(once=3), StepEvents.UPDATE_COMPLETED(once=2)], ids=str
+    "event",
+    [Events.ITERATION_STARTED(once=3), StepEvents.UPDATE_COMPLETED(once=2)],
+    ids=lambda event: getattr(event, "name", None),
 )
 def test_on_an_adapter_and_an_event(event, sink):
     model = mlp()
