@@ -3,8 +3,11 @@
 import importlib
 import math
 import numbers
+from collections.abc import Iterable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
+
+from ignite.engine import Engine
 
 
 def positive_int(name: str, value: Any) -> int:
@@ -27,9 +30,40 @@ def positive_number(name: str, value: Any, *, or_zero: bool = False) -> float:
     return number
 
 
+def require_engine(name: Literal["trainer", "evaluator"], value: Any) -> None:
+    if not isinstance(value, Engine):
+        arguments = "model, optimizer, loss_fn" if name == "trainer" else "model, metrics"
+        raise TypeError(
+            f"{name} must be an Ignite Engine, got {type(value).__name__}. Make one with "
+            f"create_{name}({arguments})."
+        )
+
+
 def require_callable(name: str, value: Any, example: str) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function, got {value!r}. Pass one such as {example}.")
+
+
+def ordered_names(argument: str, given: Any) -> list[Any]:
+    """Names in order: from a sequence, a dict by index, or torchvision's `class_to_idx`."""
+    if isinstance(given, Mapping):
+        by_index = dict(given)
+        if not all(isinstance(key, numbers.Integral) for key in given):
+            by_index = {index: name for name, index in given.items()}
+        if set(by_index) != set(range(len(given))):
+            raise ValueError(
+                f"{argument} must be numbered from 0 to {len(given) - 1}, got {given!r}. Pass a "
+                "list of names, in the order of their indices."
+            )
+        given = [by_index[index] for index in range(len(given))]
+    if isinstance(given, str | set | frozenset) or not isinstance(given, Iterable):
+        raise TypeError(
+            f"{argument} must be a list of names, got {given!r}. Pass one such as ['cat', 'dog']."
+        )
+    names = list(given.tolist() if hasattr(given, "tolist") else given)
+    if not names:
+        raise ValueError(f"{argument} is empty. Pass a list of names, such as ['cat', 'dog'].")
+    return names
 
 
 def import_extra(module: str, needed_by: str) -> ModuleType:

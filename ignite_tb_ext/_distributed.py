@@ -2,10 +2,13 @@
 
 import os
 import sys
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+Value = TypeVar("Value")
 
 
 def world_size() -> int:
@@ -27,6 +30,15 @@ def sum_over_ranks(tensor: Tensor) -> Tensor:
     total = tensor.to(device, copy=True)
     dist.all_reduce(total)
     return total
+
+
+def gathered(value: Value) -> list[Value]:
+    """Every rank's `value`, in the order of the ranks. Every rank must call this."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values
 
 
 def is_sharded(tensor: Tensor) -> bool:

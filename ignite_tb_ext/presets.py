@@ -8,7 +8,7 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 
 from ignite_tb_ext import _compat, views
-from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext._checks import positive_int, require_engine
 from ignite_tb_ext.engine.adapter import StepEventsAdapter
 from ignite_tb_ext.engine.handler import Handler
 from ignite_tb_ext.engine.modules import require_module
@@ -71,8 +71,8 @@ class Monitor(Handler):
             require_module("model", model)
         if optimizer is not None and model is None:
             raise ValueError("Monitor was given an optimizer without its model. Pass model= too.")
-        if evaluator is not None and not isinstance(evaluator, Engine):
-            raise TypeError(f"evaluator must be an Ignite Engine, got {type(evaluator).__name__}.")
+        if evaluator is not None:
+            require_engine("evaluator", evaluator)
         self.sink = sink
         self.model = model
         self.optimizer = optimizer

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,9 +11,9 @@ from ignite.engine import Engine
 from torch import Tensor
 
 from ignite_tb_ext import views
-from ignite_tb_ext._checks import import_extra, positive_int
+from ignite_tb_ext._checks import import_extra, ordered_names, positive_int
 from ignite_tb_ext.analysis.interpretation import Activation, Interpretation, Judgement
-from ignite_tb_ext.analysis.sample_losses import LossFn, ignored_class, losses_of, unreduced
+from ignite_tb_ext.analysis.sample_losses import LossFn, ignored_class, losses_of
 from ignite_tb_ext.analysis.tally import Tally
 from ignite_tb_ext.sinks.sink import Sinks
 
@@ -30,7 +30,7 @@ class ClassificationInterpretation(Interpretation):
     `valid/top_losses` after each evaluation.
 
     Args:
-        classes: The names of the classes, in order.
+        classes: The names of the classes, in order; or a dict, such as a `class_to_idx`.
         loss_fn: As for `Interpretation`. By default cross-entropy, of logits.
         activation: Turns the model's output into probabilities. By default softmax; for one
             logit, the sigmoid.
@@ -71,7 +71,7 @@ class ClassificationInterpretation(Interpretation):
             trainer=trainer,
             output_transform=output_transform,
         )
-        self.classes = checked_classes(classes)
+        self.classes = ordered_names("classes", classes)
 
     def confusion_matrix(self) -> Tensor:
         """Counts, with a row for each actual class and a column for each predicted one."""
@@ -120,7 +120,7 @@ class ClassificationInterpretation(Interpretation):
             0, actual * size + predicted, torch.ones_like(actual)
         )
 
-        losses = losses_of(unreduced(self.loss_fn), prediction, target, count)
+        losses = losses_of(self.loss_fn, prediction, target, count)
         counted = counted.reshape(count, -1)
         if losses.shape != counted.shape:
             return losses.mean(1), counted.any(1)
@@ -179,17 +179,6 @@ class ClassificationInterpretation(Interpretation):
     def _matrix(self, tally: Tally) -> Tensor:
         size = len(self.classes)
         return tally.table("confusion", size, size)
-
-
-def checked_classes(classes: Any) -> list[Any]:
-    is_list = isinstance(classes, Iterable) and not isinstance(classes, str | Mapping | set)
-    names = (classes.tolist() if hasattr(classes, "tolist") else list(classes)) if is_list else []
-    if not names:
-        raise TypeError(
-            f"classes must be the names of the classes, in order, got {classes!r}. Pass a list "
-            "such as ['cat', 'dog'], or range(10)."
-        )
-    return names
 
 
 def commonest_pairs(counts: Tensor, classes: list[Any], least: int) -> list[tuple[Any, Any, int]]:

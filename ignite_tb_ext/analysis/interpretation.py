@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from ignite.engine import Engine, Events
 from torch import Tensor
 
 from ignite_tb_ext import _compat, views
-from ignite_tb_ext._checks import import_extra, positive_int, require_callable
-from ignite_tb_ext._distributed import rank, world_size
-from ignite_tb_ext.analysis.sample_losses import LossFn, losses_of, unreduced
+from ignite_tb_ext._checks import import_extra, positive_int, require_callable, require_engine
+from ignite_tb_ext._distributed import gathered, rank
+from ignite_tb_ext.analysis.sample_losses import LossFn, losses_of
 from ignite_tb_ext.analysis.tally import Tally
+from ignite_tb_ext.engine.attachments import attachments
 from ignite_tb_ext.engine.batches import batch_size, map_tensors, tensors_in
 from ignite_tb_ext.engine.evaluator import evaluation_step_number, prediction_and_target
-from ignite_tb_ext.engine.handler import Handler, attachments
+from ignite_tb_ext.engine.handler import Handler
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.sample_order import SampleIndices
 from ignite_tb_ext.functional.images import is_image_batch
@@ -82,8 +82,8 @@ class Interpretation(Handler):
             require_callable("output_transform", output_transform, "lambda out: (out[1], out[2])")
         if view is not None and not isinstance(view, views.Image):
             raise TypeError(f"view must be a views.Image(mean, std), got {view!r}.")
-        if trainer is not None and not isinstance(trainer, Engine):
-            raise TypeError(f"trainer must be an Ignite Engine, got {type(trainer).__name__}.")
+        if trainer is not None:
+            require_engine("trainer", trainer)
         if sink is not None:
             import_extra("matplotlib", f"{type(self).__name__} with a sink")
         self.loss_fn = loss_fn
@@ -153,7 +153,7 @@ class Interpretation(Handler):
 
     def _judge(self, tally: Tally, prediction: Any, target: Any, count: int) -> Judgement:
         """Each sample's loss, and which samples count, if not all. Subclasses count here too."""
-        return losses_of(unreduced(self.loss_fn), prediction, target, count).mean(1), None
+        return losses_of(self.loss_fn, prediction, target, count).mean(1), None
 
     def _caption(self, prediction: Any, target: Any) -> list[str]:
         """Lines about a batch of one sample."""
@@ -249,11 +249,7 @@ def _images_in(inputs: Any, count: int) -> Tensor | None:
 
 
 def _over_ranks(tally: Tally) -> Tally:
-    if world_size() == 1:
-        return tally
-    parts: list[Any] = [None] * world_size()
-    dist.all_gather_object(parts, tally)
-    whole: Tally = parts[0]
-    for part in parts[1:]:
+    whole, *others = gathered(tally)
+    for part in others:
         whole.merge(part)
     return whole

@@ -10,7 +10,7 @@ import torch
 from ignite.engine import Engine, Events
 from torch import Tensor
 
-from ignite_tb_ext._checks import positive_int, positive_number, require_callable
+from ignite_tb_ext._checks import positive_int, positive_number, require_callable, require_engine
 from ignite_tb_ext.analysis.lr_curve import LRCurve
 from ignite_tb_ext.analysis.rehearsal import prepare, rehearse
 from ignite_tb_ext.engine.events import StepEvents
@@ -68,11 +68,7 @@ def lr_find(
         >>> optimizer.param_groups[0]["lr"] = curve.suggestion
         >>> figure = curve.plot()
     """
-    if not isinstance(trainer, Engine):
-        raise TypeError(
-            f"trainer must be an Ignite Engine, got {type(trainer).__name__}. Make one with "
-            "create_trainer(model, optimizer, loss_fn)."
-        )
+    require_engine("trainer", trainer)
     if not isinstance(data, Iterable):
         raise TypeError(f"data must be a DataLoader or a list of batches, got {data!r}.")
     if positive_int("steps", steps) < 2:
@@ -133,7 +129,7 @@ class _Sweep(Handler):
         self.listen(engine, Events.ITERATION_COMPLETED, self._end_iteration, Stage.MEASURE)
 
     def _set_rates(self, engine: Engine) -> None:
-        for group, rate in zip(_groups(self.network), self.rates[len(self.losses)], strict=True):
+        for group, rate in zip(self.network._groups, self.rates[len(self.losses)], strict=True):
             present = group["lr"]  # not filled in place: groups may share one tensor
             group["lr"] = torch.full_like(present, rate) if isinstance(present, Tensor) else rate
 
@@ -225,13 +221,9 @@ def _chosen(trainer: Engine, only: str | None) -> Network:
     return found[only]
 
 
-def _groups(network: Network) -> list[dict[str, Any]]:
-    return [group for optimizer in network.optimizers for group in optimizer.param_groups]
-
-
 def _rates(network: Network, start_lr: Rates, end_lr: Rates, steps: int) -> list[list[float]]:
     """For each step, the rate of each group."""
-    count = len(_groups(network))
+    count = len(network._groups)
 
     def per_group(name: str, given: Rates) -> list[float]:
         given = given.tolist() if isinstance(given, np.ndarray) else given

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ignite_tb_ext import views
-from ignite_tb_ext._checks import import_extra, positive_int
-from ignite_tb_ext.analysis.classification import checked_classes, commonest_pairs
+from ignite_tb_ext._checks import import_extra, ordered_names, positive_int
+from ignite_tb_ext.analysis.classification import commonest_pairs
 from ignite_tb_ext.analysis.interpretation import Activation, Interpretation, Judgement
-from ignite_tb_ext.analysis.sample_losses import LossFn, losses_of, unreduced
+from ignite_tb_ext.analysis.sample_losses import LossFn, losses_of
 from ignite_tb_ext.analysis.tally import Tally
 from ignite_tb_ext.sinks.sink import Sinks
 
@@ -33,7 +33,7 @@ class MultiLabelInterpretation(Interpretation):
     a `sink` it logs `valid/confusion_matrix` and `valid/top_losses` after each evaluation.
 
     Args:
-        classes: The names of the classes, in order.
+        classes: The names of the classes, in order; or a dict, such as a `class_to_idx`.
         threshold: A class is predicted if its probability is above this.
         loss_fn: As for `Interpretation`. By default binary cross-entropy, of logits.
         activation: Turns the model's output into probabilities. By default the sigmoid.
@@ -78,7 +78,7 @@ class MultiLabelInterpretation(Interpretation):
         )
         if not isinstance(threshold, int | float) or not 0 <= threshold <= 1:
             raise ValueError(f"threshold is a probability, from 0 to 1, got {threshold!r}.")
-        self.classes: list[Any] = checked_classes(classes)
+        self.classes: list[Any] = ordered_names("classes", classes)
         self.threshold: float = threshold
 
     def top_losses(
@@ -158,7 +158,7 @@ class MultiLabelInterpretation(Interpretation):
         tally.table("labels", 3, size).add_(torch.from_numpy(np.stack(totals)))
         _count_pairs(tally.table("pairs", size, size), actual ^ hits, predicted ^ hits)
 
-        losses = losses_of(unreduced(self.loss_fn), prediction, target.to(prediction.dtype), count)
+        losses = losses_of(self.loss_fn, prediction, target.to(prediction.dtype), count)
         if losses.shape[1] == size:
             tally.add_by_class(losses)
         return losses.mean(1), None

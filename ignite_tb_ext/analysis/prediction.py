@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import Dataset, DistributedSampler, IterableDataset
 
-from ignite_tb_ext._distributed import rank, world_size
+from ignite_tb_ext._distributed import gathered, rank, world_size
 from ignite_tb_ext.analysis.columns import Columns, leaves
 from ignite_tb_ext.analysis.inference import inference, private_loader
 from ignite_tb_ext.engine.batches import (
@@ -182,8 +181,7 @@ def _over_ranks(loader: Any, results: Iterator[Any]) -> Iterator[Any]:
         return
     left = len(sampler.dataset)  # type: ignore[arg-type]
     for result in results:
-        parts: list[Any] = [None] * world_size()
-        dist.all_gather_object(parts, list(tensors_in(result)))
+        parts = gathered(list(tensors_in(result)))
         merged = [torch.stack(each, 1).flatten(0, 1)[:left] for each in zip(*parts, strict=True)]
         left -= len(merged[0])
         yield map_tensors(result, lambda _, waiting=merged: waiting.pop(0))  # type: ignore[misc]

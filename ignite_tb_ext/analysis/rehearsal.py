@@ -15,11 +15,12 @@ from ignite_tb_ext import _compat
 from ignite_tb_ext.analysis.inference import private_loader
 from ignite_tb_ext.analysis.rollback import rolled_back
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
+from ignite_tb_ext.engine.attachments import attachments, handlers_of
 from ignite_tb_ext.engine.batches import tensors_in
 from ignite_tb_ext.engine.events import SideEvents
 from ignite_tb_ext.engine.gradients import set_aside
 from ignite_tb_ext.engine.guard import undisturbed
-from ignite_tb_ext.engine.handler import Handler, attachments, handlers_of
+from ignite_tb_ext.engine.handler import Handler
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.order import listener_in
 from ignite_tb_ext.engine.references import held_by

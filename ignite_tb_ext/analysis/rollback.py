@@ -8,7 +8,7 @@ place, into the very objects that held it.
 import copy
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext._distributed import local_part
+from ignite_tb_ext.engine.guard import refill
 from ignite_tb_ext.engine.handler import Handler
 from ignite_tb_ext.engine.references import TRAINING_OBJECTS
 
@@ -56,7 +57,7 @@ def _remember(value: Any, undo: ExitStack) -> Iterable[Any]:
         return [value.grad]
     if isinstance(value, dict | list | set | deque):
         items = dict(value) if isinstance(value, dict) else list(value)
-        undo.callback(_refill, value, items)
+        undo.callback(refill, value, items)
         return items.values() if isinstance(items, dict) else items
     if isinstance(value, tuple):
         return value
@@ -90,14 +91,3 @@ def _put_back(tensor: Tensor, value: Tensor) -> None:
     ):
         with torch.inference_mode(target.is_inference()):
             target.data.copy_(value)
-
-
-def _refill(container: Any, items: Any) -> None:
-    container.clear()
-    if isinstance(items, Mapping):
-        for key, item in items.items():  # a Counter's `update` would add
-            container[key] = item
-    elif isinstance(container, set):
-        container.update(items)
-    else:
-        container.extend(items)

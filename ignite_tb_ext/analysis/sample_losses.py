@@ -1,7 +1,5 @@
 """One loss for each sample, from whatever loss function was trained with."""
 
-import copy
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,25 +8,14 @@ import torch
 from torch import Tensor
 
 from ignite_tb_ext.engine.batches import map_tensors
+from ignite_tb_ext.engine.weights import unreduced
 
 LossFn = Callable[[Any, Any], Tensor]
 
 
-def unreduced(loss_fn: LossFn) -> LossFn:
-    """`loss_fn` with `reduction="none"` if it knows of that. The original is not changed."""
-    if isinstance(getattr(loss_fn, "reduction", None), str):
-        twin = copy.copy(loss_fn)
-        twin.reduction = "none"  # type: ignore[attr-defined]
-        return twin
-    try:
-        takes_reduction = "reduction" in inspect.signature(loss_fn).parameters
-    except ValueError:  # a built-in
-        return loss_fn
-    return partial(loss_fn, reduction="none") if takes_reduction else loss_fn  # type: ignore[call-arg]
-
-
 def losses_of(loss_fn: LossFn, prediction: Any, target: Any, count: int) -> Tensor:
     """The losses of `count` samples, of shape `(count, values for each)`."""
+    loss_fn = unreduced(loss_fn) or loss_fn
     losses = loss_fn(prediction, target)
     if not isinstance(losses, Tensor):
         raise TypeError(f"loss_fn must return a tensor, got {type(losses).__name__}.")

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ignite_tb_ext import _compat
+from ignite_tb_ext.engine.attachments import attachments
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.handler import attachments
 from ignite_tb_ext.engine.modules import is_normalisation, named_modules
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.step import Step

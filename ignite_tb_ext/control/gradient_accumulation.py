@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext.engine.attachments import batches_into_epoch
 from ignite_tb_ext.engine.batches import to_device
 from ignite_tb_ext.engine.control import WINDOW, Control
 from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.handler import batches_into_epoch
 from ignite_tb_ext.engine.modules import device_of
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.step import Step

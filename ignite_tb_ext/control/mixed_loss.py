@@ -1,16 +1,14 @@
 """A loss against two targets, with a weight for each sample."""
 
-import copy
-import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ignite_tb_ext.engine.batches import map_tensors, tensors_in
-from ignite_tb_ext.engine.weights import Weight, _class_loss_options, reduction_of
+from ignite_tb_ext.engine.weights import Weight, class_loss_options, reduction_of, unreduced
 
 LossFunction = Callable[[Any, Any], Tensor]
 
@@ -43,10 +41,10 @@ class SampleLosses:
     def counts_classes(self, target: Any) -> bool:
         """Whether the mean goes by class weights and `ignore_index`, and not by samples."""
         indices = isinstance(target, Tensor) and not target.is_floating_point()
-        return indices and _class_loss_options(self.loss_fn) is not None
+        return indices and class_loss_options(self.loss_fn) is not None
 
     def _counts(self, target: Any) -> Tensor | None:
-        options = _class_loss_options(self.loss_fn)
+        options = class_loss_options(self.loss_fn)
         if options is None or not self.counts_classes(target):
             return None
         class_weights, ignore_index = options
@@ -56,8 +54,8 @@ class SampleLosses:
         return counted.reshape(len(target), -1).sum(1)
 
     def _totals(self, prediction: Any, target: Any, size: int) -> Tensor:
-        unreduced = _unreduced(self.loss_fn)
-        losses = None if unreduced is None else unreduced(prediction, target)
+        by_item = unreduced(self.loss_fn)
+        losses = None if by_item is None else by_item(prediction, target)
         if losses is None or not losses.ndim or len(losses) % size:
             try:
                 return self._one_by_one((prediction, target), size, copies=1)
@@ -78,21 +76,6 @@ class SampleLosses:
 def _blended_sum(first: Tensor, second: Tensor, share: Tensor) -> Tensor:
     share = share.to(first.device)
     return (share * first + (1 - share) * second).sum()
-
-
-def _unreduced(loss_fn: Any) -> LossFunction | None:
-    """The loss with `reduction="none"`, if it has such a setting. The user's own is not changed."""
-    if isinstance(vars(loss_fn).get("reduction") if hasattr(loss_fn, "__dict__") else None, str):
-        twin: Any = copy.copy(loss_fn)
-        twin.reduction = "none"
-        return twin  # type: ignore[no-any-return]
-    try:
-        signature = inspect.signature(
-            loss_fn.forward if isinstance(loss_fn, nn.Module) else loss_fn
-        )
-    except ValueError:
-        return None
-    return partial(loss_fn, reduction="none") if "reduction" in signature.parameters else None
 
 
 def _samples(batch: Any, size: int, copies: int) -> list[Any]:

@@ -15,8 +15,8 @@ from torch.optim import Optimizer, RMSprop
 from ignite_tb_ext._checks import positive_int, positive_number
 from ignite_tb_ext.control.gradient_accumulation import GradientAccumulation
 from ignite_tb_ext.control.phases import planned_epochs
+from ignite_tb_ext.engine.attachments import batches_into_epoch, handlers_of
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.handler import batches_into_epoch, handlers_of
 from ignite_tb_ext.engine.network import Network
 
 
@@ -119,7 +119,7 @@ class OneCycle(Control):
         self._lay_out(engine)
         for network in self._networks(engine):
             self._peaks(network)
-            _unshare_tensors(_groups(network))
+            _unshare_tensors(network._groups)
 
     def _lay_out(self, engine: Engine) -> None:
         state, lengths = engine.state, _epoch_lengths(engine)
@@ -168,7 +168,7 @@ class OneCycle(Control):
             for optimizer in network.optimizers if self.momentums is not None else ():
                 _add_momentum_buffers(optimizer)
             height = (1 + math.cos(math.pi * away)) / 2
-            for group, peak in zip(_groups(network), self._peaks(network), strict=True):
+            for group, peak in zip(network._groups, self._peaks(network), strict=True):
                 low = peak / divisor
                 group["lr"] = _assigned(group["lr"], low + (peak - low) * height)
                 if self.momentums is not None:
@@ -176,7 +176,7 @@ class OneCycle(Control):
                     _set_momentum(group, at_ends + (at_peak - at_ends) * height)
 
     def _peaks(self, network: Network) -> Sequence[float]:
-        count, peaks = len(_groups(network)), self.max_lr
+        count, peaks = len(network._groups), self.max_lr
         if not isinstance(peaks, Sequence):
             return [peaks] * count
         if len(peaks) == count:
@@ -204,10 +204,6 @@ def _epoch_lengths(engine: Engine) -> list[int]:
             "max_iters= to run()."
         )
     return [state.epoch_length] * (state.max_epochs or 1)
-
-
-def _groups(network: Network) -> list[dict[str, Any]]:
-    return [group for optimizer in network.optimizers for group in optimizer.param_groups]
 
 
 def _unshare_tensors(groups: list[dict[str, Any]]) -> None:

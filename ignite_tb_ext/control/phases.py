@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext.control.mixed_precision import MixedPrecision
+from ignite_tb_ext.engine.attachments import handlers_of
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.events import PhaseEvents
-from ignite_tb_ext.engine.handler import handlers_of
 from ignite_tb_ext.engine.modules import named_parameters
 from ignite_tb_ext.engine.network import as_optimizers, networks
 from ignite_tb_ext.engine.order import Stage

@@ -3,9 +3,9 @@
 from ignite.engine import Engine, Events
 from torch import nn
 
+from ignite_tb_ext.engine.attachments import batches_into_epoch
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.events import SideEvents
-from ignite_tb_ext.engine.handler import batches_into_epoch
 from ignite_tb_ext.engine.modules import require_module, resettable
 from ignite_tb_ext.engine.network import models_of
 

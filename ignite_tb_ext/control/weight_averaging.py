@@ -10,15 +10,15 @@ from ignite.engine import Engine, Events
 from torch import Tensor, nn
 
 from ignite_tb_ext import _compat
-from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext._checks import positive_int, require_engine
 from ignite_tb_ext._distributed import local_part, rank, sum_over_ranks, world_size
 from ignite_tb_ext.control.averaged_weights import AveragedWeights, _buffers
 from ignite_tb_ext.control.freeze_layers import FreezeLayers
 from ignite_tb_ext.control.phases import planned_epochs
+from ignite_tb_ext.engine.attachments import attachments, handlers_of
 from ignite_tb_ext.engine.batches import call_model, split_batch, to_device
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.guard import eval_mode, side_run
-from ignite_tb_ext.engine.handler import attachments, handlers_of
 from ignite_tb_ext.engine.modules import device_of, named_parameters
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.phase import require_reusable
@@ -26,7 +26,6 @@ from ignite_tb_ext.engine.side_evaluation import (
     Evaluating,
     evaluate_aside,
     report_aside,
-    require_evaluator,
 )
 
 
@@ -72,7 +71,7 @@ class WeightAveraging(Control, Evaluating):
     ) -> None:
         super().__init__(only=only)
         if evaluator is not None:
-            require_evaluator(evaluator)
+            require_engine("evaluator", evaluator)
         elif refit_data is None:
             data, refit_data = None, data  # with nothing to evaluate, it can only be meant for this
         for name, each in (("data", data), ("refit_data", refit_data)):

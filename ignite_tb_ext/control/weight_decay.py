@@ -68,7 +68,7 @@ class WeightDecay(Control):
         return self.rate[index] if isinstance(self.rate, list) else self.rate
 
     def _groups(self, network: Network) -> list[dict[str, Any]]:
-        groups = [group for each in network.optimizers for group in each.param_groups]
+        groups = network._groups
         if isinstance(self.rate, list) and len(self.rate) != len(groups):
             raise ValueError(
                 f"WeightDecay has {len(self.rate)} rates, but {network.name!r} has {len(groups)} "

@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 from ignite.engine import Engine
 
+from ignite_tb_ext.engine.attachments import handlers_of
 from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.handler import Handler, handlers_of
+from ignite_tb_ext.engine.handler import Handler
 from ignite_tb_ext.engine.network import Network, networks, require_networks
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.step import Step, current_step

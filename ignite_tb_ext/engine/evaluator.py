@@ -8,9 +8,9 @@ from ignite.engine import Engine
 from ignite.metrics import Metric
 from torch import nn
 
+from ignite_tb_ext.engine.attachments import attachments
 from ignite_tb_ext.engine.batches import Device, call_model, first_item, split_batch
 from ignite_tb_ext.engine.guard import eval_mode
-from ignite_tb_ext.engine.handler import attachments
 from ignite_tb_ext.engine.modules import require_module
 
 

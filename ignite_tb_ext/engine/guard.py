@@ -1,21 +1,20 @@
 """The one guard inside which anything runs a model, or draws data, on the side."""
 
-import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from ignite.engine import Engine
 from torch import nn
 
 from ignite_tb_ext import _compat
+from ignite_tb_ext.engine.attachments import attachments
 from ignite_tb_ext.engine.batches import tensors_in
 from ignite_tb_ext.engine.events import SideEvents
 from ignite_tb_ext.engine.gradients import set_aside
-from ignite_tb_ext.engine.handler import attachments
 from ignite_tb_ext.engine.network import models_of
+from ignite_tb_ext.engine.random_streams import generators_of, random_state, set_random_state
 
 
 @contextmanager
@@ -69,51 +68,6 @@ def side_run(
         yield
 
 
-def seed_streams(seed: int) -> None:
-    """Inside `undisturbed`: make what is drawn next the same in every run, resumed or not."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-
-
-def random_state() -> dict[str, Any]:
-    """Every global random stream, in types that `torch.load(weights_only=True)` accepts."""
-    state = {
-        "python": random.getstate(),
-        "numpy": _without_arrays(np.random.get_state(legacy=False)),
-        "torch": torch.get_rng_state(),
-    }
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state_all()
-    if torch.backends.mps.is_available():
-        state["mps"] = torch.mps.get_rng_state()
-    return state
-
-
-def set_random_state(state: Mapping[str, Any]) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
-    if "mps" in state and torch.backends.mps.is_available():
-        torch.mps.set_rng_state(state["mps"])
-
-
-def generators_of(loader: Any) -> list[torch.Generator]:
-    """The generators that a loader and its samplers shuffle with, in place of the global one."""
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    owners = (loader, getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None))
-    found = (getattr(owner, "generator", None) for owner in owners)
-    return list(dict.fromkeys(each for each in found if isinstance(each, torch.Generator)))
-
-
-def _without_arrays(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_arrays(item) for key, item in value.items()}
-    return value.tolist() if isinstance(value, np.ndarray) else value
-
-
 def _remember(module: nn.Module) -> Callable[[], None]:
     """Returns the function that gives `module` its present attributes and buffers back."""
     attributes, training = dict(vars(module)), module.training
@@ -137,11 +91,11 @@ def _remember(module: nn.Module) -> Callable[[], None]:
         for weight, data in weights:
             if data.layout == torch.strided and weight.data_ptr() != data.data_ptr():
                 weight.data = data
-        _refill(vars(module), attributes)
+        refill(vars(module), attributes)
         module.training = training  # a scripted module keeps it elsewhere
         _compat.set_own_buffers(module, buffers)
         for container, items in containers:
-            _refill(container, items)
+            refill(container, items)
         # A handler has loaded weights, such as the best so far. Its statistics go with them.
         now = [_compat.version(each) for each in module.parameters(recurse=False)]
         if now != versions and isinstance(module, _compat.NormWithStatistics):
@@ -157,9 +111,13 @@ def _remember(module: nn.Module) -> Callable[[], None]:
     return restore
 
 
-def _refill(container: Any, items: Any) -> None:
+def refill(container: Any, items: Any) -> None:
+    """Give a list, dict, set or deque these items, in place."""
     container.clear()
-    if isinstance(container, list):
-        container.extend(items)
-    else:
+    if isinstance(items, Mapping):
+        for key, item in items.items():  # a Counter's `update` would add
+            container[key] = item
+    elif isinstance(container, set):
         container.update(items)
+    else:
+        container.extend(items)

@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext._distributed import is_sharded
+from ignite_tb_ext.engine.attachments import attachments, handlers_of
 from ignite_tb_ext.engine.events import STEP_COUNT, StepEvents
-from ignite_tb_ext.engine.handler import Handler, attachments, handlers_of
+from ignite_tb_ext.engine.handler import Handler
 from ignite_tb_ext.engine.modules import named_parameters, require_module
 from ignite_tb_ext.engine.order import is_heard
 from ignite_tb_ext.engine.step import Step
@@ -121,11 +122,16 @@ class Network(Handler):
 
     def _name_parameters(self) -> dict[str, Tensor]:
         """Call this between steps first: during one, an FSDP model holds stand-ins."""
-        groups = [group["params"] for each in self.optimizers for group in each.param_groups]
+        groups = [group["params"] for group in self._groups]
         key = [(id(group[0]), len(group)) for group in groups if group]
         if key != self._parameters_key:  # groups may be added in the middle of a run
             self._parameters, self._parameters_key = name_parameters(self.model, groups), key
         return self._parameters
+
+    @property
+    def _groups(self) -> list[dict[str, Any]]:
+        """The parameter groups of all the optimizers."""
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def _members(self, group: Mapping[str, Any]) -> list[Tensor]:
         """Those of `parameters` that an optimizer's group updates."""

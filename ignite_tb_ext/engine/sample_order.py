@@ -12,8 +12,9 @@ from torch.utils import data as torch_data
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from ignite_tb_ext import _compat
+from ignite_tb_ext.engine.attachments import attachments
 from ignite_tb_ext.engine.guard import undisturbed
-from ignite_tb_ext.engine.handler import Handler, attachments
+from ignite_tb_ext.engine.handler import Handler
 from ignite_tb_ext.engine.order import Stage
 
 # These depend on nothing but the random streams, so going through one twice changes nothing.

@@ -9,8 +9,9 @@ from ignite.engine import Engine
 from ignite.metrics import Metric
 
 from ignite_tb_ext import _compat
+from ignite_tb_ext.engine.attachments import attachments
 from ignite_tb_ext.engine.events import SideEvents
-from ignite_tb_ext.engine.handler import Handler, attachments
+from ignite_tb_ext.engine.handler import Handler
 
 _SILENT = logging.Logger("ignite_tb_ext.side", logging.CRITICAL)  # side runs may be very many
 
@@ -23,14 +24,6 @@ class Evaluating(Handler):
     def _own_data(self, trainer: Engine) -> Iterable[Any] | None:
         """What the evaluator's ordinary evaluations run on at present, if they are this one's."""
         return None
-
-
-def require_evaluator(evaluator: object) -> None:
-    if not isinstance(evaluator, Engine):
-        raise TypeError(
-            f"evaluator must be an Ignite Engine, got {type(evaluator).__name__}. Make one "
-            "with create_evaluator(model, metrics)."
-        )
 
 
 def evaluate_aside(

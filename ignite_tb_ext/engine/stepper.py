@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext.engine import gradients
+from ignite_tb_ext.engine.attachments import handlers_of
 from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.handler import handlers_of
 from ignite_tb_ext.engine.network import Network, Optimizers
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.replicas import Replicas

@@ -1,7 +1,10 @@
 """A batch's weight: how many items its loss is a mean over."""
 
+import copy
+import inspect
 import math
 import numbers
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -27,7 +30,7 @@ class LazyWeight:
 
     @cached_property
     def value(self) -> Weight:
-        options, target = _class_loss_options(self._loss_fn), self._target
+        options, target = class_loss_options(self._loss_fn), self._target
         if options is None or not isinstance(target, Tensor):
             return _samples(target, self._prediction)
         if target.is_floating_point():  # class probabilities: a plain mean over all positions
@@ -41,7 +44,7 @@ class LazyWeight:
     @property
     def safe_when_zero(self) -> bool:
         """Whether the loss is known to give zero gradients, not NaN, with nothing to count."""
-        options = _class_loss_options(self._loss_fn)
+        options = class_loss_options(self._loss_fn)
         return options is not None and options[0] is None
 
 
@@ -68,6 +71,21 @@ def reduction_of(loss_fn: Any) -> str:
     return str(getattr(loss_fn, "reduction", "mean"))
 
 
+def unreduced(loss_fn: Any) -> Callable[[Any, Any], Tensor] | None:
+    """The loss with `reduction="none"`, if it has such a setting. The user's own is not changed."""
+    if isinstance(inspect.getattr_static(loss_fn, "reduction", None), str):
+        twin: Any = copy.copy(loss_fn)
+        twin.reduction = "none"
+        return twin  # type: ignore[no-any-return]
+    try:
+        signature = inspect.signature(
+            loss_fn.forward if isinstance(loss_fn, nn.Module) else loss_fn
+        )
+    except ValueError:  # a built-in
+        return None
+    return partial(loss_fn, reduction="none") if "reduction" in signature.parameters else None
+
+
 def as_precise(weight: Weight) -> Weight:
     """`weight` in the widest floating type that its device has."""
     if not isinstance(weight, Tensor):
@@ -75,7 +93,8 @@ def as_precise(weight: Weight) -> Weight:
     return weight.to(torch.float32 if weight.is_mps else torch.float64)
 
 
-def _class_loss_options(loss_fn: Any) -> tuple[Tensor | None, int] | None:
+def class_loss_options(loss_fn: Any) -> tuple[Tensor | None, int] | None:
+    """The class weights and `ignore_index`, if it is torch's cross-entropy or NLL loss."""
     if isinstance(loss_fn, nn.CrossEntropyLoss | nn.NLLLoss):
         return loss_fn.weight, loss_fn.ignore_index
     keywords = loss_fn.keywords if isinstance(loss_fn, partial) else {}

@@ -10,23 +10,21 @@ from typing import Any
 from ignite.engine import Engine, Events
 from torch import Tensor
 
-from ignite_tb_ext._checks import require_callable
+from ignite_tb_ext._checks import require_callable, require_engine
 from ignite_tb_ext._distributed import rank
-from ignite_tb_ext.engine.handler import Handler, attachments, handlers_of
+from ignite_tb_ext.engine.attachments import attachments, handlers_of
+from ignite_tb_ext.engine.handler import Handler
 from ignite_tb_ext.engine.order import Stage
-from ignite_tb_ext.engine.side_evaluation import Evaluating, require_evaluator
+from ignite_tb_ext.engine.side_evaluation import Evaluating
 from ignite_tb_ext.functional.smoothing import ExponentialAverage
-from ignite_tb_ext.observe.losses import Loss, counted, losses_of, stacked
+from ignite_tb_ext.observe.losses import SmoothedLoss, counted, losses_of, stacked
 from ignite_tb_ext.sinks.faults import Faults
 
 _LOSSES = ("loss", "swa_loss")
-_MOST_UNREAD = 4096  # losses; bounds the memory in a very long epoch
 
 
 @dataclass
-class _Curve:
-    average: ExponentialAverage = field(default_factory=ExponentialAverage)
-    unread: list[Loss] = field(default_factory=list)
+class _Curve(SmoothedLoss):
     iterations: list[int] = field(default_factory=list)  # of the unread losses
     # The average as it would be with the first so many unread losses of this rank's.
     preview: ExponentialAverage | None = None
@@ -67,7 +65,7 @@ class EpochHistory(Handler):
         self, evaluator: Engine | None, output_transform: Callable[[Any], Any] | None
     ) -> None:
         if evaluator is not None:
-            require_evaluator(evaluator)
+            require_engine("evaluator", evaluator)
         if output_transform is not None:
             require_callable("output_transform", output_transform, "lambda output: output['loss']")
         self.evaluator = evaluator
@@ -102,12 +100,7 @@ class EpochHistory(Handler):
 
     def state_dict(self) -> dict[str, Any]:
         curves = {
-            name: {
-                "total": curve.average.total,
-                "count": curve.average.count,
-                "unread": [(float(value), float(weight)) for value, weight in curve.unread],
-                "iterations": list(curve.iterations),
-            }
+            name: curve.state_dict() | {"iterations": list(curve.iterations)}
             for name, curve in self._curves.items()
         }
         return {"history": [dict(row) for row in self.history], "curves": curves}
@@ -116,8 +109,8 @@ class EpochHistory(Handler):
         self.history = [dict(row) for row in state["history"]]
         self._curves.clear()
         for name, saved in state["curves"].items():
-            average = ExponentialAverage(total=saved["total"], count=saved["count"])
-            self._curves[name] = _Curve(average, list(saved["unread"]), list(saved["iterations"]))
+            self._curves[name] = _Curve(iterations=list(saved["iterations"]))
+            self._curves[name].load_state_dict(saved)
 
     def _show(self) -> None:
         raise NotImplementedError
@@ -150,7 +143,7 @@ class EpochHistory(Handler):
             curve = self._curves[name]
             curve.unread.append(loss)
             curve.iterations.append(engine.state.iteration)
-            if len(curve.unread) >= _MOST_UNREAD:
+            if curve.is_full:
                 self._read(name)
 
     def _read(self, name: str) -> float:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ignite_tb_ext._checks import positive_number
 from ignite_tb_ext._distributed import sum_over_ranks
+from ignite_tb_ext.engine.attachments import handlers_of
 from ignite_tb_ext.engine.control import WINDOW, Control
 from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.handler import handlers_of
 from ignite_tb_ext.engine.modules import device_of
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.step import Step, current_step

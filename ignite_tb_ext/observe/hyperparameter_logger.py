@@ -7,9 +7,9 @@ from ignite.engine import Engine
 from torch import Tensor
 
 from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext.engine.attachments import batches_into_epoch, handlers_of
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.handler import batches_into_epoch, handlers_of
 from ignite_tb_ext.engine.network import Network, networks, require_networks
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.step import current_step
@@ -75,7 +75,7 @@ class HyperparameterLogger(Observer):
 
 def _settings(engine: Engine, network: Network) -> Iterator[tuple[str, Any]]:
     controls = [each for each in handlers_of(engine, Control) if each.acts_on(network.name)]
-    groups = [group for optimizer in network.optimizers for group in optimizer.param_groups]
+    groups = network._groups
     for index, group in enumerate(groups):
         values = {
             "lr": group.get("lr"),

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ignite_tb_ext import _compat, views
 from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext.engine.attachments import handlers_of
 from ignite_tb_ext.engine.batches import (
     call_model,
     first_item,
@@ -18,10 +19,10 @@ from ignite_tb_ext.engine.batches import (
     tensors_in,
     to_device,
 )
-from ignite_tb_ext.engine.guard import eval_mode, seed_streams, side_run, undisturbed
-from ignite_tb_ext.engine.handler import handlers_of
+from ignite_tb_ext.engine.guard import eval_mode, side_run, undisturbed
 from ignite_tb_ext.engine.modules import device_of, require_module, unwrap
 from ignite_tb_ext.engine.phase import Phase, current_phase
+from ignite_tb_ext.engine.random_streams import seed_streams
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.functional.images import brightness_range, is_image_batch
 from ignite_tb_ext.observe.observer import Observer

@@ -2,26 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import positive_int, require_callable
 from ignite_tb_ext.engine.order import Stage
-from ignite_tb_ext.functional.smoothing import ExponentialAverage
-from ignite_tb_ext.observe.losses import Loss, counted, losses_of, stacked
+from ignite_tb_ext.observe.losses import SmoothedLoss, counted, losses_of, stacked
 from ignite_tb_ext.observe.observer import Observer
 from ignite_tb_ext.sinks.records import Record, ScalarRecord
 from ignite_tb_ext.sinks.sink import Sinks
 
-_MOST_UNREAD = 4096  # losses; bounds the memory under a very slow cadence
-
 
 @dataclass
-class _Curve:
-    average: ExponentialAverage = field(default_factory=ExponentialAverage)  # the worker's to move
-    unread: list[Loss] = field(default_factory=list)
+class _Curve(SmoothedLoss):
+    """Its average is the worker's to move."""
+
     iteration: int = 0  # of the latest loss
     due: bool = False
 
@@ -86,13 +83,7 @@ class LossLogger(Observer):
                 curve.unread.append(latest)
         self.sink.flush()
         curves = {
-            name: {
-                "total": curve.average.total,
-                "count": curve.average.count,
-                "unread": [(float(value), float(weight)) for value, weight in curve.unread],
-                "iteration": curve.iteration,
-                "due": curve.due,
-            }
+            name: curve.state_dict() | {"iteration": curve.iteration, "due": curve.due}
             for name, curve in self._curves.items()
         }
         return {"curves": curves, "all_due": self._all_due}
@@ -101,17 +92,15 @@ class LossLogger(Observer):
         self._curves.clear()
         self._all_due = state["all_due"]
         for name, saved in state["curves"].items():
-            average = ExponentialAverage(total=saved["total"], count=saved["count"])
-            self._curves[name] = _Curve(
-                average, list(saved["unread"]), saved["iteration"], saved["due"]
-            )
+            self._curves[name] = _Curve(iteration=saved["iteration"], due=saved["due"])
+            self._curves[name].load_state_dict(saved)
 
     def _collect(self, engine: Engine) -> None:
         for name, loss in losses_of(engine, self.output_transform).items():
             if name not in self._curves:
                 self._curves[name].due = self._all_due
             curve = self._curves[name]
-            if len(curve.unread) >= _MOST_UNREAD:
+            if curve.is_full:
                 self._read(name, curve, None)
             curve.unread.append(loss)
             curve.iteration = engine.state.iteration

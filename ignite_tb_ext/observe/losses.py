@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,36 @@ from ignite.engine import Engine
 from torch import Tensor
 
 from ignite_tb_ext._distributed import sum_over_ranks, world_size
-from ignite_tb_ext.engine.handler import handlers_of
+from ignite_tb_ext.engine.attachments import handlers_of
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.engine.weights import Weight, as_precise
+from ignite_tb_ext.functional.smoothing import ExponentialAverage
 
 # A loss and the weight of its batch. Either may be a tensor on the device.
 Loss = tuple[Weight, Weight]
+
+_MOST_UNREAD = 4096
+
+
+@dataclass
+class SmoothedLoss:
+    """A loss's exponential average, and the later losses that are not in it yet."""
+
+    average: ExponentialAverage = field(default_factory=ExponentialAverage)
+    unread: list[Loss] = field(default_factory=list)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether to read the losses now, due or not, to bound the memory."""
+        return len(self.unread) >= _MOST_UNREAD
+
+    def state_dict(self) -> dict[str, Any]:
+        unread = [(float(value), float(weight)) for value, weight in self.unread]
+        return {"total": self.average.total, "count": self.average.count, "unread": unread}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.average = ExponentialAverage(total=state["total"], count=state["count"])
+        self.unread = list(state["unread"])
 
 
 def losses_of(engine: Engine, transform: Callable[[Any], Any] | None = None) -> dict[str, Loss]:

@@ -9,9 +9,9 @@ from ignite.engine import Engine
 from ignite.metrics import RunningAverage
 from torch import Tensor
 
+from ignite_tb_ext.engine.attachments import attachments, handlers_of
 from ignite_tb_ext.engine.evaluator import evaluation_step_number
 from ignite_tb_ext.engine.events import SideEvents
-from ignite_tb_ext.engine.handler import attachments, handlers_of
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.order import Stage, users_objects
 from ignite_tb_ext.observe.loss_logger import LossLogger

@@ -16,9 +16,10 @@ from ignite.handlers import Checkpoint, DiskSaver
 from torch import nn
 
 from ignite_tb_ext import _compat
+from ignite_tb_ext._checks import require_engine
 from ignite_tb_ext._distributed import rank, whole
+from ignite_tb_ext.engine.attachments import attachments
 from ignite_tb_ext.engine.batches import map_tensors
-from ignite_tb_ext.engine.handler import attachments
 from ignite_tb_ext.engine.modules import named_models, unwrap
 from ignite_tb_ext.engine.network import models_of
 from ignite_tb_ext.engine.order import Stage
@@ -78,8 +79,8 @@ class ModelArtifact(Observer):
             checkpoint, model = None, checkpoint
         if checkpoint is not None:
             checkpoint = _checked_checkpoint(checkpoint, model)
-        if evaluator is not None and not isinstance(evaluator, Engine):
-            raise TypeError(f"evaluator must be an Ignite Engine, got {type(evaluator).__name__}.")
+        if evaluator is not None:
+            require_engine("evaluator", evaluator)
         self.checkpoint = checkpoint
         self.model = None if model is None else named_models(model)
         self.evaluator = evaluator

@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 from ignite.engine import CallableEventWithFilter, Engine, Events, EventsList
 
 from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext.engine.attachments import attachments
 from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.handler import Handler, attachments
+from ignite_tb_ext.engine.handler import Handler
 from ignite_tb_ext.engine.network import networks, require_networks
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.step import Step, current_step

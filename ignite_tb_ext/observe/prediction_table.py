@@ -10,9 +10,9 @@ from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomS
 from ignite_tb_ext import _compat, views
 from ignite_tb_ext._checks import positive_int, require_callable
 from ignite_tb_ext._distributed import rank
+from ignite_tb_ext.engine.attachments import attachments
 from ignite_tb_ext.engine.batches import split_batch, tensors_in
 from ignite_tb_ext.engine.evaluator import evaluation_step_number, prediction_and_target
-from ignite_tb_ext.engine.handler import attachments
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.sample_order import SampleIndices

@@ -17,8 +17,8 @@ from torch.utils.data import ConcatDataset, Subset
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext._distributed import rank, world_size
+from ignite_tb_ext.engine.attachments import attachments, handlers_of
 from ignite_tb_ext.engine.batches import batch_size, tensors_in
-from ignite_tb_ext.engine.handler import attachments, handlers_of
 from ignite_tb_ext.engine.modules import (
     device_of,
     named_modules,

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
-from ignite_tb_ext._distributed import rank, world_size
+from ignite_tb_ext._distributed import gathered, rank, world_size
 from ignite_tb_ext.engine.batches import map_tensors
 from ignite_tb_ext.functional.values import Array
 
@@ -39,8 +39,7 @@ class Choice:
         """On rank 0, the chosen of every rank's samples; elsewhere none. Every rank calls this."""
         if world_size() == 1:
             return {index: samples[index] for index in self.among(list(samples))}
-        offers: list[Any] = [None] * world_size()
-        dist.all_gather_object(offers, list(samples))
+        offers = gathered(list(samples))
         chosen = self.among([index for offer in offers for index in offer])
         mine = {index: on_cpu(samples[index]) for index in chosen if index in samples}
         parts: list[Any] | None = [None] * world_size() if rank() == 0 else None

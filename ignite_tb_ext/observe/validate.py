@@ -8,20 +8,20 @@ from ignite.engine import Engine, Events
 from torch import nn
 
 from ignite_tb_ext import _compat
-from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext.engine.guard import seed_streams, side_run
-from ignite_tb_ext.engine.handler import attachments, handlers_of
+from ignite_tb_ext._checks import positive_int, require_engine
+from ignite_tb_ext.engine.attachments import attachments, handlers_of
+from ignite_tb_ext.engine.guard import side_run
 from ignite_tb_ext.engine.modules import named_models
 from ignite_tb_ext.engine.network import models_of
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.phase import current_phase, require_reusable
+from ignite_tb_ext.engine.random_streams import seed_streams
 from ignite_tb_ext.engine.references import held_by
 from ignite_tb_ext.engine.samplers import set_epoch
 from ignite_tb_ext.engine.side_evaluation import (
     Evaluating,
     evaluate_aside,
     report_aside,
-    require_evaluator,
 )
 from ignite_tb_ext.sinks.faults import Faults
 
@@ -68,7 +68,7 @@ class Validate(Evaluating):
         every_epochs: int = 1,
         each_iteration: bool = False,
     ) -> None:
-        require_evaluator(evaluator)
+        require_engine("evaluator", evaluator)
         if not {"data", "args"} & set(inspect.signature(evaluator.run).parameters):
             raise TypeError(
                 f"{type(evaluator).__name__}.run takes no data. Let its own library run it, as "

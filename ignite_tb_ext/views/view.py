@@ -1,13 +1,14 @@
 """What every view is, and what the built-in ones share."""
 
 import copy
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from ignite_tb_ext._checks import ordered_names
 
 Same = TypeVar("Same", bound="View")
 
@@ -77,25 +78,7 @@ def numbers_in(value: Any, view: View) -> Tensor:
 
 
 def names_of(argument: str, given: Any) -> list[str]:
-    """Names in order: from a sequence, a dict by index, or torchvision's `class_to_idx`."""
-    if isinstance(given, Mapping):
-        by_index = dict(given)
-        if not all(isinstance(key, numbers.Integral) for key in given):
-            by_index = {index: name for name, index in given.items()}
-        if set(by_index) != set(range(len(given))):
-            raise ValueError(
-                f"{argument} must be numbered from 0 to {len(given) - 1}, got {given!r}. Pass a "
-                "list of names, in the order of their indices."
-            )
-        given = [by_index[index] for index in range(len(given))]
-    if isinstance(given, str | set | frozenset) or not isinstance(given, Iterable):
-        raise TypeError(
-            f"{argument} must be a list of names, got {given!r}. Pass one such as ['cat', 'dog']."
-        )
-    names = [str(name) for name in (given.tolist() if isinstance(given, Tensor) else given)]
-    if not names:
-        raise ValueError(f"{argument} is empty. Pass a list of names, such as ['cat', 'dog'].")
-    return names
+    return [str(name) for name in ordered_names(argument, given)]
 
 
 def are_indices(values: Tensor, classes: Sequence[str]) -> bool:

@@ -158,6 +158,13 @@ def test_mistakes_name_their_fix(scores, targets):
         interpret(scores, targets + 4)
     with pytest.raises(ValueError, match="decimals"):
         interpret(scores, targets).plot_confusion_matrix(decimals=-1)
-    for classes in (3, "abc", [], {"cat": 0}):
-        with pytest.raises(TypeError, match="names of the classes"):
+    for classes in (3, "abc", {"cat", "dog"}):
+        with pytest.raises(TypeError, match="list of names"):
             ClassificationInterpretation(classes)
+    for classes in ([], {"cat": 1}):
+        with pytest.raises(ValueError, match="list of names"):
+            ClassificationInterpretation(classes)
+
+
+def test_classes_may_be_a_data_sets_class_to_idx():
+    assert ClassificationInterpretation({"dog": 1, "cat": 0}).classes == ["cat", "dog"]

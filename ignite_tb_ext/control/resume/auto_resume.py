@@ -13,12 +13,13 @@ from ignite_tb_ext._distributed import world_size
 from ignite_tb_ext.control.resume.data_position import DataPosition, set_streams, streams_of
 from ignite_tb_ext.control.resume.limits import has_stopped_early, known_limits, refuse_unsuitable
 from ignite_tb_ext.control.resume.newest import newest_whole
-from ignite_tb_ext.control.resume.plain import plain, require_saveable
+from ignite_tb_ext.control.resume.plain import require_saveable, without_numpy
 from ignite_tb_ext.control.resume.ranks import Ranks
 from ignite_tb_ext.control.resume.run_state import RunState, sinks_of
 from ignite_tb_ext.control.resume.sigterm import Sigterm
 from ignite_tb_ext.control.resume.store import Store
-from ignite_tb_ext.engine.handler import Handler, attachments, batches_into_epoch, handlers_of
+from ignite_tb_ext.engine.attachments import attachments, batches_into_epoch, handlers_of
+from ignite_tb_ext.engine.handler import Handler
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.sinks.faults import Faults
@@ -235,7 +236,7 @@ class AutoResume(Handler):
                     "given_epoch_length": self._given_epoch_length,
                 }
                 own = self._state.own() | {
-                    "data": plain(self._position.state_dict(engine)),
+                    "data": without_numpy(self._position.state_dict(engine)),
                     "random": streams_of(state.dataloader),
                 }
             self._ranks.write(self._store, self._store.path_for(state.iteration), shared, own)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from ignite_tb_ext import _compat
-from ignite_tb_ext.engine.guard import generators_of, random_state, set_random_state
+from ignite_tb_ext.engine.random_streams import generators_of, random_state, set_random_state
 from ignite_tb_ext.engine.samplers import epoch_takers
 
 Streams = dict[str, Any]

@@ -28,23 +28,23 @@ def require_saveable(name: str, value: Any) -> None:
     if not isinstance(value, torch.nn.Module | torch.optim.Optimizer | Metric):
         file = io.BytesIO()
         try:
-            torch.save(plain(value.state_dict()), file)
+            torch.save(without_numpy(value.state_dict()), file)
             file.seek(0)
             require_plain(file)
         except Exception as error:
             raise TypeError(f"The state of extra[{name!r}] cannot be saved: {error}.") from error
 
 
-def plain(value: Any) -> Any:
+def without_numpy(value: Any) -> Any:
     """`value` with Python's numbers for numpy's, which a safe load refuses."""
     if isinstance(value, np.generic):
         return value.item()
     if type(value) in (list, tuple):
-        return type(value)(map(plain, value))
+        return type(value)(map(without_numpy, value))
     if isinstance(value, dict) and not any(isinstance(item, Tensor) for item in value.values()):
         value = value.copy()  # keeps its kind, such as a scheduler's Counter
         for key, item in value.items():
-            value[key] = plain(item)
+            value[key] = without_numpy(item)
     elif type(value) is dict:
-        return {key: plain(item) for key, item in value.items()}
+        return {key: without_numpy(item) for key, item in value.items()}
     return value

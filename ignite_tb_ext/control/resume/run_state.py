@@ -24,10 +24,11 @@ from ignite_tb_ext.control.resume.optimizer_state import (
     load_optimizers,
     optimizer_state,
 )
-from ignite_tb_ext.control.resume.plain import plain
+from ignite_tb_ext.control.resume.plain import without_numpy
 from ignite_tb_ext.engine.adapter import StepEventsAdapter
+from ignite_tb_ext.engine.attachments import attachments, handlers_of
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.handler import Handler, attachments, handlers_of
+from ignite_tb_ext.engine.handler import Handler
 from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.order import users_objects
 from ignite_tb_ext.engine.replicas import Replicas
@@ -66,7 +67,7 @@ class RunState:
             "metric_values": [_metric_values(each) for each in _engines(engine)],
             "user_keys": {key: getattr(engine.state, key) for key in engine.state_dict_user_keys},
         }
-        return {key: plain(value) for key, value in state.items()}
+        return {key: without_numpy(value) for key, value in state.items()}
 
     def require_match(self, shared: Mapping[str, Any]) -> None:
         """Raise `ValueError` if this is another run's state, before anything is changed."""

@@ -7,14 +7,13 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext import _compat
-from ignite_tb_ext._checks import positive_int, require_callable
-from ignite_tb_ext._distributed import rank, world_size
-from ignite_tb_ext.engine.handler import handlers_of
+from ignite_tb_ext._checks import positive_int, require_callable, require_engine
+from ignite_tb_ext._distributed import gathered, rank, world_size
+from ignite_tb_ext.engine.attachments import handlers_of
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.observe.doctor.intake import Intake, OnEvaluations
 from ignite_tb_ext.observe.doctor.origin import Tracer, weights_are_spoilt
-from ignite_tb_ext.observe.doctor.ranks import gathered
 from ignite_tb_ext.observe.doctor.rule import Finding, Rule
 from ignite_tb_ext.observe.doctor.rules import checked_codes, chosen_rules
 from ignite_tb_ext.observe.doctor.sampling import Sampler
@@ -79,11 +78,8 @@ class Doctor(Observer):
         max_kept_bytes: int = 256 << 20,
     ) -> None:
         super().__init__(_NoSink() if sink is None else sink, every=positive_int("every", every))
-        if evaluator is not None and not isinstance(evaluator, Engine):
-            raise TypeError(
-                f"evaluator must be an Ignite Engine, got {type(evaluator).__name__}. Make one "
-                "with create_evaluator(model, {'loss': Loss(loss_fn)})."
-            )
+        if evaluator is not None:
+            require_engine("evaluator", evaluator)
         if output_transform is not None:
             require_callable("output_transform", output_transform, "lambda output: output['loss']")
         self.evaluator = evaluator

@@ -6,12 +6,11 @@ import torch
 from ignite.engine import Engine
 from torch import Tensor, nn
 
-from ignite_tb_ext._distributed import is_sharded, rank, world_size
+from ignite_tb_ext._distributed import gathered, is_sharded, rank, world_size
 from ignite_tb_ext.engine.batches import tensors_in
 from ignite_tb_ext.engine.guard import side_run
 from ignite_tb_ext.engine.modules import named_parameters
 from ignite_tb_ext.engine.network import Network, networks
-from ignite_tb_ext.observe.doctor.ranks import gathered
 from ignite_tb_ext.observe.doctor.replay import (
     GRADIENT,
     INPUT,

@@ -66,8 +66,9 @@ class Sampler:
             signals = known.setdefault(network.name, NetworkSignals(network.name))
             signals.prefix = f"{network.name}." if len(found) > 1 else ""
             signals.compiled = _compiled_parts(network.model)
-            groups = [group for each in network.optimizers for group in each.param_groups]
-            signals.flat = any(len(network._members(g)) != len(g["params"]) for g in groups)
+            signals.flat = any(
+                len(network._members(g)) != len(g["params"]) for g in network._groups
+            )
             own = named_parameters(network.model)
             signals.dimensions = {
                 name: 0 if torch.nn.parameter.is_lazy(each) else each.ndim
