@@ -39,6 +39,12 @@ def require_engine(name: Literal["trainer", "evaluator"], value: Any) -> None:
         )
 
 
+def checked_tag(tag: Any) -> str:
+    if not isinstance(tag, str) or not tag:
+        raise TypeError(f"tag is what the tags begin with, got {tag!r}. Pass one such as 'test'.")
+    return tag
+
+
 def require_callable(name: str, value: Any, example: str) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function, got {value!r}. Pass one such as {example}.")

@@ -38,6 +38,7 @@ class ClassificationInterpretation(Interpretation):
         keep: As for `Interpretation`.
         sink: As for `Interpretation`.
         trainer: As for `Interpretation`.
+        tag: As for `Interpretation`.
         output_transform: As for `Interpretation`.
 
     Examples:
@@ -60,6 +61,7 @@ class ClassificationInterpretation(Interpretation):
         keep: int = 64,
         sink: Sinks | None = None,
         trainer: Engine | None = None,
+        tag: str = "valid",
         output_transform: Callable[[Any], Any] | None = None,
     ) -> None:
         super().__init__(
@@ -69,6 +71,7 @@ class ClassificationInterpretation(Interpretation):
             keep=keep,
             sink=sink,
             trainer=trainer,
+            tag=tag,
             output_transform=output_transform,
         )
         self.classes = ordered_names("classes", classes)

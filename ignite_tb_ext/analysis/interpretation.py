@@ -11,7 +11,13 @@ from ignite.engine import Engine, Events
 from torch import Tensor
 
 from ignite_tb_ext import _compat, views
-from ignite_tb_ext._checks import import_extra, positive_int, require_callable, require_engine
+from ignite_tb_ext._checks import (
+    checked_tag,
+    import_extra,
+    positive_int,
+    require_callable,
+    require_engine,
+)
 from ignite_tb_ext._distributed import gathered, rank
 from ignite_tb_ext.analysis.sample_losses import LossFn, losses_of
 from ignite_tb_ext.analysis.tally import Tally
@@ -50,6 +56,7 @@ class Interpretation(Handler):
         keep: How many images to keep of the largest losses, and of the smallest.
         sink: A sink, or a list of them, for the plots of each evaluation.
         trainer: The engine whose iteration is the step, as for `MetricsLogger`.
+        tag: The prefix of the plots' tags, in place of `valid`.
         output_transform: `state.output -> (prediction, target)`.
 
     Examples:
@@ -71,6 +78,7 @@ class Interpretation(Handler):
         keep: int = 64,
         sink: Sinks | None = None,
         trainer: Engine | None = None,
+        tag: str = "valid",
         output_transform: Callable[[Any], Any] | None = None,
     ) -> None:
         require_callable("loss_fn", loss_fn, "torch.nn.MSELoss()")
@@ -92,6 +100,7 @@ class Interpretation(Handler):
         self.keep = positive_int("keep", keep)
         self.sink = None if sink is None else SinkGroup(sink)
         self.trainer = trainer
+        self.tag = checked_tag(tag)
         self.output_transform = output_transform
         self._faults = Faults()
         self._indices: SampleIndices
@@ -138,7 +147,7 @@ class Interpretation(Handler):
 
             for name, draw in figures.items():
                 pixels = plots.pixels_of(draw())
-                group.image(f"valid/{name}", pixels, self._step if step is None else step)
+                group.image(f"{self.tag}/{name}", pixels, self._step if step is None else step)
 
     def register(self, engine: Engine) -> None:
         self._indices = SampleIndices(self, engine)

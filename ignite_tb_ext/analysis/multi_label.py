@@ -42,6 +42,7 @@ class MultiLabelInterpretation(Interpretation):
             class.
         sink: As for `Interpretation`.
         trainer: As for `Interpretation`.
+        tag: As for `Interpretation`.
         output_transform: As for `Interpretation`.
 
     Examples:
@@ -65,6 +66,7 @@ class MultiLabelInterpretation(Interpretation):
         keep: int = 64,
         sink: Sinks | None = None,
         trainer: Engine | None = None,
+        tag: str = "valid",
         output_transform: Callable[[Any], Any] | None = None,
     ) -> None:
         super().__init__(
@@ -74,6 +76,7 @@ class MultiLabelInterpretation(Interpretation):
             keep=keep,
             sink=sink,
             trainer=trainer,
+            tag=tag,
             output_transform=output_transform,
         )
         if not isinstance(threshold, int | float) or not 0 <= threshold <= 1:

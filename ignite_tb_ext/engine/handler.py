@@ -126,6 +126,13 @@ class Handler:
             raise RuntimeError(f"This {name} has no engine. Call its attach(trainer) first.")
         return engine
 
+    def _move_to(self, engine: Engine | None) -> None:
+        """Be on `engine`, and on no other."""
+        if self._engine is not None and self._engine is not engine:
+            self.detach(self._engine)
+        if engine is not None and not self.is_attached(engine):
+            self.attach(engine)
+
     def _attach(self, engine: Engine, register: Callable[[Engine], None]) -> None:
         self._refuse_bad_engine(engine)
         attached = attachments(engine)

@@ -10,7 +10,7 @@ from ignite_tb_ext._distributed import rank
 from ignite_tb_ext.engine.modules import named_modules
 from ignite_tb_ext.engine.network import Network, networks, require_networks
 from ignite_tb_ext.engine.order import Stage
-from ignite_tb_ext.observe.activations import LayerStats
+from ignite_tb_ext.observe.activations import LayerStats, compiled_parts
 from ignite_tb_ext.observe.observer import Observer
 from ignite_tb_ext.observe.probes import Probes
 from ignite_tb_ext.sinks.sink import Sinks
@@ -91,9 +91,15 @@ class ActivationStats(Observer):
                 f"ActivationStats saw no layer of {network.name!r} run. Hooks cannot see into a "
                 "compiled or scripted model: look at a run without compilation.",
             )
+        elif unseen := [part for part in compiled_parts(network.model) if self._wants_any_of(part)]:
+            self._faults.warn(
+                network.name,
+                f"ActivationStats leaves out {', '.join(map(repr, unseen))}: hooks cannot see into "
+                "a compiled or scripted module. Name the other layers in layers=.",
+            )
         scalars: dict[str, float] = {}
         for label, stats in layers.items():
-            if self.layers is None or any(f"{label}.".startswith(f"{n}.") for n in self.layers):
+            if self.layers is None or any(_is_within(label, name) for name in self.layers):
                 root = f"{network.name}/activations/{label or 'output'}"
                 scalars |= {f"{root}/mean": stats.mean, f"{root}/std": stats.std}
                 if stats.active is not None:
@@ -102,3 +108,11 @@ class ActivationStats(Observer):
                     scalars[f"{root}/saturated_share"] = stats.saturated_share
         if scalars:
             self.sink._scalars(scalars, self.iteration(engine))
+
+    def _wants_any_of(self, part: str) -> bool:
+        names = [part] if self.layers is None else self.layers
+        return any(_is_within(part, name) or _is_within(name, part) for name in names)
+
+
+def _is_within(layer: str, outer: str) -> bool:
+    return f"{layer}.".startswith(f"{outer}.")

@@ -12,7 +12,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext.engine.batches import tensors_in
-from ignite_tb_ext.engine.modules import named_modules, named_parameters
+from ignite_tb_ext.engine.modules import named_modules, named_parameters, unwrap
 from ignite_tb_ext.observe import autograd_search
 
 _RECTIFIERS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish)
@@ -220,6 +220,13 @@ def owner_of(parameter: str) -> str:
 
 def is_compiled(module: nn.Module) -> bool:
     return isinstance(module, torch.jit.ScriptModule) or _compat.is_compiled(module)
+
+
+def compiled_parts(model: nn.Module) -> list[str]:
+    """The outermost modules that hooks cannot see into. `""` is the whole model."""
+    names = {module: name for name, module in named_modules(model).items()}
+    found = [names[unwrap(each)] for each in model.modules() if is_compiled(each)]
+    return [n for n in found if n == "" or not {"", n.rpartition(".")[0]} & set(found)]
 
 
 def _hookable(module: nn.Module) -> Iterator[nn.Module]:

@@ -26,14 +26,7 @@ class EndOfTraining(Handler):
     @property
     def name(self) -> str:
         """Tells several apart, in the order of handlers and in a checkpoint."""
-        return f"{type(self._owner).__name__} {getattr(self._owner, 'tag', '')}".strip()
-
-    def follow(self, trainer: Engine | None) -> None:
-        """Be on `trainer`, and on no other engine."""
-        if self._engine is not None and self._engine is not trainer:
-            self.detach(self._engine)
-        if trainer is not None and not self.is_attached(trainer):
-            self.attach(trainer)
+        return f"{type(self._owner).__name__} {getattr(self._owner, '_table_tag', '')}".strip()
 
     def register(self, engine: Engine) -> None:
         self.listen(engine, Events.COMPLETED, self._finish, Stage.REPORT)

@@ -9,6 +9,7 @@ from ignite.engine import Engine
 from ignite.metrics import RunningAverage
 from torch import Tensor
 
+from ignite_tb_ext._checks import checked_tag
 from ignite_tb_ext.engine.attachments import attachments, handlers_of
 from ignite_tb_ext.engine.evaluator import evaluation_step_number
 from ignite_tb_ext.engine.events import SideEvents
@@ -48,7 +49,7 @@ class MetricsLogger(Observer):
         if trainer is not None and not isinstance(trainer, Engine):
             raise TypeError(f"trainer must be an Engine, got {trainer!r}. A prefix goes in tag=.")
         self.trainer = trainer
-        self.tag = tag
+        self.tag = None if tag is None else checked_tag(tag)
 
     def register(self, engine: Engine) -> None:
         # A run on the side (an averaged model, one batch) hands its metrics over with this event.

@@ -5,14 +5,12 @@ import tempfile
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
-from functools import wraps
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import torch
 from ignite.engine import Engine, Events
-from ignite.handlers import Checkpoint, DiskSaver
+from ignite.handlers import Checkpoint
 from torch import nn
 
 from ignite_tb_ext import _compat
@@ -23,6 +21,7 @@ from ignite_tb_ext.engine.batches import map_tensors
 from ignite_tb_ext.engine.modules import named_models, unwrap
 from ignite_tb_ext.engine.network import models_of
 from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.observe.checkpoint_watch import CheckpointWatch
 from ignite_tb_ext.observe.end_of_training import EndOfTraining
 from ignite_tb_ext.observe.observer import Observer
 from ignite_tb_ext.sinks.files import Artifact, StrPath, checked_labels, existing, files_in
@@ -77,11 +76,12 @@ class ModelArtifact(Observer):
         super().__init__(sink)
         if isinstance(checkpoint, nn.Module) and model is None:
             checkpoint, model = None, checkpoint
-        if checkpoint is not None:
-            checkpoint = _checked_checkpoint(checkpoint, model)
+        self._watch = None if checkpoint is None else CheckpointWatch(checkpoint)
+        if checkpoint is not None and model is not None:
+            raise ValueError("ModelArtifact records a checkpoint or a model. Pass one of the two.")
         if evaluator is not None:
             require_engine("evaluator", evaluator)
-        self.checkpoint = checkpoint
+        self.checkpoint = None if self._watch is None else self._watch.checkpoint
         self.model = None if model is None else named_models(model)
         self.evaluator = evaluator
         self.name = name
@@ -89,11 +89,8 @@ class ModelArtifact(Observer):
         self.description = description
         self._end = EndOfTraining(self, self._contained(self.observe))
         self._by_default = True
-        self._entry: Any = None  # the checkpoint's own note of the file to record
-        self._moment: dict[str, Any] = {}  # of the saving of that file
-        self._restored: list[Any] | None = None
+        self._moment: dict[str, Any] = {}  # of the saving of the checkpoint's file
         self._unrecorded = False
-        self._scored: tuple[Any, dict[str, Any]] | None = None  # best since the last saving
         self._evaluated_at: int | None = None
         self._on_evaluator, self._on_checkpoint = ExitStack(), ExitStack()  # what to undo
 
@@ -105,19 +102,19 @@ class ModelArtifact(Observer):
             )
 
     def unregister(self, engine: Engine) -> None:
-        self._end.follow(None)
+        self._end._move_to(None)
         self._on_evaluator.close()
         self._on_checkpoint.close()
 
     def observe(self, engine: Engine) -> None:
         trainer = self._trainer()
-        if self.checkpoint is None:
+        if self._watch is None:
             self._save(trainer)
             return
-        self._note_saving(trainer)
+        self._note_saving(self._watch)
         if rank() != 0:
             return
-        if self._entry is None and self._by_default:
+        if self._watch.entry is None and self._by_default:
             self._faults.warn(
                 "unsaved",
                 "ModelArtifact has nothing to record: its Checkpoint has saved no file. Add that "
@@ -125,21 +122,22 @@ class ModelArtifact(Observer):
             )
         elif self._unrecorded:
             self._unrecorded = False
-            path = existing(self.checkpoint.last_checkpoint or "")
+            path = existing(self._watch.checkpoint.last_checkpoint or "")
             self._record(trainer, path, self._moment, temporary=False)
 
     def state_dict(self) -> dict[str, Any]:
         """The metrics that go with the checkpoint's file."""
-        entry = None if self._entry is None else plain(list(self._entry))
-        moments = {"moment": dict(self._moment), "evaluated_at": self._evaluated_at}
-        return {"entry": entry or self._restored, **moments}
+        entry = self._watch and self._watch.state()
+        return {"entry": entry, "moment": dict(self._moment), "evaluated_at": self._evaluated_at}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._entry, self._restored, self._moment = None, state["entry"], dict(state["moment"])
+        if self._watch is not None:
+            self._watch.restore(state["entry"])
+        self._moment = dict(state["moment"])
         self._evaluated_at = state["evaluated_at"]
 
     def _prepare(self, engine: Engine) -> None:
-        self._end.follow(self._trainer() if self._by_default else None)
+        self._end._move_to(self._trainer() if self._by_default else None)
         self._on_evaluator.close()
         if len(evaluators := self._evaluators()) == 1:
             handle = evaluators[0].add_event_handler(Events.EPOCH_STARTED, self._note_evaluation)
@@ -149,34 +147,18 @@ class ModelArtifact(Observer):
         if self._engine is not None:
             self._evaluated_at = self._trainer().state.iteration
 
-    def _watch_scores(self, checkpoint: Checkpoint, score_function: Any) -> None:
-        """Only its score function learns on which engine a checkpoint is."""
-
-        @wraps(score_function, updated=())
-        def watched(engine: Engine) -> Any:
-            score = score_function(engine)
-            is_evaluation = self._engine is not None and engine is not self._trainer()
-            counts = is_evaluation and isinstance(score, Real) and self.evaluator in (None, engine)
-            if counts and (self._scored is None or not score < self._scored[0]):
-                self._scored = score, dict(engine.state.metrics)
-            return score
-
-        def restore() -> None:
-            if checkpoint.score_function is watched:
-                checkpoint.score_function = score_function
-
-        checkpoint.score_function = watched
-        self._on_checkpoint.callback(restore)
+    def _is_evaluator(self, engine: Engine) -> bool:
+        is_other = self._engine is not None and engine is not self._trainer()
+        return is_other and self.evaluator in (None, engine)
 
     def _schedule(self, engine: Engine, event: Any) -> None:
         self._by_default = event is None
-        if self.checkpoint is not None:
+        if (watch := self._watch) is not None:
             # Looking, and not listening for its event: it may be on an engine that is unknown here.
             moments = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.COMPLETED
-            note = self._contained(lambda _: self._note_saving(self._trainer()))
-            self.listen(engine, moments, note, Stage.REPORT, when=lambda _: self._has_saved())
-            if self.checkpoint.score_function is not None:
-                self._watch_scores(self.checkpoint, self.checkpoint.score_function)
+            note = self._contained(lambda _: self._note_saving(watch))
+            self.listen(engine, moments, note, Stage.REPORT, when=lambda _: watch.has_saved())
+            self._on_checkpoint.enter_context(watch.hearing_scores(self._is_evaluator))
         if event is not None:
             super()._schedule(engine, event)
         self._prepare(engine)
@@ -188,23 +170,15 @@ class ModelArtifact(Observer):
     def _models(self) -> dict[str, nn.Module]:
         return self.model or models_of(self._require_engine())
 
-    def _has_saved(self) -> bool:
-        return (
-            self.checkpoint is not None and _compat.best_saved(self.checkpoint) is not self._entry
-        )
-
-    def _note_saving(self, trainer: Engine) -> None:
-        if self.checkpoint is None or not self._has_saved():
+    def _note_saving(self, watch: CheckpointWatch) -> None:
+        if not watch.has_saved():
             return
-        before = self.state_dict()["entry"] if self._entry is None else None
-        self._entry = _compat.best_saved(self.checkpoint)
-        self._unrecorded = self._entry is not None
-        scored, self._scored = self._scored, None
-        if self._entry is not None and plain(list(self._entry)) != before:  # else it was resumed
-            earned = scored[1] if scored and scored[0] == self._entry.priority else None
-            self._moment = self._present(trainer, earned)
-            if self.checkpoint.score_function is not None:
-                self._moment.setdefault("score", plain(self._entry.priority))
+        is_new = watch.catch_up()
+        self._unrecorded = watch.entry is not None
+        if is_new:
+            self._moment = self._present(self._trainer(), watch.earned)
+            if watch.checkpoint.score_function is not None:
+                self._moment.setdefault("score", plain(watch.entry.priority))
 
     def _evaluators(self) -> list[Engine]:
         """Those whose metrics may go with the file; several if there is no telling."""
@@ -284,22 +258,6 @@ def log_model(
         found = existing(path)
         artifact = Artifact(found, files_in(found), "model", name, metadata, description)
         SinkGroup(ArtifactSink() if sink is None else sink)._artifact(_TAG, artifact, 0)
-
-
-def _checked_checkpoint(checkpoint: Any, model: Any) -> Checkpoint:
-    if not isinstance(checkpoint, Checkpoint):
-        raise TypeError(
-            f"checkpoint must be Ignite's Checkpoint, got {type(checkpoint).__name__}. Modules "
-            "go in model=; for a file that you saved yourself, call log_model(path)."
-        )
-    if not isinstance(checkpoint.save_handler, DiskSaver):
-        raise ValueError(
-            "ModelArtifact cannot find the files of this Checkpoint's save_handler. Give it a "
-            "folder or a DiskSaver."
-        )
-    if model is not None:
-        raise ValueError("ModelArtifact records a checkpoint or a model. Pass one of the two.")
-    return checkpoint
 
 
 def _state_of(model: nn.Module) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from ignite.engine import Engine, Events
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from ignite_tb_ext import _compat, views
-from ignite_tb_ext._checks import positive_int, require_callable
+from ignite_tb_ext._checks import checked_tag, positive_int, require_callable
 from ignite_tb_ext._distributed import rank
 from ignite_tb_ext.engine.attachments import attachments
 from ignite_tb_ext.engine.batches import split_batch, tensors_in
@@ -50,7 +50,7 @@ class PredictionTable(Observer):
         seed: Decides which.
         each_evaluation: Log a table after every evaluation.
         indices: The samples to show, in place of `n` seeded ones.
-        tag: The table's name.
+        tag: The prefix, in place of `valid`.
         batch_transform: `state.batch -> inputs`. By default what `create_evaluator` gave the
             model; on other engines, the batch without its last item.
         output_transform: `state.output -> (y_pred, y)`, as for Ignite's metrics.
@@ -75,15 +75,13 @@ class PredictionTable(Observer):
         seed: int = 12345,
         each_evaluation: bool = False,
         indices: Iterable[int] | None = None,
-        tag: str = "valid/predictions",
+        tag: str = "valid",
         batch_transform: Callable[[Any], Any] | None = None,
         output_transform: Callable[[Any], Any] | None = None,
     ) -> None:
         super().__init__(sink)
         if trainer is not None and not isinstance(trainer, Engine):
             raise TypeError(f"trainer must be an Engine, got {trainer!r}. A count goes in n=.")
-        if not isinstance(tag, str) or not tag:
-            raise TypeError(f"tag must be text such as 'valid/predictions', got {tag!r}.")
         if batch_transform is not None:
             require_callable("batch_transform", batch_transform, "lambda batch: batch['image']")
         if output_transform is not None:
@@ -95,7 +93,8 @@ class PredictionTable(Observer):
         self.seed = operator.index(seed)
         self.each_evaluation = each_evaluation
         self.indices = None if indices is None else _checked_indices(indices)
-        self.tag = tag
+        self.tag = checked_tag(tag)
+        self._table_tag = f"{tag}/predictions"
         self.batch_transform = batch_transform
         self.output_transform = output_transform
         self._choice = Choice(self.n, self.seed, self.indices)
@@ -112,10 +111,10 @@ class PredictionTable(Observer):
         self.listen(engine, Events.EPOCH_STARTED, self._contained(self._start), Stage.FLUSH)
         collect, wanted = self._contained(self._collect), lambda _: self._collecting
         self.listen(engine, Events.ITERATION_COMPLETED, collect, Stage.MEASURE, when=wanted)
-        self._end.follow(self.trainer)
+        self._end._move_to(self.trainer)
 
     def unregister(self, engine: Engine) -> None:
-        self._end.follow(None)
+        self._end._move_to(None)
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
@@ -138,7 +137,7 @@ class PredictionTable(Observer):
         self._waiting = state["waiting"]
 
     def _prepare(self, engine: Engine) -> None:
-        self._end.follow(self.trainer or attachments(engine).trainer)
+        self._end._move_to(self.trainer or attachments(engine).trainer)
 
     def _schedule(self, engine: Engine, event: Any) -> None:
         if event is None:
@@ -157,8 +156,8 @@ class PredictionTable(Observer):
         if rank() == 0 and _draws_other_samples(engine.state.dataloader, foreseen=bool(order)):
             self._faults.warn(
                 "shuffled",
-                f"The evaluator's loader draws at random, so {self.tag} shows other samples each "
-                "time. Pass shuffle=False, and no sampler.",
+                f"The evaluator's loader draws at random, so {self._table_tag} shows other samples "
+                "each time. Pass shuffle=False, and no sampler.",
             )
 
     def _collect(self, engine: Engine) -> None:
@@ -198,8 +197,8 @@ class PredictionTable(Observer):
         if missing and self._collecting and rank() == 0:
             self._faults.warn(
                 "missing",
-                f"{self.tag} leaves out the indices {missing}: the evaluator saw no such samples. "
-                "Pass indices into the evaluator's data.",
+                f"{self._table_tag} leaves out the indices {missing}: the evaluator saw no such "
+                "samples. Pass indices into the evaluator's data.",
             )
         return samples
 
@@ -212,7 +211,7 @@ class PredictionTable(Observer):
         self._waiting = step, samples
         if samples and not self._tried:
             self._tried = True
-            self.sink._submit(self.tag, lambda: self._try_views(samples))
+            self.sink._submit(self._table_tag, lambda: self._try_views(samples))
 
     def _log_waiting(self, trainer: Engine) -> None:
         waiting, self._waiting = self._waiting, None
@@ -223,7 +222,9 @@ class PredictionTable(Observer):
         if samples:
             size = sum(tensor.nbytes for tensor in tensors_in(samples))
             self.sink._submit(
-                self.tag, lambda: [TableRecord(self.tag, step, self._table(samples))], size=size
+                self._table_tag,
+                lambda: [TableRecord(self._table_tag, step, self._table(samples))],
+                size=size,
             )
 
     def _try_views(self, samples: Samples) -> list[Record]:
@@ -231,7 +232,9 @@ class PredictionTable(Observer):
         try:
             self._table(samples)
         except Exception as error:  # under the worker's key, so that it is not said again
-            self.sink.members[0]._faults.report(f"Could not log {self.tag}", error, key=self.tag)
+            self.sink.members[0]._faults.report(
+                f"Could not log {self._table_tag}", error, key=self._table_tag
+            )
         return []
 
     def _table(self, samples: Samples) -> views.Table:

@@ -17,8 +17,9 @@ class Throughput(Observer):
     """Logs `throughput/samples_per_second` and `throughput/data_wait_share`, since the last point.
 
     A batch's samples are the length of its first tensor; a batch without one counts as one. Time
-    between epochs, where validation and checkpoints run, is left out. The device is never waited
-    for, so on a GPU one point may be off by the work that is still queued.
+    between epochs, where validation and checkpoints run, is left out; in the middle of an epoch
+    they count. The device is never waited for, so on a GPU one point may be off by the work that is
+    still queued.
 
     Args:
         sink: A sink, or a list of them.

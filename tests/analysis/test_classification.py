@@ -151,6 +151,11 @@ def test_both_plots_reach_tensorboard_at_the_trainers_iteration(tmp_path):
         np.testing.assert_array_equal(picture, pixels_of(plot()).transpose(1, 2, 0))
 
 
+def test_a_tag_keeps_a_second_evaluators_plots_apart(scores, targets, sink):
+    interpret(scores, targets, sink=sink, tag="test")
+    assert list(sink.images) == ["test/confusion_matrix"]
+
+
 def test_mistakes_name_their_fix(scores, targets):
     with pytest.raises(ValueError, match=r"3 classes.*\[7, 4\]"):
         interpret(scores, targets, CLASSES[:3])

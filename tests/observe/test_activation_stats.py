@@ -169,6 +169,16 @@ def test_a_compiled_model_is_left_alone_with_one_warning(sink):
     assert (len(caught), len(graphs), sink.records) == (1, 1, [])
 
 
+@pytest.mark.parametrize(("layers", "warned"), [(None, 1), (["0.0", "1"], 1), (["1"], 0)])
+def test_a_compiled_part_is_named_if_it_was_wanted(sink, recwarn, layers, warned):
+    body = torch.compile(nn.Sequential(nn.Linear(4, 4)), backend="eager")
+    trainer = trainer_for(nn.Sequential(body, mlp()))
+    ActivationStats(sink, every=2, layers=layers).attach(trainer)
+    trainer.run(batches())
+    assert sum("leaves out '0'" in str(each.message) for each in recwarn) == warned
+    assert {tag.split("/")[2][0] for tag in sink.scalars} == {"1"}
+
+
 def test_each_network_of_a_gan_is_logged_at_its_own_next_step(sink):
     generator, critic = mlp(2, 4), mlp(4, 1)
     optimizers = [torch.optim.Adam(each.parameters()) for each in (generator, critic)]

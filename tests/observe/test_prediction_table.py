@@ -366,12 +366,12 @@ def test_any_input_goes_with_any_target_in_wandb_and_tensorboard(tmp_path):
     inputs = {"image": originals, "text": INPUTS["text"][1], "tabular": [1, 2, 3]}
     for kind in INPUTS:
         for name, (*_, cells) in TARGETS.items():
-            [(_, table)] = saved.tables(tag := f"{kind}/{name}")
+            [(_, table)] = saved.tables(tag := f"{kind}/{name}/predictions")
             assert list(map(content, table["input"])) == inputs[kind]
             for column in ("target", "prediction"):
                 assert [content(cell, column) for cell in table[column]] == cells
             assert tag in tags["images" if {kind, name} & {"image", "mask"} else "tensors"]
-    [(_, table)] = saved.tables("image/mask")
+    [(_, table)] = saved.tables("image/mask/predictions")
     assert list(map(content, table["prediction"])) == originals
     assert table["prediction"][0]["classes"] == dict(enumerate(ABC))
 
@@ -394,9 +394,9 @@ def test_on_two_ranks_tables_config_and_model_are_those_of_one_process(sink, tmp
 
     expected = evaluated(sink, numbered(21, 4), n=8)
     for tag in ("padded", "shuffled", "strided", "replicated"):
-        [(_, table)] = saved.tables(tag)
+        [(_, table)] = saved.tables(f"{tag}/predictions")
         assert table == {column: expected[column] for column in expected.columns}
-    assert saved.tables("all")[0][1]["input"] == list(range(21))
+    assert saved.tables("all/predictions")[0][1]["input"] == list(range(21))
     assert saved.config["world_size"] == 2
     assert saved.config["networks"]["model"]["parameters"] == 67
     (artifact,) = saved.artifacts

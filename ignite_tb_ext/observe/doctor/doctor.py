@@ -19,6 +19,7 @@ from ignite_tb_ext.observe.doctor.rules import checked_codes, chosen_rules
 from ignite_tb_ext.observe.doctor.sampling import Sampler
 from ignite_tb_ext.observe.doctor.signals import MEMORY, Signals, as_state, from_state
 from ignite_tb_ext.observe.observer import Observer
+from ignite_tb_ext.observe.validate import Validate
 from ignite_tb_ext.sinks.faults import Faults
 from ignite_tb_ext.sinks.records import Record
 from ignite_tb_ext.sinks.sink import Sink, Sinks
@@ -41,7 +42,8 @@ class Doctor(Observer):
 
     Args:
         sink: A sink, or a list of them, if you want the findings there too.
-        evaluator: An engine with a metric named `loss`, for `overfitting`. The doctor only listens.
+        evaluator: An engine with a metric named `loss`, for `overfitting`. By default the one
+            that `Validate` runs. The doctor only listens.
         every: Iterations between examinations. In between, no tensor is touched.
         stop_on: Codes on which to end the run, as `engine.terminate()` does.
         rules: Rules of your own. One that has a built-in rule's code replaces it.
@@ -132,14 +134,12 @@ class Doctor(Observer):
         self.listen(engine, Events.TERMINATE, self._contained(self._conclude), Stage.MEASURE)
         completed, unless_done = self._contained(self._conclude), lambda e: not e.should_terminate
         self.listen(engine, Events.COMPLETED, completed, Stage.MEASURE, when=unless_done)
-        if self.evaluator is not None:
-            self._ear.attach(self.evaluator)
+        self._ear._move_to(self.evaluator)
 
     def unregister(self, engine: Engine) -> None:
         self._sampler.drop_unfinished()
         self._tracer = Tracer(self.max_kept_bytes)
-        if self.evaluator is not None:
-            self._ear.detach(self.evaluator)
+        self._ear._move_to(None)
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
@@ -169,16 +169,26 @@ class Doctor(Observer):
         sampler = self._sampler
         self.findings = [Finding(*each) for each in state["findings"]]
         self.signals = from_state(state["signals"])
-        if self.evaluator is not None and self.signals.validation is None:
-            self.signals.validation = {}
+        self._expect_evaluations()
         self._intake.load_state_dict(state["intake"])
         self._due, updates, activations = state["due"]
         sampler.due, sampler.probes.due = set(updates), set(activations)
         sampler.bad_gradient, self._bad_update, self._hurried = state["suspicions"]
 
+    def _prepare(self, engine: Engine) -> None:
+        if self.evaluator is None:
+            run = {each.evaluator for each in handlers_of(engine, Validate)}
+            self._ear._move_to(run.pop() if len(run) == 1 else None)
+            self._expect_evaluations()
+
+    def _expect_evaluations(self) -> None:
+        if (self.evaluator or self._ear._engine) and self.signals.validation is None:
+            self.signals.validation = {}
+
     def _forget(self) -> None:
         self.findings = []
-        self.signals = Signals(validation=None if self.evaluator is None else {})
+        self.signals = Signals()
+        self._expect_evaluations()
         self._intake.clear()
         self._tracer = Tracer(self.max_kept_bytes)
         self._warnings = Faults()
@@ -201,7 +211,8 @@ class Doctor(Observer):
         trainer, state = self._require_engine(), evaluator.state
         if "loss" not in state.metrics:
             self._broken["overfitting"] = why = "the evaluator has no metric named 'loss'"
-            self._say("loss", f"The Doctor cannot look for overfitting: {why}. Attach one.")
+            if evaluator is self.evaluator:
+                self._say("loss", f"The Doctor cannot look for overfitting: {why}. Attach one.")
         elif _compat.is_running(trainer):
             noted = trainer.state.iteration, state.epoch_length or 0, float(state.metrics["loss"])
             self._intake.evaluations.append(noted)

@@ -8,11 +8,11 @@ from ignite.engine import Engine
 from torch import Tensor
 
 from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.modules import named_modules, named_parameters, unwrap
+from ignite_tb_ext.engine.modules import named_parameters
 from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.step import Step, current_step
-from ignite_tb_ext.observe.activations import LayerStats, is_compiled
+from ignite_tb_ext.observe.activations import LayerStats, compiled_parts
 from ignite_tb_ext.observe.doctor.origin import weights_are_spoilt
 from ignite_tb_ext.observe.doctor.replay import any_non_finite
 from ignite_tb_ext.observe.doctor.signals import NetworkSignals, Signals, Update, remember
@@ -65,7 +65,7 @@ class Sampler:
         for network in found:
             signals = known.setdefault(network.name, NetworkSignals(network.name))
             signals.prefix = f"{network.name}." if len(found) > 1 else ""
-            signals.compiled = _compiled_parts(network.model)
+            signals.compiled = compiled_parts(network.model)
             signals.flat = any(
                 len(network._members(g)) != len(g["params"]) for g in network._groups
             )
@@ -158,9 +158,3 @@ def _variety(fake: object, real: object) -> float:
     distances.diagonal(dim1=1, dim2=2).fill_(math.inf)
     of_fake, of_real = distances.amin(2).mean(1).tolist()
     return float(of_fake / of_real) if of_real else math.nan
-
-
-def _compiled_parts(model: torch.nn.Module) -> list[str]:
-    names = {module: name for name, module in named_modules(model).items()}
-    found = [names[unwrap(each)] for each in model.modules() if is_compiled(each)]
-    return [n for n in found if n == "" or not {"", n.rpartition(".")[0]} & set(found)]

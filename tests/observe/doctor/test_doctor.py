@@ -231,6 +231,28 @@ def test_a_resumed_doctor_finds_the_same(stop):
     assert_identical(resumed[2], parts[2])
 
 
+@pytest.mark.parametrize("doctor_first", [False, True])
+def test_the_evaluator_that_validate_runs_is_heard(doctor_first):
+    model, data = network(), learnable(3)
+    evaluator = create_evaluator(model, {"loss": Loss(F.cross_entropy)})
+    doctor, losses = Doctor(), []
+    evaluator.on(Events.COMPLETED)(lambda: losses.append(evaluator.state.metrics["loss"]))
+    handlers = [Validate(evaluator, data[:1]), doctor]
+    trainer_for(model, *handlers[:: -1 if doctor_first else 1]).run(data, max_epochs=2)
+    assert [row[:2] for row in doctor.signals.validation[1]] == [(3, losses[0]), (6, losses[1])]
+    assert "overfitting" not in doctor.cannot_run
+
+
+def test_a_found_evaluator_without_a_loss_is_no_cause_for_a_warning():
+    model = network()
+    trainer = trainer_for(model, Validate(create_evaluator(model), learnable(1)))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        doctor = examined(trainer, learnable(2))
+    assert not caught
+    assert "no metric named 'loss'" in doctor.cannot_run["overfitting"]
+
+
 def test_an_evaluator_without_a_loss_is_said():
     model = network()
     evaluator = create_evaluator(model)
