@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from ignite.engine import Engine
 from ignite.handlers import Checkpoint
+from ignite.metrics import Metric
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
@@ -118,6 +119,22 @@ def batches_already_done(engine: Engine) -> int:
 def best_saved(checkpoint: Checkpoint) -> Any:
     """Its best `(priority, filename)`: a new object after each saving, even of an equal one."""
     return checkpoint._saved[-1] if checkpoint._saved else None
+
+
+def move_to_own_device(metric: Metric) -> None:
+    """Put a metric's sums, and those of the metrics inside it, where it adds them up."""
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, Metric):
+            move_to_own_device(value)
+        elif type(value) in (list, tuple):
+            return type(value)(map(moved, value))
+        elif isinstance(value, dict):
+            value.update({key: moved(item) for key, item in value.items()})
+        return value.to(metric._device) if isinstance(value, Tensor) else value
+
+    for name in metric._state_dict_all_req_keys:
+        setattr(metric, name, moved(getattr(metric, name)))
 
 
 def has_live_workers(loader: DataLoader[Any]) -> bool:

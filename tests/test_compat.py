@@ -4,6 +4,7 @@ import pytest
 import torch
 from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint
+from ignite.metrics import ConfusionMatrix, MetricGroup
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.data import DataLoader
@@ -170,6 +171,14 @@ def test_layer_families():
 
 def test_own_buffers_has_empty_slots():
     assert _compat.own_buffers(nn.BatchNorm1d(1, track_running_stats=False))["running_var"] is None
+
+
+def test_a_metric_inside_others_moves_its_sums_to_its_own_device(device):
+    inner = ConfusionMatrix(2, device=device)
+    outer = MetricGroup({"doubled": 2 * inner})
+    inner.load_state_dict(ConfusionMatrix(2).state_dict())
+    _compat.move_to_own_device(outer)
+    assert inner.confusion_matrix.device.type == device
 
 
 def test_tensor_kernels(device):

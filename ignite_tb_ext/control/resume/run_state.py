@@ -24,6 +24,7 @@ from ignite_tb_ext.control.resume.optimizer_state import (
     load_optimizers,
     optimizer_state,
 )
+from ignite_tb_ext.control.resume.placement import load_into, placed_like
 from ignite_tb_ext.control.resume.plain import without_numpy
 from ignite_tb_ext.engine.adapter import StepEventsAdapter
 from ignite_tb_ext.engine.attachments import attachments, handlers_of
@@ -105,10 +106,10 @@ class RunState:
             load_adapter(adapter, own["adapters"].get(adapter.name, {}))
         for kind, objects in (("extra", self._extra), ("metrics", self._metrics())):
             for key in filter(own[kind].__contains__, objects):
-                objects[key].load_state_dict(own[kind][key])
+                load_into(objects[key], own[kind][key])
         for each, values in zip(_engines(engine), own["metric_values"], strict=False):
             each.state.metrics.update(values)
-        vars(engine.state).update(own["user_keys"])
+        vars(engine.state).update(placed_like(own["user_keys"], vars(engine.state)))
 
     def _group_counts(self) -> dict[Any, int]:
         return {o: len(o.param_groups) for each in networks(self._engine) for o in each.optimizers}

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from ignite.engine import Events, create_supervised_trainer
 from ignite.handlers import EarlyStopping, LinearCyclicalScheduler
+from ignite.metrics import Accuracy, ConfusionMatrix, MetricGroup
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -14,7 +15,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import ignite_tb_ext as tb
 from tests.contracts.scenario import Augmented, Scenario
 from tests.contracts.test_resume import Crash
-from tests.support import assert_identical, mlp, sgd
+from tests.support import assert_identical, batches, mlp, sgd
 
 pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
 
@@ -250,6 +251,51 @@ def test_a_gan(tmp_path, device):
 
     with pytest.raises(Crash):
         run("parts", crash_at=4)
+    assert_identical(run("parts"), run("whole"))
+
+
+class MovingAverage:
+    """As users write them: it keeps the tensors that it is given."""
+
+    def __init__(self, weight):
+        self.weight, self.mean, self.count = weight, weight.detach().clone(), torch.zeros(1)
+
+    def update(self):
+        self.mean.lerp_(self.weight.detach(), 0.5)
+        self.count += torch.ones(1)
+
+    def state_dict(self):
+        return {"tensors": [self.mean, self.count]}
+
+    def load_state_dict(self, state):
+        self.mean, self.count = state["tensors"]
+
+
+@pytest.mark.parametrize("kind", ["metrics", "extra", "user key"])
+def test_the_users_tensors_come_back_on_their_device(kind, tmp_path, device):
+    def run(folder, crash_at=None):
+        model = mlp().to(device)
+        trainer = tb.create_trainer(
+            model, sgd(model), F.cross_entropy, device, output_transform=lambda x, y, z, _: (z, y)
+        )
+        state, average = trainer.state, MovingAverage(model[0].bias)
+        state.total = torch.zeros(8, device=device)
+        if kind == "metrics":
+            (1 - Accuracy(device=device)).attach(trainer, "error")
+            MetricGroup({"matrix": ConfusionMatrix(3, device=device)}).attach(trainer, "group")
+        elif kind == "extra":
+            trainer.add_event_handler(Events.ITERATION_COMPLETED, average.update)
+        else:
+            trainer.state_dict_user_keys.append("total")
+            trainer.on(Events.ITERATION_COMPLETED)(lambda: state.total.add_(model[0].bias.detach()))
+        tb.AutoResume(tmp_path / folder, every=1, extra={"average": average}).attach(trainer)
+        if crash_at:
+            trainer.add_event_handler(Events.ITERATION_STARTED(once=crash_at), crash)
+        trainer.run(batches())
+        return [state.metrics, average, state.total]
+
+    with pytest.raises(Crash):
+        run("parts", crash_at=3)
     assert_identical(run("parts"), run("whole"))
 
 
