@@ -48,8 +48,12 @@ def multiply(parameters: Iterable[Tensor], factor: Weight) -> None:
 def unscale(values: Iterable[Tensor], loss_scale: float, device: torch.device) -> Tensor:
     """Divide by the loss scale. Returns, unread, 1 if any value was not finite, and else 0."""
     found = torch.zeros((), dtype=torch.float32, device=device)
-    for (where, _), group in _grouped(values).items():
+    for (where, dtype), group in _grouped(values).items():
         found_here = found if where == device else torch.zeros_like(found, device=where)
+        if dtype == torch.bfloat16:  # which CUDA's kernel for unscaling does not take
+            if loss_scale != 1:
+                _compat.multiply_all(group, 1 / loss_scale)
+            group = [torch.nn.utils.get_total_norm(group, 1).float()]
         _compat.unscale_and_check(group, torch.full_like(found_here, 1 / loss_scale), found_here)
         if found_here is not found:
             found = torch.maximum(found, found_here.to(device))

@@ -166,6 +166,26 @@ def test_a_bad_batch_leaves_no_trace_in_weights_state_or_statistics(window, prec
     assert_identical(run(spoilt(data, 2)), run(data[:2] + data[2 + window :]))
 
 
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("scale", [None, 64])
+def test_a_model_held_in_bf16_is_checked_and_unscaled(bad, scale, device):
+    def run(data, *handlers):
+        model = mlp(dtype=torch.bfloat16).to(device)
+        factors = iter([1, bad, 1] if len(data) == 3 else [1, 1])
+        model[0].bias.register_hook(lambda gradient: gradient * next(factors))
+        trainer_with(model, sgd(model), *handlers, device=device).run(data)
+        return model
+
+    data = batches((8, 8, 8), torch.bfloat16)
+    scaled = [MixedPrecision(loss_scale=scale)] if scale else []
+    torch.testing.assert_close(
+        run(data, SkipNonFinite(), *scaled).state_dict(),
+        run(data[::2]).state_dict(),
+        atol=0.005 if scale else 0,
+        rtol=0,
+    )
+
+
 def test_an_infinite_gradient_under_a_finite_loss_is_skipped():
     model = mlp()
     model[0].bias.register_hook(lambda gradient: gradient / 0)
