@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ignite_tb_ext import _compat
 from ignite_tb_ext._distributed import is_sharded, local_part
 from ignite_tb_ext.engine.batches import tensors_in
-from ignite_tb_ext.engine.modules import named_modules, named_parameters, unwrap
+from ignite_tb_ext.engine.modules import flatten_recurrent, named_modules, named_parameters, unwrap
 from ignite_tb_ext.engine.network import Network
 
 
@@ -60,6 +60,7 @@ class AveragedWeights:
         for name, tensor in (named_parameters(self._model) | _buffers(self._model)).items():
             if name in held:
                 tensor.data = held[name].to(tensor.device)
+        flatten_recurrent(self._model)
 
     @contextmanager
     def in_live_model(self) -> Iterator[None]:
@@ -125,6 +126,7 @@ def _plain_copy(network: Network) -> nn.Module:
     for tensor in (*twin.parameters(), *twin.buffers()):
         tensor.grad = None
         tensor.data = _widened(tensor)
+    flatten_recurrent(twin)
     return twin.eval()
 
 

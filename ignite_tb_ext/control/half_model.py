@@ -9,7 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext.engine.batches import map_tensors
-from ignite_tb_ext.engine.modules import device_of, is_normalisation, unwrap
+from ignite_tb_ext.engine.modules import device_of, flatten_recurrent, is_normalisation, unwrap
 
 
 @dataclass
@@ -65,6 +65,7 @@ class HalfModel:
                     self._hook(module, half, None)
             elif not isinstance(module, _compat.BatchNorm):  # which takes mixed types everywhere
                 self._hook(module, full, half)
+        flatten_recurrent(self._model)
         self._hook(self._model, None, full)
         autocast = _Autocast(dtype)
         self._hooks.append(self._model.register_forward_pre_hook(autocast.enter))
@@ -79,6 +80,7 @@ class HalfModel:
             parameter.data = reconciled(original, parameter.data)
         for module, name, original in self._buffers:
             setattr(module, name, reconciled(original, getattr(module, name)))
+        flatten_recurrent(self._model)
 
     def _convert(self, module: nn.Module) -> None:
         for parameter in module.parameters(recurse=False):
@@ -90,8 +92,6 @@ class HalfModel:
             if buffer.dtype == torch.float32:
                 self._buffers.append((module, name, buffer.cpu()))
                 setattr(module, name, buffer.to(self._dtype))
-        if isinstance(module, nn.RNNBase):
-            module.flatten_parameters()
 
     def _hook(self, module: nn.Module, before: _Cast | None, after: _Cast | None) -> None:
         if before is not None:

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from ignite.engine import Engine
 from ignite.metrics import Metric
 from torch import nn
 
 from ignite_tb_ext.engine.attachments import attachments
 from ignite_tb_ext.engine.batches import Device, call_model, first_item, split_batch
-from ignite_tb_ext.engine.guard import eval_mode
+from ignite_tb_ext.engine.guard import evaluation_mode
 from ignite_tb_ext.engine.modules import require_module
 
 
@@ -54,7 +53,7 @@ def create_evaluator(
         )
 
     def evaluation_step(engine: Engine, batch: Any) -> Any:
-        with eval_mode(model), torch.set_grad_enabled(grad):
+        with evaluation_mode(model, grad=grad):
             x, y = prepare_batch(batch, device=device, non_blocking=non_blocking)
             vars(engine.state)["inputs"] = x  # for handlers that show samples
             output = vars(engine.state)["model_output"] = model_fn(model, x)  # for WeightedMean

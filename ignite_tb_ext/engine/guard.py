@@ -32,6 +32,17 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def evaluation_mode(model: nn.Module, *, grad: bool) -> Iterator[None]:
+    """`eval_mode`, with autograd on or off."""
+    with eval_mode(model), torch.set_grad_enabled(grad), ExitStack() as undo:
+        # cuDNN refuses a backward pass through a recurrent layer that ran in eval mode.
+        if grad and any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
+        yield
+
+
+@contextmanager
 def undisturbed(models: Iterable[nn.Module] = (), data: Iterable[Any] = ()) -> Iterator[None]:
     """Put back all that running `models` or drawing from `data` may change, except the weights.
 

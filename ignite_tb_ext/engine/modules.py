@@ -65,6 +65,13 @@ def resettable(model: nn.Module) -> list[nn.Module]:
     return [layer for child in model.children() for layer in resettable(child)]
 
 
+def flatten_recurrent(model: nn.Module) -> None:
+    """After weights got new `.data`: cuDNN wants each recurrent layer's in one block of memory."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+
+
 def device_of(model: nn.Module) -> torch.device | None:
     """Where the model's first parameter or buffer is."""
     return next((tensor.device for tensor in _tensors(model)), None)

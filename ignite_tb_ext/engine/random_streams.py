@@ -34,7 +34,10 @@ def set_random_state(state: Mapping[str, Any]) -> None:
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
     if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+        for gpu, saved in enumerate(state["cuda"][: torch.cuda.device_count()]):
+            # Setting a state, even the present one, makes cuDNN reseed recurrent layers' dropout.
+            if not saved.equal(torch.cuda.get_rng_state(gpu)):
+                torch.cuda.set_rng_state(saved, gpu)
     if "mps" in state and torch.backends.mps.is_available():
         torch.mps.set_rng_state(state["mps"])
 

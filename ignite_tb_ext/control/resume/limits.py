@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from ignite.engine import DeterministicEngine, Engine
 from ignite.handlers import EarlyStopping
 from ignite.handlers.param_scheduler import BaseParamScheduler
+from torch import nn
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext.engine.network import networks
@@ -25,6 +27,12 @@ def known_limits(engine: Engine, extra: Mapping[str, Any]) -> Iterator[str]:
     if of_torch or of_ignite:
         yield "an optimizer has a scheduler that is not saved. Pass extra={'scheduler': scheduler}"
 
+    if any(_drops_out_in_cudnn(m) for network in networks(engine) for m in network.model.modules()):
+        yield (
+            "cuDNN keeps a random stream of its own for the dropout inside a recurrent layer. "
+            "Stack single layers, with nn.Dropout between them"
+        )
+
 
 def refuse_unsuitable(engine: Engine) -> None:
     if _compat.is_running(engine):
@@ -39,3 +47,9 @@ def refuse_unsuitable(engine: Engine) -> None:
 def has_stopped_early(extra: Mapping[str, Any]) -> bool:
     stoppers = (each for each in extra.values() if isinstance(each, EarlyStopping))
     return any(stopper.counter >= stopper.patience for stopper in stoppers)
+
+
+def _drops_out_in_cudnn(module: nn.Module) -> bool:
+    if not isinstance(module, nn.RNNBase) or not module.dropout or module.num_layers == 1:
+        return False
+    return torch.backends.cudnn.enabled and any(each.is_cuda for each in module.parameters())
