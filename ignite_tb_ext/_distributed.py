@@ -26,8 +26,9 @@ def sum_over_ranks(tensor: Tensor) -> Tensor:
     """The sum of every rank's `tensor`, on the device that the back end works on."""
     if world_size() == 1:
         return tensor
-    device = "cuda" if dist.get_backend() == "nccl" and not tensor.is_cuda else tensor.device
-    total = tensor.to(device, copy=True)
+    # Such as "cuda:nccl", also for a group that was made without naming a back end.
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    total = tensor.to(tensor.device if tensor.device.type in served else served[0], copy=True)
     dist.all_reduce(total)
     return total
 
