@@ -64,7 +64,9 @@ def losses_of(engine: Engine, transform: Callable[[Any], Any] | None = None) -> 
 def stacked(losses: list[Loss]) -> Tensor:
     """Shape `(2, n)`, still unread: each iteration's loss over all ranks, and its weight."""
     values, weights = (_as_vector(column) for column in zip(*losses, strict=True))
-    both = torch.stack([values, weights.to(values.dtype).to(values.device, non_blocking=True)])
+    # Only a copy from the CPU is safe to use without waiting for it.
+    weights = weights.to(values.dtype).to(values.device, non_blocking=weights.is_cpu)
+    both = torch.stack([values, weights])
     if world_size() > 1:
         both[0] *= both[1]
         both = sum_over_ranks(both)
@@ -83,7 +85,8 @@ def _as_vector(column: tuple[Weight, ...]) -> Tensor:
     if not tensors:
         return torch.tensor(column, dtype=torch.float64)
     device = tensors[-1].device
-    if len(tensors) < len(column) or tensors[0].device != device:  # as after a resume
+    # Mixed after a resume, or where a step function makes up a loss for an empty batch.
+    if len(tensors) < len(column) or any(each.device != device for each in tensors):
         wide = torch.float32 if device.type == "mps" else torch.float64
         tensors = [torch.as_tensor(each, dtype=wide, device=device) for each in column]
     return torch.as_tensor(as_precise(torch.stack(tensors)))

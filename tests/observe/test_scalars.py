@@ -201,3 +201,14 @@ def test_throughput_agrees_with_the_loops_own_clock_and_leaves_out_validation(si
         "throughput/samples_per_second": [(6, pytest.approx(36 / total, rel=0.15))],
         "throughput/data_wait_share": [(6, pytest.approx(spent["data"] / total, rel=0.15))],
     }
+
+
+@pytest.mark.parametrize("empty_at", [0, 1, 2])
+def test_an_empty_batchs_loss_may_be_on_the_cpu(empty_at, sink, device):
+    losses = [torch.tensor(float(value), device=device) for value in (1, 2, 3)]
+    losses[empty_at] = torch.tensor(0.0)
+    trainer = Engine(lambda engine, loss: loss)
+    tb.LossLogger(sink, every=3).attach(trainer)
+    trainer.run(losses)
+    expected = smoothed([each.item() for each in losses])
+    assert sink.scalars["train/loss_smoothed"] == [(3, pytest.approx(expected))]
