@@ -13,6 +13,7 @@ Array = NDArray[Any]
 
 # Several passes over this many values stay inside the processor's second-level cache.
 CHUNK = 1 << 16
+_BLAS_RUN = 4096
 
 
 @dataclass
@@ -79,8 +80,15 @@ def chunk_sums(chunk: Array) -> tuple[float, float]:
 
 
 def sum_of_squares(chunk: Array) -> float:
-    # BLAS is fast in float32, but the squares of tiny or huge values leave its range.
-    squares = float(chunk.dot(chunk)) if chunk.itemsize == 4 else math.nan
+    # BLAS is fast in float32, but some of its kernels round badly over long runs, and the squares
+    # of tiny or huge values leave its range.
+    squares = math.nan
+    if chunk.itemsize == 4 and len(chunk) <= _BLAS_RUN:
+        squares = float(chunk.dot(chunk))
+    elif chunk.itemsize == 4:
+        whole = len(chunk) - len(chunk) % _BLAS_RUN
+        runs, rest = chunk[:whole].reshape(-1, 1, _BLAS_RUN), chunk[whole:]
+        squares = sum((runs @ runs.swapaxes(1, 2)).ravel().tolist(), float(rest.dot(rest)))
     if not 1e-25 < squares < math.inf:
         squares = float(np.einsum("i,i->", chunk, chunk, dtype=np.float64))
     return squares

@@ -50,6 +50,7 @@ def test_a_scripted_model_trains_and_is_watched_like_any_other(sink, tmp_path):
         assert model.training
         return model
 
+    train(torch.jit.script, watched=False)  # TorchScript's very first calls round differently
     expected = train(torch.jit.script, watched=False)
     for _ in range(2):  # the second time from its checkpoint
         assert_identical(train(torch.jit.script, watched=True), expected)

@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import resource
 import shutil
 import signal
@@ -7,6 +8,7 @@ import threading
 import time
 import tracemalloc
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -237,16 +239,20 @@ def watch_a_long_run(folder):
     @trainer.on(Events.ITERATION_COMPLETED(once=[10_000, 100_000]))
     def measure():
         sink.flush()
-        resident.append((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, len(gc.get_objects())))
+        # Not the peak: the list of all objects would set that.
+        sizes = re.findall(r"(?:RssAnon|VmSwap):\s+(\d+)", Path("/proc/self/status").read_text())
+        resident.append((sum(map(int, sizes)), len(gc.get_objects())))
 
     with tb.TensorBoardSink(folder) as sink:
         tb.Monitor(sink).attach(trainer)
         trainer.run(batches([2] * 100), max_epochs=1000)
     (kilobytes, objects), (later_kilobytes, later_objects) = resident
+    assert kilobytes > 0
     assert later_kilobytes - kilobytes < 2048
     assert later_objects - objects < 1000
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not os.path.isfile("/proc/self/status"), reason="reads memory from /proc")
 def test_memory_stays_flat_over_a_hundred_thousand_iterations(tmp_path):
     assert in_process(watch_a_long_run, tmp_path) == 0
