@@ -7,19 +7,18 @@ from typing import Any
 
 import torch
 from ignite.engine import Engine, Events
-from torch import Tensor, nn
+from torch import nn
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext._checks import positive_int, require_engine
-from ignite_tb_ext._distributed import local_part, rank, sum_over_ranks, world_size
+from ignite_tb_ext._distributed import local_part, rank
 from ignite_tb_ext.control.averaged_weights import AveragedWeights, _buffers
-from ignite_tb_ext.control.freeze_layers import FreezeLayers
 from ignite_tb_ext.control.phases import planned_epochs
+from ignite_tb_ext.control.refit import refit_batch_norm
 from ignite_tb_ext.engine.attachments import attachments, handlers_of
-from ignite_tb_ext.engine.batches import call_model, split_batch, to_device
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.guard import eval_mode, side_run
-from ignite_tb_ext.engine.modules import device_of, named_parameters
+from ignite_tb_ext.engine.guard import side_run
+from ignite_tb_ext.engine.modules import named_parameters
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.phase import require_reusable
 from ignite_tb_ext.engine.side_evaluation import (
@@ -42,7 +41,8 @@ class WeightAveraging(Control, Evaluating):
 
     Args:
         start_epoch: The first epoch whose final weights go into the mean, counting from 1.
-        evaluator: The live model's ordinary evaluator. Its step also does the refit.
+        evaluator: The live model's ordinary evaluator. Its step also does the refit. Without one,
+            the refit goes through the trainer's `prepare_batch` and `model_fn`.
         data: What the evaluator runs on. By default that of the `Validate` that runs it.
         every_epochs: Epochs between refits and evaluations.
         refit_data: What to refit on, in place of the trainer's data.
@@ -210,7 +210,9 @@ class WeightAveraging(Control, Evaluating):
         with mean.in_live_model(), side_run(engine, data=[source, data]):
             if source is not None:
                 with side_run(engine, data=[source]):
-                    self._refit(engine, model, source)
+                    refit_batch_norm(
+                        engine, mean.network, self._one_epoch(engine, source), evaluator
+                    )
                     mean.take_buffers()
                 for name, buffer in _buffers(model).items():
                     if name.endswith(("running_mean", "running_var")):
@@ -221,33 +223,12 @@ class WeightAveraging(Control, Evaluating):
                 evaluator.state.metrics.update(self._metrics)
                 self._unreported_at = attachments(evaluator).runs
 
-    def _refit(self, engine: Engine, model: nn.Module, source: Iterable[Any]) -> None:
-        model.train()
-        for freezer in handlers_of(engine, FreezeLayers):
-            freezer._choose(engine)  # after an early stop, it has let go of its layers
-            for frozen in freezer._hooks:
-                frozen.training = False
-        layers: list[Any] = [m for m in model.modules() if isinstance(m, _compat.BatchNorm)]
-        layers = [layer for layer in layers if layer.training and layer.track_running_stats]
-        if not layers:
-            return
-        batches: Iterable[Any] = _compat.unshared_loader(source)
-        if self.refit_data is None:  # the trainer's data may be endless
-            length = max(planned_epochs(engine), default=engine.state.epoch_length)
-            batches = islice(batches, length)
-        for layer in layers:  # `side_run` undoes all of this
-            layer.reset_running_stats()
-            layer.momentum = None  # a plain mean over the batches
-            layer.train = lambda mode=True: None  # a hook would not reach into a compiled model
-        if self.evaluator is not None:
-            evaluate_aside(self.evaluator, batches, with_metrics=False)
-        else:
-            with eval_mode(model), torch.no_grad():
-                for batch in batches:
-                    call_model(model, to_device(_inputs_of(batch), device_of(model)))
-        if world_size() > 1:
-            for each in (t for layer in layers for t in (layer.running_mean, layer.running_var)):
-                each.copy_(sum_over_ranks(each) / world_size())
+    def _one_epoch(self, engine: Engine, source: Iterable[Any]) -> Iterable[Any]:
+        batches = _compat.unshared_loader(source)
+        if self.refit_data is not None:
+            return batches
+        # The trainer's data may be endless.
+        return islice(batches, max(planned_epochs(engine), default=engine.state.epoch_length))
 
     def _refit_source(self, engine: Engine) -> Iterable[Any]:
         source = engine.state.dataloader if self.refit_data is None else self.refit_data
@@ -277,14 +258,3 @@ class WeightAveraging(Control, Evaluating):
     def _withdraw_metrics(self, engine: Engine) -> None:
         while self.evaluator is not None and self._metrics:
             self.evaluator.state.metrics.pop(self._metrics.popitem()[0], None)
-
-
-def _inputs_of(batch: Any) -> Any:
-    if isinstance(batch, Tensor):
-        return batch
-    if not isinstance(batch, tuple | list):
-        raise TypeError(
-            f"WeightAveraging cannot refit batch norm on a {type(batch).__name__}. Pass it an "
-            "evaluator that knows such batches: create_evaluator(model, prepare_batch=...)."
-        )
-    return batch[0] if len(batch) == 1 else split_batch(batch)[0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,13 +84,12 @@ def create_gan_trainer(
     generator_stepper = Stepper(generator, generator_optimizer, "generator")
     generator_stepper._predict = lambda module, x: model_transform(model_fn(module, x))
     generator_stepper._latent_dim = latent_dim
+    prepare = prepare_batch and partial(prepare_batch, device=device, non_blocking=non_blocking)
+    generator_stepper._prepare_batch = prepare
     critic_stepper = Stepper(critic, critic_optimizer, "critic")
 
     def take_apart(batch: Any) -> tuple[Any, Tensor]:
-        if prepare_batch is None:
-            batch = to_device(batch, device, non_blocking)
-        else:
-            batch = prepare_batch(batch, device=device, non_blocking=non_blocking)
+        batch = to_device(batch, device, non_blocking) if prepare is None else prepare(batch)
         if latent_dim is None:
             return split_batch(batch)
         real = batch[0] if isinstance(batch, tuple | list) else batch

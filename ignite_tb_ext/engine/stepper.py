@@ -69,8 +69,9 @@ class Stepper(Network):
         for each in self.optimizers:
             _refuse_closure(each)
         self.reduction = reduction
-        # The ready engines tell handlers their loss, and how they get a prediction from a model.
+        # The ready engines tell handlers their loss, and how they get from a batch to a prediction.
         self._loss_fn: Callable[[Any, Any], Tensor] | None = None
+        self._prepare_batch: Callable[[Any], Any] | None = None  # if the user gave one
         self._predict: Callable[[nn.Module, Any], Any] | None = None
         self._latent_dim: int | None = None  # of a generator that is given noise
         self._window: Window | None = None

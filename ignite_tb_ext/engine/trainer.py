@@ -1,6 +1,7 @@
 """The ready engine for supervised training."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ignite.engine import Engine
@@ -63,6 +64,8 @@ def create_trainer(
         reduction = {"batchmean": "mean"}.get(stated := reduction_of(loss_fn), stated)
     stepper = Stepper(model, optimizer, reduction=reduction)
     stepper._loss_fn = loss_fn
+    if prepare_batch is not split_batch:
+        stepper._prepare_batch = partial(prepare_batch, device=device, non_blocking=non_blocking)
     stepper._predict = lambda module, x: model_transform(model_fn(module, x))
 
     def train_step(engine: Engine, batch: Any) -> Any:

@@ -43,7 +43,8 @@ class ImageGrids(Observer):
     Args:
         sink: A sink, or a list of them.
         model: Any model that makes images: a generator, a denoiser, an autoencoder. The trainer's
-            own is called through its `model_fn` and `model_transform`.
+            own is called through its `model_fn` and `model_transform`, and a loader's batch goes
+            through its `prepare_batch`.
         data: A batch `(x, y)`, or a loader whose first batch is fetched once; their split is
             `valid`. Or a dict of those, by split. For a noise-to-image GAN: `(noise, real)`;
             with `create_gan_trainer`, its own `(real, label)` batches will do.
@@ -100,14 +101,14 @@ class ImageGrids(Observer):
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
-        self._fetch()
+        self._fetch(engine)
 
     def observe(self, engine: Engine) -> None:
-        self._fetch()
-        self._follow(current_phase(engine))
+        self._fetch(engine)
+        self._follow(engine)
         # Without wrappers: DDP's forward pass is a collective, and a compiled one would recompile.
         model, step = unwrap(self.model), self.iteration(engine)
-        stepper = next((s for s in handlers_of(engine, Stepper) if unwrap(s.model) is model), None)
+        stepper = self._stepper(engine)
         predict = stepper and stepper._predict
         for split, (inputs, target) in (self._batches | self._phase_batches).items():
             if stepper and stepper._latent_dim and is_image_batch(inputs):  # (real, label)
@@ -128,10 +129,24 @@ class ImageGrids(Observer):
             draw = partial(_draw, f"images/{split}", step, self.view, source, target)
             self.sink._submit_copies(f"images/{split}", [generated], draw)
 
-    def _fetch(self) -> None:
+    def _stepper(self, engine: Engine) -> Stepper | None:
+        model = unwrap(self.model)
+        return next((s for s in handlers_of(engine, Stepper) if unwrap(s.model) is model), None)
+
+    def _first_batch(self, engine: Engine, loader: Iterable[Any]) -> Any:
+        """As the trainer would prepare it, if it trains this model."""
+        batch, stepper = next(iter(_compat.unshared_loader(loader)), None), self._stepper(engine)
+        if batch is None or stepper is None:
+            return batch
+        from_noise = stepper._latent_dim is not None
+        if stepper._prepare_batch and not (from_noise and _is_batch(batch) and _has_noise(*batch)):
+            batch = stepper._prepare_batch(batch)
+        return (batch, None) if from_noise and isinstance(batch, Tensor) else batch
+
+    def _fetch(self, engine: Engine) -> None:
         for split, loader in list(self._loaders.items()):
             with undisturbed(data=[loader]):
-                batch = next(iter(_compat.unshared_loader(loader)), None)
+                batch = self._first_batch(engine, loader)
             if not _is_batch(batch):
                 raise ValueError(
                     f"The loader for {split!r} must give batches (x, y), but gave "
@@ -140,7 +155,8 @@ class ImageGrids(Observer):
             self._batches[split] = self._fixed(batch)
             del self._loaders[split]
 
-    def _follow(self, phase: Phase | None) -> None:
+    def _follow(self, engine: Engine) -> None:
+        phase = current_phase(engine)
         if phase is self._phase:
             return
         self._phase, self._phase_batches = phase, {}
@@ -150,11 +166,10 @@ class ImageGrids(Observer):
                 continue
             with undisturbed(data=[loader]):
                 seed_streams(0)  # the same samples after a resume, and at each size of one data set
-                batch = next(iter(_compat.unshared_loader(loader)))
+                batch = self._first_batch(engine, loader)
             noise, real = self._batches.get(split) or next(iter(self._batches.values()))
             first = next(tensors_in(batch), None)
-            from_noise = is_image_batch(real) and not any(map(is_image_batch, tensors_in(noise)))
-            if from_noise and is_image_batch(first):
+            if _has_noise(noise, real) and is_image_batch(first):
                 batch = noise, first
             self._phase_batches[split] = self._fixed(batch)
 
@@ -173,6 +188,11 @@ def _is_batch(value: Any) -> bool:
     if not isinstance(value, tuple | list) or len(value) < 2:
         return False
     return isinstance(value[-1], Tensor) or value[-1] is None
+
+
+def _has_noise(*batch: Any) -> bool:
+    """Whether images are to be made from something that is no image."""
+    return is_image_batch(batch[-1]) and not any(map(is_image_batch, tensors_in(batch[:-1])))
 
 
 def _fixed_noise(real: Tensor, latent_dim: int) -> Tensor:

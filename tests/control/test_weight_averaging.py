@@ -204,3 +204,28 @@ def test_frozen_batch_norm_keeps_its_statistics_after_an_early_stop():
     run.trainer.run(TRAIN, max_epochs=9)
     assert averaging.model[1].running_mean.tolist() == [0.5] * 8
     assert not run.model[1]._forward_pre_hooks
+
+
+def test_without_an_evaluator_the_refit_prepares_batches_as_the_trainer_does():
+    run = Run()
+    trainer = tb.create_trainer(
+        run.model,
+        run.optimizer,
+        F.cross_entropy,
+        prepare_batch=lambda batch, device, non_blocking: (batch["x"] / 4, batch["y"]),
+        model_fn=lambda model, x: model(x / 2),
+    )
+    (averaging := tb.WeightAveraging(2)).attach(trainer)
+    trainer.run([{"x": 8 * x, "y": y} for x, y in TRAIN], max_epochs=3)
+    torch.testing.assert_close(averaging.model[1].running_var, torchs(2, 3)[1].running_var)
+
+
+def test_a_generator_is_refitted_on_noise():
+    generator, critic = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4)), nn.Linear(4, 1)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (generator, critic)]
+    trainer = tb.create_gan_trainer(generator, critic, *optimizers, latent_dim=2)
+    (averaging := tb.WeightAveraging(1, only="generator")).attach(trainer)
+    trainer.run([5 + torch.randn(2000, 4)] * 5, max_epochs=2)
+    linear, norm = averaging.model
+    torch.testing.assert_close(norm.running_var, linear.weight.square().sum(1), rtol=0.1, atol=0)
+    torch.testing.assert_close(norm.running_mean, linear.bias, rtol=0, atol=0.05)

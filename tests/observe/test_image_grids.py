@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.transforms import Normalize
 
-from ignite_tb_ext import ImageGrids, TensorBoardSink, views
+from ignite_tb_ext import ImageGrids, TensorBoardSink, create_trainer, views
 from tests.support import decode_png, read_events, steps
 
 
@@ -131,3 +131,17 @@ def test_bad_data_and_views_are_refused_before_training(sink):
         drawn(sink, nn.Identity(), [])
     with pytest.raises(ValueError, match=r"3 channels.*\[1, 1, 8, 8\]"):
         drawn(sink, nn.Identity(), (images, images), view=views.Image([0, 0, 0], [1, 1, 1]))
+
+
+def test_a_loaders_batch_is_prepared_as_the_trainer_prepares_it(sink):
+    def prepare(batch, device, non_blocking):
+        return batch["bytes"] / 255, batch["bytes"] / 255
+
+    model, pixels = nn.Conv2d(3, 3, 1), random_bytes(3)
+    model.weight.data, model.bias.data = torch.eye(3)[..., None, None], torch.zeros(3)
+    optimizer, data = torch.optim.SGD(model.parameters(), 0.0), [{"bytes": pixels}]
+    trainer = create_trainer(model, optimizer, nn.MSELoss(), prepare_batch=prepare)
+    ImageGrids(sink, model, data, every=1).attach(trainer)
+    trainer.run(data)
+    [(_, grid)] = sink.images["images/valid/generated"]
+    np.testing.assert_array_equal(tiles(np.asarray(grid), 8), pixels)
