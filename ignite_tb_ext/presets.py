@@ -50,6 +50,8 @@ class Monitor(Handler):
         [2, 4]
     """
 
+    _brings_network = True
+
     def __init__(
         self,
         sink: Sinks,

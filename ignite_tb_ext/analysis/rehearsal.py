@@ -32,7 +32,7 @@ def prepare(trainer: Engine) -> None:
     """Finish the set-up that waits for a run: a Monitor's adapter, or late master weights."""
     handlers = attachments(trainer).handlers
     for handler in list(handlers):
-        if not networks(trainer):
+        if handler._brings_network and not networks(trainer):
             handler._prepare(trainer)
     for handler in list(handlers):
         if handler._shapes_step:

@@ -43,6 +43,8 @@ class Handler:
     _shareable: ClassVar[bool] = False
     # Whether it is part of how a step is computed, and so takes part in a learning-rate sweep.
     _shapes_step: ClassVar[bool] = False
+    # Whether its `_prepare` may give an engine its step events.
+    _brings_network: ClassVar[bool] = False
     _latest_engine: ref[Engine] | None = None
 
     def attach(self, engine: Engine) -> None:

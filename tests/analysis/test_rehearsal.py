@@ -240,3 +240,13 @@ def test_a_loader_with_its_own_generator_or_lasting_workers_keeps_its_order(work
     model = mlp()
     trainer = tb.create_trainer(model, SGD(model.parameters()), nn.CrossEntropyLoss())
     assert_identical(order(lambda loader: lr_find(trainer, loader, steps=6)), order(nullcontext))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_monitors_adapter_serves_the_sweep_wherever_phases_stand(order, tmp_path):
+    run = Scenario(tmp_path)
+    trainer = create_supervised_trainer(run.model, run.optimizer, run.loss_fn)
+    monitor = tb.Monitor(tb.MemorySink(), run.model, run.optimizer)
+    for handler in [monitor, tb.Phases([tb.Phase(3, run.loader)])][::order]:
+        handler.attach(trainer)
+    assert len(tb.lr_find(trainer, run.loader, end_lr=0.01, steps=20).lrs) == 20
