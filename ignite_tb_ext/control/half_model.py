@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from ignite_tb_ext import _compat
 from ignite_tb_ext.engine.batches import map_tensors
 from ignite_tb_ext.engine.modules import device_of, flatten_recurrent, is_normalisation, unwrap
+from ignite_tb_ext.engine.network import IS_HALVED
 
 
 @dataclass
@@ -78,6 +79,7 @@ class HalfModel:
         for parameter, original in self.originals.items():
             parameter.grad = None
             parameter.data = reconciled(original, parameter.data)
+            del vars(parameter)[IS_HALVED]
         for module, name, original in self._buffers:
             setattr(module, name, reconciled(original, getattr(module, name)))
         flatten_recurrent(self._model)
@@ -88,6 +90,7 @@ class HalfModel:
                 self.originals[parameter] = parameter.data.cpu()
                 parameter.grad = None
                 parameter.data = parameter.data.to(self._dtype)
+                vars(parameter)[IS_HALVED] = True
         for name, buffer in list(module.named_buffers(recurse=False)):
             if buffer.dtype == torch.float32:
                 self._buffers.append((module, name, buffer.cpu()))

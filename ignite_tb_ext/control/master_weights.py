@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext.control.half_model import HalfModel, reconciled
-from ignite_tb_ext.engine.network import IS_MASTER, name_parameters
+from ignite_tb_ext.engine.network import IS_MASTER, name_parameters, refuse_halved
 from ignite_tb_ext.engine.stepper import Stepper
 
 # These look at a tensor's shape or norm, or need sparse gradients.
@@ -196,6 +196,7 @@ def _refuse_unsuitable(stepper: Stepper, flat: bool) -> None:
             "FSDP keeps fp32 shards by itself. Pass it a MixedPrecisionPolicy, and leave "
             "master_weights out."
         )
+    refuse_halved(stepper.model.parameters())
     for name, parameter in stepper.model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name} is lazy. Call the model once before using master_weights.")

@@ -20,6 +20,7 @@ from ignite_tb_ext.engine.step import Step
 
 Optimizers = Optimizer | Iterable[Optimizer]
 
+IS_HALVED = "_ignite_tb_ext_halved"  # marks a model's weight, while it is in half precision
 IS_MASTER = "_ignite_tb_ext_master"  # marks a master weight, while it stands in for a model's
 
 
@@ -62,6 +63,7 @@ class Network(Handler):
         self._skipped: int | Tensor = 0
         self._parameters: dict[str, Tensor] = {}
         self._parameters_key: object = None
+        self._restored_scale: float | None = None  # stands in for the latest step's, after a resume
 
     @property
     def parameters(self) -> dict[str, Tensor]:
@@ -92,6 +94,7 @@ class Network(Handler):
                 f"The optimizer of {self.name!r} holds the master weights of another trainer, so "
                 "this one would train nothing. Detach that trainer's MixedPrecision first."
             )
+        refuse_halved(held)
         trainable = {parameter for parameter in self.model.parameters() if parameter.requires_grad}
         if not trainable or trainable & held or any(map(is_sharded, held)):
             return
@@ -104,15 +107,20 @@ class Network(Handler):
     def reset(self, engine: Engine) -> None:
         self._counts = dict.fromkeys(self._counts, 0)
         self._skipped = 0
-        self._step = None
+        self._step = self._restored_scale = None
 
     def state_dict(self) -> dict[str, Any]:
         """The counts that event filters go by. The model and optimizers are saved by themselves."""
-        return {"counts": dict(self._counts), "skipped": int(self._skipped)}
+        return {
+            "counts": dict(self._counts),
+            "skipped": int(self._skipped),
+            "scale": self._loss_scale(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._counts = dict(state["counts"])
         self._skipped = state["skipped"]
+        self._restored_scale = state.get("scale")
 
     def _arguments(self) -> dict[str, Any]:
         return {"model": self.model, "optimizer": self.optimizers, **super()._arguments()}
@@ -142,8 +150,10 @@ class Network(Handler):
     def _loss_scale(self) -> float | None:
         """The scale of the latest step, if it had one."""
         step = self._step
-        scaled = step is not None and (step.loss_scale != 1 or step.autocast_dtype == torch.float16)
-        return step.loss_scale if step is not None and scaled else None
+        if step is None:
+            return self._restored_scale
+        scaled = step.loss_scale != 1 or step.autocast_dtype == torch.float16
+        return step.loss_scale if scaled else None
 
     def _fire(self, engine: Engine, event: StepEvents, step: Step) -> None:
         count = self._counts[event._value_] = self._counts[event._value_] + 1
@@ -152,6 +162,14 @@ class Network(Handler):
         if is_heard(engine, event):
             state[STEP_COUNT] = count
             _compat.fire(engine, event)
+
+
+def refuse_halved(parameters: Iterable[Tensor]) -> None:
+    if any(IS_HALVED in vars(each) and each.itemsize == 2 for each in parameters):
+        raise ValueError(
+            "The model is still in half precision for another trainer's master weights. Call "
+            "detach(trainer) on that MixedPrecision first: it gives the fp32 model back."
+        )
 
 
 def networks(engine: Engine) -> list[Network]:

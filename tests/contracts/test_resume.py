@@ -4,10 +4,16 @@ import pytest
 import torch
 from ignite.engine import Events
 
-from ignite_tb_ext import AutoResume, MemorySink
+from ignite_tb_ext import (
+    AutoResume,
+    HyperparameterLogger,
+    MemorySink,
+    MixedPrecision,
+    create_gan_trainer,
+)
 from tests.contracts.scenario import EPOCH_LENGTH, EPOCHS, Scenario
 from tests.contracts.table import HANDLERS
-from tests.support import assert_identical
+from tests.support import assert_identical, mlp, sgd
 
 ROWS = [row for row in HANDLERS if row.name != "AutoResume"]
 
@@ -67,3 +73,16 @@ def test_a_handler_resumes_bit_for_bit(row, iteration, tmp_path):
 @pytest.mark.parametrize("iteration", range(1, EPOCHS * EPOCH_LENGTH))
 def test_all_handlers_together_resume_from_any_iteration(iteration, tmp_path):
     assert_resumes(ROWS, iteration, tmp_path)
+
+
+def test_a_network_that_has_not_stepped_since_the_resume_still_logs_its_loss_scale(tmp_path):
+    def logged(length):
+        nets, sink = [mlp(2, 4), mlp(4, 1)], MemorySink()
+        trainer = create_gan_trainer(*nets, *map(sgd, nets), latent_dim=2, critic_steps=2)
+        MixedPrecision(init_scale=4).attach(trainer)
+        HyperparameterLogger(sink, every=1).attach(trainer)
+        AutoResume(tmp_path).attach(trainer)
+        trainer.run([torch.randn(8, 4)] * 2, max_epochs=length)
+        return sink.scalars["generator/hyperparameters/loss_scale"]
+
+    assert (logged(1), logged(2)) == ([(2, 4)], [(3, 4), (4, 4)])

@@ -354,3 +354,21 @@ def test_master_weights_on_a_recurrent_model_with_tied_and_sparse_weights():
     precision.detach(trainer)
     plain_loop(theirs, sgd(theirs), F.cross_entropy, data)
     assert relative_error(ours.state_dict(), theirs.state_dict()) < 1e-3
+
+
+@pytest.mark.parametrize("masters", [False, True])
+def test_a_second_trainer_is_refused_until_the_masters_are_given_back(masters):
+    model = mlp()
+    first = create_trainer(model, sgd(model), F.cross_entropy)
+    (precision := MixedPrecision(master_weights=True, init_scale=64)).attach(first)
+    first.run(batches())
+
+    def second_stage():
+        second = create_trainer(model, torch.optim.Adam(model.parameters()), F.cross_entropy)
+        MixedPrecision(master_weights=masters, init_scale=64).attach(second)
+        return second.run(batches())
+
+    with pytest.raises(ValueError, match=r"another trainer's master weights.*detach"):
+        second_stage()
+    precision.detach(first)
+    assert second_stage().output.isfinite()

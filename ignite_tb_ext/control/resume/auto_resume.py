@@ -1,5 +1,6 @@
 """One line that makes a script restartable."""
 
+import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ from ignite_tb_ext._distributed import world_size
 from ignite_tb_ext.control.resume.data_position import DataPosition, set_streams, streams_of
 from ignite_tb_ext.control.resume.limits import has_stopped_early, known_limits, refuse_unsuitable
 from ignite_tb_ext.control.resume.newest import newest_whole
-from ignite_tb_ext.control.resume.plain import require_saveable, without_numpy
+from ignite_tb_ext.control.resume.plain import as_plain, require_saveable
 from ignite_tb_ext.control.resume.ranks import Ranks
 from ignite_tb_ext.control.resume.run_state import RunState, sinks_of
 from ignite_tb_ext.control.resume.sigterm import Sigterm
@@ -76,6 +77,7 @@ class AutoResume(Handler):
         self._loaded: dict[str, Any] | None = None  # until the run is back where it was
         self._due = False
         self._left_at: int | None = None  # the iteration at which the last run ended in order
+        self._left_in_epoch = False  # as of the last checkpoint
 
     def register(self, engine: Engine) -> None:
         refuse_unsuitable(engine)
@@ -118,22 +120,30 @@ class AutoResume(Handler):
         self._watch_for_sigterm(engine)
         self._loaded, self._given_epoch_length = None, engine.state.epoch_length
         left_at, self._left_at = self._left_at, None
-        if left_at == engine.state.iteration != 0:
-            return  # this script goes on, and may have changed things on purpose meanwhile
+        if left_at == engine.state.iteration != 0 and not self._left_in_epoch:
+            return  # Ignite goes on by itself
         parameters = [p for network in networks(engine) for p in network.model.parameters()]
         if newest := newest_whole(self._store, self._ranks, parameters):
             try:
-                self._adopt(engine, newest[1])
+                self._adopt(engine, newest[1], keep_live=left_at == newest[1]["iteration"])
             except ValueError as error:
                 raise ValueError(
                     f"Cannot resume from {newest[0]}: {str(error).rstrip('.')}. Restore the set-up "
                     "that it was saved with, or give AutoResume a new directory."
                 ) from error
+        elif engine.state.iteration and attachments(engine).runs > 1:
+            self._warn_inexact(
+                "this one broke off before its first checkpoint, so Ignite goes on as best it can, "
+                "and skips batches. Make the model and the trainer anew, or lower every="
+            )
         for sink in sinks_of(engine):
             sink._rewind(engine.state.iteration)
 
-    def _adopt(self, engine: Engine, saved: dict[str, Any]) -> None:
+    def _adopt(self, engine: Engine, saved: dict[str, Any], *, keep_live: bool) -> None:
         state = engine.state
+        if keep_live:  # this script goes on, and may have changed things on purpose meanwhile
+            saved |= copy.deepcopy(self._state.shared())
+            saved["own"] |= copy.deepcopy(self._state.own())
         self._state.require_match(saved)
         if state.epoch_length not in (None, saved["given_epoch_length"], saved["epoch_length"]):
             lengths = saved["epoch_length"], state.epoch_length
@@ -144,6 +154,12 @@ class AutoResume(Handler):
         state.iteration, state.epoch = saved["iteration"], saved["epoch"] - in_epoch
         _compat.start_epoch_at(engine, saved["batches_into_epoch"] if in_epoch else 0)
         self._loaded = saved
+        if keep_live and _is_finished(engine):
+            self._faults.warn(
+                "finished",
+                f"This run() trains nothing: the run in {self.directory} has finished. To go on, "
+                "raise max_epochs; for another stage, use a new trainer and a new directory.",
+            )
         for reason in self._state.differences(saved["own"]):
             self._warn_inexact(reason)
 
@@ -217,7 +233,7 @@ class AutoResume(Handler):
         self._sigterm.stop_watching()
 
     def _save(self, engine: Engine, place: str) -> None:
-        state, self._due = engine.state, False
+        state, self._due, self._left_in_epoch = engine.state, False, False
         if self._state.has_gained_groups():
             self._warn_inexact(
                 "an optimizer has gained a parameter group, and a restart without it will be "
@@ -236,10 +252,11 @@ class AutoResume(Handler):
                     "given_epoch_length": self._given_epoch_length,
                 }
                 own = self._state.own() | {
-                    "data": without_numpy(self._position.state_dict(engine)),
+                    "data": as_plain(self._position.state_dict(engine)),
                     "random": streams_of(state.dataloader),
                 }
             self._ranks.write(self._store, self._store.path_for(state.iteration), shared, own)
+            self._left_in_epoch = place != "between_epochs"
         except Exception as error:
             subject = f"AutoResume could not save iteration {state.iteration}; older files are kept"
             self._faults.report(subject, error)

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from ignite.engine import DeterministicEngine, Engine
-from ignite.handlers import EarlyStopping
+from ignite.handlers import Checkpoint, EarlyStopping
 from ignite.handlers.param_scheduler import BaseParamScheduler
 from torch import nn
 
 from ignite_tb_ext import _compat
+from ignite_tb_ext.control.resume.run_state import engines_of
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.order import users_objects
 
@@ -23,9 +24,14 @@ def known_limits(engine: Engine, extra: Mapping[str, Any]) -> Iterator[str]:
     optimizers = [each for network in networks(engine) for each in network.optimizers]
     # Torch's schedulers leave their mark on the optimizer, and Ignite's are handlers.
     of_torch = any("initial_lr" in o.param_groups[0] and o not in covered for o in optimizers)
-    of_ignite = any(each not in given for each in users_objects(engine, BaseParamScheduler))
-    if of_torch or of_ignite:
+    handlers = (h for each in engines_of(engine) for h in users_objects(each, object))
+    unsaved = [each for each in handlers if not any(each is other for other in given)]
+    if of_torch or any(isinstance(each, BaseParamScheduler) for each in unsaved):
         yield "an optimizer has a scheduler that is not saved. Pass extra={'scheduler': scheduler}"
+    if any(isinstance(each, EarlyStopping) for each in unsaved):
+        yield "EarlyStopping would start counting anew. Pass extra={'stopper': stopper}"
+    if any(isinstance(each, Checkpoint) and each.score_function is not None for each in unsaved):
+        yield "a Checkpoint would forget its best score. Pass extra={'best': checkpoint}"
 
     if any(_drops_out_in_cudnn(m) for network in networks(engine) for m in network.model.modules()):
         yield (

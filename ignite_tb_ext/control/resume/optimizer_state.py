@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ignite_tb_ext._distributed import rank
-from ignite_tb_ext.control.resume.plain import without_numpy
+from ignite_tb_ext.control.resume.plain import as_plain
 from ignite_tb_ext.engine.adapter import StepEventsAdapter
 
 
@@ -13,7 +13,7 @@ def optimizer_state(optimizer: Any) -> Any:
         optimizer.consolidate_state_dict()
         if rank() > 0:
             return None
-    return without_numpy(optimizer.state_dict())
+    return as_plain(optimizer.state_dict())
 
 
 def load_optimizers(name: str, optimizers: list[Any], saved: list[dict[str, Any]]) -> None:

@@ -1,5 +1,6 @@
 """Keeping to the types that `torch.load(weights_only=True)` accepts."""
 
+import inspect
 import io
 from typing import Any
 
@@ -28,23 +29,25 @@ def require_saveable(name: str, value: Any) -> None:
     if not isinstance(value, torch.nn.Module | torch.optim.Optimizer | Metric):
         file = io.BytesIO()
         try:
-            torch.save(without_numpy(value.state_dict()), file)
+            torch.save(as_plain(value.state_dict()), file)
             file.seek(0)
             require_plain(file)
         except Exception as error:
             raise TypeError(f"The state of extra[{name!r}] cannot be saved: {error}.") from error
 
 
-def without_numpy(value: Any) -> Any:
-    """`value` with Python's numbers for numpy's, which a safe load refuses."""
+def as_plain(value: Any) -> Any:
+    """`value` with Python's numbers for numpy's, and without methods: a safe load refuses both."""
     if isinstance(value, np.generic):
         return value.item()
     if type(value) in (list, tuple):
-        return type(value)(map(without_numpy, value))
+        return type(value)(map(as_plain, value))
     if isinstance(value, dict) and not any(isinstance(item, Tensor) for item in value.values()):
         value = value.copy()  # keeps its kind, such as a scheduler's Counter
-        for key, item in value.items():
-            value[key] = without_numpy(item)
+        for key, item in list(value.items()):
+            value[key] = as_plain(item)
+            if inspect.ismethod(item):  # Ignite's ReduceLROnPlateauScheduler has one in its state
+                del value[key]
     elif type(value) is dict:
-        return {key: without_numpy(item) for key, item in value.items()}
+        return {key: as_plain(item) for key, item in value.items()}
     return value

@@ -25,7 +25,7 @@ from ignite_tb_ext.control.resume.optimizer_state import (
     optimizer_state,
 )
 from ignite_tb_ext.control.resume.placement import load_into, placed_like
-from ignite_tb_ext.control.resume.plain import without_numpy
+from ignite_tb_ext.control.resume.plain import as_plain
 from ignite_tb_ext.engine.adapter import StepEventsAdapter
 from ignite_tb_ext.engine.attachments import attachments, handlers_of
 from ignite_tb_ext.engine.control import Control
@@ -65,10 +65,10 @@ class RunState:
             "carried": {name: each.state_dict() for name, each in self._carried.items()},
             "adapters": {a.name: adapter_state(a) for a in handlers_of(engine, StepEventsAdapter)},
             "metrics": dict(_metric_states(self._metrics())),
-            "metric_values": [_metric_values(each) for each in _engines(engine)],
+            "metric_values": [_metric_values(each) for each in engines_of(engine)],
             "user_keys": {key: getattr(engine.state, key) for key in engine.state_dict_user_keys},
         }
-        return {key: without_numpy(value) for key, value in state.items()}
+        return {key: as_plain(value) for key, value in state.items()}
 
     def require_match(self, shared: Mapping[str, Any]) -> None:
         """Raise `ValueError` if this is another run's state, before anything is changed."""
@@ -107,7 +107,7 @@ class RunState:
         for kind, objects in (("extra", self._extra), ("metrics", self._metrics())):
             for key in filter(own[kind].__contains__, objects):
                 load_into(objects[key], own[kind][key])
-        for each, values in zip(_engines(engine), own["metric_values"], strict=False):
+        for each, values in zip(engines_of(engine), own["metric_values"], strict=False):
             each.state.metrics.update(values)
         vars(engine.state).update(placed_like(own["user_keys"], vars(engine.state)))
 
@@ -128,7 +128,7 @@ class RunState:
 
 def all_handlers(engine: Engine) -> list[Handler]:
     """This library's handlers on a trainer, and on the evaluators that those work with."""
-    return list(dict.fromkeys(h for each in _engines(engine) for h in attachments(each).handlers))
+    return list(dict.fromkeys(h for each in engines_of(engine) for h in attachments(each).handlers))
 
 
 def sinks_of(engine: Engine) -> set[Sink]:
@@ -147,7 +147,8 @@ def _is_this_ranks_own(network: Network) -> bool:
     return rank() > 0 and Replicas(network.model).count == 1
 
 
-def _engines(trainer: Engine) -> list[Engine]:
+def engines_of(trainer: Engine) -> list[Engine]:
+    """The trainer, and the evaluators that its handlers work with."""
     evaluators = (getattr(each, "evaluator", None) for each in attachments(trainer).handlers)
     return list(dict.fromkeys([trainer, *(e for e in evaluators if isinstance(e, Engine))]))
 

@@ -50,5 +50,5 @@ class OverfittingRule(Rule):
 
     def obstacle(self, signals: Signals) -> str | None:
         if signals.validation is None:
-            return "no evaluator was given"
+            return "no evaluator was given, and Validate runs none or several: pass evaluator="
         return lacks_loss(signals) or (None if signals.validation else "the evaluator has not run")

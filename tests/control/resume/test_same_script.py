@@ -1,0 +1,66 @@
+"""A second `run()` on the same engine, as in a notebook."""
+
+import copy
+
+import pytest
+import torch
+from ignite.engine import Events
+
+import ignite_tb_ext as tb
+from tests.contracts.scenario import Scenario
+from tests.contracts.test_resume import ROWS, Crash
+from tests.support import assert_identical
+
+pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
+
+
+@pytest.mark.parametrize("iteration", [1, 5, 6, 9])
+def test_a_terminated_run_goes_on_exactly(iteration, tmp_path):
+    def outcome(folder, stops):
+        run, sink = Scenario(folder), tb.MemorySink()
+        for row in ROWS:
+            handler, engine = row.build(run, sink, every=4)
+            handler.attach(engine)
+        tb.AutoResume(folder / "saved").attach(run.trainer)
+        if stops:
+            run.trainer.on(Events.ITERATION_COMPLETED(once=iteration))(run.trainer.terminate)
+            assert run.run().trainer.state.iteration == iteration
+        return run.run().outcome()
+
+    assert_identical(outcome(tmp_path / "parts", True), outcome(tmp_path / "whole", False))
+
+
+def test_what_was_changed_after_terminate_is_kept(tmp_path):
+    run = Scenario(tmp_path)
+    tb.AutoResume(tmp_path).attach(run.trainer)
+    run.trainer.on(Events.ITERATION_COMPLETED(once=4))(run.trainer.terminate)
+    run.run()
+    run.optimizer.param_groups[0]["lr"] = 0.0
+    torch.nn.init.ones_(run.model.head.weight)
+    assert run.run().trainer.state.iteration == 12
+    assert run.model.head.weight.eq(1).all()
+
+
+def test_a_finished_run_says_that_it_trains_nothing_and_keeps_the_live_model(tmp_path):
+    run = Scenario(tmp_path)
+    tb.AutoResume(tmp_path).attach(run.trainer)
+    run.run().model.head.reset_parameters()
+    edited = copy.deepcopy(run.model)
+    with pytest.warns(UserWarning, match="trains nothing.*raise max_epochs"):
+        run.run()
+    assert_identical(run.model, edited)
+
+
+def test_going_on_without_a_checkpoint_is_said_to_be_inexact(tmp_path):
+    run, crashes = Scenario(tmp_path), [Crash]
+    tb.AutoResume(tmp_path).attach(run.trainer)
+
+    @run.trainer.on(Events.ITERATION_COMPLETED(once=4))
+    def crash():
+        if crashes:
+            raise crashes.pop()
+
+    with pytest.raises(Crash):
+        run.run()
+    with pytest.warns(UserWarning, match="before its first checkpoint"):
+        run.run()
