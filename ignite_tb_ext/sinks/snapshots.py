@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cache
 
 import numpy as np
 import torch
@@ -69,8 +70,6 @@ class Snapshot:
         on_cpu = any(tensor.is_cpu for tensor in tensors.values())
         self._buffer = POOL.take(size, spare) if on_cpu else np.empty(0, np.uint8)
         self._values: dict[str, Values] = {}
-        gpus = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
-        self._streams = [torch.cuda.current_stream(gpu) for gpu in gpus]
         at = 0
         for name, tensor in tensors.items():
             if not tensor.is_cpu:
@@ -82,16 +81,37 @@ class Snapshot:
             torch.from_numpy(data).copy_(stored)
             self._values[name] = Values(data.reshape(-1), zeros)
             at += -(-data.nbytes // 64) * 64
+        gpus = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
+        self._copied = {gpu: torch.cuda.current_stream(gpu).record_event() for gpu in gpus}
 
     @contextmanager
     def opened(self) -> Iterator[dict[str, Values]]:
-        """The values, once. Work on a GPU is queued behind the copy, on the same stream."""
+        """The values, once."""
         with ExitStack() as stack:
             if len(self._buffer):
                 stack.callback(POOL.give_back, self._buffer)
-            for stream in self._streams:
-                stack.enter_context(torch.cuda.stream(stream))
+            for gpu, copied in self._copied.items():
+                stack.enter_context(_beside_training(gpu, copied))
             yield self._values
+
+
+@cache
+def _worker_stream(gpu: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(gpu)
+
+
+@contextmanager
+def _beside_training(gpu: torch.device, copied: torch.cuda.Event) -> Iterator[None]:
+    """On training's own stream, each read would wait for all that training has queued."""
+    stream = _worker_stream(gpu)
+    stream.wait_event(copied)
+    # Not `torch.cuda.stream`: it would go back to this thread's GPU 0, and make a context there.
+    torch.cuda.set_stream(stream)
+    try:
+        yield
+    finally:
+        stream.synchronize()  # before the snapshot's memory goes back to training's stream
+        torch.cuda.set_stream(torch.cuda.default_stream(gpu))
 
 
 def kept(tensor: Tensor) -> Tensor:
