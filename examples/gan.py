@@ -33,13 +33,15 @@ from ignite_tb_ext import (
 from models import Critic, Generator, conv_classifier
 from tracking import open_sinks
 
-LATENT_DIM = 8
+LATENT_DIM = 128
 DEFAULT_ITERATIONS = 2200
 JUDGE_FEATURES = 32
 
 
 def main(args):
     data, device = load_data(args.data), launch.device()
+    if data.shape[-1] <= 16:
+        torch.set_num_threads(1)  # on images this small, more threads only wait for each other
     metrics = sample_metrics(data)
 
     launch.seed_ranks(args.seed)

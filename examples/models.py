@@ -53,13 +53,18 @@ class RowReader(nn.Module):
 
 
 class Generator(nn.Module):
-    """From noise to an image."""
+    """From noise to an image.
 
-    def __init__(self, shape, latent_dim, width=24):
+    Most of the noise only picks one of many learned starting points, and the last few numbers vary
+    it. From noise alone, a generator has to draw all that lies between one digit and the next.
+    """
+
+    def __init__(self, shape, latent_dim, width=24, variations=4):
         super().__init__()
         channels, side, _ = shape
+        self.starts = nn.Embedding(latent_dim - variations, 32)
         self.project = nn.Sequential(
-            nn.Linear(latent_dim, 2 * width * (side // 4) ** 2, bias=False),
+            nn.Linear(32 + variations, 2 * width * (side // 4) ** 2, bias=False),
             nn.Unflatten(1, (2 * width, side // 4, side // 4)),
             nn.BatchNorm2d(2 * width),
             nn.ReLU(),
@@ -73,7 +78,9 @@ class Generator(nn.Module):
         )
 
     def forward(self, noise):
-        return self.enlarge(self.project(noise))
+        count = self.starts.num_embeddings
+        start, variation = self.starts(noise[:, :count].argmax(1)), 0.3 * noise[:, count:]
+        return self.enlarge(self.project(torch.cat([start, variation], dim=1)))
 
 
 class Critic(nn.Module):
@@ -95,7 +102,7 @@ class Critic(nn.Module):
         )
 
     def forward(self, images):
-        return self.score(self.shrink(images).flatten(1))
+        return 4 * self.score(self.shrink(images).flatten(1))  # spectral norm keeps the slope low
 
 
 class UNet(nn.Module):

@@ -70,7 +70,7 @@ def test_idx_files_of_an_odd_size_without_a_test_pair_fit_every_model(tmp_path):
     loaded = data.load_data(str(tmp_path))
     assert (len(loaded.train), len(loaded.test), loaded.shape) == (16, 4, (1, 12, 12))
     shape, images = loaded.shape, loaded.test.tensors[0]
-    assert models.Generator(shape, 3)(torch.randn(4, 3)).shape == images.shape
+    assert models.Generator(shape, 8)(torch.randn(4, 8)).shape == images.shape
     assert models.UNet(shape)(images).shape == images.shape
     assert models.Critic(shape)(images).shape == (4, 1)
     for classifier in (models.conv_classifier, models.RowReader):

@@ -43,7 +43,7 @@ def test_the_default_run_makes_all_ten_digits(tmp_path):
     assert set(judge.predict(sheet.reshape(100, -1))) == set(range(10))
     nearest = torch.cdist(torch.tensor(sheet).float().flatten(1), images.flatten(1)).min(1).values
     among_real = torch.cdist(images[:100].flatten(1), images[100:].flatten(1)).min(1).values
-    assert nearest.median() < 1.6 * among_real.median()
+    assert nearest.median() < 1.35 * among_real.median()
 
     def last_grid(name):
         return tiles(decode_png(events.Images(f"images/valid/{name}")[-1].encoded_image_string), 64)
