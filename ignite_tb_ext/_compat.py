@@ -159,11 +159,12 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
 
 def needs_train_call(module: nn.Module) -> bool:
     """Whether `module.train()` might do anything. Several times faster than calling it."""
-    if not module.training or type(module).train is not nn.Module.train or "train" in vars(module):
-        return True
-    for child in module._modules.values():  # noqa: SIM110  (any() is slower, and this is hot)
-        if child is not None and needs_train_call(child):
+    modules, usual = [module], nn.Module.train
+    for each in modules:  # the list grows
+        if not each.training or type(each).train is not usual or "train" in each.__dict__:
             return True
+        if each._modules:
+            modules += [child for child in each._modules.values() if child is not None]
     return False
 
 

@@ -22,7 +22,7 @@ from ignite_tb_ext.engine.gradients import set_aside
 from ignite_tb_ext.engine.guard import undisturbed
 from ignite_tb_ext.engine.handler import Handler
 from ignite_tb_ext.engine.network import networks
-from ignite_tb_ext.engine.order import listener_in
+from ignite_tb_ext.engine.order import entries_of, listener_in
 from ignite_tb_ext.engine.references import held_by
 
 _REPLAY_BYTES = 256 << 20  # how much of a one-shot iterator is kept, in case it proves short
@@ -75,8 +75,8 @@ def _as_new(trainer: Engine, handlers: list[Handler]) -> Iterator[None]:
     """The trainer as if it had never run, and had only these handlers."""
     attached = attachments(trainer)
     heard: dict[Any, list[_compat.HandlerEntry]] = defaultdict(list)
-    for event, entries in _compat.handler_lists(trainer).items():
-        for entry in entries:
+    for event in _compat.handler_lists(trainer):
+        for entry in entries_of(trainer, event):
             if _takes_part(entry, trainer, handlers):
                 heard[event].append(entry)
 
@@ -89,7 +89,7 @@ def _as_new(trainer: Engine, handlers: list[Handler]) -> Iterator[None]:
 
     before = [(vars(each), dict(vars(each))) for each in (trainer, attached)]
     try:
-        vars(attached).update(handlers=list(handlers), trainer=None, _before_return={})
+        vars(attached).update(handlers=list(handlers), by_kind={}, trainer=None, _before_return={})
         trainer.state, trainer.logger = state, silent
         _compat.set_run_aside(trainer, heard)
         yield

@@ -8,8 +8,7 @@ from torch import Tensor
 from ignite_tb_ext._checks import require_callable
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.step import Step
-from ignite_tb_ext.engine.stepper import checked_scalar
+from ignite_tb_ext.engine.step import Step, checked_scalar
 
 
 class Regularizer(Control):

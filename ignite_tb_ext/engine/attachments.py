@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Hashable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ignite.engine import Engine, Events
 from torch import nn
@@ -31,6 +31,7 @@ class Attachments:
 
     def __init__(self, engine: Engine) -> None:
         self.handlers: list[Handler] = []
+        self.by_kind: dict[type, tuple[Any, ...]] = {}  # for `handlers_of`, which steps call
         self.trainer: Engine | None = None
         self.model: nn.Module | None = None
         self.runs = 0
@@ -57,6 +58,9 @@ class Attachments:
         if trainer is None or not _compat.is_running(trainer):
             return False
         return not attachments(trainer).starting
+
+    def set_handlers(self, handlers: Iterable[Handler]) -> None:
+        self.handlers[:], self.by_kind = list(handlers), {}
 
     def before_return(self, key: Hashable, action: Callable[[], None]) -> None:
         """Do `action` once, last of all, when the outermost run returns or raises."""
@@ -110,8 +114,11 @@ def attachments(engine: Engine) -> Attachments:
     return found
 
 
-def handlers_of(engine: Engine, kind: type[Kind]) -> list[Kind]:
-    return [handler for handler in attachments(engine).handlers if isinstance(handler, kind)]
+def handlers_of(engine: Engine, kind: type[Kind]) -> tuple[Kind, ...]:
+    attached = attachments(engine)
+    if kind not in attached.by_kind:
+        attached.by_kind[kind] = tuple(each for each in attached.handlers if isinstance(each, kind))
+    return attached.by_kind[kind]
 
 
 def batches_into_epoch(engine: Engine) -> int:

@@ -50,6 +50,10 @@ def to_device(value: Any, device: Device, non_blocking: bool = False) -> Any:
 
 def batch_size(batch: Any) -> int | None:
     """The length of the first tensor in `batch`, or None if there is none to tell by."""
+    # First the usual case, which `Throughput` meets on every iteration.
+    first = batch[0] if type(batch) in (tuple, list) and batch else None
+    if type(first) is Tensor and (sizes := first.shape):
+        return sizes[0]
     if isinstance(batch, PackedSequence):
         return int(batch.batch_sizes[0])
     shape: Any = getattr(batch, "shape", None)

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from ignite_tb_ext import _compat
 from ignite_tb_ext.engine.attachments import attachments
-from ignite_tb_ext.engine.order import Listener, Stage, arrange
+from ignite_tb_ext.engine.order import Listener, Stage, arrange, arrange_iterations
 
 
 class Handler:
@@ -139,7 +139,7 @@ class Handler:
         self._refuse_bad_engine(engine)
         attached = attachments(engine)
         self._listeners[engine], self._latest_engine = [], ref(engine)
-        attached.handlers.append(self)
+        attached.set_handlers([*attached.handlers, self])
         running = _compat.is_running(engine)
         try:
             register(engine)
@@ -176,7 +176,9 @@ class Handler:
         for listener, handle in self._listeners.pop(engine):
             listener.removed = True
             handle.remove()
-        attachments(engine).handlers.remove(self)
+        arrange_iterations(engine)  # there, Ignite cannot remove a listener by itself
+        attached = attachments(engine)
+        attached.set_handlers(each for each in attached.handlers if each is not self)
         self._latest_engine = next(map(ref, self._listeners), None)
 
 

@@ -156,8 +156,8 @@ class Network(Handler):
         return step.loss_scale if scaled else None
 
     def _fire(self, engine: Engine, event: StepEvents, step: Step) -> None:
-        count = self._counts[event._value_] = self._counts[event._value_] + 1
-        state = vars(engine.state)
+        key, state = event._value_, engine.state.__dict__
+        count = self._counts[key] = self._counts[key] + 1
         state["step"] = step
         if is_heard(engine, event):
             state[STEP_COUNT] = count

@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import groupby
 from typing import Any
 
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 
 from ignite_tb_ext import _compat
+
+_EACH_ITERATION = {Events.ITERATION_STARTED, Events.ITERATION_COMPLETED}
 
 
 class Stage(IntEnum):
@@ -62,11 +65,45 @@ def listener_in(entry: _compat.HandlerEntry) -> Listener | None:
     return function if isinstance(function, Listener) else None
 
 
+@dataclass(eq=False)
+class _Relay:
+    """Listeners that stand side by side, as one of Ignite's entries: each entry costs it time."""
+
+    listeners: list[Listener]
+
+    def __call__(self, engine: Engine) -> None:
+        iteration = engine.state.iteration
+        for each in self.listeners:
+            if iteration % each.every or each.removed:
+                continue
+            if each.when is None or each.when(engine):
+                each.callback(engine)
+
+
+def entries_of(engine: Engine, event: Any) -> list[_compat.HandlerEntry]:
+    """Ignite's entries for an event, with one for each listener."""
+    found: list[_compat.HandlerEntry] = []
+    for entry in _compat.handler_lists(engine)[event]:
+        if isinstance(entry[0], _Relay):
+            found += [(each, *entry[1:]) for each in entry[0].listeners if not each.removed]
+        else:
+            found.append(entry)
+    return found
+
+
 def arrange(engine: Engine, *, but: Any = None) -> None:
     """Sort the handlers of every event, `but` one that Ignite is going through right now."""
     for event, entries in _compat.handler_lists(engine).items():
-        if but is None or event != but:
+        if event not in _EACH_ITERATION and (but is None or event != but):
             entries.sort(key=_place)
+    arrange_iterations(engine)
+
+
+def arrange_iterations(engine: Engine) -> None:
+    """Safe at any time: it makes new lists, and Ignite finishes an event with the old one."""
+    lists = _compat.handler_lists(engine)
+    for event in _EACH_ITERATION & lists.keys():
+        lists[event] = _relayed(sorted(entries_of(engine, event), key=_place))
 
 
 def is_heard(engine: Engine, event: Any) -> bool:
@@ -86,6 +123,14 @@ def users_objects(engine: Engine, kind: type[Any]) -> list[Any]:
     functions = (getattr(function, "__wrapped__", function) for function, _, _ in entries)
     owners = (getattr(function, "__self__", function) for function in functions)
     return list({id(owner): owner for owner in owners if isinstance(owner, kind)}.values())
+
+
+def _relayed(entries: list[_compat.HandlerEntry]) -> list[_compat.HandlerEntry]:
+    joined: list[_compat.HandlerEntry] = []
+    for are_ours, group in groupby(entries, key=lambda entry: isinstance(entry[0], Listener)):
+        run: list[Any] = list(group)
+        joined += [(_Relay([each[0] for each in run]), run[0][1], {})] if are_ours else run
+    return joined
 
 
 def _place(entry: _compat.HandlerEntry) -> tuple[Stage, str]:

@@ -112,3 +112,17 @@ def current_step(engine: Engine) -> Step:
     """`engine.state.step`, with its type."""
     step: Step = engine.state.step  # type: ignore[attr-defined]
     return step
+
+
+def checked_scalar(what: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"{what} must be a scalar tensor, got {type(value).__name__}. Return the tensor "
+            "itself, without .item()."
+        )
+    if value.numel() != 1:
+        raise ValueError(
+            f"{what} must be a scalar, got shape {list(value.shape)}. Reduce it with .mean(), or "
+            "make the loss with reduction='mean'."
+        )
+    return value.reshape(()) if value.ndim else value

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +19,7 @@ from ignite_tb_ext.engine.network import Network, Optimizers
 from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.replicas import Replicas
 from ignite_tb_ext.engine.samplers import set_epoch
-from ignite_tb_ext.engine.step import SkipReason, Step
+from ignite_tb_ext.engine.step import SkipReason, Step, checked_scalar
 from ignite_tb_ext.engine.weights import LazyWeight, Weight, checked_weight
 from ignite_tb_ext.engine.window import Window
 
@@ -78,8 +79,7 @@ class Stepper(Network):
         self._awaits_backward = False
         self._has_siblings = False
 
-    @contextmanager
-    def forward(self, inputs: Any = None, target: Any = None) -> Iterator[Step]:
+    def forward(self, inputs: Any = None, target: Any = None) -> AbstractContextManager[Step]:
         """The context for the forward pass and the loss. Yields the `Step`.
 
         If you pass `inputs` and `target`, handlers may rewrite them: use `step.inputs` and
@@ -95,12 +95,9 @@ class Stepper(Network):
 
         window = window or self._open_window(step)
         step.window_size, step.loss_scale = window.size, window.loss_scale
-        if step.autocast_dtype is None and self._replicas.count == 1:
-            yield step
-        else:
-            with step.autocast(), self._synchronisation(window):
-                yield step
-        self._awaits_backward = True
+        self._awaits_backward = False
+        is_plain = step.autocast_dtype is None and self._replicas.count == 1
+        return _ForwardPass(self, step, None if is_plain else self._surroundings(step, window))
 
     def backward(self, loss: Tensor, weight: Weight | LazyWeight = 1) -> Tensor:
         """Add this batch's gradient to the window, and update if that fills it.
@@ -244,29 +241,35 @@ class Stepper(Network):
             if other is not self and other._window is not None
         ]
 
-    def _synchronisation(self, window: Window) -> AbstractContextManager[None]:
+    @contextmanager
+    def _surroundings(self, step: Step, window: Window) -> Iterator[None]:
         """DDP all-reduces once per window. It cannot see the gradients of master weights."""
-        if self._replicas.count == 1 or (window.at_last_batch and self._masters is None):
-            return nullcontext()
-        return self._replicas.unsynchronised()
+        in_step = self._replicas.count == 1 or (window.at_last_batch and self._masters is None)
+        with step.autocast(), nullcontext() if in_step else self._replicas.unsynchronised():
+            yield
 
     @cached_property
     def _replicas(self) -> Replicas:
         return Replicas(self.model)
 
 
-def checked_scalar(what: str, value: Any) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise TypeError(
-            f"{what} must be a scalar tensor, got {type(value).__name__}. Return the tensor "
-            "itself, without .item()."
-        )
-    if value.numel() != 1:
-        raise ValueError(
-            f"{what} must be a scalar, got shape {list(value.shape)}. Reduce it with .mean(), or "
-            "make the loss with reduction='mean'."
-        )
-    return value.reshape(()) if value.ndim else value
+@dataclass(slots=True)
+class _ForwardPass:
+    """What `forward` returns. On a tiny model, a generator in its place would cost 1% of a step."""
+
+    stepper: Stepper
+    step: Step
+    surroundings: AbstractContextManager[None] | None
+
+    def __enter__(self) -> Step:
+        if self.surroundings is not None:
+            self.surroundings.__enter__()
+        return self.step
+
+    def __exit__(self, *exception: Any) -> None:
+        if self.surroundings is not None:
+            self.surroundings.__exit__(*exception)
+        self.stepper._awaits_backward = exception[0] is None
 
 
 def _tell_sampler_the_epoch(engine: Engine) -> None:

@@ -123,4 +123,4 @@ class LossLogger(Observer):
             if iteration is not None and average.count:
                 yield ScalarRecord(f"train/{name}_smoothed", iteration, average.value)
 
-        self.sink._submit(f"train/{name}", make, size=losses.nbytes)
+        self.sink._submit(f"train/{name}", make, size=16 * len(unread))

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -48,7 +48,7 @@ def losses_of(engine: Engine, transform: Callable[[Any], Any] | None = None) -> 
 
     They are the steppers' own, or with a `transform` or no stepper, those in `state.output`.
     """
-    steppers = handlers_of(engine, Stepper) if transform is None else []
+    steppers = handlers_of(engine, Stepper) if transform is None else ()
     if not steppers:
         output = engine.state.output if transform is None else transform(engine.state.output)
         return {name: (value, 1) for name, value in _numbers_in(output).items()}
@@ -56,28 +56,35 @@ def losses_of(engine: Engine, transform: Callable[[Any], Any] | None = None) -> 
     for stepper in steppers:
         step = stepper._step
         if step is not None and step.iteration == engine.state.iteration and step.loss is not None:
-            name = "loss" if step.name == "model" else f"{step.name}_loss"
+            name = "loss" if stepper.name == "model" else f"{stepper.name}_loss"
             losses[name] = step.loss, step.weight if step._weighted else 1
     return losses
 
 
-def stacked(losses: list[Loss]) -> Tensor:
-    """Shape `(2, n)`, still unread: each iteration's loss over all ranks, and its weight."""
-    values, weights = (_as_vector(column) for column in zip(*losses, strict=True))
+class Stacked(NamedTuple):
+    """Each iteration's loss over all ranks, and its weight, still unread."""
+
+    values: Tensor
+    weights: Tensor | tuple[Weight, ...]
+
+
+def stacked(losses: list[Loss]) -> Stacked:
+    column, weights = zip(*losses, strict=True)
+    values = _as_vector(column)
+    if world_size() == 1:
+        are_numbers = set(map(type, weights)) <= {int, float}
+        return Stacked(values, weights if are_numbers else _as_vector(weights))
+    values, counts = torch.as_tensor(as_precise(values)), _as_vector(weights)
     # Only a copy from the CPU is safe to use without waiting for it.
-    weights = weights.to(values.dtype).to(values.device, non_blocking=weights.is_cpu)
-    both = torch.stack([values, weights])
-    if world_size() > 1:
-        both[0] *= both[1]
-        both = sum_over_ranks(both)
-        both[0] /= both[1]
-    return both
+    counts = counts.to(values.dtype).to(values.device, non_blocking=counts.is_cpu)
+    totals, counts = sum_over_ranks(torch.stack([values * counts, counts]))
+    return Stacked(totals / counts, counts)
 
 
-def counted(both: Tensor) -> list[float | None]:
+def counted(losses: Stacked) -> list[float | None]:
     """Read what `stacked` made. An iteration with nothing to count has no loss."""
-    values, weights = both.tolist()
-    return [value if weight else None for value, weight in zip(values, weights, strict=True)]
+    values, weights = (each.tolist() if isinstance(each, Tensor) else each for each in losses)
+    return [float(value) if weight else None for value, weight in zip(values, weights, strict=True)]
 
 
 def _as_vector(column: tuple[Weight, ...]) -> Tensor:
@@ -86,10 +93,10 @@ def _as_vector(column: tuple[Weight, ...]) -> Tensor:
         return torch.tensor(column, dtype=torch.float64)
     device = tensors[-1].device
     # Mixed after a resume, or where a step function makes up a loss for an empty batch.
-    if len(tensors) < len(column) or any(each.device != device for each in tensors):
+    if len(tensors) < len(column) or len({each.device for each in tensors}) > 1:
         wide = torch.float32 if device.type == "mps" else torch.float64
         tensors = [torch.as_tensor(each, dtype=wide, device=device) for each in column]
-    return torch.as_tensor(as_precise(torch.stack(tensors)))
+    return torch.stack(tensors)
 
 
 def _numbers_in(output: Any) -> dict[str, Weight]:

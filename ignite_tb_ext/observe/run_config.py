@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from typing import Any
 
@@ -277,6 +278,12 @@ def _versions() -> dict[str, str]:
     for name in _LIBRARIES:
         if name in sys.modules:
             versions[name] = str(getattr(sys.modules[name], "__version__", "unknown"))
-    with suppress(metadata.PackageNotFoundError):
-        versions["ignite_tb_ext"] = metadata.version("ignite_tb_ext")
-    return versions
+    return versions | _own_version()
+
+
+@cache  # searching the installed packages takes milliseconds
+def _own_version() -> dict[str, str]:
+    try:
+        return {"ignite_tb_ext": metadata.version("ignite_tb_ext")}
+    except metadata.PackageNotFoundError:
+        return {}

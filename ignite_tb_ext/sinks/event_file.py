@@ -10,6 +10,7 @@ import os
 import socket
 import struct
 import time
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -52,10 +53,11 @@ class EventFile:
             self.append(step=step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def append(self, **fields: Any) -> None:
-        data = Event(wall_time=time.time(), **fields).SerializeToString()
-        length = struct.pack("<Q", len(data))
-        checks = [struct.pack("<I", masked_crc32c(part)) for part in (length, data)]
-        unwritten = record = memoryview(b"".join((length, checks[0], data, checks[1])))
+        self.append_all([fields])
+
+    def append_all(self, events: Iterable[Mapping[str, Any]]) -> None:
+        """Write all of these, or none."""
+        unwritten = record = memoryview(b"".join(map(_framed, events)))
         file = self.open()
         try:
             while unwritten:
@@ -76,3 +78,10 @@ class EventFile:
 
     def __del__(self) -> None:
         self.close()
+
+
+def _framed(fields: Mapping[str, Any]) -> bytes:
+    data = Event(wall_time=time.time(), **fields).SerializeToString()
+    length = struct.pack("<Q", len(data))
+    checks = [struct.pack("<I", masked_crc32c(part)) for part in (length, data)]
+    return b"".join((length, checks[0], data, checks[1]))

@@ -145,8 +145,7 @@ class Outlet:
         """Have the worker call `make`, which holds `size` bytes that nobody will change."""
         sinks = self._open_sinks()
         if sinks:
-            with WORKER.job(sinks, label, size) as job:
-                job.make = make
+            WORKER.submit(sinks, label, size, make)
 
     def _submit_copies(
         self, label: str, tensors: list[Tensor], make: Callable[..., Iterable[Record]]

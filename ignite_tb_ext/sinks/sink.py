@@ -113,6 +113,9 @@ class Sink(Outlet, ABC):
     def _commit(self) -> None:
         self._contain(self.commit)
 
+    def _forget_held(self) -> None:
+        """In a forked process: what `write` has held back is the parent's to commit."""
+
     def _rewind(self, step: int) -> None:
         self.flush()
         if rank() == 0:

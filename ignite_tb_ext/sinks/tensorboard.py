@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ from ignite_tb_ext.sinks.sink import DEFAULT_PENDING_BYTES, Sink
 from ignite_tb_ext.views.table import is_pictorial
 
 _SPLITS = ("train", "valid")
+_LONGEST_HOLD = 0.1  # seconds, while records keep coming
 
 
 class TensorBoardSink(Sink):
@@ -61,6 +63,8 @@ class TensorBoardSink(Sink):
         self.split = split
         self._files = {run: EventFile(self.log_dir / run) for run in ("", *_SPLITS)}
         self._has_curves = False
+        self._held: dict[str, dict[int, list[Any]]] = {}  # scalars, by run and step
+        self._held_since = 0.0
         if rank() == 0:
             try:
                 self._files[""].open()
@@ -74,18 +78,27 @@ class TensorBoardSink(Sink):
         run, _, tag = record.tag.partition("/")
         if not (self.split and run in _SPLITS and tag):
             run, tag = "", record.tag
-        if self._files[run].was_deleted():
-            message = (
-                f"The logs in {self.log_dir} were deleted during the run. Logging goes on there."
-            )
-            self._faults.warn("deleted", message)
         self._has_curves |= record.step > 0
+        if isinstance(record, ScalarRecord):
+            self._hold(run, record.step, Summary.Value(tag=tag, simple_value=record.value))
+            return
+        self.commit()
         if isinstance(record, FileRecord) and record.value.temporary:
             record = replace(record, value=self._kept(record.value, record.step))
         if isinstance(record, GraphRecord):
-            self._files[run].append(step=record.step, graph_def=record.value)
+            self._file(run).append(step=record.step, graph_def=record.value)
         elif values := _summary_values(tag, record):
-            self._files[run].append(step=record.step, summary=Summary(value=values))
+            self._file(run).append(step=record.step, summary=Summary(value=values))
+
+    def commit(self) -> None:
+        held, self._held = self._held, {}
+        for run, by_step in held.items():
+            try:
+                events = [{"step": s, "summary": Summary(value=v)} for s, v in by_step.items()]
+                self._file(run).append_all(events)
+            except Exception as error:
+                self.dropped += sum(map(len, by_step.values()))
+                self._faults.report(f"{self!r} could not write", error)
 
     def rewind(self, step: int) -> None:
         if step == 0 and self._has_curves:  # an earlier trainer's, in this same script
@@ -100,6 +113,25 @@ class TensorBoardSink(Sink):
 
     def __repr__(self) -> str:
         return f"TensorBoardSink({str(self.log_dir)!r})"
+
+    def _hold(self, run: str, step: int, value: Any) -> None:
+        """Scalars go out together: each system call makes the threads swap the GIL."""
+        if not self._held:
+            self._held_since = time.monotonic()
+        self._held.setdefault(run, {}).setdefault(step, []).append(value)
+        if time.monotonic() - self._held_since > _LONGEST_HOLD:
+            self.commit()
+
+    def _forget_held(self) -> None:
+        self._held = {}
+
+    def _file(self, run: str) -> EventFile:
+        if self._files[run].was_deleted():
+            message = (
+                f"The logs in {self.log_dir} were deleted during the run. Logging goes on there."
+            )
+            self._faults.warn("deleted", message)
+        return self._files[run]
 
     def _kept(self, artifact: Artifact, step: int) -> Artifact:
         """Files that exist nowhere else are copied into the log folder."""
@@ -127,8 +159,6 @@ def _folder_of(given: Any) -> Path:
 
 
 def _summary_values(tag: str, record: Record) -> list[Any]:
-    if isinstance(record, ScalarRecord):
-        return [Summary.Value(tag=tag, simple_value=record.value)]
     if isinstance(record, HistogramRecord):
         # TensorBoard would draw an empty one as all zeros.
         return [Summary.Value(tag=tag, histo=_histogram(record.value))] * bool(record.value.count)

@@ -49,6 +49,7 @@ class Worker:
         self._thread: threading.Thread | None = None
         self._busy = False
         self._dismissed = False
+        self._is_held = False  # awake, but waiting for the holders
         self._holders = self._waiting_for_room = 0
         self._uncommitted: dict[Sink, None] = {}
         self.pending_bytes = 0
@@ -65,6 +66,12 @@ class Worker:
             raise
         self._queue(job)
 
+    def submit(self, sinks: Sequence[Sink], label: str, size: int, make: MakeRecords) -> None:
+        """`job`, for a snapshot that has been taken already."""
+        job = Job(sinks, label, size + _JOB_BYTES, make)
+        self._reserve(job)
+        self._queue(job)
+
     @contextmanager
     def held_back(self) -> Iterator[None]:
         """Start no job meanwhile, unless room runs out: it would slow the snapshots down."""
@@ -75,7 +82,8 @@ class Worker:
         finally:
             with self._changed:
                 self._holders -= 1
-                self._changed.notify_all()
+                if self._is_held:
+                    self._changed.notify_all()
 
     def wait(self) -> None:
         """Return when every queued job is done."""
@@ -91,6 +99,12 @@ class Worker:
             self._changed.notify_all()
         if thread is not None and thread is not threading.current_thread():
             thread.join(_IDLE_SECONDS)
+
+    def forget_parents_work(self) -> None:
+        """A forked loader worker inherits the queue but not the thread, and must not write it."""
+        for sink in self._uncommitted:
+            sink._forget_held()
+        Worker.__init__(self)
 
     def _reserve(self, job: Job) -> None:
         tightest = min(job.sinks, key=lambda sink: sink.max_pending_bytes)
@@ -147,9 +161,11 @@ class Worker:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._jobs or self._dismissed, _IDLE_SECONDS)
+                self._is_held = True
                 self._changed.wait_for(
                     lambda: not self._holders or self._waiting_for_room or self._dismissed
                 )
+                self._is_held = False
                 if not self._jobs and not self._uncommitted:
                     self._thread = None
                     return
@@ -187,5 +203,4 @@ class Worker:
 WORKER = Worker()
 
 if hasattr(os, "register_at_fork"):
-    # A forked loader worker inherits the queue but not the thread, and must not write it again.
-    os.register_at_fork(after_in_child=lambda: Worker.__init__(WORKER))
+    os.register_at_fork(after_in_child=WORKER.forget_parents_work)

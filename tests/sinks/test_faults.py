@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import re
 import resource
@@ -206,6 +207,17 @@ def test_loader_workers_write_nothing_again(method, tmp_path):
     with tb.TensorBoardSink(tmp_path) as sink:
         logging_trainer([Slow(0.02), sink]).run(loader, max_epochs=2)
     assert steps(read_scalars(tmp_path)["train/loss"]) == list(range(1, 9))
+
+
+@pytest.mark.slow
+def test_a_forked_process_does_not_write_the_parents_scalars(tmp_path):
+    with tb.TensorBoardSink(tmp_path) as sink:
+        sink.scalar("loss", 1, 1)
+        tb.MemorySink().flush()  # the worker has handed the scalar over, and the sink holds it
+        child = multiprocessing.get_context("fork").Process(target=sink.flush)
+        child.start()
+        child.join()
+    assert (child.exitcode, read_scalars(tmp_path)["loss"]) == (0, [(1, 1)])
 
 
 def test_an_engine_that_runs_twice_logs_each_run_once(sink):

@@ -4,6 +4,7 @@ import tensorboardX
 import torch
 import torch.utils.tensorboard
 from ignite.handlers import TensorboardLogger
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from ignite_tb_ext import MemorySink, TensorBoardSink
 from tests.support import decode_png, read_events, read_scalars
@@ -83,3 +84,15 @@ def test_logging_to_a_closed_sink_is_refused(tmp_path):
     sink.close()
     with pytest.raises(RuntimeError, match="is closed"):
         sink.scalar("a", 1, 1)
+
+
+def test_scalars_and_other_records_keep_their_order_in_the_file(tmp_path):
+    with TensorBoardSink(tmp_path) as sink:
+        sink.scalar("a", 1, 1)
+        sink.scalar("b", 2, 1)
+        sink.text("note", "between", 1)
+        sink.scalar("a", 3, 2)
+    (file,) = tmp_path.iterdir()
+    events = LegacyEventFileLoader(str(file)).Load()
+    written = [(event.step, value.tag) for event in events for value in event.summary.value]
+    assert written == [(1, "a"), (1, "b"), (1, "note"), (2, "a")]
