@@ -111,7 +111,10 @@ def wait_for_shapes(shapes, count):
     ids=["timeseries", "scalars"],
 )
 def test_scalars_are_drawn_as_curves(page, tab, element, curves, tag):
-    wait_for_shapes(card(page, tab, element, tag).locator(curves), 1)
+    chart = card(page, tab, element, tag)
+    if tab == "scalars":  # of two points it takes both for outliers, and then shows 0 to 1
+        page.locator("tf-scalar-dashboard").get_by_text("Ignore outliers in chart scaling").click()
+    wait_for_shapes(chart.locator(curves), 1)
 
 
 def test_histograms_have_a_ridge_for_each_step(page):
