@@ -149,3 +149,14 @@ class _CountConversions(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         self.count += getattr(function, "__name__", "") in ("tolist", "numpy", "__array__", "cpu")
         return function(*args, **(kwargs or {}))
+
+
+class Apply(nn.Module):
+    """A function as a layer."""
+
+    def __init__(self, function=lambda x: x):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)

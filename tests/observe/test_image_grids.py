@@ -7,16 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision.transforms import Normalize
 
 from ignite_tb_ext import ImageGrids, TensorBoardSink, create_trainer, views
-from tests.support import decode_png, read_events, steps
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
+from tests.support import Apply, decode_png, read_events, steps
 
 
 def drawn(sink, model, data, iterations=1, **options):

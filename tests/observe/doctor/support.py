@@ -7,20 +7,12 @@ from ignite.engine import create_supervised_trainer
 from torch import nn
 
 from ignite_tb_ext import Doctor, StepEventsAdapter, create_trainer
+from tests.support import Apply
 
 # Findings are expected, and a fault inside the doctor must not pass for silence.
 QUIET = pytest.mark.filterwarnings(
     "ignore:Doctor. ", "ignore:Updates of", "error:.*(could not log|rule .* failed)"
 )
-
-
-class Apply(nn.Module):
-    def __init__(self, function=lambda x: x):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def network(middle=None, seed=0):

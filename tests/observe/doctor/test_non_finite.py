@@ -17,8 +17,8 @@ from ignite_tb_ext import (
     Stepper,
     create_gan_trainer,
 )
-from tests.observe.doctor.support import QUIET, Apply, examined, learnable, network, trainer_for
-from tests.support import assert_identical
+from tests.observe.doctor.support import QUIET, examined, learnable, network, trainer_for
+from tests.support import Apply, assert_identical
 
 pytestmark = QUIET
 
