@@ -63,3 +63,14 @@ def test_it_resumes_into_the_uninterrupted_run(version, tmp_path):
     for tag in ("train/loss_smoothed", "train/running", "model/gradients/global_norm"):
         later = [(step, pytest.approx(v, rel=1e-2)) for step, v in expected[tag] if step > SAVED_AT]
         assert curves[tag] == later
+
+
+def test_a_model_that_was_pickled_with_our_hooks_on_it_still_opens():
+    """Saved in mid-step, under `FreezeLayers`, master weights and `ActivationStats`."""
+    saved = torch.load(FIXTURES / "pickled-model.pt", weights_only=False)
+    model, x = saved["model"], saved["x"]
+    plain = nn.Sequential(
+        nn.BatchNorm1d(4), nn.Linear(4, 8), nn.LayerNorm(8), nn.ReLU(), nn.Linear(8, 3)
+    )
+    plain.load_state_dict(model.state_dict())
+    torch.testing.assert_close(model.eval()(x), plain.eval()(x), rtol=1e-2, atol=1e-2)
