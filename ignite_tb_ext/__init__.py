@@ -1,6 +1,7 @@
 """PyTorch Ignite handlers that open the training step: exact, harmless and nearly free."""
 
 from ignite_tb_ext import functional, views
+from ignite_tb_ext._pickled_names import register_pickled_names
 from ignite_tb_ext.analysis import (
     ClassificationInterpretation,
     Interpretation,
@@ -9,32 +10,44 @@ from ignite_tb_ext.analysis import (
     predict,
     summary,
 )
+from ignite_tb_ext.control.averaging.weight_averaging import WeightAveraging
 from ignite_tb_ext.control.freeze_layers import FreezeLayers
 from ignite_tb_ext.control.gradient_accumulation import GradientAccumulation
 from ignite_tb_ext.control.gradient_clipping import GradientClipping
-from ignite_tb_ext.control.mixed_precision import MixedPrecision
 from ignite_tb_ext.control.mixup import Mixup
 from ignite_tb_ext.control.one_cycle import OneCycle
 from ignite_tb_ext.control.phases import Phases
-from ignite_tb_ext.control.regularizer import Regularizer
+from ignite_tb_ext.control.precision.mixed_precision import MixedPrecision
+from ignite_tb_ext.control.regularizer import Regularizer, where_defined
 from ignite_tb_ext.control.reset_state import ResetState
 from ignite_tb_ext.control.resume.auto_resume import AutoResume
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
-from ignite_tb_ext.control.weight_averaging import WeightAveraging
 from ignite_tb_ext.control.weight_decay import WeightDecay
+from ignite_tb_ext.core import (
+    Handler,
+    PhaseEvents,
+    Run,
+    RunEvents,
+    Stage,
+    StepEvents,
+    side_effect_free,
+)
+from ignite_tb_ext.core.order import BUILT_IN
 from ignite_tb_ext.engine.adapter import StepEventsAdapter
+from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.evaluator import create_evaluator
-from ignite_tb_ext.engine.events import PhaseEvents, StepEvents
 from ignite_tb_ext.engine.gan import create_gan_trainer
 from ignite_tb_ext.engine.gan_losses import GanLoss
-from ignite_tb_ext.engine.handler import Handler
-from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.engine.isolation.preserve import preserve_state
+from ignite_tb_ext.engine.loss_buffer import LossBuffer
+from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.phase import Phase
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.engine.task import Task
 from ignite_tb_ext.engine.trainer import create_trainer
 from ignite_tb_ext.engine.weighted_mean import WeightedMean
-from ignite_tb_ext.observe.activation_stats import ActivationStats
+from ignite_tb_ext.observe.activations import ActivationStats
 from ignite_tb_ext.observe.dataset_artifact import DatasetArtifact, log_dataset
 from ignite_tb_ext.observe.doctor.doctor import Doctor
 from ignite_tb_ext.observe.doctor.rule import Finding, Rule
@@ -64,9 +77,10 @@ from ignite_tb_ext.observe.loss_logger import LossLogger
 from ignite_tb_ext.observe.metrics_logger import MetricsLogger
 from ignite_tb_ext.observe.model_artifact import ModelArtifact, log_model
 from ignite_tb_ext.observe.model_graph import ModelGraph
-from ignite_tb_ext.observe.observer import Observer
 from ignite_tb_ext.observe.prediction_table import PredictionTable
 from ignite_tb_ext.observe.run_config import RunConfig
+from ignite_tb_ext.observe.support.gradient_observer import GradientObserver
+from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.observe.throughput import Throughput
 from ignite_tb_ext.observe.update_ratios import UpdateRatios
 from ignite_tb_ext.observe.validate import Validate
@@ -86,8 +100,8 @@ from ignite_tb_ext.sinks.records import (
     TextRecord,
 )
 from ignite_tb_ext.sinks.sink import Sink
-from ignite_tb_ext.sinks.tensorboard import TensorBoardSink
-from ignite_tb_ext.sinks.wandb import WandbSink
+from ignite_tb_ext.sinks.tensorboard.sink import TensorBoardSink
+from ignite_tb_ext.sinks.wandb.sink import WandbSink
 
 __all__ = [
     "ActivationStats",
@@ -95,6 +109,7 @@ __all__ = [
     "AutoResume",
     "ClassificationInterpretation",
     "ConfigRecord",
+    "Control",
     "CriticDominatesRule",
     "DataStarvedRule",
     "DatasetArtifact",
@@ -110,6 +125,7 @@ __all__ = [
     "GradientClipping",
     "GradientHistograms",
     "GradientNoiseScale",
+    "GradientObserver",
     "GradientStats",
     "GraphRecord",
     "Handler",
@@ -119,6 +135,7 @@ __all__ = [
     "ImageRecord",
     "Interpretation",
     "LivePlot",
+    "LossBuffer",
     "LossLogger",
     "LossSpikeRule",
     "MemorySink",
@@ -130,6 +147,7 @@ __all__ = [
     "ModelGraph",
     "Monitor",
     "MultiLabelInterpretation",
+    "Network",
     "NoGradientRule",
     "NonFiniteRule",
     "NotInOptimizerRule",
@@ -144,7 +162,9 @@ __all__ = [
     "Regularizer",
     "ResetState",
     "Rule",
+    "Run",
     "RunConfig",
+    "RunEvents",
     "SaturatedUnitsRule",
     "ScalarRecord",
     "ScaleCollapseRule",
@@ -157,6 +177,7 @@ __all__ = [
     "StepEventsAdapter",
     "Stepper",
     "TableRecord",
+    "Task",
     "TensorBoardSink",
     "TextRecord",
     "Throughput",
@@ -177,6 +198,22 @@ __all__ = [
     "log_model",
     "lr_find",
     "predict",
+    "preserve_state",
+    "side_effect_free",
     "summary",
     "views",
 ]
+
+# Within a stage no built-in handler depends on another, so any order will do that stays the same.
+# It is that of this list. Several of one class go by a key, or else by the order of attaching.
+_BASES = (Handler, Control, Observer, GradientObserver)
+BUILT_IN.update(
+    {
+        kind: None
+        for kind in map(globals().get, __all__)
+        if isinstance(kind, type) and issubclass(kind, Handler) and kind not in _BASES
+    }
+)
+BUILT_IN.update({Network: lambda network: network.name, Regularizer: where_defined})
+BUILT_IN[PredictionTable] = lambda table: table.tag
+register_pickled_names()

@@ -1,13 +1,19 @@
-"""Checks of arguments and of optional packages, with errors that name the fix."""
+"""Checks of arguments, of paths and of optional packages, with errors that name the fix."""
 
 import importlib
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from ignite.engine import Engine
+from torch import nn
+
+Value = TypeVar("Value")
+StrPath = str | os.PathLike[str]
 
 
 def positive_int(name: str, value: Any) -> int:
@@ -30,13 +36,35 @@ def positive_number(name: str, value: Any, *, or_zero: bool = False) -> float:
     return number
 
 
-def require_engine(name: Literal["trainer", "evaluator"], value: Any) -> None:
+def checked_engine(name: Literal["trainer", "evaluator"], value: Value) -> Value:
     if not isinstance(value, Engine):
         arguments = "model, optimizer, loss_fn" if name == "trainer" else "model, metrics"
         raise TypeError(
             f"{name} must be an Ignite Engine, got {type(value).__name__}. Make one with "
             f"create_{name}({arguments})."
         )
+    return value
+
+
+def optional_engine(name: Literal["trainer", "evaluator"], value: Value) -> Value:
+    return value if value is None else checked_engine(name, value)
+
+
+def checked_module(name: str, value: Value) -> Value:
+    if not isinstance(value, nn.Module):
+        raise TypeError(f"{name} must be a torch.nn.Module, got {type(value).__name__}.")
+    return value
+
+
+def optional_module(name: str, value: Value) -> Value:
+    return value if value is None else checked_module(name, value)
+
+
+def checked_path(name: str, value: Any) -> Path:
+    """A path from the user, made absolute, and with `~` expanded."""
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, got {type(value).__name__}.")
+    return Path(os.path.abspath(os.path.expanduser(value)))
 
 
 def checked_tag(tag: Any) -> str:
@@ -45,9 +73,29 @@ def checked_tag(tag: Any) -> str:
     return tag
 
 
-def require_callable(name: str, value: Any, example: str) -> None:
+def checked_function(name: str, value: Value, example: str) -> Value:
     if not callable(value):
         raise TypeError(f"{name} must be a function, got {value!r}. Pass one such as {example}.")
+    return value
+
+
+def optional_function(name: str, value: Value, example: str) -> Value:
+    return value if value is None else checked_function(name, value, example)
+
+
+def checked_loss(value: Value) -> Value:
+    if isinstance(value, type):
+        raise TypeError(f"loss_fn is a class. Pass an instance: {value.__name__}().")
+    return checked_function("loss_fn", value, "torch.nn.CrossEntropyLoss()")
+
+
+def checked_data(name: str, data: Value) -> Value:
+    if not isinstance(data, Iterable) or isinstance(data, Iterator):
+        raise TypeError(
+            f"{name} must be something to go through again and again, got {type(data).__name__}."
+            " Pass a DataLoader, or a list of batches."
+        )
+    return data
 
 
 def ordered_names(argument: str, given: Any) -> list[Any]:

@@ -1,18 +1,21 @@
 """Several handlers in one line."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ignite.engine import Engine
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
 
-from ignite_tb_ext import _compat, views
-from ignite_tb_ext._checks import positive_int, require_engine
+from ignite_tb_ext import views
+from ignite_tb_ext._checks import optional_engine, optional_module, positive_int
+from ignite_tb_ext._torch.modules import unwrap
+from ignite_tb_ext._torch.optimizers import Optimizers, as_optimizers
+from ignite_tb_ext.core import Handler, Run
+from ignite_tb_ext.core.events import PER_UPDATE
 from ignite_tb_ext.engine.adapter import StepEventsAdapter
-from ignite_tb_ext.engine.handler import Handler
-from ignite_tb_ext.engine.modules import require_module
-from ignite_tb_ext.engine.network import Optimizers, models_of, networks
+from ignite_tb_ext.engine.loss_buffer import loss_name
+from ignite_tb_ext.engine.network import models_of, networks, require_networks
 from ignite_tb_ext.observe.gradient_stats import GradientStats
 from ignite_tb_ext.observe.hyperparameter_logger import HyperparameterLogger
 from ignite_tb_ext.observe.image_grids import ImageGrids
@@ -27,11 +30,14 @@ from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
 class Monitor(Handler):
     """Logs losses, metrics, weight histograms, gradient statistics, hyperparameters and throughput.
 
-    It logs the `config` too, except to sinks that a `RunConfig` of your own logs to.
+    It logs the `config` too, except to sinks that a `RunConfig` of your own logs to. For a step
+    function that trains several networks by itself, attach one for each, with its `name`. What
+    concerns the whole engine is then logged once to each sink.
 
     Args:
         sink: A sink, or a list of them.
-        model: With `optimizer`, brings a `StepEventsAdapter` to an engine that has no stepper.
+        model: With `optimizer`, brings a `StepEventsAdapter` if the engine has no step events
+            for this model.
         optimizer: See `model`.
         evaluator: An engine whose metrics to log too. Running it is for `Validate`.
         images: The `data` of `ImageGrids`, for the generator or the only network.
@@ -42,6 +48,10 @@ class Monitor(Handler):
         images_every: Iterations between image grids.
         scaler: The adapter's `scaler`.
         output_transform: That of `LossLogger`, for an engine whose output is more than the loss.
+        name: The one network to log. By default all that no other `Monitor` has named.
+
+    Attributes:
+        parts: The handlers that it has attached.
 
     Examples:
         >>> Monitor(sink, loss_every=2).attach(trainer)
@@ -50,7 +60,7 @@ class Monitor(Handler):
         [2, 4]
     """
 
-    _brings_network = True
+    fires = PER_UPDATE
 
     def __init__(
         self,
@@ -67,18 +77,15 @@ class Monitor(Handler):
         images_every: int = 100,
         scaler: GradScaler | None = None,
         output_transform: Callable[[Any], Any] | None = None,
+        name: str | None = None,
     ) -> None:
         SinkGroup(sink)
-        if model is not None:
-            require_module("model", model)
         if optimizer is not None and model is None:
             raise ValueError("Monitor was given an optimizer without its model. Pass model= too.")
-        if evaluator is not None:
-            require_engine("evaluator", evaluator)
         self.sink = sink
-        self.model = model
+        self.model = optional_module("model", model)
         self.optimizer = optimizer
-        self.evaluator = evaluator
+        self.evaluator = optional_engine("evaluator", evaluator)
         self.images = images
         self.view = view
         self.loss_every = positive_int("loss_every", loss_every)
@@ -87,54 +94,117 @@ class Monitor(Handler):
         self.images_every = positive_int("images_every", images_every)
         self.scaler = scaler
         self.output_transform = output_transform
-        self._parts: list[tuple[Handler, Engine]] = []
+        self.name = name
+        self.parts: list[Any] = []
 
     def register(self, engine: Engine) -> None:
-        if _compat.is_running(engine):  # then parts are checked at once, and need the adapter
-            self._prepare(engine)
-        transform = self.output_transform
-        self._add(LossLogger(self.sink, every=self.loss_every, output_transform=transform), engine)
-        self._add(MetricsLogger(self.sink, engine), engine)
-        self._add(WeightHistograms(self.sink, every=self.histograms_every), engine)
-        self._add(GradientStats(self.sink, every=self.stats_every), engine)
-        self._add(HyperparameterLogger(self.sink, every=self.loss_every), engine)
-        self._add(Throughput(self.sink, every=self.loss_every), engine)
-        config = RunConfig(self.sink)
-        config._gives_way = True
-        self._add(config, engine)
+        sink, every, name = self.sink, self.loss_every, self.name
+        if Run(engine).is_running:  # then parts are checked at once, and need the adapter
+            self.prepare_run(engine)
+            self.check(engine)
+        self._add(LossLogger(sink, every=every, output_transform=self._loss_transform()), engine)
+        self._add(MetricsLogger(sink, engine), engine)
+        self._add(WeightHistograms(sink, every=self.histograms_every, only=name), engine)
+        self._add(GradientStats(sink, every=self.stats_every, only=name), engine)
+        self._add(HyperparameterLogger(sink, every=every, only=name), engine)
+        self._add(Throughput(sink, every=every), engine)
+        self._add(RunConfig(sink), engine)
         if self.evaluator is not None:
-            self._add(MetricsLogger(self.sink, engine), self.evaluator)
+            self._add(MetricsLogger(sink, engine), self.evaluator)
+        self._show_images(engine)  # now if it can, so that Ignite's profilers find the handler
 
     def unregister(self, engine: Engine) -> None:
-        while self._parts:
-            part, its_engine = self._parts.pop()
-            part.detach(its_engine)
+        while self.parts:
+            part = self.parts.pop()
+            part.detach(part.attached_engine)
 
-    def _prepare(self, engine: Engine) -> None:
-        """These wait for the run, because a stepper may be attached after the monitor."""
-        if not networks(engine):
-            if self.model is None or self.optimizer is None:
-                raise RuntimeError(
-                    "Monitor needs step events. Build the trainer with create_trainer(), or pass "
-                    "Monitor(sink, model, optimizer), which attaches a StepEventsAdapter."
-                )
-            self._add(StepEventsAdapter(self.model, self.optimizer, scaler=self.scaler), engine)
-        if self.images is not None and not any(isinstance(p, ImageGrids) for p, _ in self._parts):
-            model = self._image_model(engine)
-            every, view = self.images_every, self.view
-            self._add(ImageGrids(self.sink, model, self.images, every=every, view=view), engine)
-
-    def _image_model(self, engine: Engine) -> nn.Module:
-        models = models_of(engine)
-        if "generator" in models or len(models) == 1:
-            return models.get("generator", next(iter(models.values())))
-        if self.model is None:
+    def prepare_run(self, engine: Engine) -> None:
+        """The adapter waits for the run, because a stepper may be attached after the monitor."""
+        if self.model is None or self.optimizer is None:
+            return
+        name, optimizers = self.name or "model", as_optimizers(self.optimizer)
+        for network in networks(engine):
+            if unwrap(network.model) is unwrap(self.model) or {*network.optimizers} & {*optimizers}:
+                return
+        if networks(engine, name):
             raise ValueError(
-                f"Monitor cannot tell which of {', '.join(models)} makes the images. Pass model=, "
-                "or name that network 'generator'."
+                f"This engine already has another network named {name!r}. Give the Monitor of each "
+                "network its own name=, such as Monitor(sink, critic, optimizer, name='critic')."
             )
-        return self.model
+        self._add(StepEventsAdapter(self.model, optimizers, name, scaler=self.scaler), engine)
+
+    def check(self, engine: Engine) -> None:
+        if not networks(engine):
+            raise RuntimeError(
+                "Monitor needs step events. Build the trainer with create_trainer(), or pass "
+                "Monitor(sink, model, optimizer), which attaches a StepEventsAdapter."
+            )
+        require_networks(engine, self, self.name)
+        if not self._show_images(engine):
+            raise ValueError(
+                f"Monitor cannot tell which of {', '.join(models_of(engine))} makes the images. "
+                "Pass model=, or name that network 'generator'."
+            )
+        _share_out(engine)
+
+    def _loss_transform(self) -> Callable[[Any], Any] | None:
+        transform, name = self.output_transform, self.name
+        if transform is None or name is None:
+            return transform
+
+        def named_loss(output: Any) -> Any:
+            loss = transform(output)
+            return loss if isinstance(loss, Mapping | None) else {loss_name(name): loss}
+
+        return named_loss
+
+    def _show_images(self, engine: Engine) -> bool:
+        """Have an `ImageGrids` show the right model. False if there is no telling which it is."""
+        models = models_of(engine, self.name)
+        only_one = next(iter(models.values())) if len(models) == 1 else self.model
+        model = models.get("generator", only_one)
+        if self.images is None or model is None:
+            return self.images is None
+        grids = next((part for part in self.parts if isinstance(part, ImageGrids)), None)
+        if grids is None:
+            every = self.images_every
+            self._add(
+                ImageGrids(self.sink, model, self.images, every=every, view=self.view), engine
+            )
+        else:
+            grids.model = model
+        return True
 
     def _add(self, part: Handler, engine: Engine) -> None:
         part.attach(engine)
-        self._parts.append((part, engine))
+        self.parts.append(part)
+
+
+def _share_out(engine: Engine) -> None:
+    """Have no monitor log to a sink what another monitor does, or the user's `RunConfig`."""
+    run = Run(engine)
+    monitors = sorted(run.handlers(Monitor), key=lambda monitor: monitor.name or "")
+    parts = [part for monitor in monitors for part in monitor.parts]
+    earlier: list[Any] = [config for config in run.handlers(RunConfig) if config not in parts]
+    for monitor in monitors:
+        sinks = SinkGroup(monitor.sink).members
+        rivals = [
+            m for m in monitors if monitor.optimizer or {*sinks} & {*SinkGroup(m.sink).members}
+        ]
+        others = {rival.name for rival in rivals} - {None, monitor.name}
+        for part in monitor.parts:
+            if isinstance(part, WeightHistograms | GradientStats | HyperparameterLogger):
+                unnamed = [name for name in models_of(engine) if name not in others]
+                part.only = monitor.name or (unnamed if others else None)
+            elif isinstance(part, RunConfig) or (monitor.name and _is_about_the_engine(part)):
+                alike = (e for e in earlier if isinstance(e, type(part)))
+                served = {
+                    s for e in alike if e.is_attached(part.attached_engine) for s in e.sink.members
+                }
+                part.sink = SinkGroup([sink for sink in sinks if sink not in served], optional=True)
+        earlier += monitor.parts
+
+
+def _is_about_the_engine(part: Handler) -> bool:
+    has_own_loss = isinstance(part, LossLogger) and part.output_transform is not None
+    return isinstance(part, LossLogger | MetricsLogger | Throughput) and not has_own_loss

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ignite_tb_ext.analysis.inference import inference
-from ignite_tb_ext.engine.batches import map_tensors, tensors_in
-from ignite_tb_ext.engine.modules import device_of, require_module, unwrap
+from ignite_tb_ext._checks import checked_module
+from ignite_tb_ext._torch.modules import device_of, unwrap
+from ignite_tb_ext._torch.nested import map_tensors, tensors_in
+from ignite_tb_ext.analysis.dry_run import inference
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _SIDES = (64, 32, 28, 128, 224, 256, 299)  # of the inputs to try
@@ -33,7 +34,7 @@ def cut_model(model: nn.Module, cut: int | str | None = None) -> nn.Sequential:
           (1): ReLU()
         )
     """
-    require_module("model", model)
+    checked_module("model", model)
     # `named_children` would name a reused child only once.
     modules = unwrap(model).named_modules(remove_duplicate=False)
     children = [(name, child) for name, child in modules if name and "." not in name]
@@ -69,7 +70,7 @@ def num_features(model: nn.Module, *inputs: Any, dim: int | None = None) -> int:
         >>> num_features(torch.nn.Sequential(torch.nn.Conv2d(3, 16, 3), torch.nn.ReLU()))
         16
     """
-    require_module("model", model)
+    checked_module("model", model)
     model = unwrap(model)
     device = device_of(model)
     with inference(model):

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ignite_tb_ext import views
 from ignite_tb_ext._checks import import_extra, ordered_names, positive_int
+from ignite_tb_ext._torch.loss_functions import LossFn, ignored_class, losses_by_sample
 from ignite_tb_ext.analysis.interpretation import Activation, Interpretation, Judgement
-from ignite_tb_ext.analysis.sample_losses import LossFn, ignored_class, losses_of
 from ignite_tb_ext.analysis.tally import Tally
 from ignite_tb_ext.sinks.sink import Sinks
 
@@ -123,7 +123,7 @@ class ClassificationInterpretation(Interpretation):
             0, actual * size + predicted, torch.ones_like(actual)
         )
 
-        losses = losses_of(self.loss_fn, prediction, target, count)
+        losses = losses_by_sample(self.loss_fn, prediction, target, count)
         counted = counted.reshape(count, -1)
         if losses.shape != counted.shape:
             return losses.mean(1), counted.any(1)

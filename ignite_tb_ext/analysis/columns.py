@@ -1,7 +1,6 @@
 """Joining the outputs of many batches, in memory or in `.npy` files."""
 
 import os
-from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
-from ignite_tb_ext.engine.batches import map_tensors
+from ignite_tb_ext._torch.nested import Keys, is_packed, leaves, map_tensors
 
 _REMEDY = "Pick out or reshape what you need in model_transform, or the target in prepare_batch."
 
@@ -28,11 +26,11 @@ class Columns:
     def __init__(self, path: Path | None, cleanup: ExitStack, taken: set[Path]) -> None:
         self._path, self._cleanup, self._taken = path, cleanup, taken
         self._template: Any = None
-        self._layout: dict[tuple[str, ...], tuple[list[int], torch.dtype]] | None = None
+        self._layout: dict[Keys, tuple[list[int], torch.dtype]] | None = None
         self._columns: list[Any] = []
 
     def append(self, value: Any) -> None:
-        tensors = dict(leaves(value))
+        tensors = tensors_by_keys(value)
         layout = {keys: (list(each.shape[1:]), each.dtype) for keys, each in tensors.items()}
         if self._layout is None:
             self._template, self._layout = map_tensors(value, lambda _: torch.empty(0)), layout
@@ -50,10 +48,10 @@ class Columns:
         whole = (torch.cat(c) if isinstance(c, list) else c.finish() for c in self._columns)
         return map_tensors(self._template, lambda _: next(whole))
 
-    def _open(self, keys: tuple[str, ...]) -> Any:
+    def _open(self, keys: Keys) -> Any:
         if self._path is None:
             return []
-        words = ["".join(c if c.isalnum() or c in "-_" else "_" for c in key) for key in keys]
+        words = ["".join(c if c.isalnum() or c in "-_" else "_" for c in str(key)) for key in keys]
         path = self._path.with_name(".".join([self._path.stem, *words]) + self._path.suffix)
         if path in self._taken:
             raise ValueError(
@@ -63,19 +61,17 @@ class Columns:
         return _NpyFile(path, self._cleanup)
 
 
-def leaves(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Tensor]]:
-    """Each tensor with the keys that lead to it, in the order of `map_tensors`."""
-    if isinstance(value, Tensor):
-        yield keys, value
-    elif isinstance(value, tuple | list | Mapping) and not isinstance(value, PackedSequence):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from leaves(item, (*keys, str(key)))
-    elif value is not None:
-        raise TypeError(f"predict joins tensors, and got {type(value).__name__}. {_REMEDY}")
+def tensors_by_keys(value: Any) -> dict[Keys, Tensor]:
+    """Each tensor under the keys that lead to it, in the order of `map_tensors`."""
+    found = {keys: leaf for keys, leaf in leaves(value, is_packed) if leaf is not None}
+    for leaf in found.values():
+        if not isinstance(leaf, Tensor):
+            raise TypeError(f"predict joins tensors, and got {type(leaf).__name__}. {_REMEDY}")
+    return found
 
 
 class _NpyFile:
-    """An array that grows on disk. It gets its name only when it is whole."""
+    """An array that grows on disk. It gets its name only when it is complete."""
 
     def __init__(self, path: Path, cleanup: ExitStack) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

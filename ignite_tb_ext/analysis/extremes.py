@@ -35,18 +35,18 @@ class ClassExtremes:
 
     def merge(self, other: "ClassExtremes", start: int) -> None:
         """Take in those of later samples, whose positions begin at `start`."""
-        classes, positions, losses = other._notes()
+        classes, positions, losses = other.notes()
         self._note(classes, positions + start, losses)
         self._raise_bars()
 
     def of(self, index: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         """One class's losses, the most extreme first, and their positions."""
-        classes, positions, losses = self._notes()
+        classes, positions, losses = self.notes()
         positions, losses = positions[classes == index], losses[classes == index]
         order = np.lexsort((positions, -extremeness(losses, self.largest)))[: self.keep]
         return losses[order], positions[order]
 
-    def _notes(self) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float64]]:
+    def notes(self) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float64]]:
         return np.asarray(self._classes), np.asarray(self._positions), np.asarray(self._losses)
 
     def _note(self, classes: NDArray[Any], positions: NDArray[Any], losses: NDArray[Any]) -> None:
@@ -55,7 +55,7 @@ class ClassExtremes:
         self._losses.frombytes(losses.astype(np.float64).tobytes())
 
     def _raise_bars(self) -> None:
-        classes, positions, losses = self._notes()
+        classes, positions, losses = self.notes()
         # The sort is stable, and equal losses of one class stand in the order of their positions.
         order = np.lexsort((-extremeness(losses, self.largest), classes))
         places = np.arange(len(order)) - np.searchsorted(classes[order], classes[order])

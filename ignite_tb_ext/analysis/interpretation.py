@@ -10,25 +10,25 @@ import torch
 from ignite.engine import Engine, Events
 from torch import Tensor
 
-from ignite_tb_ext import _compat, views
+from ignite_tb_ext import views
 from ignite_tb_ext._checks import (
+    checked_loss,
     checked_tag,
     import_extra,
+    optional_engine,
+    optional_function,
     positive_int,
-    require_callable,
-    require_engine,
 )
-from ignite_tb_ext._distributed import gathered, rank
-from ignite_tb_ext.analysis.sample_losses import LossFn, losses_of
+from ignite_tb_ext._torch.batches import batch_size
+from ignite_tb_ext._torch.distributed import gathered, rank
+from ignite_tb_ext._torch.loss_functions import LossFn, losses_by_sample
+from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext.analysis.tally import Tally
-from ignite_tb_ext.engine.attachments import attachments
-from ignite_tb_ext.engine.batches import batch_size, map_tensors, tensors_in
-from ignite_tb_ext.engine.evaluator import evaluation_step_number, prediction_and_target
-from ignite_tb_ext.engine.handler import Handler
-from ignite_tb_ext.engine.order import Stage
-from ignite_tb_ext.engine.sample_order import SampleIndices
+from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
+from ignite_tb_ext.engine.dataset_indices import DatasetIndices
+from ignite_tb_ext.engine.evaluator import prediction_and_target
+from ignite_tb_ext.engine.network import current_inputs
 from ignite_tb_ext.functional.images import is_image_batch
-from ignite_tb_ext.sinks.faults import Faults
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Interpretation(Handler):
 
     It keeps two numbers for each sample, and the images of the most extreme ones. With several
     ranks, every rank has the results of all. With a `sink` it logs `valid/top_losses` after each
-    evaluation. While `Validate` runs the evaluator, a fault is one warning, and training goes on.
+    evaluation. While `Validate` runs the evaluator, an exception is only a warning.
 
     Args:
         loss_fn: `(prediction, target) -> loss`, such as the one trained with. It is used with
@@ -81,29 +81,21 @@ class Interpretation(Handler):
         tag: str = "valid",
         output_transform: Callable[[Any], Any] | None = None,
     ) -> None:
-        require_callable("loss_fn", loss_fn, "torch.nn.MSELoss()")
-        if isinstance(loss_fn, type):
-            raise TypeError(f"loss_fn is a class. Pass an instance: {loss_fn.__name__}().")
-        if activation is not None:
-            require_callable("activation", activation, "torch.sigmoid")
-        if output_transform is not None:
-            require_callable("output_transform", output_transform, "lambda out: (out[1], out[2])")
         if view is not None and not isinstance(view, views.Image):
             raise TypeError(f"view must be a views.Image(mean, std), got {view!r}.")
-        if trainer is not None:
-            require_engine("trainer", trainer)
         if sink is not None:
             import_extra("matplotlib", f"{type(self).__name__} with a sink")
-        self.loss_fn = loss_fn
-        self.activation = activation
+        self.loss_fn = checked_loss(loss_fn)
+        self.activation = optional_function("activation", activation, "torch.sigmoid")
         self.view = view
         self.keep = positive_int("keep", keep)
         self.sink = None if sink is None else SinkGroup(sink)
-        self.trainer = trainer
+        self.trainer = optional_engine("trainer", trainer)
         self.tag = checked_tag(tag)
-        self.output_transform = output_transform
-        self._faults = Faults()
-        self._indices: SampleIndices
+        self.output_transform = optional_function(
+            "output_transform", output_transform, "lambda out: (out[1], out[2])"
+        )
+        self._indices: DatasetIndices
         self._open: Tally | None = None
         self._finished: Tally | None = None
         self._step = 0
@@ -150,19 +142,20 @@ class Interpretation(Handler):
                 group.image(f"{self.tag}/{name}", pixels, self._step if step is None else step)
 
     def register(self, engine: Engine) -> None:
-        self._indices = SampleIndices(self, engine)
+        self._indices = DatasetIndices(self, engine)
         self.listen(engine, Events.EPOCH_STARTED, self._start, Stage.FLUSH)
         self.listen(engine, Events.ITERATION_COMPLETED, self._collect, Stage.MEASURE)
         ends = Events.EPOCH_COMPLETED | Events.TERMINATE
         self.listen(engine, ends, self._finish, Stage.MEASURE, when=lambda _: self._open)
+        self.listen(engine, RunEvents.RETURNING, self._flush, Stage.FLUSH)
 
     def check(self, engine: Engine) -> None:
-        if self.sink is not None and not self._is_mid_training(engine):
-            self.sink._require_open()
+        if self.sink is not None and not Run(engine, self.trainer).is_mid_training:
+            self.sink.require_open()
 
     def _judge(self, tally: Tally, prediction: Any, target: Any, count: int) -> Judgement:
         """Each sample's loss, and which samples count, if not all. Subclasses count here too."""
-        return losses_of(self.loss_fn, prediction, target, count).mean(1), None
+        return losses_by_sample(self.loss_fn, prediction, target, count).mean(1), None
 
     def _caption(self, prediction: Any, target: Any) -> list[str]:
         """Lines about a batch of one sample."""
@@ -187,10 +180,9 @@ class Interpretation(Handler):
             raise RuntimeError(f"This {name} failed in its last run: {self._finished.error}")
         return self._finished
 
-    def _is_mid_training(self, engine: Engine) -> bool:
-        if self.trainer is None or self.trainer is attachments(engine).trainer:
-            return attachments(engine).is_mid_training
-        return _compat.is_running(self.trainer)
+    def _flush(self, engine: Engine) -> None:
+        if self.sink is not None and not Run(engine, self.trainer).is_mid_training:
+            self.sink.flush()
 
     def _start(self, engine: Engine) -> None:
         self._open, self._finished = Tally(self.keep), None
@@ -202,18 +194,17 @@ class Interpretation(Handler):
             with torch.no_grad():
                 self._add_batch(engine, self._open)
         except Exception as error:
-            if not self._is_mid_training(engine):
+            if not Run(engine, self.trainer).is_mid_training:
                 raise
             self._open.error = str(error)
-            self._faults.report(f"{type(self).__name__} could not follow the evaluation", error)
+            self.warn_of_error(f"{type(self).__name__} could not follow the evaluation", error)
 
     def _add_batch(self, engine: Engine, tally: Tally) -> None:
         pair = map_tensors(self._prediction_and_target(engine.state.output), _widened)
         count = batch_size(pair[::-1])
         if count is None:
             raise TypeError("The prediction and the target hold no tensor with a batch dimension.")
-        ours = attachments(engine).model is not None
-        images = _images_in(vars(engine.state)["inputs" if ours else "batch"], count)
+        images = _images_in(current_inputs(engine, engine.state.batch), count)
         indices = self._indices.take(engine, count)
         if indices is not None and len(indices) < count:
             count = len(indices)
@@ -236,16 +227,15 @@ class Interpretation(Handler):
     def _finish(self, engine: Engine) -> None:
         assert self._open is not None
         self._finished, self._open = _over_ranks(self._open), None
-        self._step = evaluation_step_number(engine, self.trainer)
+        self._step = Run(engine, self.trainer).evaluation_step
         if self.sink is None or self._finished.error is not None:
             return
-        attachments(engine).before_return(self, self.sink.flush)
         try:
             self.log(self.sink.members)
         except Exception as error:
             for sink in self.sink.members:
                 sink.dropped += 1
-            self._faults.report(f"{type(self).__name__} could not log at step {self._step}", error)
+            self.warn_of_error(f"{type(self).__name__} could not log at step {self._step}", error)
 
 
 def _widened(tensor: Tensor) -> Tensor:

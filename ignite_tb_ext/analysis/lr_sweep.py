@@ -10,14 +10,11 @@ import torch
 from ignite.engine import Engine, Events
 from torch import Tensor
 
-from ignite_tb_ext._checks import positive_int, positive_number, require_callable, require_engine
+from ignite_tb_ext._checks import checked_engine, optional_function, positive_int, positive_number
+from ignite_tb_ext.analysis.dry_run import dry_run, prepare_step
 from ignite_tb_ext.analysis.lr_curve import LRCurve
-from ignite_tb_ext.analysis.rehearsal import prepare, rehearse
-from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.handler import Handler
-from ignite_tb_ext.engine.network import Network, networks
-from ignite_tb_ext.engine.order import Stage
-from ignite_tb_ext.engine.replicas import Replicas
+from ignite_tb_ext.core import Handler, Stage, StepEvents
+from ignite_tb_ext.engine.network import Network, require_networks
 from ignite_tb_ext.engine.step import current_step
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.functional.smoothing import ExponentialAverage
@@ -26,6 +23,7 @@ Rates = float | Sequence[float]
 
 _DIVERGED = 4  # times the best smoothed loss
 _MAX_RETRIES = 32  # overflows at one rate: enough to halve any loss scale down to 1
+_MAX_STEPS = 1_000_000
 _MAX_IDLE = 1000  # iterations without an update, after which none is expected any more
 
 
@@ -44,9 +42,9 @@ def lr_find(
     """Train briefly at an exponentially rising learning rate, and then undo it.
 
     The sweep runs the trainer's own step function, with the handlers that shape the step:
-    accumulation, precision, clipping, decay and the like. No other handler fires. Afterwards, also
-    after an exception or Ctrl-C, training goes bit for bit as it would have without the sweep.
-    With several ranks, call it on all of them.
+    gradient accumulation, mixed precision, clipping, and any other `Control`. No other handler
+    fires. Afterwards, also after an exception or Ctrl-C, training goes bit for bit as it would have
+    without the sweep. With several ranks, call it on all of them.
 
     Args:
         trainer: An engine with step events.
@@ -61,30 +59,32 @@ def lr_find(
         output_transform: `state.output -> loss`. By default the loss is the stepper's; with an
             adapter it is `state.output`, or of a dict the item `"loss"` or `"<name>_loss"`.
         extra: More objects with a `state_dict` that the step function changes, by name. Models,
-            optimizers, scalers and torch schedulers that it refers to are found without this.
+            optimizers, scalers and schedulers that it refers to are found without this.
 
     Examples:
         >>> curve = lr_find(trainer, loader, steps=50)
         >>> optimizer.param_groups[0]["lr"] = curve.suggestion
         >>> figure = curve.plot()
     """
-    require_engine("trainer", trainer)
+    checked_engine("trainer", trainer)
     if not isinstance(data, Iterable):
         raise TypeError(f"data must be a DataLoader or a list of batches, got {data!r}.")
-    if positive_int("steps", steps) < 2:
-        raise ValueError("A sweep needs a first and a last rate. Pass steps=2 or more.")
-    if output_transform is not None:
-        require_callable("output_transform", output_transform, "lambda output: output['loss']")
+    if not 2 <= positive_int("steps", steps) <= _MAX_STEPS:
+        raise ValueError(
+            f"A sweep needs a first and a last rate, and keeps every loss, so steps={steps} will "
+            f"not do. Pass steps=2 or more, up to {_MAX_STEPS:,}; about 100 are usual."
+        )
+    optional_function("output_transform", output_transform, "lambda output: output['loss']")
     extra = {} if extra is None else extra
     if not isinstance(extra, Mapping) or not all(hasattr(v, "state_dict") for v in extra.values()):
         raise TypeError(f"extra must map names to objects with a state_dict, got {extra!r}.")
 
-    prepare(trainer)
+    prepare_step(trainer)
     network = _chosen(trainer, only)
     rates = _rates(network, start_lr, end_lr, steps)
-    sweep = _Sweep(network, rates, stop_on_divergence, output_transform)
-    rehearse(trainer, data, sweep, extra.values())
-    return LRCurve(rates[: len(sweep.losses)], sweep.losses, sweep.raw_losses)
+    sweep = _Sweep(network, rates, steps, stop_on_divergence, output_transform)
+    dry_run(trainer, data, sweep, extra.values())
+    return LRCurve(list(map(rates, range(len(sweep.losses)))), sweep.losses, sweep.raw_losses)
 
 
 class _Sweep(Handler):
@@ -93,19 +93,21 @@ class _Sweep(Handler):
     def __init__(
         self,
         network: Network,
-        rates: list[list[float]],
+        rates: Callable[[int], list[float]],
+        steps: int,
         stop_on_divergence: bool,
         output_transform: Callable[[Any], Any] | None,
     ) -> None:
         self.network = network
         self.rates = rates
+        self.steps = steps
         self.stop_on_divergence = stop_on_divergence
         self.output_transform = output_transform
         self.losses: list[float] = []
         self.raw_losses: list[float] = []
         self._from_output = output_transform is not None or not isinstance(network, Stepper)
         self._summed = isinstance(network, Stepper) and network.reduction == "sum"
-        self._replicas = Replicas(network.model)
+        self.replicas = network.replicas
         self._average = ExponentialAverage()
         self._total = self._weight = 0.0  # of the open window
         self._outcome: str | None = None  # of a window that waits for its loss
@@ -129,7 +131,7 @@ class _Sweep(Handler):
         self.listen(engine, Events.ITERATION_COMPLETED, self._end_iteration, Stage.MEASURE)
 
     def _set_rates(self, engine: Engine) -> None:
-        for group, rate in zip(self.network._groups, self.rates[len(self.losses)], strict=True):
+        for group, rate in zip(self.network.groups, self.rates(len(self.losses)), strict=True):
             present = group["lr"]  # not filled in place: groups may share one tensor
             group["lr"] = torch.full_like(present, rate) if isinstance(present, Tensor) else rate
 
@@ -140,8 +142,8 @@ class _Sweep(Handler):
 
     def _add(self, loss: float, weight: float) -> None:
         # Over all ranks, so that all stop at the same update.
-        self._total += float(self._replicas.mean(loss * weight if weight else 0.0))
-        self._weight += float(self._replicas.mean(weight))
+        self._total += float(self.replicas.mean(loss * weight if weight else 0.0))
+        self._weight += float(self.replicas.mean(weight))
 
     def _close_window(self, engine: Engine) -> None:
         self._outcome = current_step(engine).skip_reason or "updated"
@@ -154,8 +156,8 @@ class _Sweep(Handler):
             # A scaler that the adapter does not know of skips such an update without a word.
             if self._outcome is not None or not math.isfinite(self._total):
                 self._record(engine)
-        window = self.network._window if isinstance(self.network, Stepper) else None
-        if engine.state.iteration - self._tried_at > _MAX_IDLE + (window.size if window else 0):
+        window = self.network.window.size if isinstance(self.network, Stepper) else 0
+        if engine.state.iteration - self._tried_at > _MAX_IDLE + window:
             raise RuntimeError(
                 f"{self.network.name!r} made no update in {_MAX_IDLE} iterations. Check that the "
                 "step function steps its optimizer, and that the batches have targets to count."
@@ -167,7 +169,7 @@ class _Sweep(Handler):
         if not weight or outcome == "incomplete":
             return
         self._tried_at = engine.state.iteration
-        loss = total * self._replicas.count if self._summed else total / weight
+        loss = total * self.replicas.count if self._summed else total / weight
         if outcome == "overflow" and math.isfinite(loss) and self._retries < _MAX_RETRIES:
             self._retries += 1
             return
@@ -176,7 +178,7 @@ class _Sweep(Handler):
         self.raw_losses.append(loss)
         self.losses.append(self._average.value if math.isfinite(loss) else loss)
         diverged = self.stop_on_divergence and _has_diverged(self.losses)
-        if diverged or len(self.losses) == len(self.rates):
+        if diverged or len(self.losses) == self.steps:
             self._done = True
             engine.terminate()
 
@@ -205,12 +207,7 @@ def _has_diverged(losses: list[float]) -> bool:
 
 
 def _chosen(trainer: Engine, only: str | None) -> Network:
-    found = {network.name: network for network in networks(trainer)}
-    if not found:
-        raise RuntimeError(
-            "lr_find needs step events. Build the trainer with create_trainer(), step through a "
-            "Stepper, or attach StepEventsAdapter(model, optimizer)."
-        )
+    found = {network.name: network for network in require_networks(trainer, "lr_find")}
     if only is None and len(found) == 1:
         return next(iter(found.values()))
     if only not in found:
@@ -221,9 +218,11 @@ def _chosen(trainer: Engine, only: str | None) -> Network:
     return found[only]
 
 
-def _rates(network: Network, start_lr: Rates, end_lr: Rates, steps: int) -> list[list[float]]:
-    """For each step, the rate of each group."""
-    count = len(network._groups)
+def _rates(
+    network: Network, start_lr: Rates, end_lr: Rates, steps: int
+) -> Callable[[int], list[float]]:
+    """The function from a step to the rate of each group."""
+    count = len(network.groups)
 
     def per_group(name: str, given: Rates) -> list[float]:
         given = given.tolist() if isinstance(given, np.ndarray) else given
@@ -238,5 +237,9 @@ def _rates(network: Network, start_lr: Rates, end_lr: Rates, steps: int) -> list
     ranges = list(zip(per_group("start_lr", start_lr), per_group("end_lr", end_lr), strict=True))
     if any(start >= end for start, end in ranges):
         raise ValueError(f"start_lr={start_lr} must be below end_lr={end_lr}. Raise end_lr.")
-    shares = [step / (steps - 1) for step in range(steps)]
-    return [[start ** (1 - share) * end**share for start, end in ranges] for share in shares]
+
+    def rates_at(step: int) -> list[float]:
+        share = step / (steps - 1)
+        return [start ** (1 - share) * end**share for start, end in ranges]
+
+    return rates_at

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from torch.nn.utils.rnn import PackedSequence
 
-from ignite_tb_ext.analysis.inference import inference
-from ignite_tb_ext.engine.batches import map_tensors, tensors_in
-from ignite_tb_ext.engine.modules import device_of, named_modules, require_module, unwrap
+from ignite_tb_ext._checks import checked_module
+from ignite_tb_ext._torch.modules import device_of, named_modules, unwrap
+from ignite_tb_ext._torch.nested import is_packed, leaves, map_tensors
+from ignite_tb_ext.analysis.dry_run import inference
 
 Shapes = list[tuple[int, ...]]
 
@@ -95,7 +95,7 @@ def summary(model: nn.Module, /, *inputs: Any, **keywords: Any) -> ModelSummary:
         -------------------------------------------------
         15 parameters: 15 trainable, 0 frozen
     """
-    require_module("model", model)
+    checked_module("model", model)
     if not keywords and all(map(_is_shape, inputs)):
         raise TypeError(
             "summary needs what the model is called with, not its shape. Pass a batch, such as "
@@ -182,11 +182,8 @@ def _layer_by_layer() -> Iterator[None]:
 
 
 def _shapes(value: Any) -> Shapes:
-    if isinstance(value, PackedSequence):
-        return [tuple(value.data.shape)]
-    if isinstance(value, tuple | list):
-        return [shape for item in value for shape in _shapes(item)]
-    return [tuple(tensor.shape) for tensor in tensors_in(value)]
+    found = (leaf.data if is_packed(leaf) else leaf for _, leaf in leaves(value, is_packed))
+    return [tuple(leaf.shape) for leaf in found if isinstance(leaf, Tensor)]
 
 
 def _is_shape(value: Any) -> bool:

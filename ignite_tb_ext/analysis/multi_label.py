@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ignite_tb_ext import views
 from ignite_tb_ext._checks import import_extra, ordered_names, positive_int
+from ignite_tb_ext._torch.loss_functions import LossFn, losses_by_sample
 from ignite_tb_ext.analysis.classification import commonest_pairs
 from ignite_tb_ext.analysis.interpretation import Activation, Interpretation, Judgement
-from ignite_tb_ext.analysis.sample_losses import LossFn, losses_of
 from ignite_tb_ext.analysis.tally import Tally
 from ignite_tb_ext.sinks.sink import Sinks
 
@@ -161,7 +161,7 @@ class MultiLabelInterpretation(Interpretation):
         tally.table("labels", 3, size).add_(torch.from_numpy(np.stack(totals)))
         _count_pairs(tally.table("pairs", size, size), actual ^ hits, predicted ^ hits)
 
-        losses = losses_of(self.loss_fn, prediction, target.to(prediction.dtype), count)
+        losses = losses_by_sample(self.loss_fn, prediction, target.to(prediction.dtype), count)
         if losses.shape[1] == size:
             tally.add_by_class(losses)
         return losses.mean(1), None

@@ -14,18 +14,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import Dataset, DistributedSampler, IterableDataset
 
-from ignite_tb_ext._distributed import gathered, rank, world_size
-from ignite_tb_ext.analysis.columns import Columns, leaves
-from ignite_tb_ext.analysis.inference import inference, private_loader
-from ignite_tb_ext.engine.batches import (
-    Device,
-    call_model,
-    map_tensors,
-    split_batch,
-    tensors_in,
-    to_device,
-)
-from ignite_tb_ext.engine.modules import device_of, require_module, unwrap
+from ignite_tb_ext._checks import checked_module, checked_path
+from ignite_tb_ext._torch.batches import Device, call_model, to_device
+from ignite_tb_ext._torch.distributed import gathered, rank, world_size
+from ignite_tb_ext._torch.loaders import sampler_of
+from ignite_tb_ext._torch.modules import device_of, unwrap
+from ignite_tb_ext._torch.nested import map_tensors, tensors_in
+from ignite_tb_ext._torch.torch_compat import unshared_loader
+from ignite_tb_ext.analysis.columns import Columns, tensors_by_keys
+from ignite_tb_ext.analysis.dry_run import inference
+from ignite_tb_ext.engine.task import inputs_and_target
 
 
 def predict(
@@ -43,7 +41,7 @@ def predict(
     """Run `model` over `data` in eval mode, and join its outputs on the CPU.
 
     A recurrent model's `reset()` is called first. Afterwards its hidden state, every module's
-    mode and the random streams are as before. Over a `DistributedSampler`, every rank must call
+    mode and the RNG state are as before. Over a `DistributedSampler`, every rank must call
     this, and gets the outputs of all.
 
     Args:
@@ -70,11 +68,11 @@ def predict(
         >>> predict(model, loader, out="logits.npy").shape
         (32, 3)
     """
-    require_module("model", model)
+    checked_module("model", model)
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         model = unwrap(model)  # its forward pass would wait for the other ranks
     device = device_of(model) if device is None else device
-    batches = private_loader(_as_batches(model, data, with_targets))
+    batches = unshared_loader(_as_batches(model, data, with_targets))
 
     def run(batch: Any) -> list[Any]:
         if prepare_batch is None:
@@ -91,8 +89,8 @@ def predict(
         output = output if model_transform is None else model_transform(output)
         return [_kept(each) for each in ((output, y) if with_targets else (output,))]
 
-    with inference(model, [batches], grad=grad), ExitStack() as cleanup:
-        path = None if out is None else Path(out)
+    with inference(model, batches, grad=grad), ExitStack() as cleanup:
+        path = None if out is None else checked_path("out", out)
         paths = [path, path and path.with_name(f"{path.stem}.targets{path.suffix}")]
         taken: set[Path] = set()
         columns = [Columns(each, cleanup, taken) for each in paths[: 1 + with_targets]]
@@ -133,13 +131,11 @@ def _as_batches(model: nn.Module, data: Any, with_targets: bool) -> Iterable[Any
 
 
 def _split(model: nn.Module, batch: Any, may_lack_target: bool) -> tuple[Any, Any]:
-    if not isinstance(batch, tuple | list) or isinstance(batch, PackedSequence):
-        return batch, None
-    if len(batch) == 1:
-        return batch[0], None
+    inputs, target = inputs_and_target(batch)
+    may_lack_target = may_lack_target and target is not None
     if may_lack_target and _accepts(model, len(batch)) and not _accepts(model, len(batch) - 1):
         return tuple(batch), None
-    return split_batch(batch)
+    return inputs, target
 
 
 def _accepts(model: nn.Module, count: int) -> bool:
@@ -154,7 +150,7 @@ def _accepts(model: nn.Module, count: int) -> bool:
 
 def _kept(value: Any) -> Any:
     """A copy on the CPU, since a model may write into the same tensor for the next batch."""
-    if not list(leaves(value)):
+    if not tensors_by_keys(value):
         raise TypeError(f"predict joins tensors, and there is none in {value!r}.")
     return map_tensors(value, lambda x: torch.atleast_1d(x.detach().to("cpu", copy=True)))
 
@@ -172,14 +168,11 @@ def _refuse_unlike_lengths(parts: Any) -> None:
 
 def _over_ranks(loader: Any, results: Iterator[Any]) -> Iterator[Any]:
     """A `DistributedSampler` deals samples out in turn, and repeats some. This undoes both."""
-    samplers = (
-        getattr(each, "sampler", None) for each in (loader, getattr(loader, "batch_sampler", None))
-    )
-    sampler = next((each for each in samplers if isinstance(each, DistributedSampler)), None)
+    sampler = sampler_of(loader, DistributedSampler)
     if sampler is None or world_size() == 1 or sampler.num_replicas != world_size():
         yield from results
         return
-    left = len(sampler.dataset)  # type: ignore[arg-type]
+    left = len(sampler.dataset)
     for result in results:
         parts = gathered(list(tensors_in(result)))
         merged = [torch.stack(each, 1).flatten(0, 1)[:left] for each in zip(*parts, strict=True)]

@@ -5,14 +5,12 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from ignite_tb_ext import _compat
-from ignite_tb_ext.engine.attachments import attachments
+from ignite_tb_ext._torch.hooks import Hooks
+from ignite_tb_ext._torch.modules import is_normalisation, named_modules
+from ignite_tb_ext._torch.torch_compat import Dropout, NormWithStatistics
+from ignite_tb_ext.core import RunEvents, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.modules import is_normalisation, named_modules
-from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.step import Step
 
 Layer = str | nn.Module | type[nn.Module]
@@ -44,48 +42,53 @@ class FreezeLayers(Control):
         self.layers = [layers] if isinstance(layers, str | nn.Module | type) else list(layers)
         self._named: list[nn.Module] = []
         self._deciding: dict[nn.Module, list[Tensor]] = {}  # for each batch norm, whose freezing
-        self._hooks: dict[nn.Module, RemovableHandle] = {}
+        self._hooked: set[nn.Module] = set()
+        self._hooks = Hooks()
 
     def register(self, engine: Engine) -> None:
         # Not later: within an iteration, a GAN's step freezes the critic for a while.
         self.listen(engine, Events.ITERATION_STARTED, self._choose, Stage.REPORT)
         # The hooks decide. This only lets handlers see the modes that the forward pass will have.
-        self._on_step(engine, StepEvents.STEP_STARTED, self._apply)
+        self.on_step(engine, StepEvents.STEP_STARTED, self._apply, optional=True)
+        self.listen(engine, RunEvents.RETURNING, self.unregister)
 
     def unregister(self, engine: Engine) -> None:
-        while self._hooks:
-            self._hooks.popitem()[1].remove()
+        self._hooks.remove_all()
+        self._hooked = set()
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
-        models = [named_modules(network.model) for network in self._networks(engine)]
+        models = [named_modules(network.model) for network in self.networks(engine)]
         self._named = [found for layer in self.layers for found in _modal_layers(layer, models)]
         self._deciding = {
             module: list(module.parameters()) or list(modules[name.rpartition(".")[0]].parameters())
             for modules in models
             for name, module in modules.items()
-            if isinstance(module, _compat.NormWithStatistics)
+            if isinstance(module, NormWithStatistics)
         }
 
-    def _choose(self, engine: Engine) -> None:
-        chosen = set(self._named) | {
+    def frozen_layers(self) -> set[nn.Module]:
+        """Those that are to be in eval mode now."""
+        return set(self._named) | {
             module
             for module, parameters in self._deciding.items()
             if parameters and not any(parameter.requires_grad for parameter in parameters)
         }
-        for module in self._hooks.keys() - chosen:
-            self._hooks.pop(module).remove()
-        for module in chosen - self._hooks.keys():
-            self._hooks[module] = module.register_forward_pre_hook(_eval, prepend=True)
-            attachments(engine).before_return(self, lambda: self.unregister(engine))
+
+    def _choose(self, engine: Engine) -> None:
+        if (frozen := self.frozen_layers()) != self._hooked:
+            self._hooks.remove_all()
+            self._hooked = frozen
+            for module in frozen:
+                self._hooks.add(module.register_forward_pre_hook(_eval, prepend=True))
 
     def _apply(self, step: Step) -> None:
-        for module in self._hooks:
+        for module in self._hooked:
             module.training = False
 
 
 def _eval(module: nn.Module, inputs: Any) -> None:
-    """A plain function, so that a model with this hook can still be copied and pickled."""
+    """Models that earlier releases pickled refer to this function by its name."""
     module.training = False
 
 
@@ -100,7 +103,7 @@ def _modal_layers(layer: Layer, models: list[dict[str, nn.Module]]) -> list[nn.M
         inner
         for module in named
         for inner in module.modules()
-        if is_normalisation(inner) or isinstance(inner, _compat.Dropout | nn.MultiheadAttention)
+        if is_normalisation(inner) or isinstance(inner, Dropout | nn.MultiheadAttention)
     ]
     if not found:
         shown = type(layer).__name__ if isinstance(layer, nn.Module) else repr(layer)

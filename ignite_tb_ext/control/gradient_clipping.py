@@ -4,10 +4,10 @@ import torch
 from ignite.engine import Engine
 
 from ignite_tb_ext._checks import positive_number
-from ignite_tb_ext._distributed import is_sharded, local_part, whole
-from ignite_tb_ext.engine import gradients
+from ignite_tb_ext._torch import gradients
+from ignite_tb_ext._torch.distributed import is_sharded, local_part, whole
+from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.events import StepEvents
 from ignite_tb_ext.engine.step import Step
 
 
@@ -29,7 +29,7 @@ class GradientClipping(Control):
         0.01
     """
 
-    _claim = "the clipping"
+    decides = "the clipping"
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class GradientClipping(Control):
         self.max_value = None if max_value is None else positive_number("max_value", max_value)
 
     def register(self, engine: Engine) -> None:
-        self._on_step(engine, StepEvents.UPDATE_STARTED, self._clip)
+        self.on_step(engine, StepEvents.UPDATE_STARTED, self._clip)
 
     def _clip(self, step: Step) -> None:
         parameters = step.parameters.values()

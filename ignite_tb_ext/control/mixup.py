@@ -8,13 +8,16 @@ import torch.nn.functional as F
 from ignite.engine import Engine
 from torch import Tensor
 
-from ignite_tb_ext import _compat
-from ignite_tb_ext._checks import positive_int, positive_number, require_callable
-from ignite_tb_ext.control.mixed_loss import LossFunction, SampleLosses
-from ignite_tb_ext.engine.batches import batch_size, map_tensors, tensors_in
+from ignite_tb_ext._checks import optional_function, positive_int, positive_number
+from ignite_tb_ext._torch.batches import batch_size
+from ignite_tb_ext._torch.loss_functions import LossFn
+from ignite_tb_ext._torch.nested import map_tensors, tensors_in
+from ignite_tb_ext._torch.torch_compat import assert_without_waiting
+from ignite_tb_ext.control.mixed_loss import MixedLoss
+from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.guard import undisturbed
+from ignite_tb_ext.engine.isolation.preserve import preserve_state
+from ignite_tb_ext.engine.network import current_network
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.stepper import Stepper
 
@@ -24,7 +27,7 @@ class Mixup(Control):
 
     Each sample has its own weight, `max(b, 1 - b)` for `b` from Beta(alpha, alpha), so
     `step.target` stays the target that counts most. Weights and partners come from torch's global
-    random stream. The batch is not changed in place, and evaluation is untouched.
+    generator. The batch is not changed in place, and evaluation is untouched.
 
     The loss is taken apart by sample through its `reduction`, as an attribute or an argument;
     class weights, `ignore_index` and label smoothing keep their meaning. A loss that has no
@@ -47,8 +50,7 @@ class Mixup(Control):
         False
     """
 
-    _claim = "the mixing of samples"
-    _needs_stepper = True
+    decides = "the mixing of samples"
 
     def __init__(
         self,
@@ -57,30 +59,28 @@ class Mixup(Control):
         blend_inputs: bool = True,
         blend_targets: bool = False,
         num_classes: int | None = None,
-        loss_fn: LossFunction | None = None,
+        loss_fn: LossFn | None = None,
         only: str | None = None,
     ) -> None:
         super().__init__(only=only)
         self.alpha = positive_number("alpha", alpha)
         if num_classes is not None:
             positive_int("num_classes", num_classes)
-        if loss_fn is not None:
-            require_callable("loss_fn", loss_fn, "torch.nn.CrossEntropyLoss()")
         self.blend_inputs = blend_inputs
         self.blend_targets = blend_targets
         self.num_classes = num_classes
-        self.loss_fn = loss_fn
+        self.loss_fn = optional_function("loss_fn", loss_fn, "torch.nn.CrossEntropyLoss()")
         self._compared: set[str] = set()  # networks whose loss has been compared with its parts
         self._unused: set[str] = set()  # networks whose step has yet to call the mixed loss
 
     def register(self, engine: Engine) -> None:
-        self._on_step(engine, StepEvents.STEP_STARTED, self._mix)
-        self._on_step(engine, StepEvents.LOSS_COMPLETED, self._require_mixed_loss)
+        self.on_step(engine, StepEvents.STEP_STARTED, self._mix)
+        self.on_step(engine, StepEvents.LOSS_COMPLETED, self._require_mixed_loss)
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
-        for stepper in self._steppers(engine):
-            if not self.blend_targets and self.loss_fn is None and stepper._loss_fn is None:
+        for stepper in self.steppers(engine):
+            if not self.blend_targets and self.loss_fn is None and stepper.task.loss_fn is None:
                 raise RuntimeError(
                     f"Mixup does not know the loss of {stepper.name!r}. Pass Mixup(loss_fn=), and "
                     "call step.loss_fn(prediction, step.target) in the step function; or pass "
@@ -123,9 +123,10 @@ class Mixup(Control):
             self._mix_loss(step, map_tensors(step.target, partners), share)
 
     def _mix_loss(self, step: Step, second: Any, share: Tensor) -> None:
-        stepper, loss_fn = step._network, step.loss_fn if self.loss_fn is None else self.loss_fn
+        stepper = current_network(self.require_engine())
+        loss_fn = step.loss_fn if self.loss_fn is None else self.loss_fn
         assert loss_fn is not None
-        losses = SampleLosses(loss_fn, isinstance(stepper, Stepper) and stepper.reduction == "sum")
+        losses = MixedLoss(loss_fn, isinstance(stepper, Stepper) and stepper.reduction == "sum")
         name = step.name  # the closures must not hold the step, which holds them
 
         def mixed_loss(prediction: Any, target: Any) -> Tensor:
@@ -159,7 +160,7 @@ class Mixup(Control):
             )
         known = ((target >= 0) & (target < self.num_classes)).all()
         advice = "Raise num_classes, or for ignore_index leave blend_targets out."
-        _compat.assert_without_waiting(known, f"A target is not one of the classes. {advice}")
+        assert_without_waiting(known, f"A target is not one of the classes. {advice}")
         return F.one_hot(target.long(), self.num_classes).movedim(-1, 1).float()
 
 
@@ -180,11 +181,11 @@ def _size_of(step: Step) -> int:
     return size
 
 
-def _compare_with_whole(losses: SampleLosses, prediction: Any, target: Any, share: Tensor) -> None:
+def _compare_with_whole(losses: MixedLoss, prediction: Any, target: Any, share: Tensor) -> None:
     """Class weights or a mask inside a function of the user's are lost on single samples."""
     if type(losses.loss_fn).__module__ == "torch.nn.modules.loss":
         return
-    with torch.no_grad(), undisturbed():
+    with torch.no_grad(), preserve_state():
         whole = float(losses.loss_fn(prediction, target))
         parts = float(losses.mixed(prediction, target, target, share))
     if abs(whole) < float("inf") and not abs(whole - parts) <= 0.01 * abs(whole) + 1e-6:

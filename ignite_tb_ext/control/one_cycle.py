@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,10 @@ from torch import Tensor
 from torch.optim import Optimizer, RMSprop
 
 from ignite_tb_ext._checks import positive_int, positive_number
+from ignite_tb_ext.control.epoch_plan import EpochPlan, Stretch
 from ignite_tb_ext.control.gradient_accumulation import GradientAccumulation
 from ignite_tb_ext.control.phases import planned_epochs
-from ignite_tb_ext.engine.attachments import batches_into_epoch, handlers_of
+from ignite_tb_ext.core import Run
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Network
 
@@ -24,13 +24,21 @@ from ignite_tb_ext.engine.network import Network
 class _Cycle:
     """One network's windows, laid out over the cycle's epochs."""
 
-    window: int
-    starts: list[int]  # how many windows come before each epoch; at the end, how many there are
+    plan: EpochPlan
+    window: int = 1
+    drop_last: bool = False
+
+    def windows_in(self, length: int) -> int:
+        return length // self.window if self.drop_last else -(-length // self.window)
+
+    def before(self, epoch: int) -> int:
+        """How many windows come before an epoch, counted from 0."""
+        return self.plan.total(epoch, self.windows_in)
 
     def position(self, epoch: int, batch: int) -> int:
         """The window that a batch belongs to, all counted from 0."""
-        epoch = min(epoch, len(self.starts) - 2)
-        return min(self.starts[epoch] + batch // self.window, self.starts[epoch + 1] - 1)
+        epoch = min(epoch, self.plan.epochs - 1)
+        return min(self.before(epoch) + batch // self.window, self.before(epoch + 1) - 1)
 
 
 class OneCycle(Control):
@@ -59,8 +67,8 @@ class OneCycle(Control):
         0.005
     """
 
-    _claim = "the learning rate"
-    _shapes_step = False
+    decides = "the learning rate"
+    shapes_step = False
 
     def __init__(
         self,
@@ -117,49 +125,48 @@ class OneCycle(Control):
     def check(self, engine: Engine) -> None:
         super().check(engine)
         self._lay_out(engine)
-        for network in self._networks(engine):
+        for network in self.networks(engine):
             self._peaks(network)
-            _unshare_tensors(network._groups)
+            _unshare_tensors(network.groups)
 
     def _lay_out(self, engine: Engine) -> None:
-        state, lengths = engine.state, _epoch_lengths(engine)
-        self._run_length, self._epoch_length = state.max_iters or state.max_epochs, lengths[0]
+        state, plan = engine.state, _plan_of(engine)
+        self._run_length, self._epoch_length = state.max_iters or state.max_epochs, plan[0].length
         if state.epoch_length is None and (self.total_epochs or self.start_epoch > 1):
             raise ValueError(
                 "total_epochs and start_epoch need an epoch's length, and the data has none. "
                 "Pass epoch_length= to run()."
             )
-        lengths = lengths[:1] * (self.start_epoch - 1) + lengths
+        plan = EpochPlan([Stretch(self.start_epoch - 1, plan[0].length), *plan])
         if self.total_epochs is not None:
-            if len(lengths) > self.total_epochs:
+            if plan.epochs > self.total_epochs:
                 raise ValueError(
-                    f"This run would end at epoch {len(lengths)} of a cycle of "
+                    f"This run would end at epoch {plan.epochs} of a cycle of "
                     f"{self.total_epochs}. Shorten the run, or raise total_epochs. start_epoch "
                     "counts from 1."
                 )
             if state.max_iters is not None and state.epoch_length is not None:
-                lengths = [state.epoch_length] * len(lengths)  # the cycle's own are not cut
-            lengths += lengths[-1:] * (self.total_epochs - len(lengths))
-        for network in self._networks(engine):
-            window, drop_last = 1, False
-            for each in handlers_of(engine, GradientAccumulation):
-                if each.acts_on(network.name) and isinstance(each.batches, int):
-                    window, drop_last = each.batches, each.drop_last
-            counts = [n // window if drop_last else math.ceil(n / window) for n in lengths]
-            self._cycles[network.name] = _Cycle(window, [0, *accumulate(counts)])
+                plan = EpochPlan([Stretch(plan.epochs, state.epoch_length)])  # none of them is cut
+            plan.append(Stretch(self.total_epochs - plan.epochs, plan[-1].length))
+        for network in self.networks(engine):
+            cycle = self._cycles[network.name] = _Cycle(plan)
+            for accumulation in Run(engine).handlers(GradientAccumulation):
+                if accumulation.acts_on(network.name) and isinstance(accumulation.batches, int):
+                    cycle.window, cycle.drop_last = accumulation.batches, accumulation.drop_last
 
     def _set_values(self, engine: Engine) -> None:
         state = engine.state
         if self._run_length != (state.max_iters or state.max_epochs):  # it has been prolonged
             self._lay_out(engine)
         if state.max_iters is None:
-            epoch, batch = state.epoch - 1, batches_into_epoch(engine) - 1
+            epoch, batch = state.epoch - 1, Run(engine).batches_into_epoch - 1
         else:
             epoch, batch = divmod(state.iteration - 1, self._epoch_length)
-        for network in self._networks(engine):
+        for network in self.networks(engine):
             cycle = self._cycles[network.name]
             position = max(cycle.position(epoch + self.start_epoch - 1, batch), 0)
-            top, last = self.pct_start * cycle.starts[-1] - 1, cycle.starts[-1] - 1
+            total = cycle.before(cycle.plan.epochs)
+            top, last = self.pct_start * total - 1, total - 1
             # 0 at the peak, and 1 at either end.
             if position <= top:
                 away, divisor = 1 - position / top if top else 1.0, self.div_factor
@@ -168,7 +175,7 @@ class OneCycle(Control):
             for optimizer in network.optimizers if self.momentums is not None else ():
                 _add_momentum_buffers(optimizer)
             height = (1 + math.cos(math.pi * away)) / 2
-            for group, peak in zip(network._groups, self._peaks(network), strict=True):
+            for group, peak in zip(network.groups, self._peaks(network), strict=True):
                 low = peak / divisor
                 group["lr"] = _assigned(group["lr"], low + (peak - low) * height)
                 if self.momentums is not None:
@@ -176,7 +183,7 @@ class OneCycle(Control):
                     _set_momentum(group, at_ends + (at_peak - at_ends) * height)
 
     def _peaks(self, network: Network) -> Sequence[float]:
-        count, peaks = len(network._groups), self.max_lr
+        count, peaks = len(network.groups), self.max_lr
         if not isinstance(peaks, Sequence):
             return [peaks] * count
         if len(peaks) == count:
@@ -190,20 +197,18 @@ class OneCycle(Control):
         )
 
 
-def _epoch_lengths(engine: Engine) -> list[int]:
+def _plan_of(engine: Engine) -> EpochPlan:
     state = engine.state
     if planned := planned_epochs(engine):
         return planned
     if state.max_iters is not None:
-        length = state.epoch_length or state.max_iters
-        whole, rest = divmod(state.max_iters, length)
-        return [length] * whole + [rest] * (rest > 0)
+        return EpochPlan().add_batches(state.max_iters, state.epoch_length or state.max_iters)
     if state.epoch_length is None:
         raise ValueError(
             "OneCycle needs the length of the run, and the data has none. Pass epoch_length= or "
             "max_iters= to run()."
         )
-    return [state.epoch_length] * (state.max_epochs or 1)
+    return EpochPlan([Stretch(state.max_epochs or 1, state.epoch_length)])
 
 
 def _unshare_tensors(groups: list[dict[str, Any]]) -> None:

@@ -3,22 +3,22 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 from ignite.engine import Engine, Events
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ignite_tb_ext import _compat
-from ignite_tb_ext.control.mixed_precision import MixedPrecision
-from ignite_tb_ext.engine.attachments import handlers_of
+from ignite_tb_ext._torch.ignite_compat import fire_event, is_running
+from ignite_tb_ext._torch.modules import named_parameters
+from ignite_tb_ext._torch.optimizers import as_optimizers, refuse_closures
+from ignite_tb_ext.control.epoch_plan import EpochPlan
+from ignite_tb_ext.core import PhaseEvents, Run, Stage
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.events import PhaseEvents
-from ignite_tb_ext.engine.modules import named_parameters
-from ignite_tb_ext.engine.network import as_optimizers, networks
-from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.phase import Phase
-from ignite_tb_ext.engine.stepper import Stepper, _refuse_closure
+from ignite_tb_ext.engine.stepper import Stepper
 
 
 class Phases(Control):
@@ -43,8 +43,9 @@ class Phases(Control):
         Phase(2) 10
     """
 
-    _claim = "the phases"
-    _shapes_step = False
+    decides = "the phases"
+    shapes_step = False
+    fires = tuple(PhaseEvents)
 
     def __init__(self, phases: Sequence[Phase]) -> None:
         super().__init__()
@@ -54,7 +55,7 @@ class Phases(Control):
                 f"phases must be a list of Phase, got {phases!r}. Pass one such as "
                 "[Phase(1, data=small), Phase(2, data=large)]."
             )
-        self._plan: list[tuple[int, int]] = []  # for each epoch: its phase's number, its length
+        self.plan = EpochPlan()  # made as a run starts
         self._number = 0  # of the phase that is in place, from 1
         # The trainer's own.
         self._data: Iterable[Any] | None = None
@@ -63,7 +64,7 @@ class Phases(Control):
         self._loaded: Mapping[str, Any] | None = None  # waits for the run to start
 
     def register(self, engine: Engine) -> None:
-        if _compat.is_running(engine):
+        if is_running(engine):
             raise RuntimeError("Phases lays out a whole run. Attach it before calling run().")
         if all(phase.data is not None for phase in self.phases):
             engine.state.epoch_length = engine.state.epoch_length or 1  # or `run()` would refuse
@@ -76,7 +77,7 @@ class Phases(Control):
     def unregister(self, engine: Engine) -> None:
         self.reset(engine)
         self._optimizers = {}
-        if not _compat.is_running(engine):
+        if not is_running(engine):
             engine.state.epoch_length = None
 
     def reset(self, engine: Engine) -> None:
@@ -101,8 +102,8 @@ class Phases(Control):
                 f"The saved run is in phase {state['number']}, but there are {len(self.phases)} "
                 "phases. Resume it with the phases that it was started with."
             )
-        engine, self._loaded = self._engine, state
-        if engine is None or not _compat.is_running(engine):
+        engine, self._loaded = self.attached_engine, state
+        if engine is None or not is_running(engine):
             return
         self._loaded = None
         if self._number > state["number"]:
@@ -118,32 +119,29 @@ class Phases(Control):
                 weight.copy_(state["weights"][key])
         engine.state.dataloader = self._data_of(max(self._number, 1))
 
-    def _prepare(self, engine: Engine) -> None:
+    def prepare_run(self, engine: Engine) -> None:
         state = engine.state
         # A run that goes on after a stop or an error finds the lengths that were set here.
-        ours = (len(self._plan), max((length for _, length in self._plan), default=0))
-        if not self._plan or not (
-            state.iteration or (state.max_epochs, state.epoch_length) == ours
-        ):
+        ours = (self.plan.epochs, self.plan.longest)
+        if not self.plan or not (state.iteration or (state.max_epochs, state.epoch_length) == ours):
             self._epoch_length = state.epoch_length
         elif state.dataloader is not self._data and isinstance(state.dataloader, Sized):
             self._epoch_length = None
         self._data = state.dataloader
         for network in networks(engine):
             self._optimizers.setdefault(network.name, network.optimizers)
-        self._plan = [
-            (number, length)
-            for number, phase in enumerate(self.phases, 1)
-            for length in _epochs(phase.epochs, self._length_of(number))
-        ]
+        self.plan = EpochPlan()
+        for number, phase in enumerate(self.phases, 1):
+            length = self._length_of(number)
+            self.plan.add_batches(max(math.floor(phase.epochs * length + 0.5), 1), length, number)
         rounded = math.ceil(round(sum(phase.epochs for phase in self.phases), 9))
-        if state.max_iters is not None or state.max_epochs not in (1, rounded, len(self._plan)):
+        if state.max_iters is not None or state.max_epochs not in (1, rounded, self.plan.epochs):
             raise ValueError(
-                f"The phases set the length of the run, to {len(self._plan)} epochs. Call run() "
+                f"The phases set the length of the run, to {self.plan.epochs} epochs. Call run() "
                 "without max_epochs and max_iters."
             )
-        state.max_epochs = len(self._plan)
-        state.dataloader = self._data_of(self._plan[min(state.epoch, len(self._plan) - 1)][0])
+        state.max_epochs = self.plan.epochs
+        state.dataloader = self._data_of(self.plan.at(state.epoch).phase)
         self._keep_running(engine)
 
     def check(self, engine: Engine) -> None:
@@ -151,22 +149,22 @@ class Phases(Control):
             self._optimizers_of(engine, number)
 
     def _start_run(self, engine: Engine) -> None:
-        if engine.state.iteration and not self._number and len({n for _, n in self._plan}) > 1:
+        if engine.state.iteration and not self._number and len({s.length for s in self.plan}) > 1:
             raise RuntimeError(
                 "Ignite works a resumed run's epoch out from its iteration, which goes wrong when "
                 "the phases' epochs differ in length. Resume with AutoResume."
             )
         if self._loaded is not None:
             self.load_state_dict(self._loaded)
-        engine.state.max_epochs = len(self._plan)
+        engine.state.max_epochs = self.plan.epochs
         self._keep_running(engine)
 
     def _keep_running(self, engine: Engine) -> None:
         """Between epochs, Ignite ends a run that has reached `epoch_length * max_epochs`."""
-        engine.state.epoch_length = max(length for _, length in self._plan)
+        engine.state.epoch_length = self.plan.longest
 
     def _start_epoch(self, engine: Engine) -> None:
-        number, engine.state.epoch_length = self._plan[engine.state.epoch - 1]
+        _, engine.state.epoch_length, number = self.plan.at(engine.state.epoch - 1)
         data = self._data_of(number)
         if data is not engine.state.dataloader:
             # As if the old data had run out. Ignite then makes the new iterator as it always does,
@@ -177,15 +175,15 @@ class Phases(Control):
             self._enter(engine, number)
 
     def _end_epoch(self, engine: Engine) -> None:
-        following = self._plan[engine.state.epoch :][:1]
-        if not following or following[0][0] != self._number:
-            _compat.fire(engine, PhaseEvents.PHASE_COMPLETED)
+        epoch = engine.state.epoch
+        if epoch >= self.plan.epochs or self.plan.at(epoch).phase != self._number:
+            fire_event(engine, PhaseEvents.PHASE_COMPLETED)
 
     def _enter(self, engine: Engine, number: int) -> None:
         self._number = number
         self._use_optimizers(engine, self._optimizers_of(engine, number))
         vars(engine.state).update(phase=self.phases[number - 1], phase_number=number)
-        _compat.fire(engine, PhaseEvents.PHASE_STARTED)
+        fire_event(engine, PhaseEvents.PHASE_STARTED)
 
     def _data_of(self, number: int) -> Iterable[Any] | None:
         data = self.phases[number - 1].data
@@ -208,7 +206,7 @@ class Phases(Control):
         given = self.phases[number - 1].optimizer
         if given is None:
             return self._optimizers
-        names = [stepper.name for stepper in handlers_of(engine, Stepper)]
+        names = [stepper.name for stepper in Run(engine).handlers(Stepper)]
         if not names:
             raise RuntimeError(
                 f"Phase {number} has an optimizer, which only a Stepper can take on. Build the "
@@ -221,26 +219,17 @@ class Phases(Control):
                 f"{', '.join(map(repr, names))}. Pass optimizer={{{names[0]!r}: optimizer}}."
             )
         own = {name: as_optimizers(each) for name, each in by_name.items()}
-        for optimizer in (each for optimizers in own.values() for each in optimizers):
-            _refuse_closure(optimizer)
+        refuse_closures(chain(*own.values()))
         return self._optimizers | own
 
     def _use_optimizers(self, engine: Engine, optimizers: Mapping[str, list[Optimizer]]) -> None:
-        for stepper in handlers_of(engine, Stepper):
-            if optimizers.get(stepper.name, stepper.optimizers) == stepper.optimizers:
-                continue
-            # Master weights live in the optimizer. They pass through the model, in fp32.
-            holders = [p for p in handlers_of(engine, MixedPrecision) if stepper.name in p._masters]
-            for precision in holders:
-                precision._masters.pop(stepper.name).remove()
-            stepper._clear_gradients()
-            stepper.optimizers = optimizers[stepper.name]
-            for precision in holders:
-                precision._prepare(engine)
+        for stepper in Run(engine).handlers(Stepper):
+            if optimizers.get(stepper.name, stepper.optimizers) != stepper.optimizers:
+                stepper.set_optimizers(optimizers[stepper.name])
 
     def _resting(self) -> dict[str, Optimizer]:
         """The optimizers that are not in use now and will be later, by the place of that use."""
-        engine = self._engine
+        engine = self.attached_engine
         if engine is None or not self._number:
             return {}
         seen = {each for network in networks(engine) for each in network.optimizers}
@@ -257,25 +246,24 @@ class Phases(Control):
         """Under master weights, the fp32 values of what only the resting optimizers train."""
         groups = [group for each in self._resting().values() for group in each.param_groups]
         wanted = {parameter for group in groups for parameter in group["params"]}
-        precisions = handlers_of(self._require_engine(), MixedPrecision) if wanted else []
         return {
-            f"{network}/{name}": masters._half.originals[parameter]
-            for precision in precisions
-            for network, masters in precision._masters.items()
-            for name, parameter in named_parameters(masters._stepper.model).items()
-            if parameter in wanted and parameter in masters._half.originals
+            f"{network.name}/{name}": network.masters.exact_values()[parameter]
+            for network in (networks(self.require_engine()) if wanted else ())
+            if network.masters is not None
+            for name, parameter in named_parameters(network.model).items()
+            if parameter in wanted and parameter in network.masters.exact_values()
         }
 
 
-def planned_epochs(engine: Engine) -> list[int]:
-    """The length of each epoch of a run that has phases; else nothing."""
-    return [length for phases in handlers_of(engine, Phases) for _, length in phases._plan]
+def planned_epochs(engine: Engine) -> EpochPlan:
+    """The epochs of a run that has phases; else none."""
+    return next((phases.plan for phases in Run(engine).handlers(Phases)), EpochPlan())
 
 
 @contextmanager
 def _in_fp32(engine: Engine) -> Iterator[None]:
     """Torch rounds a loaded state to its weights' type, which master weights may have halved."""
-    models = [each.model for each in networks(engine) if each._masters is not None]
+    models = [each.model for each in networks(engine) if each.masters is not None]
     halved = {w: w.data for model in models for w in model.parameters() if w.element_size() == 2}
     for weight in halved:
         weight.data = weight.data.float()
@@ -284,8 +272,3 @@ def _in_fp32(engine: Engine) -> Iterator[None]:
     finally:
         for weight, data in halved.items():
             weight.data = data
-
-
-def _epochs(epochs: float, length: int) -> list[int]:
-    whole, rest = divmod(max(math.floor(epochs * length + 0.5), 1), length)
-    return [length] * whole + [rest] * (rest > 0)

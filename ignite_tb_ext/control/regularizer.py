@@ -5,9 +5,9 @@ from collections.abc import Callable
 from ignite.engine import Engine
 from torch import Tensor
 
-from ignite_tb_ext._checks import require_callable
+from ignite_tb_ext._checks import checked_function
+from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.events import StepEvents
 from ignite_tb_ext.engine.step import Step, checked_scalar
 
 
@@ -24,20 +24,12 @@ class Regularizer(Control):
         >>> _ = trainer.run(loader)
     """
 
-    _needs_stepper = True
-
     def __init__(self, fn: Callable[[Step], Tensor | None], *, only: str | None = None) -> None:
         super().__init__(only=only)
-        require_callable("fn", fn, "lambda step: 0.1 * step.output[1].square().mean()")
-        self.fn = fn
+        self.fn = checked_function("fn", fn, "lambda step: 0.1 * step.output[1].square().mean()")
 
     def register(self, engine: Engine) -> None:
-        self._on_step(engine, StepEvents.LOSS_COMPLETED, self._penalise)
-
-    def _tie_break(self) -> str:
-        """Floats add up differently in another order, so several go by where they were defined."""
-        code = getattr(self.fn, "__code__", None)
-        return f"Regularizer {repr(self) if code is None else (code.co_name, code.co_firstlineno)}"
+        self.on_step(engine, StepEvents.LOSS_COMPLETED, self._penalise)
 
     def _penalise(self, step: Step) -> None:
         try:
@@ -52,3 +44,9 @@ class Regularizer(Control):
             ) from error
         if penalty is not None:
             step.penalties.append(checked_scalar("Regularizer's penalty", penalty))
+
+
+def where_defined(regularizer: Regularizer) -> str:
+    """Floats add up differently in another order, so several go by this, and not by attaching."""
+    code = getattr(regularizer.fn, "__code__", None)
+    return repr(regularizer) if code is None else str((code.co_name, code.co_firstlineno))

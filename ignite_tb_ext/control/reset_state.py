@@ -3,10 +3,10 @@
 from ignite.engine import Engine, Events
 from torch import nn
 
-from ignite_tb_ext.engine.attachments import batches_into_epoch
+from ignite_tb_ext._checks import optional_module
+from ignite_tb_ext._torch.modules import reset_hidden_state, resettable
+from ignite_tb_ext.core import Run, RunEvents
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.events import SideEvents
-from ignite_tb_ext.engine.modules import require_module, resettable
 from ignite_tb_ext.engine.network import models_of
 
 
@@ -29,20 +29,18 @@ class ResetState(Control):
         reset
     """
 
-    _shareable = True
+    shareable = True
 
     def __init__(self, model: nn.Module | None = None, *, only: str | None = None) -> None:
         super().__init__(only=only)
-        if model is not None:
-            require_module("model", model)
-        self.model = model
+        self.model = optional_module("model", model)
 
     def register(self, engine: Engine) -> None:
         def at_first_batch(engine: Engine) -> bool:  # a run that is resumed mid-epoch is not
-            return batches_into_epoch(engine) == 0
+            return Run(engine).batches_into_epoch == 0
 
         self.listen(engine, Events.EPOCH_STARTED, self._reset_models, when=at_first_batch)
-        self.listen(engine, SideEvents.SIDE_RUN_STARTED, self._reset_models)
+        self.listen(engine, RunEvents.STATE_PRESERVED, self._reset_models)
 
     def check(self, engine: Engine) -> None:
         if not self._recurrent(engine):
@@ -58,4 +56,4 @@ class ResetState(Control):
 
     def _reset_models(self, engine: Engine) -> None:
         for layer in self._recurrent(engine):
-            layer.reset()  # type: ignore[operator]
+            reset_hidden_state(layer)

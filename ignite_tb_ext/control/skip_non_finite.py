@@ -7,11 +7,11 @@ import torch
 from ignite.engine import Engine
 from torch import Tensor
 
-from ignite_tb_ext import _compat
 from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext._torch.modules import reset_hidden_state
+from ignite_tb_ext._torch.torch_compat import NormWithStatistics, copy_all
+from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.modules import resettable
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.step import Step
 
@@ -34,8 +34,7 @@ class SkipNonFinite(Control):
         True
     """
 
-    _claim = "what happens to non-finite gradients"
-    _needs_stepper = True
+    decides = "what happens to non-finite gradients"
 
     def __init__(self, *, patience: int = 10, only: str | None = None) -> None:
         super().__init__(only=only)
@@ -46,9 +45,9 @@ class SkipNonFinite(Control):
         self._before: dict[str, list[Tensor]] = {}
 
     def register(self, engine: Engine) -> None:
-        self._on_step(engine, StepEvents.STEP_STARTED, self._remember)
-        self._on_step(engine, StepEvents.UPDATE_COMPLETED, self._updated)
-        self._on_step(engine, StepEvents.UPDATE_SKIPPED, self._skipped)
+        self.on_step(engine, StepEvents.STEP_STARTED, self._remember)
+        self.on_step(engine, StepEvents.UPDATE_COMPLETED, self._updated)
+        self.on_step(engine, StepEvents.UPDATE_SKIPPED, self._skipped)
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
@@ -72,12 +71,12 @@ class SkipNonFinite(Control):
     def _remember(self, step: Step) -> None:
         step.check_finite, statistics = True, self._statistics()
         # A huge input can make a running variance infinite, and leave the gradients finite.
-        step._also_checked = [each for each in statistics if each.is_floating_point()]
+        step.also_checked = [each for each in statistics if each.is_floating_point()]
         if step.opens_window:
             self._before.pop(step.name, None)
             if not any(map(torch.nn.parameter.is_lazy, statistics)):
                 self._before[step.name] = [torch.empty_like(each) for each in statistics]
-                _compat.copy_all(self._before[step.name], statistics)
+                copy_all(self._before[step.name], statistics)
 
     def _updated(self, step: Step) -> None:
         self._in_a_row[step.name] = 0
@@ -91,8 +90,7 @@ class SkipNonFinite(Control):
         self._before.pop(step.name, None)
         if step.skip_reason != "non_finite":
             return
-        for layer in resettable(step.model):  # its hidden state would spoil every later batch
-            layer.reset()  # type: ignore[operator]
+        reset_hidden_state(step.model)  # or its NaN would reach every later batch
         count = self._in_a_row[step.name] = self._in_a_row.get(step.name, 0) + 1
         if count >= self.patience:
             raise RuntimeError(
@@ -104,11 +102,11 @@ class SkipNonFinite(Control):
     def _put_back(self, name: str) -> None:
         if name not in self._before:  # a lazy layer's first batch: it had no statistics yet
             for layer in self._layers:
-                if isinstance(layer, _compat.NormWithStatistics):
+                if isinstance(layer, NormWithStatistics):
                     layer.reset_running_stats()
             return
         clean = self._before[name]
-        _compat.copy_all(self._statistics(), clean)
+        copy_all(self._statistics(), clean)
         opened = list(self._before)
-        for later in opened[opened.index(name) :]:  # these may have remembered spoilt values
+        for later in opened[opened.index(name) :]:  # these may have remembered NaN or Inf
             self._before[later] = clean

@@ -7,12 +7,12 @@ import torch
 from ignite.engine import Engine
 from torch import Tensor
 
-from ignite_tb_ext import _compat
 from ignite_tb_ext._checks import positive_number
+from ignite_tb_ext._torch.modules import is_normalisation, named_modules
+from ignite_tb_ext._torch.torch_compat import multiply_all
+from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.modules import is_normalisation, named_modules
-from ignite_tb_ext.engine.network import Network
+from ignite_tb_ext.engine.network import Network, current_network
 from ignite_tb_ext.engine.step import Step
 
 
@@ -32,7 +32,7 @@ class WeightDecay(Control):
         >>> WeightDecay(0.01, biases=False, normalization=False).attach(trainer)
     """
 
-    _claim = "the weight decay"
+    decides = "the weight decay"
 
     def __init__(
         self,
@@ -53,22 +53,22 @@ class WeightDecay(Control):
         self._exempt: dict[str, set[str]] = {}
 
     def register(self, engine: Engine) -> None:
-        self._on_step(engine, StepEvents.UPDATE_STARTED, self._decay)
+        self.on_step(engine, StepEvents.UPDATE_STARTED, self._decay)
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
-        for network in self._networks(engine):
-            self._groups(network)
+        for network in self.networks(engine):
+            self._checked_groups(network)
             self._exempt[network.name] = self._exempt_names(network)
 
-    def _group_settings(self, index: int, group: Mapping[str, Any]) -> dict[str, float]:
+    def group_settings(self, index: int, group: Mapping[str, Any]) -> dict[str, float]:
         return {"decoupled_weight_decay": self._rate_of(index)}
 
     def _rate_of(self, index: int) -> float:
         return self.rate[index] if isinstance(self.rate, list) else self.rate
 
-    def _groups(self, network: Network) -> list[dict[str, Any]]:
-        groups = network._groups
+    def _checked_groups(self, network: Network) -> list[dict[str, Any]]:
+        groups = network.groups
         if isinstance(self.rate, list) and len(self.rate) != len(groups):
             raise ValueError(
                 f"WeightDecay has {len(self.rate)} rates, but {network.name!r} has {len(groups)} "
@@ -88,11 +88,11 @@ class WeightDecay(Control):
         return names
 
     def _decay(self, step: Step) -> None:
-        network, exempt = step._network, self._exempt[step.name]
+        network, exempt = current_network(self.require_engine()), self._exempt[step.name]
         decaying = {p for name, p in step.parameters.items() if name not in exempt}
-        for index, group in enumerate(self._groups(network)):
-            members: list[Tensor] = network._members(group)
+        for index, group in enumerate(self._checked_groups(network)):
+            members: list[Tensor] = network.members(group)
             weights = [each for each in members if each in decaying and each.grad is not None]
             if weights and self._rate_of(index):
                 with torch.no_grad():
-                    _compat.multiply_all(weights, 1 - group["lr"] * self._rate_of(index))
+                    multiply_all(weights, 1 - group["lr"] * self._rate_of(index))

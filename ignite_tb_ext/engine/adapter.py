@@ -1,6 +1,8 @@
 """Step events for an engine whose step function stays as it is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,12 +10,13 @@ from ignite.engine import Engine
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
-from ignite_tb_ext import _compat
-from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.network import Network, Optimizers
-from ignite_tb_ext.engine.order import is_heard
+from ignite_tb_ext._torch.ignite_compat import is_running
+from ignite_tb_ext._torch.optimizers import Optimizers
+from ignite_tb_ext.core import StepEvents
+from ignite_tb_ext.core.events import PER_UPDATE
+from ignite_tb_ext.core.listeners import has_listeners
+from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.step import Step
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -44,6 +47,8 @@ class StepEventsAdapter(Network):
         [2, 4]
     """
 
+    fires = PER_UPDATE
+
     def __init__(
         self,
         model: nn.Module,
@@ -66,7 +71,8 @@ class StepEventsAdapter(Network):
             )
         self.scaler = scaler
         self._finds_scaler = scaler is None and len(self.optimizers) == 1
-        self._hooks: list[RemovableHandle] = []
+        self._hooks = ExitStack()
+        self._scaler_hook = ExitStack()
         self._stepped: set[Optimizer] = set()  # of a list of optimizers, those done this update
         self._updating = False
         self._depth = self._depth_at = 0
@@ -74,37 +80,48 @@ class StepEventsAdapter(Network):
     def register(self, engine: Engine) -> None:
         super().register(engine)
         for optimizer in self.optimizers:
-            self._hooks.append(optimizer.register_step_pre_hook(self._before_step))
-            self._hooks.append(optimizer.register_step_post_hook(self._after_step))
-        if self.scaler is not None:
-            _WatchedStep.of(self.scaler).adapters.append(self)
+            self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
+            self._hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
+        self._watch(self.scaler)
 
     def unregister(self, engine: Engine) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-        if self.scaler is not None:
-            _WatchedStep.of(self.scaler).forget(self)
+        super().unregister(engine)
+        self._hooks.close()
+        self._scaler_hook.close()
 
     def reset(self, engine: Engine) -> None:
         super().reset(engine)
         self._stepped.clear()
         self._depth = 0
 
-    def _prepare(self, engine: Engine) -> None:
+    def prepare_run(self, engine: Engine) -> None:
         """MONAI makes a new scaler in each `run`."""
         found = getattr(engine, "scaler", None) or getattr(engine.state, "scaler", None)
         if self._finds_scaler and isinstance(found, GradScaler) and found is not self.scaler:
-            if self.scaler is not None:
-                _WatchedStep.of(self.scaler).forget(self)
-            self.scaler = found
-            _WatchedStep.of(found).adapters.append(self)
+            self._watch(found)
 
-    def _loss_scale(self) -> float | None:
+    @property
+    def loss_scale(self) -> float | None:
         return self.scaler.get_scale() if self.scaler and self.scaler.is_enabled() else None
 
+    def _watch(self, scaler: GradScaler | None) -> None:
+        self._scaler_hook.close()
+        self.scaler = scaler
+        if scaler is not None:
+            self._scaler_hook.enter_context(_wrapping_step(scaler, self._around_scaler_step))
+
+    @contextmanager
+    def _around_scaler_step(self, optimizer: Optimizer) -> Iterator[None]:
+        """On overflow the scaler calls no optimizer, so no hook fires."""
+        engine, before = self.attached_engine, self.latest_step
+        yield
+        is_skipped = optimizer in self.optimizers and self.latest_step is before
+        if is_skipped and engine is not None and is_running(engine):
+            self.skip_update(engine, Step(self, engine.state.iteration), "overflow")
+
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> _Call | None:
-        engine = self._engine
-        if engine is None or not _compat.is_running(engine):
+        engine = self.attached_engine
+        if engine is None or not is_running(engine):
             return None
         # A subclass that calls `super().step()` runs the hooks once for each class.
         self._depth = self._depth + 1 if self._depth_at == engine.state.iteration else 1
@@ -114,7 +131,7 @@ class StepEventsAdapter(Network):
         if self._stepped and optimizer not in self._stepped:
             return None
         self._stepped.clear()
-        step = self._step = Step(self, engine.state.iteration)
+        step = self.latest_step = Step(self, engine.state.iteration)
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if closure is None:
             self._start_update(engine, step, optimizer)
@@ -129,60 +146,49 @@ class StepEventsAdapter(Network):
         vars(engine.state)["step"] = step  # listeners go by it, to say whether they would hear
         # A scaler leaves it to a fused optimizer to unscale, and to skip on overflow.
         overflow: Tensor | None = getattr(optimizer, "found_inf", None)
-        if overflow is not None and not any(is_heard(engine, e) for e in _BEFORE + _AFTER):
-            self._skipped = self._skipped + (overflow > 0)  # nobody listens, so leave it unread
+        if overflow is not None and not any(has_listeners(engine, e) for e in _BEFORE + _AFTER):
+            self.skipped_updates = self.skipped_updates + (
+                overflow > 0
+            )  # nobody listens, so leave it unread
         elif overflow is not None and overflow.item():
-            self._skip(engine, step)
+            self.skip_update(engine, step, "overflow")
             return
-        if any(is_heard(engine, event) for event in _BEFORE):
+        if any(has_listeners(engine, event) for event in _BEFORE):
             _unscale_for(optimizer)
         self._updating = True
         for event in _BEFORE:
-            self._fire(engine, event, step)
+            self.fire(engine, event, step)
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        engine = self._engine
+        engine = self.attached_engine
         self._depth = max(self._depth - 1, 0)
-        if engine is None or self._step is None or self._depth or not self._updating:
+        if engine is None or self.latest_step is None or self._depth or not self._updating:
             return
         self._stepped.add(optimizer)
         if len(self._stepped) == len(self.optimizers):
             self._stepped.clear()
             self._updating = False
-            self._fire(engine, StepEvents.UPDATE_COMPLETED, self._step)
-
-    def _skip(self, engine: Engine, step: Step) -> None:
-        self._skipped = self._skipped + 1
-        step.skip_reason = "overflow"
-        self._fire(engine, StepEvents.UPDATE_SKIPPED, step)
+            self.fire(engine, StepEvents.UPDATE_COMPLETED, self.latest_step)
 
 
-class _WatchedStep:
-    """Stands in for one scaler's `step`: on overflow it calls no optimizer, so no hook fires."""
+@contextmanager
+def _wrapping_step(scaler: GradScaler, around: Callable[[Optimizer], Any]) -> Iterator[None]:
+    """Meanwhile, `scaler.step(optimizer)` runs inside `around(optimizer)`."""
+    wrappers = vars(scaler).setdefault("step", partial(_wrapped_step, scaler, [])).args[1]
+    wrappers.append(around)
+    yield
+    wrappers.remove(around)
+    if not wrappers:
+        del vars(scaler)["step"]
 
-    def __init__(self, scaler: GradScaler) -> None:
-        self.scaler = scaler
-        self.adapters: list[StepEventsAdapter] = []
 
-    @classmethod
-    def of(cls, scaler: GradScaler) -> "_WatchedStep":
-        watched: _WatchedStep = vars(scaler).setdefault("step", cls(scaler))
-        return watched
-
-    def forget(self, adapter: StepEventsAdapter) -> None:
-        self.adapters = [other for other in self.adapters if other is not adapter]
-        if not self.adapters:
-            del vars(self.scaler)["step"]
-
-    def __call__(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        before = {each: each._step for each in self.adapters if optimizer in each.optimizers}
-        result = type(self.scaler).step(self.scaler, optimizer, *args, **kwargs)
-        for adapter, step in before.items():
-            engine = adapter._engine
-            if adapter._step is step and engine is not None and _compat.is_running(engine):
-                adapter._step = Step(adapter, engine.state.iteration)
-                adapter._skip(engine, adapter._step)
-        return result
+def _wrapped_step(
+    scaler: GradScaler, wrappers: list[Any], optimizer: Optimizer, *args: Any, **kwargs: Any
+) -> Any:
+    with ExitStack() as stack:
+        for around in wrappers:
+            stack.enter_context(around(optimizer))
+        return type(scaler).step(scaler, optimizer, *args, **kwargs)
 
 
 def _unscale_for(optimizer: Optimizer) -> None:

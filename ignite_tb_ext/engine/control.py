@@ -1,29 +1,48 @@
 """The base of handlers that change training."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import wraps
 from typing import Any, ClassVar
 
 from ignite.engine import Engine
 
-from ignite_tb_ext.engine.attachments import handlers_of
-from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.handler import Handler
+from ignite_tb_ext.core import Handler, Run, StepEvents
+from ignite_tb_ext.core.events import PER_BATCH
+from ignite_tb_ext.core.listeners import Listener, listeners_of
 from ignite_tb_ext.engine.network import Network, networks, require_networks
-from ignite_tb_ext.engine.order import Stage
 from ignite_tb_ext.engine.step import Step, current_step
 from ignite_tb_ext.engine.stepper import Stepper
 
-WINDOW = "the window"  # what an accumulating handler claims
-
 
 class Control(Handler):
-    """A handler that acts on all of an engine's networks, or `only` on the one of that name."""
+    """A handler that changes the step, of all of an engine's networks or `only` of one.
 
-    _shapes_step = True
-    # What this handler decides. Two handlers cannot decide the same thing for one network.
-    _claim: ClassVar[str | None] = None
-    # Whether it needs the first three step events, or sets fields that only a stepper reads.
-    _needs_stepper: ClassVar[bool] = False
+    It takes part in `lr_find`. It is refused by an engine that cannot fire the step events that it
+    listens to. Those of other networks do not reach it.
+
+    Args:
+        only: The name of the one network to act on.
+
+    Attributes:
+        decides: What it decides, in words. Two handlers cannot decide the same for one network.
+
+    Examples:
+        >>> class FreezeBias(Control):
+        ...     def register(self, engine):
+        ...         self.on_step(engine, StepEvents.UPDATE_STARTED, self.drop_gradient)
+        ...     def drop_gradient(self, step):
+        ...         step.parameters["bias"].grad = None
+        >>> before = model.bias.clone()
+        >>> FreezeBias(only="model").attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> torch.equal(model.bias, before)
+        True
+    """
+
+    shapes_step = True
+    decides: ClassVar[str | None] = None
+    only: str | None = None
 
     def __init__(self, *, only: str | None = None) -> None:
         if only is not None and not isinstance(only, str):
@@ -33,45 +52,59 @@ class Control(Handler):
     def acts_on(self, name: str) -> bool:
         return self.only is None or self.only == name
 
-    def check(self, engine: Engine) -> None:
-        found = require_networks(engine, self, adapter_serves=not self._needs_stepper)
-        names = [network.name for network in found]
-        if self.only is not None and self.only not in names:
-            raise ValueError(
-                f"{type(self).__name__} has only={self.only!r}, but the engine's networks are "
-                f"{', '.join(map(repr, names))}. Name one of them."
-            )
-        self._refuse_adapters(engine)
+    def networks(self, engine: Engine) -> list[Network]:
+        """Those that this handler acts on, in the order of their names."""
+        return networks(engine, self.only)
 
-    def _networks(self, engine: Engine) -> list[Network]:
-        return [network for network in networks(engine) if self.acts_on(network.name)]
+    def steppers(self, engine: Engine) -> list[Stepper]:
+        return [network for network in self.networks(engine) if isinstance(network, Stepper)]
 
-    def _steppers(self, engine: Engine) -> list[Stepper]:
-        return [network for network in self._networks(engine) if isinstance(network, Stepper)]
+    def on_step(
+        self, engine: Engine, event: Any, callback: Callable[[Step], object], **options: Any
+    ) -> None:
+        """As `listen`, but `callback` is given the `Step`."""
+        with_step = wraps(callback, updated=())(lambda engine: callback(current_step(engine)))
+        self.listen(engine, event, with_step, **options)
 
-    def _on_step(self, engine: Engine, event: StepEvents, action: Callable[[Step], None]) -> None:
-        """Call `action(step)` on a step event of the networks that this handler acts on."""
-        when = None if self.only is None else lambda e: current_step(e).name == self.only
-        self.listen(engine, event, lambda e: action(current_step(e)), Stage.CONTROL, when=when)
-
-    def _group_settings(self, index: int, group: Mapping[str, Any]) -> dict[str, float]:
+    def group_settings(self, index: int, group: Mapping[str, Any]) -> dict[str, float]:
         """What this handler applies to an optimizer's group, for `HyperparameterLogger`."""
         return {}
 
-    def _refuse_bad_engine(self, engine: Engine) -> None:
-        super()._refuse_bad_engine(engine)
+    def check(self, engine: Engine) -> None:
         self._refuse_adapters(engine)
-        for other in handlers_of(engine, Control):
-            overlap = other.only is None or self.acts_on(other.only)
-            if self._claim is not None and other._claim == self._claim and overlap:
-                raise ValueError(
-                    f"{other!r} already decides {self._claim} here, so {self!r} cannot. Attach "
-                    "one of them, or give each its own network with only=."
-                )
+        require_networks(engine, self, self.only, adapter_serves=not self._needs_stepper(engine))
+
+    def _add_listener(self, engine: Engine, event: Any, listener: Listener) -> None:
+        if self.only is not None and event in tuple(StepEvents):
+            when = listener.when or bool
+            listener = replace(
+                listener, when=lambda e: self.acts_on(current_step(e).name) and when(e)
+            )
+        super()._add_listener(engine, event, listener)
+
+    def _attach(self, engine: Engine, register: Callable[[Engine], None]) -> None:
+        def register_unless_refused(engine: Engine) -> None:
+            for other in Run(engine).handlers(Control):
+                overlap = other is not self and (other.only is None or self.acts_on(other.only))
+                if overlap and self.decides is not None and other.decides == self.decides:
+                    raise ValueError(
+                        f"{other!r} already decides {self.decides} here, so {self!r} cannot. "
+                        "Attach one of them, or give each its own network with only=."
+                    )
+            register(engine)
+            self._refuse_adapters(engine)
+
+        super()._attach(engine, register_unless_refused)
+
+    def _needs_stepper(self, engine: Engine) -> bool:
+        return any(
+            event in PER_BATCH and listener.place.owner is self and not listener.optional
+            for event, listener in listeners_of(engine)
+        )
 
     def _refuse_adapters(self, engine: Engine) -> None:
-        for network in self._networks(engine):
-            if self._needs_stepper and not isinstance(network, Stepper):
+        for network in self.networks(engine):
+            if not isinstance(network, Stepper) and self._needs_stepper(engine):
                 raise RuntimeError(
                     f"{type(self).__name__} has to act inside the step, which StepEventsAdapter "
                     f"only watches. Train {network.name!r} with create_trainer(), or step through "

@@ -1,4 +1,4 @@
-"""The ready engine for evaluation, and the time axis of what evaluators log."""
+"""The ready engine for evaluation."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,10 +7,11 @@ from ignite.engine import Engine
 from ignite.metrics import Metric
 from torch import nn
 
-from ignite_tb_ext.engine.attachments import attachments
-from ignite_tb_ext.engine.batches import Device, call_model, first_item, split_batch
-from ignite_tb_ext.engine.guard import evaluation_mode
-from ignite_tb_ext.engine.modules import require_module
+from ignite_tb_ext._checks import checked_module
+from ignite_tb_ext._torch.batches import Device, call_model, first_item, split_batch
+from ignite_tb_ext._torch.modules import eval_mode
+from ignite_tb_ext.core.attachments import install
+from ignite_tb_ext.engine.task import Task
 
 
 def create_evaluator(
@@ -44,7 +45,7 @@ def create_evaluator(
         >>> sorted(evaluator.run(loader).metrics)
         ['accuracy', 'loss']
     """
-    require_module("model", model)
+    checked_module("model", model)
     metrics = {} if metrics is None else metrics
     if not isinstance(metrics, Mapping) or not all(hasattr(m, "attach") for m in metrics.values()):
         raise TypeError(
@@ -53,7 +54,7 @@ def create_evaluator(
         )
 
     def evaluation_step(engine: Engine, batch: Any) -> Any:
-        with evaluation_mode(model, grad=grad):
+        with eval_mode(model, grad=grad):
             x, y = prepare_batch(batch, device=device, non_blocking=non_blocking)
             vars(engine.state)["inputs"] = x  # for handlers that show samples
             output = vars(engine.state)["model_output"] = model_fn(model, x)  # for WeightedMean
@@ -63,17 +64,18 @@ def create_evaluator(
             return output_transform(x, y, prediction)
 
     evaluator = Engine(evaluation_step)
-    attachments(evaluator).model = model
+    attached = install(evaluator)
+    attached.model = model
+    attached.task = Task(
+        device=device,
+        non_blocking=non_blocking,
+        prepare_batch=None if prepare_batch is split_batch else prepare_batch,
+        model_fn=model_fn,
+        model_transform=model_transform,
+    )
     for name, metric in metrics.items():
         metric.attach(evaluator, name)
     return evaluator
-
-
-def evaluation_step_number(evaluator: Engine, trainer: Engine | None = None) -> int:
-    """Where an evaluation belongs: at its trainer's iteration, else at the count of evaluations."""
-    attached = attachments(evaluator)
-    trainer = trainer or attached.trainer
-    return attached.runs if trainer is None else trainer.state.iteration
 
 
 def prediction_and_target(output: Any) -> tuple[Any, Any]:

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from ignite.engine import Engine
 from torch import Tensor, nn
 
-from ignite_tb_ext._checks import positive_int, positive_number, require_callable
-from ignite_tb_ext.engine.batches import Device, call_model, first_item, split_batch, to_device
+from ignite_tb_ext._checks import optional_function, positive_int, positive_number
+from ignite_tb_ext._torch.batches import Device, call_model, first_item, split_batch
+from ignite_tb_ext._torch.optimizers import Optimizers
 from ignite_tb_ext.engine.gan_losses import GanLoss, gradient_penalty, resolve_loss
-from ignite_tb_ext.engine.network import Optimizers
 from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.engine.task import Task
 
 
 def create_gan_trainer(
@@ -72,8 +72,7 @@ def create_gan_trainer(
     losses = resolve_loss(loss)
     positive_int("critic_steps", critic_steps)
     positive_number("content_weight", content_weight, or_zero=True)
-    if content_loss is not None:
-        require_callable("content_loss", content_loss, "torch.nn.L1Loss()")
+    optional_function("content_loss", content_loss, "torch.nn.L1Loss()")
     if latent_dim is not None:
         positive_int("latent_dim", latent_dim)
         if content_loss is not None or conditional:
@@ -81,32 +80,19 @@ def create_gan_trainer(
                 "content_loss and conditional need batches of (input, real), and noise is no "
                 "input. Pass latent_dim=None."
             )
-    generator_stepper = Stepper(generator, generator_optimizer, "generator")
-    generator_stepper._predict = lambda module, x: model_transform(model_fn(module, x))
-    generator_stepper._latent_dim = latent_dim
-    prepare = prepare_batch and partial(prepare_batch, device=device, non_blocking=non_blocking)
-    generator_stepper._prepare_batch = prepare
+    task = Task(
+        device=device,
+        non_blocking=non_blocking,
+        prepare_batch=prepare_batch,
+        model_fn=model_fn,
+        model_transform=model_transform,
+        latent_dim=latent_dim,
+    )
+    generator_stepper = Stepper(generator, generator_optimizer, "generator", task=task)
     critic_stepper = Stepper(critic, critic_optimizer, "critic")
 
-    def take_apart(batch: Any) -> tuple[Any, Tensor]:
-        batch = to_device(batch, device, non_blocking) if prepare is None else prepare(batch)
-        if latent_dim is None:
-            return split_batch(batch)
-        real = batch[0] if isinstance(batch, tuple | list) else batch
-        if not isinstance(real, Tensor) or not real.is_floating_point():
-            raise TypeError(
-                "A batch must be a float tensor of real samples, or a tuple that starts with one, "
-                f"got {getattr(real, 'dtype', type(real).__name__)}. Convert it in prepare_batch."
-            )
-        return None, real
-
-    def source_for(given: Any, real: Tensor) -> Any:
-        if latent_dim is None:
-            return given
-        return torch.randn(len(real), latent_dim, device=real.device, dtype=real.dtype)
-
     def generate(source: Any, real: Tensor) -> Tensor:
-        fake: Tensor = model_transform(model_fn(generator, source))
+        fake: Tensor = task.predict(generator, source)
         if fake.shape != real.shape:
             raise ValueError(
                 f"The generator made shape {list(fake.shape)}, but the real batch has "
@@ -136,7 +122,7 @@ def create_gan_trainer(
         return fake
 
     def step_generator(source: Any, real: Tensor, latest: dict[str, Tensor]) -> Tensor:
-        with _frozen(critic), critic_stepper._replicas.unsynchronised():
+        with _frozen(critic), critic_stepper.replicas.unsynchronised():
             with generator_stepper.forward(source, real) as step:
                 step.output = fake = generate(step.inputs, step.target)
                 generator_loss = losses.generator(first_item(score(step.inputs, fake)))
@@ -149,10 +135,11 @@ def create_gan_trainer(
         latest = vars(engine.state).setdefault("gan_losses", {})
         if engine.state.iteration == 1:
             latest.clear()
-        given, real = take_apart(batch)
-        fake = step_critic(source := source_for(given, real), real, latest)
+        source, real = task.split(batch) if latent_dim else split_batch(task.prepare(batch))
+        fake = step_critic(source, real, latest)
         if engine.state.iteration % critic_steps == 0:
-            fake = step_generator(source := source_for(given, real), real, latest)
+            source = task.noise_for(real) if latent_dim else source
+            fake = step_generator(source, real, latest)
         if output_transform is None:
             return dict(latest)
         return output_transform(source, real, fake, dict(latest))

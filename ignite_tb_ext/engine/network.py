@@ -1,7 +1,10 @@
 """A named model with its optimizers: what fires step events on an engine."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -9,16 +12,20 @@ from ignite.engine import Engine
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ignite_tb_ext import _compat
-from ignite_tb_ext._distributed import is_sharded
-from ignite_tb_ext.engine.attachments import attachments, handlers_of
-from ignite_tb_ext.engine.events import STEP_COUNT, StepEvents
-from ignite_tb_ext.engine.handler import Handler
-from ignite_tb_ext.engine.modules import named_parameters, require_module
-from ignite_tb_ext.engine.order import is_heard
-from ignite_tb_ext.engine.step import Step
+from ignite_tb_ext._checks import checked_module
+from ignite_tb_ext._torch import gradients
+from ignite_tb_ext._torch.distributed import is_sharded
+from ignite_tb_ext._torch.ignite_compat import fire_event
+from ignite_tb_ext._torch.optimizers import Optimizers, as_optimizers, name_parameters
+from ignite_tb_ext._torch.replicas import Replicas
+from ignite_tb_ext.core import Handler, StepEvents
+from ignite_tb_ext.core.attachments import attachments, handlers_of
+from ignite_tb_ext.core.events import HOW_TO_GET, PER_BATCH, PER_UPDATE, STEP_COUNT
+from ignite_tb_ext.core.listeners import has_listeners
+from ignite_tb_ext.engine.step import SkipReason, Step, current_step
+from ignite_tb_ext.engine.task import Task, inputs_and_target
 
-Optimizers = Optimizer | Iterable[Optimizer]
+Names = str | Collection[str]
 
 IS_HALVED = "_ignite_tb_ext_halved"  # marks a model's weight, while it is in half precision
 IS_MASTER = "_ignite_tb_ext_master"  # marks a master weight, while it stands in for a model's
@@ -43,24 +50,46 @@ class Masters(Protocol):
     def update_model(self) -> None:
         """Round the copies into the model."""
 
+    def suspended(self) -> AbstractContextManager[None]:
+        """Inside, the model is in fp32, and the optimizers hold its own weights."""
+
+    def exact_values(self) -> Mapping[Tensor, Tensor]:
+        """Of each weight that no optimizer holds at present, its value in fp32."""
+
 
 class Network(Handler):
-    """What `Stepper` and `StepEventsAdapter` have in common."""
+    """A named model with its optimizers: a `Stepper` or a `StepEventsAdapter`.
 
-    _shapes_step = True
+    `Run(engine).handlers(Network)` gives those of an engine.
 
-    def __init__(self, model: nn.Module, optimizer: Optimizers, name: str) -> None:
-        require_module("model", model)
+    Attributes:
+        task: How the step function calls the model.
+        latest_step: The latest `Step`, if there has been one.
+        masters: Under mixed precision, the fp32 master weights, if there are any.
+        skipped_updates: How many were lost to NaN or Inf. May be a tensor that is yet unread.
+
+    Examples:
+        >>> [(network.name, list(network.parameters)) for network in Run(trainer).handlers(Network)]
+        [('model', ['weight', 'bias'])]
+    """
+
+    shapes_step = implies_trainer = True
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizers, name: str, task: Task | None = None
+    ) -> None:
         if not isinstance(name, str) or not name:
             raise ValueError(f"name must be a word for tags, such as 'critic', got {name!r}.")
-        self.model = model
+        if not isinstance(task, Task | None):
+            raise TypeError(f"task must be a Task, got {task!r}. Pass Task(loss_fn, model_fn=...).")
+        self.model = checked_module("model", model)
         self.optimizers = as_optimizers(optimizer)
         self.name = name
-        self._step: Step | None = None  # the latest
-        self._masters: Masters | None = None
+        self.task = task or Task()
+        self.latest_step: Step | None = None
+        self.masters: Masters | None = None
         self._counts = dict.fromkeys((event.value for event in StepEvents), 0)
-        # Updates lost to non-finite gradients. A tensor where the adapter has left them unread.
-        self._skipped: int | Tensor = 0
+        self.skipped_updates: int | Tensor = 0
         self._parameters: dict[str, Tensor] = {}
         self._parameters_key: object = None
         self._restored_scale: float | None = None  # stands in for the latest step's, after a resume
@@ -68,9 +97,72 @@ class Network(Handler):
     @property
     def parameters(self) -> dict[str, Tensor]:
         """By name, the tensors that the optimizers update."""
-        if self._masters is not None:
-            return self._masters.parameters
+        if self.masters is not None:
+            return self.masters.parameters
         return self._name_parameters()
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        """The parameter groups of all the optimizers."""
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def members(self, group: Mapping[str, Any]) -> list[Tensor]:
+        """Those of `parameters` that an optimizer's group updates."""
+        if self.masters is None:
+            return list(group["params"])
+        return [part for each in group["params"] for part in self.masters.parts_of(each)]
+
+    @property
+    def loss_scale(self) -> float | None:
+        """The scale of the latest step, if it had one."""
+        step = self.latest_step
+        if step is None:
+            return self._restored_scale
+        scaled = step.loss_scale != 1 or step.autocast_dtype == torch.float16
+        return step.loss_scale if scaled else None
+
+    @property
+    def attempted_updates(self) -> int:
+        """How many windows have closed, with an update or without."""
+        ends = (StepEvents.UPDATE_COMPLETED, StepEvents.UPDATE_SKIPPED)
+        return sum(self._counts[event.value] for event in ends)
+
+    @cached_property
+    def replicas(self) -> Replicas:
+        """The ranks that train this network together."""
+        return Replicas(self.model)
+
+    def clear_gradients(self) -> None:
+        for optimizer in self.optimizers:
+            gradients.clear(optimizer)
+        if self.masters is not None:
+            self.masters.start_window()
+        elif self.replicas.sharded:
+            self._name_parameters()
+
+    def set_optimizers(self, optimizers: list[Optimizer]) -> None:
+        """Go on with other optimizers. Master weights pass through the model, in fp32."""
+        with nullcontext() if self.masters is None else self.masters.suspended():
+            self.clear_gradients()
+            self.optimizers = optimizers
+
+    def fire(self, engine: Engine, event: StepEvents, step: Step) -> None:
+        """Fire a step event of this network, if anything listens."""
+        key, state = event._value_, engine.state.__dict__
+        count = self._counts[key] = self._counts[key] + 1
+        state["step"] = self.latest_step = step
+        if has_listeners(engine, event):
+            state[STEP_COUNT] = count
+            fire_event(engine, event)
+
+    def skip_update(self, engine: Engine, step: Step, reason: SkipReason) -> None:
+        self.skipped_updates = self.skipped_updates + (reason != "incomplete")
+        step.skip_reason = reason
+        self.fire(engine, StepEvents.UPDATE_SKIPPED, step)
+
+    def get_arguments(self) -> dict[str, Any]:
+        arguments = {"model": self.model, "optimizer": self.optimizers, **super().get_arguments()}
+        return {name: value for name, value in arguments.items() if name != "task"}
 
     def register(self, engine: Engine) -> None:
         for other in networks(engine):
@@ -85,9 +177,13 @@ class Network(Handler):
                     "Stepper or adapter for each optimizer."
                 )
 
+    def unregister(self, engine: Engine) -> None:
+        if vars(engine.state).get("step") is self.latest_step:
+            vars(engine.state).pop("step", None)
+
     def check(self, engine: Engine) -> None:
         held = set(self._name_parameters().values())
-        if self._masters is not None:
+        if self.masters is not None:
             return
         if any(IS_MASTER in vars(parameter) for parameter in held):
             raise RuntimeError(
@@ -106,62 +202,29 @@ class Network(Handler):
 
     def reset(self, engine: Engine) -> None:
         self._counts = dict.fromkeys(self._counts, 0)
-        self._skipped = 0
-        self._step = self._restored_scale = None
+        self.skipped_updates = 0
+        self.latest_step = self._restored_scale = None
 
     def state_dict(self) -> dict[str, Any]:
         """The counts that event filters go by. The model and optimizers are saved by themselves."""
         return {
             "counts": dict(self._counts),
-            "skipped": int(self._skipped),
-            "scale": self._loss_scale(),
+            "skipped": int(self.skipped_updates),
+            "scale": self.loss_scale,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._counts = dict(state["counts"])
-        self._skipped = state["skipped"]
+        self.skipped_updates = state["skipped"]
         self._restored_scale = state.get("scale")
-
-    def _arguments(self) -> dict[str, Any]:
-        return {"model": self.model, "optimizer": self.optimizers, **super()._arguments()}
-
-    def _tie_break(self) -> str:
-        return f"Network {self.name}"
 
     def _name_parameters(self) -> dict[str, Tensor]:
         """Call this between steps first: during one, an FSDP model holds stand-ins."""
-        groups = [group["params"] for group in self._groups]
+        groups = [group["params"] for group in self.groups]
         key = [(id(group[0]), len(group)) for group in groups if group]
         if key != self._parameters_key:  # groups may be added in the middle of a run
             self._parameters, self._parameters_key = name_parameters(self.model, groups), key
         return self._parameters
-
-    @property
-    def _groups(self) -> list[dict[str, Any]]:
-        """The parameter groups of all the optimizers."""
-        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
-
-    def _members(self, group: Mapping[str, Any]) -> list[Tensor]:
-        """Those of `parameters` that an optimizer's group updates."""
-        if self._masters is None:
-            return list(group["params"])
-        return [part for each in group["params"] for part in self._masters.parts_of(each)]
-
-    def _loss_scale(self) -> float | None:
-        """The scale of the latest step, if it had one."""
-        step = self._step
-        if step is None:
-            return self._restored_scale
-        scaled = step.loss_scale != 1 or step.autocast_dtype == torch.float16
-        return step.loss_scale if scaled else None
-
-    def _fire(self, engine: Engine, event: StepEvents, step: Step) -> None:
-        key, state = event._value_, engine.state.__dict__
-        count = self._counts[key] = self._counts[key] + 1
-        state["step"] = step
-        if is_heard(engine, event):
-            state[STEP_COUNT] = count
-            _compat.fire(engine, event)
 
 
 def refuse_halved(parameters: Iterable[Tensor]) -> None:
@@ -172,44 +235,48 @@ def refuse_halved(parameters: Iterable[Tensor]) -> None:
         )
 
 
-def networks(engine: Engine) -> list[Network]:
-    """The engine's networks, by name."""
-    return sorted(handlers_of(engine, Network), key=lambda network: network.name)
+def networks(engine: Engine, only: Names | None = None) -> list[Network]:
+    """The engine's networks, or `only` those so named, in the order of their names."""
+    found = sorted(handlers_of(engine, Network), key=attrgetter("name"))
+    names = [only] if isinstance(only, str) else only
+    return found if names is None else [network for network in found if network.name in names]
+
+
+def current_network(engine: Engine) -> Network:
+    """During a step event, the one that is firing it."""
+    return networks(engine, current_step(engine).name)[0]
 
 
 def require_networks(
-    engine: Engine, needed_by: object, *, adapter_serves: bool = True
+    engine: Engine, needed_by: object, only: Names | None = None, *, adapter_serves: bool = True
 ) -> list[Network]:
-    found, adapter = networks(engine), ", or attach StepEventsAdapter(model, optimizer)"
-    if not found:
-        raise RuntimeError(
-            f"{type(needed_by).__name__} needs step events. Build the trainer with "
-            f"create_trainer(), or step through a Stepper{adapter if adapter_serves else ''}."
+    """`networks(engine, only)`, or an error if any is missing."""
+    name = needed_by if isinstance(needed_by, str) else type(needed_by).__name__
+    known = [network.name for network in networks(engine)]
+    if not known:
+        advice = HOW_TO_GET[PER_UPDATE[0] if adapter_serves else PER_BATCH[0]]
+        raise RuntimeError(f"{name} needs step events. {advice}")
+    if not set([only] if isinstance(only, str) else only or ()) <= set(known):
+        raise ValueError(
+            f"{name} has only={only!r}, but the engine's networks are "
+            f"{', '.join(map(repr, known))}. Name one of them."
         )
-    return found
+    return networks(engine, only)
 
 
-def models_of(engine: Engine) -> dict[str, nn.Module]:
+def models_of(engine: Engine, only: Names | None = None) -> dict[str, nn.Module]:
     """By name, the models that a trainer trains, or the one that an evaluator evaluates."""
     evaluated = attachments(engine).model
     if evaluated is not None:
         return {"model": evaluated}
-    return {network.name: network.model for network in networks(engine)}
+    return {network.name: network.model for network in networks(engine, only)}
 
 
-def as_optimizers(optimizer: Optimizers) -> list[Optimizer]:
-    optimizers = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
-    if not optimizers or not all(hasattr(each, "param_groups") for each in optimizers):
-        raise TypeError(
-            f"optimizer must be a torch optimizer or a list of them, got {optimizer!r}. "
-            "Pass one such as torch.optim.AdamW(model.parameters())."
-        )
-    return optimizers
-
-
-def name_parameters(model: nn.Module, groups: list[list[Tensor]]) -> dict[str, Tensor]:
-    held = dict.fromkeys(parameter for group in groups for parameter in group)
-    named = {name: each for name, each in named_parameters(model).items() if each in held}
-    in_model = set(named.values())
-    outside = [each for each in held if each not in in_model]  # a loss's temperature, say
-    return named | {f"outside_model.{index}": each for index, each in enumerate(outside)}
+def current_inputs(engine: Engine, batch: Any) -> Any:
+    """What the only model was given for `batch`, if the engine says; else by the batch's form."""
+    if attachments(engine).task is not None and "inputs" in vars(engine.state):
+        return vars(engine.state)["inputs"]
+    steps = [network.latest_step for network in networks(engine)]
+    if len(steps) == 1 and steps[0] is not None and steps[0].inputs is not None:
+        return steps[0].inputs
+    return inputs_and_target(batch)[0]

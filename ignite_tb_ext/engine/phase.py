@@ -1,13 +1,13 @@
 """One stretch of a run, as `Phases` carries it out and as observers see it."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ignite.engine import Engine
 
-from ignite_tb_ext._checks import positive_int, positive_number
-from ignite_tb_ext.engine.network import Optimizers, as_optimizers
+from ignite_tb_ext._checks import checked_data, positive_int, positive_number
+from ignite_tb_ext._torch.optimizers import Optimizers, as_optimizers
 
 
 @dataclass(eq=False, repr=False)
@@ -41,7 +41,7 @@ class Phase:
                 "optimizer goes in optimizer=."
             )
         if self.valid_data is not None:
-            require_reusable("valid_data", self.valid_data)
+            checked_data("valid_data", self.valid_data)
         if isinstance(self.optimizer, Mapping):
             self.optimizer = {name: as_optimizers(each) for name, each in self.optimizer.items()}
         elif self.optimizer is not None:
@@ -54,11 +54,3 @@ class Phase:
 def current_phase(engine: Engine) -> Phase | None:
     phase = getattr(engine.state, "phase", None)
     return phase if isinstance(phase, Phase) else None
-
-
-def require_reusable(name: str, data: Any) -> None:
-    if not isinstance(data, Iterable) or isinstance(data, Iterator):
-        raise TypeError(
-            f"{name} must be something to go through again and again, got {type(data).__name__}."
-            " Pass a DataLoader, or a list of batches."
-        )

@@ -1,29 +1,35 @@
 """The step record."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 from ignite.engine import Engine
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ignite_tb_ext.engine.modules import device_of
-from ignite_tb_ext.engine.weights import LazyWeight, Weight
-
-if TYPE_CHECKING:
-    from ignite_tb_ext.engine.network import Network
+from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight
+from ignite_tb_ext._torch.modules import device_of
 
 SkipReason = Literal["overflow", "non_finite", "incomplete"]
 
 
+class Trainable(Protocol):
+    """What a `Step` shows of its `Network`."""
+
+    name: str
+    model: nn.Module
+    optimizers: list[Optimizer]
+
+    @property
+    def parameters(self) -> dict[str, Tensor]: ...
+
+
 @dataclass(eq=False, repr=False, slots=True)
 class Step:
-    """One network's pass over one batch: `engine.state.step` during every step event.
+    """One network's pass over one micro-batch: `engine.state.step` during every step event.
 
     Handlers read it, and state what they want by setting its fields at `STEP_STARTED`. The
     stepper reads `window_size`, `loss_scale`, `can_lower_scale` and `check_finite` from a
@@ -40,8 +46,8 @@ class Step:
         loss: Unscaled, and without penalties. It has its graph at `LOSS_COMPLETED` only. None on
             an adapter engine.
         penalties: Append scalars at `LOSS_COMPLETED`; they are weighted and scaled with the loss.
-        window_size: Batches per update.
-        autocast_dtype: The type to run the forward pass in, if any.
+        window_size: Micro-batches per update, under gradient accumulation.
+        autocast_dtype: Under mixed precision, the type to run the forward pass in.
         loss_scale: What the loss is multiplied by for the backward pass.
         can_lower_scale: Whether someone will answer an overflow with a lower scale.
         check_finite: Whether to drop a window whose gradients are not all finite.
@@ -49,9 +55,13 @@ class Step:
             by: its share of the window, times the loss scale.
         skip_reason: At `UPDATE_SKIPPED`: `"overflow"` (a lower loss scale may help),
             `"non_finite"` (it will not) or `"incomplete"` (a short window was discarded).
+        given_weight: The `weight` as `Stepper.backward` got it: maybe not worked out yet.
+        weighted: Whether the weight takes part in the arithmetic. Set it to have a lone batch
+            with nothing to count add nothing too.
+        also_checked: More tensors for `check_finite` to cover. Read from a window's last step.
     """
 
-    _network: Network
+    _network: Trainable
     iteration: int
     opens_window: bool = True
     inputs: Any = None
@@ -68,11 +78,9 @@ class Step:
     check_finite: bool = False
     backward_factor: Weight = 1.0
     skip_reason: SkipReason | None = None
-    _weight: Weight | LazyWeight = 1
-    # Whether the weight takes part in the arithmetic. In a plain step it does not.
-    _weighted: bool = False
-    # Beside the gradients, what `check_finite` covers. Read from a window's last step.
-    _also_checked: Sequence[Tensor] = ()
+    given_weight: Weight | LazyWeight = 1
+    weighted: bool = False
+    also_checked: Sequence[Tensor] = ()
 
     @property
     def name(self) -> str:
@@ -95,7 +103,8 @@ class Step:
     @property
     def weight(self) -> Weight:
         """How many items the loss is a mean over. Worked out only if somebody asks."""
-        return self._weight.value if isinstance(self._weight, LazyWeight) else self._weight
+        given = self.given_weight
+        return given.value if isinstance(given, LazyWeight) else given
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The precision of this step's forward pass, for work that belongs to it."""
@@ -106,6 +115,28 @@ class Step:
 
     def __repr__(self) -> str:
         return f"Step(name={self.name!r}, iteration={self.iteration})"
+
+
+@dataclass(eq=False, slots=True)
+class ForwardPass:
+    """What `Stepper.forward` returns. On a tiny model, a generator would cost 1% of a step."""
+
+    step: Step
+    no_sync: AbstractContextManager[None] | None
+    is_complete: bool = False
+    _entered: ExitStack | None = None
+
+    def __enter__(self) -> Step:
+        if self.no_sync is not None or self.step.autocast_dtype is not None:
+            self._entered = ExitStack()
+            self._entered.enter_context(self.step.autocast())
+            self._entered.enter_context(self.no_sync or nullcontext())
+        return self.step
+
+    def __exit__(self, *exception: Any) -> None:
+        if self._entered is not None:
+            self._entered.close()
+        self.is_complete = exception[0] is None
 
 
 def current_step(engine: Engine) -> Step:

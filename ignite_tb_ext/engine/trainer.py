@@ -1,17 +1,18 @@
 """The ready engine for supervised training."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from ignite.engine import Engine
 from torch import Tensor, nn
 
-from ignite_tb_ext._checks import require_callable
-from ignite_tb_ext.engine.batches import Device, call_model, first_item, split_batch
-from ignite_tb_ext.engine.network import Optimizers
+from ignite_tb_ext._checks import checked_loss, optional_function
+from ignite_tb_ext._torch.batch_weights import Weight
+from ignite_tb_ext._torch.batches import Device, call_model, first_item, split_batch
+from ignite_tb_ext._torch.loss_functions import reduction_of
+from ignite_tb_ext._torch.optimizers import Optimizers
 from ignite_tb_ext.engine.stepper import Stepper
-from ignite_tb_ext.engine.weights import LazyWeight, Weight, reduction_of
+from ignite_tb_ext.engine.task import Task
 
 
 def create_trainer(
@@ -55,18 +56,18 @@ def create_trainer(
         >>> trainer.run(loader, max_epochs=2).output.shape
         torch.Size([])
     """
-    require_callable("loss_fn", loss_fn, "torch.nn.CrossEntropyLoss()")
-    if isinstance(loss_fn, type):
-        raise TypeError(f"loss_fn is a class. Pass an instance: {loss_fn.__name__}().")
-    if batch_weight is not None:
-        require_callable("batch_weight", batch_weight, "lambda x, y: (y != PAD).sum()")
+    task = Task(
+        checked_loss(loss_fn),
+        device=device,
+        non_blocking=non_blocking,
+        prepare_batch=None if prepare_batch is split_batch else prepare_batch,
+        model_fn=model_fn,
+        model_transform=model_transform,
+        batch_weight=optional_function("batch_weight", batch_weight, "lambda x, y: (y != 0).sum()"),
+    )
     if reduction is None:
         reduction = {"batchmean": "mean"}.get(stated := reduction_of(loss_fn), stated)
-    stepper = Stepper(model, optimizer, reduction=reduction)
-    stepper._loss_fn = loss_fn
-    if prepare_batch is not split_batch:
-        stepper._prepare_batch = partial(prepare_batch, device=device, non_blocking=non_blocking)
-    stepper._predict = lambda module, x: model_transform(model_fn(module, x))
+    stepper = Stepper(model, optimizer, reduction=reduction, task=task)
 
     def train_step(engine: Engine, batch: Any) -> Any:
         x, y = prepare_batch(batch, device=device, non_blocking=non_blocking)
@@ -74,12 +75,10 @@ def create_trainer(
             step.output = model_fn(model, step.inputs)
             prediction = model_transform(step.output)
             loss = (step.loss_fn or loss_fn)(prediction, step.target)
-        count = step.batch_weight or batch_weight
-        weight: Weight | LazyWeight = (
-            count(step.inputs, step.target)
-            if count is not None
-            else LazyWeight(loss_fn, prediction, step.target)
-        )
+        if step.batch_weight is None:
+            weight = task.weight_of(step.inputs, prediction, step.target)
+        else:
+            weight = step.batch_weight(step.inputs, step.target)
         loss = stepper.backward(loss, weight)
         if output_transform is None:
             return loss

@@ -12,15 +12,10 @@ from ignite.metrics import Metric
 from ignite.metrics.metric import reinit__is_reduced, sync_all_reduce
 from torch import Tensor, nn
 
-from ignite_tb_ext._checks import require_callable
-from ignite_tb_ext.engine.batches import tensors_in
-from ignite_tb_ext.engine.weights import (
-    LazyWeight,
-    Weight,
-    as_precise,
-    checked_weight,
-    reduction_of,
-)
+from ignite_tb_ext._checks import optional_function
+from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight, as_precise, checked_weight
+from ignite_tb_ext._torch.loss_functions import reduction_of
+from ignite_tb_ext._torch.nested import tensors_in
 
 
 class WeightedMean(Metric):
@@ -60,10 +55,8 @@ class WeightedMean(Metric):
         output_transform: Callable[[Any], Any] | None = None,
         device: str | torch.device = "cpu",
     ) -> None:
-        if fn is not None:
-            require_callable("fn", fn, "torch.nn.CrossEntropyLoss()")
-        if count is not None:
-            require_callable("count", count, "lambda _, y: (y != PAD).sum()")
+        optional_function("fn", fn, "torch.nn.CrossEntropyLoss()")
+        optional_function("count", count, "lambda _, y: (y != PAD).sum()")
         self._fn, self._batch_dim, self._counter = fn, batch_dim, count
         self._reads_model = fn is None and output_transform is None
         super().__init__(output_transform or (lambda output: output), device, skip_unrolling=True)

@@ -1,76 +1,189 @@
-"""The arithmetic of a window: the batches that make one update."""
+"""Gradient accumulation: the arithmetic and the state of the micro-batches of one update."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ignite_tb_ext.engine import gradients
-from ignite_tb_ext.engine.replicas import Replicas
-from ignite_tb_ext.engine.step import SkipReason
-from ignite_tb_ext.engine.weights import Weight, as_precise
+from ignite_tb_ext._torch import gradients
+from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight, as_precise
+from ignite_tb_ext._torch.batches import to_device
+from ignite_tb_ext._torch.modules import device_of
+from ignite_tb_ext.engine.network import Network
+from ignite_tb_ext.engine.step import SkipReason, Step
+
+_SAVED = ("size", "loss_scale", "can_lower_scale", "check_finite", "batches", "total", "divisor")
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Window:
     """Keeps `.grad` equal to `loss_scale · Σ weight · gradient / divisor`, reading no tensor.
 
     The right divisor, the total weight, is known only at the last batch. Until then it is guessed
     from the heaviest batch so far, which keeps fp16 gradients near their final size. For equal
     batches the guess is right, and the arithmetic is that of the usual `loss / size`.
+
+    Attributes:
+        summed: Whether the loss is a sum, which needs no divisor.
+        is_open: From the first forward pass until the update.
+        batches: How many have been added.
     """
 
-    size: int
-    loss_scale: float
-    can_lower_scale: bool
-    check_finite: bool
+    network: Network
+    summed: bool
+    is_open: bool = False
+    size: int = 1
+    loss_scale: float = 1.0
+    can_lower_scale: bool = False
+    check_finite: bool = False
     batches: int = 0
     total: Weight = 0
     divisor: Weight = 0
     losses: list[Tensor] = field(default_factory=list)
 
-    @property
-    def at_last_batch(self) -> bool:
-        return self.batches + 1 >= self.size
+    def open(self, step: Step) -> None:
+        """Clear the gradients, and take the settings that handlers have put into `step`."""
+        self.network.clear_gradients()
+        self.is_open, self.size, self.loss_scale = True, step.window_size, step.loss_scale
+        self.can_lower_scale, self.check_finite = step.can_lower_scale, step.check_finite
 
-    def weigh(self, weight: Weight, parameters: Iterable[Tensor], replicas: Replicas) -> Weight:
-        """Make room for a batch, and return what to multiply its loss by."""
-        weight = as_precise(weight)
-        self.total = self.total + weight
-        if self.at_last_batch:
-            self.settle(parameters, replicas)
+    def discard(self) -> None:
+        self.is_open, self.batches, self.total, self.divisor, self.losses = False, 0, 0, 0, []
+
+    def is_averaged(self, batch: int) -> bool:
+        """Whether DDP averages in the backward pass of the `batch`-th, counted from 1.
+
+        It does so once, at the last. It cannot see the gradients of master weights.
+        """
+        return batch >= self.size and self.network.masters is None
+
+    def add(self, step: Step, loss: Tensor, others: Sequence["Window"] = ()) -> Tensor:
+        """Do the backward pass. Returns the loss, detached, or zero if it had nothing to count.
+
+        The loss may pass through other networks, whose open windows are kept as they are.
+        """
+        network, replicas = self.network, self.network.replicas
+        objective, loss = sum(step.penalties, loss), loss.detach()
+        if step.penalties:
+            step.penalties = [penalty.detach() for penalty in step.penalties]
+        guards = [self._shield(other) for other in others if other.is_open]
+        given = step.given_weight
+        is_empty = isinstance(given, (int, float)) and given == 0
+        step.weighted |= (
+            self.size > 1 or replicas.count > 1 or is_empty or isinstance(given, Tensor)
+        )
+        share: Weight = 1
+        if self.summed:
+            step.weighted, share = False, replicas.count  # undoes the average over ranks
+        elif step.weighted:
+            share = self._make_room(as_precise(step.weight))
+            if isinstance(step.weight, Tensor) or step.weight == 0:
+                empty = torch.as_tensor(step.weight == 0).to(loss.device)
+                loss = loss.masked_fill(empty, 0)
+                if step.penalties or not (isinstance(given, LazyWeight) and given.safe_when_zero):
+                    leaves = {*network.parameters.values(), *network.model.parameters()}
+                    guards.append(gradients.zeroed_if(empty, leaves, objective))
+        step.backward_factor = share * self.loss_scale
+        if objective.requires_grad or not is_empty:
+            _backward(objective, step.backward_factor, guards)
+        if network.masters is not None:
+            network.masters.collect_gradients()
+        self.batches += 1
+        if self.check_finite:
+            self.losses.append(loss)
+        return loss
+
+    def close(self, also_checked: Sequence[Tensor] = ()) -> SkipReason | None:
+        """Make the gradients the true ones. If the update must be skipped, say why."""
+        network, reason = self.network, None
+        if self.batches < self.size and not self.summed:
+            self._divide_by(network.replicas.mean(self.total))
+        if not self.is_averaged(self.batches):
+            network.replicas.average_gradients(network.parameters.values())
+        if self.check_finite:
+            reason = self._unscale_and_check(also_checked)
+        elif self.loss_scale != 1:
+            gradients.multiply(network.parameters.values(), 1 / self.loss_scale)
+        self.discard()
+        return reason
+
+    def factor_to_sum(self) -> float:
+        """What turns `.grad`, as it is now, into Σ weight · gradient. This reads a tensor."""
+        replicas = self.network.replicas
+        divisor = 1 / replicas.count if self.summed else float(self.divisor)
+        return divisor / self.loss_scale * (replicas.count if replicas.sharded else 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        parameters = self.network.parameters.items()
+        held = {name: p.grad.clone() for name, p in parameters if p.grad is not None}
+        settings = {name: getattr(self, name) for name in _SAVED}
+        return settings | {"losses": list(self.losses), "gradients": held}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        network, parameters = self.network, self.network.parameters
+        for name, gradient in state["gradients"].items():
+            if name not in parameters or parameters[name].shape != gradient.shape:
+                raise ValueError(
+                    f"The saved window has a gradient of shape {list(gradient.shape)} for {name!r}"
+                    f", which {network.name!r} lacks. Load it into the model it was saved from."
+                )
+        network.clear_gradients()
+        for name, gradient in state["gradients"].items():
+            parameter = parameters[name]
+            if parameter.grad is None:
+                parameter.grad = gradient.to(parameter.device, parameter.dtype, copy=True)
+            else:
+                parameter.grad.copy_(gradient)  # a view of a flat master's gradient
+        saved = {name: state[name] for name in (*_SAVED, "losses")}
+        vars(self).update(to_device(saved, device_of(network.model) or "cpu"), is_open=True)
+
+    def _make_room(self, weight: Weight) -> Weight:
+        """Rescale the gradients for one more batch, and return what to multiply its loss by."""
+        self.total, replicas = self.total + weight, self.network.replicas
+        if self.batches + 1 >= self.size:  # DDP and FSDP divide by the number of ranks themselves
+            self._divide_by(replicas.mean(self.total))
         else:
             # Where the ranks' gradients meet at every batch, they must guess alike.
             guess = self.size * (replicas.mean(weight) if replicas.averages_each_batch else weight)
-            self._divide_by(_larger(self.divisor, guess), parameters)
+            self._divide_by(_larger(self.divisor, guess))
         return _ratio(weight, self.divisor)
 
-    def settle(self, parameters: Iterable[Tensor], replicas: Replicas) -> None:
-        """Replace the guess by the total. DDP and FSDP divide by the number of ranks themselves."""
-        self._divide_by(replicas.mean(self.total), parameters)
+    def _divide_by(self, divisor: Weight) -> None:
+        if self.batches:
+            gradients.multiply(self.network.parameters.values(), _ratio(self.divisor, divisor))
+        self.divisor = divisor
 
-    def unscale(
-        self, parameters: Iterable[Tensor], replicas: Replicas, also_checked: Sequence[Tensor]
-    ) -> SkipReason | None:
-        """Take the loss scale out, and say why the window must be dropped, if it must."""
-        if not self.check_finite:
-            gradients.multiply(parameters, 1 / self.loss_scale)
-            return None
+    def _unscale_and_check(self, also_checked: Sequence[Tensor]) -> SkipReason | None:
         bad_loss = ~torch.stack(self.losses).isfinite().all()
-        values, device = gradients.stored_values(parameters), bad_loss.device
+        values, device = gradients.stored_values(self.network.parameters.values()), bad_loss.device
         flag = gradients.unscale(values, self.loss_scale, device) * (1 + bad_loss)
         if also_checked:
             flag = torch.maximum(flag, 2 * gradients.unscale(also_checked, 1, device))
-        verdict = replicas.maximum(flag).item()  # the update's one read
+        verdict = self.network.replicas.maximum(flag).item()  # the update's one read
         if verdict == 0:
             return None
         return "overflow" if verdict == 1 and self.can_lower_scale else "non_finite"
 
-    def _divide_by(self, divisor: Weight, parameters: Iterable[Tensor]) -> None:
-        if self.batches:
-            gradients.multiply(parameters, _ratio(self.divisor, divisor))
-        self.divisor = divisor
+    def _shield(self, other: "Window") -> AbstractContextManager[None]:
+        theirs = set(other.network.model.parameters())
+        return gradients.set_aside(theirs - set(self.network.parameters.values()))
+
+
+def _backward(
+    objective: Tensor, factor: Weight, guards: list[AbstractContextManager[None]]
+) -> None:
+    if isinstance(factor, Tensor) or factor != 1:
+        objective = objective.to(torch.promote_types(objective.dtype, torch.float32)) * factor
+    if not guards:
+        objective.backward()
+        return
+    with ExitStack() as stack:
+        for guard in guards:
+            stack.enter_context(guard)
+        objective.backward()
 
 
 def _ratio(part: Weight, whole: Weight) -> Weight:

@@ -1,243 +1,120 @@
-"""Looking at a model's activations for one step, without changing what it computes."""
+"""Statistics of each layer's activations."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
-from torch.utils.hooks import RemovableHandle
-from torch.utils.module_tracker import ModuleTracker
+from ignite.engine import Engine, Events
 
-from ignite_tb_ext import _compat
-from ignite_tb_ext.engine.batches import tensors_in
-from ignite_tb_ext.engine.modules import named_modules, named_parameters, unwrap
-from ignite_tb_ext.observe import autograd_search
+from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext._torch.distributed import rank
+from ignite_tb_ext._torch.modules import named_modules
+from ignite_tb_ext.core import Stage, side_effect_free
+from ignite_tb_ext.engine.network import Network, networks, require_networks
+from ignite_tb_ext.observe.support.activation_probe import LayerStats, compiled_parts
+from ignite_tb_ext.observe.support.observer import Observer
+from ignite_tb_ext.observe.support.probe_schedule import Probes
+from ignite_tb_ext.sinks.sink import Sinks
 
-_RECTIFIERS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish)
-_KINDS: dict[Any, str] = {_RECTIFIERS: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
-_CHANNELS_FIRST = (
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-    *(_compat.NormWithStatistics, nn.GroupNorm),
-)
-_FLAT = 0.98  # of tanh's range: beyond it, the slope is under 4% of its greatest
-_FAINT = -0.01  # a leaky or smooth rectifier still passes a signal below this
+__all__ = ["ActivationStats", "LayerStats"]
 
 
-class LayerStats(NamedTuple):
-    """What one layer put out in one step.
+class ActivationStats(Observer):
+    """Logs `<name>/activations/<layer>/mean` and `/std`, from the training step's own forward pass.
 
-    Attributes:
-        where: The activation's module. For a function, or a module that serves several layers,
-            the layer before it.
-        after: The layer with weights that feeds it, if any.
-        mean: Of all values.
-        std: Of all values.
-        samples: The length of the batch.
-        active: After a rectifier, for each unit (a feature or a channel) whether it ever fired.
-        saturated_share: After a tanh or a sigmoid, the share of values at its flat ends.
-        is_hidden: Whether another layer with weights comes later.
-    """
+    Layers are those with weights, and activations. A rectifier (ReLU, GELU and their kin) also gets
+    `/dead_share`: of its features or channels, those that no sample of this batch made active. A
+    tanh or a sigmoid gets `/saturated_share`: of its values, those within 1% of an end.
 
-    where: str
-    after: str | None
-    mean: float
-    std: float
-    samples: int
-    active: Tensor | None
-    saturated_share: float | None
-    is_hidden: bool
-
-
-@dataclass
-class _Site:
-    """One place in the forward pass. A layer that runs in a loop adds to it."""
-
-    position: int
-    count: int
-    samples: int
-    moments: Tensor  # the mean, the sum of squared deviations, and how many values are saturated
-    active: Tensor | None
-
-    def add(self, other: "_Site") -> None:
-        count, shift = self.count + other.count, other.moments[0] - self.moments[0]
-        mean = self.moments[0] + shift * (other.count / count)
-        self.moments = self.moments + other.moments
-        self.moments[0] = mean
-        self.moments[1] += shift.square() * (self.count * other.count / count)
-        self.position, self.count = other.position, count
-        if self.active is not None and other.active is not None:
-            same = self.active.shape == other.active.shape
-            self.active = self.active | other.active if same else other.active
-
-
-class ActivationProbe:
-    """Hooks a model until `finish`, which reads what they saw.
-
-    Activations that are modules are hooked. Those that are functions (`F.relu`, `torch.tanh`,
-    `torch.sigmoid`) are found in the autograd graph, which keeps their outputs anyway.
+    An activation that is a function, or a module that serves several layers, is named after the
+    layer before it: `fc1.relu`. Hooks exist only during a step that is due, and cannot see into a
+    compiled module. With several ranks, the batch is rank 0's.
 
     Args:
-        model: The network.
-        wanted: Whether the hooks are still wanted. After an exception nobody calls `finish`.
-        outputs: Whether to measure the outputs of layers with weights too.
+        sink: A sink, or a list of them.
+        every: Iterations between statistics. Each network is logged at its next step.
+        layers: Names of modules, as in `model.named_modules()`: log only these and what is in them.
+
+    Examples:
+        >>> model = torch.nn.Sequential(model, torch.nn.ReLU())
+        >>> trainer = create_trainer(model, optimizer, loss_fn)
+        >>> ActivationStats(sink, every=2, layers=["1"]).attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> sorted(sink.scalars)
+        ['model/activations/1/dead_share', 'model/activations/1/mean', 'model/activations/1/std']
     """
 
-    def __init__(self, model: nn.Module, wanted: Callable[[], bool], *, outputs: bool) -> None:
-        self._wanted, self._outputs = wanted, outputs
-        self._modules = named_modules(model)
-        self._names = {module: name for name, module in self._modules.items()}
-        self._owners = {each: owner_of(name) for name, each in named_parameters(model).items()}
-        self._sites: dict[tuple[str | None, str | None, str], _Site] = {}  # module, after, kind
-        self._layers_run = 0
-        self._latest: str | None = None
-        self._walked: set[Any] = set()
-        self._hooked: set[Any] = set()
-        self._phase = ModuleTracker()
-        self._error: Exception | None = None
-        self._hooks: list[RemovableHandle] = []
-        for module in dict.fromkeys(_hookable(model)):
-            if _kind_of(module):
-                self._hooks.append(module.register_forward_hook(_Hook(self, self._activation)))
-            elif is_parametrized(module) or next(module.parameters(False), None) is not None:
-                self._hooks.append(module.register_forward_pre_hook(_Hook(self, self._entering)))
-                self._hooks.append(module.register_forward_hook(_Hook(self, self._layer)))
+    observe_event = Events.ITERATION_STARTED
+    observe_stage = Stage.CONTROL
 
-    def remove(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-        self._walked.clear()
-        self._hooked.clear()
+    def __init__(
+        self, sink: Sinks, *, every: int = 100, layers: str | Iterable[str] | None = None
+    ) -> None:
+        super().__init__(sink, every=positive_int("every", every))
+        layers = [layers] if isinstance(layers, str) else layers
+        self.layers = None if layers is None else list(layers)
+        if self.layers is not None and {type(each) for each in self.layers} != {str}:
+            raise TypeError("layers must be names of modules, such as ['encoder', 'head.1'].")
+        self._probes = Probes(self._log, outputs=True)
 
-    def finish(self) -> dict[str, LayerStats]:
-        """By label: a module's name, or for an activation without one, `<layer before>.<kind>`."""
-        self.remove()
-        if self._error is not None:
-            raise self._error
-        if not self._sites:
-            return {}
-        sites, device = self._sites.values(), next(iter(self._sites.values())).moments.device
-        moments = torch.stack([site.moments.to(device) for site in sites]).tolist()
-        masks = [site.active.to(device) for site in sites if site.active is not None]
-        active = iter(torch.cat(masks).cpu().split([len(m) for m in masks]) if masks else ())
-        modules = [module for module, _, _ in self._sites]
-        found = {}
-        for (key, site), (mean, squares, flat) in zip(self._sites.items(), moments, strict=True):
-            module, after, kind = key
-            if module is not None and modules.count(module) == 1:
-                where = label = module
-            else:
-                where = (module if after is None else after) or ""
-                label = f"{where}.{kind}".lstrip(".")
-            found[label] = LayerStats(
-                where,
-                after,
-                mean,
-                (squares / site.count) ** 0.5,
-                site.samples,
-                None if site.active is None else next(active),
-                flat / site.count if kind in ("tanh", "sigmoid") else None,
-                site.position < self._layers_run,
+    def register(self, engine: Engine) -> None:
+        self._probes.register(self, engine)
+
+    def unregister(self, engine: Engine) -> None:
+        self._probes.remove()
+
+    def check(self, engine: Engine) -> None:
+        known = {name for n in require_networks(engine, self) for name in named_modules(n.model)}
+        for name in self.layers or ():
+            if name not in known:
+                raise ValueError(
+                    f"ActivationStats was given the layer {name!r}, which is not in the model. "
+                    "Name layers as model.named_modules() does."
+                )
+        super().check(engine)
+
+    def reset(self, engine: Engine) -> None:
+        self._probes.due.clear()
+
+    @side_effect_free
+    def observe(self, engine: Engine) -> None:
+        if rank() == 0:
+            self._probes.due.update(network.name for network in networks(engine))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"due": sorted(self._probes.due)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._probes.due = set(state["due"])
+
+    def _log(self, engine: Engine, network: Network, layers: dict[str, LayerStats]) -> None:
+        if not layers:
+            self.warn_once(
+                network.name,
+                f"ActivationStats saw no layer of {network.name!r} run. Hooks cannot see into a "
+                "compiled or scripted model: look at a run without compilation.",
             )
-        return found
+        elif unseen := [part for part in compiled_parts(network.model) if self._wants_any_of(part)]:
+            self.warn_once(
+                network.name,
+                f"ActivationStats leaves out {', '.join(map(repr, unseen))}: hooks cannot see into "
+                "a compiled or scripted module. Name the other layers in layers=.",
+            )
+        scalars: dict[str, float] = {}
+        for label, stats in layers.items():
+            if self.layers is None or any(_is_within(label, name) for name in self.layers):
+                root = f"{network.name}/activations/{label or 'output'}"
+                scalars |= {f"{root}/mean": stats.mean, f"{root}/std": stats.std}
+                if stats.active is not None:
+                    scalars[f"{root}/dead_share"] = 1 - int(stats.active.sum()) / len(stats.active)
+                if stats.saturated_share is not None:
+                    scalars[f"{root}/saturated_share"] = stats.saturated_share
+        if scalars:
+            self.sink.scalars(scalars, self.iteration(engine))
 
-    def _entering(self, module: nn.Module, inputs: Any) -> None:
-        for kind, parameter, values in autograd_search.activations_behind(
-            inputs, self._walked, self._hooked
-        ):
-            after = self._owners.get(parameter)
-            # Gates are meant to saturate, and only some devices' kernels show them.
-            if after is not None and not isinstance(self._modules[after], nn.RNNBase):
-                self._measure(None, after, kind, values)
-
-    def _layer(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        self._latest = self._names[module]
-        self._layers_run += 1
-        values = next(tensors_in(output), None) if self._outputs else None
-        if values is not None:
-            self._measure(self._latest, None, "", values)
-
-    def _activation(self, module: nn.Module, inputs: Any, output: Tensor) -> None:
-        self._hooked.add(output.grad_fn)
-        self._measure(self._names[module], self._latest, _kind_of(module), output)
-
-    def _measure(self, module: str | None, after: str | None, kind: str, values: Tensor) -> None:
-        if not values.is_floating_point() or values.is_nested or values.layout != torch.strided:
-            return
-        if not values.ndim or not values.numel():
-            return
-        values = values.detach().float()
-        mean, active = values.mean(), None
-        flat = torch.zeros_like(mean)
-        if kind == "relu":
-            others = self._other_dimensions(values, after)
-            active = (values.amax(others) > 0) | (values.amin(others) < _FAINT)
-            active = active.reshape(-1)
-        elif kind:
-            centred = values if kind == "tanh" else 2 * values - 1
-            flat = (centred.abs() > _FLAT).sum().float()
-        moments = torch.stack([mean, (values - mean).square_().sum(), flat])
-        site = _Site(self._layers_run, values.numel(), len(values), moments, active)
-        if self._sites.setdefault((module, after, kind), site) is not site:
-            self._sites[module, after, kind].add(site)
-
-    def _other_dimensions(self, values: Tensor, after: str | None) -> list[int]:
-        """All but the one that runs over the units. An empty list means all, to torch."""
-        layer = None if after is None else self._modules[after]
-        channels = isinstance(layer, _CHANNELS_FIRST) or (
-            values.ndim > 3 and not isinstance(layer, nn.Linear | nn.LayerNorm)
-        )
-        units = 1 if channels else max(values.ndim - 1, 1)
-        return [each for each in range(values.ndim) if each != units]
+    def _wants_any_of(self, part: str) -> bool:
+        names = [part] if self.layers is None else self.layers
+        return any(_is_within(part, name) or _is_within(name, part) for name in names)
 
 
-class _Hook:
-    """Never raises into the forward pass, and comes out empty in a copy or a pickle of it."""
-
-    def __init__(self, probe: ActivationProbe | None = None, action: Any = None) -> None:
-        self.probe, self.action = probe, action
-
-    def __call__(self, *arguments: Any) -> None:
-        if torch.compiler.is_compiling() or self.probe is None:
-            return
-        if not self.probe._wanted():
-            self.probe.remove()
-        elif not self.probe._phase.is_bw:  # checkpointing runs layers again in the backward pass
-            try:
-                self.action(*arguments)
-            except Exception as error:
-                self.probe._error = error
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()
-
-
-def owner_of(parameter: str) -> str:
-    """The name of the layer that a parameter belongs to, also under spectral normalisation."""
-    return f".{parameter}".rpartition(".")[0].partition(".parametrizations.")[0][1:]
-
-
-def is_compiled(module: nn.Module) -> bool:
-    return isinstance(module, torch.jit.ScriptModule) or _compat.is_compiled(module)
-
-
-def compiled_parts(model: nn.Module) -> list[str]:
-    """The outermost modules that hooks cannot see into. `""` is the whole model."""
-    names = {module: name for name, module in named_modules(model).items()}
-    found = [names[unwrap(each)] for each in model.modules() if is_compiled(each)]
-    return [n for n in found if n == "" or not {"", n.rpartition(".")[0]} & set(found)]
-
-
-def _hookable(module: nn.Module) -> Iterator[nn.Module]:
-    # A hook in or on an encoder layer would turn off its fused path, which rounds differently.
-    # What a parametrization puts out is a weight.
-    passed_over = isinstance(module, nn.TransformerEncoderLayer | ParametrizationList)
-    if not passed_over and not is_compiled(module):
-        yield module
-        for child in module.children():
-            yield from _hookable(child)
-
-
-def _kind_of(module: nn.Module) -> str:
-    return next((kind for types, kind in _KINDS.items() if isinstance(module, types)), "")
+def _is_within(layer: str, outer: str) -> bool:
+    return f"{layer}.".startswith(f"{outer}.")

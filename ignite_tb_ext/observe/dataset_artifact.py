@@ -5,18 +5,19 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
-from ignite_tb_ext._distributed import rank
-from ignite_tb_ext.observe.observer import Observer
+from ignite_tb_ext._checks import StrPath
+from ignite_tb_ext._torch.distributed import rank
+from ignite_tb_ext.core import Stage
+from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.files import (
     Artifact,
-    StrPath,
     checked_exclusions,
     checked_labels,
     existing,
     files_in,
 )
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
-from ignite_tb_ext.sinks.wandb import ArtifactSink
+from ignite_tb_ext.sinks.wandb.sink import ArtifactSink
 
 
 class DatasetArtifact(Observer):
@@ -69,17 +70,14 @@ class DatasetArtifact(Observer):
             self._found = self._listed()  # a folder that is gone or empty is a wrong set-up
 
     def observe(self, engine: Engine) -> None:
-        if not self._logged and rank() == 0:
-            found, self._found, self._logged = self._found, None, True
-            self.sink._artifact(
-                "artifacts/dataset", found or self._listed(), self.iteration(engine)
-            )
+        found, self._found, self._logged = self._found, None, True
+        if rank() == 0:
+            self.sink.artifact("artifacts/dataset", found or self._listed(), self.iteration(engine))
 
-    def _schedule(self, engine: Engine, event: Any) -> None:
+    def schedule_observe(self, engine: Engine, event: Any) -> None:
         # Not `STARTED`, which has passed for a handler that is attached during a run.
-        event = Events.ITERATION_STARTED if event is None else event
-        observe = self._contained(self.observe)
-        self.listen(engine, event, observe, self._stage, when=lambda _: not self._logged)
+        event = event or Events.ITERATION_STARTED
+        self.listen(engine, event, self.observe, Stage.REPORT, when=lambda _: not self._logged)
 
     def _listed(self) -> Artifact:
         path = existing(self.path)
@@ -109,5 +107,6 @@ def log_dataset(
         found = existing(path)
         files = files_in(found, checked_exclusions(exclude))
         artifact = Artifact(found, files, "dataset", name or found.name, metadata, description)
-        sinks = SinkGroup(ArtifactSink() if sink is None else sink)
-        sinks._artifact("artifacts/dataset", artifact, 0)
+        SinkGroup(ArtifactSink() if sink is None else sink).artifact(
+            "artifacts/dataset", artifact, 0
+        )

@@ -6,7 +6,7 @@ from typing import Any, TextIO
 
 from ignite.engine import Engine
 
-from ignite_tb_ext.observe.epoch_history import EpochHistory, SmoothedLosses
+from ignite_tb_ext.observe.support.epoch_history import EpochHistory
 
 _NUMBER_WIDTH = 10  # the longest that `_number` makes
 
@@ -21,7 +21,7 @@ class EpochTable(EpochHistory):
     `state_attributes=["smoothed"]`. Without that, losses are read once an epoch.
 
     Args:
-        evaluator: Whose metrics to show. By default those that `Validate` runs.
+        evaluator: Whose metrics to show. By default all the trainer's evaluators.
         marks: Mark each number that is up or down from the last one in its column.
         file: Where to print, in place of `sys.stdout`.
         output_transform: Picks the loss out of `state.output`, as for `LossLogger`.
@@ -59,9 +59,9 @@ class EpochTable(EpochHistory):
     def check(self, engine: Engine) -> None:
         super().check(engine)
         self._header = None
-        vars(engine.state)["smoothed"] = SmoothedLosses(self._curves)
+        vars(engine.state)["smoothed"] = self.losses
 
-    def _show(self) -> None:
+    def show(self) -> None:
         file = sys.stdout if self.file is None else self.file
         row, lines = self.history[-1], []
         known = dict.fromkeys([*(self._header or ()), *row])

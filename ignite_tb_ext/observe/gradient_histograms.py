@@ -1,7 +1,8 @@
 """Histograms of the gradients."""
 
+from ignite_tb_ext.core import side_effect_free
 from ignite_tb_ext.engine.step import Step
-from ignite_tb_ext.observe.observer import GradientObserver
+from ignite_tb_ext.observe.support.gradient_observer import GradientObserver
 from ignite_tb_ext.sinks.sink import Sinks
 
 
@@ -22,10 +23,11 @@ class GradientHistograms(GradientObserver):
     def __init__(self, sink: Sinks, *, every: int = 500) -> None:
         super().__init__(sink, every=every)
 
-    def _observe_gradients(self, step: Step, iteration: int) -> None:
+    @side_effect_free
+    def observe_gradients(self, step: Step, iteration: int) -> None:
         gradients = {
             f"{step.name}/gradient_histograms/{name}": parameter.grad
             for name, parameter in step.parameters.items()
             if parameter.grad is not None
         }
-        self.sink._histograms(gradients, iteration)
+        self.sink.histograms(gradients, iteration)

@@ -10,17 +10,17 @@ from ignite.engine import Engine
 from torch import Tensor
 
 from ignite_tb_ext._checks import positive_number
-from ignite_tb_ext._distributed import sum_over_ranks
-from ignite_tb_ext.engine.attachments import handlers_of
-from ignite_tb_ext.engine.control import WINDOW, Control
-from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.modules import device_of
-from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext._torch.distributed import sum_over_ranks
+from ignite_tb_ext._torch.modules import device_of
+from ignite_tb_ext.core import Run, Stage, StepEvents, side_effect_free
+from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.network import current_network
 from ignite_tb_ext.engine.step import Step, current_step
 from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.engine.window import Window
 from ignite_tb_ext.functional.smoothing import ExponentialAverage
-from ignite_tb_ext.observe.norms import norms
-from ignite_tb_ext.observe.observer import GradientObserver
+from ignite_tb_ext.observe.support.gradient_observer import GradientObserver
+from ignite_tb_ext.observe.support.norms import norms
 from ignite_tb_ext.sinks.sink import Sinks
 
 
@@ -41,8 +41,8 @@ class GradientNoiseScale(GradientObserver):
     squared norm of the true gradient (`…/squared_norm`). Batches much smaller than it are mostly
     noise, and batches much larger waste work. Its unit is that of `Step.weight`: samples or tokens.
 
-    Both parts are estimated, without bias, by comparing the gradients of a window's batches with
-    the window's own, so it needs `GradientAccumulation` and no further pass. They are averaged
+    Both parts are estimated, without bias, by comparing the gradients of a window's micro-batches
+    with the window's own, so it needs `GradientAccumulation` and no further pass. They are averaged
     apart; the scale is left out while the noise hides the norm.
 
     Args:
@@ -78,11 +78,14 @@ class GradientNoiseScale(GradientObserver):
             (StepEvents.BACKWARD_COMPLETED, self._estimate),
             (StepEvents.UPDATE_SKIPPED, self._give_up),
         ):
-            self.listen(engine, event, self._contained(action), Stage.MEASURE, when=measuring)
+            self.listen(engine, event, action, Stage.MEASURE, when=measuring)
+
+    def schedule_gradients(self, engine: Engine) -> None:
+        """Not the next update, but the next whole window is measured: see `register`."""
 
     def check(self, engine: Engine) -> None:
-        windows = any(each._claim == WINDOW for each in handlers_of(engine, Control))
-        if not windows or not handlers_of(engine, Stepper):
+        windows = any(control.decides == "the window" for control in Run(engine).handlers(Control))
+        if not windows or not Run(engine).handlers(Stepper):
             raise RuntimeError(
                 "GradientNoiseScale compares the batches of a window. Build the trainer with "
                 "create_trainer() or a Stepper, and attach GradientAccumulation(2) or more."
@@ -107,44 +110,52 @@ class GradientNoiseScale(GradientObserver):
             for name, both in state["averages"].items()
         }
 
+    @side_effect_free
     def _begin(self, engine: Engine) -> None:
         step = current_step(engine)
         if not step.opens_window:
             return
         self._open.pop(step.name, None)
-        if step.name not in self._due:
+        if step.name not in self.due:
             return
-        self._due.discard(step.name)
+        self.due.discard(step.name)
         if step.window_size > 1:
             self._open[step.name] = _Sums()
         else:
-            self._faults.warn(
+            self.warn_once(
                 step.name,
                 f"GradientNoiseScale has nothing to compare: {step.name!r} updates after every "
                 "batch. Give it a GradientAccumulation of 2 or more.",
             )
 
+    @side_effect_free
     def _give_up(self, engine: Engine) -> None:
         name = current_step(engine).name
         del self._open[name]
-        self._due.add(name)
+        self.due.add(name)
 
+    @side_effect_free
     def _remember(self, engine: Engine) -> None:
         step = current_step(engine)
         self._before = {}
-        if not step.opens_window and not _is_averaged(step, ahead=1):
-            factor = _to_sum(step)
+        if not step.opens_window and not _is_averaged(_window(engine), ahead=1):
+            factor = _window(engine).factor_to_sum()
             self._before = {name: each * factor for name, each in _gradients(step).items()}
 
+    @side_effect_free
     def _add_batch(self, engine: Engine) -> None:
         step, before, self._before = current_step(engine), self._before, {}
-        sums, replicas, weight = self._open[step.name], _stepper(step)._replicas, float(step.weight)
+        sums, replicas, weight = (
+            self._open[step.name],
+            current_network(engine).replicas,
+            float(step.weight),
+        )
         if replicas.sharded:  # the ranks' gradients have met, and are one larger batch's
             weight = float(replicas.mean(weight)) * replicas.count
         sums.window_weight += weight
-        if weight == 0 or _is_averaged(step, ahead=0):
+        if weight == 0 or _is_averaged(_window(engine), ahead=0):
             return
-        factor = _to_sum(step)
+        factor = _window(engine).factor_to_sum()
         own = (
             each * factor - before.pop(name) if name in before else each * factor
             for name, each in _gradients(step).items()
@@ -153,19 +164,20 @@ class GradientNoiseScale(GradientObserver):
         sums.weight += weight
         sums.batches += 1
 
+    @side_effect_free
     def _estimate(self, engine: Engine) -> None:
         step = current_step(engine)
-        sums, stepper = self._open.pop(step.name), _stepper(step)
+        sums, replicas = self._open.pop(step.name), current_network(engine).replicas
         totals = list(asdict(sums).values())
-        if stepper._replicas.count > 1 and not stepper._replicas.sharded:
+        if replicas.count > 1 and not replicas.sharded:
             totals = sum_over_ranks(torch.tensor(totals, device=device_of(step.model))).tolist()
         squares, weight, batches, large = totals
         if not batches or weight / batches >= large:  # a short window of one batch
-            self._due.add(step.name)
+            self.due.add(step.name)
             return
         small, of_small = weight / batches, squares / weight
         of_large = math.hypot(*norms(_gradients(step).values())) ** 2
-        of_large /= large**2 if stepper.reduction == "sum" else 1
+        of_large /= large**2 if _window(engine).summed else 1
         # A batch of n items has an expected squared norm of ‖G‖² + variance / n.
         variance, norm = self._averages.setdefault(
             step.name, [ExponentialAverage(self.decay), ExponentialAverage(self.decay)]
@@ -176,12 +188,13 @@ class GradientNoiseScale(GradientObserver):
         if norm.value > 0:
             values["scale"] = max(variance.value, 0) / norm.value
         tagged = {f"{step.name}/gradient_noise/{key}": value for key, value in values.items()}
-        self.sink._scalars(tagged, self.iteration(engine))
+        self.sink.scalars(tagged, self.iteration(engine))
 
 
-def _stepper(step: Step) -> Stepper:
-    assert isinstance(step._network, Stepper)
-    return step._network
+def _window(engine: Engine) -> Window:
+    stepper = current_network(engine)
+    assert isinstance(stepper, Stepper)
+    return stepper.window
 
 
 def _gradients(step: Step) -> dict[str, Tensor]:
@@ -190,19 +203,9 @@ def _gradients(step: Step) -> dict[str, Tensor]:
     return {n: g.detach().to(torch.promote_types(g.dtype, torch.float32)) for n, g in found.items()}
 
 
-def _to_sum(step: Step) -> float:
-    """What turns `.grad`, as it is now, into Σ weight · gradient; see `Window`."""
-    stepper = _stepper(step)
-    assert stepper._window is not None
-    replicas = stepper._replicas
-    divisor = 1 / replicas.count if stepper.reduction == "sum" else float(stepper._window.divisor)
-    return divisor / step.loss_scale * (replicas.count if replicas.sharded else 1)
-
-
-def _is_averaged(step: Step, *, ahead: int) -> bool:
+def _is_averaged(window: Window, *, ahead: int) -> bool:
     """Whether DDP mixes the other ranks into this batch's gradient, as it does for the last."""
-    stepper = _stepper(step)
-    assert stepper._window is not None
-    by_ddp = stepper._replicas.count > 1 and not stepper._replicas.sharded
-    is_last = stepper._window.batches + ahead >= stepper._window.size
-    return by_ddp and is_last and stepper._masters is None
+    replicas = window.network.replicas
+    return (
+        replicas.count > 1 and not replicas.sharded and window.is_averaged(window.batches + ahead)
+    )

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from ignite_tb_ext.core import side_effect_free
+from ignite_tb_ext.engine.network import Names
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.functional.statistics import TensorSummary, combine, summarise
 from ignite_tb_ext.functional.values import Values
-from ignite_tb_ext.observe.observer import GradientObserver
+from ignite_tb_ext.observe.support.gradient_observer import GradientObserver
 from ignite_tb_ext.sinks.records import Record, ScalarRecord
 from ignite_tb_ext.sinks.sink import Sinks
 
@@ -21,6 +23,7 @@ class GradientStats(GradientObserver):
         sink: A sink, or a list of them.
         every: Iterations between statistics. Each network is logged at its next update.
         per_layer: Also log each tensor's norm, as `<name>/gradient_norms/<parameter>`.
+        only: The name of the one network to log, or several names.
 
     Examples:
         >>> GradientStats(sink, every=2).attach(trainer)
@@ -29,11 +32,14 @@ class GradientStats(GradientObserver):
         [(2, 0.0), (4, 0.0)]
     """
 
-    def __init__(self, sink: Sinks, *, every: int = 100, per_layer: bool = False) -> None:
-        super().__init__(sink, every=every)
+    def __init__(
+        self, sink: Sinks, *, every: int = 100, per_layer: bool = False, only: Names | None = None
+    ) -> None:
+        super().__init__(sink, every=every, only=only)
         self.per_layer = per_layer
 
-    def _observe_gradients(self, step: Step, iteration: int) -> None:
+    @side_effect_free
+    def observe_gradients(self, step: Step, iteration: int) -> None:
         network, per_layer = step.name, self.per_layer
         gradients = {
             name: parameter.grad
@@ -41,7 +47,7 @@ class GradientStats(GradientObserver):
             if parameter.grad is not None and parameter.numel()
         }
         if not gradients:
-            self._faults.warn(
+            self.warn_once(
                 network,
                 f"GradientStats has nothing to log: no parameter of {network!r} has a gradient. "
                 "Check that its optimizer holds this model's parameters.",
@@ -59,4 +65,4 @@ class GradientStats(GradientObserver):
                 for statistic, value in combine(summaries).items():
                     yield ScalarRecord(f"{network}/gradients/{statistic}", iteration, value)
 
-        self.sink._reduce("gradient statistics", gradients, reduce)
+        self.sink.reduce("gradient statistics", gradients, reduce)

@@ -7,13 +7,10 @@ from ignite.engine import Engine
 from torch import Tensor
 
 from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext.engine.attachments import batches_into_epoch, handlers_of
+from ignite_tb_ext.core import Run, Stage, StepEvents, side_effect_free
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.network import Network, networks, require_networks
-from ignite_tb_ext.engine.order import Stage
-from ignite_tb_ext.engine.step import current_step
-from ignite_tb_ext.observe.observer import Observer
+from ignite_tb_ext.engine.network import Names, Network, current_network, networks, require_networks
+from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.sink import Sinks
 
 
@@ -29,6 +26,7 @@ class HyperparameterLogger(Observer):
     Args:
         sink: A sink, or a list of them.
         every: Iterations between points.
+        only: The name of the one network to log, or several names.
 
     Examples:
         >>> HyperparameterLogger(sink, every=2).attach(trainer)
@@ -37,45 +35,52 @@ class HyperparameterLogger(Observer):
         ([(2, 0.1), (4, 0.1)], [(2, 0.5), (4, 1.0)])
     """
 
-    def __init__(self, sink: Sinks, *, every: int = 25) -> None:
+    def __init__(self, sink: Sinks, *, every: int = 25, only: Names | None = None) -> None:
         super().__init__(sink, every=positive_int("every", every))
+        self.only = only
+        self._logs_epoch = True
         self._used: dict[str, tuple[int, dict[str, Any]]] = {}
 
     def check(self, engine: Engine) -> None:
-        require_networks(engine, self)
+        require_networks(engine, self, self.only)
         super().check(engine)
+        # Of those that share the networks out among them, one logs the epoch.
+        alike = (h for h in Run(engine).handlers(HyperparameterLogger) if h.only is not None)
+        first = next((h for h in alike if set(h.sink.members) >= set(self.sink.members)), self)
+        self._logs_epoch = self.only is None or first is self
 
     def reset(self, engine: Engine) -> None:
         self._used.clear()
 
+    @side_effect_free
     def observe(self, engine: Engine) -> None:
         scalars: dict[str, Any] = {}
-        if engine.state.epoch_length:  # unknown during the first pass over a stream
-            done = batches_into_epoch(engine) / engine.state.epoch_length
+        if self._logs_epoch and engine.state.epoch_length:  # unknown in a stream's first pass
+            done = Run(engine).batches_into_epoch / engine.state.epoch_length
             scalars["train/epoch"] = max(engine.state.epoch - 1, 0) + done
-        for network in networks(engine):
+        for network in networks(engine, self.only):
             iteration, settings = self._used.pop(network.name, (None, {}))
             if iteration != engine.state.iteration:
                 settings = dict(_settings(engine, network))
-            settings["skipped_updates"] = network._skipped
+            settings["skipped_updates"] = network.skipped_updates
             scalars |= {f"{network.name}/hyperparameters/{k}": v for k, v in settings.items()}
-        self.sink._scalars(scalars, self.iteration(engine))
+        self.sink.scalars(scalars, self.iteration(engine))
 
-    def _schedule(self, engine: Engine, event: Any) -> None:
+    def schedule_observe(self, engine: Engine, event: Any) -> None:
         # By the end of the iteration, a scheduler may have moved on to the next rate.
-        remember = self._contained(self._remember)
         every = self.every if event is None and self.every else 1
-        self.listen(engine, StepEvents.UPDATE_STARTED, remember, Stage.REPORT, every=every)
-        super()._schedule(engine, event)
+        self.listen(engine, StepEvents.UPDATE_STARTED, self._remember, Stage.REPORT, every=every)
+        super().schedule_observe(engine, event)
 
+    @side_effect_free
     def _remember(self, engine: Engine) -> None:
-        network = current_step(engine)._network
+        network = current_network(engine)
         self._used[network.name] = engine.state.iteration, dict(_settings(engine, network))
 
 
 def _settings(engine: Engine, network: Network) -> Iterator[tuple[str, Any]]:
-    controls = [each for each in handlers_of(engine, Control) if each.acts_on(network.name)]
-    groups = network._groups
+    controls = [each for each in Run(engine).handlers(Control) if each.acts_on(network.name)]
+    groups = network.groups
     for index, group in enumerate(groups):
         values = {
             "lr": group.get("lr"),
@@ -83,11 +88,11 @@ def _settings(engine: Engine, network: Network) -> Iterator[tuple[str, Any]]:
             "weight_decay": group.get("weight_decay"),
         }
         for control in controls:
-            values |= control._group_settings(index, group)
+            values |= control.group_settings(index, group)
         for name, value in values.items():
             if value is not None:
                 held = value.clone() if isinstance(value, Tensor) else value
                 yield (name if len(groups) == 1 else f"{name}/{index}"), held
-    scale = network._loss_scale()
+    scale = network.loss_scale
     if scale is not None:
         yield "loss_scale", scale

@@ -8,25 +8,19 @@ import torch
 from ignite.engine import Engine
 from torch import Tensor, nn
 
-from ignite_tb_ext import _compat, views
-from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext.engine.attachments import handlers_of
-from ignite_tb_ext.engine.batches import (
-    call_model,
-    first_item,
-    map_tensors,
-    split_batch,
-    tensors_in,
-    to_device,
-)
-from ignite_tb_ext.engine.guard import eval_mode, side_run, undisturbed
-from ignite_tb_ext.engine.modules import device_of, require_module, unwrap
+from ignite_tb_ext import views
+from ignite_tb_ext._checks import checked_module, positive_int
+from ignite_tb_ext._torch.batches import split_batch, to_device
+from ignite_tb_ext._torch.modules import device_of, eval_mode, unwrap
+from ignite_tb_ext._torch.nested import map_tensors, tensors_in
+from ignite_tb_ext._torch.rng import seed_everything
+from ignite_tb_ext._torch.torch_compat import unshared_loader
+from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.phase import Phase, current_phase
-from ignite_tb_ext.engine.random_streams import seed_streams
-from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.engine.task import Task
 from ignite_tb_ext.functional.images import brightness_range, is_image_batch
-from ignite_tb_ext.observe.observer import Observer
-from ignite_tb_ext.sinks.outlet import grid_record
+from ignite_tb_ext.observe.support.observer import Observer
+from ignite_tb_ext.sinks.queue import grid_record
 from ignite_tb_ext.sinks.records import Record
 from ignite_tb_ext.sinks.sink import Sinks
 
@@ -34,7 +28,7 @@ from ignite_tb_ext.sinks.sink import Sinks
 class ImageGrids(Observer):
     """Logs `images/<split>/input`, `/generated` and `/target`, for one fixed batch of each split.
 
-    The model runs in eval mode, and training is not disturbed. An input that is no image, such as
+    The model runs in eval mode, without side effects. An input that is no image, such as
     noise, is left out. Generated images are shown on the target's brightness scale.
 
     During a `Phase`, its `data` is shown as the split `train`, and its `valid_data` as `valid`.
@@ -71,10 +65,9 @@ class ImageGrids(Observer):
         max_images: int = 64,
     ) -> None:
         super().__init__(sink, every=positive_int("every", every))
-        require_module("model", model)
         if view is not None and not isinstance(view, views.Image):
             raise TypeError(f"view must be a views.Image(mean, std), got {view!r}.")
-        self.model = model
+        self.model = checked_module("model", model)
         self.view = view
         self.max_images = positive_int("max_images", max_images)
         self._batches: dict[str, tuple[Any, Any]] = {}
@@ -108,16 +101,13 @@ class ImageGrids(Observer):
         self._follow(engine)
         # Without wrappers: DDP's forward pass is a collective, and a compiled one would recompile.
         model, step = unwrap(self.model), self.iteration(engine)
-        stepper = self._stepper(engine)
-        predict = stepper and stepper._predict
+        task = Task.of(engine, model)
         for split, (inputs, target) in (self._batches | self._phase_batches).items():
-            if stepper and stepper._latent_dim and is_image_batch(inputs):  # (real, label)
-                inputs, target = _fixed_noise(inputs, stepper._latent_dim), inputs
-            with side_run(engine, [model]), eval_mode(model), torch.no_grad():
+            if task.latent_dim and is_image_batch(inputs):  # (real, label)
+                inputs, target = task.noise_for(inputs, torch.Generator().manual_seed(0)), inputs
+            with preserve_state(engine, model), eval_mode(model):
                 given = map_tensors(to_device(inputs, device_of(model)), torch.clone)
-                generated = (
-                    predict(model, given) if predict else first_item(call_model(model, given))
-                )
+                generated = task.predict(model, given)
             if not is_image_batch(generated):
                 made = list(generated.shape) if isinstance(generated, Tensor) else type(generated)
                 raise ValueError(
@@ -127,25 +117,20 @@ class ImageGrids(Observer):
             source = next(filter(is_image_batch, tensors_in(inputs)), None)
             target = target if is_image_batch(target) else None
             draw = partial(_draw, f"images/{split}", step, self.view, source, target)
-            self.sink._submit_copies(f"images/{split}", [generated], draw)
-
-    def _stepper(self, engine: Engine) -> Stepper | None:
-        model = unwrap(self.model)
-        return next((s for s in handlers_of(engine, Stepper) if unwrap(s.model) is model), None)
+            self.sink.submit_copies(f"images/{split}", [generated], draw)
 
     def _first_batch(self, engine: Engine, loader: Iterable[Any]) -> Any:
         """As the trainer would prepare it, if it trains this model."""
-        batch, stepper = next(iter(_compat.unshared_loader(loader)), None), self._stepper(engine)
-        if batch is None or stepper is None:
-            return batch
-        from_noise = stepper._latent_dim is not None
-        if stepper._prepare_batch and not (from_noise and _is_batch(batch) and _has_noise(*batch)):
-            batch = stepper._prepare_batch(batch)
-        return (batch, None) if from_noise and isinstance(batch, Tensor) else batch
+        batch: Any = next(iter(unshared_loader(loader)), None)
+        task = Task.of(engine, self.model)
+        has_noise = task.latent_dim and _is_batch(batch) and _has_noise(*batch)
+        if batch is not None and task.prepare_batch is not None and not has_noise:
+            batch = task.prepare(batch)
+        return (batch, None) if task.latent_dim and isinstance(batch, Tensor) else batch
 
     def _fetch(self, engine: Engine) -> None:
         for split, loader in list(self._loaders.items()):
-            with undisturbed(data=[loader]):
+            with preserve_state(loader):
                 batch = self._first_batch(engine, loader)
             if not _is_batch(batch):
                 raise ValueError(
@@ -164,8 +149,10 @@ class ImageGrids(Observer):
         for split, loader in sources.items():
             if loader is None or isinstance(loader, Iterator):  # its batches are training's
                 continue
-            with undisturbed(data=[loader]):
-                seed_streams(0)  # the same samples after a resume, and at each size of one data set
+            with preserve_state(loader):
+                seed_everything(
+                    0
+                )  # the same samples after a resume, and at each size of one data set
                 batch = self._first_batch(engine, loader)
             noise, real = self._batches.get(split) or next(iter(self._batches.values()))
             first = next(tensors_in(batch), None)
@@ -193,11 +180,6 @@ def _is_batch(value: Any) -> bool:
 def _has_noise(*batch: Any) -> bool:
     """Whether images are to be made from something that is no image."""
     return is_image_batch(batch[-1]) and not any(map(is_image_batch, tensors_in(batch[:-1])))
-
-
-def _fixed_noise(real: Tensor, latent_dim: int) -> Tensor:
-    own = torch.Generator().manual_seed(0)
-    return torch.randn(len(real), latent_dim, generator=own, dtype=real.dtype)
 
 
 def _shown(images: Tensor, view: views.Image | None) -> Tensor:

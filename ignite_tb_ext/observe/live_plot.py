@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from ignite.engine import Engine
 
-from ignite_tb_ext._checks import import_extra
-from ignite_tb_ext._distributed import rank
-from ignite_tb_ext.observe.epoch_history import EpochHistory
+from ignite_tb_ext._checks import checked_path, import_extra
+from ignite_tb_ext._torch.distributed import rank
+from ignite_tb_ext.core import Run
+from ignite_tb_ext.observe.support.epoch_history import EpochHistory
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,7 +30,7 @@ class LivePlot(EpochHistory):
 
     Args:
         path: The PNG file. By default `losses.png`, and in a notebook none.
-        evaluator: Whose `loss` metric to draw. By default that of those that `Validate` runs.
+        evaluator: Whose `loss` metric to draw. By default that of all the trainer's evaluators.
         output_transform: Picks the loss out of `state.output`, as for `LossLogger`.
 
     Attributes:
@@ -67,7 +68,7 @@ class LivePlot(EpochHistory):
         super().check(engine)
         self._display = None  # a new run may be in another cell
         if self.path is not None and rank() == 0:
-            Path(self.path).parent.mkdir(parents=True, exist_ok=True)
+            checked_path("path", self.path).parent.mkdir(parents=True, exist_ok=True)
 
     def reset(self, engine: Engine) -> None:
         super().reset(engine)
@@ -82,7 +83,7 @@ class LivePlot(EpochHistory):
         self._points = {name: list(each) for name, each in state["points"].items()}
         self._stride = state["stride"]
 
-    def _smoothed(self, column: str, iteration: int, value: float) -> None:
+    def note_point(self, column: str, iteration: int, value: float) -> None:
         points = self._points.setdefault(column, [])
         if not points or iteration - points[-1][0] >= self._stride:
             points.append((iteration, value))
@@ -90,7 +91,7 @@ class LivePlot(EpochHistory):
             self._stride *= 2
             self._points = {name: each[::2] for name, each in self._points.items()}
 
-    def _show(self) -> None:
+    def show(self) -> None:
         self.figure, png = self._draw(), io.BytesIO()
         self.figure.savefig(png, format="png")
         notebook = _in_notebook()
@@ -101,7 +102,7 @@ class LivePlot(EpochHistory):
             else:
                 self._display.update(display.Image(png.getvalue()))
         if self.path is not None or not notebook:
-            path = Path(self.path or "losses.png")
+            path = checked_path("path", self.path or "losses.png")
             partial = path.with_name(f".{path.name}.part")  # a viewer never sees half a picture
             partial.write_bytes(png.getvalue())
             partial.replace(path)
@@ -116,11 +117,13 @@ class LivePlot(EpochHistory):
             label = name.replace("$", r"\$")
             axes.plot(*zip(*points, strict=True), label=label, marker="." * (len(points) == 1))
         columns = dict.fromkeys(name for row in self.history for name in row)
-        for name in filter(_is_validation_loss, columns):
+        engine = self.require_engine()
+        sources = [*(f"{name}_" for name in self.evaluators(engine)), *Run(engine).metric_prefixes]
+        for name in filter({f"{source}loss" for source in sources}.__contains__, columns):
             points = [(int(row["iteration"]), row[name]) for row in self.history if name in row]
             marker = "o" if len(points) <= 50 else ""
             axes.plot(*zip(*points, strict=True), label=name, marker=marker, markersize=4)
-        engine, epoch = self._require_engine(), self.history[-1]["epoch"]
+        epoch = self.history[-1]["epoch"]
         total = engine.state.max_epochs if engine.state.max_iters is None else None
         # The axis spans the whole run from the start, so that the curves grow into it.
         reached = self.history[-1]["iteration"]
@@ -132,11 +135,6 @@ class LivePlot(EpochHistory):
         if axes.lines:
             axes.legend(loc="best")
         return figure
-
-
-def _is_validation_loss(column: str) -> bool:
-    source, _, metric = column.partition("_")
-    return metric == "loss" and source.rstrip("0123456789") in ("valid", "swa")
 
 
 def _in_notebook() -> bool:

@@ -1,26 +1,17 @@
 """The training loss, raw and smoothed."""
 
-from collections import defaultdict
+import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from ignite.engine import Engine, Events
 
-from ignite_tb_ext._checks import positive_int, require_callable
-from ignite_tb_ext.engine.order import Stage
-from ignite_tb_ext.observe.losses import SmoothedLoss, counted, losses_of, stacked
-from ignite_tb_ext.observe.observer import Observer
+from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext.core import Stage, side_effect_free
+from ignite_tb_ext.observe.support.observer import Observer
+from ignite_tb_ext.observe.support.smoothed_losses import SmoothedLosses
 from ignite_tb_ext.sinks.records import Record, ScalarRecord
 from ignite_tb_ext.sinks.sink import Sinks
-
-
-@dataclass
-class _Curve(SmoothedLoss):
-    """Its average is the worker's to move."""
-
-    iteration: int = 0  # of the latest loss
-    due: bool = False
 
 
 class LossLogger(Observer):
@@ -43,7 +34,8 @@ class LossLogger(Observer):
         ['train/loss', 'train/loss_smoothed']
     """
 
-    _stage = Stage.MEASURE  # before a user's checkpoint, which may hold this handler's state
+    implies_trainer = True
+    observe_stage = Stage.MEASURE  # before a user's checkpoint, which may hold this handler's state
 
     def __init__(
         self,
@@ -53,74 +45,72 @@ class LossLogger(Observer):
         output_transform: Callable[[Any], Any] | None = None,
     ) -> None:
         super().__init__(sink, every=positive_int("every", every))
-        if output_transform is not None:
-            require_callable("output_transform", output_transform, "lambda output: output['loss']")
         self.output_transform = output_transform
-        self._curves: dict[str, _Curve] = defaultdict(_Curve)
-        self._all_due = False  # when due before any loss has been seen
+        self.losses = SmoothedLosses(output_transform)  # the worker moves its averages
+        self._latest: dict[str, int] = {}  # the iteration of each loss's latest value
+        self._due: set[str] = set()
+        self._all_due = False  # for a loss that is first seen after it was due
 
     def register(self, engine: Engine) -> None:
-        collect = self._contained(self._collect)
-        self.listen(engine, Events.ITERATION_COMPLETED, collect, Stage.MEASURE)
+        self.listen(engine, Events.ITERATION_COMPLETED, self._collect, Stage.MEASURE)
 
     def reset(self, engine: Engine) -> None:
-        self._curves.clear()
-        self._all_due = False
+        self.load_state_dict({"curves": {}, "all_due": False})
 
+    @side_effect_free
     def observe(self, engine: Engine) -> None:
         self._all_due = True
-        for name, curve in self._curves.items():
-            if curve.iteration != engine.state.iteration:
-                curve.due = True
-            elif curve.unread:  # else it was overdue, and has just been logged
-                self._read(name, curve, self.iteration(engine))
+        for name, iteration in self._latest.items():
+            if iteration != engine.state.iteration:
+                self._due.add(name)
+            elif self.losses.unread[name]:  # else it was overdue, and has just been logged
+                self._read(name, self.iteration(engine))
 
     def state_dict(self) -> dict[str, Any]:
-        for name, curve in self._curves.items():
-            if len(curve.unread) > 1:  # the latest may yet be logged
-                latest = curve.unread.pop()
-                self._read(name, curve, None)
-                curve.unread.append(latest)
+        for name in self._latest:
+            self._read(name, None)
         self.sink.flush()
-        curves = {
-            name: curve.state_dict() | {"iteration": curve.iteration, "due": curve.due}
-            for name, curve in self._curves.items()
-        }
+        curves = self.losses.state_dict()
+        for name, curve in curves.items():
+            del curve["iterations"]
+            curve |= {"iteration": self._latest[name], "due": name in self._due}
         return {"curves": curves, "all_due": self._all_due}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._curves.clear()
-        self._all_due = state["all_due"]
-        for name, saved in state["curves"].items():
-            self._curves[name] = _Curve(iteration=saved["iteration"], due=saved["due"])
-            self._curves[name].load_state_dict(saved)
+        curves, self._all_due = state["curves"].items(), state["all_due"]
+        self._latest = {name: curve["iteration"] for name, curve in curves}
+        self._due = {name for name, curve in curves if curve["due"]}
+        self.losses.load_state_dict(
+            {name: c | {"iterations": [c["iteration"]] * len(c["unread"])} for name, c in curves}
+        )
 
+    @side_effect_free
     def _collect(self, engine: Engine) -> None:
-        for name, loss in losses_of(engine, self.output_transform).items():
-            if name not in self._curves:
-                self._curves[name].due = self._all_due
-            curve = self._curves[name]
-            if curve.is_full:
-                self._read(name, curve, None)
-            curve.unread.append(loss)
-            curve.iteration = engine.state.iteration
-            if curve.due:
-                self._read(name, curve, self.iteration(engine))
+        for name in self.losses.collect(engine):
+            is_due = name in self._due if name in self._latest else self._all_due
+            self._latest[name] = engine.state.iteration
+            if is_due:
+                self._read(name, self.iteration(engine))
+            elif self.losses.is_full(name):
+                self._read(name, None)
 
-    def _read(self, name: str, curve: _Curve, iteration: int | None) -> None:
-        """Have the worker fold the unread losses in, and log the last if given an `iteration`."""
-        unread, curve.unread = curve.unread, []
-        curve.due = curve.due and iteration is None
-        losses, average = stacked(unread), curve.average
+    def _read(self, name: str, step: int | None) -> None:
+        """Have the worker smooth the unread losses, and log the last at `step`.
+
+        Without a `step` the last stays unread, since it may yet be logged.
+        """
+        count = len(self.losses.unread[name]) - (step is None)
+        if count < 1:
+            return
+        read = self.losses.take_smoothed(name, leave=step is None)
+        if step is not None:
+            self._due.discard(name)
 
         def make() -> Iterator[Record]:
-            values = counted(losses)
-            for value in values:
-                if value is not None:
-                    average.add(value)
-            if iteration is not None and values[-1] is not None:
-                yield ScalarRecord(f"train/{name}", iteration, values[-1])
-            if iteration is not None and average.count:
-                yield ScalarRecord(f"train/{name}_smoothed", iteration, average.value)
+            _, value, smoothed = read()[-1]
+            if step is not None and value is not None:
+                yield ScalarRecord(f"train/{name}", step, value)
+            if step is not None and not math.isnan(smoothed):
+                yield ScalarRecord(f"train/{name}_smoothed", step, smoothed)
 
-        self.sink._submit(f"train/{name}", make, size=16 * len(unread))
+        self.sink.submit(f"train/{name}", make, size=16 * count)

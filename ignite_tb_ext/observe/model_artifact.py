@@ -5,29 +5,27 @@ import tempfile
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint
-from torch import nn
+from torch import Tensor, nn
 
-from ignite_tb_ext import _compat
-from ignite_tb_ext._checks import require_engine
-from ignite_tb_ext._distributed import rank, whole
-from ignite_tb_ext.engine.attachments import attachments
-from ignite_tb_ext.engine.batches import map_tensors
-from ignite_tb_ext.engine.modules import named_models, unwrap
+from ignite_tb_ext._checks import StrPath, optional_engine
+from ignite_tb_ext._torch.distributed import rank, whole
+from ignite_tb_ext._torch.modules import bare_state_dict, named_models
+from ignite_tb_ext._torch.nested import map_tensors
+from ignite_tb_ext.core import Run, RunEvents, Stage
 from ignite_tb_ext.engine.network import models_of
-from ignite_tb_ext.engine.order import Stage
-from ignite_tb_ext.observe.checkpoint_watch import CheckpointWatch
-from ignite_tb_ext.observe.end_of_training import EndOfTraining
-from ignite_tb_ext.observe.observer import Observer
-from ignite_tb_ext.sinks.files import Artifact, StrPath, checked_labels, existing, files_in
-from ignite_tb_ext.sinks.plain import plain
+from ignite_tb_ext.observe.support.checkpoint_watch import CheckpointWatch
+from ignite_tb_ext.observe.support.observer import Observer
+from ignite_tb_ext.sinks.files import Artifact, checked_labels, existing, files_in
+from ignite_tb_ext.sinks.json_values import plain
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
-from ignite_tb_ext.sinks.wandb import ArtifactSink
+from ignite_tb_ext.sinks.wandb.sink import ArtifactSink
 
 _TAG = "artifacts/model"
 
@@ -48,7 +46,7 @@ class ModelArtifact(Observer):
         model: What to save without a checkpoint, in place of the engine's networks: a module, or
             a dict of them.
         evaluator: Whose metrics to note. By default the one that gives the checkpoint its score,
-            else the one that a `Validate` runs.
+            else the trainer's main one.
         name: By default `run-<id>-model`, after the W&B run. It is made legal.
         metadata: Your own notes, as a dict.
         description: Free text.
@@ -61,6 +59,8 @@ class ModelArtifact(Observer):
         >>> list(artifact.files), list(artifact.metadata)
         (['model.pt'], ['iteration', 'epoch', 'loss'])
     """
+
+    observe_event = RunEvents.TRAINING_COMPLETED
 
     def __init__(
         self,
@@ -79,20 +79,17 @@ class ModelArtifact(Observer):
         self._watch = None if checkpoint is None else CheckpointWatch(checkpoint)
         if checkpoint is not None and model is not None:
             raise ValueError("ModelArtifact records a checkpoint or a model. Pass one of the two.")
-        if evaluator is not None:
-            require_engine("evaluator", evaluator)
         self.checkpoint = None if self._watch is None else self._watch.checkpoint
         self.model = None if model is None else named_models(model)
-        self.evaluator = evaluator
+        self.evaluator = optional_engine("evaluator", evaluator)
         self.name = name
         self.metadata = checked_labels(name, metadata, description)
         self.description = description
-        self._end = EndOfTraining(self, self._contained(self.observe))
         self._by_default = True
         self._moment: dict[str, Any] = {}  # of the saving of the checkpoint's file
         self._unrecorded = False
-        self._evaluated_at: int | None = None
-        self._on_evaluator, self._on_checkpoint = ExitStack(), ExitStack()  # what to undo
+        self._loaded_evaluated_at: int | None = None
+        self._on_checkpoint = ExitStack()  # what to undo
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
@@ -102,8 +99,6 @@ class ModelArtifact(Observer):
             )
 
     def unregister(self, engine: Engine) -> None:
-        self._end._move_to(None)
-        self._on_evaluator.close()
         self._on_checkpoint.close()
 
     def observe(self, engine: Engine) -> None:
@@ -111,11 +106,11 @@ class ModelArtifact(Observer):
         if self._watch is None:
             self._save(trainer)
             return
-        self._note_saving(self._watch)
+        self._note_saving(engine)
         if rank() != 0:
             return
         if self._watch.entry is None and self._by_default:
-            self._faults.warn(
+            self.warn_once(
                 "unsaved",
                 "ModelArtifact has nothing to record: its Checkpoint has saved no file. Add that "
                 "to an engine, as in trainer.add_event_handler(Events.COMPLETED, checkpoint).",
@@ -128,50 +123,44 @@ class ModelArtifact(Observer):
     def state_dict(self) -> dict[str, Any]:
         """The metrics that go with the checkpoint's file."""
         entry = self._watch and self._watch.state()
-        return {"entry": entry, "moment": dict(self._moment), "evaluated_at": self._evaluated_at}
+        return {"entry": entry, "moment": dict(self._moment), "evaluated_at": self._evaluated_at()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self._watch is not None:
             self._watch.restore(state["entry"])
         self._moment = dict(state["moment"])
-        self._evaluated_at = state["evaluated_at"]
+        self._loaded_evaluated_at = state["evaluated_at"]
 
-    def _prepare(self, engine: Engine) -> None:
-        self._end._move_to(self._trainer() if self._by_default else None)
-        self._on_evaluator.close()
-        if len(evaluators := self._evaluators()) == 1:
-            handle = evaluators[0].add_event_handler(Events.EPOCH_STARTED, self._note_evaluation)
-            self._on_evaluator.callback(handle.remove)
-
-    def _note_evaluation(self) -> None:
-        if self._engine is not None:
-            self._evaluated_at = self._trainer().state.iteration
+    def _evaluated_at(self) -> int | None:
+        evaluator = self.attached_engine and self._evaluator()
+        evaluated_at = None if evaluator is None else Run(evaluator).evaluated_at
+        return self._loaded_evaluated_at if evaluated_at is None else evaluated_at
 
     def _is_evaluator(self, engine: Engine) -> bool:
-        is_other = self._engine is not None and engine is not self._trainer()
+        is_other = self.attached_engine is not None and engine is not self._trainer()
         return is_other and self.evaluator in (None, engine)
 
-    def _schedule(self, engine: Engine, event: Any) -> None:
+    def schedule_observe(self, engine: Engine, event: Any) -> None:
         self._by_default = event is None
         if (watch := self._watch) is not None:
             # Looking, and not listening for its event: it may be on an engine that is unknown here.
             moments = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.COMPLETED
-            note = self._contained(lambda _: self._note_saving(watch))
-            self.listen(engine, moments, note, Stage.REPORT, when=lambda _: watch.has_saved())
+            self.listen(
+                engine, moments, self._note_saving, Stage.REPORT, when=lambda _: watch.has_saved()
+            )
             self._on_checkpoint.enter_context(watch.hearing_scores(self._is_evaluator))
-        if event is not None:
-            super()._schedule(engine, event)
-        self._prepare(engine)
+        super().schedule_observe(engine, event)
 
     def _trainer(self) -> Engine:
-        engine = self._require_engine()
-        return attachments(engine).trainer or engine
+        engine = self.require_engine()
+        return Run(engine).trainer or engine
 
     def _models(self) -> dict[str, nn.Module]:
-        return self.model or models_of(self._require_engine())
+        return self.model or models_of(self.require_engine())
 
-    def _note_saving(self, watch: CheckpointWatch) -> None:
-        if not watch.has_saved():
+    def _note_saving(self, engine: Engine) -> None:
+        watch = self._watch
+        if watch is None or not watch.has_saved():
             return
         is_new = watch.catch_up()
         self._unrecorded = watch.entry is not None
@@ -180,30 +169,27 @@ class ModelArtifact(Observer):
             if watch.checkpoint.score_function is not None:
                 self._moment.setdefault("score", plain(watch.entry.priority))
 
-    def _evaluators(self) -> list[Engine]:
-        """Those whose metrics may go with the file; several if there is no telling."""
-        trainer = self._trainer()
-        for chosen in (self.evaluator, self._engine):
-            if chosen is not None and chosen is not trainer:
-                return [chosen]
-        known = [
-            (each._tie_break(), evaluator)
-            for each in attachments(trainer).handlers
-            if each is not self and isinstance(evaluator := getattr(each, "evaluator", 0), Engine)
-        ]
-        saving = [e for _, e in known if self.checkpoint and e.has_event_handler(self.checkpoint)]
-        first = min((kind for kind, _ in known), default=None)
-        return list(dict.fromkeys(saving or [each for kind, each in known if kind == first]))
+    def _evaluator(self) -> Engine | None:
+        """The one whose metrics go with the file, if that can be told."""
+        run = Run(self._trainer())
+        named = (
+            engine for engine in (self.evaluator, self.attached_engine) if engine is not run.engine
+        )
+        saving = (
+            evaluator
+            for evaluator in run.evaluators.values()
+            if self.checkpoint is not None and evaluator.has_event_handler(self.checkpoint)
+        )
+        return next(filter(None, chain(named, saving)), run.evaluator)
 
     def _present(self, trainer: Engine, earned: Mapping[str, Any] | None = None) -> dict[str, Any]:
         moment = {"iteration": trainer.state.iteration, "epoch": trainer.state.epoch}
-        evaluators = self._evaluators() if earned is None else []
-        if len(evaluators) == 1:
-            earned = evaluators[0].state.metrics
-            if earned and self._evaluated_at not in (None, trainer.state.iteration):
-                moment["evaluated_at"] = self._evaluated_at or 0
-        elif evaluators:
-            self._faults.warn(
+        if earned is None and (evaluator := self._evaluator()) is not None:
+            earned = evaluator.state.metrics
+            if earned and self._evaluated_at() not in (None, trainer.state.iteration):
+                moment["evaluated_at"] = self._evaluated_at() or 0
+        elif earned is None and Run(trainer).evaluators:
+            self.warn_once(
                 "evaluators",
                 "ModelArtifact notes no evaluator's metrics, since there are several. Pass the "
                 "one that you mean as evaluator=.",
@@ -234,7 +220,7 @@ class ModelArtifact(Observer):
         artifact = Artifact(path, files, "model", self.name, metadata, self.description, temporary)
         if temporary:
             weakref.finalize(artifact, shutil.rmtree, path, ignore_errors=True)
-        self.sink._artifact(_TAG, artifact, trainer.state.iteration)
+        self.sink.artifact(_TAG, artifact, trainer.state.iteration)
 
 
 def log_model(
@@ -257,14 +243,10 @@ def log_model(
     if rank() == 0:
         found = existing(path)
         artifact = Artifact(found, files_in(found), "model", name, metadata, description)
-        SinkGroup(ArtifactSink() if sink is None else sink)._artifact(_TAG, artifact, 0)
+        SinkGroup(ArtifactSink() if sink is None else sink).artifact(_TAG, artifact, 0)
 
 
 def _state_of(model: nn.Module) -> dict[str, Any]:
-    """Whole tensors on the CPU, under names that do not depend on wrappers. A collective."""
-    state = unwrap(model).state_dict()
-    for name in list(state):  # in place, which keeps the layers' versions that go with it
-        value = map_tensors(state.pop(name), whole)
-        if rank() == 0:
-            state[name.replace(_compat.COMPILED_PREFIX, "")] = map_tensors(value, torch.Tensor.cpu)
-    return state
+    """Whole tensors on the CPU, on rank 0. Every rank must call this."""
+    keep = Tensor.cpu if rank() == 0 else lambda tensor: None
+    return map_tensors(bare_state_dict(model), lambda tensor: keep(whole(tensor)))  # type: ignore[no-any-return]

@@ -4,19 +4,19 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from ignite.engine import Engine, Events
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from ignite_tb_ext import _compat
-from ignite_tb_ext._checks import import_extra
-from ignite_tb_ext.engine.batches import map_tensors, to_device
-from ignite_tb_ext.engine.guard import eval_mode, side_run
-from ignite_tb_ext.engine.modules import device_of, require_module, unwrap
+from ignite_tb_ext._checks import import_extra, optional_module
+from ignite_tb_ext._torch.batches import to_device
+from ignite_tb_ext._torch.hooks import Hooks
+from ignite_tb_ext._torch.modules import device_of, eval_mode, unwrap
+from ignite_tb_ext._torch.nested import map_tensors
+from ignite_tb_ext._torch.torch_compat import trace_graph
+from ignite_tb_ext.core import RunEvents, Stage, side_effect_free
+from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.network import models_of
-from ignite_tb_ext.engine.order import Stage
-from ignite_tb_ext.observe.observer import Observer
+from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.records import GraphRecord
 from ignite_tb_ext.sinks.sink import Sinks
 
@@ -24,7 +24,7 @@ from ignite_tb_ext.sinks.sink import Sinks
 class ModelGraph(Observer):
     """Logs the graph once, traced on the inputs of the first iteration. Needs `tensorboard`.
 
-    Tracing disturbs nothing. Several networks share one graph, each under its name.
+    Tracing has no side effects. Several networks share one graph, each under its name.
 
     Args:
         sink: A sink, or a list of them.
@@ -42,12 +42,10 @@ class ModelGraph(Observer):
     def __init__(self, sink: Sinks, model: nn.Module | None = None, inputs: Any = None) -> None:
         super().__init__(sink)
         import_extra("tensorboard", "ModelGraph")
-        if model is not None:
-            require_module("model", model)
-        self.model = model
+        self.model = optional_module("model", model)
         self.inputs = inputs
         self._seen: dict[nn.Module, tuple[Any, ...]] = {}
-        self._hooks: list[RemovableHandle] = []
+        self._hooks = Hooks()
         self._watched = self._logged = False
 
     def register(self, engine: Engine) -> None:
@@ -55,11 +53,11 @@ class ModelGraph(Observer):
             return not self._watched and self.inputs is None
 
         self.listen(engine, Events.ITERATION_STARTED, self._watch, Stage.REPORT, when=unwatched)
-        self.listen(engine, Events.ITERATION_COMPLETED, self.unregister, when=lambda _: self._hooks)
+        ends = Events.ITERATION_COMPLETED | RunEvents.RETURNING
+        self.listen(engine, ends, self.unregister, when=lambda _: self._hooks)
 
     def unregister(self, engine: Engine) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._hooks.remove_all()
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
@@ -67,9 +65,8 @@ class ModelGraph(Observer):
         if count == 0 or (count > 1 and self.inputs is not None):
             raise RuntimeError("ModelGraph cannot tell which model to trace. Pass model=model.")
 
+    @side_effect_free
     def observe(self, engine: Engine) -> None:
-        if self._logged:
-            return
         self._logged = True
         seen, self._seen = self._seen, {}
         graphs = {}
@@ -79,7 +76,7 @@ class ModelGraph(Observer):
                 raise ValueError(f"{name!r} was not called with positional inputs. Pass inputs=")
             graphs[name] = _trace(engine, unwrap(model), inputs)
         record = GraphRecord("graph", self.iteration(engine), _merged(graphs))
-        self.sink._submit("the graph", lambda: [record], size=len(record.value))
+        self.sink.submit("the graph", lambda: [record], size=len(record.value))
 
     def state_dict(self) -> dict[str, Any]:
         return {"logged": self._logged}
@@ -87,8 +84,9 @@ class ModelGraph(Observer):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._watched = self._logged = state["logged"]
 
-    def _schedule(self, engine: Engine, event: Any) -> None:
-        super()._schedule(engine, Events.ITERATION_COMPLETED if event is None else event)
+    def schedule_observe(self, engine: Engine, event: Any) -> None:
+        event = event or Events.ITERATION_COMPLETED
+        self.listen(engine, event, self.observe, Stage.REPORT, when=lambda _: not self._logged)
 
     def _models(self, engine: Engine) -> dict[str, nn.Module]:
         return models_of(engine) if self.model is None else {"model": self.model}
@@ -100,16 +98,16 @@ class ModelGraph(Observer):
 
         self._watched = True
         for model in self._models(engine).values():
-            self._hooks.append(model.register_forward_pre_hook(keep, prepend=True))
+            self._hooks.add(model.register_forward_pre_hook(keep, prepend=True))
 
 
 def _trace(engine: Engine, model: nn.Module, inputs: Any) -> Any:
     arguments = inputs if type(inputs) is tuple else (inputs,)
     arguments = map_tensors(to_device(arguments, device_of(model)), Tensor.clone)
-    with side_run(engine, [model]), eval_mode(model), torch.no_grad(), warnings.catch_warnings():
+    with preserve_state(engine, model), eval_mode(model), warnings.catch_warnings():
         # The trace is only looked at, so it need not generalise to other inputs.
         warnings.filterwarnings("ignore", "(?s).*trace")
-        return _compat.trace_graph(model, arguments)
+        return trace_graph(model, arguments)
 
 
 def _merged(graphs: dict[str, Any]) -> bytes:

@@ -2,23 +2,23 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from ignite.engine import Engine, Events
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from ignite_tb_ext import _compat, views
-from ignite_tb_ext._checks import checked_tag, positive_int, require_callable
-from ignite_tb_ext._distributed import rank
-from ignite_tb_ext.engine.attachments import attachments
-from ignite_tb_ext.engine.batches import split_batch, tensors_in
-from ignite_tb_ext.engine.evaluator import evaluation_step_number, prediction_and_target
-from ignite_tb_ext.engine.network import networks
-from ignite_tb_ext.engine.order import Stage
-from ignite_tb_ext.engine.sample_order import SampleIndices
-from ignite_tb_ext.observe.end_of_training import EndOfTraining
-from ignite_tb_ext.observe.observer import Observer
-from ignite_tb_ext.observe.samples import (
+from ignite_tb_ext import views
+from ignite_tb_ext._checks import checked_tag, optional_function, positive_int
+from ignite_tb_ext._torch.distributed import rank
+from ignite_tb_ext._torch.loaders import sampler_of
+from ignite_tb_ext._torch.nested import tensors_in
+from ignite_tb_ext.core import Run, RunEvents, Stage, side_effect_free
+from ignite_tb_ext.engine.dataset_indices import DatasetIndices
+from ignite_tb_ext.engine.evaluator import prediction_and_target
+from ignite_tb_ext.engine.network import current_inputs, networks
+from ignite_tb_ext.observe.support.observer import Observer
+from ignite_tb_ext.observe.support.table_rows import (
     Choice,
     Unbatcher,
     copied,
@@ -45,7 +45,7 @@ class PredictionTable(Observer):
         sink: A sink, or a list of them.
         input: The view for inputs, such as `views.Image(mean, std)`.
         target: The view for targets and predictions, such as `views.Label(classes)`.
-        trainer: By default the one whose `Validate` runs the evaluator.
+        trainer: By default the one whose handlers, such as `Validate`, were given the evaluator.
         n: How many samples to show.
         seed: Decides which.
         each_evaluation: Log a table after every evaluation.
@@ -82,10 +82,6 @@ class PredictionTable(Observer):
         super().__init__(sink)
         if trainer is not None and not isinstance(trainer, Engine):
             raise TypeError(f"trainer must be an Engine, got {trainer!r}. A count goes in n=.")
-        if batch_transform is not None:
-            require_callable("batch_transform", batch_transform, "lambda batch: batch['image']")
-        if output_transform is not None:
-            require_callable("output_transform", output_transform, "lambda output: output[:2]")
         self.input = _checked_view("input", input, "views.Image(mean, std)")
         self.target = _checked_view("target", target, "views.Label(classes)")
         self.trainer = trainer
@@ -95,36 +91,36 @@ class PredictionTable(Observer):
         self.indices = None if indices is None else _checked_indices(indices)
         self.tag = checked_tag(tag)
         self._table_tag = f"{tag}/predictions"
-        self.batch_transform = batch_transform
-        self.output_transform = output_transform
+        self.batch_transform = optional_function(
+            "batch_transform", batch_transform, "lambda batch: batch['image']"
+        )
+        self.output_transform = optional_function(
+            "output_transform", output_transform, "lambda output: output[:2]"
+        )
         self._choice = Choice(self.n, self.seed, self.indices)
         self._unbatcher = Unbatcher()
-        self._end = EndOfTraining(self, self._contained(self._log_waiting), self._forget)
         self._samples: Samples = {}
         self._collecting = self._tried = False
-        self._indices: SampleIndices
+        self._indices: DatasetIndices
         self._seen = 0
         self._waiting: tuple[int, Samples] | None = None  # with its step
 
     def register(self, engine: Engine) -> None:
-        self._indices = SampleIndices(self, engine)
-        self.listen(engine, Events.EPOCH_STARTED, self._contained(self._start), Stage.FLUSH)
-        collect, wanted = self._contained(self._collect), lambda _: self._collecting
-        self.listen(engine, Events.ITERATION_COMPLETED, collect, Stage.MEASURE, when=wanted)
-        self._end._move_to(self.trainer)
-
-    def unregister(self, engine: Engine) -> None:
-        self._end._move_to(None)
+        self._indices = DatasetIndices(self, engine)
+        self.listen(engine, Events.EPOCH_STARTED, self._start, Stage.FLUSH)
+        ends = Events.ITERATION_COMPLETED
+        self.listen(engine, ends, self._collect, Stage.MEASURE, when=lambda _: self._collecting)
+        self.listen(engine, RunEvents.TRAINING_COMPLETED, self._log_waiting, Stage.REPORT)
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
         if networks(engine) or engine is self.trainer:
             raise RuntimeError("Attach PredictionTable to the evaluator, not to the trainer.")
+        if self.iteration(engine) == 0:  # a new run of the trainer
+            self._waiting = None
 
     def iteration(self, engine: Engine) -> int:
-        if engine is self._end._engine:
-            return engine.state.iteration
-        return evaluation_step_number(engine, self.trainer)
+        return Run(engine, self.trainer).evaluation_step
 
     def observe(self, engine: Engine) -> None:
         self._log(self.iteration(engine), self._gathered())
@@ -136,17 +132,11 @@ class PredictionTable(Observer):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._waiting = state["waiting"]
 
-    def _prepare(self, engine: Engine) -> None:
-        self._end._move_to(self.trainer or attachments(engine).trainer)
-
-    def _schedule(self, engine: Engine, event: Any) -> None:
+    def schedule_observe(self, engine: Engine, event: Any) -> None:
         if event is None:
-            self.listen(engine, Events.COMPLETED, self._contained(self._evaluated), Stage.REPORT)
+            self.listen(engine, Events.COMPLETED, self._evaluated, Stage.REPORT)
         else:
-            super()._schedule(engine, event)
-
-    def _forget(self) -> None:
-        self._waiting = None
+            super().schedule_observe(engine, event)
 
     def _start(self, engine: Engine) -> None:
         self._samples, self._waiting, self._seen = {}, None, 0
@@ -154,14 +144,15 @@ class PredictionTable(Observer):
         # Without indices, other ranks' samples cannot be told from copies of rank 0's.
         self._collecting = order is not None or rank() == 0
         if rank() == 0 and _draws_other_samples(engine.state.dataloader, foreseen=bool(order)):
-            self._faults.warn(
+            self.warn_once(
                 "shuffled",
                 f"The evaluator's loader draws at random, so {self._table_tag} shows other samples "
                 "each time. Pass shuffle=False, and no sampler.",
             )
 
+    @side_effect_free
     def _collect(self, engine: Engine) -> None:
-        # After a fault this evaluation has no table, rather than part of one.
+        # After an exception this evaluation has no table, rather than part of one.
         samples, self._samples, self._collecting = self._samples, {}, False
         prediction, target = self._outputs(engine.state.output)
         size = count_samples(prediction, target)
@@ -171,21 +162,16 @@ class PredictionTable(Observer):
         chosen = self._choice.among([*samples, *indices])
         samples = {index: samples[index] for index in chosen if index in samples}
         if new := set(chosen) - set(samples):
-            batch = {"input": self._inputs(engine), "target": target, "prediction": prediction}
+            pick, given = (
+                self.batch_transform or partial(current_inputs, engine),
+                engine.state.batch,
+            )
+            batch = {"input": pick(given), "target": target, "prediction": prediction}
             for at, index in enumerate(indices):
                 if index in new:
                     x, y, made = (self._unbatcher.take(batch[k], at, size, (k,)) for k in batch)
-                    samples[index] = copied((x, y, self.target._compact(made)))
+                    samples[index] = copied((x, y, self.target.compact_prediction(made)))
         self._samples, self._collecting = samples, True
-
-    def _inputs(self, engine: Engine) -> Any:
-        batch = engine.state.batch
-        if self.batch_transform is not None:
-            return self.batch_transform(batch)
-        if attachments(engine).model is not None and "inputs" in vars(engine.state):
-            return vars(engine.state)["inputs"]
-        has_target = isinstance(batch, tuple | list) and len(batch) > 1
-        return split_batch(batch)[0] if has_target else batch
 
     def _outputs(self, output: Any) -> tuple[Any, Any]:
         output = output if self.output_transform is None else self.output_transform(output)
@@ -195,7 +181,7 @@ class PredictionTable(Observer):
         samples = self._choice.from_all_ranks(self._samples)
         missing = [index for index in self.indices or () if index not in samples]
         if missing and self._collecting and rank() == 0:
-            self._faults.warn(
+            self.warn_once(
                 "missing",
                 f"{self._table_tag} leaves out the indices {missing}: the evaluator saw no such "
                 "samples. Pass indices into the evaluator's data.",
@@ -203,17 +189,17 @@ class PredictionTable(Observer):
         return samples
 
     def _evaluated(self, engine: Engine) -> None:
-        step, samples, trainer = self.iteration(engine), self._gathered(), self._end._engine
+        step, samples = self.iteration(engine), self._gathered()
         self._samples = {}
-        if self.each_evaluation or trainer is None or not _compat.is_running(trainer):
+        if self.each_evaluation or not Run(engine, self.trainer).is_mid_training:
             self._log(step, samples)
             return
         self._waiting = step, samples
         if samples and not self._tried:
             self._tried = True
-            self.sink._submit(self._table_tag, lambda: self._try_views(samples))
+            self.sink.submit(self._table_tag, lambda: self._try_views(samples))
 
-    def _log_waiting(self, trainer: Engine) -> None:
+    def _log_waiting(self, engine: Engine) -> None:
         waiting, self._waiting = self._waiting, None
         if waiting is not None:
             self._log(*waiting)
@@ -221,7 +207,7 @@ class PredictionTable(Observer):
     def _log(self, step: int, samples: Samples) -> None:
         if samples:
             size = sum(tensor.nbytes for tensor in tensors_in(samples))
-            self.sink._submit(
+            self.sink.submit(
                 self._table_tag,
                 lambda: [TableRecord(self._table_tag, step, self._table(samples))],
                 size=size,
@@ -232,7 +218,7 @@ class PredictionTable(Observer):
         try:
             self._table(samples)
         except Exception as error:  # under the worker's key, so that it is not said again
-            self.sink.members[0]._faults.report(
+            self.sink.warnings.report(
                 f"Could not log {self._table_tag}", error, key=self._table_tag
             )
         return []
@@ -243,13 +229,10 @@ class PredictionTable(Observer):
 
 def _draws_other_samples(loader: Any, *, foreseen: bool) -> bool:
     """A mere shuffle does no harm where its order is known."""
-    for owner in (loader, getattr(loader, "batch_sampler", None)):
-        sampler = getattr(owner, "sampler", None)
-        if isinstance(sampler, RandomSampler):
-            return not foreseen or sampler.replacement or len(sampler) < len(sampler.data_source)
-        if isinstance(sampler, SubsetRandomSampler | WeightedRandomSampler):
-            return not foreseen or isinstance(sampler, WeightedRandomSampler)
-    return False
+    sampler = sampler_of(loader, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+    if isinstance(sampler, RandomSampler):
+        return not foreseen or sampler.replacement or len(sampler) < len(sampler.data_source)
+    return sampler is not None and (not foreseen or isinstance(sampler, WeightedRandomSampler))
 
 
 def _checked_view(name: str, view: Any, example: str) -> views.View:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
+from types import ModuleType
 from typing import Any
 
 from ignite.engine import Engine, Events
@@ -16,24 +17,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import ConcatDataset, Subset
 
-from ignite_tb_ext import _compat
-from ignite_tb_ext._distributed import rank, world_size
-from ignite_tb_ext.engine.attachments import attachments, handlers_of
-from ignite_tb_ext.engine.batches import batch_size, tensors_in
-from ignite_tb_ext.engine.modules import (
-    device_of,
-    named_modules,
-    named_parameters,
-    require_module,
-    unwrap,
-)
-from ignite_tb_ext.engine.network import Optimizers, as_optimizers, models_of, networks
-from ignite_tb_ext.engine.order import Stage, listener_in
-from ignite_tb_ext.observe.end_of_training import EndOfTraining
-from ignite_tb_ext.observe.observer import Observer
-from ignite_tb_ext.sinks.plain import fields_of, name_of, plain
+from ignite_tb_ext._checks import checked_module
+from ignite_tb_ext._torch.batches import batch_size
+from ignite_tb_ext._torch.distributed import rank, world_size
+from ignite_tb_ext._torch.modules import device_of, named_modules, named_parameters, unwrap
+from ignite_tb_ext._torch.nested import tensors_in
+from ignite_tb_ext._torch.optimizers import Optimizers, as_optimizers
+from ignite_tb_ext.core import Handler, Run, Stage, side_effect_free
+from ignite_tb_ext.core.listeners import owners_of
+from ignite_tb_ext.engine.network import current_inputs, models_of, networks
+from ignite_tb_ext.observe.support.observer import Observer
+from ignite_tb_ext.sinks.json_values import fields_of, name_of, plain
 from ignite_tb_ext.sinks.records import ConfigRecord
-from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
+from ignite_tb_ext.sinks.sink import Sinks
 
 _LIBRARIES = ("torch", "torchvision", "ignite", "numpy", "wandb")
 _LONGEST_ARGUMENT = 32  # items; a longer list is data, and is described by its length
@@ -77,13 +73,12 @@ class RunConfig(Observer):
                 f"{type(config).__name__}. Pass vars() of it; a model goes in model=."
             )
         if model is not None:
-            require_module("model", model)
+            checked_module("model", model)
         elif optimizer is not None:
             raise ValueError("RunConfig was given an optimizer without its model. Pass model= too.")
         self.config = config
         self.model = model
         self.optimizer = None if optimizer is None else as_optimizers(optimizer)
-        self._gives_way = False  # to another RunConfig, in the sinks that they share
         self._logged = False
         self._first_groups: dict[str, Any] | None = None
         self._first_batch: Any = None
@@ -92,34 +87,31 @@ class RunConfig(Observer):
         def unnoted(engine: Engine) -> bool:
             return self._first_groups is None
 
-        note = self._contained(self._note_optimizers)
-        self.listen(engine, Events.ITERATION_STARTED, note, Stage.REPORT, when=unnoted)
+        self.listen(
+            engine, Events.ITERATION_STARTED, self._note_optimizers, Stage.REPORT, when=unnoted
+        )
 
     def reset(self, engine: Engine) -> None:
         self._logged, self._first_groups = False, None
 
+    @side_effect_free
     def observe(self, engine: Engine) -> None:
-        if self._logged:
-            return
         self._logged = True
         batch, self._first_batch = self._first_batch, None
-        sinks = list(self.sink.members)
-        for other in handlers_of(engine, RunConfig) if self._gives_way else ():
-            sinks = [sink for sink in sinks if other._gives_way or sink not in other.sink.members]
-        if sinks and rank() == 0:
+        if self.sink.members and rank() == 0:
             config = self._described(engine, engine.state.batch if batch is None else batch)
             record = ConfigRecord("config", self.iteration(engine), config)
-            SinkGroup(sinks)._submit(record.tag, lambda: [record])
+            self.sink.submit(record.tag, lambda: [record])
 
-    def _schedule(self, engine: Engine, event: Any) -> None:
-        event = Events.ITERATION_COMPLETED if event is None else event
-        observe = self._contained(self.observe)
-        self.listen(engine, event, observe, Stage.REPORT, when=lambda _: not self._logged)
+    def schedule_observe(self, engine: Engine, event: Any) -> None:
+        event = event or Events.ITERATION_COMPLETED
+        self.listen(engine, event, self.observe, Stage.REPORT, when=lambda _: not self._logged)
 
+    @side_effect_free
     def _note_optimizers(self, engine: Engine) -> None:
         """Before the first update, since a scheduler changes the rates after it."""
         self._first_batch = engine.state.batch  # MONAI takes it apart during the iteration
-        self._first_groups = {}  # a fault is not met again on every iteration
+        self._first_groups = {}  # an exception is not met again on every iteration
         self._first_groups = self._optimizers(engine)
 
     def _optimizers(self, engine: Engine) -> dict[str, Any]:
@@ -131,7 +123,7 @@ class RunConfig(Observer):
     def _described(self, engine: Engine, batch: Any) -> dict[str, Any]:
         models = models_of(engine) | ({} if self.model is None else {"model": self.model})
         optimizers = self._first_groups or self._optimizers(engine)
-        loader, inputs = engine.state.dataloader, list(tensors_in(_inputs(engine, batch)))
+        loader, inputs = engine.state.dataloader, list(tensors_in(current_inputs(engine, batch)))
         devices = [*map(device_of, models.values()), *(tensor.device for tensor in inputs)]
         seen = {
             "networks": {
@@ -152,14 +144,6 @@ class RunConfig(Observer):
         theirs = {str(key): plain(value) for key, value in (fields_of(self.config) or {}).items()}
         displaced = {key: value for key, value in ours.items() if theirs.get(key, value) != value}
         return theirs | ours | ({"observed": displaced} if displaced else {}) | theirs
-
-
-def _inputs(engine: Engine, batch: Any) -> Any:
-    """What the only network was given; else the batch, without its target."""
-    steps = [network._step for network in networks(engine)]
-    if len(steps) == 1 and steps[0] is not None and steps[0].inputs is not None:
-        return steps[0].inputs
-    return batch[:-1] if isinstance(batch, tuple | list) and len(batch) > 1 else batch
 
 
 def _count(parameters: Any) -> int:
@@ -191,9 +175,9 @@ def _optimizer(optimizer: Optimizer) -> dict[str, Any]:
 def _handlers(engine: Engine) -> dict[str, Any]:
     """By class, in an order that does not depend on how they were attached."""
     found = [
-        (type(handler).__name__, handler._arguments())
-        for handler in attachments(engine).handlers
-        if not isinstance(handler, RunConfig | EndOfTraining)
+        (type(handler).__name__, handler.get_arguments())
+        for handler in Run(engine).handlers(Handler)
+        if not isinstance(handler, RunConfig)
     ]
     for other in _other_handlers(engine):
         with suppress(TypeError, ValueError):  # a class of C's has no signature
@@ -213,15 +197,12 @@ def _handlers(engine: Engine) -> dict[str, Any]:
 
 def _other_handlers(engine: Engine) -> list[Any]:
     """Objects that were added in Ignite's way, such as a `Checkpoint`, a scheduler or a metric."""
-    found = {}
-    for entries in _compat.handler_lists(engine).values():
-        for entry in entries:
-            function = inspect.unwrap(entry[0])
-            owner = getattr(function, "__self__", function)
-            is_object = not (inspect.isroutine(owner) or isinstance(owner, nn.Module | Engine))
-            if is_object and listener_in(entry) is None and not inspect.ismodule(owner):
-                found[id(owner)] = owner
-    return [each for each in found.values() if not type(each).__name__.startswith("_")]
+    return [
+        owner
+        for owner in owners_of(engine)
+        if not (inspect.isroutine(owner) or isinstance(owner, nn.Module | Engine | ModuleType))
+        and not type(owner).__name__.startswith("_")
+    ]
 
 
 def _argument(value: Any) -> Any:

@@ -6,10 +6,10 @@ import torch
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext._distributed import sum_over_ranks, world_size
-from ignite_tb_ext.engine.batches import batch_size
-from ignite_tb_ext.engine.order import Stage
-from ignite_tb_ext.observe.observer import Observer
+from ignite_tb_ext._torch.batches import batch_size
+from ignite_tb_ext._torch.distributed import sum_over_ranks, world_size
+from ignite_tb_ext.core import Stage, side_effect_free
+from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.sink import Sinks
 
 
@@ -50,12 +50,13 @@ class Throughput(Observer):
     def reset(self, engine: Engine) -> None:
         self._samples, self._seconds, self._waiting = 0, 0.0, 0.0
 
+    @side_effect_free
     def observe(self, engine: Engine) -> None:
         if self._mark is not None:
             self._advance()
         if not self._samples:
             if engine.state.dataloader is None:
-                self._faults.warn("data", "Throughput has nothing to count: run() got no data.")
+                self.warn_once("data", "Throughput has nothing to count: run() got no data.")
             return
         rate, share = self._samples / self._seconds, self._waiting / self._seconds
         self.reset(engine)
@@ -64,7 +65,7 @@ class Throughput(Observer):
         if world_size() > 1:
             total = sum_over_ranks(torch.tensor([rate, share / world_size()]))
             values = dict(zip(values, total, strict=True))
-        self.sink._scalars(values, self.iteration(engine))
+        self.sink.scalars(values, self.iteration(engine))
 
     def _advance(self) -> float:
         now = perf_counter()
@@ -73,13 +74,16 @@ class Throughput(Observer):
         self._seconds += passed
         return passed
 
+    @side_effect_free
     def _fetch_starts(self, engine: Engine) -> None:
         self._advance()
 
+    @side_effect_free
     def _fetch_ends(self, engine: Engine) -> None:
         self._waiting += self._advance()
         self._samples += batch_size(engine.state.batch) or 1
 
+    @side_effect_free
     def _pause(self, engine: Engine) -> None:
         self._advance()
         self._mark = None

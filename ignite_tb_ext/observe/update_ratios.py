@@ -2,11 +2,10 @@
 
 from ignite.engine import Engine
 
-from ignite_tb_ext.engine.events import StepEvents
-from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext.core import Stage, StepEvents, side_effect_free
 from ignite_tb_ext.engine.step import Step, current_step
-from ignite_tb_ext.observe.norms import WeightsBefore
-from ignite_tb_ext.observe.observer import GradientObserver
+from ignite_tb_ext.observe.support.gradient_observer import GradientObserver
+from ignite_tb_ext.observe.support.norms import WeightsBefore
 from ignite_tb_ext.sinks.sink import Sinks
 
 
@@ -33,24 +32,28 @@ class UpdateRatios(GradientObserver):
         self._before: dict[str, WeightsBefore] = {}
 
     def register(self, engine: Engine) -> None:
-        super().register(engine)
-        log = self._contained(self._log)
         self.listen(
-            engine, StepEvents.UPDATE_COMPLETED, log, Stage.MEASURE, when=lambda _: self._before
+            engine,
+            StepEvents.UPDATE_COMPLETED,
+            self._log,
+            Stage.MEASURE,
+            when=lambda _: self._before,
         )
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
         self._before.clear()  # of an update that an exception cut short
 
-    def _observe_gradients(self, step: Step, iteration: int) -> None:
+    @side_effect_free
+    def observe_gradients(self, step: Step, iteration: int) -> None:
         updated = {name: each for name, each in step.parameters.items() if each.grad is not None}
         self._before[step.name] = WeightsBefore(updated)
 
+    @side_effect_free
     def _log(self, engine: Engine) -> None:
         network = current_step(engine).name
         before = self._before.pop(network, None)
         ratios = {} if before is None else before.ratios()
         if ratios:
             tagged = {f"{network}/update_ratios/{name}": ratio for name, ratio in ratios.items()}
-            self.sink._scalars(tagged, self.iteration(engine))
+            self.sink.scalars(tagged, self.iteration(engine))

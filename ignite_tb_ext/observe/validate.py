@@ -7,32 +7,26 @@ from typing import Any
 from ignite.engine import Engine, Events
 from torch import nn
 
-from ignite_tb_ext import _compat
-from ignite_tb_ext._checks import positive_int, require_engine
-from ignite_tb_ext.engine.attachments import attachments, handlers_of
-from ignite_tb_ext.engine.guard import side_run
-from ignite_tb_ext.engine.modules import named_models
+from ignite_tb_ext._checks import checked_data, checked_engine, positive_int
+from ignite_tb_ext._torch.ignite_compat import forget_run
+from ignite_tb_ext._torch.loaders import set_epoch
+from ignite_tb_ext._torch.modules import named_models
+from ignite_tb_ext._torch.rng import seed_everything
+from ignite_tb_ext._torch.torch_compat import unshared_loader
+from ignite_tb_ext.core import Handler, Run, Stage
+from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
+from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
 from ignite_tb_ext.engine.network import models_of
-from ignite_tb_ext.engine.order import Stage
-from ignite_tb_ext.engine.phase import current_phase, require_reusable
-from ignite_tb_ext.engine.random_streams import seed_streams
-from ignite_tb_ext.engine.references import held_by
-from ignite_tb_ext.engine.samplers import set_epoch
-from ignite_tb_ext.engine.side_evaluation import (
-    Evaluating,
-    evaluate_aside,
-    report_aside,
-)
-from ignite_tb_ext.sinks.faults import Faults
+from ignite_tb_ext.engine.phase import current_phase
 
 
-class Validate(Evaluating):
-    """Runs an evaluator at the end of a trainer's epochs, without disturbing training.
+class Validate(Handler):
+    """Runs an evaluator at the end of a trainer's epochs, without side effects on training.
 
-    Random streams, modes, buffers and hidden state come back as they were. The evaluator's own
+    RNG state, modes, buffers and hidden state come back as they were. The evaluator's own
     handlers fire as usual, and its observers log at the trainer's iteration. It runs before your
     own handlers on the same event, so they see its metrics. An exception in the evaluator is not
-    contained: early stopping and checkpoints depend on it.
+    caught: early stopping and checkpoints depend on it.
 
     Samplers that have `set_epoch` are told the epoch, counted from 0. During a `Phase` that has
     `valid_data`, that takes the place of `data`.
@@ -57,8 +51,6 @@ class Validate(Evaluating):
         True
     """
 
-    evaluator: Engine
-
     def __init__(
         self,
         evaluator: Engine,
@@ -68,49 +60,37 @@ class Validate(Evaluating):
         every_epochs: int = 1,
         each_iteration: bool = False,
     ) -> None:
-        require_engine("evaluator", evaluator)
+        self.evaluator = checked_engine("evaluator", evaluator)
         if not {"data", "args"} & set(inspect.signature(evaluator.run).parameters):
             raise TypeError(
                 f"{type(evaluator).__name__}.run takes no data. Let its own library run it, as "
                 "MONAI's ValidationHandler does, and log it with Monitor(evaluator=...)."
             )
-        require_reusable("data", data)
         if isinstance(models, list | tuple):
             models = {str(index): model for index, model in enumerate(models)}
-        self.evaluator = evaluator
-        self.data = data
+        self.data = checked_data("data", data)
         self.models = {} if models is None else named_models(models)
         self.every_epochs = positive_int("every_epochs", every_epochs)
         self.each_iteration = each_iteration
         self.batch_metrics: dict[str, Any] = {}
         self._cycle = _Cycle()
-        self._faults = Faults()
+        self._event: Any = None
 
     def attach(self, engine: Engine, event: Any = None) -> None:
         """Start validating; on an Ignite `event`, filtered or not, in place of `every_epochs`."""
+        self._event = event or Events.EPOCH_COMPLETED(every=self.every_epochs)
+        super().attach(engine)
 
-        def register(trainer: Engine) -> None:
-            if trainer is self.evaluator:
-                raise ValueError("Attach Validate to the trainer, not to the evaluator it runs.")
-            on = Events.EPOCH_COMPLETED(every=self.every_epochs) if event is None else event
-            self.listen(trainer, on, self._validate, Stage.MEASURE)
-            if self.each_iteration:
-                self.listen(
-                    trainer, Events.ITERATION_COMPLETED, self._validate_batch, Stage.MEASURE
-                )
-                self.listen(trainer, Events.COMPLETED, lambda _: self._cycle.close())
-            attachments(self.evaluator).trainer = trainer
-
-        self._attach(engine, register)
+    def register(self, engine: Engine) -> None:
+        if engine is self.evaluator:
+            raise ValueError("Attach Validate to the trainer, not to the evaluator it runs.")
+        self.listen(engine, self._event, self._validate, Stage.MEASURE)
+        if self.each_iteration:
+            self.listen(engine, Events.ITERATION_COMPLETED, self._validate_batch, Stage.MEASURE)
+            self.listen(engine, Events.COMPLETED, self.unregister)
 
     def unregister(self, engine: Engine) -> None:
         self._cycle.close()
-        if attachments(self.evaluator).trainer is engine:
-            attachments(self.evaluator).trainer = None
-
-    def check(self, engine: Engine) -> None:
-        """A mistake in the evaluator's set-up should not wait for the end of the first epoch."""
-        attachments(self.evaluator).check(self.evaluator)
 
     def reset(self, engine: Engine) -> None:
         self._cycle = _Cycle()
@@ -123,11 +103,12 @@ class Validate(Evaluating):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._cycle = _Cycle(state["passes"], state["batches"], state["phase"])
 
-    def _own_data(self, trainer: Engine) -> Iterable[Any]:
+    def evaluation_data(self, trainer: Engine) -> Iterable[Any]:
+        """What the evaluator runs on at present."""
         phase = current_phase(trainer)
         if phase is None or phase.valid_data is None:
             return self.data
-        if any(other.data is not self.data for other in handlers_of(trainer, Validate)):
+        if any(other.data is not self.data for other in Run(trainer).handlers(Validate)):
             raise ValueError(
                 f"{phase} has valid_data, but there are several Validates with different data. "
                 "Leave it out, and set the right one's .data on PhaseEvents.PHASE_STARTED."
@@ -136,33 +117,30 @@ class Validate(Evaluating):
 
     def _models(self) -> list[nn.Module]:
         known = [*self.models.values(), *models_of(self.evaluator).values()]
-        held = held_by(_compat.step_function(self.evaluator))
-        return known or [each for each in held if isinstance(each, nn.Module)]
+        return known or models_used_by(self.evaluator)
 
     def _validate(self, trainer: Engine) -> None:
-        evaluator = self.evaluator
-        attachments(evaluator).trainer = trainer
-        data = self._own_data(trainer)
+        evaluator, data = self.evaluator, self.evaluation_data(trainer)
         if data is trainer.state.dataloader:
-            data = _compat.unshared_loader(data)
+            data = unshared_loader(data)
         # Start afresh, even if the last evaluation failed, was cut short or had other data.
-        _compat.forget_failed_run(evaluator)
+        forget_run(evaluator)
         evaluator.state.max_epochs = evaluator.state.max_iters = evaluator.state.epoch_length = None
-        with side_run(trainer, self._models(), [data]):
+        with preserve_state(trainer, *self._models(), data, hide_gradients=True):
             set_epoch(data, max(trainer.state.epoch - 1, 0), spare=trainer.state.dataloader)
             evaluator.run(data)
 
     def _validate_batch(self, trainer: Engine) -> None:
-        data, self.batch_metrics = self._own_data(trainer), {}
-        with side_run(trainer, self._models(), [data]):
+        data, self.batch_metrics = self.evaluation_data(trainer), {}
+        with preserve_state(trainer, *self._models(), data, hide_gradients=True):
             batch = self._cycle.next(data, trainer)
             try:
-                self.batch_metrics = evaluate_aside(self.evaluator, [batch])
+                self.batch_metrics = dry_evaluation(self.evaluator, [batch])
             except Exception as error:  # some metrics have no value on some batches
                 subject = f"Validate has no batch metrics at step {trainer.state.iteration}"
-                self._faults.report(subject, error)
+                self.warn_of_error(subject, error)
         named = {f"batch_{name}": value for name, value in self.batch_metrics.items()}
-        report_aside(self.evaluator, trainer, named)
+        Run(trainer).report(self.evaluator, named)
 
 
 class _Cycle:
@@ -178,7 +156,7 @@ class _Cycle:
         self._iterator = None
 
     def next(self, data: Iterable[Any], trainer: Engine) -> Any:
-        """The next batch. It seeds the random streams, so call it inside `side_run`."""
+        """The next batch. It seeds the RNGs, so call it inside `preserve_state`."""
         phase = getattr(trainer.state, "phase_number", 0)
         other_data = self._data is not None and self._data is not data
         if self.batches and (phase != self.phase or other_data):
@@ -186,15 +164,15 @@ class _Cycle:
         self._data, self.phase = data, phase
         while True:
             if self._iterator is None:
-                seed_streams(self.passes)
+                seed_everything(self.passes)
                 set_epoch(data, self.passes, spare=trainer.state.dataloader)
-                self._iterator, wanted = iter(_compat.unshared_loader(data)), self.batches + 1
+                self._iterator, wanted = iter(unshared_loader(data)), self.batches + 1
                 self.batches = 0
             else:
                 wanted = self.batches + 1
             try:
                 while self.batches < wanted:  # more than one after a resume
-                    seed_streams(hash((self.passes, self.batches)) % 2**32)
+                    seed_everything(hash((self.passes, self.batches)) % 2**32)
                     batch = next(self._iterator)
                     self.batches += 1
                 return batch

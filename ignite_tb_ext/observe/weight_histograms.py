@@ -6,9 +6,10 @@ from ignite.engine import Engine
 from torch import nn
 
 from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext.engine.modules import named_models, named_parameters
-from ignite_tb_ext.engine.network import models_of
-from ignite_tb_ext.observe.observer import Observer
+from ignite_tb_ext._torch.modules import named_models, named_parameters
+from ignite_tb_ext.core import side_effect_free
+from ignite_tb_ext.engine.network import Names, models_of, require_networks
+from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.sink import Sinks
 
 
@@ -19,6 +20,7 @@ class WeightHistograms(Observer):
         sink: A sink, or a list of them.
         models: A module, or a dict of them by name. By default the engine's networks.
         every: Iterations between histograms.
+        only: The name of the one network to log, or several names.
 
     Examples:
         >>> WeightHistograms(sink, every=4).attach(trainer)
@@ -27,7 +29,7 @@ class WeightHistograms(Observer):
         ['model/weights/bias', 'model/weights/weight']
     """
 
-    _shareable = True
+    shareable = True
 
     def __init__(
         self,
@@ -35,23 +37,28 @@ class WeightHistograms(Observer):
         models: nn.Module | Mapping[str, nn.Module] | None = None,
         *,
         every: int = 500,
+        only: Names | None = None,
     ) -> None:
         super().__init__(sink, every=positive_int("every", every))
         self.models = None if models is None else named_models(models)
+        self.only = only
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
+        if self.only is not None:
+            require_networks(engine, self, self.only)
         if not (self.models or models_of(engine)):
             raise RuntimeError(
                 "WeightHistograms cannot find a model on this engine. Pass models=model, build the "
                 "trainer with create_trainer(), or attach StepEventsAdapter(model, optimizer)."
             )
 
+    @side_effect_free
     def observe(self, engine: Engine) -> None:
         weights = {
             f"{network}/weights/{name}": parameter
-            for network, model in (self.models or models_of(engine)).items()
+            for network, model in (self.models or models_of(engine, self.only)).items()
             for name, parameter in named_parameters(model).items()
             if not nn.parameter.is_lazy(parameter)
         }
-        self.sink._histograms(weights, self.iteration(engine))
+        self.sink.histograms(weights, self.iteration(engine))

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ignite_tb_ext.sinks.plain import fields_of, plain
-
-StrPath = str | os.PathLike[str]
+from ignite_tb_ext._checks import StrPath, checked_path
+from ignite_tb_ext.sinks.json_values import fields_of, plain
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +35,7 @@ class Artifact:
 
 
 def existing(path: StrPath) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be that of a file or a folder, got {type(path).__name__}.")
-    found = Path(os.path.abspath(os.path.expanduser(path)))
+    found = checked_path("path", path)
     if not found.exists():
         raise FileNotFoundError(f"{found} does not exist. Pass the path of a file or a folder.")
     return found
@@ -57,7 +54,7 @@ def checked_exclusions(exclude: StrPath | Iterable[StrPath] | None) -> list[str]
 
 def files_in(path: Path, exclude: Collection[str] = ()) -> dict[str, Path]:
     """The files in or at `path`, by relative name, without the paths in `exclude`."""
-    left_out = {path / name for name in exclude}  # which leaves an absolute one as it is
+    left_out = {path / os.path.expanduser(name) for name in exclude}  # an absolute one stays
 
     def walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
         if folder.resolve() in above:  # a link back up

@@ -1,15 +1,15 @@
 """What every sink is, and several sinks as one."""
 
-import threading
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import TypeVar
 
 from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext._distributed import rank
-from ignite_tb_ext.sinks.faults import Faults
+from ignite_tb_ext._torch.distributed import rank
+from ignite_tb_ext.sinks.delivery import Delivery
 from ignite_tb_ext.sinks.outlet import Outlet
+from ignite_tb_ext.sinks.queue import Queue
 from ignite_tb_ext.sinks.records import Record
 from ignite_tb_ext.sinks.snapshots import POOL
 from ignite_tb_ext.sinks.worker import WORKER
@@ -30,7 +30,7 @@ class Sink(Outlet, ABC):
             Among a handler's sinks the smallest applies. One larger tensor passes alone.
 
     Attributes:
-        dropped: How many records were lost to faults.
+        dropped: How many records were lost to errors.
         closed: Whether `close` has been called.
 
     Examples:
@@ -47,10 +47,8 @@ class Sink(Outlet, ABC):
         self.max_pending_bytes = positive_int("max_pending_bytes", max_pending_bytes)
         self.dropped = 0
         self.closed = False
-        self._faults = Faults()
-        self._waited = 0.0  # seconds that training has waited at this sink's bound
-        self._opened_at = time.perf_counter()
-        self._writing = threading.RLock()
+        self.delivery = Delivery(self, self._refuse_closed, self._forget_held)
+        self._queue = Queue([self.delivery])
 
     @abstractmethod
     def write(self, record: Record) -> None:
@@ -68,19 +66,16 @@ class Sink(Outlet, ABC):
     def flush(self) -> None:
         """Return when all that was logged has been written."""
         WORKER.wait()
-        self._commit()
+        self.delivery.call(self.commit)
 
     def close(self) -> None:
         """Flush, and take no more records. Closing again does nothing."""
         if self.closed:
             return
         self.flush()
-        with self._writing:
+        with self.delivery.lock:
+            self.delivery.call(self.release, "could not be closed")
             self.closed = True
-            try:
-                self.release()
-            except Exception as error:
-                self._faults.report(f"{self!r} could not be closed", error)
         WORKER.dismiss()
         POOL.clear()
 
@@ -93,41 +88,8 @@ class Sink(Outlet, ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
-    @property
-    def _sinks(self) -> tuple["Sink", ...]:
-        return (self,)
-
-    def _age(self) -> float:
-        return time.perf_counter() - self._opened_at
-
-    def _deliver(self, record: Record) -> None:
-        try:
-            with self._writing:
-                if self.closed:
-                    self._refuse_closed()
-                self.write(record)
-        except Exception as error:
-            self.dropped += 1
-            self._faults.report(f"{self!r} could not write {record.tag!r}", error)
-
-    def _commit(self) -> None:
-        self._contain(self.commit)
-
     def _forget_held(self) -> None:
         """In a forked process: what `write` has held back is the parent's to commit."""
-
-    def _rewind(self, step: int) -> None:
-        self.flush()
-        if rank() == 0:
-            self._contain(lambda: self.rewind(step))
-
-    def _contain(self, action: Callable[[], None]) -> None:
-        try:
-            with self._writing:
-                if not self.closed:
-                    action()
-        except Exception as error:
-            self._faults.report(f"{self!r} could not write", error)
 
     def _refuse_closed(self) -> None:
         raise RuntimeError(
@@ -139,30 +101,40 @@ class Sink(Outlet, ABC):
 Sinks = Sink | Sequence[Sink]
 
 
-class SinkGroup(Outlet):
-    """A handler's `sink` argument, one sink or a list, as a single thing to log to."""
+class SinkGroup(Outlet, Queue):
+    """A handler's `sink` argument, one sink or a list, as a single thing to log to.
 
-    def __init__(self, sink: Sinks) -> None:
-        given = tuple(sink) if isinstance(sink, list | tuple) else (sink,)
-        self.members = tuple(dict.fromkeys(each for each in given if isinstance(each, Sink)))
-        if not given or not all(isinstance(each, Sink) for each in given):
+    Args:
+        sink: A sink, or a list of them.
+        optional: Whether there may be none: None, or an empty list.
+    """
+
+    def __init__(self, sink: "Sinks | SinkGroup | None", *, optional: bool = False) -> None:
+        given = sink.members if isinstance(sink, SinkGroup) else sink
+        listed = given if isinstance(given, list | tuple) else [given] * (given is not None)
+        has_enough = listed or optional or isinstance(sink, SinkGroup)
+        if not has_enough or not all(isinstance(item, Sink) for item in listed):
             raise TypeError(
                 f"sink must be a sink or a list of sinks, got {sink!r}. Pass one such as "
                 "TensorBoardSink('runs/first'), which also takes a SummaryWriter."
             )
+        self.members: tuple[Sink, ...] = tuple(dict.fromkeys(listed))  # type: ignore[arg-type]
+        super().__init__(member.delivery for member in self.members)
+        self._queue = self
 
-    @property
-    def _sinks(self) -> tuple[Sink, ...]:
-        return self.members
-
-    def _require_open(self) -> None:
+    def require_open(self) -> None:
         for sink in self.members:
             if sink.closed:
-                sink._refuse_closed()
+                sink.delivery.refuse_closed()
 
     def flush(self) -> None:
         for sink in self.members:
             sink.flush()
 
+    def rewind(self, step: int) -> None:
+        self.flush()
+        for sink in self.members if rank() == 0 else ():
+            sink.delivery.call(partial(sink.rewind, step))
+
     def __repr__(self) -> str:
-        return repr(self.members[0] if len(self.members) == 1 else list(self.members))
+        return repr(self.members[0] if len(self.members) == 1 else list(self.members) or None)

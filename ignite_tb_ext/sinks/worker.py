@@ -1,7 +1,5 @@
 """The one background thread, which makes records and hands them to the sinks."""
 
-from __future__ import annotations
-
 import os
 import threading
 import time
@@ -9,12 +7,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from ignite_tb_ext.sinks.delivery import Delivery
 from ignite_tb_ext.sinks.records import Record
-
-if TYPE_CHECKING:
-    from ignite_tb_ext.sinks.sink import Sink
 
 MakeRecords = Callable[[], Iterable[Record]]
 
@@ -30,7 +25,7 @@ _NOTICEABLE_SECONDS, _NOTICEABLE_SHARE = 0.1, 0.05  # of waiting, before it is w
 class Job:
     """Records to be made from a snapshot. `label` names them in a warning."""
 
-    sinks: Sequence[Sink]
+    sinks: Sequence[Delivery]
     label: str
     size: int
     make: MakeRecords = tuple
@@ -51,11 +46,11 @@ class Worker:
         self._dismissed = False
         self._is_held = False  # awake, but waiting for the holders
         self._holders = self._waiting_for_room = 0
-        self._uncommitted: dict[Sink, None] = {}
+        self._uncommitted: dict[Delivery, None] = {}
         self.pending_bytes = 0
 
     @contextmanager
-    def job(self, sinks: Sequence[Sink], label: str, size: int = 0) -> Iterator[Job]:
+    def job(self, sinks: Sequence[Delivery], label: str, size: int = 0) -> Iterator[Job]:
         """Wait for room, let the caller take a snapshot of `size` bytes, and queue the job."""
         job = Job(sinks, label, size + _JOB_BYTES)
         self._reserve(job)
@@ -66,7 +61,7 @@ class Worker:
             raise
         self._queue(job)
 
-    def submit(self, sinks: Sequence[Sink], label: str, size: int, make: MakeRecords) -> None:
+    def submit(self, sinks: Sequence[Delivery], label: str, size: int, make: MakeRecords) -> None:
         """`job`, for a snapshot that has been taken already."""
         job = Job(sinks, label, size + _JOB_BYTES, make)
         self._reserve(job)
@@ -102,16 +97,16 @@ class Worker:
 
     def forget_parents_work(self) -> None:
         """A forked loader worker inherits the queue but not the thread, and must not write it."""
-        for sink in self._uncommitted:
-            sink._forget_held()
+        for delivery in self._uncommitted:
+            delivery.forget_held()
         Worker.__init__(self)
 
     def _reserve(self, job: Job) -> None:
-        tightest = min(job.sinks, key=lambda sink: sink.max_pending_bytes)
+        tightest = min(job.sinks, key=lambda delivery: delivery.sink.max_pending_bytes)
 
         def has_room() -> bool:  # a job that is larger than the bound passes alone
             after = self.pending_bytes + job.size
-            return after <= tightest.max_pending_bytes or self.pending_bytes == 0
+            return after <= tightest.sink.max_pending_bytes or self.pending_bytes == 0
 
         with self._changed:
             if not has_room() and threading.current_thread() is not self._thread:
@@ -122,15 +117,15 @@ class Worker:
                     self._changed.wait_for(has_room)
                 finally:
                     self._waiting_for_room -= 1
-                tightest._waited += time.perf_counter() - began
+                tightest.waited += time.perf_counter() - began
             self.pending_bytes += job.size
-        waited = tightest._waited
-        if waited > _NOTICEABLE_SECONDS and waited > _NOTICEABLE_SHARE * tightest._age():
-            tightest._faults.warn(
+        waited, age = tightest.waited, time.perf_counter() - tightest.opened_at
+        if waited > _NOTICEABLE_SECONDS and waited > _NOTICEABLE_SHARE * age:
+            tightest.warnings.warn(
                 "slow",
-                f"Logging is holding training up: {tightest!r} has max_pending_bytes="
-                f"{tightest.max_pending_bytes} of work waiting. Nothing is lost. Log less often, "
-                "or raise that bound.",
+                f"Logging is holding training up: {tightest.sink!r} has max_pending_bytes="
+                f"{tightest.sink.max_pending_bytes} of work waiting. Nothing is lost. Log less "
+                "often, or raise that bound.",
             )
 
     def _release(self, job: Job) -> None:
@@ -184,20 +179,21 @@ class Worker:
     def _do(self, job: Job) -> None:
         try:
             for record in job.make():
-                for sink in job.sinks:
-                    self._uncommitted[sink] = None
-                    sink._deliver(record)
+                for delivery in job.sinks:
+                    self._uncommitted[delivery] = None
+                    delivery.deliver(record)
         except BaseException as error:
-            for sink in job.sinks:
-                sink.dropped += 1
-            job.sinks[0]._faults.report(f"Could not log {job.label}", error, key=job.label)
+            for delivery in job.sinks:
+                delivery.sink.dropped += 1
+            job.sinks[0].warnings.report(f"Could not log {job.label}", error, key=job.label)
         finally:
             job.make = tuple  # frees the snapshot before its bytes are given back
             self._release(job)
 
     def _commit(self) -> None:
         while self._uncommitted:
-            self._uncommitted.popitem()[0]._commit()
+            delivery, _ = self._uncommitted.popitem()
+            delivery.call(delivery.sink.commit)
 
 
 WORKER = Worker()

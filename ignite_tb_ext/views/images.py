@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ignite_tb_ext.functional.images import Range, brightness_range, to_pixels
 from ignite_tb_ext.functional.values import Array
-from ignite_tb_ext.views.view import View, first_part, numbers_in
+from ignite_tb_ext.views.view import View, copy_with, first_part, numbers_in
 
 _PerChannel = float | Sequence[float] | Tensor
 _DARKEST_BYTES = 64  # an image that stays below this more likely has a scale of its own
@@ -67,14 +67,14 @@ class Image(View):
     def __repr__(self) -> str:
         return f"views.Image(mean={self.mean}, std={self.std})"
 
-    def _settled(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
+    def fitted_to(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
         """One brightness scale for a whole column, and the targets' for the predictions."""
         ranges = [self._range_of(self._original(value)) for value in values]
         low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
         if values and predictions and self._original(values[0]).dtype == torch.uint8:
             brightest = max(float(self._original(p).nan_to_num(0).max()) for p in predictions)
             high = 1.0 if brightest <= 2 else high  # floats beside bytes run up to 1, or to 255
-        return self._but(_range=(low, high))
+        return copy_with(self, _range=(low, high))
 
     def _range_of(self, image: Tensor) -> Range:
         if image.dtype == torch.uint8:

@@ -6,7 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
-from ignite_tb_ext.views.view import View, are_indices, are_probabilities, names_of, numbers_in
+from ignite_tb_ext.views.view import (
+    View,
+    are_indices,
+    are_probabilities,
+    copy_with,
+    names_of,
+    numbers_in,
+)
 
 
 class Label(View):
@@ -67,11 +74,11 @@ class Label(View):
     def __repr__(self) -> str:
         return f"views.Label({len(self.classes)} classes)"
 
-    def _settled(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
+    def fitted_to(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
         if self.logits is not None:
             return self
         scores = [numbers_in(each, self) for each in predictions if not self._is_decided(each)]
-        return self._but(logits=self._are_logits(scores))
+        return copy_with(self, logits=self._are_logits(scores))
 
     def _is_decided(self, value: Any) -> bool:
         if isinstance(value, str):
@@ -131,10 +138,12 @@ class MultiLabel(View):
     def __repr__(self) -> str:
         return f"views.MultiLabel({len(self.classes)} classes, threshold={self.threshold})"
 
-    def _settled(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
+    def fitted_to(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
         if self.logits is not None:
             return self
-        return self._but(logits=not are_probabilities(numbers_in(p, self) for p in predictions))
+        return copy_with(
+            self, logits=not are_probabilities(numbers_in(p, self) for p in predictions)
+        )
 
     def _names(self, chosen: Tensor) -> list[str]:
         return [name for name, has in zip(self.classes, chosen.tolist(), strict=True) if has]

@@ -14,6 +14,7 @@ from ignite_tb_ext.views.view import (
     View,
     are_indices,
     are_probabilities,
+    copy_with,
     first_part,
     names_of,
     numbers_in,
@@ -47,7 +48,7 @@ class Overlay:
         mixed = np.rint(_OPACITY * colours + (1 - _OPACITY) * self.picture).astype(np.uint8)
         return np.where((self.mask == IGNORED)[..., None], self.picture, mixed)
 
-    def _on(self, picture: Array) -> "Overlay":
+    def laid_over(self, picture: Array) -> "Overlay":
         """Models often predict at a fraction of their input's size, so the mask is stretched."""
         (height, width), (rows, columns) = picture.shape[:2], self.mask.shape
         if abs(rows * width - columns * height) > max(height, width):  # more than rounding
@@ -122,7 +123,7 @@ class Mask(View):
     def __repr__(self) -> str:
         return f"views.Mask({len(self.classes)} classes, ignore_index={self.ignore_index})"
 
-    def _compact(self, prediction: Any) -> Any:
+    def compact_prediction(self, prediction: Any) -> Any:
         if type(self).show_prediction is not Mask.show_prediction:  # a subclass may want it all
             return prediction
         prediction = first_part(prediction, "logits")
@@ -131,10 +132,12 @@ class Mask(View):
             return scores.argmax(0).int()
         return prediction
 
-    def _settled(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
+    def fitted_to(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
         if self.logits is not None:
             return self
-        return self._but(logits=not are_probabilities(numbers_in(p, self) for p in predictions))
+        return copy_with(
+            self, logits=not are_probabilities(numbers_in(p, self) for p in predictions)
+        )
 
     def _has_a_plane_for_each_class(self, values: Tensor) -> bool:
         return values.ndim == 3 and len(values) == len(self.classes)

@@ -48,7 +48,7 @@ def table_of(rows: Sequence[Mapping[Any, Any]]) -> Table:
 def prediction_table(input: View, target: View, samples: Mapping[int, Sequence[Any]]) -> Table:
     """A row for each `index: (input, target, prediction)`."""
     inputs, targets, predictions = zip(*samples.values(), strict=True)
-    input, target = input._settled(inputs, ()), target._settled(targets, predictions)
+    input, target = input.fitted_to(inputs, ()), target.fitted_to(targets, predictions)
     rows = []
     for index, (x, y, prediction) in samples.items():
         shown = input.show(x), target.show(y), target.show_prediction(prediction), index
@@ -61,7 +61,7 @@ def prediction_table(input: View, target: View, samples: Mapping[int, Sequence[A
         picture = next((cell for cell in pictures if isinstance(cell, np.ndarray)), None)
         for place, cell in row.items():
             if isinstance(cell, Overlay) and cell.picture is None and picture is not None:
-                row[place] = cell._on(picture)
+                row[place] = cell.laid_over(picture)
         rows.append(row)
     places = list(dict.fromkeys(place for row in rows for place in row))
     return Table(_column_names(places), [[row.get(place) for place in places] for row in rows])

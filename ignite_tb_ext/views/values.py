@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ignite_tb_ext._checks import require_callable
+from ignite_tb_ext._checks import optional_function
+from ignite_tb_ext._torch.nested import leaves, map_leaves
 from ignite_tb_ext.views.view import View, first_part, names_of, numbers_in
 
 
@@ -22,9 +23,7 @@ class Text(View):
     """
 
     def __init__(self, decode: Callable[[list[int]], str | list[str]] | None = None) -> None:
-        if decode is not None:
-            require_callable("decode", decode, "tokenizer.decode")
-        self.decode = decode
+        self.decode = optional_function("decode", decode, "tokenizer.decode")
 
     def show(self, value: Any) -> str:
         value = first_part(value, "input_ids", "text")
@@ -48,7 +47,7 @@ class Text(View):
     def __repr__(self) -> str:
         return "views.Text()"
 
-    def _compact(self, prediction: Any) -> Any:
+    def compact_prediction(self, prediction: Any) -> Any:
         is_overridden = type(self).show_prediction is not Text.show_prediction
         return prediction if is_overridden else _likeliest(prediction)
 
@@ -128,7 +127,7 @@ class Number(View):
     def __repr__(self) -> str:
         return f"views.Number({self.names or ''})"
 
-    def _settled(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
+    def fitted_to(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
         for pair in zip(values, predictions, strict=False):
             target, prediction = (numbers_in(each, self) for each in pair)
             if target.numel() != prediction.numel():
@@ -166,8 +165,5 @@ def _distinct(argument: str, given: Iterable[Any]) -> list[str]:
 
 
 def _flat(value: Any) -> list[Any]:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, Mapping | tuple | list):
-        parts = value.values() if isinstance(value, Mapping) else value
-        return [feature for part in parts for feature in _flat(part)]
-    return [value]
+    listed = map_leaves(value, lambda leaf, _: leaf.tolist() if hasattr(leaf, "tolist") else leaf)
+    return [feature for _, feature in leaves(listed)]

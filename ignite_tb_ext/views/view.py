@@ -37,21 +37,22 @@ class View:
         """The cell for the model's output for one sample. By default, as for a target."""
         return self.show(value)
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}()"
-
-    def _compact(self, prediction: Any) -> Any:
+    def compact_prediction(self, prediction: Any) -> Any:
         """No more of a prediction than is shown. Runs on the device, and reads no value."""
         return prediction
 
-    def _settled(self, values: Sequence[Any], predictions: Sequence[Any]) -> "View":
+    def fitted_to(self, values: Sequence[Any], predictions: Sequence[Any]) -> "View":
         """This view, with what one sample cannot tell, such as a scale, taken from them all."""
         return self
 
-    def _but(self: Same, **attributes: Any) -> Same:
-        twin = copy.copy(self)
-        vars(twin).update(attributes)
-        return twin
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+def copy_with(view: Same, **attributes: Any) -> Same:
+    twin = copy.copy(view)
+    vars(twin).update(attributes)
+    return twin
 
 
 def first_part(value: Any, *keys: str) -> Any:

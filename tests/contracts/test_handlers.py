@@ -12,7 +12,8 @@ from tests.support import assert_identical
 
 def test_every_public_handler_has_a_row(sink, tmp_path):
     covered = {type(row.build(Scenario(tmp_path), sink)[0]).__name__ for row in HANDLERS}
-    bases = {"Handler", "Observer", "Stepper", "StepEventsAdapter"}  # the scenario's own engines
+    bases = {"Handler", "Control", "Observer", "GradientObserver", "Network"}
+    bases |= {"Stepper", "StepEventsAdapter"}  # the scenario's own engines
     public = {name for name in tb.__all__ if hasattr(getattr(tb, name), "is_attached")}
     assert public - bases - covered - {"WeightedMean"} == set()
 

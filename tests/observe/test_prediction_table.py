@@ -20,7 +20,7 @@ from torchvision.transforms import Normalize
 
 import ignite_tb_ext as tb
 from ignite_tb_ext import MemorySink, PredictionTable, Validate, create_evaluator, views
-from ignite_tb_ext.observe.samples import Choice
+from ignite_tb_ext.observe.support.table_rows import Choice
 from tests.support import CountOperations, batches, joined, mlp, read_events, sgd, steps
 from tests.wandb_run import offline_run, quiet_settings, read_run
 
@@ -166,9 +166,9 @@ def test_a_subclass_of_a_view_gets_the_whole_prediction(kind, argument, shape, s
 
 def test_only_n_rows_are_held_and_none_is_read_or_keeps_its_batch_alive(sink):
     class Spy(views.Mask):
-        def _compact(self, prediction):
+        def compact_prediction(self, prediction):
             kept.append(weakref.ref(prediction._base))
-            return super()._compact(prediction)
+            return super().compact_prediction(prediction)
 
     kept = []
     data = [(torch.rand(16, 3, 8, 8), torch.zeros(16, 8, 8).long()) for _ in range(20)]

@@ -12,7 +12,7 @@ from ignite_tb_ext import (
     WeightDecay,
     create_trainer,
 )
-from ignite_tb_ext.observe.norms import WeightsBefore
+from ignite_tb_ext.observe.support.norms import WeightsBefore
 from tests.support import batches, mlp, plain_loop, steps
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from ignite_tb_ext import TensorBoardSink, views
-from ignite_tb_ext.sinks import markdown
+from ignite_tb_ext.sinks.tensorboard import markdown
 from tests.support import decode_png, read_events
 
 AWKWARD = [

@@ -18,7 +18,7 @@ from torch import nn
 
 import ignite_tb_ext as tb
 from ignite_tb_ext import WandbSink, views
-from ignite_tb_ext.sinks.wandb_values import legal_name
+from ignite_tb_ext.sinks.wandb.values import legal_name
 from tests.support import batches, mlp, plain_loop, sgd, steps
 from tests.wandb_run import offline_run, quiet_settings, read_run
 

@@ -3,32 +3,29 @@
 import copy
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from ignite.engine import Engine, Events
 
-from ignite_tb_ext import _compat
-from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext._distributed import world_size
-from ignite_tb_ext.control.resume.data_position import DataPosition, set_streams, streams_of
+from ignite_tb_ext._checks import checked_path, positive_int
+from ignite_tb_ext._torch.distributed import world_size
+from ignite_tb_ext._torch.ignite_compat import data_iterator, fire_event, start_epoch_at
+from ignite_tb_ext._torch.rng import rng_state, set_rng_state
+from ignite_tb_ext.control.resume.data_position import DataPosition
 from ignite_tb_ext.control.resume.limits import has_stopped_early, known_limits, refuse_unsuitable
-from ignite_tb_ext.control.resume.newest import newest_whole
-from ignite_tb_ext.control.resume.plain import as_plain, require_saveable
+from ignite_tb_ext.control.resume.newest import newest_valid
 from ignite_tb_ext.control.resume.ranks import Ranks
 from ignite_tb_ext.control.resume.run_state import RunState, sinks_of
+from ignite_tb_ext.control.resume.safe_types import as_plain, require_saveable
 from ignite_tb_ext.control.resume.sigterm import Sigterm
 from ignite_tb_ext.control.resume.store import Store
-from ignite_tb_ext.engine.attachments import attachments, batches_into_epoch, handlers_of
-from ignite_tb_ext.engine.handler import Handler
+from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
 from ignite_tb_ext.engine.network import networks
-from ignite_tb_ext.engine.order import Stage
-from ignite_tb_ext.sinks.faults import Faults
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
 
 
 class AutoResume(Handler):
-    """Saves the run, and at the start of a run continues from the newest whole checkpoint.
+    """Saves the run, and at the start of a run continues from the newest valid checkpoint.
 
     The continued run is bit for bit the uninterrupted one, or a warning says why not. It also saves
     when the run finishes or is terminated, and on SIGTERM, after which it exits with status 143.
@@ -62,7 +59,7 @@ class AutoResume(Handler):
     ) -> None:
         if not isinstance(extra, Mapping | None):
             raise TypeError("extra must be a dict, such as extra={'scheduler': scheduler}.")
-        self.directory = Path(directory).expanduser().absolute()
+        self.directory = checked_path("directory", directory)
         self.every = positive_int("every", every)
         self.extra = dict(extra or {})
         self.keep = positive_int("keep", keep)
@@ -70,7 +67,7 @@ class AutoResume(Handler):
         for name, value in self.extra.items():
             require_saveable(name, value)
         self._store = Store(self.directory, self.keep)
-        self._ranks, self._sigterm, self._faults = Ranks(), Sigterm(), Faults()
+        self._ranks, self._sigterm = Ranks(), Sigterm()
         self._position = DataPosition()
         self._state: RunState
         self._given_epoch_length: int | None = None
@@ -81,7 +78,7 @@ class AutoResume(Handler):
 
     def register(self, engine: Engine) -> None:
         refuse_unsuitable(engine)
-        if len(handlers_of(engine, AutoResume)) > 1:
+        if len(Run(engine).handlers(AutoResume)) > 1:
             raise ValueError("This engine already has an AutoResume. Attach only one.")
         position, last = self._position, Stage.FLUSH
 
@@ -95,10 +92,14 @@ class AutoResume(Handler):
         self.listen(engine, new_pass, position.iter_is_next, last)
         self.listen(engine, Events.GET_BATCH_STARTED, before_fetch, last)
         self.listen(engine, Events.GET_BATCH_COMPLETED, position.after_fetch, Stage.PREPARE)
+        self.listen(
+            engine, Events.EPOCH_COMPLETED | Events.TERMINATE, position.end_fetch, Stage.PREPARE
+        )
         self.listen(engine, Events.ITERATION_COMPLETED, self._iteration_completed, Stage.SAVE)
         self.listen(engine, Events.EPOCH_COMPLETED, self._epoch_completed, Stage.SAVE)
         self.listen(engine, Events.COMPLETED, self._completed, Stage.SAVE)
         self.listen(engine, Events.COMPLETED | Events.TERMINATE, self._ended, last)
+        self.listen(engine, RunEvents.RETURNING, self._leaving, last)
 
     def unregister(self, engine: Engine) -> None:
         self._sigterm.stop_watching()
@@ -110,20 +111,20 @@ class AutoResume(Handler):
                 "StepEventsAdapter(model, optimizer), or pass extra={'model': model, ...}."
             )
         self._ranks.from_first(self._store.require_writable)
-        if attachments(engine).runs == 0 or "_state" not in vars(self):
+        if Run(engine).count == 0 or "_state" not in vars(self):
             self._state = RunState(engine, self.extra)
         self._due = False
         for reason in known_limits(engine, self.extra):
             self._warn_inexact(reason)
 
     def _load(self, engine: Engine) -> None:
-        self._watch_for_sigterm(engine)
+        self._sigterm.watch()
         self._loaded, self._given_epoch_length = None, engine.state.epoch_length
         left_at, self._left_at = self._left_at, None
         if left_at == engine.state.iteration != 0 and not self._left_in_epoch:
             return  # Ignite goes on by itself
         parameters = [p for network in networks(engine) for p in network.model.parameters()]
-        if newest := newest_whole(self._store, self._ranks, parameters):
+        if newest := newest_valid(self._store, self._ranks, parameters):
             try:
                 self._adopt(engine, newest[1], keep_live=left_at == newest[1]["iteration"])
             except ValueError as error:
@@ -131,13 +132,12 @@ class AutoResume(Handler):
                     f"Cannot resume from {newest[0]}: {str(error).rstrip('.')}. Restore the set-up "
                     "that it was saved with, or give AutoResume a new directory."
                 ) from error
-        elif engine.state.iteration and attachments(engine).runs > 1:
+        elif engine.state.iteration and Run(engine).count > 1:
             self._warn_inexact(
                 "this one broke off before its first checkpoint, so Ignite goes on as best it can, "
                 "and skips batches. Make the model and the trainer anew, or lower every="
             )
-        for sink in sinks_of(engine):
-            sink._rewind(engine.state.iteration)
+        sinks_of(engine).rewind(engine.state.iteration)
 
     def _adopt(self, engine: Engine, saved: dict[str, Any], *, keep_live: bool) -> None:
         state = engine.state
@@ -152,10 +152,10 @@ class AutoResume(Handler):
         in_epoch = saved["place"] != "between_epochs"
         state.epoch_length = state.epoch_length or saved["epoch_length"]
         state.iteration, state.epoch = saved["iteration"], saved["epoch"] - in_epoch
-        _compat.start_epoch_at(engine, saved["batches_into_epoch"] if in_epoch else 0)
+        start_epoch_at(engine, saved["batches_into_epoch"] if in_epoch else 0)
         self._loaded = saved
         if keep_live and _is_finished(engine):
-            self._faults.warn(
+            self.warn_once(
                 "finished",
                 f"This run() trains nothing: the run in {self.directory} has finished. To go on, "
                 "raise max_epochs; for another stage, use a new trainer and a new directory.",
@@ -172,17 +172,17 @@ class AutoResume(Handler):
             return
         engine.state.epoch = saved["epoch"]
         if saved["place"] == "end_of_epoch":  # Ignite cannot go through an epoch without a batch
-            _compat.fire(engine, Events.EPOCH_STARTED)
-            _compat.start_epoch_at(engine, 0)
+            fire_event(engine, Events.EPOCH_STARTED)
+            start_epoch_at(engine, 0)
             self._due = True
-            _compat.fire(engine, Events.EPOCH_COMPLETED)
+            fire_event(engine, Events.EPOCH_COMPLETED)
         else:
             self._return_to(engine, saved, with_data=not finished)
 
     def _epoch_started(self, engine: Engine) -> None:
         if self._loaded is not None:
             self._return_to(engine, self._loaded, with_data=True)
-        if _compat.data_iterator(engine) is None:
+        if data_iterator(engine) is None:
             self._position.iter_is_next(engine)
 
     def _return_to(self, engine: Engine, saved: dict[str, Any], *, with_data: bool) -> None:
@@ -191,17 +191,17 @@ class AutoResume(Handler):
         self._state.load(saved, saved["own"])
         if with_data and (reason := self._position.restore(engine, saved["own"]["data"])):
             self._warn_inexact(reason)
-        set_streams(engine.state.dataloader, saved["own"]["random"])
+        set_rng_state(saved["own"]["random"], engine.state.dataloader)
 
     def _iteration_completed(self, engine: Engine) -> None:
         state = engine.state
         if not self._sigterm.watching:  # `run` has returned from an interruption since it started
-            self._watch_for_sigterm(engine)
+            self._sigterm.watch()
         self._due |= state.iteration % self.every == 0 or state.iteration == state.max_iters
         if engine.should_terminate_single_epoch and not engine.should_terminate:
             return
         stop = self._ranks.any(self._sigterm.received)
-        at_end = batches_into_epoch(engine) == state.epoch_length
+        at_end = Run(engine).batches_into_epoch == state.epoch_length
         # At an epoch's end, wait for its handlers, unless they are not going to run.
         if stop or engine.should_terminate or (self._due and not at_end):
             self._save(engine, "end_of_epoch" if at_end else "in_epoch")
@@ -225,9 +225,9 @@ class AutoResume(Handler):
 
     def _leaving(self, engine: Engine) -> None:
         """A SIGTERM to the whole job kills the loader's workers, and with them the next fetch."""
-        fetching = engine.last_event_name == Events.GET_BATCH_STARTED
+        fetching, self._position.is_fetching = self._position.is_fetching, False
         if self._sigterm.received and fetching and world_size() == 1:
-            if batches_into_epoch(engine):
+            if Run(engine).batches_into_epoch:
                 self._save(engine, "in_epoch")
             self._sigterm.exit()
         self._sigterm.stop_watching()
@@ -239,34 +239,29 @@ class AutoResume(Handler):
                 "an optimizer has gained a parameter group, and a restart without it will be "
                 "refused. Make all groups before the run, and unfreeze their parameters later"
             )
-        for sink in sinks_of(engine):  # so that no curve has a gap before the checkpoint
-            sink.flush()
+        sinks_of(engine).flush()  # so that no curve has a gap before the checkpoint
         try:
             with self._ranks.together():
                 shared = self._state.shared() | {
                     "iteration": state.iteration,
                     "epoch": state.epoch,
                     "place": place,
-                    "batches_into_epoch": batches_into_epoch(engine),
+                    "batches_into_epoch": Run(engine).batches_into_epoch,
                     "epoch_length": state.epoch_length,
                     "given_epoch_length": self._given_epoch_length,
                 }
                 own = self._state.own() | {
                     "data": as_plain(self._position.state_dict(engine)),
-                    "random": streams_of(state.dataloader),
+                    "random": rng_state(state.dataloader),
                 }
             self._ranks.write(self._store, self._store.path_for(state.iteration), shared, own)
             self._left_in_epoch = place != "between_epochs"
         except Exception as error:
             subject = f"AutoResume could not save iteration {state.iteration}; older files are kept"
-            self._faults.report(subject, error)
-
-    def _watch_for_sigterm(self, engine: Engine) -> None:
-        self._sigterm.watch()
-        attachments(engine).before_return(self, lambda: self._leaving(engine))
+            self.warn_of_error(subject, error)
 
     def _warn_inexact(self, reason: str) -> None:
-        self._faults.warn(reason, f"A resumed run will not be exactly the same run: {reason}.")
+        self.warn_once(reason, f"A resumed run will not be exactly the same run: {reason}.")
 
 
 def _is_finished(engine: Engine) -> bool:

@@ -10,22 +10,11 @@ from ignite.engine import Engine
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from ignite_tb_ext import _compat
-from ignite_tb_ext.engine.random_streams import generators_of, random_state, set_random_state
-from ignite_tb_ext.engine.samplers import epoch_takers
-
-Streams = dict[str, Any]
-
-
-def streams_of(data: Any) -> Streams:
-    """The global random streams, and the loader's own."""
-    return {"global": random_state(), "own": [each.get_state() for each in generators_of(data)]}
-
-
-def set_streams(data: Any, streams: Streams) -> None:
-    set_random_state(streams["global"])
-    for generator, state in zip(generators_of(data), streams["own"], strict=False):
-        generator.set_state(state)
+from ignite_tb_ext._torch.ignite_compat import data_iterator, set_data_iterator
+from ignite_tb_ext._torch.loaders import epoch_takers
+from ignite_tb_ext._torch.nested import leaves
+from ignite_tb_ext._torch.rng import rng_state, set_rng_state
+from ignite_tb_ext._torch.torch_compat import skip_batch
 
 
 def saves_itself(data: Any) -> bool:
@@ -36,7 +25,7 @@ class DataPosition:
     """Follows the engine's iterator, so that an equal one can be made in another process.
 
     A loader draws random numbers at `iter()`, for its workers' seeds, and at the first `next()`, to
-    shuffle. With the streams of both moments, and the number of batches taken since, the pass can
+    shuffle. With the RNG state of both moments, and the number of batches taken since, the pass can
     be replayed. A checksum of one of its batches tells whether the replay was true.
     """
 
@@ -44,30 +33,37 @@ class DataPosition:
         self._iterator: Iterator[Any] | None = None
         self._announced: dict[str, Any] | None = None
         self._pass: dict[str, Any] = {}
+        self.is_fetching = False
 
     def iter_is_next(self, engine: Engine) -> None:
-        data = engine.state.dataloader
+        data, self.is_fetching = engine.state.dataloader, False
         epochs = [getattr(part, "epoch", None) for part in epoch_takers(data)]
         epochs = [epoch if isinstance(epoch, int) else None for epoch in epochs]
-        self._announced = {"at_iter": streams_of(data), "sampler_epochs": epochs}
+        self._announced = {"at_iter": rng_state(data), "sampler_epochs": epochs}
 
     def before_fetch(self, engine: Engine, *, saved_next: bool) -> None:
         self._follow(engine)
+        self.is_fetching = True
         data, number = engine.state.dataloader, self._pass["taken"] + 1
         # A signal gives no notice. A stream may go astray later on, so look ever more seldom.
         now_and_then = number & (number - 1) == 0 and not _is_indexed(data)
         if number == 1:
-            self._pass["at_first"] = streams_of(data)
+            self._pass["at_first"] = rng_state(data)
         elif saved_next or now_and_then:
-            self._pass["next_check"] = streams_of(data)
+            self._pass["next_check"] = rng_state(data)
 
     def after_fetch(self, engine: Engine) -> None:
         self._follow(engine)
+        self.is_fetching = False
         taken = self._pass["taken"] = self._pass["taken"] + 1
-        streams = self._pass.pop("next_check", None)
-        if taken == 1 or streams is not None:
+        rng = self._pass.pop("next_check", None)
+        if taken == 1 or rng is not None:
             checksum = _checksum(engine.state.batch)
-            self._pass["check"] = {"number": taken, "streams": streams, "checksum": checksum}
+            self._pass["check"] = {"number": taken, "streams": rng, "checksum": checksum}
+
+    def end_fetch(self, engine: Engine) -> None:
+        """One that gave no batch, since the data has ended or the run has."""
+        self.is_fetching = False
 
     def let_go(self) -> None:
         """An iterator keeps its worker processes alive."""
@@ -90,7 +86,7 @@ class DataPosition:
         self._pass = {key: value for key, value in saved.items() if key != "loader"}
         if "loader" in saved and saves_itself(data):
             data.load_state_dict(saved["loader"])
-            set_streams(data, saved["at_iter"])  # a sampler without state of its own draws again
+            set_rng_state(saved["at_iter"], data)  # a sampler without state of its own draws again
             self._iterator, trouble = iter(data), None
             if getattr(data, "num_workers", 0) and not _is_used_up(data, saved["taken"]):
                 trouble = "if the loader's workers draw random numbers, its state_dict omits them"
@@ -99,11 +95,11 @@ class DataPosition:
         else:
             self._iterator, trouble = _replay(data, saved)
         self._announced = None
-        _compat.set_data_iterator(engine, self._iterator)
+        set_data_iterator(engine, self._iterator)
         return trouble
 
     def _follow(self, engine: Engine) -> None:
-        iterator = _compat.data_iterator(engine)
+        iterator = data_iterator(engine)
         if self._announced is None and iterator is self._iterator:
             return
         if self._announced is None:  # by `set_data`, a moment ago
@@ -128,18 +124,18 @@ def _replay(data: Any, saved: Mapping[str, Any]) -> tuple[Iterator[Any], str | N
     rewound = [(part, then, part.epoch) for part, then in samplers if then is not None]
     for part, then, _ in rewound:
         part.set_epoch(then)
-    set_streams(data, saved["at_iter"])
+    set_rng_state(saved["at_iter"], data)
     iterator, trouble = iter(data), None
     if "at_first" in saved:  # else the first batch followed `iter()` at once
-        set_streams(data, saved["at_first"])
+        set_rng_state(saved["at_first"], data)
     check = saved["check"]
     try:
         for number in range(1, saved["taken"] + 1):
             if number != check["number"]:
-                _compat.skip_batch(iterator)
+                skip_batch(iterator)
                 continue
             if check["streams"] is not None:
-                set_streams(data, check["streams"])
+                set_rng_state(check["streams"], data)
             if _checksum(next(iterator)) != check["checksum"]:
                 trouble = (
                     "replaying the data gave another batch than before. Either the data has "
@@ -153,14 +149,14 @@ def _replay(data: Any, saved: Mapping[str, Any]) -> tuple[Iterator[Any], str | N
     return iterator, trouble
 
 
-def _checksum(value: Any, running: int = 0) -> int:
-    if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
-        value = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    if isinstance(value, np.ndarray) and value.dtype != object:
-        return zlib.crc32(value.tobytes(), running)
-    if isinstance(value, str | int | float):
-        return zlib.crc32(ascii(value).encode(), running)
-    if isinstance(value, tuple | list | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            running = _checksum(item, running)
+def _checksum(batch: Any) -> int:
+    running = 0
+    # Saved checksums do not cover the fields of a dataclass.
+    for _, value in leaves(batch, lambda part: not isinstance(part, tuple | list | Mapping)):
+        if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
+            value = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            running = zlib.crc32(value.tobytes(), running)
+        elif isinstance(value, str | int | float):
+            running = zlib.crc32(ascii(value).encode(), running)
     return running

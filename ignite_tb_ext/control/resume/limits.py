@@ -9,22 +9,22 @@ from ignite.handlers import Checkpoint, EarlyStopping
 from ignite.handlers.param_scheduler import BaseParamScheduler
 from torch import nn
 
-from ignite_tb_ext import _compat
+from ignite_tb_ext._torch.ignite_compat import is_running
 from ignite_tb_ext.control.resume.run_state import engines_of
+from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.engine.network import networks
-from ignite_tb_ext.engine.order import users_objects
 
 
 def known_limits(engine: Engine, extra: Mapping[str, Any]) -> Iterator[str]:
     if getattr(engine.state.dataloader, "persistent_workers", False):
-        yield "persistent workers keep random streams of their own. Turn persistent_workers off"
+        yield "persistent workers keep an RNG state of their own. Turn persistent_workers off"
 
     given = list(extra.values())
     covered = [getattr(each, "optimizer", None) for each in given]
     optimizers = [each for network in networks(engine) for each in network.optimizers]
     # Torch's schedulers leave their mark on the optimizer, and Ignite's are handlers.
     of_torch = any("initial_lr" in o.param_groups[0] and o not in covered for o in optimizers)
-    handlers = (h for each in engines_of(engine) for h in users_objects(each, object))
+    handlers = (h for each in engines_of(engine) for h in owners_of(each, object))
     unsaved = [each for each in handlers if not any(each is other for other in given)]
     if of_torch or any(isinstance(each, BaseParamScheduler) for each in unsaved):
         yield "an optimizer has a scheduler that is not saved. Pass extra={'scheduler': scheduler}"
@@ -35,13 +35,13 @@ def known_limits(engine: Engine, extra: Mapping[str, Any]) -> Iterator[str]:
 
     if any(_drops_out_in_cudnn(m) for network in networks(engine) for m in network.model.modules()):
         yield (
-            "cuDNN keeps a random stream of its own for the dropout inside a recurrent layer. "
+            "cuDNN keeps an RNG state of its own for the dropout inside a recurrent layer. "
             "Stack single layers, with nn.Dropout between them"
         )
 
 
 def refuse_unsuitable(engine: Engine) -> None:
-    if _compat.is_running(engine):
+    if is_running(engine):
         raise RuntimeError("AutoResume acts as the run starts. Attach it before calling run().")
     if isinstance(engine, DeterministicEngine):
         raise TypeError(

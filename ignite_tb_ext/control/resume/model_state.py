@@ -7,24 +7,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ignite_tb_ext import _compat
-from ignite_tb_ext.engine.batches import map_tensors, tensors_in
-from ignite_tb_ext.engine.modules import device_of, named_modules, named_parameters, unwrap
-
-
-def weights_of(model: nn.Module) -> dict[str, Any]:
-    """Its `state_dict`, under the keys that it has without wrappers."""
-    return {_bare(key): value for key, value in unwrap(model).state_dict().items()}
+from ignite_tb_ext._torch.modules import (
+    bare_state_dict,
+    device_of,
+    named_modules,
+    named_parameters,
+    unwrap,
+)
+from ignite_tb_ext._torch.nested import is_no_plain_container, leaves, map_tensors
+from ignite_tb_ext._torch.torch_compat import COMPILED_PREFIX, own_buffers
+from ignite_tb_ext.engine.isolation.snapshot import module_state
 
 
 def require_match(name: str, model: nn.Module, saved: Mapping[str, Any]) -> None:
     """Raise `ValueError` with the differences, unless the weights fit."""
-    ours = weights_of(model)
+    ours = bare_state_dict(model)
     # A buffer may be hidden state, which starts empty or takes the shape of the batch.
     buffers = {
         f"{prefix}.{key}".lstrip(".")
         for prefix, module in named_modules(model).items()
-        for key in _compat.own_buffers(module)
+        for key in own_buffers(module)
     }
     differences = [f"{key} is not in the checkpoint" for key in ours if key not in saved]
     for key, value in saved.items():
@@ -47,7 +49,7 @@ def load_weights(model: nn.Module, saved: Mapping[str, Any]) -> None:
     inner = unwrap(model)
     state = inner.state_dict()  # which keeps the layers' versions beside the values
     for key in state:
-        state[key] = saved[_bare(key)]
+        state[key] = saved[key.replace(COMPILED_PREFIX, "")]
     inner.load_state_dict(state)
 
 
@@ -74,7 +76,7 @@ class Carried:
                 for key, value in _attributes(module).items()
                 if not _is_number(value) or key not in first or first[key] != value
             }
-            if held := held | _compat.own_buffers(module):
+            if held := held | own_buffers(module):
                 modules[name] = map_tensors(held, Tensor.detach)
         frozen = [name for name, p in named_parameters(self._model).items() if not p.requires_grad]
         syncing = [wrapper.require_forward_param_sync for wrapper in self._wrappers()]
@@ -108,27 +110,16 @@ def _put(module: nn.Module, key: str, value: Any, device: torch.device | None) -
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in vars(module).items()
-        if key not in _compat.MODULE_INTERNALS and (_is_number(value) or _is_state(value))
-    }
+    """That part of its state which a safe load accepts."""
+    state = module_state(module).items()
+    return {key: value for key, value in state if _is_number(value) or _is_tensors(value)}
 
 
 def _is_number(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float)
 
 
-def _is_state(value: Any) -> bool:
-    """Tensors in plain containers, that are no weights."""
-
-    def is_plain(part: Any) -> bool:
-        if type(part) in (list, tuple, dict):
-            return all(map(is_plain, part.values() if isinstance(part, dict) else part))
-        return type(part) is Tensor or _is_number(part)
-
-    return is_plain(value) and next(tensors_in(value), None) is not None
-
-
-def _bare(key: str) -> str:
-    return key.replace(_compat.COMPILED_PREFIX, "")
+def _is_tensors(value: Any) -> bool:
+    """Tensors that are no weights, in plain containers."""
+    found = [leaf for _, leaf in leaves(value, is_no_plain_container) if not _is_number(leaf)]
+    return bool(found) and all(type(leaf) is Tensor for leaf in found)

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ignite_tb_ext._distributed import rank, world_size
+from ignite_tb_ext._torch.distributed import rank, world_size
 from ignite_tb_ext.control.resume.ranks import Ranks
 from ignite_tb_ext.control.resume.store import Store, UnusableError
 
 
-def newest_whole(
+def newest_valid(
     store: Store, ranks: Ranks, parameters: Sequence[Tensor]
 ) -> tuple[Path, dict[str, Any]] | None:
     """Its path and contents, with this rank's part under `"own"`. None in an empty folder."""

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ignite_tb_ext._distributed import rank
-from ignite_tb_ext.control.resume.plain import as_plain
+from ignite_tb_ext._torch.distributed import rank
+from ignite_tb_ext.control.resume.safe_types import as_plain
 from ignite_tb_ext.engine.adapter import StepEventsAdapter
 
 
@@ -52,10 +52,8 @@ def adapter_state(adapter: StepEventsAdapter) -> dict[str, Any]:
     state: dict[str, Any] = {}
     if adapter.scaler is not None:
         state["scaler"] = adapter.scaler.state_dict()
-    if (
-        adapter._step is None
-        or adapter._step.iteration != adapter._require_engine().state.iteration
-    ):
+    step = adapter.latest_step
+    if step is None or step.iteration != adapter.require_engine().state.iteration:
         state["gradients"] = {
             n: p.grad for n, p in adapter.parameters.items() if p.grad is not None
         }

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ignite_tb_ext._distributed import is_sharded, rank, world_size
+from ignite_tb_ext._torch.distributed import is_sharded, rank, world_size
+from ignite_tb_ext._torch.nested import Keys, map_leaves, map_tensors
 from ignite_tb_ext.control.resume.store import Store, UnusableError, shards_of
-from ignite_tb_ext.engine.batches import map_tensors
 
 _SHARD = "sharded_tensor"
 
@@ -72,7 +72,13 @@ class Ranks:
         """`state` with this rank's shards in place of their descriptions."""
         sharded: dict[str, Tensor] = {}
         meshes = {tuple(p.device_mesh.shape): p.device_mesh for p in parameters if is_sharded(p)}  # type: ignore[attr-defined]
-        state = _with_empty_shards(state, sharded, meshes)
+
+        def with_shard(leaf: Any, _: Keys) -> Any:
+            if not _describes_shard(leaf):
+                return leaf
+            return sharded.setdefault(leaf[_SHARD], _empty_shard(leaf, meshes))
+
+        state = map_leaves(state, with_shard, _describes_shard)
         if sharded:
             _checkpointing("load", sharded, shards_of(path), self._group)
         return state
@@ -121,15 +127,11 @@ def _without_shards(state: Any, sharded: dict[str, Tensor]) -> Any:
     return described if sharded else state
 
 
-def _with_empty_shards(state: Any, sharded: dict[str, Tensor], meshes: dict[Any, Any]) -> Any:
-    if type(state) in (list, tuple):
-        return type(state)(_with_empty_shards(item, sharded, meshes) for item in state)
-    if not isinstance(state, dict):
-        return state
-    if _SHARD not in state:
-        for key, item in state.items():
-            state[key] = _with_empty_shards(item, sharded, meshes)
-        return state
+def _describes_shard(value: Any) -> bool:
+    return isinstance(value, dict) and _SHARD in value
+
+
+def _empty_shard(state: dict[str, Any], meshes: dict[Any, Any]) -> Tensor:
     from torch.distributed import tensor
 
     if tuple(state["mesh"]) not in meshes:
@@ -139,8 +141,6 @@ def _with_empty_shards(state: Any, sharded: dict[str, Tensor], meshes: dict[Any,
         )
     placements = [tensor.Replicate() if d is None else tensor.Shard(d) for d in state["dimensions"]]
     mesh = meshes[tuple(state["mesh"])]
-    empty = tensor.empty(
+    return tensor.empty(
         state["shape"], dtype=state["dtype"], device_mesh=mesh, placements=placements
     )
-    sharded[state[_SHARD]] = empty
-    return empty

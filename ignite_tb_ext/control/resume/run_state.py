@@ -1,6 +1,5 @@
 """All of a trainer's state but its place in the data: finding it, saving it and loading it."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -10,14 +9,11 @@ from ignite.metrics import Metric
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ignite_tb_ext._distributed import local_part, rank
+from ignite_tb_ext._torch.distributed import local_part, rank
+from ignite_tb_ext._torch.modules import bare_state_dict
 from ignite_tb_ext.control.phases import Phases
-from ignite_tb_ext.control.resume.model_state import (
-    Carried,
-    load_weights,
-    require_match,
-    weights_of,
-)
+from ignite_tb_ext.control.resume.format import keyed, states_for, unused_keys
+from ignite_tb_ext.control.resume.model_state import Carried, load_weights, require_match
 from ignite_tb_ext.control.resume.optimizer_state import (
     adapter_state,
     load_adapter,
@@ -25,15 +21,14 @@ from ignite_tb_ext.control.resume.optimizer_state import (
     optimizer_state,
 )
 from ignite_tb_ext.control.resume.placement import load_into, placed_like
-from ignite_tb_ext.control.resume.plain import as_plain
+from ignite_tb_ext.control.resume.safe_types import as_plain
+from ignite_tb_ext.core import Handler, Run
+from ignite_tb_ext.core.attachments import attachments
+from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.engine.adapter import StepEventsAdapter
-from ignite_tb_ext.engine.attachments import attachments, handlers_of
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.handler import Handler
 from ignite_tb_ext.engine.network import Network, networks
-from ignite_tb_ext.engine.order import users_objects
-from ignite_tb_ext.engine.replicas import Replicas
-from ignite_tb_ext.sinks.sink import Sink, SinkGroup
+from ignite_tb_ext.sinks.sink import SinkGroup
 
 
 class RunState:
@@ -43,15 +38,15 @@ class RunState:
         self._engine = engine
         self._extra = extra
         self._carried = {each.name: Carried(each.model) for each in networks(engine)}
-        self._groups = self._group_counts()
+        self.groups = self._group_counts()
 
     def has_gained_groups(self) -> bool:
-        return any(self._groups.get(o, count) != count for o, count in self._group_counts().items())
+        return any(self.groups.get(o, count) != count for o, count in self._group_counts().items())
 
     def shared(self) -> dict[str, Any]:
         for network in networks(self._engine):
             for name, parameter in network.parameters.items():
-                # Saving would push the last sound checkpoints out, one by one.
+                # Saving would push the last good checkpoints out, one by one.
                 if not is_lazy(parameter) and local_part(parameter).isnan().any():
                     raise ValueError(f"{name} of {network.name!r} holds NaN")
         return _trained_state(networks(self._engine))
@@ -63,7 +58,7 @@ class RunState:
             "extra": {key: each.state_dict() for key, each in self._extra.items()},
             "unreplicated": _trained_state(list(filter(_is_this_ranks_own, networks(engine)))),
             "carried": {name: each.state_dict() for name, each in self._carried.items()},
-            "adapters": {a.name: adapter_state(a) for a in handlers_of(engine, StepEventsAdapter)},
+            "adapters": {a.name: adapter_state(a) for a in Run(engine).handlers(StepEventsAdapter)},
             "metrics": dict(_metric_states(self._metrics())),
             "metric_values": [_metric_values(each) for each in engines_of(engine)],
             "user_keys": {key: getattr(engine.state, key) for key in engine.state_dict_user_keys},
@@ -85,13 +80,15 @@ class RunState:
         for key, handler in self._handlers().items():
             if isinstance(handler, Control) and key not in own["handlers"]:
                 yield f"{type(handler).__name__} was not in the saved run"
+        for key in unused_keys(self._handlers(), own["handlers"]):
+            yield f"the checkpoint holds the state {key!r}, and no handler here takes it"
 
     def load(self, shared: Mapping[str, Any], own: Mapping[str, Any]) -> None:
         engine = self._engine
-        handlers = {key: each for key, each in self._handlers().items() if key in own["handlers"]}
-        for key, handler in handlers.items():
-            if isinstance(handler, Phases):  # which decides what optimizers there are
-                handler.load_state_dict(own["handlers"][key])
+        handlers = self._handlers()
+        states = states_for(handlers, own["handlers"])
+        for key in [key for key in states if isinstance(handlers[key], Phases)]:
+            handlers[key].load_state_dict(states.pop(key))  # it decides what optimizers there are
         for network in networks(engine):
             name, carried = network.name, self._carried[network.name]
             trained = own["unreplicated"] if name in own["unreplicated"]["models"] else shared
@@ -99,10 +96,9 @@ class RunState:
             load_weights(network.model, trained["models"][name])
             carried.load_state_dict(own["carried"][name])  # this rank's values, not rank 0's
             load_optimizers(name, network.optimizers, trained["optimizers"][name])
-        for key, handler in handlers.items():
-            if not isinstance(handler, Phases):
-                handler.load_state_dict(own["handlers"][key])
-        for adapter in handlers_of(engine, StepEventsAdapter):
+        for key, state in states.items():
+            handlers[key].load_state_dict(state)
+        for adapter in Run(engine).handlers(StepEventsAdapter):
             load_adapter(adapter, own["adapters"].get(adapter.name, {}))
         for kind, objects in (("extra", self._extra), ("metrics", self._metrics())):
             for key in filter(own[kind].__contains__, objects):
@@ -116,55 +112,44 @@ class RunState:
 
     def _handlers(self) -> dict[str, Any]:
         """Those with state, on the trainer and on its evaluators, under stable keys."""
-        found = [each for each in all_handlers(self._engine) if hasattr(each, "state_dict")]
-        names = [(getattr(each, "name", None) or getattr(each, "only", None)) for each in found]
-        return _numbered(found, names)
+        return keyed(h for h in all_handlers(self._engine) if hasattr(h, "state_dict"))
 
     def _metrics(self) -> dict[str, Any]:
         """Ignite's metrics on the trainer, whose sums so far belong to the curves."""
-        found = users_objects(self._engine, Metric)
-        return _numbered(found, [None] * len(found))
+        return keyed(owners_of(self._engine, Metric), named=False)
 
 
 def all_handlers(engine: Engine) -> list[Handler]:
     """This library's handlers on a trainer, and on the evaluators that those work with."""
-    return list(dict.fromkeys(h for each in engines_of(engine) for h in attachments(each).handlers))
+    return list(
+        dict.fromkeys(h for each in engines_of(engine) for h in Run(each).handlers(Handler))
+    )
 
 
-def sinks_of(engine: Engine) -> set[Sink]:
+def sinks_of(engine: Engine) -> SinkGroup:
     groups = (getattr(handler, "sink", None) for handler in all_handlers(engine))
-    return {sink for group in groups if isinstance(group, SinkGroup) for sink in group.members}
+    found = [sink for group in groups if isinstance(group, SinkGroup) for sink in group.members]
+    return SinkGroup(found, optional=True)
 
 
 def _trained_state(found: list[Network]) -> dict[str, Any]:
     return {
-        "models": {each.name: weights_of(each.model) for each in found},
+        "models": {each.name: bare_state_dict(each.model) for each in found},
         "optimizers": {each.name: list(map(optimizer_state, each.optimizers)) for each in found},
     }
 
 
 def _is_this_ranks_own(network: Network) -> bool:
-    return rank() > 0 and Replicas(network.model).count == 1
+    return rank() > 0 and network.replicas.count == 1
 
 
 def engines_of(trainer: Engine) -> list[Engine]:
-    """The trainer, and the evaluators that its handlers work with."""
-    evaluators = (getattr(each, "evaluator", None) for each in attachments(trainer).handlers)
-    return list(dict.fromkeys([trainer, *(e for e in evaluators if isinstance(e, Engine))]))
+    """The trainer and all that evaluate for it, in the order that a checkpoint's lists have."""
+    return [trainer, *attachments(trainer).evaluators(trainer, with_followers=True)]
 
 
 def _metric_values(engine: Engine) -> dict[str, Any]:
     return {k: v for k, v in engine.state.metrics.items() if isinstance(v, int | float | Tensor)}
-
-
-def _numbered(objects: list[Any], names: list[Any]) -> dict[str, Any]:
-    seen: Counter[str] = Counter()
-    keyed = {}
-    for each, name in zip(objects, names, strict=True):
-        kind = type(each).__name__ + (f"/{name}" if isinstance(name, str) else "")
-        keyed[f"{kind}/{seen[kind]}"] = each
-        seen[kind] += 1
-    return keyed
 
 
 def _metric_states(metrics: Mapping[str, Metric]) -> Iterator[tuple[str, Any]]:

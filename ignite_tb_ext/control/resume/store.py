@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 
-from ignite_tb_ext.control.resume.plain import require_plain
-
-FORMAT_VERSION = 1
+from ignite_tb_ext.control.resume.format import FORMAT_VERSION
+from ignite_tb_ext.control.resume.safe_types import require_plain
 
 _NAME = re.compile(r"checkpoint-(\d+)\.pt")
 
@@ -21,7 +20,7 @@ class Store:
     def __init__(self, directory: Path, keep: int) -> None:
         self.directory = directory
         self.keep = keep
-        self._whole: set[Path] = set()  # those that this process has written or read
+        self._valid: set[Path] = set()  # those that this process has written or read
 
     def path_for(self, iteration: int) -> Path:
         return self.directory / f"checkpoint-{iteration:09}.pt"
@@ -51,11 +50,11 @@ class Store:
                 f"{path} has format version {state['format_version']}, and this release of "
                 f"ignite_tb_ext reads up to {FORMAT_VERSION}. Upgrade the library to resume it."
             )
-        self._whole.add(path)
+        self._valid.add(path)
         return state
 
     def write(self, path: Path, state: Mapping[str, Any]) -> None:
-        """Afterwards `path` is whole, or is as it was."""
+        """Afterwards `path` is valid, or is as it was."""
         self.directory.mkdir(parents=True, exist_ok=True)
         try:
             with self._partial.open("wb") as file:
@@ -63,35 +62,35 @@ class Store:
                 file.flush()
                 os.fsync(file.fileno())
             require_plain(self._partial)
-            if path.exists() and not self._is_whole(path):
+            if path.exists() and not self._is_valid(path):
                 path.replace(path.with_name(f"{path.name}.damaged-{os.urandom(3).hex()}"))
             self._partial.replace(path)
         finally:
             self._partial.unlink(missing_ok=True)
-        self._whole.add(path)
+        self._valid.add(path)
         _sync_folder(self.directory)  # the new name must be on disk before an old one goes
         older = [each for each in self.paths() if _number(each) <= _number(path)]
-        for surplus in list(filter(self._is_whole, older))[self.keep :]:
+        for surplus in list(filter(self._is_valid, older))[self.keep :]:
             surplus.unlink()
             shutil.rmtree(shards_of(surplus), ignore_errors=True)
-            self._whole.discard(surplus)
+            self._valid.discard(surplus)
 
     @property
     def _partial(self) -> Path:
         return self.directory / ".partial"
 
-    def _is_whole(self, path: Path) -> bool:
-        if path not in self._whole:
+    def _is_valid(self, path: Path) -> bool:
+        if path not in self._valid:
             try:
                 _verify(path)
             except Exception:
                 return False
-            self._whole.add(path)
+            self._valid.add(path)
         return True
 
 
 class UnusableError(RuntimeError):
-    """A whole checkpoint that this run cannot take. An older one must not stand in for it."""
+    """A valid checkpoint that this run cannot take. An older one must not stand in for it."""
 
 
 def shards_of(path: Path) -> Path:

@@ -6,31 +6,20 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
-from ignite_tb_ext import _compat
-from ignite_tb_ext._checks import positive_int, require_callable, require_engine
-from ignite_tb_ext._distributed import gathered, rank, world_size
-from ignite_tb_ext.engine.attachments import handlers_of
-from ignite_tb_ext.engine.order import Stage
+from ignite_tb_ext._checks import optional_engine, positive_int
+from ignite_tb_ext._torch.distributed import gathered, rank, world_size
+from ignite_tb_ext._warnings import WarnOnce
+from ignite_tb_ext.core import Run, RunEvents, Stage, side_effect_free
+from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.stepper import Stepper
-from ignite_tb_ext.observe.doctor.intake import Intake, OnEvaluations
-from ignite_tb_ext.observe.doctor.origin import Tracer, weights_are_spoilt
+from ignite_tb_ext.observe.doctor.intake import Intake
+from ignite_tb_ext.observe.doctor.measurements import Measurements
+from ignite_tb_ext.observe.doctor.origin import Tracer, has_non_finite_weights
 from ignite_tb_ext.observe.doctor.rule import Finding, Rule
 from ignite_tb_ext.observe.doctor.rules import checked_codes, chosen_rules
-from ignite_tb_ext.observe.doctor.sampling import Sampler
 from ignite_tb_ext.observe.doctor.signals import MEMORY, Signals, as_state, from_state
-from ignite_tb_ext.observe.observer import Observer
-from ignite_tb_ext.observe.validate import Validate
-from ignite_tb_ext.sinks.faults import Faults
-from ignite_tb_ext.sinks.records import Record
-from ignite_tb_ext.sinks.sink import Sink, Sinks
-
-
-class _NoSink(Sink):
-    def write(self, record: Record) -> None:
-        pass
-
-    def __repr__(self) -> str:
-        return "None"
+from ignite_tb_ext.observe.support.observer import Observer
+from ignite_tb_ext.sinks.sink import Sinks
 
 
 class Doctor(Observer):
@@ -42,8 +31,8 @@ class Doctor(Observer):
 
     Args:
         sink: A sink, or a list of them, if you want the findings there too.
-        evaluator: An engine with a metric named `loss`, for `overfitting`. By default the one
-            that `Validate` runs. The doctor only listens.
+        evaluator: An engine with a metric named `loss`, for `overfitting`. By default the
+            trainer's main one. The doctor only listens.
         every: Iterations between examinations. In between, no tensor is touched.
         stop_on: Codes on which to end the run, as `engine.terminate()` does.
         rules: Rules of your own. One that has a built-in rule's code replaces it.
@@ -64,8 +53,9 @@ class Doctor(Observer):
         [('non_finite', 5, 'input')]
     """
 
-    _tick = Events.ITERATION_STARTED
-    _stage = Stage.CONTROL
+    observe_event = Events.ITERATION_STARTED
+    observe_stage = Stage.CONTROL
+    sink_is_optional = True
 
     def __init__(
         self,
@@ -79,12 +69,8 @@ class Doctor(Observer):
         output_transform: Callable[[Any], Any] | None = None,
         max_kept_bytes: int = 256 << 20,
     ) -> None:
-        super().__init__(_NoSink() if sink is None else sink, every=positive_int("every", every))
-        if evaluator is not None:
-            require_engine("evaluator", evaluator)
-        if output_transform is not None:
-            require_callable("output_transform", output_transform, "lambda output: output['loss']")
-        self.evaluator = evaluator
+        super().__init__(sink, every=positive_int("every", every))
+        self.evaluator = optional_engine("evaluator", evaluator)
         self.rules = [rules] if isinstance(rules, Rule) else list(rules)
         known = chosen_rules(self.rules)
         self.ignore = checked_codes("ignore", ignore, known)
@@ -93,8 +79,8 @@ class Doctor(Observer):
         self.output_transform = output_transform
         self.max_kept_bytes = positive_int("max_kept_bytes", max_kept_bytes)
         self._intake = Intake(output_transform)
-        self._sampler = Sampler(lambda: self.signals, self.max_kept_bytes)
-        self._ear = OnEvaluations(self._contained(self._note_evaluation))
+        self._measurements = Measurements(lambda: self.signals, self.max_kept_bytes)
+        self._evaluator = self.evaluator  # the one that is listened to
         self.findings: list[Finding]
         # When an update was dropped as non-finite, and whether it had a loss scale.
         self._bad_update: tuple[int, bool] | None
@@ -123,66 +109,65 @@ class Doctor(Observer):
     def register(self, engine: Engine) -> None:
         if engine is self.evaluator:
             raise ValueError("Attach the Doctor to the trainer, not to its evaluator.")
-        self._sampler.register(self, engine)
+        self._measurements.register(self, engine)
         intake, ends = self._intake, Events.ITERATION_COMPLETED
-        self.listen(engine, Events.STARTED, self._contained(self._meet), Stage.REPORT)
+        self.listen(engine, Events.STARTED, self._meet, Stage.REPORT)
         self.listen(engine, Events.GET_BATCH_STARTED, intake.fetch_starts, Stage.FLUSH)
         self.listen(engine, Events.GET_BATCH_COMPLETED, intake.fetch_ends, Stage.PREPARE)
-        self.listen(engine, ends, self._contained(intake.note_losses), Stage.WINDOW)
-        self.listen(engine, ends, self._contained(self._after_iteration), Stage.MEASURE)
+        self.listen(engine, ends, intake.note_losses, Stage.WINDOW)
+        self.listen(engine, ends, self._after_iteration, Stage.MEASURE)
         self.listen(engine, ends, intake.work_ends, Stage.FLUSH)
-        self.listen(engine, Events.TERMINATE, self._contained(self._conclude), Stage.MEASURE)
-        completed, unless_done = self._contained(self._conclude), lambda e: not e.should_terminate
-        self.listen(engine, Events.COMPLETED, completed, Stage.MEASURE, when=unless_done)
-        self._ear._move_to(self.evaluator)
+        self.listen(engine, Events.TERMINATE, self._conclude, Stage.MEASURE)
+        self.listen(
+            engine, Events.COMPLETED, self._conclude, Stage.MEASURE, when=_is_not_terminated
+        )
+        self.listen(engine, RunEvents.EVALUATION_COMPLETED, self._note_evaluation)
 
     def unregister(self, engine: Engine) -> None:
-        self._sampler.drop_unfinished()
+        self._measurements.drop_unfinished()
         self._tracer = Tracer(self.max_kept_bytes)
-        self._ear._move_to(None)
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
-        self._sampler.drop_unfinished()
+        self._measurements.drop_unfinished()
 
     def reset(self, engine: Engine) -> None:
         self._forget()
         if engine.state.iteration:  # attached in the middle of a run
             self._meet(engine)
 
+    @side_effect_free
     def observe(self, engine: Engine) -> None:
         self._due = True
-        self._sampler.fall_due(engine)
+        self._measurements.schedule(engine)
 
     def state_dict(self) -> dict[str, Any]:
         """All but the timings, and the batches and weights that are kept for a replay."""
-        sampler = self._sampler
+        measurements = self._measurements
         return {
             "findings": [astuple(finding) for finding in self.findings],
             "signals": as_state(self.signals) | {"timings": []},
             "intake": self._intake.state_dict(),
-            "due": (self._due, sorted(sampler.due), sorted(sampler.probes.due)),
-            "suspicions": (sampler.bad_gradient, self._bad_update, self._hurried),
+            "due": (self._due, sorted(measurements.due), sorted(measurements.probes.due)),
+            "suspicions": (measurements.bad_gradient, self._bad_update, self._hurried),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        sampler = self._sampler
+        measurements = self._measurements
         self.findings = [Finding(*each) for each in state["findings"]]
         self.signals = from_state(state["signals"])
         self._expect_evaluations()
         self._intake.load_state_dict(state["intake"])
         self._due, updates, activations = state["due"]
-        sampler.due, sampler.probes.due = set(updates), set(activations)
-        sampler.bad_gradient, self._bad_update, self._hurried = state["suspicions"]
+        measurements.due, measurements.probes.due = set(updates), set(activations)
+        measurements.bad_gradient, self._bad_update, self._hurried = state["suspicions"]
 
-    def _prepare(self, engine: Engine) -> None:
-        if self.evaluator is None:
-            run = {each.evaluator for each in handlers_of(engine, Validate)}
-            self._ear._move_to(run.pop() if len(run) == 1 else None)
-            self._expect_evaluations()
+    def prepare_run(self, engine: Engine) -> None:
+        self._evaluator = self.evaluator or Run(engine).evaluator
+        self._expect_evaluations()
 
     def _expect_evaluations(self) -> None:
-        if (self.evaluator or self._ear._engine) and self.signals.validation is None:
+        if self._evaluator is not None and self.signals.validation is None:
             self.signals.validation = {}
 
     def _forget(self) -> None:
@@ -191,46 +176,51 @@ class Doctor(Observer):
         self._expect_evaluations()
         self._intake.clear()
         self._tracer = Tracer(self.max_kept_bytes)
-        self._warnings = Faults()
+        self._said = WarnOnce()
         self._broken: dict[str, str] = {}
         self._due = self._hurried = False
         self._bad_update = None
-        self._sampler.due, self._sampler.probes.due = set(), set()
-        self._sampler.bad_gradient = None
+        self._measurements.due, self._measurements.probes.due = set(), set()
+        self._measurements.bad_gradient = None
 
     @property
     def _is_tracing(self) -> bool:
         return self.signals.origin is None and "non_finite" in self._rules
 
     def _meet(self, engine: Engine) -> None:
-        self._sampler.describe(engine)
-        if self._is_tracing and not weights_are_spoilt(engine):
+        self._measurements.describe(engine)
+        if self._is_tracing and not has_non_finite_weights(engine):
             self._tracer.all_is_well(engine)
 
-    def _note_evaluation(self, evaluator: Engine) -> None:
-        trainer, state = self._require_engine(), evaluator.state
-        if "loss" not in state.metrics:
-            self._broken["overfitting"] = why = "the evaluator has no metric named 'loss'"
-            if evaluator is self.evaluator:
-                self._say("loss", f"The Doctor cannot look for overfitting: {why}. Attach one.")
-        elif _compat.is_running(trainer):
-            noted = trainer.state.iteration, state.epoch_length or 0, float(state.metrics["loss"])
+    @side_effect_free
+    def _note_evaluation(self, engine: Engine) -> None:
+        if self._evaluator is None or Run(engine).latest_evaluator is not self._evaluator:
+            return
+        state = self._evaluator.state
+        if "loss" in state.metrics:
+            noted = engine.state.iteration, state.epoch_length or 0, float(state.metrics["loss"])
             self._intake.evaluations.append(noted)
+            return
+        self._broken["overfitting"] = why = "the evaluator has no metric named 'loss'"
+        if self.evaluator is not None:
+            self._say("loss", f"The Doctor cannot look for overfitting: {why}. Attach one.")
 
+    @side_effect_free
     def _after_iteration(self, engine: Engine) -> None:
         hurry, examined = False, self.signals.iteration
         if self._is_tracing:
             self._tracer.keep_batch(engine)
-            for stepper in handlers_of(engine, Stepper):
-                step = stepper._step
+            for stepper in Run(engine).handlers(Stepper):
+                step = stepper.latest_step
                 if step and step.skip_reason == "non_finite" and step.iteration > examined:
                     self._bad_update = self._bad_update or (step.iteration, step.loss_scale != 1)
-                    # The weights are sound now, and the run may end soon. All ranks must know.
-                    hurry = not self._hurried and stepper._replicas.count == world_size()
-        is_full = any(len(rows) >= MEMORY for rows in self._intake.unread.values())
+                    # The weights are finite now, and the run may end soon. All ranks must know.
+                    hurry = not self._hurried and stepper.replicas.count == world_size()
+        is_full = any(len(rows) >= MEMORY for rows in self._intake.losses.unread.values())
         if self._due or hurry or is_full:
             self._hurried, self._due = not self._due, False
-            self._examine(engine)
+            with preserve_state():  # for the user's rules
+                self._examine(engine)
 
     def _conclude(self, engine: Engine) -> None:
         self._examine(engine, can_stop=False)
@@ -238,7 +228,7 @@ class Doctor(Observer):
         self.sink.text("doctor/report", self.report(), engine.state.iteration)
 
     def _examine(self, engine: Engine, *, can_stop: bool = True) -> None:
-        self._sampler.describe(engine)
+        self._measurements.describe(engine)
         bad_loss = self._intake.read_into(self.signals, engine)
         if self._is_tracing:
             self._look_for_origin(engine, bad_loss)
@@ -260,9 +250,9 @@ class Doctor(Observer):
 
     def _look_for_origin(self, engine: Engine, bad_loss: int | None) -> None:
         skipped, scaled = self._bad_update or (None, False)
-        signs = [(bad_loss, "The loss"), (self._sampler.bad_gradient, "A gradient")]
+        signs = [(bad_loss, "The loss"), (self._measurements.bad_gradient, "A gradient")]
         signs.append((None if scaled else skipped, "A gradient"))
-        self._bad_update = self._sampler.bad_gradient = None
+        self._bad_update = self._measurements.bad_gradient = None
         self.signals.origin = self._tracer.explain(
             engine, self.signals, signs, overflow=skipped if scaled else None
         )
@@ -279,10 +269,14 @@ class Doctor(Observer):
         except Exception as error:
             self._broken[code] = f"it raised {type(error).__name__}"
             if rank() == 0:
-                self._faults.report(f"The Doctor's rule {code!r} failed", error, key=code)
+                self.warn_of_error(f"The Doctor's rule {code!r} failed", error, key=code)
             return []
         return found
 
     def _say(self, cause: Any, message: str) -> None:
         if rank() == 0:
-            self._warnings.warn(cause, message)
+            self._said.warn(cause, message)
+
+
+def _is_not_terminated(engine: Engine) -> bool:
+    return not engine.should_terminate

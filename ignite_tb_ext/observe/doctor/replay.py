@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Iterable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ignite_tb_ext._distributed import local_part
-from ignite_tb_ext.engine import batches
-from ignite_tb_ext.engine.modules import device_of, named_modules, unwrap
+from ignite_tb_ext._torch.autograd import nodes_behind
+from ignite_tb_ext._torch.distributed import local_part
+from ignite_tb_ext._torch.hooks import Hooks
+from ignite_tb_ext._torch.modules import device_of, named_modules, unwrap
+from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext.engine.network import Network
-from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.engine.task import inputs_and_target
 from ignite_tb_ext.functional.values import stored_part
 
 INPUT, OUTPUT, LOSS, GRADIENT, UNKNOWN = range(5)  # in the order in which a step goes
@@ -44,8 +45,7 @@ class Replay(nn.Module):
 
     def __init__(self, network: Network, given: Given) -> None:
         super().__init__()
-        self.model, self.given = unwrap(network.model), given
-        self.predict = network._predict if isinstance(network, Stepper) else None
+        self.model, self.task, self.given = unwrap(network.model), network.task, given
         self.seen: list[tuple[int, str, str]] = []
         self.running: list[str] = []
         # Of each autograd node, the innermost module; None for the loss function.
@@ -57,29 +57,26 @@ class Replay(nn.Module):
             name: stand_ins.get(each, each).detach().clone().requires_grad_(each.requires_grad)
             for name, each in [*self.named_parameters(), *self.named_buffers()]
         }
-        with ExitStack() as hooks:
+        with Hooks() as hooks:
             for name, module in named_modules(self.model).items():
                 if not isinstance(module, torch.jit.ScriptModule):
-                    hooks.enter_context(module.register_forward_pre_hook(partial(self.enter, name)))
-                    hooks.enter_context(module.register_forward_hook(partial(self.leave, name)))
+                    hooks.add(module.register_forward_pre_hook(partial(self.enter, name)))
+                    hooks.add(module.register_forward_hook(partial(self.leave, name)))
             torch.func.functional_call(self, state, ([*state.values()],))
         return self.seen[0] if self.seen else None
 
     def forward(self, leaves: list[Tensor]) -> None:
         inputs, target, loss_fn, dtype, _ = self.given
         device = device_of(self.model) or torch.device("cpu")
-        if target is None and isinstance(inputs, tuple | list):  # a whole batch
-            inputs = batches.split_batch(inputs)[0] if len(inputs) > 1 else inputs[0]
-        inputs = batches.map_tensors(inputs, lambda each: each.detach().to(device, copy=True))
+        if target is None:  # a whole batch
+            inputs, _ = inputs_and_target(inputs)
+        inputs = map_tensors(inputs, lambda each: each.detach().to(device, copy=True))
         with torch.autocast(device.type, dtype, enabled=dtype is not None):
-            if self.predict is None:
-                output = batches.first_item(batches.call_model(self.model, inputs))
-            else:
-                output = self.predict(self.model, inputs)
+            output = self.task.predict(self.model, inputs)
             if loss_fn is not None:
                 loss = loss_fn(output, target)
             else:  # the loss is unknown, and any other shows a layer whose slope is infinite
-                loss = sum(each.float().mean() for each in batches.tensors_in(output))
+                loss = sum(each.float().mean() for each in tensors_in(output))
         # Infinity inside a model may be meant, as a mask is. It counts if it reaches the loss.
         if not any_non_finite([loss]):
             self.seen.clear()
@@ -106,7 +103,7 @@ class Replay(nn.Module):
 
     def look(self, name: str, values: Any, place: str) -> None:
         self.claim(values, name)
-        tensors = list(batches.tensors_in(values))
+        tensors = list(tensors_in(values))
         if not any_non_finite(tensors):
             if place == "in its output" and not self.running:
                 self.seen.clear()
@@ -114,15 +111,12 @@ class Replay(nn.Module):
             self.seen.append((OUTPUT, name, f"It first appears in this module, {place}."))
 
     def claim(self, values: Any, name: str | None) -> None:
-        waiting = [each.grad_fn for each in batches.tensors_in(values)]
-        while waiting:
-            node = waiting.pop()
-            if node is not None and node not in self.made_by:
-                self.made_by[node] = name
-                waiting.extend(before for before, _ in node.next_functions)
+        roots = [tensor.grad_fn for tensor in tensors_in(values)]
+        new = list(nodes_behind(roots, lambda node: node not in self.made_by))
+        self.made_by |= dict.fromkeys(new, name)
 
     def differentiated(self, operation: str, name: str | None, made: Any, received: Any) -> None:
-        if not self.seen and any_non_finite(batches.tensors_in(made)):
+        if not self.seen and any_non_finite(tensors_in(made)):
             place = "the loss function" if name is None else "this module"
             evidence = f"The loss is finite, but the gradient through {place} is not ({operation})."
             self.seen.append((GRADIENT, name or "", evidence))

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, NamedTuple, TypeVar
 
-from ignite_tb_ext.observe.activations import LayerStats
+from ignite_tb_ext._torch.nested import map_leaves
+from ignite_tb_ext.observe.support.activation_probe import LayerStats
 
 Value = TypeVar("Value")
 Series = list[tuple[int, Value]]  # (iteration, value), oldest first
@@ -196,13 +197,7 @@ def remember(series: Series[Value], iteration: int, value: Value) -> None:
 
 def as_state(value: Any) -> Any:
     """A copy in plain types."""
-    if isinstance(value, Signals | NetworkSignals | LossCurve):
-        value = vars(value)
-    if isinstance(value, dict):
-        return {key: as_state(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(as_state, value))
-    return value
+    return map_leaves(value, lambda leaf, _: leaf, plain=True)
 
 
 def from_state(state: Mapping[str, Any]) -> Signals:

@@ -122,7 +122,7 @@ def test_it_says_what_it_can_when_nothing_was_kept():
     trainer = trainer_for(network(FAULTS["in its output"]))
     iteration, where, message = origin(examined(trainer, with_outlier(), max_kept_bytes=1))
     assert (iteration, where) == (33, "model")
-    assert "all the trainable weights are spoilt" in message
+    assert "all the trainable weights contain NaN or Inf" in message
     assert "body" not in message
 
 

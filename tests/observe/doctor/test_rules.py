@@ -17,8 +17,8 @@ from ignite_tb_ext import (
     Stepper,
     create_trainer,
 )
+from ignite_tb_ext.observe.doctor.measurements import _variety
 from ignite_tb_ext.observe.doctor.rules import BUILT_IN
-from ignite_tb_ext.observe.doctor.sampling import _variety
 from ignite_tb_ext.observe.doctor.signals import NetworkSignals
 from tests.observe.doctor.support import QUIET, examined, learnable, network, said, trainer_for
 

@@ -6,12 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext.observe.doctor.rule import (
-    Finding,
-    Rule,
-    checked_share,
-    lacks_activations,
-)
+from ignite_tb_ext.observe.doctor.rule import Finding, Rule, checked_share, lacks_activations
 from ignite_tb_ext.observe.doctor.signals import Signals
 
 

@@ -5,11 +5,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from ignite_tb_ext._checks import positive_int, positive_number
-from ignite_tb_ext.observe.doctor.rule import (
-    Finding,
-    Rule,
-    lacks_loss,
-)
+from ignite_tb_ext.observe.doctor.rule import Finding, Rule, lacks_loss
 from ignite_tb_ext.observe.doctor.signals import Signals
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from ignite_tb_ext._checks import positive_int, positive_number
-from ignite_tb_ext.observe.activations import owner_of
 from ignite_tb_ext.observe.doctor.rule import Finding, Rule, lacks_networks
 from ignite_tb_ext.observe.doctor.signals import Signals
+from ignite_tb_ext.observe.support.activation_probe import layer_of
 
 
 class VanishingGradientsRule(Rule):
@@ -47,7 +47,7 @@ class VanishingGradientsRule(Rule):
                     "hardly move. Try residual connections, normalisation, ReLU in place of "
                     "sigmoid, or a larger initialisation."
                 )
-                where = network.where(owner_of(weak[0]) or weak[0])
+                where = network.where(layer_of(weak[0]) or weak[0])
                 yield Finding(self.code, signals.iteration, where, message)
 
     def obstacle(self, signals: Signals) -> str | None:

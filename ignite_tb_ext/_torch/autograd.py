@@ -1,0 +1,33 @@
+"""The one walk over the autograd graph."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+
+def nodes_behind(
+    roots: Iterable[Any], enter: Callable[[Any], bool] = bool, *, reach: int | None = None
+) -> Iterator[Any]:
+    """The nodes `roots`, and those that they were computed from, each once.
+
+    Args:
+        roots: Such as a tensor's `grad_fn`. None is ignored.
+        enter: Whether to yield a node, and to look behind it.
+        reach: Go no more than so many edges, nearest first. By default the walk is depth first.
+    """
+    waiting, seen = deque((node, 0) for node in roots), set()
+    while waiting:
+        node, distance = waiting.pop() if reach is None else waiting.popleft()
+        if node is None or node in seen or not enter(node):
+            continue
+        seen.add(node)
+        yield node
+        if distance != reach:
+            waiting.extend((earlier, distance + 1) for earlier, _ in node.next_functions)
+
+
+def leaf_of(node: Any) -> Tensor | None:
+    """The tensor in whose `.grad` a node accumulates, if it is such a node."""
+    return getattr(node, "variable", None)

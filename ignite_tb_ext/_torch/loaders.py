@@ -1,0 +1,50 @@
+"""The parts of a data loader that decide the order of its samples."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import IterableDataset
+
+
+class LoaderParts(NamedTuple):
+    """Each is None where `data` has no such part."""
+
+    data: Any
+    sampler: Any
+    batch_sampler: Any
+    inner_sampler: Any  # the batch sampler's own
+    stream: Any  # an `IterableDataset`
+
+    @classmethod
+    def of(cls, data: Any) -> "LoaderParts":
+        batches, dataset = getattr(data, "batch_sampler", None), getattr(data, "dataset", None)
+        sampler, inner = (getattr(owner, "sampler", None) for owner in (data, batches))
+        stream = dataset if isinstance(dataset, IterableDataset) else None
+        return cls(data, sampler, batches, inner, stream)
+
+
+def sampler_of(data: Any, kind: Any) -> Any:
+    """The loader's sampler of this kind, or None."""
+    return next((part for part in LoaderParts.of(data) if isinstance(part, kind)), None)
+
+
+def generators_of(data: Any) -> list[torch.Generator]:
+    """The generators that a loader and its samplers shuffle with, in place of the global one."""
+    parts = LoaderParts.of(data)
+    owners = data, parts.sampler, parts.inner_sampler, parts.batch_sampler  # as in checkpoints
+    found = (getattr(owner, "generator", None) for owner in owners)
+    return list(dict.fromkeys(value for value in found if isinstance(value, torch.Generator)))
+
+
+def epoch_takers(data: Any) -> list[Any]:
+    """The parts that have a `set_epoch`. Without it, a `DistributedSampler` repeats one order."""
+    takers = (part for part in LoaderParts.of(data) if callable(getattr(part, "set_epoch", None)))
+    return list({id(part): part for part in takers}.values())
+
+
+def set_epoch(data: Any, epoch: int, *, spare: Any = None) -> None:
+    """Pass on `epoch`, counted from 0; but not to what `data` shares with the loader `spare`."""
+    spared = {id(part) for part in epoch_takers(spare)}
+    for part in epoch_takers(data):
+        if id(part) not in spared:
+            part.set_epoch(epoch)

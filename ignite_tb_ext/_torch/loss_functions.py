@@ -1,0 +1,113 @@
+"""Looking into a loss function: how it reduces, what it counts, and each sample's part in it."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ignite_tb_ext._torch.nested import map_tensors, tensors_in
+
+LossFn = Callable[[Any, Any], Tensor]
+
+
+def reduction_of(loss_fn: Any) -> str:
+    """The `reduction` that a loss was made with; `"mean"` if it does not say."""
+    if isinstance(loss_fn, partial):
+        return str(loss_fn.keywords.get("reduction", "mean"))
+    return str(getattr(loss_fn, "reduction", "mean"))
+
+
+def checked_reduction(reduction: str) -> str:
+    if reduction not in ("mean", "sum"):
+        raise ValueError(
+            f"reduction must be 'mean' or 'sum', got {reduction!r}. The loss has to be a "
+            "scalar: make it with one of these two."
+        )
+    return reduction
+
+
+def unreduced(loss_fn: Any) -> Callable[[Any, Any], Tensor] | None:
+    """The loss with `reduction="none"`, if it has such a setting. The user's own is not changed."""
+    if isinstance(inspect.getattr_static(loss_fn, "reduction", None), str):
+        twin: Any = copy.copy(loss_fn)
+        twin.reduction = "none"
+        return twin  # type: ignore[no-any-return]
+    try:
+        signature = inspect.signature(
+            loss_fn.forward if isinstance(loss_fn, nn.Module) else loss_fn
+        )
+    except ValueError:  # a built-in
+        return None
+    return partial(loss_fn, reduction="none") if "reduction" in signature.parameters else None
+
+
+def class_loss_options(loss_fn: Any) -> tuple[Tensor | None, int] | None:
+    """The class weights and `ignore_index`, if it is torch's cross-entropy or NLL loss."""
+    if isinstance(loss_fn, nn.CrossEntropyLoss | nn.NLLLoss):
+        return loss_fn.weight, loss_fn.ignore_index
+    keywords = loss_fn.keywords if isinstance(loss_fn, partial) else {}
+    if getattr(loss_fn, "func", loss_fn) in (F.cross_entropy, F.nll_loss):
+        return keywords.get("weight"), keywords.get("ignore_index", -100)
+    return None
+
+
+def ignored_class(loss_fn: LossFn | None) -> int:
+    """The target that the loss passes over."""
+    keywords = loss_fn.keywords if isinstance(loss_fn, partial) else {}
+    return int(keywords.get("ignore_index", getattr(loss_fn, "ignore_index", -100)))
+
+
+def class_counts(loss_fn: Any, target: Any) -> Tensor | None:
+    """What each class index adds to the denominator of torch's cross-entropy or NLL loss."""
+    options = class_loss_options(loss_fn)
+    if options is None or not isinstance(target, Tensor) or target.is_floating_point():
+        return None
+    class_weights, ignore_index = options
+    counted: Tensor = target != ignore_index
+    if class_weights is None:
+        return counted
+    return class_weights.detach()[(target * counted).long()] * counted
+
+
+def losses_by_sample(loss_fn: LossFn, prediction: Any, target: Any, count: int) -> Tensor:
+    """The losses of `count` samples, of shape `(count, values for each)`."""
+    loss_fn = unreduced(loss_fn) or loss_fn
+    losses = loss_fn(prediction, target)
+    if not isinstance(losses, Tensor):
+        raise TypeError(f"loss_fn must return a tensor, got {type(losses).__name__}.")
+    if losses.ndim == 0 and count > 1:
+        losses = one_by_one(loss_fn, (prediction, target), count)
+    if losses.numel() == 0 or losses.numel() % count:
+        raise ValueError(
+            f"loss_fn gave shape {list(losses.shape)} for {count} samples. Have it return one "
+            "loss for each sample, with the samples along the first dimension."
+        )
+    return losses.reshape(count, -1)
+
+
+def one_by_one(loss_fn: LossFn, pair: Any, count: int, *, summed: bool = False) -> Tensor:
+    """Each sample's loss, from a function that always reduces: to a mean, or if `summed` a sum."""
+
+    def with_copies(copies: int) -> Tensor:
+        # One `split` has one backward pass, where each slice would fill a whole gradient.
+        parts = {
+            tensor: (tensor if copies == 1 else tensor.repeat_interleave(copies, 0)).split(copies)
+            for tensor in tensors_in(pair)
+            if tensor.ndim and len(tensor) == count
+        }
+
+        def loss_at(index: int) -> Tensor:
+            return loss_fn(*map_tensors(pair, lambda x: parts[x][index] if x in parts else x))
+
+        losses = torch.stack([loss_at(index).reshape(()) for index in range(count)])
+        return losses / copies if summed else losses
+
+    try:
+        return with_copies(1)
+    except (ValueError, RuntimeError, IndexError):  # `squeeze()` takes a batch of one apart
+        return with_copies(2)

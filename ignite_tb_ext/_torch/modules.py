@@ -1,0 +1,139 @@
+"""Looking into models: names that do not depend on wrappers, and kinds of layers."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ignite_tb_ext._torch.torch_compat import COMPILED_PREFIX, NormWithStatistics, wrapped_module
+
+_NORMALISATION = (
+    NormWithStatistics,
+    nn.LayerNorm,
+    nn.GroupNorm,
+    nn.RMSNorm,
+    nn.LocalResponseNorm,
+)
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside any nesting of DDP, `torch.compile` and checkpoint wrappers."""
+    if isinstance(module, DistributedDataParallel | nn.DataParallel):
+        return unwrap(module.module)
+    inner = wrapped_module(module)
+    return module if inner is None else unwrap(inner)
+
+
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Every module once, under the name that it has without wrappers."""
+    found: dict[nn.Module, str] = {}
+
+    def visit(module: nn.Module, name: str) -> None:
+        module = unwrap(module)
+        if module not in found:
+            found[module] = name
+            for child_name, child in module.named_children():
+                visit(child, f"{name}.{child_name}" if name else child_name)
+
+    visit(model, "")
+    return {name: module for module, name in found.items()}
+
+
+def named_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """Every parameter once (tied ones too), under the name that it has without wrappers."""
+    found: dict[Tensor, str] = {}
+    for prefix, module in named_modules(model).items():
+        for name, parameter in module.named_parameters(prefix, recurse=False):
+            found.setdefault(parameter, name)
+    return {name: parameter for parameter, name in found.items()}
+
+
+def named_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Every buffer, under the name that it has without wrappers."""
+    return {
+        name: buffer
+        for prefix, module in named_modules(model).items()
+        for name, buffer in module.named_buffers(prefix, recurse=False)
+    }
+
+
+def bare_state_dict(model: nn.Module) -> dict[str, Any]:
+    """The model's `state_dict`, under the keys that it has without wrappers."""
+    state = unwrap(model).state_dict()
+    for key in list(state):  # in place, which keeps the layers' versions that go with it
+        state[key.replace(COMPILED_PREFIX, "")] = state.pop(key)
+    return state
+
+
+def has_lazy_layers(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, model.parameters()))
+
+
+@contextmanager
+def eval_mode(model: nn.Module, *, grad: bool = False) -> Iterator[None]:
+    """Eval mode, with autograd on or off. Afterwards each module has the mode that it had."""
+    modes = {module: module.training for module in model.modules()}
+    cudnn = torch.backends.cudnn.enabled
+    # cuDNN refuses a backward pass through a recurrent layer that ran in eval mode.
+    without_cudnn = grad and any(isinstance(module, nn.RNNBase) for module in modes)
+    model.eval()
+    try:
+        if without_cudnn:
+            torch.backends.cudnn.enabled = False
+        with torch.set_grad_enabled(grad):
+            yield
+    finally:
+        if without_cudnn:
+            torch.backends.cudnn.enabled = cudnn
+        model.train(modes[model])  # modules may override `train` to do more than set the flag
+        for module, training in modes.items():
+            if module.training != training:
+                module.training = training
+
+
+def reset_hidden_state(model: nn.Module) -> None:
+    for layer in resettable(model):
+        layer.reset()  # type: ignore[operator]
+
+
+def is_normalisation(module: nn.Module) -> bool:
+    """Torch's normalisation layers, and home-made ones that go by such a name (`LlamaRMSNorm`)."""
+    if isinstance(module, _NORMALISATION):
+        return True
+    name = type(module).__name__.rstrip("123d")
+    return name.endswith("Norm") and next(module.children(), None) is None
+
+
+def resettable(model: nn.Module) -> list[nn.Module]:
+    """The outermost modules that have a `reset()`, for their hidden state."""
+    model = unwrap(model)
+    if callable(getattr(model, "reset", None)):
+        return [model]
+    return [layer for child in model.children() for layer in resettable(child)]
+
+
+def flatten_recurrent(model: nn.Module) -> None:
+    """After weights got new `.data`: cuDNN wants each recurrent layer's in one block of memory."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+
+
+def device_of(model: nn.Module) -> torch.device | None:
+    """Where the model's first parameter or buffer is."""
+    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), None)
+
+
+def named_models(models: nn.Module | Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """A handler's `models` argument, by name."""
+    named = dict(models) if isinstance(models, Mapping) else {"model": models}
+    if not named or not all(isinstance(model, nn.Module) for model in named.values()):
+        raise TypeError(
+            f"models must be a module or a dict of modules by name, got {type(models).__name__}. "
+            "Pass models=model, or models={'encoder': encoder, 'decoder': decoder}."
+        )
+    return named

@@ -1,0 +1,79 @@
+"""Finding the stateful objects that a step function of the user's works with."""
+
+import inspect
+import logging
+import random
+from contextlib import suppress
+from functools import partial
+from types import CodeType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Engine
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from ignite_tb_ext._torch.torch_compat import MODULE_INTERNALS
+
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_OPAQUE = (Engine, DataLoader, Dataset, Tensor, type, logging.Logger)
+_MOST_HOPS = 6
+_MOST_ITEMS = 100  # a longer container is data
+
+
+def is_stateful(value: Any) -> bool:
+    """Whether it is a generator of random numbers, or has a `state_dict`, as schedulers do."""
+    has_state = hasattr(type(value), "state_dict") and not isinstance(value, _OPAQUE)
+    return has_state or isinstance(value, GENERATORS)
+
+
+def held_by(function: Any, kind: Any = object) -> list[Any]:
+    """The stateful objects of a `kind` that `function` can reach.
+
+    That is through closures, globals, containers, the attributes of objects such as `self`, and
+    the methods that its code names.
+    """
+    names: set[str] = set()
+    seen: dict[int, Any] = {}
+    level = [function]
+    for _ in range(_MOST_HOPS):
+        level = [seen.setdefault(id(value), value) for value in level if id(value) not in seen]
+        for value in filter(inspect.isfunction, level):
+            names.update(_names_in(value.__code__))
+        level = [found for value in level for found in _references(value, names)]
+    return [value for value in seen.values() if is_stateful(value) and isinstance(value, kind)]
+
+
+def _references(value: Any, names: set[str]) -> list[Any]:
+    kind = type(value)  # `isinstance` would make a lazy proxy load what it stands for
+    if issubclass(kind, _OPAQUE):
+        return []
+    if issubclass(kind, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return list(items) if len(value) <= _MOST_ITEMS else []
+    if kind is partial:
+        return [value.func, *value.args, *value.keywords.values()]
+    if inspect.ismethod(value):  # its owner may be an engine, whose subclass holds the model
+        return [value.__func__, value.__self__, *getattr(value.__self__, "__dict__", {}).values()]
+    if inspect.isfunction(value):
+        found = [value.__globals__.get(name) for name in _names_in(value.__code__)]
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # a variable that is not assigned yet
+                found.append(cell.cell_contents)
+        return [*found, *(value.__defaults__ or ())]
+    attributes = vars(value) if hasattr(kind, "__dict__") and kind.__dictoffset__ else {}
+    if issubclass(kind, ModuleType):
+        return list(filter(is_stateful, map(attributes.get, sorted(names & attributes.keys()))))
+    if issubclass(kind, nn.Module):
+        return [item for name, item in attributes.items() if name not in MODULE_INTERNALS]
+    if is_stateful(value):
+        return []
+    methods = (getattr(kind, name, None) for name in ("__call__", *sorted(names)))
+    slots = (getattr(value, name, None) for name in getattr(kind, "__slots__", ()))
+    return [*attributes.values(), *slots, *filter(inspect.isfunction, methods)]
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return [*code.co_names, *(name for function in inner for name in _names_in(function))]

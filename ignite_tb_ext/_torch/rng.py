@@ -1,0 +1,52 @@
+"""Reading, seeding and restoring RNG state."""
+
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ignite_tb_ext._torch.loaders import generators_of
+from ignite_tb_ext._torch.nested import map_leaves
+
+
+def seed_everything(seed: int) -> None:
+    """Inside `preserve_state`: make what is drawn next the same in every run, resumed or not."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def rng_state(data: Any = None) -> dict[str, Any]:
+    """That of every global generator, and of those that the loader `data` has of its own.
+
+    It is in types that `torch.load(weights_only=True)` accepts.
+    """
+    numpy = np.random.get_state(legacy=False)
+    state = {
+        "python": random.getstate(),
+        "numpy": map_leaves(numpy, lambda x, _: x.tolist() if isinstance(x, np.ndarray) else x),
+        "torch": torch.get_rng_state(),
+    }
+    if torch.cuda.is_initialized():
+        state["cuda"] = torch.cuda.get_rng_state_all()
+    if torch.backends.mps.is_available():
+        state["mps"] = torch.mps.get_rng_state()
+    return {"global": state, "own": [generator.get_state() for generator in generators_of(data)]}
+
+
+def set_rng_state(saved: Mapping[str, Any], data: Any = None) -> None:
+    state = saved["global"]
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if "cuda" in state and torch.cuda.is_available():
+        for gpu, of_gpu in enumerate(state["cuda"][: torch.cuda.device_count()]):
+            # Setting a state, even the present one, makes cuDNN reseed recurrent layers' dropout.
+            if not of_gpu.equal(torch.cuda.get_rng_state(gpu)):
+                torch.cuda.set_rng_state(of_gpu, gpu)
+    if "mps" in state and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(state["mps"])
+    for generator, own in zip(generators_of(data), saved["own"], strict=False):
+        generator.set_state(own)

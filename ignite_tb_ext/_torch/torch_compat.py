@@ -1,0 +1,166 @@
+"""Every use of a private name of torch. `tests/_torch/test_compat.py` checks each.
+
+None is needed at import, and one that only buys speed falls back to the public way.
+"""
+
+import copy
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+Data = TypeVar("Data")
+
+
+def _base_of(*public: type[nn.Module]) -> Any:
+    """The private class that these share, so that other libraries' subclasses of it count too."""
+    shared = next(base for base in public[0].__mro__ if all(issubclass(p, base) for p in public))
+    return public if shared is nn.Module else shared
+
+
+BatchNorm = _base_of(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+NormWithStatistics = _base_of(
+    nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.InstanceNorm1d, nn.InstanceNorm2d
+)
+Dropout = _base_of(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
+
+# What every module has in its `vars`, and what `torch.compile` puts into the keys of a state_dict.
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
+COMPILED_PREFIX = "_orig_mod."
+
+
+def skip_batch(iterator: Any) -> None:
+    """Pass over one batch; without loading it, if it is a map-style loader's own to load."""
+    in_process = type(iterator).__name__ == "_SingleProcessDataLoaderIter"
+    by_index = in_process and getattr(iterator, "_dataset_kind", None) == 0
+    if by_index and hasattr(iterator, "_next_index"):
+        iterator._next_index()
+    else:
+        next(iterator)
+
+
+def has_live_workers(loader: DataLoader[Any]) -> bool:
+    return loader._iterator is not None
+
+
+def unshared_loader(data: Data) -> Data:
+    """`data`, to iterate without side effects: a loader may keep its workers, or its place."""
+    if not isinstance(data, DataLoader):
+        return data
+    twin = copy.copy(data)
+    vars(twin).update(persistent_workers=False, _iterator=None)
+    return twin
+
+
+def wrapped_module(module: nn.Module) -> nn.Module | None:
+    """What `torch.compile` or activation checkpointing has wrapped, if `module` is a wrapper."""
+    children = module._modules  # of a scripted module, no dict
+    names = ("_orig_mod", "_checkpoint_wrapped_module")
+    return next((children[name] for name in names if name in children), None)
+
+
+def needs_train_call(model: nn.Module) -> bool:
+    """Whether `model.train()` might do anything. Several times faster than calling it."""
+    modules, usual = [model], nn.Module.train
+    for module in modules:  # the list grows
+        attributes = module.__dict__
+        if not module.training or type(module).train is not usual or "train" in attributes:
+            return True
+        if (children := attributes.get("_modules")) is None:
+            return True
+        if children:
+            modules += [child for child in children.values() if child is not None]
+    return False
+
+
+def own_parameters(module: nn.Module) -> list[Tensor]:
+    """`module.parameters(recurse=False)`, several times faster."""
+    table = vars(module).get("_parameters")
+    if not isinstance(table, dict):
+        return list(module.parameters(recurse=False))
+    return [parameter for parameter in table.values() if parameter is not None]
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's buffers, empty slots included."""
+    return dict(module._buffers.items())
+
+
+def set_own_buffers(module: nn.Module, buffers: dict[str, Tensor | None]) -> None:
+    """Make these the module's buffers, and no others."""
+    if isinstance(module._buffers, dict):  # a scripted module cannot gain any
+        module._buffers.clear()
+    for name, buffer in buffers.items():
+        module._buffers[name] = buffer
+
+
+def tensor_version(tensor: Tensor) -> int:
+    """A counter that grows whenever the tensor is changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def multiply_all(tensors: list[Tensor], factor: Tensor | float) -> None:
+    """Multiply tensors of one device and type in place, in few kernels."""
+    if hasattr(torch, "_foreach_mul_"):
+        torch._foreach_mul_(tensors, factor)
+    else:
+        for tensor in tensors:
+            tensor.mul_(factor)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy each source into its target, in few kernels."""
+    if targets and hasattr(torch, "_foreach_copy_"):
+        torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+
+def unscale_and_check(tensors: list[Tensor], inverse_scale: Tensor, found: Tensor) -> None:
+    """`GradScaler`'s kernel: multiply in place, and set `found` to 1 on a non-finite value."""
+    if hasattr(torch, "_amp_foreach_non_finite_check_and_unscale_"):
+        torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, inverse_scale)
+    else:
+        for tensor in tensors:
+            found.masked_fill_(~tensor.isfinite().all(), 1)
+            tensor.mul_(inverse_scale)
+
+
+def assert_without_waiting(condition: Tensor, message: str) -> None:
+    """Raise on the CPU; on a GPU, fail on the device without stalling it."""
+    if hasattr(torch, "_assert_async"):
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise RuntimeError(message)
+
+
+def trace_graph(model: nn.Module, inputs: tuple[Any, ...]) -> Any:
+    """The model's graph as TensorBoard's `GraphDef`. Needs the `tensorboard` package."""
+    from torch.utils.tensorboard._pytorch_graph import parse
+
+    trace = torch.jit.trace(model, inputs, strict=False, check_trace=False)
+    graph = trace.graph
+    torch._C._jit_pass_inline(graph)
+    from tensorboard.compat.proto.graph_pb2 import GraphDef
+
+    return GraphDef(node=parse(graph, trace, inputs), versions={"producer": 22})
+
+
+def saved_result(node: Any) -> Tensor | None:
+    """The output that a node keeps for the backward pass, if fetching it has no side effect."""
+    # Under checkpointing or offloading, unpacking would run the user's code.
+    if getattr(getattr(node, "_raw_saved_result", None), "unpack_hook", True) is not None:
+        return None
+    try:
+        return node._saved_result  # type: ignore[no-any-return]
+    except RuntimeError:  # freed by an earlier backward pass
+        return None
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether hooks cannot see into it: it is scripted, or compiled in place or by a wrapper."""
+    if isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules:
+        return True
+    return getattr(module, "_compiled_call_impl", None) is not None

@@ -1,0 +1,81 @@
+"""Running a trainer or a model for a while, and discarding all that this changes."""
+
+import copy
+import sys
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+from ignite.engine import Engine
+from torch import nn
+
+from ignite_tb_ext._torch.ignite_compat import fire_event
+from ignite_tb_ext._torch.modules import eval_mode, reset_hidden_state
+from ignite_tb_ext._torch.nested import tensors_in
+from ignite_tb_ext._torch.torch_compat import unshared_loader
+from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
+from ignite_tb_ext.core import Handler, Run, RunEvents, StepEvents
+from ignite_tb_ext.engine.isolation.preserve import preserve_state
+from ignite_tb_ext.engine.isolation.scratch import scratch_engine
+
+_REPLAY_BYTES = 256 << 20  # how much of a one-shot iterator is kept, in case it proves short
+
+
+@contextmanager
+def inference(model: nn.Module, data: Any = None, *, grad: bool = False) -> Iterator[None]:
+    """Eval mode and a fresh hidden state, without side effects."""
+    with preserve_state(model, data, hide_gradients=True), eval_mode(model, grad=grad):
+        reset_hidden_state(model)
+        yield
+
+
+def prepare_step(trainer: Engine) -> None:
+    """Finish the set-up that waits for a run: a Monitor's adapter, or late master weights."""
+    for handler in Run(trainer).handlers(Handler):
+        if handler.shapes_step or StepEvents.UPDATE_COMPLETED in handler.fires:
+            handler.prepare_run(trainer)
+
+
+def dry_run(trainer: Engine, data: Iterable[Any], director: Handler, extra: Iterable[Any]) -> None:
+    """Train on `data`, over and over, until `director` terminates the run. Then undo it all.
+
+    Besides `director`, only the handlers that shape the step take part. The `extra` objects are
+    restored through their `state_dict`.
+    """
+    shapers = [handler for handler in Run(trainer).handlers(Handler) if handler.shapes_step]
+    data = unshared_loader(data)
+    with ExitStack() as stack:
+        for stateful in extra:
+            stack.callback(stateful.load_state_dict, copy.deepcopy(stateful.state_dict()))
+        stack.enter_context(preserve_state(data))
+        stack.enter_context(preserve_state(trainer, *shapers, weights=True))
+        stack.enter_context(scratch_engine(trainer, shapers))
+        for handler in Run(trainer).handlers(SkipNonFinite):
+            handler.patience = sys.maxsize  # here, diverging is the aim
+        director.attach(trainer)
+        batches = stack.enter_context(closing(_cycled(trainer, data)))
+        Engine.run(trainer, batches, epoch_length=sys.maxsize)  # so that every window is full
+
+
+def _cycled(trainer: Engine, data: Iterable[Any]) -> Generator[Any, None, None]:
+    while True:
+        replay: list[Any] = []
+        count = size = 0
+        for batch in data:
+            count += 1
+            if isinstance(data, Iterator):
+                size += sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
+                replay.append(batch)
+                if size > _REPLAY_BYTES:
+                    replay.clear()
+            yield batch
+        if not count:
+            raise ValueError("data has no batches. Pass the training loader.")
+        if isinstance(data, Iterator):
+            if not replay:
+                raise ValueError(
+                    f"data ran out after {count} batches, and an iterator cannot start again. "
+                    "Pass a DataLoader, or a list of batches."
+                )
+            data = replay
+        fire_event(trainer, RunEvents.STATE_PRESERVED)  # a fresh hidden state for each pass

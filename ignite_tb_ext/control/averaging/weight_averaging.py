@@ -1,0 +1,260 @@
+"""Stochastic weight averaging."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+from torch import nn
+
+from ignite_tb_ext._checks import checked_data, checked_engine, positive_int
+from ignite_tb_ext._torch.distributed import local_part, rank
+from ignite_tb_ext._torch.ignite_compat import is_running
+from ignite_tb_ext._torch.modules import named_buffers, named_parameters
+from ignite_tb_ext._torch.torch_compat import BatchNorm, unshared_loader
+from ignite_tb_ext.control.averaging.averaged_weights import AveragedWeights
+from ignite_tb_ext.control.averaging.batch_norm import refit_batch_norm
+from ignite_tb_ext.control.phases import planned_epochs
+from ignite_tb_ext.core import Run, Stage
+from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.isolation.preserve import preserve_state
+from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
+from ignite_tb_ext.engine.network import models_of
+
+
+class WeightAveraging(Control):
+    """Keeps the mean of the weights at the end of each epoch, from `start_epoch` on.
+
+    Every so many epochs, and when the run ends, it refits the mean's batch-norm statistics on an
+    epoch of training data, and evaluates it. The results stand in the evaluator's `state.metrics`
+    as `swa_<metric>` until the next epoch starts. None of the evaluator's other handlers fires for
+    that, and the live model and the RNG state are left as they were.
+
+    The refit is that of torch's `update_bn`, except that dropout is off, as it will be when the
+    statistics are used, and that layers which `FreezeLayers` holds keep theirs.
+
+    Args:
+        start_epoch: The first epoch whose final weights go into the mean, counting from 1.
+        evaluator: The live model's ordinary evaluator. Its step also does the refit. Without one,
+            the refit goes through the trainer's `prepare_batch` and `model_fn`.
+        data: What the evaluator runs on. By default that of the `Validate` that runs it.
+        every_epochs: Epochs between refits and evaluations.
+        refit_data: What to refit on, in place of the trainer's data.
+        only: The name of the network to average, if there are several.
+
+    Examples:
+        >>> averaging = WeightAveraging(2, evaluator, loader)
+        >>> averaging.attach(trainer)
+        >>> _ = trainer.run(loader, max_epochs=3)
+        >>> list(evaluator.state.metrics), type(averaging.model).__name__
+        (['swa_loss'], 'Linear')
+    """
+
+    decides = "the average"
+    shapes_step = False
+    metric_prefix = "swa_"
+
+    def __init__(
+        self,
+        start_epoch: int,
+        evaluator: Engine | None = None,
+        data: Iterable[Any] | None = None,
+        *,
+        every_epochs: int = 1,
+        refit_data: Iterable[Any] | None = None,
+        only: str | None = None,
+    ) -> None:
+        super().__init__(only=only)
+        if evaluator is not None:
+            checked_engine("evaluator", evaluator)
+        elif refit_data is None:
+            data, refit_data = None, data  # with nothing to evaluate, it can only be meant for this
+        for name, each in (("data", data), ("refit_data", refit_data)):
+            if each is not None:
+                checked_data(name, each)
+        self.start_epoch = positive_int("start_epoch", start_epoch)
+        self.evaluator = evaluator
+        self.data = data
+        self.every_epochs = positive_int("every_epochs", every_epochs)
+        self.refit_data = refit_data
+        self._mean: AveragedWeights | None = None
+        self._epoch = 0  # the latest in the mean
+        self._refitted = False
+        self._metrics: dict[str, Any] = {}  # those that stand in the evaluator's state
+        self._unreported_at: int | None = None  # the evaluator's count of runs, when they came
+
+    @property
+    def model(self) -> nn.Module:
+        """The average: a model of its own, in fp32 and eval mode, that stays up to date."""
+        mean, engine = self._averaged(), self.attached_engine
+        has_run = engine is not None and engine.state.iteration and not is_running(engine)
+        if has_run and not mean.count:
+            self._warn_of_no_average("has ended")
+        return mean.model
+
+    def copy_to_model(self) -> None:
+        """Put the average into the live model, to go on with or to save. All ranks must call it."""
+        mean = self._averaged()
+        if not mean.count:
+            raise RuntimeError(f"Nothing is averaged yet. Train to epoch {self.start_epoch} first.")
+        model, held = mean.network.model, mean.weights | mean.buffers
+        tensors = (named_parameters(model) | named_buffers(model), mean.network.parameters)
+        with torch.no_grad():
+            for name, tensor in (item for each in tensors for item in each.items()):
+                if name in held:
+                    local_part(tensor).copy_(held[name])
+
+    def register(self, engine: Engine) -> None:
+        self.listen(engine, Events.EPOCH_STARTED, self._withdraw_metrics)
+        self.listen(engine, Events.EPOCH_COMPLETED, self._end_epoch)
+        self.listen(engine, Events.COMPLETED, self._refit_and_evaluate)  # after an early stop
+        self.listen(engine, Events.EPOCH_COMPLETED | Events.COMPLETED, self._report, Stage.REPORT)
+
+    def unregister(self, engine: Engine) -> None:
+        self._withdraw_metrics(engine)
+
+    def check(self, engine: Engine) -> None:
+        super().check(engine)
+        model = self._averaged().network.model
+        if self.evaluator is not None:
+            evaluated = models_of(self.evaluator).get("model")
+            if evaluated is not None and not {*evaluated.parameters()} & {*model.parameters()}:
+                raise ValueError(
+                    "WeightAveraging's evaluator runs another model. Make it from the live one, "
+                    "which is lent the average for the evaluation."
+                )
+            self._evaluation_data(engine)
+        if any(isinstance(module, BatchNorm) for module in model.modules()):
+            self._refit_source(engine)
+        if engine.state.max_iters is None and (engine.state.max_epochs or 1) < self.start_epoch:
+            self._warn_of_no_average("will end")
+
+    def reset(self, engine: Engine) -> None:
+        self._averaged().count = self._epoch = 0
+        self._withdraw_metrics(engine)
+
+    def state_dict(self) -> dict[str, Any]:
+        mean = self._averaged()
+        tensors = {"weights": mean.weights, "buffers": mean.buffers}
+        return {
+            **{key: {n: t.clone() for n, t in each.items()} for key, each in tensors.items()},
+            "count": mean.count,
+            "epoch": self._epoch,
+            "refitted": self._refitted,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        mean = self._averaged()
+        live = {name: local_part(p) for name, p in named_parameters(mean.network.model).items()}
+        for name in live.keys() | state["weights"].keys() if state["count"] else ():
+            saved, weight = state["weights"].get(name), live.get(name)
+            if saved is None or weight is None or saved.shape != weight.shape:
+                raise ValueError(
+                    f"The saved average does not match the model at {name!r}. Load it into the "
+                    "model that it was saved from."
+                )
+        places = live | named_buffers(mean.network.model)
+        mean.weights, mean.buffers = (
+            {n: t.to(places.get(n, t).device, copy=True) for n, t in state[key].items()}
+            for key in ("weights", "buffers")
+        )
+        mean.count, self._epoch, self._refitted = state["count"], state["epoch"], state["refitted"]
+        mean.publish()
+
+    def _averaged(self) -> AveragedWeights:
+        if self._mean is not None and self.attached_engine is None:
+            return self._mean
+        found = self.networks(self.require_engine())
+        if len(found) != 1:
+            raise ValueError(
+                f"WeightAveraging averages one network, but finds {len(found)}. Build the trainer "
+                "with create_trainer(), or name one of several with only=."
+            )
+        if self._mean is None or self._mean.network is not found[0]:
+            self._mean = AveragedWeights(found[0])
+        return self._mean
+
+    def _warn_of_no_average(self, ends: str) -> None:
+        if rank() == 0:
+            warnings.warn(
+                f"The run {ends} with nothing averaged, so WeightAveraging's model is no average. "
+                f"Train to the end of epoch {self.start_epoch}, or lower start_epoch.",
+                stacklevel=3,
+            )
+
+    def _end_epoch(self, engine: Engine) -> None:
+        state = engine.state
+        if state.epoch >= self.start_epoch and state.epoch > self._epoch:
+            self._averaged().add()
+            self._epoch, self._refitted = state.epoch, False
+            is_last = state.epoch == state.max_epochs or state.iteration == state.max_iters
+            if is_last or state.epoch % self.every_epochs == 0:
+                self._refit_and_evaluate(engine)
+
+    def _refit_and_evaluate(self, engine: Engine) -> None:
+        mean, evaluator = self._averaged(), self.evaluator
+        if not mean.count or self._refitted:
+            return
+        self._refitted, model = True, mean.network.model
+        has_statistics = any(isinstance(each, BatchNorm) for each in model.modules())
+        if not has_statistics and evaluator is None:
+            return
+        source = self._refit_source(engine) if has_statistics else None
+        data = None if evaluator is None else self._evaluation_data(engine)
+        # The weights are lent outside `preserve_state`, which has FSDP drop its gathered copy.
+        with mean.in_live_model(), preserve_state(engine, model, source, data, hide_gradients=True):
+            if source is not None:
+                with preserve_state(engine, model, source):
+                    refit_batch_norm(
+                        engine, mean.network, self._one_epoch(engine, source), evaluator
+                    )
+                    mean.take_buffers()
+                for name, buffer in named_buffers(model).items():
+                    if name.endswith(("running_mean", "running_var")):
+                        buffer.data.copy_(mean.buffers[name])
+            if evaluator is not None and data is not None:
+                metrics = dry_evaluation(evaluator, unshared_loader(data))
+                self._metrics = {
+                    self.metric_prefix + name: value for name, value in metrics.items()
+                }
+                evaluator.state.metrics.update(self._metrics)
+                self._unreported_at = Run(evaluator).count
+
+    def _one_epoch(self, engine: Engine, source: Iterable[Any]) -> Iterable[Any]:
+        batches = unshared_loader(source)
+        if self.refit_data is not None:
+            return batches
+        # The trainer's data may be endless.
+        return islice(batches, planned_epochs(engine).longest or engine.state.epoch_length)
+
+    def _refit_source(self, engine: Engine) -> Iterable[Any]:
+        source = engine.state.dataloader if self.refit_data is None else self.refit_data
+        if source is None or isinstance(source, Iterator):
+            raise ValueError(
+                "WeightAveraging refits batch norm on the trainer's data, which here cannot be "
+                "gone through a second time. Pass refit_data=, a loader or a list of batches."
+            )
+        return source
+
+    def _evaluation_data(self, engine: Engine) -> Iterable[Any]:
+        data = self.data
+        if data is None and self.evaluator is not None:
+            data = Run(engine).evaluation_data(self.evaluator)
+        if data is not None:
+            return data
+        raise ValueError(
+            "WeightAveraging has an evaluator, but nothing to run it on. Pass data=, or attach "
+            "Validate(evaluator, data)."
+        )
+
+    def _report(self, engine: Engine) -> None:
+        """An ordinary evaluation has carried the metrics to the loggers, if there has been one."""
+        runs, self._unreported_at = self._unreported_at, None
+        if self.evaluator is not None and runs == Run(self.evaluator).count:
+            Run(engine).report(self.evaluator, self._metrics)
+
+    def _withdraw_metrics(self, engine: Engine) -> None:
+        while self.evaluator is not None and self._metrics:
+            self.evaluator.state.metrics.pop(self._metrics.popitem()[0], None)

@@ -1,0 +1,1 @@
+"""Mixed precision (AMP), with loss scaling and master weights."""

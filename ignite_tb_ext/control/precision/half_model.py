@@ -1,0 +1,130 @@
+"""A model held in half precision that still takes and returns fp32."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ignite_tb_ext._torch.hooks import Hooks
+from ignite_tb_ext._torch.modules import device_of, flatten_recurrent, is_normalisation, unwrap
+from ignite_tb_ext._torch.nested import map_tensors
+from ignite_tb_ext._torch.torch_compat import BatchNorm
+from ignite_tb_ext.engine.network import IS_HALVED
+
+
+@dataclass
+class _Cast:
+    """Hooks that convert floating tensors."""
+
+    dtype: torch.dtype
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+    def inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return map_tensors((args, kwargs), self)
+
+    def output(self, module: nn.Module, args: Any, output: Any) -> Any:
+        return map_tensors(output, self)
+
+
+class _Autocast:
+    """Hooks that give an evaluator the autocast that training has, for fp32 made on the way."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self._open: list[torch.autocast] = []
+
+    def enter(self, module: nn.Module, args: Any) -> None:
+        if not module.training and not torch.compiler.is_compiling():
+            device = device_of(module)
+            self._open.append(torch.autocast(device.type if device else "cpu", self.dtype))
+            self._open[-1].__enter__()
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling() and self._open:
+            self._open.pop().__exit__(None, None, None)
+
+
+@dataclass(init=False, eq=False, repr=False)
+class HalfModel:
+    """Converts a model in place, except for its normalisation layers, until `restore`.
+
+    A copy or a pickle of the model meanwhile is an ordinary one in fp32, without the hooks.
+    """
+
+    # The exact values of what has no master: weights that no optimizer holds.
+    originals: dict[Tensor, Tensor]
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+        self._model, self._dtype = unwrap(model), dtype
+        self._hooks = Hooks()
+        self.originals = {}
+        self._buffers: list[tuple[nn.Module, str, Tensor]] = []
+        half, full = _Cast(dtype), _Cast(torch.float32)
+        for module in self._model.modules():
+            has_weights = next(module.parameters(recurse=False), None) is not None
+            if not is_normalisation(module):
+                self._convert(module)
+                # Not only at the root: a method other than `forward` may call the layers.
+                if has_weights or module is self._model:
+                    self._hook(module, half, None)
+            elif not isinstance(module, BatchNorm):  # which takes mixed types everywhere
+                self._hook(module, full, half)
+        flatten_recurrent(self._model)
+        self._hook(self._model, None, full)
+        autocast = _Autocast(dtype)
+        self._hooks.add(self._model.register_forward_pre_hook(autocast.enter))
+        self._hooks.add(self._model.register_forward_hook(autocast.leave, always_call=True))
+
+    def restore(self) -> None:
+        """Back to fp32, with the exact values of all that has not changed meanwhile."""
+        self._hooks.remove_all()
+        for parameter, original in self.originals.items():
+            parameter.grad = None
+            parameter.data = reconciled(original, parameter.data)
+            for mark in (IS_HALVED, "__reduce_ex__", "__deepcopy__"):
+                del vars(parameter)[mark]
+        for module, name, original in self._buffers:
+            setattr(module, name, reconciled(original, getattr(module, name)))
+        flatten_recurrent(self._model)
+
+    def _convert(self, module: nn.Module) -> None:
+        for parameter in module.parameters(recurse=False):
+            if parameter.dtype == torch.float32:
+                self.originals[parameter] = parameter.data.cpu()
+                parameter.grad = None
+                parameter.data = parameter.data.to(self._dtype)
+                vars(_copied_in_fp32(parameter))[IS_HALVED] = True
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if buffer.dtype == torch.float32:
+                self._buffers.append((module, name, buffer.cpu()))
+                setattr(module, name, _copied_in_fp32(buffer.to(self._dtype)))
+
+    def _hook(self, module: nn.Module, before: _Cast | None, after: _Cast | None) -> None:
+        if before is not None:
+            self._hooks.add(module.register_forward_pre_hook(before.inputs, with_kwargs=True))
+        if after is not None:
+            self._hooks.add(module.register_forward_hook(after.output))
+
+
+def _copied_in_fp32(tensor: Tensor) -> Tensor:
+    """pickle and deepcopy look their methods up on the instance."""
+
+    def widened(*_: object) -> Tensor:
+        values = tensor.detach().to(torch.float32, copy=True)
+        is_weight = isinstance(tensor, nn.Parameter)
+        return nn.Parameter(values, tensor.requires_grad) if is_weight else values
+
+    vars(tensor)["__deepcopy__"] = widened
+    vars(tensor)["__reduce_ex__"] = lambda protocol: widened().__reduce_ex__(protocol)
+    return tensor
+
+
+def reconciled(precise: Tensor, rounded: Tensor) -> Tensor:
+    """`precise` wherever `rounded` is still its rounding; elsewhere `rounded`, which is newer."""
+    if precise.shape != rounded.shape:
+        return rounded.to(precise.dtype)
+    precise = precise.to(rounded.device)
+    return torch.where(precise.to(rounded.dtype) == rounded, precise, rounded.to(precise.dtype))

@@ -1,0 +1,227 @@
+"""fp32 copies of a half-precision model's weights, for the optimizer to update."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ignite_tb_ext._torch.optimizers import name_parameters
+from ignite_tb_ext._torch.torch_compat import copy_all, tensor_version
+from ignite_tb_ext.control.precision.half_model import HalfModel, reconciled
+from ignite_tb_ext.engine.network import IS_MASTER, refuse_halved
+from ignite_tb_ext.engine.stepper import Stepper
+
+# These look at a tensor's shape or norm, or need sparse gradients.
+_NOT_ELEMENTWISE = ("Muon", "Adafactor", "SparseAdam", "Lamb", "LARS", "Shampoo")
+
+
+@dataclass
+class _Swap:
+    """One group of an optimizer's, and what it held before."""
+
+    optimizer: Optimizer
+    group: dict[str, Any]
+    weights: list[Tensor]
+    names: list[str] | None
+
+
+class MasterWeights:
+    """Halves a stepper's model, and swaps the copies into its optimizers, until `remove`."""
+
+    def __init__(self, stepper: Stepper, dtype: torch.dtype, flat: bool) -> None:
+        self._stepper, self._dtype, self._flat = stepper, dtype, flat
+        self._install()
+
+    def _install(self) -> None:
+        _refuse_unsuitable(self._stepper, self._flat)
+        self._stepper.close_window()
+        self._half = HalfModel(self._stepper.model, self._dtype)
+        self._master_of: dict[Tensor, Tensor] = {}
+        self._parts: dict[Tensor, list[Tensor]] = {}  # of each flat master, its weights
+        self._versions: dict[Tensor, int] = {}
+        self._frozen: dict[Tensor, Tensor] = {}
+        self._swaps: list[_Swap] = []
+        self._parameters: dict[str, Tensor] = {}
+        self._adopt_new_groups()
+        self._stepper.masters = self
+
+    @property
+    def parameters(self) -> dict[str, Tensor]:
+        return self._parameters
+
+    def parts_of(self, tensor: Tensor) -> list[Tensor]:
+        if tensor not in self._parts:
+            return [tensor]
+        return [self._master_of[weight] for weight in self._parts[tensor]]
+
+    def start_window(self) -> None:
+        self._adopt_new_groups()
+        self._follow_model()
+        for weight, master in self._master_of.items():
+            weight.grad = master.grad = None
+            master.requires_grad_(weight.requires_grad)
+        # The optimizer moves all of a flat master, even what has been frozen since it was joined.
+        joined = (master for flat in self._parts for master in self.parts_of(flat))
+        self._frozen = {master: master.clone() for master in joined if not master.requires_grad}
+        for flat in self._parts:
+            flat.grad = torch.zeros_like(flat)
+            for master, gradient in zip(
+                self.parts_of(flat), self._cut(flat, flat.grad), strict=True
+            ):
+                master.grad = gradient
+
+    def collect_gradients(self) -> None:
+        for weight, master in self._master_of.items():
+            if weight.grad is None:
+                continue
+            if master.grad is None:
+                master.grad = weight.grad.to(master.dtype)
+            else:
+                master.grad.add_(weight.grad.to(master.dtype))
+            weight.grad = None
+
+    def update_model(self) -> None:
+        with torch.no_grad():
+            copy_all(list(self._frozen), list(self._frozen.values()))
+            copy_all(list(self._master_of), list(self._master_of.values()))
+        self._versions = {weight: tensor_version(weight) for weight in self._master_of}
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        self.remove()
+        yield
+        self._install()
+
+    def exact_values(self) -> Mapping[Tensor, Tensor]:
+        return self._half.originals
+
+    def state_dict(self) -> dict[str, Tensor]:
+        self._follow_model()
+        return {name: master.detach().clone() for name, master in self._parameters.items()}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        for name in state.keys() | self._parameters.keys():
+            saved, master = state.get(name), self._parameters.get(name)
+            if saved is None or master is None or saved.shape != master.shape:
+                raise ValueError(
+                    f"The saved master weights do not match the model at {name!r}. Load them into "
+                    "the model that they were saved from."
+                )
+        with torch.no_grad():
+            copy_all([self._parameters[name] for name in state], list(state.values()))
+        self._frozen = {master: master.detach().clone() for master in self._frozen}
+        self.update_model()
+
+    def remove(self) -> None:
+        """Give back an fp32 model with the masters' values, and optimizers that update it."""
+        if self._stepper.attached_engine is not None:
+            self._stepper.close_window()
+        self._adopt_new_groups()
+        self._stepper.masters = None
+        self._half.originals |= {w: master.detach() for w, master in self._master_of.items()}
+        self._half.restore()
+        for swap in self._swaps:
+            state = swap.optimizer.state
+            for flat in set(swap.group["params"]) & self._parts.keys():
+                for key, value in state.pop(flat, {}).items():
+                    for weight, part in zip(self._parts[flat], self._cut(flat, value), strict=True):
+                        state[weight][key] = part.clone() if isinstance(part, Tensor) else part
+            for weight in swap.weights:
+                if self._master_of.get(weight) in state:
+                    state[weight] = state.pop(self._master_of[weight])
+            swap.group["params"] = swap.weights
+            if swap.names is not None:
+                swap.group["param_names"] = swap.names
+
+    def _adopt_new_groups(self) -> None:
+        """At first all groups are new. More may be added, and `load_state_dict` replaces them."""
+        groups = [(o, group) for o in self._stepper.optimizers for group in o.param_groups]
+        known = {id(swap.group["params"]): swap for swap in self._swaps}
+        for optimizer, group in groups:
+            if id(group["params"]) in known:
+                known[id(group["params"])].group = group
+            else:
+                self._swap_in(optimizer, group)
+        if len(known) != len(self._swaps):
+            named = name_parameters(self._stepper.model, [swap.weights for swap in self._swaps])
+            self._parameters = {name: self._master_of.get(w, w) for name, w in named.items()}
+            self._versions |= {
+                w: tensor_version(w) for w in self._master_of.keys() - self._versions
+            }
+
+    def _swap_in(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
+        weights = list(group["params"])
+        self._swaps.append(_Swap(optimizer, group, weights, group.get("param_names")))
+        halved = [weight for weight in weights if weight in self._half.originals]
+        values = {w: reconciled(self._half.originals.pop(w), w.data) for w in halved}
+        # A frozen weight stays apart, or the optimizer would move it along with the rest.
+        joined = [weight for weight in halved if self._flat and weight.requires_grad]
+        if joined:
+            flat = nn.Parameter(torch.cat([values.pop(weight).reshape(-1) for weight in joined]))
+            self._parts[flat] = joined
+            parts = map(nn.Parameter, self._cut(flat, flat.data))  # which share its memory
+            self._master_of |= zip(joined, parts, strict=True)
+            _join_state(optimizer, joined, flat)
+            group.pop("param_names", None)
+            group["params"] = [flat, *(w for w in weights if w not in self._master_of)]
+        for weight, value in values.items():
+            self._master_of[weight] = nn.Parameter(value)
+            if weight in optimizer.state:
+                optimizer.state[self._master_of[weight]] = optimizer.state.pop(weight)
+        group["params"] = [self._master_of.get(each, each) for each in group["params"]]
+        for master in set(group["params"]) - set(weights):
+            vars(master)[IS_MASTER] = True
+
+    def _follow_model(self) -> None:
+        """Take over what was written into the model since, by `load_state_dict` or by hand."""
+        for weight, master in self._master_of.items():
+            if tensor_version(weight) != self._versions[weight]:
+                master.data.copy_(reconciled(master.data, weight.data))
+                self._versions[weight] = tensor_version(weight)
+
+    def _cut(self, flat: Tensor, value: Any) -> list[Any]:
+        """Each weight's part of something flat. What is not flat (a step count) goes to each."""
+        weights = self._parts[flat]
+        if not isinstance(value, Tensor) or value.shape != flat.shape:
+            return [value] * len(weights)
+        parts = value.split([weight.numel() for weight in weights])
+        return [part.view(weight.shape) for part, weight in zip(parts, weights, strict=True)]
+
+
+def _join_state(optimizer: Optimizer, weights: list[Tensor], flat: Tensor) -> None:
+    states = [optimizer.state.pop(weight, {}) for weight in weights]
+    example, its_state = max(
+        zip(weights, states, strict=True), key=lambda pair: (len(pair[1]), pair[0].ndim)
+    )
+    for key, value in its_state.items():
+        if isinstance(value, Tensor) and value.shape == example.shape:
+            parts = zip(weights, states, strict=True)
+            value = torch.cat([s.get(key, value.new_zeros(w.shape)).reshape(-1) for w, s in parts])
+        optimizer.state[flat][key] = value
+
+
+def _refuse_unsuitable(stepper: Stepper, flat: bool) -> None:
+    if stepper.replicas.sharded:
+        raise ValueError(
+            "FSDP keeps fp32 shards by itself. Pass it a MixedPrecisionPolicy, and leave "
+            "master_weights out."
+        )
+    refuse_halved(stepper.model.parameters())
+    for name, parameter in stepper.model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"{name} is lazy. Call the model once before using master_weights.")
+        if parameter.is_floating_point() and parameter.dtype != torch.float32:
+            raise ValueError(
+                f"master_weights starts from an fp32 model, but {name} is {parameter.dtype}. Call "
+                "model.float() first."
+            )
+    for optimizer in stepper.optimizers:
+        if flat and type(optimizer).__name__ in _NOT_ELEMENTWISE:
+            raise ValueError(
+                f"{type(optimizer).__name__} treats each tensor as a whole, so they cannot be "
+                "joined. Leave flat_master out."
+            )

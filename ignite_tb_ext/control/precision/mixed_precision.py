@@ -1,0 +1,180 @@
+"""Mixed precision training, in fp16 or bf16."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import torch
+from ignite.engine import Engine
+
+from ignite_tb_ext._checks import positive_int, positive_number
+from ignite_tb_ext.control.precision.master_weights import MasterWeights
+from ignite_tb_ext.core import StepEvents
+from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.step import Step
+
+_STATIC_PATIENCE = 10  # skips in a row under a static scale, before a warning
+
+
+@dataclass
+class _Scale:
+    value: float
+    clean_updates: int = 0
+    skips_in_a_row: int = 0
+    warned: bool = False
+
+
+class MixedPrecision(Control):
+    """Mixed precision (AMP): runs the forward pass in fp16 or bf16, and scales the fp16 loss.
+
+    It works on the CPU or a GPU. The dynamic scale follows `torch.amp.GradScaler`, within a floor
+    and a ceiling. An overflow in any micro-batch drops its whole window, and fires
+    `UPDATE_SKIPPED`. Each network has its own scale.
+
+    Args:
+        dtype: `torch.float16`, or `torch.bfloat16`, which needs no scale.
+        loss_scale: `"dynamic"`, or a number for a static scale.
+        init_scale: Where the dynamic scale starts. It is halved on overflow.
+        growth_interval: Clean updates in a row after which it is doubled.
+        max_scale: Its ceiling.
+        min_scale: Its floor, by default 1. Falling to it gives one warning.
+        master_weights: In place of autocast alone, hold the model in `dtype` (normalisation layers
+            stay in fp32) and give the optimizer fp32 copies. The model still takes and returns
+            fp32. `detach` makes it an fp32 model with the copies' values.
+        flat_master: One flat copy for each parameter group, which makes the optimizer faster. A
+            parameter that got no gradient then gets a gradient of zero.
+        only: The name of the one network to act on.
+
+    Examples:
+        >>> precision = MixedPrecision(init_scale=1024, growth_interval=4)
+        >>> precision.attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> precision.scale
+        2048.0
+    """
+
+    decides = "the precision"
+
+    def __init__(
+        self,
+        dtype: torch.dtype = torch.float16,
+        *,
+        loss_scale: Literal["dynamic"] | float = "dynamic",
+        init_scale: float = 2**16,
+        growth_interval: int = 1000,
+        max_scale: float = 2**24,
+        min_scale: float | None = None,
+        master_weights: bool = False,
+        flat_master: bool = False,
+        only: str | None = None,
+    ) -> None:
+        super().__init__(only=only)
+        if dtype not in (torch.float16, torch.bfloat16):
+            raise ValueError(f"dtype must be torch.float16 or torch.bfloat16, got {dtype!r}.")
+        if isinstance(loss_scale, str) and loss_scale != "dynamic":
+            raise ValueError(f"loss_scale must be 'dynamic' or a number, got {loss_scale!r}.")
+        if loss_scale != "dynamic":
+            positive_number("loss_scale", loss_scale)
+        if dtype == torch.bfloat16 and loss_scale not in ("dynamic", 1):
+            raise ValueError("bf16 has the range of fp32, and uses no scale. Leave loss_scale out.")
+        if flat_master and not master_weights:
+            raise ValueError("flat_master is a form of master weights. Pass master_weights=True.")
+        self.dtype = dtype
+        self.loss_scale = loss_scale
+        self.max_scale = positive_number("max_scale", max_scale)
+        self.init_scale = min(positive_number("init_scale", init_scale), self.max_scale)
+        self.growth_interval = positive_int("growth_interval", growth_interval)
+        floor = min(1.0, self.init_scale) if min_scale is None else min_scale
+        self.min_scale = positive_number("min_scale", floor)
+        if self.min_scale > self.init_scale:
+            raise ValueError(f"min_scale={floor} is above the first scale. Lower it.")
+        self.master_weights = master_weights
+        self.flat_master = flat_master
+        self._dynamic = dtype == torch.float16 and loss_scale == "dynamic"
+        self._scales: dict[str, _Scale] = {}
+        self._masters: dict[str, MasterWeights] = {}
+        self._loaded_masters: dict[str, Any] = {}  # for networks that are not converted yet
+
+    @property
+    def scale(self) -> float:
+        """The current loss scale; of several networks', the smallest."""
+        return min(self.scales.values(), default=self._first_scale())
+
+    @property
+    def scales(self) -> dict[str, float]:
+        """The current loss scale of each network."""
+        return {name: scale.value for name, scale in self._scales.items()}
+
+    def register(self, engine: Engine) -> None:
+        self.prepare_run(engine)
+        self.on_step(engine, StepEvents.STEP_STARTED, self._choose_precision)
+        if self.dtype == torch.float16:
+            self.on_step(engine, StepEvents.UPDATE_COMPLETED, self._grow)
+            self.on_step(engine, StepEvents.UPDATE_SKIPPED, self._back_off)
+
+    def unregister(self, engine: Engine) -> None:
+        while self._masters:
+            self._masters.popitem()[1].remove()
+
+    def prepare_run(self, engine: Engine) -> None:
+        for stepper in self.steppers(engine):
+            self._scales.setdefault(stepper.name, _Scale(self._first_scale()))
+            if self.master_weights and stepper.name not in self._masters:
+                self._masters[stepper.name] = MasterWeights(stepper, self.dtype, self.flat_master)
+        self._load_masters()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The scales, and the master weights if there are any."""
+        masters = {name: each.state_dict() for name, each in self._masters.items()}
+        scales = {name: asdict(scale) for name, scale in self._scales.items()}
+        return {"scales": scales, "masters": masters | self._loaded_masters}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._dynamic:
+            self._scales |= {name: _Scale(**saved) for name, saved in state["scales"].items()}
+        if self.master_weights:
+            self._loaded_masters = dict(state["masters"])
+            self._load_masters()
+
+    def _load_masters(self) -> None:
+        for name in self._masters.keys() & self._loaded_masters.keys():
+            self._masters[name].load_state_dict(self._loaded_masters.pop(name))
+
+    def _first_scale(self) -> float:
+        if self.loss_scale != "dynamic":
+            return float(self.loss_scale)
+        return self.init_scale if self._dynamic else 1.0
+
+    def _choose_precision(self, step: Step) -> None:
+        step.autocast_dtype = self.dtype
+        if self.dtype == torch.float16:
+            step.loss_scale = self._scales[step.name].value
+            step.can_lower_scale = self._dynamic and step.loss_scale > self.min_scale
+            step.check_finite = True
+
+    def _grow(self, step: Step) -> None:
+        scale = self._scales[step.name]
+        scale.clean_updates, scale.skips_in_a_row = scale.clean_updates + 1, 0
+        if self._dynamic and scale.clean_updates >= self.growth_interval:
+            scale.value, scale.clean_updates = min(2 * scale.value, self.max_scale), 0
+
+    def _back_off(self, step: Step) -> None:
+        if step.skip_reason == "incomplete":
+            return
+        scale = self._scales[step.name]
+        scale.clean_updates, scale.skips_in_a_row = 0, scale.skips_in_a_row + 1
+        if self._dynamic:
+            scale.value = max(scale.value / 2, self.min_scale)
+            stuck = scale.value == self.min_scale
+            advice = (
+                f"has fallen to its floor of {scale.value:g}. Scaling cannot help: look for NaN in "
+                "the data or the loss, lower the learning rate, or use bfloat16"
+            )
+        else:
+            stuck = scale.skips_in_a_row >= _STATIC_PATIENCE
+            advice = f"is fixed at {scale.value:g}. Lower it, or pass loss_scale='dynamic'"
+        if stuck and not scale.warned:
+            scale.warned = True
+            trouble = f"Updates of {step.name!r} are being skipped, at iteration {step.iteration}"
+            warnings.warn(f"{trouble}, and the loss scale {advice}.", stacklevel=2)

@@ -1,0 +1,96 @@
+"""The names in a checkpoint. Users' files hold them, so no change of the code may change them.
+
+A new name needs a new `FORMAT_VERSION`, a migration, and a fixture in `tests/released`.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+FORMAT_VERSION = 1
+
+_NETWORK = "counts skipped scale"
+_GRADIENT_OBSERVER = "due served"
+
+# By class, the keys of each built-in handler's `state_dict`.
+TRAINING_STATE = {
+    "Stepper": _NETWORK,
+    "StepEventsAdapter": _NETWORK,
+    "GradientAccumulation": "windows",
+    "MixedPrecision": "scales masters",
+    "Phases": "number optimizers weights",
+    "SkipNonFinite": "in_a_row before",
+    "WeightAveraging": "weights buffers count epoch refitted",
+}
+OBSERVER_STATE = {
+    "ActivationStats": "due",
+    "Doctor": "findings signals intake due suspicions",
+    "EpochTable": "history curves",
+    "GradientHistograms": _GRADIENT_OBSERVER,
+    "GradientNoiseScale": f"{_GRADIENT_OBSERVER} open averages",
+    "GradientStats": _GRADIENT_OBSERVER,
+    "LivePlot": "history curves points stride",
+    "LossLogger": "curves all_due",
+    "ModelArtifact": "entry moment evaluated_at",
+    "ModelGraph": "logged",
+    "PredictionTable": "waiting",
+    "UpdateRatios": _GRADIENT_OBSERVER,
+    "Validate": "passes batches phase",
+}
+# The keys of the records inside those, by where they are. `*` is any name or index.
+INNER_STATE = {
+    "GradientAccumulation windows *": (
+        "size loss_scale can_lower_scale check_finite batches total divisor losses gradients"
+    ),
+    "MixedPrecision scales *": "value clean_updates skips_in_a_row warned",
+    "Doctor intake": "unread evaluations",
+    "Doctor signals": "iteration losses networks validation timings origin",
+    "Doctor signals losses *": "iterations values sizes fresh count first early scale lowest",
+    "Doctor signals networks *": (
+        "name prefix dimensions updates activations attempts variety peak_learning_rate "
+        "without_gradient with_gradient compiled flat"
+    ),
+    "EpochTable curves *": "total count unread iterations",
+    "GradientNoiseScale open *": "squares weight batches window_weight",
+    "GradientNoiseScale averages * *": "decay total count",
+    "LivePlot curves *": "total count unread iterations",
+    "LossLogger curves *": "total count unread iteration due",
+}
+# Some files hold the state of a handler on an evaluator under a second key, or only under that.
+_SECOND_KEY = re.compile(r"EndOfTraining/(\w+)")
+
+
+def keyed(objects: Iterable[Any], *, named: bool = True) -> dict[str, Any]:
+    """Under `<class>/<number>`, or for a handler with a `name` or `only`, with that between."""
+    seen: Counter[str] = Counter()
+    found = {}
+    for value in objects:
+        name = getattr(value, "name", None) or getattr(value, "only", None)
+        kind = type(value).__name__ + (f"/{name}" if named and isinstance(name, str) else "")
+        found[f"{kind}/{seen[kind]}"] = value
+        seen[kind] += 1
+    return found
+
+
+def states_for(handlers: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved state of each handler that has one, by its key."""
+    states = {key: saved[key] for key in handlers if key in saved}
+    for second, state in saved.items():
+        if match := _SECOND_KEY.match(second):
+            for key, handler in handlers.items():
+                is_its = f"{match[0]} {getattr(handler, 'tag', '')}/predictions/" in second
+                if is_its and key not in states:
+                    states[key] = state
+                    break
+    return states
+
+
+def unused_keys(handlers: Mapping[str, Any], saved: Mapping[str, Any]) -> Iterator[str]:
+    """What the file holds and nothing takes, apart from the state of an observer that is gone."""
+    for key, state in saved.items():
+        kind = key.partition("/")[0]
+        if key not in handlers and kind not in OBSERVER_STATE and not _SECOND_KEY.match(key):
+            yield key
+        elif known := (TRAINING_STATE | OBSERVER_STATE).get(kind):
+            yield from (f"{key}/{name}" for name in state if name not in known.split())

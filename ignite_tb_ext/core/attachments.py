@@ -1,0 +1,285 @@
+"""The handlers that an engine has, and the life cycle that they go through together."""
+
+import weakref
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from ignite.engine import Engine, Events
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ignite_tb_ext._torch.ignite_compat import (
+    batches_already_done,
+    enclosing_engines,
+    fire_event,
+    forget_run,
+    handler_lists,
+    is_running,
+    on_failure,
+)
+from ignite_tb_ext._warnings import WarnOnce
+from ignite_tb_ext.core.events import HOW_TO_GET, RunEvents, register_events
+from ignite_tb_ext.core.listeners import (
+    Listener,
+    arrange,
+    entries_of,
+    let_exceptions_through,
+    listener_in,
+    listeners_of,
+    owner_of,
+    remove_listeners,
+)
+from ignite_tb_ext.core.order import FIRST, LAST, Place, Stage
+
+Kind = TypeVar("Kind")
+
+_KEY = "_ignite_tb_ext"
+
+
+class Attachments:
+    """The record behind `Run`. It is kept on the engine for as long as anything uses it.
+
+    Attributes:
+        handlers: The attached handlers, in the order of attaching.
+        model: On an evaluator from `create_evaluator`: its model.
+        task: Likewise, its `Task`.
+        followers: The handlers on other engines that have this one as their `trainer`, and where.
+        caller: The engine that last ran this one, or that is about to.
+        called_at: That engine's iteration, when it did.
+        latest_evaluator: The one that has most recently completed in this engine's run.
+        runs: How many runs have started.
+        epoch_start: The iteration after which the current epoch's first batch came.
+        starting: Whether the handlers are being checked.
+        returning: Whether `run` is about to return or raise.
+        has_updated: Whether an optimizer was seen to step during a run.
+    """
+
+    def __init__(self) -> None:
+        self.handlers: list[Any] = []
+        self.by_kind: dict[type, tuple[Any, ...]] = {}  # for `handlers_of`, which steps call
+        self.model: nn.Module | None = None
+        self.task: Any = None
+        self.followers: list[tuple[object, Engine]] = []
+        self.caller: Engine | None = None
+        self.called_at: int | None = None
+        self.latest_evaluator: Engine | None = None
+        self.runs = self.epoch_start = 0
+        self.starting = self.returning = self.has_updated = self._has_failed = False
+        self.warnings = WarnOnce()
+        self._during_run = ExitStack()
+        self._arranged: list[int] = []
+
+    def evaluators(self, engine: Engine, *, with_followers: bool = False) -> list[Engine]:
+        """Those that the handlers name, in the order of attaching."""
+        found = [named_engine(handler, "evaluator") for handler in self.handlers]
+        found += [evaluator for _, evaluator in self.followers] if with_followers else []
+        return [other for other in dict.fromkeys(found) if other not in (None, engine)]
+
+    def add(self, handler: object) -> None:
+        self.handlers.append(handler)
+        self.by_kind = {}
+
+    def link(self, engine: Engine, handler: object) -> None:
+        """Introduce the engine to the one that a new handler names."""
+        evaluator, trainer = named_engine(handler, "evaluator"), named_engine(handler, "trainer")
+        if evaluator not in (None, engine):
+            install(evaluator).serve(evaluator, engine)
+        if trainer not in (None, engine):
+            install(trainer).followers.append((handler, engine))
+
+    def remove(self, engine: Engine, handler: object) -> None:
+        remove_listeners(engine, handler)
+        self.handlers[:] = [other for other in self.handlers if other is not handler]
+        self.by_kind = {}
+        evaluator, trainer = named_engine(handler, "evaluator"), named_engine(handler, "trainer")
+        if trainer is not None:
+            of_trainer = attachments(trainer)
+            of_trainer.followers = [f for f in of_trainer.followers if f != (handler, engine)]
+        for involved in filter(None, (engine, evaluator, trainer)):
+            attachments(involved).uninstall_if_unused(involved)
+
+    def trainer(self, engine: Engine, *, with_followers: bool = False) -> Engine | None:
+        """The caller, if this engine is among its `evaluators`."""
+        if (caller := self.caller) is None:
+            return None
+        known = attachments(caller).evaluators(caller, with_followers=with_followers)
+        return caller if engine in known else None
+
+    def serve(self, engine: Engine, trainer: Engine | None) -> None:
+        """Work for `trainer`. The handlers that were made for another one rest meanwhile."""
+        self.caller = trainer
+        for _, listener in listeners_of(engine):
+            listener.active = self._is_needed(engine, listener.place.owner)
+
+    def check(self, engine: Engine) -> None:
+        """Let the handlers finish setting up, and then have each check the whole."""
+        self.starting = True
+        try:
+            for handler in self.handlers:  # the list may grow meanwhile
+                handler.prepare_run(engine)
+            for handler in self.handlers:
+                if self._is_needed(engine, handler):
+                    handler.check(engine)
+            for evaluator in self.evaluators(engine, with_followers=True):
+                if not (of_evaluator := install(evaluator)).starting and not is_running(evaluator):
+                    of_evaluator.serve(evaluator, engine)
+                    of_evaluator.check(evaluator)
+            self.warn_of_unfired_events(engine)
+        finally:
+            self.starting = False
+
+    def warn_of_unfired_events(self, engine: Engine) -> None:
+        fired = {event for handler in self.handlers for event in handler.fires}
+        for event, entries in entries_of(engine).items():
+            for entry in entries if event in HOW_TO_GET and event not in fired else ():
+                listener, owner = listener_in(entry), owner_of(entry)
+                if (listener is None or not listener.optional) and owner is not self:
+                    name = getattr(owner, "__name__", type(owner).__name__)
+                    event_name = event.name.removeprefix("TB_EXT_")
+                    self.warnings.warn(
+                        (name, event),
+                        f"{name} listens to {event_name}, which nothing on this engine fires, so "
+                        f"it will never be called. {HOW_TO_GET[event]}",
+                    )
+
+    def install(self, engine: Engine) -> None:
+        vars(engine)[_KEY] = self
+        register_events(engine)
+        self._starts = Listener(self._start_run, Place(self, Stage.PREPARE, FIRST))
+        self._epoch_starts = Listener(self._start_epoch, Place(self, Stage.PREPARE, FIRST))
+        engine.add_event_handler(Events.STARTED, self._starts)
+        engine.add_event_handler(Events.EPOCH_STARTED, self._epoch_starts)
+        resets = Listener(self._reset_new_run, Place(self, Stage.WINDOW, FIRST))
+        engine.add_event_handler(Events.STARTED, resets)
+        for events, callback, place in (
+            (Events.COMPLETED, self._complete, Place(self, Stage.REPORT, LAST)),
+            (Events.COMPLETED | Events.INTERRUPT, self._return, Place(self, Stage.FLUSH, LAST)),
+        ):
+            engine.add_event_handler(events, Listener(callback, place))
+            engine.add_event_handler(Events.TERMINATE, Listener(callback, place, when=_is_the_end))
+        on_failure(engine, self._fail)
+        if is_running(engine) and engine.state.epoch_length:
+            self.epoch_start = max(engine.state.epoch - 1, 0) * engine.state.epoch_length
+        arrange(engine, running=is_running(engine))
+
+    def uninstall_if_unused(self, engine: Engine) -> None:
+        if not (self.handlers or self.followers or self.task or self.trainer(engine)):
+            remove_listeners(engine, self)
+            on_failure(engine, None)
+            vars(engine).pop(_KEY, None)
+            self._during_run.close()
+
+    def _is_needed(self, engine: Engine, handler: object) -> bool:
+        trainer = named_engine(handler, "trainer")
+        return trainer in (None, engine) or self.caller in (None, trainer) or is_running(trainer)
+
+    def _start_run(self, engine: Engine) -> None:
+        self._has_failed = False
+        # An evaluator may be run from another evaluator's handler.
+        callers = [other for other in enclosing_engines() if other is not engine]
+        if callers:
+            self.serve(engine, self.caller if self.caller in callers else callers[0])
+        self.called_at = None if self.caller is None else self.caller.state.iteration
+        let_exceptions_through(engine)
+        self.check(engine)
+        self.runs += 1
+        self._arrange(engine, self._starts)
+        if not (self.has_updated or self.task or any(h.implies_trainer for h in self.handlers)):
+            note = partial(self._note_update, weakref.ref(engine))
+            self._during_run.callback(register_optimizer_step_post_hook(note).remove)
+
+    def _note_update(self, engine: weakref.ref[Engine], *_: object) -> None:
+        if not self.has_updated and not torch.compiler.is_compiling():
+            self.has_updated = next(enclosing_engines(), None) is engine()
+
+    def _reset_new_run(self, engine: Engine) -> None:
+        if engine.state.iteration == 0:
+            for handler in self.handlers:
+                handler.reset(engine)
+
+    def _start_epoch(self, engine: Engine) -> None:
+        self.epoch_start = engine.state.iteration - batches_already_done(engine)
+        if self._arranged != _last_entries(engine):  # handlers have been added in Ignite's way
+            self._arrange(engine, self._epoch_starts)
+
+    def _arrange(self, engine: Engine, first: Listener) -> None:
+        arrange(engine, running=True, first=first)
+        self._arranged = _last_entries(engine)
+
+    def _complete(self, engine: Engine) -> None:
+        trainer = self.trainer(engine, with_followers=True)
+        if trainer is None:
+            self._tell_all(engine, RunEvents.TRAINING_COMPLETED)
+        elif is_running(trainer):
+            attachments(trainer).latest_evaluator = engine
+            announce(trainer, RunEvents.EVALUATION_COMPLETED)
+
+    def _return(self, engine: Engine) -> None:
+        self._during_run.close()
+        self.returning = True
+        try:
+            self._tell_all(engine, RunEvents.RETURNING)
+        finally:
+            self.returning = False
+        self._arranged = []
+        arrange(engine, running=False)  # a profiler that is attached next finds each listener
+
+    def _fail(self, engine: Engine) -> None:
+        forget_run(engine)  # the user will mend the cause, and run again
+        if not self._has_failed:
+            self._return(engine)
+            self._has_failed = True
+
+    def _tell_all(self, engine: Engine, event: RunEvents) -> None:
+        for told in (*self.evaluators(engine, with_followers=True), engine):
+            announce(told, event)
+
+
+def attachments(engine: Engine) -> Attachments:
+    """The engine's record. If it has none, an empty one that is not kept."""
+    return vars(engine).get(_KEY) or Attachments()
+
+
+def install(engine: Engine) -> Attachments:
+    """The engine's record, which it is given if need be."""
+    attached = attachments(engine)
+    if _KEY not in vars(engine):
+        attached.install(engine)
+    return attached
+
+
+def forget_attachments(engine: Engine) -> None:
+    """For a scratch engine, which has other lists of handlers."""
+    vars(engine).pop(_KEY, None)
+    on_failure(engine, None)
+
+
+def handlers_of(engine: Engine, kind: type[Kind]) -> tuple[Kind, ...]:
+    attached = attachments(engine)
+    if kind not in attached.by_kind:
+        attached.by_kind[kind] = tuple(h for h in attached.handlers if isinstance(h, kind))
+    return attached.by_kind[kind]
+
+
+def named_engine(handler: object, role: str) -> Any:
+    """The engine that a handler keeps in the attribute `role`, or None."""
+    engine = getattr(handler, role, None)
+    return engine if isinstance(engine, Engine) else None
+
+
+def announce(engine: Engine, event: RunEvents) -> None:
+    """Fire an event in the middle of another, which stays the engine's latest."""
+    if handler_lists(engine).get(event):
+        latest = engine.last_event_name
+        fire_event(engine, event)
+        engine.last_event_name = latest
+
+
+def _is_the_end(engine: Engine) -> bool:
+    return engine.should_terminate == "skip_completed"  # else `COMPLETED` follows `TERMINATE`
+
+
+def _last_entries(engine: Engine) -> list[int]:
+    return [id(entries[-1]) for entries in handler_lists(engine).values() if entries]

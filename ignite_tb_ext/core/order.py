@@ -1,0 +1,108 @@
+"""The order in which the listeners of one event run."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+# The built-in handlers in their order, each with a key that orders several of its kind.
+BUILT_IN: dict[type, Callable[[Any], str] | None] = {}
+
+Rank = tuple[float, str]
+FIRST: Rank = (-math.inf, "")
+USERS: Rank = (sys.maxsize, "")
+LAST: Rank = (math.inf, "")
+
+
+class Stage(IntEnum):
+    """When a handler runs, among all those on one event.
+
+    Within a stage the built-in handlers come first, in a fixed order. Yours follow in the order
+    of attaching, unless `before=` or `after=` of `Handler.listen` says otherwise.
+
+    Attributes:
+        PREPARE: The library's own bookkeeping.
+        RESTORE: Load a checkpoint.
+        WINDOW: Close a gradient accumulation window, so that later stages see the updated model.
+        CONTROL: Change training.
+        MEASURE: Read gradients or run an evaluator, before the user's handlers act on them.
+        USER: Everything that was added with Ignite's own methods, in the order of adding.
+        REPORT: Log, once Ignite's metrics are computed.
+        SAVE: Write a checkpoint, when nothing else will change.
+        FLUSH: Wait for the sinks.
+    """
+
+    PREPARE = 0
+    RESTORE = 1
+    WINDOW = 2
+    CONTROL = 3
+    MEASURE = 4
+    USER = 5
+    REPORT = 6
+    SAVE = 7
+    FLUSH = 8
+
+
+class Place(NamedTuple):
+    """Where something belongs. `before` and `after` hold handlers, and classes of them."""
+
+    owner: object
+    stage: Stage = Stage.USER
+    rank: Rank = USERS
+    before: tuple[object, ...] = ()
+    after: tuple[object, ...] = ()
+
+    def is_among(self, anchors: tuple[object, ...]) -> bool:
+        kinds = tuple(anchor for anchor in anchors if isinstance(anchor, type))
+        return isinstance(self.owner, kinds) or any(self.owner is anchor for anchor in anchors)
+
+
+def rank_of(handler: object) -> Rank:
+    """A subclass of a built-in handler takes that handler's place."""
+    for index, (kind, key) in enumerate(BUILT_IN.items()):
+        if isinstance(handler, kind):
+            return index, "" if key is None else key(handler)
+    return USERS
+
+
+def in_order(places: Sequence[Place]) -> list[int]:
+    """The indices of `places` in the order of running. Ties keep the order that they have."""
+    waiting = sorted(range(len(places)), key=lambda at: (places[at].stage, places[at].rank))
+    movers = [at for at in waiting if places[at].before or places[at].after]
+    if not movers:
+        return waiting
+    # What each must come after. The library's own keep their order among themselves.
+    needs: dict[int, set[int]] = {at: set() for at in waiting}
+    for earlier, later in pairwise(at for at in waiting if places[at].rank != USERS):
+        needs[later].add(earlier)
+    for mover in movers:
+        for other in (at for at in waiting if places[at].owner is not places[mover].owner):
+            if places[other].is_among(places[mover].after):
+                needs[mover].add(other)
+            if places[other].is_among(places[mover].before):
+                needs[other].add(mover)
+
+    def ready_group(at: int, path: tuple[int, ...] = ()) -> list[int] | None:
+        """`at`, after those that have asked to come before it; or None if it has to wait."""
+        pulled: list[int] = []
+        for other in (other for other in waiting if other in needs[at]):
+            has_asked = places[at].is_among(places[other].before) and other not in path
+            if not has_asked or (found := ready_group(other, (*path, at))) is None:
+                return None
+            pulled += found
+        return list(dict.fromkeys([*pulled, at]))
+
+    ordered: list[int] = []
+    while waiting:
+        ready = next(filter(None, map(ready_group, waiting)), None)
+        if ready is None:
+            names = dict.fromkeys(type(places[at].owner).__name__ for at in movers if at in waiting)
+            raise ValueError(
+                f"No order of handlers satisfies before= and after= of {', '.join(names)}. They "
+                "contradict each other, or the order of the built-in handlers. Leave one out."
+            )
+        ordered += ready
+        waiting = [at for at in waiting if at not in ready]
+    return ordered

@@ -1,0 +1,165 @@
+"""What an engine is, and which other engines it works with."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from ignite.engine import Engine
+from ignite.metrics import RunningAverage
+from torch import nn
+
+from ignite_tb_ext._torch.ignite_compat import is_running, step_function
+from ignite_tb_ext._torch.references import held_by
+from ignite_tb_ext.core.attachments import announce, attachments, handlers_of, named_engine
+from ignite_tb_ext.core.events import RunEvents
+from ignite_tb_ext.core.listeners import owners_of
+
+Kind = TypeVar("Kind")
+
+
+class Run:
+    """Answers a handler's questions about its engine. Make one whenever you need it.
+
+    Engines know each other through their handlers. One on a trainer that keeps an engine in
+    `self.evaluator` makes that an evaluator of the trainer's. One on an evaluator that keeps an
+    engine in `self.trainer` belongs to that trainer, and rests while another runs the evaluator.
+
+    Args:
+        engine: A trainer or an evaluator.
+        trainer: The engine's trainer, if the user has named it.
+
+    Examples:
+        >>> Validate(evaluator, loader).attach(trainer)
+        >>> _ = trainer.run(loader, max_epochs=2)
+        >>> list(Run(trainer).evaluators), Run(evaluator).is_trainer, Run(evaluator).iteration
+        (['valid'], False, 8)
+    """
+
+    def __init__(self, engine: Engine, trainer: Engine | None = None) -> None:
+        self.engine = engine
+        self._named_trainer = trainer
+
+    def handlers(self, kind: type[Kind]) -> tuple[Kind, ...]:
+        """The engine's `Handler`s of this class, in the order of attaching."""
+        return handlers_of(self.engine, kind)
+
+    @property
+    def is_trainer(self) -> bool:
+        """Whether the engine trains. If that has to be assumed, there is one warning."""
+        engine, attached = self.engine, attachments(self.engine)
+        if self._named_trainer is not None:
+            return self._named_trainer is engine
+        if attached.task is not None or self.trainer is not None:
+            return False
+        if attached.has_updated or any(handler.implies_trainer for handler in attached.handlers):
+            return True
+        if self.evaluators or owners_of(engine, RunningAverage):
+            return True
+        if (engine.state.max_epochs or 1) == 1:
+            return False
+        models = [m for m in held_by(step_function(engine), nn.Module) if list(m.parameters())]
+        if models and not any(model.training for model in models):
+            return False
+        attached.warnings.warn(
+            "role",
+            "This engine is taken for a trainer, since it runs for several epochs, although no "
+            "optimizer was seen to step. To say what it is, pass MetricsLogger(sink, trainer): "
+            "the engine itself, or the one that it evaluates for.",
+        )
+        return True
+
+    @property
+    def trainer(self) -> Engine | None:
+        """Of an evaluator: the trainer that is running it, or that last did. Else None."""
+        trainer = self._named_trainer or attachments(self.engine).trainer(self.engine)
+        return None if trainer is self.engine else trainer
+
+    @property
+    def evaluators(self) -> dict[str, Engine]:
+        """A trainer's, named `valid`, `valid2` and so on. Those that `Validate` runs come first."""
+        named = attachments(self.engine).evaluators(self.engine)
+        ordered = dict.fromkeys([*(handler.evaluator for handler in self._runners()), *named])
+        return {f"valid{at if at > 1 else ''}": engine for at, engine in enumerate(ordered, 1)}
+
+    @property
+    def evaluator(self) -> Engine | None:
+        """The main one of a trainer's evaluators. None if there is none, or no telling.
+
+        Of several, it is the one that `Validate` runs. If `Validate` runs several, it is the one
+        that other handlers, such as `Monitor`, were given.
+        """
+        runners = self._runners()
+        others = [h for h in attachments(self.engine).handlers if h not in runners]
+        run, given = ({named_engine(h, "evaluator") for h in hs} for hs in (runners, others))
+        found = run if len(run) == 1 else (run or given) & given - {None, self.engine}
+        return found.pop() if len(found) == 1 else None
+
+    @property
+    def latest_evaluator(self) -> Engine | None:
+        """At `RunEvents.EVALUATION_COMPLETED`, the one that has completed."""
+        return attachments(self.engine).latest_evaluator
+
+    def evaluation_data(self, evaluator: Engine) -> Iterable[Any] | None:
+        """What this trainer's `Validate` runs `evaluator` on at present, if there is one."""
+        runners = (handler for handler in self._runners() if handler.evaluator is evaluator)
+        return next((handler.evaluation_data(self.engine) for handler in runners), None)
+
+    @property
+    def metric_prefixes(self) -> tuple[str, ...]:
+        """Those of the metrics of other weights than the live ones, such as an average.
+
+        A handler that adds such metrics to its evaluator's declares its `metric_prefix`.
+        """
+        found = (getattr(h, "metric_prefix", None) for h in attachments(self.engine).handlers)
+        return tuple(sorted({prefix for prefix in found if isinstance(prefix, str)}))
+
+    def report(self, evaluator: Engine, metrics: dict[str, Any]) -> None:
+        """Have an evaluator's `MetricsLogger`s log these metrics, at this trainer's iteration."""
+        if attachments(evaluator).caller is not self.engine:
+            attachments(evaluator).serve(evaluator, self.engine)
+        own, evaluator.state.metrics = evaluator.state.metrics, metrics
+        try:
+            announce(evaluator, RunEvents.METRICS_REPORTED)
+        finally:
+            evaluator.state.metrics = own
+
+    @property
+    def iteration(self) -> int:
+        """The step to log at: the trainer's iteration, also on its evaluators."""
+        return (self.trainer or self.engine).state.iteration
+
+    @property
+    def evaluation_step(self) -> int:
+        """The step for a whole evaluation: the trainer's iteration, or without one, `count`."""
+        trainer = self._named_trainer or self.trainer
+        return self.count if trainer is None else trainer.state.iteration
+
+    @property
+    def evaluated_at(self) -> int | None:
+        """Of an evaluator: its trainer's iteration when it last started."""
+        return attachments(self.engine).called_at
+
+    @property
+    def count(self) -> int:
+        """How many times the engine's `run` has started."""
+        return attachments(self.engine).runs
+
+    @property
+    def batches_into_epoch(self) -> int:
+        """How many batches of the current epoch have been started."""
+        return self.engine.state.iteration - attachments(self.engine).epoch_start
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the caller is inside the engine's `run`."""
+        return is_running(self.engine)
+
+    @property
+    def is_mid_training(self) -> bool:
+        """Whether this is an evaluator whose trainer's run is under way."""
+        if (trainer := self.trainer) is None or not is_running(trainer):
+            return False
+        return not (attachments(trainer).starting or attachments(trainer).returning)
+
+    def _runners(self) -> list[Any]:
+        """The handlers that run their evaluator. They say on what, with `evaluation_data`."""
+        return [h for h in attachments(self.engine).handlers if hasattr(h, "evaluation_data")]

@@ -1,0 +1,71 @@
+"""A run of an engine that its handlers do not see."""
+
+import copy
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from ignite.engine import Engine
+from ignite.metrics import Metric
+
+from ignite_tb_ext._torch.ignite_compat import HandlerEntry, start_over
+from ignite_tb_ext.core import RunEvents
+from ignite_tb_ext.core.attachments import announce, attachments, forget_attachments, install
+from ignite_tb_ext.core.listeners import entries_of, owner_of, owners_of
+
+_SILENT = logging.Logger("ignite_tb_ext.scratch", logging.CRITICAL)  # there may be very many
+
+
+@contextmanager
+def scratch_engine(engine: Engine, handlers: Iterable[object]) -> Iterator[None]:
+    """Inside, the engine has never run, and has only these `handlers`: ours, or Ignite's kind.
+
+    It is the same object, since a step function may refer to it. Its own run, which may be under
+    way, goes on afterwards. Start the new one with `Engine.run(engine, ...)`: a subclass's `run`
+    may take no data.
+    """
+    kept = {id(handler) for handler in handlers}
+    lists: dict[Any, list[HandlerEntry]] = defaultdict(list)
+    for event, entries in entries_of(engine).items():
+        for entry in entries:
+            # A subclass may run on handlers of its own, as Ignite's DeterministicEngine does.
+            is_own = owner_of(entry) is engine and entry[0].__name__.startswith("_")
+            if is_own or id(owner_of(entry)) in kept:
+                lists[event].append(entry)
+
+    state = copy.copy(engine.state)  # with the attributes that the step function may expect
+    for name, value in vars(state).items():
+        if type(value) in (dict, list):
+            setattr(state, name, value.copy())
+    state.max_epochs = state.max_iters = state.epoch_length = None
+
+    before = dict(vars(engine))
+    ours = [handler for handler in attachments(engine).handlers if id(handler) in kept]
+    try:
+        engine.state, engine.logger = state, _SILENT
+        start_over(engine, lists)
+        forget_attachments(engine)
+        for handler in ours:
+            install(engine).add(handler)
+        yield
+    finally:
+        vars(engine).clear()
+        vars(engine).update(before)
+
+
+def dry_evaluation(
+    evaluator: Engine, data: Iterable[Any], *, with_metrics: bool = True
+) -> dict[str, Any]:
+    """The evaluator's Ignite metrics on `data`. Call it inside `preserve_state`.
+
+    No other handler of the evaluator's fires, and its state and its metrics' stay as they are.
+    """
+    announce(evaluator, RunEvents.STATE_PRESERVED)
+    metrics = owners_of(evaluator, Metric) if with_metrics else []
+    with scratch_engine(evaluator, metrics), ExitStack() as undo:
+        for metric in metrics:  # `reset` makes new accumulators
+            undo.callback(vars(metric).update, dict(vars(metric)))
+        evaluator.state.metrics = {}
+        return Engine.run(evaluator, data).metrics

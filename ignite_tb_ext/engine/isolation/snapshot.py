@@ -1,0 +1,188 @@
+"""What state is, and how to restore it.
+
+A `state_dict` will not do: loading one replaces an optimizer's groups and tensors, which schedulers
+and master weights hold on to, and it leaves out gradients and hidden state. So everything is
+restored in place, into the very objects that held it.
+"""
+
+import random
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import unserializable_hook
+
+from ignite_tb_ext._torch.batches import Device
+from ignite_tb_ext._torch.distributed import is_sharded, local_part
+from ignite_tb_ext._torch.nested import parts_of, tensors_in
+from ignite_tb_ext._torch.references import is_stateful
+from ignite_tb_ext._torch.torch_compat import (
+    MODULE_INTERNALS,
+    NormWithStatistics,
+    own_buffers,
+    own_parameters,
+    set_own_buffers,
+    tensor_version,
+)
+from ignite_tb_ext.core import Handler
+
+
+def module_state(module: nn.Module) -> dict[str, Any]:
+    """All that one module carries beside its weights: plain attributes, and buffers."""
+    plain = {name: value for name, value in vars(module).items() if name not in MODULE_INTERNALS}
+    return plain | own_buffers(module)
+
+
+class ModuleSnapshot:
+    """What a forward and a backward pass may change in one module.
+
+    Making one holds references and copies no tensor. That is left to `capture`, without which only
+    the mode and the gradients are restored.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.training, self.is_captured = module, module.training, False
+        self._attributes, self._buffers = dict(vars(module)), own_buffers(module)
+        # A constraint may give a weight new data in the forward pass.
+        self._weights = [(p, p.data, p.grad, tensor_version(p)) for p in own_parameters(module)]
+        self._versions = {b: tensor_version(b) for b in self._buffers.values() if b is not None}
+        self._values: dict[Tensor, Tensor] = {}
+        self._undo = ExitStack()
+
+    def capture(self, *, hide_gradients: bool = False, statistics: bool = True) -> None:
+        """Without `statistics`, those of a normalisation layer are left to `copy_values`."""
+        module, self.is_captured = self.module, True
+        if hasattr(module, "reshard"):  # FSDP keeps the root gathered after a forward pass
+            self._undo.callback(module.reshard)  # type: ignore[arg-type]
+        if statistics or not isinstance(module, NormWithStatistics):
+            self.copy_values()
+        for parameter in own_parameters(module):
+            if hide_gradients or is_sharded(parameter):  # FSDP adds to these without any hook
+                parameter.grad = None
+            elif parameter.grad is not None and parameter.requires_grad:
+                self._undo.enter_context(parameter.register_hook(_copy_on_write(parameter)))
+
+    def copy_values(self) -> None:
+        module, state = self.module, module_state(self.module)
+        for value in state.values():  # hidden state may have its items replaced in place
+            if type(value) in (list, dict) and next(tensors_in(value), None) is not None:
+                self._undo.callback(_refill, value, value.copy())
+        tensors = [tensor for tensor in tensors_in(state) if not isinstance(tensor, nn.Parameter)]
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            tensors.append(module.weight)  # looking a row up renormalises it, in eval mode too
+        # Whoever has written into a buffer since this snapshot was made has to put it back.
+        written = {b for b, version in self._versions.items() if tensor_version(b) != version}
+        for tensor in set(tensors) - written - self._values.keys():
+            self._values[tensor] = _copy(tensor, tensor.device)
+
+    def restore(self) -> None:
+        module = self.module
+        if self.is_captured:
+            self._undo.close()
+            _refill(vars(module), self._attributes)
+            set_own_buffers(module, self._buffers)
+            # A handler has loaded weights, such as the best so far. Its statistics go with them.
+            was_loaded = any(tensor_version(p) != version for p, _, _, version in self._weights)
+            if not (was_loaded and isinstance(module, NormWithStatistics)):
+                for tensor, value in self._values.items():
+                    _put_back(tensor, value)
+        for parameter, data, gradient, _ in self._weights:
+            is_plain = self.is_captured and type(parameter) is nn.Parameter
+            if (
+                is_plain
+                and data.layout == torch.strided
+                and parameter.data_ptr() != data.data_ptr()
+            ):
+                parameter.data = data
+            if parameter.grad is not gradient:
+                parameter.grad = gradient
+        if module.training != self.training:
+            module.training = self.training
+
+
+class Snapshot(ExitStack):
+    """Remembers whole objects, and on `close` restores them. Copies of tensors wait on the CPU."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: dict[int, Any] = {}  # keeps each alive, so that its id stays its own
+
+    def add(self, *values: Any) -> None:
+        """These, and all that they hold in containers, dataclasses and stateful objects."""
+        waiting = list(values)
+        while waiting:
+            value = waiting.pop()
+            if id(value) not in self._seen:
+                self._seen[id(value)] = value
+                waiting.extend(self._add_one(value))
+
+    def _add_one(self, value: Any) -> Iterable[Any]:
+        """Remember `value` itself, and return what it holds."""
+        if isinstance(value, Tensor):
+            self.callback(_put_back, value, _copy(value, "cpu"))
+            if not value.is_leaf:
+                return ()
+            self.callback(setattr, value, "grad", value.grad)
+            self.callback(setattr, value, "requires_grad", value.requires_grad)
+            gradient, value.grad = value.grad, None
+            return [gradient]
+        if isinstance(value, dict | list | set | deque):
+            items = dict(value) if isinstance(value, dict) else list(value)
+            self.callback(_refill, value, items)
+            held = items.values() if isinstance(items, dict) else items
+            return [*held, getattr(value, "__dict__", None)]
+        if isinstance(value, tuple):
+            return value
+        if isinstance(value, nn.Module):  # its `module_state` is for a `ModuleSnapshot`
+            tables = map(vars(value).get, MODULE_INTERNALS)
+            return [*own_parameters(value), *value.children(), *tables]
+        if isinstance(value, torch.Generator | np.random.RandomState):
+            self.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
+        elif isinstance(value, np.random.Generator):
+            self.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+        elif type(value) is random.Random:
+            self.callback(value.setstate, value.getstate())
+        elif (is_stateful(value) or parts_of(value)) and not isinstance(value, Handler):
+            return [getattr(value, "__dict__", None)]
+        return ()
+
+
+def _copy(tensor: Tensor, device: Device) -> Tensor:
+    return local_part(tensor).detach().to(device, copy=True)
+
+
+def _copy_on_write(parameter: Tensor) -> Callable[[Tensor], None]:
+    """A hook, so that a backward pass adds to a copy of the gradient that is there now."""
+    original = parameter.grad
+
+    def swap(incoming: Tensor) -> None:
+        if original is not None and parameter.grad is original:
+            parameter.grad = original.clone()
+
+    return unserializable_hook(swap)  # type: ignore[no-any-return]
+
+
+def _put_back(tensor: Tensor, value: Tensor) -> None:
+    """Through `.data`, so that a graph that has saved the tensor stays valid."""
+    target = local_part(tensor)
+    if target.layout != torch.strided or target.shape != value.shape:
+        target.data = value.to(target.device)
+    elif all(step or size <= 1 for step, size in zip(target.stride(), target.shape, strict=True)):
+        with torch.inference_mode(target.is_inference()):
+            target.data.copy_(value)
+
+
+def _refill(container: Any, items: Any) -> None:
+    """Give a list, dict, set or deque these items, in place."""
+    container.clear()
+    if isinstance(items, Mapping):
+        for key, item in items.items():  # a Counter's `update` would add
+            container[key] = item
+    elif isinstance(container, set):
+        container.update(items)
+    else:
+        container.extend(items)

@@ -1,0 +1,147 @@
+"""Losses, kept unread until they are due."""
+
+import numbers
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Engine
+from torch import Tensor
+
+from ignite_tb_ext._checks import optional_function
+from ignite_tb_ext._torch.batch_weights import Weight, as_precise
+from ignite_tb_ext._torch.distributed import sum_over_ranks, world_size
+from ignite_tb_ext.core.attachments import handlers_of
+from ignite_tb_ext.engine.stepper import Stepper
+
+# A loss and the weight of its batch. Either may be a tensor on the device.
+Loss = tuple[Weight, Weight]
+
+_MOST_UNREAD = 4096
+
+
+class LossBuffer:
+    """Collects each iteration's losses without reading a tensor, which would stall a GPU.
+
+    They are the steppers' own: `loss`, or `<network>_loss`. With an `output_transform`, or on an
+    engine that has no stepper, they are the numbers in `state.output`.
+
+    Attributes:
+        unread: By name: the iteration, the size given to `collect`, and the loss with its weight.
+
+    Examples:
+        >>> buffer = LossBuffer()
+        >>> _ = trainer.add_event_handler(Events.ITERATION_COMPLETED, buffer.collect)
+        >>> _ = trainer.run(loader)
+        >>> [iteration for iteration, size, loss in buffer.take("loss")()]
+        [1, 2, 3, 4]
+    """
+
+    def __init__(self, output_transform: Callable[[Any], Any] | None = None) -> None:
+        example = "lambda output: output['loss']"
+        self.output_transform = optional_function("output_transform", output_transform, example)
+        self.unread: dict[str, list[tuple[int, int, Loss]]] = {}
+
+    def collect(self, engine: Engine, size: int = 1) -> Collection[str]:
+        """Add the losses of the iteration that has just been computed. Returns their names."""
+        losses, iteration = self._losses_of(engine), engine.state.iteration
+        for name, loss in losses.items():
+            self.unread.setdefault(name, []).append((iteration, size, loss))
+        return losses
+
+    def is_full(self, name: str) -> bool:
+        """Whether to take this loss now, due or not, to bound the memory."""
+        return len(self.unread[name]) >= _MOST_UNREAD
+
+    def take(self, name: str, leave: int = 0) -> Callable[[], list[tuple[int, int, float | None]]]:
+        """Take a loss's values out, all but the last `leave`. Every rank must call this.
+
+        Returns the function that reads them, on any thread, as `(iteration, size, loss)`. The loss
+        is the weighted mean over the ranks, or None if the iteration had nothing to count.
+        """
+        rows = self.unread.get(name, [])
+        taken, self.unread[name] = rows[: len(rows) - leave], rows[len(rows) - leave :]
+        if not taken:
+            return list
+        iterations, sizes, losses = zip(*taken, strict=True)
+        stacked = _over_ranks(*zip(*losses, strict=True))
+
+        def read() -> list[tuple[int, int, float | None]]:
+            values, weights = (x.tolist() if isinstance(x, Tensor) else x for x in stacked)
+            counted = [
+                float(v) if weight else None for v, weight in zip(values, weights, strict=True)
+            ]
+            return list(zip(iterations, sizes, counted, strict=True))
+
+        return read
+
+    def as_numbers(self, name: str) -> list[tuple[int, int, Loss]]:
+        """This rank's part of `unread`, for a checkpoint. This reads, but takes nothing out."""
+        rows = self.unread.get(name, [])
+        return [(at, size, (float(loss), float(weight))) for at, size, (loss, weight) in rows]
+
+    def _losses_of(self, engine: Engine) -> dict[str, Loss]:
+        transform = self.output_transform
+        steppers = handlers_of(engine, Stepper) if transform is None else ()
+        if not steppers:
+            output = engine.state.output if transform is None else transform(engine.state.output)
+            return {name: (value, 1) for name, value in numbers_in_output(output).items()}
+        losses: dict[str, Loss] = {}
+        for stepper in steppers:
+            step = stepper.latest_step
+            if (
+                step is not None
+                and step.iteration == engine.state.iteration
+                and step.loss is not None
+            ):
+                losses[loss_name(stepper.name)] = step.loss, step.weight if step.weighted else 1
+        return losses
+
+
+def loss_name(network: str) -> str:
+    return "loss" if network == "model" else f"{network}_loss"
+
+
+def _over_ranks(column: tuple[Weight, ...], weights: tuple[Weight, ...]) -> tuple[Tensor, Any]:
+    values = _as_vector(column)
+    if world_size() == 1:
+        return values, weights if set(map(type, weights)) <= {int, float} else _as_vector(weights)
+    values, counts = torch.as_tensor(as_precise(values)), _as_vector(weights)
+    # Only a copy from the CPU is safe to use without waiting for it.
+    counts = counts.to(values.dtype).to(values.device, non_blocking=counts.is_cpu)
+    totals, counts = sum_over_ranks(torch.stack([values * counts, counts]))
+    return totals / counts, counts
+
+
+def _as_vector(column: tuple[Weight, ...]) -> Tensor:
+    tensors = [each for each in column if isinstance(each, Tensor)]
+    if not tensors:
+        return torch.tensor(column, dtype=torch.float64)
+    device = tensors[-1].device
+    # Mixed after a resume, or where a step function makes up a loss for an empty batch.
+    if len(tensors) < len(column) or len({each.device for each in tensors}) > 1:
+        wide = torch.float32 if device.type == "mps" else torch.float64
+        tensors = [torch.as_tensor(each, dtype=wide, device=device) for each in column]
+    return torch.stack(tensors)
+
+
+def numbers_in_output(output: Any) -> dict[str, Weight]:
+    # MONAI splits its output into a dict for each sample, and repeats the batch's loss in each.
+    first = output[0] if isinstance(output, list) and output else None
+    if isinstance(first, Mapping) and "loss" in first:
+        output = first["loss"]
+    named = output if isinstance(output, Mapping) else {"loss": output}
+    found: dict[str, Weight] = {}
+    for name, value in named.items():
+        if isinstance(value, Tensor) and value.numel() == 1:
+            value = value.detach() if value.requires_grad else value
+            found[str(name)] = value.reshape(()) if value.ndim else value
+        elif isinstance(value, numbers.Real) or (isinstance(value, np.ndarray) and not value.ndim):
+            found[str(name)] = float(value)
+    if not found and output is not None:
+        raise TypeError(
+            f"state.output is a {type(output).__name__} that is no loss, nor a dict with one. Pass "
+            "output_transform=lambda output: ... to pick the loss out."
+        )
+    return found

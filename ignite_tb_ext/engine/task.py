@@ -1,0 +1,102 @@
+"""How an engine gets from a batch to a prediction and a loss."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from ignite.engine import Engine
+from torch import Tensor, nn
+
+from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight
+from ignite_tb_ext._torch.batches import Device, call_model, first_item, split_batch, to_device
+from ignite_tb_ext._torch.loss_functions import LossFn
+from ignite_tb_ext._torch.modules import unwrap
+from ignite_tb_ext._torch.nested import is_packed
+from ignite_tb_ext.core.attachments import attachments
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """What the ready engines were told about their batches, for handlers that run the model.
+
+    Give one to your own `Stepper`, and `ImageGrids`, `WeightAveraging`, `Mixup` and the doctor
+    will call the model as your step function does. The fields are as for `create_trainer`.
+
+    Attributes:
+        latent_dim: Of a generator that is given noise, whose batches are real samples.
+
+    Examples:
+        >>> task = Task.of(trainer)
+        >>> inputs, target = task.split(next(iter(loader)))
+        >>> task.loss_fn(task.predict(model, inputs), target).shape
+        torch.Size([])
+    """
+
+    loss_fn: LossFn | None = None
+    _: KW_ONLY
+    device: Device = None
+    non_blocking: bool = False
+    prepare_batch: Callable[..., Any] | None = None
+    model_fn: Callable[[nn.Module, Any], Any] = call_model
+    model_transform: Callable[[Any], Any] = first_item
+    batch_weight: Callable[[Any, Any], Weight] | None = None
+    latent_dim: int | None = None
+
+    @staticmethod
+    def of(engine: Engine, model: nn.Module | None = None) -> "Task":
+        """That of an evaluator, or of a trainer's network: the one with `model`, or the only one.
+
+        If the engine has not said, it is the default one.
+        """
+        attached: Any = attachments(engine)
+        tasks = [
+            owner.task
+            for owner in (attached, *attached.handlers)
+            if isinstance(getattr(owner, "task", None), Task)
+            and (model is None or unwrap(owner.model) is unwrap(model))
+        ]
+        return tasks[0] if len(tasks) == 1 else Task()
+
+    def prepare(self, batch: Any) -> Any:
+        """The batch after `prepare_batch`, or without one, on the device."""
+        if self.prepare_batch is None:
+            return to_device(batch, self.device, self.non_blocking)
+        return self.prepare_batch(batch, device=self.device, non_blocking=self.non_blocking)
+
+    def split(self, batch: Any) -> tuple[Any, Any]:
+        """What the model is given, and the target, which is None if the batch has none.
+
+        For a generator these are fresh noise, and the real samples.
+        """
+        inputs, target = inputs_and_target(self.prepare(batch))
+        if self.latent_dim is None:
+            return inputs, target
+        real = inputs[0] if type(inputs) is tuple else inputs
+        if not isinstance(real, Tensor) or not real.is_floating_point():
+            raise TypeError(
+                "A batch must be a float tensor of real samples, or a tuple that starts with one, "
+                f"got {getattr(real, 'dtype', type(real).__name__)}. Convert it in prepare_batch."
+            )
+        return self.noise_for(real), real
+
+    def noise_for(self, real: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        shape = len(real), self.latent_dim or 0
+        device = real.device if generator is None else generator.device
+        return torch.randn(shape, generator=generator, device=device, dtype=real.dtype)
+
+    def predict(self, model: nn.Module, inputs: Any) -> Any:
+        return self.model_transform(self.model_fn(model, inputs))
+
+    def weight_of(self, inputs: Any, prediction: Any, target: Any) -> Weight | LazyWeight:
+        """How many items the loss of this batch is a mean over."""
+        if self.batch_weight is not None:
+            return self.batch_weight(inputs, target)
+        return LazyWeight(self.loss_fn, prediction, target)
+
+
+def inputs_and_target(batch: Any) -> tuple[Any, Any]:
+    """As `split_batch`, but a batch of any other form is all inputs."""
+    if not isinstance(batch, tuple | list) or is_packed(batch) or not batch:
+        return batch, None
+    return (batch[0], None) if len(batch) == 1 else split_batch(batch)

@@ -1,0 +1,159 @@
+"""Measuring the networks: activations, gradients, updates, and a generator's variety."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from ignite.engine import Engine
+from torch import Tensor
+
+from ignite_tb_ext._torch.modules import named_parameters
+from ignite_tb_ext.core import Handler, Stage, StepEvents, side_effect_free
+from ignite_tb_ext.engine.network import Network, networks
+from ignite_tb_ext.engine.step import Step, current_step
+from ignite_tb_ext.observe.doctor.origin import has_non_finite_weights
+from ignite_tb_ext.observe.doctor.replay import any_non_finite
+from ignite_tb_ext.observe.doctor.signals import NetworkSignals, Signals, Update, remember
+from ignite_tb_ext.observe.support.activation_probe import LayerStats, compiled_parts
+from ignite_tb_ext.observe.support.norms import WeightsBefore, norms
+from ignite_tb_ext.observe.support.probe_schedule import Probes
+
+_COMPARED = 64  # samples of a batch, for their variety
+
+
+class Measurements:
+    """Adds to `NetworkSignals`, at each network's next step and update after `schedule`.
+
+    Attributes:
+        due: The networks whose next update is wanted.
+        bad_gradient: When a sampled gradient of finite weights was first not finite.
+    """
+
+    def __init__(self, signals: Callable[[], Signals], max_bytes: int) -> None:
+        self.due: set[str] = set()
+        self.bad_gradient: int | None = None
+        self.probes = Probes(self._add_activations, outputs=False)
+        self._signals, self._max_bytes = signals, max_bytes
+        self._updating: dict[str, tuple[Update, WeightsBefore]] = {}
+
+    def register(self, owner: Handler, engine: Engine) -> None:
+        def waiting(engine: Engine) -> bool:
+            return any(each.without_gradient for each in self._signals().networks.values())
+
+        self.probes.register(owner, engine)
+        for event, action, when in (
+            (StepEvents.BACKWARD_COMPLETED, self._before_update, lambda _: self.due),
+            (StepEvents.BACKWARD_COMPLETED, self._count_missing, waiting),
+            (StepEvents.UPDATE_COMPLETED, self._after_update, lambda _: self._updating),
+        ):
+            owner.listen(engine, event, action, Stage.MEASURE, when=when, optional=True)
+
+    def drop_unfinished(self) -> None:
+        self.probes.remove()
+        self._updating.clear()
+
+    def schedule(self, engine: Engine) -> None:
+        self.describe(engine)
+        self.due.update(network.name for network in networks(engine))
+        self.probes.due.update(self.due)
+
+    def describe(self, engine: Engine) -> None:
+        """Bring up to date what is known without looking at a tensor's values."""
+        known, found = self._signals().networks, networks(engine)
+        for network in found:
+            signals = known.setdefault(network.name, NetworkSignals(network.name))
+            signals.prefix = f"{network.name}." if len(found) > 1 else ""
+            signals.compiled = compiled_parts(network.model)
+            signals.flat = any(len(network.members(g)) != len(g["params"]) for g in network.groups)
+            own = named_parameters(network.model)
+            signals.dimensions = {
+                name: 0 if torch.nn.parameter.is_lazy(each) else each.ndim
+                for name, each in (own | network.parameters).items()
+                if own.get(name, each).requires_grad
+            }
+            signals.without_gradient = {
+                name: signals.without_gradient.get(name, 0)
+                for name in network.parameters
+                if name in signals.dimensions and name not in signals.with_gradient
+            }
+
+    @side_effect_free
+    def _count_missing(self, engine: Engine) -> None:
+        step = current_step(engine)
+        signals, parameters = self._signals().networks.get(step.name), step.parameters
+        if signals is None:  # attached since the last examination
+            return
+        for name in list(signals.without_gradient):
+            if name in parameters and parameters[name].grad is not None:
+                del signals.without_gradient[name]
+                signals.with_gradient[name] = True
+            elif name in parameters and parameters[name].requires_grad:
+                signals.without_gradient[name] += 1
+
+    def _add_activations(
+        self, engine: Engine, network: Network, layers: dict[str, LayerStats]
+    ) -> None:
+        signals, iteration = self._signals().networks[network.name], engine.state.iteration
+        if all(math.isfinite(each.mean) for each in layers.values()):
+            remember(signals.activations, iteration, layers)
+        if network.name == "generator" and network.latest_step is not None:
+            variety = _variety(network.latest_step.output, network.latest_step.target)
+            if math.isfinite(variety):
+                remember(signals.variety, iteration, variety)
+
+    @side_effect_free
+    def _before_update(self, engine: Engine) -> None:
+        step = current_step(engine)
+        if step.name not in self.due:
+            return
+        self.due.discard(step.name)
+        gradients = {name: p.grad for name, p in step.parameters.items() if p.grad is not None}
+        sizes = dict(zip(gradients, norms(gradients.values()), strict=True))
+        if not math.isfinite(sum(sizes.values())):
+            # A norm can overflow although every value is finite.
+            is_new = self.bad_gradient is None and not has_non_finite_weights(engine)
+            if is_new and any_non_finite(gradients.values()):
+                self.bad_gradient = engine.state.iteration
+            return
+        rates = [float(g.get("lr") or 0) for each in step.optimizers for g in each.param_groups]
+        update = Update(max(rates), sizes, {}, _strays(engine, step))
+        updated = {name: step.parameters[name] for name in gradients}
+        self._updating[step.name] = update, WeightsBefore(updated, self._max_bytes)
+
+    @side_effect_free
+    def _after_update(self, engine: Engine) -> None:
+        name = current_step(engine).name
+        if name in self._updating:
+            (update, before), signals = self._updating.pop(name), self._signals().networks[name]
+            update.ratios.update(before.ratios())
+            remember(signals.updates, engine.state.iteration, update)
+            signals.peak_learning_rate = max(signals.peak_learning_rate, update.learning_rate)
+
+
+def _strays(engine: Engine, step: Step) -> dict[str, tuple[float, float]]:
+    held = set()
+    for network in networks(engine):  # by name, since the optimizers may hold master copies
+        held |= {p for n, p in named_parameters(network.model).items() if n in network.parameters}
+        held |= set(network.parameters.values())
+    found = {
+        name: (each, each.grad)
+        for name, each in named_parameters(step.model).items()
+        if each not in held and each.requires_grad and each.grad is not None
+    }
+    sizes = norms(tensor for both in found.values() for tensor in both)
+    return dict(zip(found, zip(sizes[::2], sizes[1::2], strict=True), strict=True))
+
+
+def _variety(fake: object, real: object) -> float:
+    """By the nearest neighbour, so that a few modes far apart do not pass for variety."""
+    if not isinstance(fake, Tensor) or not isinstance(real, Tensor) or fake.shape != real.shape:
+        return math.nan
+    if fake.ndim == 0 or len(fake) < 4:
+        return math.nan
+    both = torch.stack([each[:_COMPARED].detach().float() for each in (fake, real)])
+    both = both.reshape(2, both.shape[1], -1)
+    both = both - both.mean(1, keepdim=True)  # or rounding would swamp small distances
+    distances = torch.cdist(both, both)
+    distances.diagonal(dim1=1, dim2=2).fill_(math.inf)
+    of_fake, of_real = distances.amin(2).mean(1).tolist()
+    return float(of_fake / of_real) if of_real else math.nan

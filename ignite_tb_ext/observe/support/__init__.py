@@ -1,0 +1,1 @@
+"""The base classes of observers, and the helpers that they share."""

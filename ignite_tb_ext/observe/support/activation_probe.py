@@ -1,0 +1,226 @@
+"""Looking at a model's activations for one step, without changing what it computes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
+from torch.utils.module_tracker import ModuleTracker
+
+from ignite_tb_ext._torch.hooks import Hooks
+from ignite_tb_ext._torch.modules import named_modules, named_parameters, unwrap
+from ignite_tb_ext._torch.nested import tensors_in
+from ignite_tb_ext._torch.torch_compat import NormWithStatistics, is_compiled
+from ignite_tb_ext.observe.support.functional_activations import activations_behind
+
+_RECTIFIERS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish)
+_KINDS: dict[Any, str] = {_RECTIFIERS: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
+_CHANNELS_FIRST = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+    *(NormWithStatistics, nn.GroupNorm),
+)
+_FLAT = 0.98  # of tanh's range: beyond it, the slope is under 4% of its greatest
+_FAINT = -0.01  # a leaky or smooth rectifier still passes a signal below this
+
+
+class LayerStats(NamedTuple):
+    """What one layer put out in one step.
+
+    Attributes:
+        where: The activation's module. For a function, or a module that serves several layers,
+            the layer before it.
+        after: The layer with weights that feeds it, if any.
+        mean: Of all values.
+        std: Of all values.
+        samples: The length of the batch.
+        active: After a rectifier, for each unit (a feature or a channel) whether it ever fired.
+        saturated_share: After a tanh or a sigmoid, the share of values at its flat ends.
+        is_hidden: Whether another layer with weights comes later.
+    """
+
+    where: str
+    after: str | None
+    mean: float
+    std: float
+    samples: int
+    active: Tensor | None
+    saturated_share: float | None
+    is_hidden: bool
+
+
+@dataclass
+class _Site:
+    """One place in the forward pass. A layer that runs in a loop adds to it."""
+
+    position: int
+    count: int
+    samples: int
+    moments: Tensor  # the mean, the sum of squared deviations, and how many values are saturated
+    active: Tensor | None
+
+    def add(self, other: "_Site") -> None:
+        count, shift = self.count + other.count, other.moments[0] - self.moments[0]
+        mean = self.moments[0] + shift * (other.count / count)
+        self.moments = self.moments + other.moments
+        self.moments[0] = mean
+        self.moments[1] += shift.square() * (self.count * other.count / count)
+        self.position, self.count = other.position, count
+        if self.active is not None and other.active is not None:
+            same = self.active.shape == other.active.shape
+            self.active = self.active | other.active if same else other.active
+
+
+class ActivationProbe:
+    """Hooks a model until `finish`, which reads what they saw.
+
+    Activations that are modules are hooked. Those that are functions (`F.relu`, `torch.tanh`,
+    `torch.sigmoid`) are found in the autograd graph, which keeps their outputs anyway.
+
+    Args:
+        model: The network.
+        outputs: Whether to measure the outputs of layers with weights too.
+    """
+
+    def __init__(self, model: nn.Module, *, outputs: bool) -> None:
+        self._outputs = outputs
+        self._modules = named_modules(model)
+        self._names = {module: name for name, module in self._modules.items()}
+        self._owners = {each: layer_of(name) for name, each in named_parameters(model).items()}
+        self._sites: dict[tuple[str | None, str | None, str], _Site] = {}  # module, after, kind
+        self._layers_run = 0
+        self._latest: str | None = None
+        self._walked: set[Any] = set()
+        self._hooked: set[Any] = set()
+        self._phase = ModuleTracker()
+        self._error: Exception | None = None
+        self._hooks = Hooks()
+        for module in dict.fromkeys(_hookable(model)):
+            if _kind_of(module):
+                self._hooks.add(module.register_forward_hook(partial(self._call, self._activation)))
+            elif is_parametrized(module) or next(module.parameters(False), None) is not None:
+                self._hooks.add(
+                    module.register_forward_pre_hook(partial(self._call, self._entering))
+                )
+                self._hooks.add(module.register_forward_hook(partial(self._call, self._layer)))
+
+    def remove(self) -> None:
+        self._hooks.remove_all()
+        self._walked.clear()
+        self._hooked.clear()
+
+    def finish(self) -> dict[str, LayerStats]:
+        """By label: a module's name, or for an activation without one, `<layer before>.<kind>`."""
+        self.remove()
+        if self._error is not None:
+            raise self._error
+        if not self._sites:
+            return {}
+        sites, device = self._sites.values(), next(iter(self._sites.values())).moments.device
+        moments = torch.stack([site.moments.to(device) for site in sites]).tolist()
+        masks = [site.active.to(device) for site in sites if site.active is not None]
+        active = iter(torch.cat(masks).cpu().split([len(m) for m in masks]) if masks else ())
+        modules = [module for module, _, _ in self._sites]
+        found = {}
+        for (key, site), (mean, squares, flat) in zip(self._sites.items(), moments, strict=True):
+            module, after, kind = key
+            if module is not None and modules.count(module) == 1:
+                where = label = module
+            else:
+                where = (module if after is None else after) or ""
+                label = f"{where}.{kind}".lstrip(".")
+            found[label] = LayerStats(
+                where,
+                after,
+                mean,
+                (squares / site.count) ** 0.5,
+                site.samples,
+                None if site.active is None else next(active),
+                flat / site.count if kind in ("tanh", "sigmoid") else None,
+                site.position < self._layers_run,
+            )
+        return found
+
+    def _call(self, action: Callable[..., None], *arguments: Any) -> None:
+        """A hook that never raises into the forward pass."""
+        # Activation checkpointing runs layers again in the backward pass.
+        if not torch.compiler.is_compiling() and not self._phase.is_bw:
+            try:
+                action(*arguments)
+            except Exception as error:
+                self._error = error
+
+    def _entering(self, module: nn.Module, inputs: Any) -> None:
+        for kind, parameter, values in activations_behind(inputs, self._walked, self._hooked):
+            after = self._owners.get(parameter)
+            # Gates are meant to saturate, and only some devices' kernels show them.
+            if after is not None and not isinstance(self._modules[after], nn.RNNBase):
+                self._measure(None, after, kind, values)
+
+    def _layer(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        self._latest = self._names[module]
+        self._layers_run += 1
+        values = next(tensors_in(output), None) if self._outputs else None
+        if values is not None:
+            self._measure(self._latest, None, "", values)
+
+    def _activation(self, module: nn.Module, inputs: Any, output: Tensor) -> None:
+        self._hooked.add(output.grad_fn)
+        self._measure(self._names[module], self._latest, _kind_of(module), output)
+
+    def _measure(self, module: str | None, after: str | None, kind: str, values: Tensor) -> None:
+        if not values.is_floating_point() or values.is_nested or values.layout != torch.strided:
+            return
+        if not values.ndim or not values.numel():
+            return
+        values = values.detach().float()
+        mean, active = values.mean(), None
+        flat = torch.zeros_like(mean)
+        if kind == "relu":
+            others = self._other_dimensions(values, after)
+            active = (values.amax(others) > 0) | (values.amin(others) < _FAINT)
+            active = active.reshape(-1)
+        elif kind:
+            centred = values if kind == "tanh" else 2 * values - 1
+            flat = (centred.abs() > _FLAT).sum().float()
+        moments = torch.stack([mean, (values - mean).square_().sum(), flat])
+        site = _Site(self._layers_run, values.numel(), len(values), moments, active)
+        if self._sites.setdefault((module, after, kind), site) is not site:
+            self._sites[module, after, kind].add(site)
+
+    def _other_dimensions(self, values: Tensor, after: str | None) -> list[int]:
+        """All but the one that runs over the units. An empty list means all, to torch."""
+        layer = None if after is None else self._modules[after]
+        channels = isinstance(layer, _CHANNELS_FIRST) or (
+            values.ndim > 3 and not isinstance(layer, nn.Linear | nn.LayerNorm)
+        )
+        units = 1 if channels else max(values.ndim - 1, 1)
+        return [each for each in range(values.ndim) if each != units]
+
+
+def layer_of(parameter: str) -> str:
+    """The name of the layer that a parameter belongs to, also under spectral normalisation."""
+    return f".{parameter}".rpartition(".")[0].partition(".parametrizations.")[0][1:]
+
+
+def compiled_parts(model: nn.Module) -> list[str]:
+    """The outermost modules that hooks cannot see into. `""` is the whole model."""
+    names = {module: name for name, module in named_modules(model).items()}
+    found = [names[unwrap(each)] for each in model.modules() if is_compiled(each)]
+    return [n for n in found if n == "" or not {"", n.rpartition(".")[0]} & set(found)]
+
+
+def _hookable(module: nn.Module) -> Iterator[nn.Module]:
+    # A hook in or on an encoder layer would turn off its fused path, which rounds differently.
+    # What a parametrization puts out is a weight.
+    passed_over = isinstance(module, nn.TransformerEncoderLayer | ParametrizationList)
+    if not passed_over and not is_compiled(module):
+        yield module
+        for child in module.children():
+            yield from _hookable(child)
+
+
+def _kind_of(module: nn.Module) -> str:
+    return next((kind for types, kind in _KINDS.items() if isinstance(module, types)), "")

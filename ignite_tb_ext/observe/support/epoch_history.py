@@ -1,0 +1,134 @@
+"""Each epoch's losses and metrics, for the handlers that show them to a person."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from time import perf_counter
+from typing import Any
+
+from ignite.engine import Engine, Events
+from torch import Tensor
+
+from ignite_tb_ext._checks import optional_engine
+from ignite_tb_ext._torch.distributed import rank
+from ignite_tb_ext.core import Run, Stage, side_effect_free
+from ignite_tb_ext.engine.network import models_of, networks
+from ignite_tb_ext.observe.support.observer import Observer
+from ignite_tb_ext.observe.support.smoothed_losses import SmoothedLosses
+
+
+class EpochHistory(Observer):
+    """Adds a row to `history` as each epoch ends, and then has rank 0 `show` it."""
+
+    sink_is_optional = True
+
+    def __init__(
+        self, evaluator: Engine | None, output_transform: Callable[[Any], Any] | None
+    ) -> None:
+        super().__init__(None)
+        self.evaluator = optional_engine("evaluator", evaluator)
+        self.output_transform = output_transform
+        self.history: list[dict[str, float]] = []
+        self.losses = SmoothedLosses(output_transform)
+        self._counts: dict[Engine, int] = {}  # of each evaluator's runs, as the epoch started
+        self._started = perf_counter()
+
+    def show(self) -> None:
+        raise NotImplementedError
+
+    def note_point(self, column: str, iteration: int, value: float) -> None:
+        """Called with each point of each smoothed loss, when it is read."""
+
+    def register(self, engine: Engine) -> None:
+        self.listen(engine, Events.EPOCH_STARTED, self._start_epoch)
+        self.listen(engine, Events.ITERATION_COMPLETED, self._collect, Stage.MEASURE)
+        self.listen(engine, Events.COMPLETED, self._complete_last_row, Stage.REPORT)
+
+    def check(self, engine: Engine) -> None:
+        if engine is self.evaluator or (models_of(engine) and not networks(engine)):
+            raise ValueError(f"Attach {type(self).__name__} to the trainer, not to the evaluator.")
+        self._start_epoch(engine)
+
+    def reset(self, engine: Engine) -> None:
+        self.history = []
+        self.losses.load_state_dict({})
+
+    def observe(self, engine: Engine) -> None:
+        row: dict[str, float] = {"epoch": engine.state.epoch, "iteration": engine.state.iteration}
+        row |= {_column(name): self._read(name) for name in self.losses}
+        for name, value in _numbers(engine.state.metrics).items():
+            row.setdefault(_column(name), value)
+        self._add_metrics(engine, row)
+        self.history.append(row | {"time": perf_counter() - self._started})
+        if rank() == 0:
+            self.show()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": [dict(row) for row in self.history], "curves": self.losses.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.history = [dict(row) for row in state["history"]]
+        self.losses.load_state_dict(state["curves"])
+
+    def evaluators(self, engine: Engine) -> dict[str, Engine]:
+        return Run(engine).evaluators if self.evaluator is None else {"valid": self.evaluator}
+
+    @side_effect_free
+    def _start_epoch(self, engine: Engine) -> None:
+        self._started = perf_counter()
+        self._counts = {other: Run(other).count for other in self.evaluators(engine).values()}
+
+    @side_effect_free
+    def _collect(self, engine: Engine) -> None:
+        for name in filter(self.losses.is_full, self.losses.collect(engine)):
+            self._read(name)
+
+    def _read(self, name: str) -> float:
+        points = self.losses.take_smoothed(name)()
+        for iteration, value, smoothed in points:
+            if value is not None:
+                self.note_point(_column(name), iteration, smoothed)
+        # The average passes over NaN, and would show a run that has diverged as a healthy one.
+        seen = [value for _, value, _ in points if value is not None]
+        return seen[-1] if seen and not any(map(math.isfinite, seen)) else self.losses[name]
+
+    def _complete_last_row(self, engine: Engine) -> None:
+        """`max_iters` fires no `EPOCH_COMPLETED`, and after an early stop an average comes late."""
+        state, prefixes = engine.state, Run(engine).metric_prefixes
+        if state.iteration == state.max_iters and not self._has_row_at(state.iteration):
+            self.observe(engine)
+        elif self.history and prefixes:
+            row, now = self.history[-1], self._add_metrics(engine, {}, only_prefixed=True)
+            late = {name: value for name, value in now.items() if name not in row}
+            row |= late
+            if late and rank() == 0:
+                self.show()
+
+    def _has_row_at(self, iteration: int) -> bool:
+        return bool(self.history) and self.history[-1]["iteration"] == iteration
+
+    def _add_metrics(
+        self, engine: Engine, row: dict[str, float], *, only_prefixed: bool = False
+    ) -> dict[str, float]:
+        prefixes = Run(engine).metric_prefixes
+        losses = ["loss", *(f"{prefix}loss" for prefix in prefixes)]
+        for index, (source, evaluator) in enumerate(self.evaluators(engine).items()):
+            metrics = _numbers(evaluator.state.metrics)
+            if only_prefixed or Run(evaluator).count == self._counts.get(evaluator, 0):
+                metrics = {name: v for name, v in metrics.items() if name.startswith(prefixes)}
+            for name in sorted(metrics, key=lambda n: (n.startswith(prefixes), n not in losses)):
+                is_taken = index or name in row or name in ("loss", "time")
+                row[f"{source}_{name}" if is_taken else name] = metrics[name]
+        return row
+
+
+def _column(loss_name: str) -> str:
+    return f"train_{loss_name}"
+
+
+def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    return {
+        str(name): float(value)
+        for name, value in metrics.items()
+        if isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)
+    }

@@ -1,0 +1,107 @@
+"""The base of observers that read gradients."""
+
+from collections.abc import Mapping
+from functools import wraps
+from typing import Any
+
+from ignite.engine import Engine, Events, EventsList
+
+from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext.core import Stage, StepEvents, side_effect_free
+from ignite_tb_ext.engine.network import Names, networks, require_networks
+from ignite_tb_ext.engine.step import Step, current_step
+from ignite_tb_ext.observe.support.observer import Observer
+from ignite_tb_ext.sinks.sink import Sinks
+
+
+class GradientObserver(Observer):
+    """An observer of the true gradients. A subclass implements `observe_gradients`.
+
+    Once due, it waits for each network's next `BACKWARD_COMPLETED`. So under gradient accumulation,
+    mixed precision and clipping it sees one big batch's gradients, unscaled and unclipped.
+
+    Args:
+        sink: A sink, or a list of them.
+        every: Iterations between observations. Each network is observed at its next update.
+        only: The name of the one network to observe, or several names.
+
+    Attributes:
+        due: The names of the networks that are waited for.
+
+    Examples:
+        >>> class LargestGradient(GradientObserver):
+        ...     def observe_gradients(self, step, iteration):
+        ...         largest = max(p.grad.abs().max() for p in step.parameters.values())
+        ...         self.sink.scalar(f"{step.name}/largest_gradient", largest, iteration)
+        >>> GradientAccumulation(2).attach(trainer)
+        >>> LargestGradient(sink, every=1).attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> [step for step, _ in sink.scalars["model/largest_gradient"]]
+        [2, 4]
+    """
+
+    observe_event = Events.ITERATION_STARTED
+    observe_stage = Stage.CONTROL  # in time for a `BACKWARD_COMPLETED` that is its own event
+
+    def __init__(self, sink: Sinks, *, every: int = 100, only: Names | None = None) -> None:
+        super().__init__(sink, every=positive_int("every", every))
+        self.only = only
+        self.due: set[str] = set()
+        self._served = False
+
+    def observe_gradients(self, step: Step, iteration: int) -> None:
+        """Log what you read in the `.grad` of `step.parameters`, at `iteration`."""
+        raise NotImplementedError
+
+    @side_effect_free
+    def observe(self, engine: Engine) -> None:
+        self.due.update(network.name for network in networks(engine, self.only))
+
+    def check(self, engine: Engine) -> None:
+        require_networks(engine, self, self.only)
+        super().check(engine)
+
+    def reset(self, engine: Engine) -> None:
+        self.due.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"due": sorted(self.due), "served": self._served}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.due, self._served = set(state["due"]), state["served"]
+
+    def schedule_observe(self, engine: Engine, event: Any) -> None:
+        for single in event if isinstance(event, EventsList) else [event]:
+            if single in tuple(StepEvents):  # these concern one network
+                self.listen(engine, single, self._schedule_network)
+            else:
+                super().schedule_observe(engine, single)
+        self.schedule_gradients(engine)
+
+    def schedule_gradients(self, engine: Engine) -> None:
+        """Have `observe_gradients` called at the next update of each network that is `due`."""
+
+        @wraps(self.observe_gradients)  # with its name, and its mark if it is `side_effect_free`
+        def observe(engine: Engine) -> None:
+            step, self._served = current_step(engine), True
+            self.due.discard(step.name)
+            self.observe_gradients(step, self.iteration(engine))
+
+        def is_due(engine: Engine) -> bool:
+            return bool(self.due) and current_step(engine).name in self.due
+
+        self.listen(engine, StepEvents.BACKWARD_COMPLETED, observe, Stage.MEASURE, when=is_due)
+        self.listen(engine, Events.COMPLETED, self._warn_if_never_served, Stage.REPORT)
+
+    @side_effect_free
+    def _schedule_network(self, engine: Engine) -> None:
+        self.due.update({current_step(engine).name} & {n.name for n in networks(engine, self.only)})
+
+    @side_effect_free
+    def _warn_if_never_served(self, engine: Engine) -> None:
+        if self.due and not self._served:
+            self.warn_once(
+                "unserved",
+                f"{type(self).__name__} has logged nothing: no update came after it was scheduled. "
+                "Lower every=, and check that the step uses the optimizer that it was given.",
+            )

@@ -1,0 +1,143 @@
+"""The base of handlers that only watch."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, wraps
+from typing import Any, ClassVar
+
+from ignite.engine import CallableEventWithFilter, Engine, Events, EventsList
+from torch import nn
+
+from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext.core import Handler, Run, RunEvents, Stage, side_effect_free
+from ignite_tb_ext.core.attachments import named_engine
+from ignite_tb_ext.core.events import PER_BATCH
+from ignite_tb_ext.core.listeners import Listener
+from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
+from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
+
+
+class Observer(Handler):
+    """A handler that logs when it is due. A subclass implements `observe`.
+
+    `observe`, and any other callback that is given to `listen`, runs inside a lazy
+    `preserve_state`, so it may draw random numbers and run the model. An exception in it becomes
+    one warning, and training goes on. The sinks are flushed before `run` returns.
+
+    Args:
+        sink: A sink, or a list of them. `self.sink` logs to them all.
+        every: Iterations from one `observe` to the next; None for each end of an epoch.
+
+    Attributes:
+        observe_event: Where `observe` is called by default, if not at the end of an iteration or
+            an epoch.
+        observe_stage: Its stage there.
+        sink_is_optional: Whether `sink` may be None.
+
+    Examples:
+        >>> class BatchMean(Observer):
+        ...     def observe(self, engine):
+        ...         self.sink.scalar("mean", engine.state.batch[0].mean(), self.iteration(engine))
+        >>> BatchMean(sink, every=2).attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> [step for step, _ in sink.scalars["mean"]]
+        [2, 4]
+    """
+
+    observe_event: ClassVar[Any] = None
+    observe_stage: ClassVar[Stage] = Stage.REPORT
+    sink_is_optional: ClassVar[bool] = False
+
+    def __init__(self, sink: Sinks | None, *, every: int | None = None) -> None:
+        self.sink = SinkGroup(sink, optional=self.sink_is_optional)
+        self.every = None if every is None else positive_int("every", every)
+        self._needs_stepper = False
+        self._first_trainer: weakref.ref[Engine] | None = None
+        # The models that the engine's step function uses, found once for each of its runs.
+        self._models_in_use: weakref.WeakKeyDictionary[Engine, list[nn.Module]]
+        self._models_in_use = weakref.WeakKeyDictionary()
+
+    def attach(self, engine: Engine, event: Any = None) -> None:
+        """Start observing `engine`; on an Ignite `event`, filtered or not, in place of `every`."""
+        self._attach(engine, partial(self._register_with, event))
+
+    def observe(self, engine: Engine) -> None:
+        """Log to `self.sink`."""
+        raise NotImplementedError
+
+    def iteration(self, engine: Engine) -> int:
+        """The step to log at: the trainer's iteration, also on an evaluator that it runs."""
+        return self._run_of(engine).iteration
+
+    def check(self, engine: Engine) -> None:
+        run = self._run_of(engine)
+        if run.trainer is not None:
+            self._first_trainer = self._first_trainer or weakref.ref(run.trainer)
+        # A sink that is closed in mid-run, or was an earlier trainer's, is only a warning.
+        is_reused = self._first_trainer is not None and self._first_trainer() is not run.trainer
+        if not run.is_mid_training and not is_reused:
+            self.sink.require_open()
+        if self._needs_stepper and not run.handlers(Stepper):
+            raise RuntimeError(
+                f"{type(self).__name__} is attached to an event that only a Stepper fires. Build "
+                "the trainer with create_trainer(), or choose another event."
+            )
+
+    def schedule_observe(self, engine: Engine, event: Any) -> None:
+        """Have `observe` called on the `event` that `attach` was given, or by default if None."""
+        every = 1
+        if event is None:
+            usual = Events.EPOCH_COMPLETED if self.every is None else Events.ITERATION_COMPLETED
+            event, every = self.observe_event or usual, self.every or 1
+        self.listen(engine, event, self.observe, self.observe_stage, every=every)
+
+    def _run_of(self, engine: Engine) -> Run:
+        return Run(engine, named_engine(self, "trainer"))
+
+    def _add_listener(self, engine: Engine, event: Any, listener: Listener) -> None:
+        callback = listener.callback
+        if not getattr(callback, "is_side_effect_free", False):
+            callback = wraps(callback, updated=())(partial(self._call_preserved, callback))
+        listener = replace(listener, callback=callback, on_error=self._count_as_dropped)
+        super()._add_listener(engine, event, listener)
+
+    def _call_preserved(self, callback: Callable[[Engine], object], engine: Engine) -> None:
+        engines = list(filter(None, (engine, self._run_of(engine).trainer)))
+        if engine not in self._models_in_use:
+            self._models_in_use[engine] = [m for known in engines for m in models_used_by(known)]
+        loaders = (known.state.dataloader for known in engines)
+        with preserve_state(*self._models_in_use[engine], *loaders, lazily=True):
+            callback(engine)
+
+    def _count_as_dropped(self, engine: Engine, error: Exception) -> None:
+        for sink in SinkGroup(self.sink).members:
+            sink.dropped += 1
+        self.warn_of_error(
+            f"{type(self).__name__} could not log at step {self.iteration(engine)}", error
+        )
+
+    @side_effect_free
+    def _flush(self, engine: Engine) -> None:
+        self._models_in_use.pop(engine, None)
+        if not self._run_of(engine).is_mid_training:
+            self.sink.flush()
+
+    def _register_with(self, event: Any, engine: Engine) -> None:
+        events = list(event) if isinstance(event, EventsList) else [] if event is None else [event]
+        for single in events:
+            if not isinstance(single, CallableEventWithFilter | str):
+                raise TypeError(
+                    f"event must be an Ignite event, got {single!r}. Pass one such as "
+                    "Events.EPOCH_COMPLETED or Events.ITERATION_COMPLETED(every=10)."
+                )
+            if single == Events.EXCEPTION_RAISED:
+                raise ValueError(
+                    "Ignite swallows every exception once a handler has been on EXCEPTION_RAISED. "
+                    "Choose another event."
+                )
+        self._needs_stepper = any(single in PER_BATCH for single in events)
+        self.register(engine)
+        self.schedule_observe(engine, event)
+        self.listen(engine, RunEvents.RETURNING, self._flush, Stage.FLUSH)

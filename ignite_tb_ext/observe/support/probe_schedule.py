@@ -1,0 +1,60 @@
+"""When activation probes go on and come off."""
+
+from collections.abc import Callable
+from functools import partial
+
+from ignite.engine import Engine, Events
+
+from ignite_tb_ext.core import Handler, RunEvents, Stage, StepEvents, side_effect_free
+from ignite_tb_ext.engine.network import Network, current_network, networks
+from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.observe.support.activation_probe import ActivationProbe, LayerStats
+
+Deliver = Callable[[Engine, Network, dict[str, LayerStats]], None]
+
+
+class Probes:
+    """Probes the next forward pass of each network that is `due`, and delivers what it saw.
+
+    That is a stepper's `forward` block. Under an adapter it is a whole iteration.
+    """
+
+    def __init__(self, deliver: Deliver, *, outputs: bool) -> None:
+        self.due: set[str] = set()
+        self._deliver, self._outputs = deliver, outputs
+        self._open: dict[Network, ActivationProbe] = {}
+
+    def register(self, owner: Handler, engine: Engine) -> None:
+        listen = partial(owner.listen, engine, optional=True)
+        listen(Events.ITERATION_STARTED, self._hook_adapters, Stage.REPORT, when=lambda _: self.due)
+        listen(StepEvents.STEP_STARTED, self._hook_stepper, Stage.REPORT, when=lambda _: self.due)
+        ends = StepEvents.LOSS_COMPLETED | Events.ITERATION_COMPLETED
+        listen(ends, self._finish, Stage.PREPARE, when=lambda _: self._open)
+        listen(Events.TERMINATE | RunEvents.RETURNING, self.remove, Stage.PREPARE)
+
+    @side_effect_free
+    def remove(self, engine: Engine | None = None) -> None:
+        while self._open:
+            self._open.popitem()[1].remove()
+
+    @side_effect_free
+    def _hook_adapters(self, engine: Engine) -> None:
+        for network in networks(engine):
+            if not isinstance(network, Stepper):
+                self._hook(network)
+
+    @side_effect_free
+    def _hook_stepper(self, engine: Engine) -> None:
+        self._hook(current_network(engine))
+
+    def _hook(self, network: Network) -> None:
+        if network.name in self.due and network not in self._open:
+            self.due.discard(network.name)
+            self._open[network] = ActivationProbe(network.model, outputs=self._outputs)
+
+    @side_effect_free
+    def _finish(self, engine: Engine) -> None:
+        ended = engine.last_event_name == Events.ITERATION_COMPLETED
+        for network in list(self._open):
+            if ended or network is current_network(engine):
+                self._deliver(engine, network, self._open.pop(network).finish())

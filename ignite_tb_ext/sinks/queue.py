@@ -1,0 +1,148 @@
+"""Taking snapshots, and queueing the work that turns them into records."""
+
+import numbers
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ignite_tb_ext._torch.distributed import is_sharded, rank, whole
+from ignite_tb_ext._warnings import WarnOnce
+from ignite_tb_ext.functional.histograms import histogram_of
+from ignite_tb_ext.functional.images import Range, image_grid
+from ignite_tb_ext.functional.values import Values
+from ignite_tb_ext.sinks.delivery import Delivery
+from ignite_tb_ext.sinks.files import Artifact
+from ignite_tb_ext.sinks.records import (
+    FileRecord,
+    HistogramRecord,
+    ImageRecord,
+    Record,
+    ScalarRecord,
+)
+from ignite_tb_ext.sinks.snapshots import Snapshot, in_groups, kept
+from ignite_tb_ext.sinks.worker import WORKER, MakeRecords
+
+Reduce = Callable[[str, Values], Iterable[Record]]
+
+
+class Queue:
+    """Logs many values at once, or leaves the making of records to the background worker."""
+
+    def __init__(self, deliveries: Iterable[Delivery]) -> None:
+        self._deliveries = tuple(deliveries)
+
+    @property
+    def warnings(self) -> WarnOnce:
+        """Those that the worker gives about these records."""
+        return self._deliveries[0].warnings if self._deliveries else WarnOnce()
+
+    def scalars(self, values: Mapping[str, float | Tensor], step: int) -> None:
+        """Log several numbers, by tag."""
+        step = checked_address(values, step)
+        held = {tag: _held_number(tag, value) for tag, value in values.items()}
+        self.submit(
+            ", ".join(held),
+            lambda: [ScalarRecord(tag, step, float(value)) for tag, value in held.items()],
+            size=128 * len(held),
+        )
+
+    def histograms(self, tensors: Mapping[str, Any], step: int) -> None:
+        """Log several histograms, by tag."""
+        step = checked_address(tensors, step)
+
+        def reduce(tag: str, values: Values) -> Iterator[Record]:
+            result = histogram_of(values)
+            if result.nonfinite and not result.count:
+                self.warnings.warn(
+                    "empty", f"{tag} has no finite value at step {step}: nothing to draw."
+                )
+            yield HistogramRecord(tag, step, result)
+
+        self.reduce("a histogram", {tag: as_tensor(v) for tag, v in tensors.items()}, reduce)
+
+    def artifact(self, tag: str, artifact: Artifact, step: int) -> None:
+        """Files are too large for a snapshot, so training waits until they have been taken."""
+        self.submit(tag, lambda: [FileRecord(tag, step, artifact)])
+        WORKER.wait()
+
+    def submit(self, label: str, make: MakeRecords, *, size: int = 0) -> None:
+        """Have the worker call `make`, which holds `size` bytes that nobody will change."""
+        sinks = self._open_sinks()
+        if sinks:
+            WORKER.submit(sinks, label, size, make)
+
+    def submit_copies(
+        self, label: str, tensors: list[Tensor], make: Callable[..., Iterable[Record]]
+    ) -> None:
+        """Have the worker call `make` with copies of `tensors`, made once there is room."""
+        sinks = self._open_sinks()
+        if sinks:
+            with WORKER.job(sinks, label, sum(tensor.nbytes for tensor in tensors)) as job:
+                job.make = partial(make, *map(kept, tensors))
+
+    def reduce(self, label: str, tensors: Mapping[str, Tensor], reduce: Reduce) -> None:
+        """Have the worker call `reduce` on each tensor's present values, a few at a time."""
+        sinks = self._open_sinks()
+        bound = min((to.sink.max_pending_bytes for to in self._deliveries), default=0)
+        with WORKER.held_back():
+            for group, size in in_groups(tensors, bound):
+                if any(map(is_sharded, group.values())):  # every rank takes part, a group at a time
+                    group = {name: whole(tensor.detach()) for name, tensor in group.items()}
+                if sinks:
+                    with WORKER.job(sinks, label, size) as job:
+                        snapshot = Snapshot(group, size, spare=bound - WORKER.pending_bytes)
+                        job.make = partial(_reduced, snapshot, reduce)
+
+    def _open_sinks(self) -> tuple[Delivery, ...]:
+        """The sinks to write to. One that is closed is an error only if all are."""
+        opened = tuple(to for to in self._deliveries if not to.sink.closed)
+        for to in self._deliveries:
+            if to.sink.closed and not opened:
+                to.refuse_closed()
+            elif to.sink.closed:
+                to.warnings.warn("closed", f"{to.sink!r} is closed; only the other sinks log on.")
+        return opened if rank() == 0 else ()
+
+
+def grid_record(tag: str, step: int, images: Tensor, value_range: Range | None) -> ImageRecord:
+    grid = image_grid(images, value_range=value_range)
+    return ImageRecord(tag, step, grid.permute(1, 2, 0).contiguous().numpy())
+
+
+def checked_address(tags: Iterable[str], step: Any) -> int:
+    """Refuse a bad tag or step while the caller can still be told. Returns the step as an int."""
+    for tag in tags:
+        if not isinstance(tag, str) or not tag:
+            raise TypeError(f"A tag must be text such as 'train/loss', got {tag!r}.")
+    try:
+        return operator.index(step)
+    except TypeError:
+        raise TypeError(
+            f"step must be a whole number, got {step!r}. Pass trainer.state.iteration."
+        ) from None
+
+
+def as_tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+
+
+def _held_number(tag: str, value: Any) -> float | Tensor:
+    if isinstance(value, float | int | numbers.Real | np.bool_):
+        return float(value)
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return float(value.detach()) if value.is_cpu else kept(value)
+    if isinstance(value, np.ndarray) and value.size == 1:
+        return float(value.item())
+    got = f"shape {list(value.shape)}" if hasattr(value, "shape") else repr(value)
+    raise TypeError(f"{tag!r} must be one number, got {got}. Reduce it, or log a histogram.")
+
+
+def _reduced(snapshot: Snapshot, reduce: Reduce) -> Iterator[Record]:
+    with snapshot.opened() as values:
+        for name, each in values.items():
+            yield from reduce(name, each)

@@ -1,0 +1,188 @@
+"""Each private name of Ignite or torch still does what the compat files take it to do."""
+
+import pytest
+import torch
+from ignite.engine import Engine, Events
+from ignite.handlers import Checkpoint
+from ignite.metrics import ConfusionMatrix, MetricGroup
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.data import DataLoader
+
+from ignite_tb_ext._torch import ignite_compat, torch_compat
+
+
+def idle_engine():
+    return Engine(lambda engine, batch: None)
+
+
+def test_handler_lists_are_live_and_fire_goes_through_them():
+    engine, seen = idle_engine(), []
+    for number in (1, 2):
+        engine.add_event_handler(Events.STARTED, seen.append, number)
+    ignite_compat.handler_lists(engine)[Events.STARTED].reverse()
+    ignite_compat.fire_event(engine, Events.STARTED)
+    assert seen == [2, 1]
+
+
+@pytest.mark.parametrize("resumable", [True, False])
+def test_is_running(resumable):
+    engine = Engine(lambda engine, batch: ignite_compat.is_running(engine))
+    engine.interrupt_resume_enabled = resumable
+    assert not ignite_compat.is_running(engine)
+    assert engine.run([0]).output
+    assert not ignite_compat.is_running(engine)
+
+
+def test_forget_run():
+    engine = Engine(lambda engine, batch: 1 / batch)
+    with pytest.raises(ZeroDivisionError):
+        engine.run([0, 0])
+    ignite_compat.forget_run(engine)
+    assert engine.run([2, 2]).output == 0.5
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_on_failure_acts_and_lets_the_exception_through(error):
+    def fail(engine, batch):
+        raise error
+
+    engine, seen = Engine(fail), []
+    ignite_compat.on_failure(engine, seen.append)
+    with pytest.raises(error):
+        engine.run([0])
+    assert set(seen) == {engine}
+
+
+def test_an_engine_goes_on_from_the_iterator_and_count_that_it_is_given():
+    seen, rest = [], iter([8, 9])
+    engine = Engine(lambda engine, batch: seen.append(batch))
+
+    @engine.on(Events.STARTED)
+    def move():
+        assert ignite_compat.data_iterator(engine) is None
+        ignite_compat.set_data_iterator(engine, rest)
+        ignite_compat.start_epoch_at(engine, 3)
+
+    engine.run(range(5))
+    assert seen == [8, 9]
+
+
+def test_skip_batch_loads_nothing_of_a_map_style_dataset():
+    loaded = []
+    iterator = iter(DataLoader(range(6), 2, collate_fn=loaded.append))
+    torch_compat.skip_batch(iterator)
+    next(iterator)
+    assert loaded == [[2, 3]]
+
+
+def test_step_function():
+    assert ignite_compat.step_function(Engine(divmod)) is divmod
+
+
+def test_best_saved(tmp_path):
+    engine = Engine(lambda engine, score: score)
+    checkpoint = Checkpoint(
+        {"model": nn.Tanh()}, str(tmp_path), score_function=lambda e: e.state.output, n_saved=3
+    )
+    assert ignite_compat.best_saved(checkpoint) is None
+    engine.add_event_handler(Events.ITERATION_COMPLETED, checkpoint)
+    engine.run([1, 7, 3])
+    assert ignite_compat.best_saved(checkpoint) == (7, "model_7.pt")
+
+
+def test_batches_already_done():
+    engine, seen = idle_engine(), []
+    engine.load_state_dict({"iteration": 7, "epoch_length": 5, "max_epochs": 3})
+    engine.on(Events.EPOCH_STARTED)(lambda: seen.append(ignite_compat.batches_already_done(engine)))
+    engine.on(Events.EPOCH_COMPLETED)(lambda: seen.append(engine.state.iteration))
+    engine.run(range(5))
+    assert seen == [2, 10, 0, 15]
+
+
+@pytest.mark.slow
+def test_unshared_loader():
+    loader = DataLoader(range(3), num_workers=1, persistent_workers=True)
+    assert not torch_compat.has_live_workers(loader)
+    first = iter(loader)
+    assert torch_compat.has_live_workers(loader)
+    next(first)
+    assert len(list(torch_compat.unshared_loader(loader))) == 3
+    assert next(first) == 1
+
+
+def test_wrapped_module():
+    layer = nn.Linear(1, 1)
+    assert torch_compat.wrapped_module(torch.compile(layer, backend="eager")) is layer
+    keys = torch.compile(layer, backend="eager").state_dict()
+    assert torch_compat.COMPILED_PREFIX + "bias" in keys
+    assert torch_compat.wrapped_module(checkpoint_wrapper(layer)) is layer
+    assert torch_compat.wrapped_module(nn.Sequential(layer)) is None
+
+
+def test_needs_train_call():
+    class Particular(nn.Module):
+        def train(self, mode=True):
+            return self
+
+    assert not torch_compat.needs_train_call(nn.Sequential(nn.Tanh()))
+    assert torch_compat.needs_train_call(nn.Sequential(nn.Sequential(nn.Tanh().eval())))
+    assert torch_compat.needs_train_call(nn.Sequential(Particular()))
+
+
+def test_is_compiled():
+    layer, in_place = nn.Tanh(), nn.Tanh()
+    in_place.compile(backend="eager")
+    modules = layer, torch.compile(layer, backend="eager"), in_place
+    assert list(map(torch_compat.is_compiled, modules)) == [False, True, True]
+
+
+def test_saved_result():
+    output = torch.ones(1, requires_grad=True).tanh()
+    assert torch_compat.saved_result(output.grad_fn) == output
+    output.backward()
+    assert torch_compat.saved_result(output.grad_fn) is None
+
+
+def test_layer_families():
+    assert isinstance(nn.SyncBatchNorm(1), torch_compat.BatchNorm)
+    assert isinstance(nn.InstanceNorm2d(1), torch_compat.NormWithStatistics)
+    assert not isinstance(nn.InstanceNorm2d(1), torch_compat.BatchNorm)
+    assert isinstance(nn.AlphaDropout(), torch_compat.Dropout)
+
+
+def test_own_buffers_has_empty_slots():
+    assert (
+        torch_compat.own_buffers(nn.BatchNorm1d(1, track_running_stats=False))["running_var"]
+        is None
+    )
+
+
+def test_a_metric_inside_others_moves_its_sums_to_its_own_device(device):
+    inner = ConfusionMatrix(2, device=device)
+    outer = MetricGroup({"doubled": 2 * inner})
+    inner.load_state_dict(ConfusionMatrix(2).state_dict())
+    ignite_compat.move_to_own_device(outer)
+    assert inner.confusion_matrix.device.type == device
+
+
+def test_tensor_kernels(device):
+    tensor, found = torch.ones(2, device=device), torch.zeros((), device=device)
+    before = torch_compat.tensor_version(tensor)
+    torch_compat.copy_all([tensor], [3 * tensor.double()])
+    torch_compat.multiply_all([tensor], 2)
+    torch_compat.unscale_and_check([tensor], found + 0.25, found)
+    assert (tensor.tolist(), found.item()) == ([1.5, 1.5], 0)
+    assert torch_compat.tensor_version(tensor) > before
+    torch_compat.unscale_and_check([tensor / 0], found + 1, found)
+    assert found.item() == 1
+
+
+def test_assert_without_waiting():
+    with pytest.raises(RuntimeError, match="the reason"):
+        torch_compat.assert_without_waiting(torch.tensor(False), "the reason")
+
+
+def test_trace_graph():
+    graph = torch_compat.trace_graph(nn.Tanh(), (torch.ones(1),))
+    assert "aten::tanh" in [node.op for node in graph.node]
