@@ -160,6 +160,26 @@ def resnet(folder: Path, rounds: int) -> None:
         print(f"  {name}, against no logging:", ratio(results[name], results["no logging"], "wall"))
 
 
+def guard(folder: Path, rounds: int) -> None:
+    """The guard around a user's observer, 20 calls on ResNet-50"""
+    model, other = torchvision.models.resnet50(), nn.Identity()
+
+    def rival(observe) -> Rival:
+        engine = Engine(lambda engine, batch: None)
+        tb.StepEventsAdapter(model, NoUpdate(model.parameters(), {})).attach(engine)
+        type("Own", (tb.Observer,), {"observe": observe})(tb.MemorySink(), every=1).attach(engine)
+        return running(engine, [None] * 20)
+
+    rivals = {
+        "an observer that calls no module": rival(lambda self, engine: None),
+        "one that calls a module": rival(lambda self, engine: other(None)),
+        "one that is side_effect_free": rival(tb.side_effect_free(lambda self, engine: None)),
+    }
+    show(results := in_turn(rivals, rounds))
+    idle, calling, _ = results.values()
+    print("  calling a module, against calling none:", ratio(calling, idle, "wall"))
+
+
 def scaling(folder: Path, rounds: int) -> None:
     """Growth with ten times the parameters, and ten times the tensors"""
     pairs = {"25 M to 250 M parameters": (25, 1_000_000), "500 to 5,000 tensors": (500, 1000)}
@@ -232,7 +252,7 @@ def peak_megabytes(rival: Rival) -> float:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (histograms, gradients, mlp, resnet, scaling)}
+    parts = {part.__name__: part for part in (histograms, gradients, mlp, resnet, guard, scaling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--rounds", type=int, default=9)

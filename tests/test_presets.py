@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from ignite.engine import Events, create_supervised_trainer
+from ignite.engine import Engine, Events, create_supervised_trainer
 from ignite.metrics import Accuracy
 from torch import nn
 
@@ -101,4 +101,68 @@ def test_an_optimizer_that_the_engine_never_steps_is_mentioned(sink):
     trainer = create_supervised_trainer(model := mlp(), sgd(model), F.cross_entropy)
     tb.Monitor(sink, model, sgd(model), stats_every=1).attach(trainer)
     with pytest.warns(UserWarning, match="GradientStats has logged nothing"):
+        trainer.run(batches())
+
+
+def two_networks_by_hand():
+    networks = [mlp(seed=seed) for seed in (0, 1)]
+    optimizers = list(map(sgd, networks))
+
+    def step(engine, batch):
+        losses = [F.cross_entropy(network(batch[0]), batch[1]) for network in networks]
+        for loss, optimizer in zip(losses, optimizers, strict=True):
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        return {"first_loss": losses[0].item(), "second_loss": losses[1].item()}
+
+    return Engine(step), *zip(networks, optimizers, strict=True)
+
+
+def norm_of(model):
+    return torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]).item()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("name", [None, "generator"])
+def test_each_monitor_logs_its_own_network_and_nothing_is_logged_twice(name, order, sink):
+    trainer, first, second = two_networks_by_hand()
+    often = {"loss_every": 4, "histograms_every": 4}
+    monitors = [
+        tb.Monitor(sink, *first, name=name, stats_every=4, **often),
+        tb.Monitor(sink, *second, name="critic", stats_every=2, **often),
+    ]
+    for monitor in monitors[::order]:
+        monitor.attach(trainer)
+    trainer.run(batches())
+
+    norms = [sink.scalars[f"{n}/gradients/global_norm"] for n in (name or "model", "critic")]
+    assert list(map(steps, norms)) == [[4], [2, 4]]
+    assert [norm[-1][1] for norm in norms] == pytest.approx([norm_of(first[0]), norm_of(second[0])])
+    logged = [(record.tag, record.step) for record in sink.records]
+    assert len(logged) == len(set(logged))
+    assert {"config", "train/epoch", "train/second_loss", "critic/weights/0.bias"} <= set(
+        dict(logged)
+    )
+
+
+def test_monitors_with_their_own_sinks_and_losses_keep_apart():
+    trainer, first, second = two_networks_by_hand()
+    sinks = [tb.MemorySink(), tb.MemorySink()]
+    tb.Monitor(sinks[0], *first, loss_every=4).attach(trainer)
+    options = {"name": "critic", "output_transform": lambda output: output["second_loss"]}
+    tb.Monitor(sinks[1], *second, loss_every=4, **options).attach(trainer)
+    loss = trainer.run(batches()).output["second_loss"]
+
+    prefixes = [{tag.partition("/")[0] for tag in sink.scalars} for sink in sinks]
+    assert prefixes == [{"train", "throughput", name} for name in ("model", "critic")]
+    assert sinks[1].scalars["train/critic_loss"] == [(4, loss)]
+
+
+def test_a_second_network_without_a_name_is_refused_with_the_fix(sink):
+    trainer, first, second = two_networks_by_hand()
+    for network in (first, second):
+        tb.Monitor(sink, *network).attach(trainer)
+    with pytest.raises(ValueError, match="name='critic'"):
         trainer.run(batches())

@@ -56,7 +56,7 @@ def start_over(engine: Engine, handlers: dict[Any, list[HandlerEntry]]) -> None:
 
 
 def on_failure(engine: Engine, action: Callable[[Engine], None] | None) -> None:
-    """Call `action` when an exception is about to leave `run`, maybe twice. None undoes this.
+    """Call `action` when an exception is about to end `run`, maybe twice. None undoes this.
 
     A handler on `EXCEPTION_RAISED` cannot serve: once there has been one, Ignite swallows them all.
     """
@@ -71,6 +71,8 @@ def on_failure(engine: Engine, action: Callable[[Engine], None] | None) -> None:
         except BaseException:
             action(engine)
             raise
+        if engine._dataloader_iter is None:  # the user's handler has taken it, but the run is over
+            action(engine)
 
     vars(engine)["_handle_exception"] = handle_and_clean_up
 

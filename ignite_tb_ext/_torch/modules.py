@@ -69,10 +69,6 @@ def bare_state_dict(model: nn.Module) -> dict[str, Any]:
     return state
 
 
-def has_lazy_layers(model: nn.Module) -> bool:
-    return any(map(nn.parameter.is_lazy, model.parameters()))
-
-
 @contextmanager
 def eval_mode(model: nn.Module, *, grad: bool = False) -> Iterator[None]:
     """Eval mode, with autograd on or off. Afterwards each module has the mode that it had."""

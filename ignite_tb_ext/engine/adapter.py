@@ -65,7 +65,7 @@ class StepEventsAdapter(Network):
                 "A GradScaler unscales and skips each optimizer by itself. Attach one "
                 "StepEventsAdapter for each optimizer, each with its own name=."
             )
-        if not all(hasattr(each, "register_step_pre_hook") for each in self.optimizers):
+        if not all(hasattr(item, "register_step_pre_hook") for item in self.optimizers):
             raise TypeError(
                 "StepEventsAdapter hooks a torch optimizer. For a wrapper, pass the one inside it."
             )

@@ -16,7 +16,7 @@ from ignite_tb_ext._torch.torch_compat import has_live_workers
 from ignite_tb_ext.core import Handler, Run, Stage, side_effect_free
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 
-# These depend on nothing but the random streams, so going through one twice changes nothing.
+# These depend on nothing but the RNG state, so going through one twice changes nothing.
 _REPEATABLE = (
     torch_data.SequentialSampler,
     torch_data.RandomSampler,
@@ -138,7 +138,7 @@ def foresee(loader: Any, *, opened: bool = False) -> PassOrder | None:
 
 
 def _draws_as_it_goes(sampler: Any) -> bool:
-    """From the global stream, which the dataset and the handlers may draw from in between."""
+    """From the global generator, which the dataset and the handlers may draw from in between."""
     return (
         isinstance(sampler, torch_data.RandomSampler)
         and sampler.generator is torch.default_generator

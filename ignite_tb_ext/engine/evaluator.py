@@ -84,7 +84,7 @@ def prediction_and_target(output: Any) -> tuple[Any, Any]:
         return output["y_pred"], output["y"]
     if isinstance(output, tuple | list) and len(output) >= 2:
         prediction, target, *rest = output
-        if all(isinstance(each, Mapping) for each in rest):  # arguments for Ignite's `Loss`
+        if all(isinstance(item, Mapping) for item in rest):  # arguments for Ignite's `Loss`
             return prediction, target
     raise TypeError(
         f"The engine's output must be (y_pred, y), got {type(output).__name__}. Attach to the "

@@ -115,14 +115,14 @@ def _over_ranks(column: tuple[Weight, ...], weights: tuple[Weight, ...]) -> tupl
 
 
 def _as_vector(column: tuple[Weight, ...]) -> Tensor:
-    tensors = [each for each in column if isinstance(each, Tensor)]
+    tensors = [value for value in column if isinstance(value, Tensor)]
     if not tensors:
         return torch.tensor(column, dtype=torch.float64)
     device = tensors[-1].device
     # Mixed after a resume, or where a step function makes up a loss for an empty batch.
-    if len(tensors) < len(column) or len({each.device for each in tensors}) > 1:
+    if len(tensors) < len(column) or len({tensor.device for tensor in tensors}) > 1:
         wide = torch.float32 if device.type == "mps" else torch.float64
-        tensors = [torch.as_tensor(each, dtype=wide, device=device) for each in column]
+        tensors = [torch.as_tensor(value, dtype=wide, device=device) for value in column]
     return torch.stack(tensors)
 
 

@@ -110,7 +110,7 @@ class Network(Handler):
         """Those of `parameters` that an optimizer's group updates."""
         if self.masters is None:
             return list(group["params"])
-        return [part for each in group["params"] for part in self.masters.parts_of(each)]
+        return [part for tensor in group["params"] for part in self.masters.parts_of(tensor)]
 
     @property
     def loss_scale(self) -> float | None:
@@ -228,7 +228,7 @@ class Network(Handler):
 
 
 def refuse_halved(parameters: Iterable[Tensor]) -> None:
-    if any(IS_HALVED in vars(each) and each.itemsize == 2 for each in parameters):
+    if any(IS_HALVED in vars(p) and p.itemsize == 2 for p in parameters):
         raise ValueError(
             "The model is still in half precision for another trainer's master weights. Call "
             "detach(trainer) on that MixedPrecision first: it gives the fp32 model back."

@@ -43,7 +43,7 @@ class Phase:
         if self.valid_data is not None:
             checked_data("valid_data", self.valid_data)
         if isinstance(self.optimizer, Mapping):
-            self.optimizer = {name: as_optimizers(each) for name, each in self.optimizer.items()}
+            self.optimizer = {name: as_optimizers(own) for name, own in self.optimizer.items()}
         elif self.optimizer is not None:
             as_optimizers(self.optimizer)
 

@@ -10,6 +10,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.data import DataLoader
 
 from ignite_tb_ext._torch import ignite_compat, torch_compat
+from tests.processes import run_script
 
 
 def idle_engine():
@@ -186,3 +187,47 @@ def test_assert_without_waiting():
 def test_trace_graph():
     graph = torch_compat.trace_graph(nn.Tanh(), (torch.ones(1),))
     assert "aten::tanh" in [node.op for node in graph.node]
+
+
+def test_without_the_kernels_that_only_buy_speed_the_results_are_the_same(monkeypatch):
+    for name in ("mul_", "copy_"):
+        monkeypatch.delattr(torch, f"_foreach_{name}")
+    monkeypatch.delattr(torch, "_amp_foreach_non_finite_check_and_unscale_")
+    monkeypatch.delattr(torch, "_assert_async")
+    test_tensor_kernels("cpu")
+    test_assert_without_waiting()
+
+
+def test_without_a_loaders_private_names_a_batch_is_skipped_by_loading_it():
+    iterator = iter(DataLoader(range(6), 2))
+    iterator.__class__ = type("Renamed", (type(iterator),), {})
+    torch_compat.skip_batch(iterator)
+    assert next(iterator).tolist() == [2, 3]
+
+
+@pytest.mark.slow
+def test_importing_needs_no_private_name():
+    """torchvision and Ignite are imported first, since they may use such names themselves."""
+    result = run_script("""
+        import ignite.handlers, ignite.metrics, torch, torchvision
+        del torch.nn.modules.batchnorm._BatchNorm, torch.nn.modules.batchnorm._NormBase
+        del torch.nn.modules.dropout._DropoutNd
+        del torch.utils.data.dataloader._SingleProcessDataLoaderIter
+        del torch._foreach_mul_, torch._assert_async, ignite.engine.Engine._fire_event
+        import ignite_tb_ext
+    """)
+    assert result.returncode == 0, result.stderr
+
+
+def test_on_failure_can_be_undone():
+    engine = idle_engine()
+    before = set(vars(engine))
+    ignite_compat.on_failure(engine, print)
+    ignite_compat.on_failure(engine, None)
+    assert set(vars(engine)) == before
+
+
+def test_enclosing_engines():
+    inner = Engine(lambda engine, batch: list(ignite_compat.enclosing_engines()))
+    outer = Engine(lambda engine, batch: inner.run([0]).output)
+    assert outer.run([0]).output == [inner, outer]

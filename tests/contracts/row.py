@@ -17,6 +17,7 @@ class Row:
     adapter: Whether it works on an engine that has only a `StepEventsAdapter`.
     cadence: Whether, with `every=NEVER`, it is idle in the middle of an epoch.
     needs: `run -> handlers` that must be on the trainer beside it.
+    users: Whether it stands for a handler of a user's own.
     """
 
     name: str
@@ -26,6 +27,7 @@ class Row:
     adapter: bool = True
     cadence: bool = True
     needs: Callable = lambda run: []
+    users: bool = False
 
     def build(self, run, sink, every=2):
         """The handler and its engine, not yet attached."""

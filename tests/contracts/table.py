@@ -10,6 +10,7 @@ from ignite.metrics import RunningAverage
 
 import ignite_tb_ext as tb
 from tests.contracts.row import Row
+from tests.contracts.users_handlers import GradientNoise, GradientProjection, Saliency
 from tests.support import read_events
 from tests.wandb_run import offline_run, read_run
 
@@ -107,6 +108,8 @@ OBSERVERS = [
     quiet("Validate-each-iteration", validate_batches, cadence=False),
     quiet("EpochTable", lambda run: tb.EpochTable(marks=True, file=io.StringIO())),
     quiet("LivePlot", lambda run: tb.LivePlot(run.folder / "losses.png")),
+    Row("Saliency", lambda run, sink, every: Saliency(sink, run.model, every=every), users=True),
+    simple(GradientProjection, users=True),
     # These two must leave the live run as an observer would.
     quiet("WeightAveraging", lambda run: tb.WeightAveraging(1, run.evaluator, run.valid_loader)),
     Row("AutoResume", auto_resume, logs=False),
@@ -124,6 +127,7 @@ CONTROLS = [
     control(tb.ResetState, adapter=True),
     control(tb.OneCycle, 0.02, adapter=True),
     control(tb.Mixup),
+    quiet("GradientNoise", lambda run: GradientNoise(0.1), users=True),
     quiet("Phases", lambda run: tb.Phases([tb.Phase(1), tb.Phase(1, copy.copy(run.loader))])),
 ]
 

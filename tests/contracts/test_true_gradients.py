@@ -51,15 +51,20 @@ def train(case, order, device):
     handlers = [tb.GradientAccumulation(window), *(available[name] for name in sorted(chosen))]
     if precision is not None:
         handlers.append(tb.MixedPrecision(init_scale=64, **precision))
-    seen = []
+    seen, observed = [], []
 
     @trainer.on(tb.StepEvents.BACKWARD_COMPLETED)
     def note(engine):
         seen.append(gradients_of(engine.state.step.parameters.items()))
 
-    for handler in order(handlers):
+    class UsersObserver(tb.GradientObserver):
+        def observe_gradients(self, step, iteration):
+            observed.append(gradients_of(step.parameters.items()))
+
+    for handler in order([*handlers, UsersObserver(tb.MemorySink(), every=1)]):
         handler.attach(trainer)
     parameters = trainer.run(data, max_epochs=2).step.parameters
+    assert_identical(observed, seen)
     return {name: each.detach() for name, each in parameters.items()}, seen
 
 

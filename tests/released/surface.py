@@ -79,7 +79,7 @@ def _parameter(parameter):
 def tags(folder):
     """Every `kind tag` that all handlers together log, and that a GAN's do."""
     run, sink = Scenario(folder), tb.MemorySink()
-    for row in HANDLERS:
+    for row in (row for row in HANDLERS if not row.users):
         handler, engine = row.build(run, sink)
         handler.attach(engine)
     tb.GradientStats(sink, every=2, per_layer=True).attach(run.trainer)

@@ -2,6 +2,8 @@
 
 import io
 import shutil
+from collections import defaultdict
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
@@ -13,13 +15,18 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import ignite_tb_ext as tb
-from tests.support import batches, joined, mlp, relative_error
+from ignite_tb_ext._torch.nested import leaves
+from ignite_tb_ext.control.resume import format
+from tests.contracts.scenario import Scenario
+from tests.contracts.table import HANDLERS
+from tests.support import assert_identical, batches, joined, mlp, relative_error
 
 FIXTURES = Path(__file__).parent / "fixtures"
+TABLE = format.TRAINING_STATE | format.OBSERVER_STATE | format.INNER_STATE
 SAVED_AT = 9  # in the second epoch, and in the middle of a window
 
 
-def train(folder, stop_at=None):
+def train(folder, stop_at=None, prepare=lambda trainer: None):
     """A run with every handler that has state. With `stop_at=SAVED_AT`, it wrote the fixtures."""
     model = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.1), *mlp())
     trainer = tb.create_trainer(model, torch.optim.Adam(model.parameters()), F.cross_entropy)
@@ -46,6 +53,7 @@ def train(folder, stop_at=None):
         tb.Doctor(),
     ):
         handler.attach(trainer)
+    prepare(trainer)
     if stop_at:
         trainer.on(Events.ITERATION_COMPLETED(once=stop_at))(lambda: trainer.terminate(True))
     trainer.run(DataLoader(TensorDataset(*joined(batches([8] * 6))), 8, shuffle=True))
@@ -74,3 +82,115 @@ def test_a_model_that_was_pickled_with_our_hooks_on_it_still_opens():
     )
     plain.load_state_dict(model.state_dict())
     torch.testing.assert_close(model.eval()(x), plain.eval()(x), rtol=1e-2, atol=1e-2)
+
+
+def saved_in(folder):
+    return torch.load(max(folder.glob("checkpoint-*.pt")), weights_only=True)
+
+
+def test_every_key_and_value_of_the_fixture_is_consumed(tmp_path):
+    """What is loaded is saved again at once, and must all be there, unchanged."""
+
+    def save_at_once(trainer):
+        @trainer.on(Events.GET_BATCH_STARTED)
+        def stop_before_fetching():
+            (resume,) = tb.Run(trainer).handlers(tb.AutoResume)
+            resume._save(trainer, "in_epoch")
+            raise KeyboardInterrupt
+
+    folder = shutil.copytree(FIXTURES / "version-1", tmp_path / "old")
+    old = saved_in(folder)
+    with pytest.raises(KeyboardInterrupt):
+        train(folder, prepare=save_at_once)
+    new = dict(leaves(saved_in(folder)))
+
+    handlers = old["ranks"][0]["handlers"]
+    for second in ("ModelArtifact", "PredictionTable valid/predictions"):
+        key = f"{second.split()[0]}/0"
+        assert_identical(handlers.pop(f"EndOfTraining/{second}/0"), handlers[key])
+    assert len(handlers) == 15
+    del handlers["Doctor/0"]["signals"]["validation"]  # None, until the doctor finds its evaluator
+    lost = []
+    for keys, value in leaves(old):
+        if keys not in new or repr(new[keys]) != repr(value):
+            lost.append(keys)
+        elif isinstance(value, torch.Tensor):
+            assert_identical(new[keys], value)
+    assert lost == []
+
+
+def names_in(handlers):
+    """By the rows of the table, the keys that these saved states have."""
+    found = defaultdict(set)
+    for key, state in handlers.items():
+        for keys, _ in leaves(state):
+            path = [key.partition("/")[0], *map(str, keys)]
+            for row in TABLE:
+                pattern = row.split()
+                if len(pattern) < len(path) and all(map(fnmatch, path, pattern)):
+                    found[row].add(path[len(pattern)])
+    return found
+
+
+def test_the_table_has_every_name_in_the_fixture():
+    handlers = saved_in(FIXTURES / "version-1")["ranks"][0]["handlers"]
+    assert {key.partition("/")[0] for key in handlers} - TABLE.keys() == {"EndOfTraining"}
+    for row, names in names_in(handlers).items():
+        assert names <= set(TABLE[row].split()), row
+
+
+def test_the_handlers_save_no_name_that_the_table_lacks(tmp_path):
+    run, seen = Scenario(tmp_path), defaultdict(set)
+    for row in (row for row in HANDLERS if not row.users):
+        handler, engine = row.build(run, tb.MemorySink())
+        handler.attach(engine)
+
+    @run.trainer.on(Events.ITERATION_COMPLETED)
+    def note():
+        handlers = [h for e in (run.trainer, run.evaluator) for h in tb.Run(e).handlers(tb.Handler)]
+        states = {type(h).__name__: h.state_dict() for h in handlers if hasattr(h, "state_dict")}
+        for kind, state in states.items():
+            assert set(state) == set(TABLE[kind].split())
+        for row, names in names_in(states).items():
+            seen[row] |= names
+
+    run.run()
+    assert TABLE.keys() - seen.keys() <= {"StepEventsAdapter", "ActivationStats"}
+    for row, names in seen.items():
+        assert names <= set(TABLE[row].split()), row
+
+
+def edited_fixture(folder, edit):
+    folder = shutil.copytree(FIXTURES / "version-1", folder / "old")
+    saved = saved_in(folder)
+    edit(saved["ranks"][0]["handlers"])
+    torch.save(saved, max(folder.glob("checkpoint-*.pt")))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda handlers: handlers.update({"GradientNoise/0": {}}), "GradientNoise/0"),
+        (lambda handlers: handlers["SkipNonFinite/0"].update(more=1), "SkipNonFinite/0/more"),
+    ],
+)
+def test_state_that_nothing_takes_is_named(edit, named, tmp_path):
+    with pytest.warns(UserWarning, match=f"holds the state '{named}'"):
+        train(edited_fixture(tmp_path, edit))
+
+
+def test_a_table_that_was_saved_only_under_its_second_key_comes_back(tmp_path):
+    """As it was for a `PredictionTable` with `trainer=`, on an evaluator that the user ran."""
+
+    def look(trainer):
+        @trainer.on(Events.GET_BATCH_STARTED(once=SAVED_AT))
+        def note():
+            (table,) = tb.Run(tb.Run(trainer).evaluator).handlers(tb.PredictionTable)
+            seen.append(table.state_dict())
+
+    seen, expected = [], saved_in(FIXTURES / "version-1")["ranks"][0]["handlers"]
+    train(
+        edited_fixture(tmp_path, lambda handlers: handlers.pop("PredictionTable/0")), prepare=look
+    )
+    assert_identical(seen, [expected["PredictionTable/0"]])

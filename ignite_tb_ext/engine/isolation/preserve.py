@@ -10,15 +10,18 @@ import torch
 from ignite.engine import Engine
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from ignite_tb_ext._torch.ignite_compat import step_function
 from ignite_tb_ext._torch.loaders import generators_of
-from ignite_tb_ext._torch.modules import has_lazy_layers
 from ignite_tb_ext._torch.references import held_by, is_stateful
 from ignite_tb_ext._torch.rng import rng_state, set_rng_state
-from ignite_tb_ext._torch.torch_compat import NormWithStatistics, is_compiled, own_parameters
+from ignite_tb_ext._torch.torch_compat import (
+    NormWithStatistics,
+    is_compiled,
+    own_buffers,
+    own_parameters,
+)
 from ignite_tb_ext.core import Handler, RunEvents
 from ignite_tb_ext.core.attachments import announce
 from ignite_tb_ext.engine.isolation.snapshot import ModuleSnapshot, Snapshot
@@ -57,7 +60,7 @@ def preserve_state(
     found = (models_of(engine).values() if named else models_used_by(engine) for engine in engines)
     models = [*chain(*found), *named]
     modules = list(dict.fromkeys(module for model in models for module in model.modules()))
-    lazy = {module for module in modules if any(map(is_lazy, own_parameters(module)))}
+    lazy = set(filter(_is_lazy, modules))
     if lazy and not lazily:
         _refuse_lazy_layers()
     with Snapshot() as undo:
@@ -84,7 +87,10 @@ def models_used_by(engine: Engine) -> list[nn.Module]:
     """Its networks, and the other modules that its step function refers to."""
     on_state = (value for value in vars(engine.state).values() if isinstance(value, nn.Module))
     others = [*held_by(step_function(engine), nn.Module), *on_state]
-    return [*models_of(engine).values(), *(model for model in others if not has_lazy_layers(model))]
+    return [
+        *models_of(engine).values(),
+        *(model for model in others if not any(map(_is_lazy, model.modules()))),
+    ]
 
 
 def _trained_by(engine: Engine) -> list[Any]:
@@ -119,6 +125,10 @@ def _capturing_on_call(
             snapshots[module].copy_values()
 
     return register_module_forward_pre_hook(hook)
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, [*own_parameters(module), *own_buffers(module).values()]))
 
 
 def _refuse_lazy_layers() -> None:
