@@ -162,7 +162,7 @@ def resnet(folder: Path, rounds: int) -> None:
 
 def guard(folder: Path, rounds: int) -> None:
     """The guard around a user's observer, 20 calls on ResNet-50"""
-    model, other = torchvision.models.resnet50(), nn.Identity()
+    model, nothing = torchvision.models.resnet50(), torch.zeros(1)
 
     def rival(observe) -> Rival:
         engine = Engine(lambda engine, batch: None)
@@ -172,7 +172,7 @@ def guard(folder: Path, rounds: int) -> None:
 
     rivals = {
         "an observer that calls no module": rival(lambda self, engine: None),
-        "one that calls a module": rival(lambda self, engine: other(None)),
+        "one that calls a layer of the model": rival(lambda self, engine: model.relu(nothing)),
         "one that is side_effect_free": rival(tb.side_effect_free(lambda self, engine: None)),
     }
     show(results := in_turn(rivals, rounds))

@@ -4,6 +4,7 @@ None is needed at import, and one that only buys speed falls back to the public 
 """
 
 import copy
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -72,6 +73,19 @@ def needs_train_call(model: nn.Module) -> bool:
         if children:
             modules += [child for child in children.values() if child is not None]
     return False
+
+
+def all_modules(models: Iterable[nn.Module]) -> list[nn.Module]:
+    """Every module in these, once. Several times faster than `modules()`."""
+    modules = list(dict.fromkeys(models))
+    seen = set(modules)
+    for module in modules:  # the list grows
+        table = vars(module).get("_modules")
+        for child in table.values() if isinstance(table, dict) else module.children():
+            if child is not None and child not in seen:
+                seen.add(child)
+                modules.append(child)
+    return modules
 
 
 def own_parameters(module: nn.Module) -> list[Tensor]:

@@ -10,21 +10,17 @@ import torch
 from ignite.engine import Engine
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from ignite_tb_ext._torch.ignite_compat import step_function
 from ignite_tb_ext._torch.loaders import generators_of
 from ignite_tb_ext._torch.references import held_by, is_stateful
 from ignite_tb_ext._torch.rng import rng_state, set_rng_state
-from ignite_tb_ext._torch.torch_compat import (
-    NormWithStatistics,
-    is_compiled,
-    own_buffers,
-    own_parameters,
-)
+from ignite_tb_ext._torch.torch_compat import all_modules, is_compiled
 from ignite_tb_ext.core import Handler, RunEvents
 from ignite_tb_ext.core.attachments import announce
-from ignite_tb_ext.engine.isolation.snapshot import ModuleSnapshot, Snapshot
+from ignite_tb_ext.engine.isolation.snapshot import ModelSnapshot, Snapshot
 from ignite_tb_ext.engine.network import models_of, networks
 
 
@@ -59,25 +55,19 @@ def preserve_state(
     named = [thing for thing in things if isinstance(thing, nn.Module)]
     found = (models_of(engine).values() if named else models_used_by(engine) for engine in engines)
     models = [*chain(*found), *named]
-    modules = list(dict.fromkeys(module for model in models for module in model.modules()))
-    lazy = set(filter(_is_lazy, modules))
-    if lazy and not lazily:
-        _refuse_lazy_layers()
+    modules = all_modules(models)
     with Snapshot() as undo:
         undo.callback(set_rng_state, rng_state())
         for data in (*things, *(engine.state.dataloader for engine in engines)):
             undo.add(*() if isinstance(data, nn.Module) else generators_of(data))
-        snapshots = {module: ModuleSnapshot(module) for module in modules if module not in lazy}
-        for snapshot in snapshots.values():
-            undo.callback(snapshot.restore)
+        snapshot = undo.enter_context(ModelSnapshot(modules))
+        if lazily and (snapshot.has_lazy_layers or not any(map(_may_change_unseen, modules))):
+            undo.enter_context(_capturing_on_call(snapshot))
+        else:
+            snapshot.capture(hide_gradients=hide_gradients and not weights)
         if weights:
             trained = (found for engine in engines for found in _trained_by(engine))
             undo.add(*models, *trained, *(vars(t) if isinstance(t, Handler) else t for t in things))
-        if lazily and not any(map(_may_change_unseen, modules)):
-            undo.enter_context(_capturing_on_call(snapshots, lazy))
-        else:
-            for snapshot in snapshots.values():
-                snapshot.capture(hide_gradients=hide_gradients)
         for engine in () if weights else engines:  # training keeps its hidden state
             announce(engine, RunEvents.STATE_PRESERVED)
         yield
@@ -89,7 +79,7 @@ def models_used_by(engine: Engine) -> list[nn.Module]:
     others = [*held_by(step_function(engine), nn.Module), *on_state]
     return [
         *models_of(engine).values(),
-        *(model for model in others if not any(map(_is_lazy, model.modules()))),
+        *(m for m in others if not any(map(is_lazy, m.parameters()))),
     ]
 
 
@@ -107,32 +97,19 @@ def _may_change_unseen(module: nn.Module) -> bool:
     return is_compiled(module) or hasattr(type(module), "reset")
 
 
-def _capturing_on_call(
-    snapshots: dict[nn.Module, ModuleSnapshot], lazy: set[nn.Module]
-) -> RemovableHandle:
-    """Capture all the modules when this thread first calls any."""
-    thread, waiting = threading.get_ident(), list(snapshots.values())
+def _capturing_on_call(snapshot: ModelSnapshot) -> RemovableHandle:
+    """Capture the modules when this thread first calls one of them."""
+    thread, is_captured = threading.get_ident(), False
 
     def hook(module: nn.Module, inputs: Any) -> None:
+        nonlocal is_captured
         if torch.compiler.is_compiling() or threading.get_ident() != thread:
             return
-        if module in lazy:
-            _refuse_lazy_layers()
-        while waiting:
-            waiting.pop().capture(statistics=False)
+        if module in snapshot and not is_captured:
+            snapshot.capture(statistics=False)
+            is_captured = True
         # Not sooner: in eval mode they may be an average's, which the caller will take out again.
-        if module.training and isinstance(module, NormWithStatistics) and module in snapshots:
-            snapshots[module].copy_values()
+        if module in snapshot and module.training:
+            snapshot.copy_values(module)
 
     return register_module_forward_pre_hook(hook)
-
-
-def _is_lazy(module: nn.Module) -> bool:
-    return any(map(nn.parameter.is_lazy, [*own_parameters(module), *own_buffers(module).values()]))
-
-
-def _refuse_lazy_layers() -> None:
-    raise RuntimeError(
-        "The model has lazy layers, and initialising them cannot be undone. Call it on one batch "
-        "before training."
-    )

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils.hooks import unserializable_hook
 
 from ignite_tb_ext._torch.batches import Device
@@ -37,71 +38,92 @@ def module_state(module: nn.Module) -> dict[str, Any]:
     return plain | own_buffers(module)
 
 
-class ModuleSnapshot:
-    """What a forward and a backward pass may change in one module.
+class ModelSnapshot(ExitStack):
+    """What a forward and a backward pass may change in some modules. `close` restores it.
 
     Making one holds references and copies no tensor. That is left to `capture`, without which only
-    the mode and the gradients are restored.
+    the modes and the gradients are restored.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.training, self.is_captured = module, module.training, False
-        self._attributes, self._buffers = dict(vars(module)), own_buffers(module)
+    def __init__(self, modules: list[nn.Module]) -> None:
+        super().__init__()
+        self._modules = {m: (m.training, vars(m).copy(), own_buffers(m)) for m in modules}
+        self._gradients = {p: p.grad for module in modules for p in own_parameters(module)}
+        buffers = [b for _, _, own in self._modules.values() for b in own.values() if b is not None]
+        tensors = [t for t in (*self._gradients, *buffers) if not is_lazy(t)]
+        self.has_lazy_layers = len(tensors) < len(self._gradients) + len(buffers)
+        self._versions = dict(zip(tensors, map(tensor_version, tensors), strict=True))
         # A constraint may give a weight new data in the forward pass.
-        self._weights = [(p, p.data, p.grad, tensor_version(p)) for p in own_parameters(module)]
-        self._versions = {b: tensor_version(b) for b in self._buffers.values() if b is not None}
-        self._values: dict[Tensor, Tensor] = {}
-        self._undo = ExitStack()
+        self._data = [(p, p.data) for p in self._gradients if type(p) is nn.Parameter]
+        self._copied: set[nn.Module] = set()
+        self.callback(self._restore_modes)
+
+    def __contains__(self, module: nn.Module) -> bool:
+        return module in self._modules
 
     def capture(self, *, hide_gradients: bool = False, statistics: bool = True) -> None:
-        """Without `statistics`, those of a normalisation layer are left to `copy_values`."""
-        module, self.is_captured = self.module, True
-        if hasattr(module, "reshard"):  # FSDP keeps the root gathered after a forward pass
-            self._undo.callback(module.reshard)  # type: ignore[arg-type]
-        if statistics or not isinstance(module, NormWithStatistics):
-            self.copy_values()
-        for parameter in own_parameters(module):
+        """Without `statistics`, those of normalisation layers are left to `copy_values`."""
+        if self.has_lazy_layers:
+            raise RuntimeError(
+                "The model has lazy layers, and initialising them cannot be undone. Call it on "
+                "one batch before training."
+            )
+        self.callback(self._restore_references)
+        for module in self._modules:
+            if hasattr(
+                type(module), "reshard"
+            ):  # FSDP keeps the root gathered after a forward pass
+                self.callback(module.reshard)  # type: ignore[arg-type]
+            if statistics or not isinstance(module, NormWithStatistics):
+                self.copy_values(module)
+        for parameter in self._gradients:
             if hide_gradients or is_sharded(parameter):  # FSDP adds to these without any hook
                 parameter.grad = None
             elif parameter.grad is not None and parameter.requires_grad:
-                self._undo.enter_context(parameter.register_hook(_copy_on_write(parameter)))
+                self.enter_context(parameter.register_hook(_copy_on_write(parameter)))
 
-    def copy_values(self) -> None:
-        module, state = self.module, module_state(self.module)
+    def copy_values(self, module: nn.Module) -> None:
+        if module in self._copied:
+            return
+        self._copied.add(module)
+        state = module_state(module)
         for value in state.values():  # hidden state may have its items replaced in place
             if type(value) in (list, dict) and next(tensors_in(value), None) is not None:
-                self._undo.callback(_refill, value, value.copy())
+                self.callback(_refill, value, value.copy())
         tensors = [tensor for tensor in tensors_in(state) if not isinstance(tensor, nn.Parameter)]
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             tensors.append(module.weight)  # looking a row up renormalises it, in eval mode too
-        # Whoever has written into a buffer since this snapshot was made has to put it back.
-        written = {b for b, version in self._versions.items() if tensor_version(b) != version}
-        for tensor in set(tensors) - written - self._values.keys():
-            self._values[tensor] = _copy(tensor, tensor.device)
+        # Whoever has written into a tensor since this snapshot was made has to put it back.
+        values = [(t, _copy(t, t.device)) for t in tensors if not self._was_written(t)]
+        if values:
+            self.callback(self._restore_values, module, values)
 
-    def restore(self) -> None:
-        module = self.module
-        if self.is_captured:
-            self._undo.close()
-            _refill(vars(module), self._attributes)
-            set_own_buffers(module, self._buffers)
-            # A handler has loaded weights, such as the best so far. Its statistics go with them.
-            was_loaded = any(tensor_version(p) != version for p, _, _, version in self._weights)
-            if not (was_loaded and isinstance(module, NormWithStatistics)):
-                for tensor, value in self._values.items():
-                    _put_back(tensor, value)
-        for parameter, data, gradient, _ in self._weights:
-            is_plain = self.is_captured and type(parameter) is nn.Parameter
-            if (
-                is_plain
-                and data.layout == torch.strided
-                and parameter.data_ptr() != data.data_ptr()
-            ):
+    def _was_written(self, tensor: Tensor) -> bool:
+        return tensor in self._versions and self._versions[tensor] != tensor_version(tensor)
+
+    def _restore_values(self, module: nn.Module, values: list[tuple[Tensor, Tensor]]) -> None:
+        # A handler has loaded weights, such as the best so far. Its statistics go with them.
+        was_loaded = any(map(self._was_written, own_parameters(module)))
+        if not (was_loaded and isinstance(module, NormWithStatistics)):
+            for tensor, value in values:
+                _put_back(tensor, value)
+
+    def _restore_references(self) -> None:
+        for module, (_, attributes, buffers) in self._modules.items():
+            vars(module).clear()
+            vars(module).update(attributes)
+            set_own_buffers(module, buffers)
+        for parameter, data in self._data:
+            if data.layout == torch.strided and parameter.data_ptr() != data.data_ptr():
                 parameter.data = data
+
+    def _restore_modes(self) -> None:
+        for module, (training, _, _) in self._modules.items():
+            if module.training != training:
+                module.training = training
+        for parameter, gradient in self._gradients.items():
             if parameter.grad is not gradient:
                 parameter.grad = gradient
-        if module.training != self.training:
-            module.training = self.training
 
 
 class Snapshot(ExitStack):
@@ -137,7 +159,7 @@ class Snapshot(ExitStack):
             return [*held, getattr(value, "__dict__", None)]
         if isinstance(value, tuple):
             return value
-        if isinstance(value, nn.Module):  # its `module_state` is for a `ModuleSnapshot`
+        if isinstance(value, nn.Module):  # its `module_state` is for a `ModelSnapshot`
             tables = map(vars(value).get, MODULE_INTERNALS)
             return [*own_parameters(value), *value.children(), *tables]
         if isinstance(value, torch.Generator | np.random.RandomState):
