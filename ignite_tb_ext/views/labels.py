@@ -1,22 +1,15 @@
 """Classes, by name."""
 
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 
-from ignite_tb_ext.views.view import (
-    View,
-    are_indices,
-    are_probabilities,
-    copy_with,
-    names_of,
-    numbers_in,
-)
+from ignite_tb_ext.views.view import ClassView, numbers_in
 
 
-class Label(View):
+class Label(ClassView):
     """One class for each sample. A prediction also gives the column `confidence`.
 
     A target is an index, a name, or one weight for each class; a negative index or NaN is an empty
@@ -34,10 +27,6 @@ class Label(View):
         >>> view.show_prediction(torch.tensor([0.25, 0.75]))
         {'prediction': 'dog', 'confidence': 0.75}
     """
-
-    def __init__(self, classes: Iterable[Any], *, logits: bool | None = None) -> None:
-        self.classes: list[str] = names_of("classes", classes)
-        self.logits: bool | None = logits
 
     def show(self, value: Any) -> str | None:
         if isinstance(value, str):
@@ -60,7 +49,7 @@ class Label(View):
         if self._is_decided(value):
             return {"prediction": self.show(value), "confidence": None}
         scores = numbers_in(value, self).double()
-        logits = self._are_logits([scores]) if self.logits is None else self.logits
+        logits = self._are_logits([scores])
         if scores.numel() == 1 and len(self.classes) == 2:
             second = float(scores.sigmoid() if logits else scores)
             chances = scores.new_tensor([1 - second, second])
@@ -74,26 +63,22 @@ class Label(View):
     def __repr__(self) -> str:
         return f"views.Label({len(self.classes)} classes)"
 
-    def fitted_to(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
-        if self.logits is not None:
-            return self
-        scores = [numbers_in(each, self) for each in predictions if not self._is_decided(each)]
-        return copy_with(self, logits=self._are_logits(scores))
-
     def _is_decided(self, value: Any) -> bool:
         if isinstance(value, str):
             return True
         tensor = numbers_in(value, self)
-        return tensor.numel() == 1 and are_indices(tensor, self.classes)
+        return tensor.numel() == 1 and self._are_indices(tensor)
 
-    @staticmethod
-    def _are_logits(scores: Sequence[Tensor]) -> bool:
+    def _may_be_probabilities(self, prediction: Any) -> bool:
+        if self._is_decided(prediction):
+            return True
+        scores = numbers_in(prediction, self)
         slack = 0.02  # a softmax in bfloat16 adds up no better
-        off = (each.numel() > 1 and abs(float(each.sum()) - 1) > slack for each in scores)
-        return not are_probabilities(scores) or any(off)
+        is_off = scores.numel() > 1 and abs(float(scores.sum()) - 1) > slack
+        return not is_off and super()._may_be_probabilities(scores)
 
 
-class MultiLabel(View):
+class MultiLabel(ClassView):
     """Any number of classes for each sample, as a list of names.
 
     A target has a 0 or a 1 for each class, or is a list of names. A prediction has a score for
@@ -113,11 +98,8 @@ class MultiLabel(View):
     def __init__(
         self, classes: Iterable[Any], threshold: float = 0.3, *, logits: bool | None = None
     ) -> None:
-        if not isinstance(threshold, numbers.Real) or not 0 <= threshold <= 1:
-            raise ValueError(f"threshold is a probability, from 0 to 1, got {threshold!r}.")
-        self.classes: list[str] = names_of("classes", classes)
-        self.threshold: float = float(threshold)
-        self.logits: bool | None = logits
+        super().__init__(classes, logits=logits)
+        self.threshold: float = checked_threshold(threshold)
 
     def show(self, value: Any) -> list[str]:
         if isinstance(value, list | tuple) and all(isinstance(name, str) for name in value):
@@ -132,24 +114,23 @@ class MultiLabel(View):
 
     def show_prediction(self, value: Any) -> list[str]:
         scores = _one_for_each(self, "prediction", numbers_in(value, self))
-        logits = not are_probabilities([scores]) if self.logits is None else self.logits
-        return self._names((scores.sigmoid() if logits else scores) > self.threshold)
+        chances = scores.sigmoid() if self._are_logits([scores]) else scores
+        return self._names(chances > self.threshold)
 
     def __repr__(self) -> str:
         return f"views.MultiLabel({len(self.classes)} classes, threshold={self.threshold})"
-
-    def fitted_to(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
-        if self.logits is not None:
-            return self
-        return copy_with(
-            self, logits=not are_probabilities(numbers_in(p, self) for p in predictions)
-        )
 
     def _names(self, chosen: Tensor) -> list[str]:
         return [name for name, has in zip(self.classes, chosen.tolist(), strict=True) if has]
 
 
-def _one_for_each(view: Label | MultiLabel, role: str, values: Tensor) -> Tensor:
+def checked_threshold(threshold: float) -> float:
+    if not isinstance(threshold, numbers.Real) or not 0 <= threshold <= 1:
+        raise ValueError(f"threshold is a probability, from 0 to 1, got {threshold!r}.")
+    return float(threshold)
+
+
+def _one_for_each(view: ClassView, role: str, values: Tensor) -> Tensor:
     count = len(view.classes)
     if values.numel() != count or values.squeeze().ndim > 1:
         raise ValueError(

@@ -10,15 +10,7 @@ import torch
 from torch import Tensor
 
 from ignite_tb_ext.functional.values import Array
-from ignite_tb_ext.views.view import (
-    View,
-    are_indices,
-    are_probabilities,
-    copy_with,
-    first_part,
-    names_of,
-    numbers_in,
-)
+from ignite_tb_ext.views.view import ClassView, first_part, numbers_in
 
 IGNORED = -1
 _OPACITY = 0.55
@@ -71,7 +63,7 @@ def colour_of(index: int) -> tuple[int, int, int]:
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
-class Mask(View):
+class Mask(ClassView):
     """A class for each pixel, laid over the input if that is an image.
 
     A target is `(H, W)` indices, or one-hot. A prediction is `(classes, H, W)` scores, one plane
@@ -94,14 +86,13 @@ class Mask(View):
     ) -> None:
         if not isinstance(ignore_index, int | np.integer | None):
             raise TypeError(f"ignore_index must be a whole number, got {ignore_index!r}.")
-        self.classes = names_of("classes", classes)
+        super().__init__(classes, logits=logits)
         if len(self.classes) == 1:
             raise ValueError(
                 f"A mask has two classes or more, got {self.classes}. Name index 0 too, as in "
                 f"{['background', *self.classes]}."
             )
         self.ignore_index = ignore_index
-        self.logits = logits
 
     def show(self, value: Any) -> Overlay:
         plane = self._plane("target", numbers_in(value, self))
@@ -113,11 +104,10 @@ class Mask(View):
     def show_prediction(self, value: Any) -> Overlay:
         scores = numbers_in(value, self)
         plane = self._plane("prediction", scores)
-        if not are_indices(plane, self.classes):
+        if not self._are_indices(plane):
             if len(self.classes) != 2:
                 raise self._misfit("prediction", scores)
-            logits = not are_probabilities([plane]) if self.logits is None else self.logits
-            plane = plane > (0 if logits else 0.5)
+            plane = plane > (0 if self._are_logits([plane]) else 0.5)
         return self._overlay(plane.long(), torch.zeros_like(plane, dtype=torch.bool))
 
     def __repr__(self) -> str:
@@ -131,13 +121,6 @@ class Mask(View):
             scores = prediction.byte() if prediction.dtype == torch.bool else prediction
             return scores.argmax(0).int()
         return prediction
-
-    def fitted_to(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
-        if self.logits is not None:
-            return self
-        return copy_with(
-            self, logits=not are_probabilities(numbers_in(p, self) for p in predictions)
-        )
 
     def _has_a_plane_for_each_class(self, values: Tensor) -> bool:
         return values.ndim == 3 and len(values) == len(self.classes)

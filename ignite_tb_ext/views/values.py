@@ -37,7 +37,7 @@ class Text(View):
                 "views.Text shows strings, or whole numbers of shape [length], but a sample is "
                 f"{ids.dtype} of shape {list(ids.shape)}. Choose another view"
             )
-        known = [each for each in ids.reshape(-1).tolist() if each >= 0]
+        known = [token for token in ids.reshape(-1).tolist() if token >= 0]
         decoded = known if self.decode is None else self.decode(known)
         return " ".join(map(str, decoded)) if isinstance(decoded, list) else str(decoded)
 
@@ -129,7 +129,7 @@ class Number(View):
 
     def fitted_to(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
         for pair in zip(values, predictions, strict=False):
-            target, prediction = (numbers_in(each, self) for each in pair)
+            target, prediction = (numbers_in(value, self) for value in pair)
             if target.numel() != prediction.numel():
                 raise ValueError(
                     f"views.Number has a target of shape {list(target.shape)}, but a prediction "
@@ -153,7 +153,7 @@ def _spread(named: Mapping[str, Any]) -> dict[str, Any]:
         elif value.numel() == 1:
             features[name] = value.item()
         else:
-            features |= {f"{name}[{at}]": each for at, each in enumerate(_flat(value))}
+            features |= {f"{name}[{at}]": item for at, item in enumerate(_flat(value))}
     return features
 
 

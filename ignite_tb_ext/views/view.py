@@ -49,6 +49,33 @@ class View:
         return f"{type(self).__name__}()"
 
 
+class ClassView(View):
+    """The base of views of named classes, whose scores may be logits or probabilities."""
+
+    def __init__(self, classes: Iterable[Any], *, logits: bool | None = None) -> None:
+        self.classes: list[str] = names_of("classes", classes)
+        self.logits: bool | None = logits
+
+    def fitted_to(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
+        return copy_with(self, logits=self._are_logits(predictions))
+
+    def _are_logits(self, predictions: Sequence[Any]) -> bool:
+        if self.logits is not None:
+            return self.logits
+        return not all(map(self._may_be_probabilities, predictions))
+
+    def _may_be_probabilities(self, prediction: Any) -> bool:
+        """Whether no value lies outside 0 to 1. Logits hardly ever stay inside."""
+        scores = numbers_in(prediction, self)
+        return not ((scores < 0) | (scores > 1)).any()
+
+    def _are_indices(self, values: Tensor) -> bool:
+        """Whether a prediction names classes. Floats may, unless they can score one of two."""
+        if not values.is_floating_point():
+            return True
+        return len(self.classes) != 2 and bool((values.frac() == 0).all())
+
+
 def copy_with(view: Same, **attributes: Any) -> Same:
     twin = copy.copy(view)
     vars(twin).update(attributes)
@@ -80,15 +107,3 @@ def numbers_in(value: Any, view: View) -> Tensor:
 
 def names_of(argument: str, given: Any) -> list[str]:
     return [str(name) for name in ordered_names(argument, given)]
-
-
-def are_indices(values: Tensor, classes: Sequence[str]) -> bool:
-    """Whether a prediction names classes. Floats may, unless they can be scores for one of two."""
-    if not values.is_floating_point():
-        return True
-    return len(classes) != 2 and bool((values.frac() == 0).all())
-
-
-def are_probabilities(predictions: Iterable[Tensor]) -> bool:
-    """Whether no value lies outside 0 to 1. Logits hardly ever stay inside."""
-    return not any(bool(((each < 0) | (each > 1)).any()) for each in predictions)
