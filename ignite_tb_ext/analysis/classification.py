@@ -78,7 +78,7 @@ class ClassificationInterpretation(Interpretation):
 
     def confusion_matrix(self) -> Tensor:
         """Counts, with a row for each actual class and a column for each predicted one."""
-        return self._matrix(self._results()).clone()
+        return self._results().table("confusion", len(self.classes), len(self.classes)).clone()
 
     def most_confused(self, min_count: int = 1) -> list[tuple[Any, Any, int]]:
         """`(actual, predicted, count)` of the mistakes made so often or more, commonest first."""
@@ -119,9 +119,8 @@ class ClassificationInterpretation(Interpretation):
                 f"A target is {int(unknown[0])}, but there are {size} classes. Name every class; "
                 "to leave such targets out, pass a loss_fn with that ignore_index."
             )
-        self._matrix(tally).view(-1).index_add_(
-            0, actual * size + predicted, torch.ones_like(actual)
-        )
+        cells = actual * size + predicted
+        tally.table("confusion", size, size).view(-1).index_add_(0, cells, torch.ones_like(cells))
 
         losses = losses_by_sample(self.loss_fn, prediction, target, count)
         counted = counted.reshape(count, -1)
@@ -162,8 +161,7 @@ class ClassificationInterpretation(Interpretation):
             positive = (self.activation or torch.sigmoid)(prediction)
             positive = positive[:, None] if positive.ndim == 1 else positive
             return torch.cat([1 - positive, positive], dim=1)
-        probabilities: Tensor = (self.activation or _softmax)(prediction)
-        return probabilities
+        return prediction.softmax(1) if self.activation is None else self.activation(prediction)
 
     def _caption(self, prediction: Any, target: Any) -> list[str]:
         actual, predicted = self._classes_of(prediction, target)
@@ -179,10 +177,6 @@ class ClassificationInterpretation(Interpretation):
     def _figures(self, tally: Tally) -> dict[str, Callable[[], Figure]]:
         return {"confusion_matrix": self.plot_confusion_matrix, **super()._figures(tally)}
 
-    def _matrix(self, tally: Tally) -> Tensor:
-        size = len(self.classes)
-        return tally.table("confusion", size, size)
-
 
 def commonest_pairs(counts: Tensor, classes: list[Any], least: int) -> list[tuple[Any, Any, int]]:
     """The entries off the diagonal of `counts`, which is changed."""
@@ -197,10 +191,6 @@ def commonest_pairs(counts: Tensor, classes: list[Any], least: int) -> list[tupl
 
 def _is_one_logit(prediction: Tensor) -> bool:
     return prediction.ndim == 1 or (prediction.ndim > 1 and prediction.shape[1] == 1)
-
-
-def _softmax(logits: Tensor) -> Tensor:
-    return logits.softmax(1)
 
 
 def _cross_entropy(logits: Tensor, target: Tensor) -> Tensor:

@@ -95,7 +95,6 @@ class Interpretation(Handler):
         self.output_transform = optional_function(
             "output_transform", output_transform, "lambda out: (out[1], out[2])"
         )
-        self._indices: DatasetIndices
         self._open: Tally | None = None
         self._finished: Tally | None = None
         self._step = 0
@@ -117,7 +116,7 @@ class Interpretation(Handler):
                 f"Only {self.keep} images were kept. Make the {type(self).__name__} with keep={k}, "
                 "and evaluate again."
             )
-        examples = sorted(tally.examples[largest], reverse=True)[:k]
+        examples = tally.examples[largest][:k]
         if not examples:
             raise ValueError(
                 "plot_top_losses draws inputs of shape (N, H, W) or (N, C, H, W), and there were "
@@ -125,8 +124,8 @@ class Interpretation(Handler):
             )
         from ignite_tb_ext.analysis import plots
 
-        images = [(self.view or views.Image()).denormalize(each.image) for each in examples]
-        captions = [[*each.caption, tally.describe(each.position)] for each in examples]
+        images = [(self.view or views.Image()).denormalize(example.image) for example in examples]
+        captions = [[*example.caption, tally.describe(example.position)] for example in examples]
         return plots.samples(images, captions, "Largest losses" if largest else "Smallest losses")
 
     def log(self, sink: Sinks, step: int | None = None) -> None:
@@ -200,7 +199,9 @@ class Interpretation(Handler):
             self.warn_of_error(f"{type(self).__name__} could not follow the evaluation", error)
 
     def _add_batch(self, engine: Engine, tally: Tally) -> None:
-        pair = map_tensors(self._prediction_and_target(engine.state.output), _widened)
+        output = engine.state.output
+        output = output if self.output_transform is None else self.output_transform(output)
+        pair = map_tensors(prediction_and_target(output), _widened)
         count = batch_size(pair[::-1])
         if count is None:
             raise TypeError("The prediction and the target hold no tensor with a batch dimension.")
@@ -219,16 +220,14 @@ class Interpretation(Handler):
         rows = np.arange(count) if counted is None else np.flatnonzero(counted.cpu().numpy())
         tally.add(losses, rows.astype(np.int64), indices, images, caption)
 
-    def _prediction_and_target(self, output: Any) -> tuple[Any, Any]:
-        if self.output_transform is not None:
-            output = self.output_transform(output)
-        return prediction_and_target(output)
-
     def _finish(self, engine: Engine) -> None:
         assert self._open is not None
-        self._finished, self._open = _over_ranks(self._open), None
+        tally, *others = gathered(self._open)
+        for other in others:
+            tally.merge(other)
+        self._finished, self._open = tally, None
         self._step = Run(engine, self.trainer).evaluation_step
-        if self.sink is None or self._finished.error is not None:
+        if self.sink is None or tally.error is not None:
             return
         try:
             self.log(self.sink.members)
@@ -245,10 +244,3 @@ def _widened(tensor: Tensor) -> Tensor:
 
 def _images_in(inputs: Any, count: int) -> Tensor | None:
     return next((x for x in tensors_in(inputs) if is_image_batch(x) and len(x) == count), None)
-
-
-def _over_ranks(tally: Tally) -> Tally:
-    whole, *others = gathered(tally)
-    for part in others:
-        whole.merge(part)
-    return whole

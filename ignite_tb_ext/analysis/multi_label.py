@@ -19,6 +19,7 @@ from ignite_tb_ext.analysis.classification import commonest_pairs
 from ignite_tb_ext.analysis.interpretation import Activation, Interpretation, Judgement
 from ignite_tb_ext.analysis.tally import Tally
 from ignite_tb_ext.sinks.sink import Sinks
+from ignite_tb_ext.views.labels import checked_threshold
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -79,10 +80,8 @@ class MultiLabelInterpretation(Interpretation):
             tag=tag,
             output_transform=output_transform,
         )
-        if not isinstance(threshold, int | float) or not 0 <= threshold <= 1:
-            raise ValueError(f"threshold is a probability, from 0 to 1, got {threshold!r}.")
+        self.threshold: float = checked_threshold(threshold)
         self.classes: list[Any] = ordered_names("classes", classes)
-        self.threshold: float = threshold
 
     def top_losses(
         self, k: int | None = None, largest: bool = True, *, label: Any = None
@@ -148,7 +147,7 @@ class MultiLabelInterpretation(Interpretation):
 
     def _judge(self, tally: Tally, prediction: Any, target: Any, count: int) -> Judgement:
         size = len(self.classes)
-        shapes = [list(getattr(each, "shape", ())) for each in (prediction, target)]
+        shapes = [list(getattr(value, "shape", ())) for value in (prediction, target)]
         if shapes != [[count, size]] * 2:
             raise ValueError(
                 f"There are {size} classes, so the prediction and the target must have the shape "
@@ -157,7 +156,7 @@ class MultiLabelInterpretation(Interpretation):
             )
         actual, predicted = self._labels(prediction, target)
         hits = actual & predicted
-        totals = [each.sum(0, dtype=np.int32) for each in (actual, predicted, hits)]
+        totals = [labels.sum(0, dtype=np.int32) for labels in (actual, predicted, hits)]
         tally.table("labels", 3, size).add_(torch.from_numpy(np.stack(totals)))
         _count_pairs(tally.table("pairs", size, size), actual ^ hits, predicted ^ hits)
 
@@ -171,7 +170,7 @@ class MultiLabelInterpretation(Interpretation):
         return _above(target, 0.5), _above(probabilities, self.threshold)
 
     def _caption(self, prediction: Any, target: Any) -> list[str]:
-        actual, predicted = (each[0] for each in self._labels(prediction, target))
+        actual, predicted = (labels[0] for labels in self._labels(prediction, target))
         kinds = {
             "found": actual & predicted,
             "missed": actual & ~predicted,

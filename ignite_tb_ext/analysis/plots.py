@@ -126,7 +126,7 @@ def confusion_by_class(
     cell_text: bool | None,
 ) -> Figure:
     """A row for each class's 2 × 2 matrix. Colours are shares, or absent labels would drown all."""
-    shares, counts = (each.reshape(-1, 4)[:, ::-1] for each in (_shares(counts), counts))
+    shares, counts = (table.reshape(-1, 4)[:, ::-1] for table in (_shares(counts), counts))
     size = len(names)
     panels = min(math.ceil(size / _ROWS_IN_PANEL), 4)
     rows = math.ceil(size / panels)

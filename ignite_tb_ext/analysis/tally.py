@@ -1,32 +1,27 @@
 """What is kept of an evaluation: a few bytes for each sample, and a few samples whole."""
 
-import heapq
+import bisect
 import math
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ignite_tb_ext.analysis.extremes import ClassExtremes, extremeness
+from ignite_tb_ext.analysis.extremes import ClassExtremes, sort_keys
 
 
-@dataclass(order=True)
-class Example:
-    """A sample to draw. Of two, the greater is the more extreme, or else the earlier."""
+class Example(NamedTuple):
+    """A sample to draw. Examples sort with the most extreme first, and of equals the earliest."""
 
-    extremeness: float
-    earliness: int
-    image: Tensor = field(compare=False)
-    caption: list[str] = field(compare=False)
-
-    @property
-    def position(self) -> int:
-        return -self.earliness
+    sort_key: float
+    position: int
+    image: Tensor
+    caption: list[str]
 
 
 @dataclass
@@ -34,9 +29,9 @@ class Tally:
     """One evaluation's findings. A sample's position is its place in `losses`.
 
     Attributes:
-        indices: Each sample's index in its dataset; empty unless `knows_indices`.
+        indices: Each sample's index in its dataset. Used only if it is known for every sample.
         gaps: For each sample that was left out as ignored, the position that it would have had.
-        examples: Heaps of the samples with the largest (True) and the smallest (False) losses.
+        examples: The samples with the largest (True) and the smallest (False) losses, sorted.
         counts: Tables that add up over batches and ranks.
         by_class: For either end, each class's most extreme losses, and their positions.
         error: What went wrong, if collecting failed.
@@ -47,7 +42,6 @@ class Tally:
     losses: "array[float]" = field(default_factory=lambda: array("d"))
     indices: "array[int]" = field(default_factory=lambda: array("q"))
     gaps: "array[int]" = field(default_factory=lambda: array("q"))
-    knows_indices: bool = True
     dtype: torch.dtype = torch.float32
     examples: dict[bool, list[Example]] = field(default_factory=lambda: {True: [], False: []})
     counts: dict[str, Tensor] = field(default_factory=dict)
@@ -70,20 +64,19 @@ class Tally:
         if len(rows) < len(losses):
             left_out = np.setdiff1d(np.arange(len(losses)), rows)
             self.gaps.extend((start + np.searchsorted(rows, left_out)).tolist())
-        self.knows_indices = self.knows_indices and indices is not None
-        if self.knows_indices and indices is not None:
+        if indices is not None:
             self.indices.frombytes(indices[rows].tobytes())
         if images is None:
             return
-        for largest, heap in self.examples.items():
-            keys = extremeness(values, largest)
-            for at in np.argsort(-keys, kind="stable")[: self.keep].tolist():
-                if len(heap) == self.keep and keys[at] <= heap[0].extremeness:
+        for largest, examples in self.examples.items():
+            keys = sort_keys(values, largest)
+            for at in np.argsort(keys, kind="stable")[: self.keep].tolist():
+                if len(examples) == self.keep and keys[at] >= examples[-1].sort_key:
                     break
                 row = int(rows[at])
                 image = images[row].detach().to("cpu", copy=True)  # a view would pin its batch
-                push = heapq.heappush if len(heap) < self.keep else heapq.heapreplace
-                push(heap, Example(float(keys[at]), -(start + at), image, caption(row)))
+                bisect.insort(examples, Example(float(keys[at]), start + at, image, caption(row)))
+                del examples[self.keep :]
 
     def table(self, name: str, *shape: int) -> Tensor:
         """One of `counts`, which starts as zeros."""
@@ -105,30 +98,28 @@ class Tally:
         self.losses.extend(other.losses)
         self.indices.extend(other.indices)
         self.gaps.extend(start + gap for gap in other.gaps)
-        self.knows_indices = self.knows_indices and other.knows_indices
         self.dtype = torch.promote_types(self.dtype, other.dtype)
         self.error = self.error or other.error
-        for largest, heap in other.examples.items():
-            for example in heap:
-                example.earliness -= start
-            self.examples[largest] = heapq.nlargest(self.keep, self.examples[largest] + heap)
+        for largest, examples in other.examples.items():
+            moved = [example._replace(position=start + example.position) for example in examples]
+            self.examples[largest] = sorted(self.examples[largest] + moved)[: self.keep]
         for name, table in other.counts.items():
             self.counts[name] = self.counts.get(name, 0) + table
         for largest, extremes in other.by_class.items():
             empty = ClassExtremes(extremes.classes, self.keep, largest)
-            self.by_class.setdefault(largest, empty).merge(extremes, start)
+            self.by_class.setdefault(largest, empty).note(extremes.cells, extremes.losses, start)
 
     def top(self, k: int | None, largest: bool) -> tuple[Tensor, Tensor]:
         """The most extreme losses, and their samples' indices."""
         losses = np.asarray(self.losses)
-        keys = extremeness(losses, largest)
-        bar = -math.inf if k is None or k >= len(keys) else np.partition(keys, -k)[-k]
-        positions = np.flatnonzero(keys >= bar)
-        positions = positions[np.argsort(-keys[positions], kind="stable")[:k]]
+        keys = sort_keys(losses, largest)
+        bar = math.inf if k is None or k >= len(keys) else np.partition(keys, k - 1)[k - 1]
+        positions = np.flatnonzero(keys <= bar)
+        positions = positions[np.argsort(keys[positions], kind="stable")[:k]]
         return torch.from_numpy(losses[positions]).to(self.dtype), self.indices_at(positions)
 
     def indices_at(self, positions: Any) -> Tensor:
-        if self.knows_indices:
+        if len(self.indices) == len(self.losses):
             return torch.as_tensor(np.asarray(self.indices)[positions])
         return torch.as_tensor(positions + np.searchsorted(self.gaps, positions, "right"))
 
