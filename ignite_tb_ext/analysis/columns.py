@@ -1,6 +1,8 @@
 """Joining the outputs of many batches, in memory or in `.npy` files."""
 
 import os
+import re
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -14,51 +16,34 @@ from ignite_tb_ext._torch.nested import Keys, is_packed, leaves, map_tensors
 _REMEDY = "Pick out or reshape what you need in model_transform, or the target in prepare_batch."
 
 
-class Columns:
-    """Joins each tensor of a nested value with its fellows from other batches.
+def join_batches(batches: Iterable[Any], path: Path | None) -> Any:
+    """Join each tensor of a nested value with its fellows from the other batches.
 
     Args:
-        path: Where a lone tensor goes. The keys of nested ones go before its suffix.
-        cleanup: Takes the removal of files that are left unfinished.
-        taken: The files that are in use, shared with any other `Columns` on the same folder.
+        batches: At least one `(outputs,)` or `(outputs, targets)`, all nested alike.
+        path: Where a lone output goes. The keys of other tensors go before its suffix. By default
+            all is kept in memory.
+
+    Returns:
+        The nested value, with tensors or memory-mapped arrays in it.
     """
-
-    def __init__(self, path: Path | None, cleanup: ExitStack, taken: set[Path]) -> None:
-        self._path, self._cleanup, self._taken = path, cleanup, taken
-        self._template: Any = None
-        self._layout: dict[Keys, tuple[list[int], torch.dtype]] | None = None
-        self._columns: list[Any] = []
-
-    def append(self, value: Any) -> None:
-        tensors = tensors_by_keys(value)
-        layout = {keys: (list(each.shape[1:]), each.dtype) for keys, each in tensors.items()}
-        if self._layout is None:
-            self._template, self._layout = map_tensors(value, lambda _: torch.empty(0)), layout
-            self._columns = [self._open(keys) for keys in tensors]
-        elif layout != self._layout:
-            raise ValueError(
-                f"Batches cannot be joined: for each sample the first had "
-                f"{list(self._layout.values())}, and a later one {list(layout.values())}. {_REMEDY}"
-            )
-        for keys, column in zip(self._layout, self._columns, strict=True):
-            column.append(tensors[keys])
-
-    def joined(self) -> Any:
-        """The nested value, with tensors or memory-mapped arrays in it."""
-        whole = (torch.cat(c) if isinstance(c, list) else c.finish() for c in self._columns)
-        return map_tensors(self._template, lambda _: next(whole))
-
-    def _open(self, keys: Keys) -> Any:
-        if self._path is None:
-            return []
-        words = ["".join(c if c.isalnum() or c in "-_" else "_" for c in str(key)) for key in keys]
-        path = self._path.with_name(".".join([self._path.stem, *words]) + self._path.suffix)
-        if path in self._taken:
-            raise ValueError(
-                f"Two arrays would be written to {path}. Rename one in model_transform."
-            )
-        self._taken.add(path)
-        return _NpyFile(path, self._cleanup)
+    columns: dict[Keys, Any] = {}
+    with ExitStack() as cleanup:  # removes the files that are left unfinished
+        for batch in batches:
+            tensors = tensors_by_keys(batch)
+            layout = {keys: (list(x.shape[1:]), x.dtype) for keys, x in tensors.items()}
+            if not columns:
+                template, first = map_tensors(batch, lambda _: torch.empty(0)), layout
+                columns = _open_columns(list(tensors), path, cleanup)
+            elif layout != first:
+                raise ValueError(
+                    f"Batches cannot be joined: for each sample the first had "
+                    f"{list(first.values())}, and a later one {list(layout.values())}. {_REMEDY}"
+                )
+            for keys, column in columns.items():
+                column.append(tensors[keys])
+        joined = (column.finish() if path else torch.cat(column) for column in columns.values())
+        return map_tensors(template, lambda _: next(joined))
 
 
 def tensors_by_keys(value: Any) -> dict[Keys, Tensor]:
@@ -68,6 +53,23 @@ def tensors_by_keys(value: Any) -> dict[Keys, Tensor]:
         if not isinstance(leaf, Tensor):
             raise TypeError(f"predict joins tensors, and got {type(leaf).__name__}. {_REMEDY}")
     return found
+
+
+def _open_columns(all_keys: list[Keys], path: Path | None, cleanup: ExitStack) -> dict[Keys, Any]:
+    if path is None:
+        return {keys: [] for keys in all_keys}
+    paths: dict[Keys, Path] = {}
+    for keys in all_keys:
+        is_target, *inner = keys
+        words = [re.sub(r"[^\w-]", "_", str(key)) for key in inner]
+        stem = f"{path.stem}.targets" if is_target else path.stem
+        file = path.with_name(".".join([stem, *words]) + path.suffix)
+        if file in paths.values():
+            raise ValueError(
+                f"Two arrays would be written to {file}. Rename one in model_transform."
+            )
+        paths[keys] = file
+    return {keys: _NpyFile(file, cleanup) for keys, file in paths.items()}
 
 
 class _NpyFile:

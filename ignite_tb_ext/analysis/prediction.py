@@ -3,8 +3,6 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,7 +19,7 @@ from ignite_tb_ext._torch.loaders import sampler_of
 from ignite_tb_ext._torch.modules import device_of, unwrap
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.torch_compat import unshared_loader
-from ignite_tb_ext.analysis.columns import Columns, tensors_by_keys
+from ignite_tb_ext.analysis.columns import join_batches, tensors_by_keys
 from ignite_tb_ext.analysis.dry_run import inference
 from ignite_tb_ext.engine.task import inputs_and_target
 
@@ -74,7 +72,7 @@ def predict(
     device = device_of(model) if device is None else device
     batches = unshared_loader(_as_batches(model, data, with_targets))
 
-    def run(batch: Any) -> list[Any]:
+    def run(batch: Any) -> tuple[Any, ...]:
         if prepare_batch is None:
             may_lack_target = model_fn is call_model and not with_targets
             x, y = _split(model, to_device(batch, device), may_lack_target)
@@ -87,24 +85,17 @@ def predict(
             )
         output = model_fn(model, x)
         output = output if model_transform is None else model_transform(output)
-        return [_kept(each) for each in ((output, y) if with_targets else (output,))]
+        return (_kept(output), _kept(y)) if with_targets else (_kept(output),)
 
-    with inference(model, batches, grad=grad), ExitStack() as cleanup:
-        path = None if out is None else checked_path("out", out)
-        paths = [path, path and path.with_name(f"{path.stem}.targets{path.suffix}")]
-        taken: set[Path] = set()
-        columns = [Columns(each, cleanup, taken) for each in paths[: 1 + with_targets]]
-        keeps = out is None or rank() == 0
-        count = 0
-        for count, parts in enumerate(_over_ranks(batches, map(run, batches)), start=1):
-            if count > 1:
-                _refuse_unlike_lengths(parts)
-            for column, part in zip(columns, parts if keeps else (), strict=False):
-                column.append(part)
-        if not count:
-            raise ValueError("data has no batches, so there is nothing to predict.")
-        results = [column.joined() for column in columns]
-    return tuple(results) if with_targets else results[0]
+    path = None if out is None else checked_path("out", out)
+    with inference(model, batches, grad=grad):
+        results = _joinable(_over_ranks(batches, map(run, batches)))
+        if path is not None and rank() != 0:
+            for _ in results:  # rank 0 gathers this rank's share of each batch
+                pass
+            return (None, None) if with_targets else None
+        joined = join_batches(results, path)
+    return joined if with_targets else joined[0]
 
 
 def _as_batches(model: nn.Module, data: Any, with_targets: bool) -> Iterable[Any]:
@@ -155,15 +146,20 @@ def _kept(value: Any) -> Any:
     return map_tensors(value, lambda x: torch.atleast_1d(x.detach().to("cpu", copy=True)))
 
 
-def _refuse_unlike_lengths(parts: Any) -> None:
+def _joinable(results: Iterable[Any]) -> Iterator[Any]:
     """An LSTM's hidden state has its layers first, and joining it there would mean nothing."""
-    shapes = [list(tensor.shape) for tensor in tensors_in(parts) if tensor.shape != (1,)]
-    if len({shape[0] for shape in shapes}) > 1:
-        raise ValueError(
-            f"Not all of the shapes {shapes} have the batch as their first dimension, so they "
-            "cannot be joined. Pick out what you need with model_transform=, such as "
-            "lambda output: output[0]."
-        )
+    count = 0
+    for count, result in enumerate(results, start=1):
+        shapes = [list(tensor.shape) for tensor in tensors_in(result) if tensor.shape != (1,)]
+        if count > 1 and len({shape[0] for shape in shapes}) > 1:
+            raise ValueError(
+                f"Not all of the shapes {shapes} have the batch as their first dimension, so they "
+                "cannot be joined. Pick out what you need with model_transform=, such as "
+                "lambda output: output[0]."
+            )
+        yield result
+    if not count:
+        raise ValueError("data has no batches, so there is nothing to predict.")
 
 
 def _over_ranks(loader: Any, results: Iterator[Any]) -> Iterator[Any]:
@@ -174,7 +170,7 @@ def _over_ranks(loader: Any, results: Iterator[Any]) -> Iterator[Any]:
         return
     left = len(sampler.dataset)
     for result in results:
-        parts = gathered(list(tensors_in(result)))
-        merged = [torch.stack(each, 1).flatten(0, 1)[:left] for each in zip(*parts, strict=True)]
+        by_tensor = zip(*gathered(list(tensors_in(result))), strict=True)
+        merged = [torch.stack(shares, 1).flatten(0, 1)[:left] for shares in by_tensor]
         left -= len(merged[0])
         yield map_tensors(result, lambda _, waiting=merged: waiting.pop(0))  # type: ignore[misc]
