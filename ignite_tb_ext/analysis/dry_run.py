@@ -54,7 +54,7 @@ def dry_run(trainer: Engine, data: Iterable[Any], director: Handler, extra: Iter
             handler.patience = sys.maxsize  # here, diverging is the aim
         director.attach(trainer)
         batches = stack.enter_context(closing(_cycled(trainer, data)))
-        Engine.run(trainer, batches, epoch_length=sys.maxsize)  # so that every window is full
+        Engine.run(trainer, batches, epoch_length=sys.maxsize)  # never cuts accumulation short
 
 
 def _cycled(trainer: Engine, data: Iterable[Any]) -> Generator[Any, None, None]:

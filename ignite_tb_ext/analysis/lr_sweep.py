@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -81,10 +82,10 @@ def lr_find(
 
     prepare_step(trainer)
     network = _chosen(trainer, only)
-    rates = _rates(network, start_lr, end_lr, steps)
-    sweep = _Sweep(network, rates, steps, stop_on_divergence, output_transform)
+    ranges = _ranges(network, start_lr, end_lr)
+    sweep = _Sweep(network, ranges, steps, stop_on_divergence, output_transform)
     dry_run(trainer, data, sweep, extra.values())
-    return LRCurve(list(map(rates, range(len(sweep.losses)))), sweep.losses, sweep.raw_losses)
+    return sweep.curve
 
 
 class _Sweep(Handler):
@@ -93,45 +94,45 @@ class _Sweep(Handler):
     def __init__(
         self,
         network: Network,
-        rates: Callable[[int], list[float]],
+        ranges: list[tuple[float, float]],
         steps: int,
         stop_on_divergence: bool,
         output_transform: Callable[[Any], Any] | None,
     ) -> None:
         self.network = network
-        self.rates = rates
+        self.ranges = ranges
         self.steps = steps
         self.stop_on_divergence = stop_on_divergence
         self.output_transform = output_transform
-        self.losses: list[float] = []
-        self.raw_losses: list[float] = []
+        self.curve = LRCurve(group_lrs=[], losses=[], raw_losses=[])
         self._from_output = output_transform is not None or not isinstance(network, Stepper)
         self._summed = isinstance(network, Stepper) and network.reduction == "sum"
         self.replicas = network.replicas
         self._average = ExponentialAverage()
-        self._total = self._weight = 0.0  # of the open window
-        self._outcome: str | None = None  # of a window that waits for its loss
+        self._total = self._weight = 0.0  # of the batches that are accumulated for this update
+        self._outcome: str | None = None  # of an update that waits for its loss
         self._retries = self._tried_at = 0
         self._done = False
 
     def register(self, engine: Engine) -> None:
-        def on_step(event: StepEvents, action: Callable[[Engine], None]) -> None:
-            def if_swept(engine: Engine) -> None:
-                if not self._done and current_step(engine).name == self.network.name:
-                    action(engine)
+        def is_swept(engine: Engine) -> bool:
+            return not self._done and current_step(engine).name == self.network.name
 
-            self.listen(engine, event, if_swept, Stage.PREPARE)
-
+        on_step = partial(self.listen, engine, stage=Stage.PREPARE, when=is_swept)
         self.listen(engine, Events.ITERATION_STARTED, self._set_rates, Stage.PREPARE)
         on_step(StepEvents.UPDATE_STARTED, self._set_rates)  # the step may have a scheduler in it
         if not self._from_output:
             on_step(StepEvents.BATCH_ACCUMULATED, self._add_batch)
-        on_step(StepEvents.UPDATE_COMPLETED, self._close_window)
-        on_step(StepEvents.UPDATE_SKIPPED, self._close_window)
+        on_step(StepEvents.UPDATE_COMPLETED | StepEvents.UPDATE_SKIPPED, self._end_update)
         self.listen(engine, Events.ITERATION_COMPLETED, self._end_iteration, Stage.MEASURE)
 
+    def _rates(self) -> list[float]:
+        """Each group's rate for the first update that has not been recorded."""
+        share = len(self.curve.losses) / (self.steps - 1)
+        return [start ** (1 - share) * end**share for start, end in self.ranges]
+
     def _set_rates(self, engine: Engine) -> None:
-        for group, rate in zip(self.network.groups, self.rates(len(self.losses)), strict=True):
+        for group, rate in zip(self.network.groups, self._rates(), strict=True):
             present = group["lr"]  # not filled in place: groups may share one tensor
             group["lr"] = torch.full_like(present, rate) if isinstance(present, Tensor) else rate
 
@@ -145,7 +146,7 @@ class _Sweep(Handler):
         self._total += float(self.replicas.mean(loss * weight if weight else 0.0))
         self._weight += float(self.replicas.mean(weight))
 
-    def _close_window(self, engine: Engine) -> None:
+    def _end_update(self, engine: Engine) -> None:
         self._outcome = current_step(engine).skip_reason or "updated"
         if not self._from_output:
             self._record(engine)
@@ -153,7 +154,7 @@ class _Sweep(Handler):
     def _end_iteration(self, engine: Engine) -> None:
         if self._from_output:
             self._add(self._loss_in(engine.state.output), 1.0)
-            # A scaler that the adapter does not know of skips such an update without a word.
+            # A scaler that the adapter does not know of skips such an update silently.
             if self._outcome is not None or not math.isfinite(self._total):
                 self._record(engine)
         window = self.network.window.size if isinstance(self.network, Stepper) else 0
@@ -175,10 +176,11 @@ class _Sweep(Handler):
             return
         self._retries = 0
         self._average.add(loss)
-        self.raw_losses.append(loss)
-        self.losses.append(self._average.value if math.isfinite(loss) else loss)
-        diverged = self.stop_on_divergence and _has_diverged(self.losses)
-        if diverged or len(self.losses) == self.steps:
+        self.curve.group_lrs.append(self._rates())
+        self.curve.raw_losses.append(loss)
+        self.curve.losses.append(self._average.value if math.isfinite(loss) else loss)
+        diverged = self.stop_on_divergence and _has_diverged(self.curve.losses)
+        if diverged or len(self.curve.losses) == self.steps:
             self._done = True
             engine.terminate()
 
@@ -218,10 +220,8 @@ def _chosen(trainer: Engine, only: str | None) -> Network:
     return found[only]
 
 
-def _rates(
-    network: Network, start_lr: Rates, end_lr: Rates, steps: int
-) -> Callable[[int], list[float]]:
-    """The function from a step to the rate of each group."""
+def _ranges(network: Network, start_lr: Rates, end_lr: Rates) -> list[tuple[float, float]]:
+    """The first and the last rate of each group."""
     count = len(network.groups)
 
     def per_group(name: str, given: Rates) -> list[float]:
@@ -237,9 +237,4 @@ def _rates(
     ranges = list(zip(per_group("start_lr", start_lr), per_group("end_lr", end_lr), strict=True))
     if any(start >= end for start, end in ranges):
         raise ValueError(f"start_lr={start_lr} must be below end_lr={end_lr}. Raise end_lr.")
-
-    def rates_at(step: int) -> list[float]:
-        share = step / (steps - 1)
-        return [start ** (1 - share) * end**share for start, end in ranges]
-
-    return rates_at
+    return ranges
