@@ -13,6 +13,7 @@ from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext.analysis.dry_run import inference
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_SIZED = (*_CONVOLUTIONS, nn.Linear, nn.RNNBase, nn.Embedding)  # layers that set a width
 _SIDES = (64, 32, 28, 128, 224, 256, 299)  # of the inputs to try
 
 
@@ -70,8 +71,7 @@ def num_features(model: nn.Module, *inputs: Any, dim: int | None = None) -> int:
         >>> num_features(torch.nn.Sequential(torch.nn.Conv2d(3, 16, 3), torch.nn.ReLU()))
         16
     """
-    checked_module("model", model)
-    model = unwrap(model)
+    model = unwrap(checked_module("model", model))
     device = device_of(model)
     with inference(model):
         if inputs:
@@ -82,17 +82,16 @@ def num_features(model: nn.Module, *inputs: Any, dim: int | None = None) -> int:
     if features is None or features.ndim < 2:
         raise ValueError("The model returned no tensor with a dimension for features.")
     if dim is None:
-        sized = (*_CONVOLUTIONS, nn.Linear, nn.RNNBase, nn.Embedding)
-        last = [layer for layer in model.modules() if isinstance(layer, sized)][-1:]
-        is_sequence = features.ndim == 3 and not any(isinstance(e, _CONVOLUTIONS) for e in last)
+        sized = [layer for layer in model.modules() if isinstance(layer, _SIZED)]
+        is_sequence = features.ndim == 3 and not (sized and isinstance(sized[-1], _CONVOLUTIONS))
         dim = -1 if is_sequence else 1
     return features.shape[dim]
 
 
 def _pools(module: nn.Module) -> bool:
     inside = list(module.modules())
-    has_pool = any("Pool" in type(each).__name__ for each in inside)
-    return has_pool and not any(isinstance(each, _CONVOLUTIONS) for each in inside)
+    has_pool = any("Pool" in type(layer).__name__ for layer in inside)
+    return has_pool and not any(isinstance(layer, _CONVOLUTIONS) for layer in inside)
 
 
 def _output_for_zeros(model: nn.Module) -> Any:
@@ -109,8 +108,7 @@ def _output_for_zeros(model: nn.Module) -> Any:
 
 
 def _likely_inputs(model: nn.Module) -> Iterator[Tensor]:
-    kinds = (*_CONVOLUTIONS, nn.Linear, nn.RNNBase, nn.Embedding)
-    first = next((layer for layer in model.modules() if isinstance(layer, kinds)), None)
+    first = next((layer for layer in model.modules() if isinstance(layer, _SIZED)), None)
     if first is None:
         return
     weight = next(first.parameters())

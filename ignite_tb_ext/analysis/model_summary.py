@@ -1,8 +1,7 @@
 """A table of a model's layers."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,13 +104,13 @@ def summary(model: nn.Module, /, *inputs: Any, **keywords: Any) -> ModelSummary:
     layers = _layers(model)
     calls = _calls(model, list(layers), inputs, keywords)
     called = {call.module for call in calls}
-    calls += [_Call(each) for each, (_, owned) in layers.items() if owned and each not in called]
+    calls += [_Call(layer) for layer, (_, owned) in layers.items() if owned and layer not in called]
 
     counted: set[Tensor] = set()
     rows = []
     for call in calls:
         name, owned = layers[call.module]
-        new = [each for each in owned if each not in counted]
+        new = [parameter for parameter in owned if parameter not in counted]
         counted.update(new)
         row = LayerSummary(
             name=name,
@@ -120,8 +119,8 @@ def summary(model: nn.Module, /, *inputs: Any, **keywords: Any) -> ModelSummary:
             output_shapes=call.outputs,
             parameters=_size(new),
             shared_parameters=_size(owned) - _size(new),
-            trainable_parameters=_size([each for each in new if each.requires_grad]),
-            trainable=any(each.requires_grad for each in owned),
+            trainable_parameters=_size([parameter for parameter in new if parameter.requires_grad]),
+            trainable=any(parameter.requires_grad for parameter in owned),
         )
         rows.append(row)
     return ModelSummary(rows)
@@ -158,27 +157,21 @@ def _calls(model: nn.Module, layers: list[nn.Module], inputs: Any, keywords: Any
 
     device = device_of(model)  # copies, since a layer may work in place
     inputs, keywords = map_tensors((inputs, keywords), lambda x: x.to(device=device, copy=True))
-    with inference(model), _layer_by_layer(), ExitStack() as hooks:
+    with inference(model), ExitStack() as undo:
+        # Without the transformer's fused path, and without compiling the hooks into the model.
+        mha = torch.backends.mha
+        undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
+        if "torch._dynamo" in sys.modules:  # else nothing is compiled, and importing it is slow
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
         for layer in layers:
             if not isinstance(layer, torch.jit.ScriptModule):
-                hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
-                hooks.enter_context(layer.register_forward_hook(after, always_call=True))
+                undo.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
+                undo.enter_context(layer.register_forward_hook(after, always_call=True))
         output = model(*inputs, **keywords)
     if isinstance(model, torch.jit.ScriptModule):
         return [_Call(model, _shapes([inputs, keywords]), _shapes(output))]
     return calls
-
-
-@contextmanager
-def _layer_by_layer() -> Iterator[None]:
-    """Without the transformer's fused path, and without compiling the hooks into the model."""
-    with ExitStack() as stack:
-        mha = torch.backends.mha
-        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        mha.set_fastpath_enabled(False)
-        if "torch._dynamo" in sys.modules:  # else nothing is compiled, and importing it is slow
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        yield
 
 
 def _shapes(value: Any) -> Shapes:

@@ -39,14 +39,6 @@ def to_pixels(images: Tensor, value_range: Range | None = None) -> Tensor:
     return unit.nan_to_num(0.0).clamp(0, 1).mul(255).round().to(torch.uint8)
 
 
-def enlarge(pixels: Tensor, side: int = _SMALLEST_SIDE) -> Tensor:
-    """Repeat the last two dimensions by a whole factor, until the longer reaches `side`."""
-    factor = math.ceil(side / max(pixels.shape[-2:]))
-    if factor == 1:
-        return pixels
-    return pixels.repeat_interleave(factor, -2).repeat_interleave(factor, -1)
-
-
 def image_grid(
     images: Tensor, *, value_range: Range | None = None, columns: int | None = None
 ) -> Tensor:
@@ -70,6 +62,9 @@ def image_grid(
         )
     images = images.detach().cpu()
     pixels = to_pixels(images[:, None] if images.ndim == 3 else images[:, :3], value_range)
+    factor = math.ceil(_SMALLEST_SIDE / max(pixels.shape[-2:]))
+    if factor > 1:
+        pixels = pixels.repeat_interleave(factor, -2).repeat_interleave(factor, -1)
     columns = columns or math.ceil(math.sqrt(len(images)))
-    grid: Tensor = make_grid(enlarge(pixels), nrow=columns, padding=2, pad_value=128)
+    grid: Tensor = make_grid(pixels, nrow=columns, padding=2, pad_value=128)
     return grid

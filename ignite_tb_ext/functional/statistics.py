@@ -32,7 +32,7 @@ def gradient_statistics(gradients: Iterable[Tensor]) -> dict[str, float]:
         >>> result["global_norm"], result["median_norm"], result["num_zeros"]
         (5.0, 2.5, 5.0)
     """
-    return combine([summarise(Values.of(each)) for each in gradients if each.numel()])
+    return combine([summarise(Values.of(gradient)) for gradient in gradients if gradient.numel()])
 
 
 def combine(summaries: Sequence[TensorSummary]) -> dict[str, float]:

@@ -45,7 +45,7 @@ def checked_exclusions(exclude: StrPath | Iterable[StrPath] | None) -> list[str]
     """One path, several or None, as a list."""
     given = [exclude] if isinstance(exclude, str | os.PathLike) else exclude or ()
     try:
-        return [os.fspath(each) for each in given]
+        return [os.fspath(path) for path in given]
     except TypeError:
         raise TypeError(
             f"exclude must be paths, got {exclude!r}. Pass a list such as ['models']."

@@ -24,10 +24,8 @@ from ignite_tb_ext.sinks.records import (
     Record,
     ScalarRecord,
 )
-from ignite_tb_ext.sinks.snapshots import Snapshot, in_groups, kept
+from ignite_tb_ext.sinks.snapshots import Reduce, Snapshot, in_groups, kept
 from ignite_tb_ext.sinks.worker import WORKER, MakeRecords
-
-Reduce = Callable[[str, Values], Iterable[Record]]
 
 
 class Queue:
@@ -96,7 +94,7 @@ class Queue:
                 if sinks:
                     with WORKER.job(sinks, label, size) as job:
                         snapshot = Snapshot(group, size, spare=bound - WORKER.pending_bytes)
-                        job.make = partial(_reduced, snapshot, reduce)
+                        job.make = partial(snapshot.reduced, reduce)
 
     def _open_sinks(self) -> tuple[Delivery, ...]:
         """The sinks to write to. One that is closed is an error only if all are."""
@@ -140,9 +138,3 @@ def _held_number(tag: str, value: Any) -> float | Tensor:
         return float(value.item())
     got = f"shape {list(value.shape)}" if hasattr(value, "shape") else repr(value)
     raise TypeError(f"{tag!r} must be one number, got {got}. Reduce it, or log a histogram.")
-
-
-def _reduced(snapshot: Snapshot, reduce: Reduce) -> Iterator[Record]:
-    with snapshot.opened() as values:
-        for name, each in values.items():
-            yield from reduce(name, each)

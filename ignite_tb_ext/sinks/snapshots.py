@@ -1,7 +1,7 @@
 """The copies of tensors that the training thread leaves for the worker."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 from ignite_tb_ext.functional.values import Array, Values, aligned_bytes, stored_part, working_dtype
+from ignite_tb_ext.sinks.records import Record
+
+Reduce = Callable[[str, Values], Iterable[Record]]
 
 _LARGEST_GROUP = 32 << 20  # bytes
 
@@ -46,7 +49,7 @@ class BufferPool:
     def take(self, size: int, spare: int) -> Array:
         """`size` bytes. Of the buffers left free, no more than `spare` bytes are kept."""
         with self._lock:
-            found = next((i for i, each in enumerate(self._free) if len(each) == size), None)
+            found = next((i for i, free in enumerate(self._free) if len(free) == size), None)
             buffer = None if found is None else self._free.pop(found)
             while self._free and sum(map(len, self._free)) > spare:
                 self._free.pop(0)
@@ -84,15 +87,15 @@ class Snapshot:
         gpus = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
         self._copied = {gpu: torch.cuda.current_stream(gpu).record_event() for gpu in gpus}
 
-    @contextmanager
-    def opened(self) -> Iterator[dict[str, Values]]:
-        """The values, once."""
+    def reduced(self, reduce: Reduce) -> Iterator[Record]:
+        """The records that `reduce` makes of each tensor's values. Call this only once."""
         with ExitStack() as stack:
             if len(self._buffer):
                 stack.callback(POOL.give_back, self._buffer)
             for gpu, copied in self._copied.items():
                 stack.enter_context(_beside_training(gpu, copied))
-            yield self._values
+            for name, values in self._values.items():
+                yield from reduce(name, values)
 
 
 @cache

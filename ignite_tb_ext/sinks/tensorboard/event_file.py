@@ -28,7 +28,7 @@ class EventFile:
         self._has_events = False  # beside the header
 
     def open(self) -> io.FileIO:
-        """The current file. The first call, and the first after a fault, starts a new one."""
+        """The current file. The first call, and the first after an error, starts a new one."""
         if self._file is None:
             self.folder.mkdir(parents=True, exist_ok=True)
             # TensorBoard reads a folder's files in the order of their names.

@@ -39,4 +39,4 @@ def cell_text(cell: Any, digits: int = 6) -> str:
 
 
 def _as_entities(match: re.Match[str]) -> str:
-    return "".join("&nbsp;" if each == " " else f"&#{ord(each)};" for each in match[0])
+    return "".join("&nbsp;" if char == " " else f"&#{ord(char)};" for char in match[0])

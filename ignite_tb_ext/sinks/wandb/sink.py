@@ -101,7 +101,7 @@ class WandbSink(Sink):
                     f"{self!r} could not write {next(iter(row))!r}", error
                 )
                 return
-            for key, record in row.items():  # lose only the record that is at fault
+            for key, record in row.items():  # lose only the record that raised
                 self._log({key: record})
 
     def _configure(self, config: Mapping[str, Any]) -> None:
