@@ -1,6 +1,6 @@
 """What a rule is, and what it finds."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -15,7 +15,7 @@ class Finding:
     Attributes:
         code: The rule's, such as `"dead_units"`.
         iteration: When it happened, if it happened at once; else when it became clear.
-        where: The module or parameter at fault; else the network's name, `"input"` or `"data"`.
+        where: The module or parameter to blame; else the network's name, `"input"` or `"data"`.
         message: What is wrong, the evidence, and what to try.
     """
 
@@ -52,6 +52,7 @@ class Rule:
     """
 
     code: ClassVar[str]
+    _obstacles: ClassVar[tuple[Callable[[Signals], str | None], ...]] = ()
 
     def examine(self, signals: Signals) -> Iterable[Finding]:
         """What is wrong, as far as `signals` tell."""
@@ -59,7 +60,7 @@ class Rule:
 
     def obstacle(self, signals: Signals) -> str | None:
         """Why this rule cannot run, wholly or in part; None if it can. Only for the report."""
-        return None
+        return next(filter(None, (lacks(signals) for lacks in self._obstacles)), None)
 
     def __repr__(self) -> str:
         shown = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
@@ -86,7 +87,7 @@ def lacks_loss(signals: Signals) -> str | None:
 
 def lacks_activations(signals: Signals) -> str | None:
     networks = signals.networks.values()
-    compiled = [repr(each.where(name)) for each in networks for name in each.compiled]
+    compiled = [repr(network.where(name)) for network in networks for name in network.compiled]
     if compiled:
         return f"hooks cannot see inside what is compiled: {', '.join(compiled)}"
     unseen = [repr(n.name) for n in networks if n.activations and not n.activations[-1][1]]

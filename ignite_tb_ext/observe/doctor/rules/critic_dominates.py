@@ -15,7 +15,7 @@ class CriticDominatesRule(Rule):
 
     Args:
         loss: The level that the median of every 25 losses stays under.
-        steps: For how many of the critic's steps. A sound generator catches up sooner.
+        steps: For how many of the critic's steps. A healthy generator catches up sooner.
     """
 
     code = "critic_dominates"

@@ -20,6 +20,7 @@ class DeadUnitsRule(Rule):
     """
 
     code = "dead_units"
+    _obstacles = (lacks_activations,)
 
     def __init__(self, *, share: float = 0.7, iterations: int = 75, samples: int = 64) -> None:
         self.share = checked_share("share", share)
@@ -46,9 +47,5 @@ class DeadUnitsRule(Rule):
                         "sampled batches, and so cannot learn. Lower the learning rate, check that "
                         "layer's initialisation and the inputs' scale, or use LeakyReLU."
                     )
-                    yield Finding(
-                        self.code, signals.iteration, network.where(latest.where), message
-                    )
-
-    def obstacle(self, signals: Signals) -> str | None:
-        return lacks_activations(signals)
+                    where = network.where(latest.where)
+                    yield Finding(self.code, signals.iteration, where, message)

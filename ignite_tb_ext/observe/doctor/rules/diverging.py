@@ -20,6 +20,7 @@ class DivergingRule(Rule):
     """
 
     code = "diverging"
+    _obstacles = (lacks_loss,)
 
     def __init__(
         self, *, steps: int = 75, rise: float = 0.5, setback: float = 0.5, explosion: float = 100.0
@@ -36,9 +37,6 @@ class DivergingRule(Rule):
                 advice = "The learning rate is probably too high: try a tenth of it, or a warm-up."
                 yield Finding(self.code, signals.iteration, name, f"{evidence} {advice}")
 
-    def obstacle(self, signals: Signals) -> str | None:
-        return lacks_loss(signals)
-
     def _exploded(self, curve: LossCurve) -> str | None:
         if not curve.values or math.isfinite(curve.values[-1]):
             return None
@@ -52,8 +50,8 @@ class DivergingRule(Rule):
         if curve.count <= self.steps or len(values) < max(self.steps // 2, 2):
             return None
         floor = quantiles(values, n=10, method="inclusive")[0]
-        # A rate that is far too high spoils the very first update, so that the only sound loss is
-        # the first. But one batch may be lucky: it must lie far below the spread of the latest.
+        # A rate that is far too high ruins the very first update, so that only the first loss is
+        # low. But one batch may be lucky: it must lie far below the spread of the latest.
         lowest = curve.lowest
         if floor > 0 and curve.first < min(*values, floor * (floor / median(values)) ** 1.5):
             lowest = min(lowest, curve.first)

@@ -10,9 +10,9 @@ from ignite_tb_ext.observe.doctor.signals import Signals
 
 
 class LossSpikeRule(Rule):
-    """`loss_spike`: one loss far outside the spread of those before it. Only the first is told.
+    """`loss_spike`: one loss far outside the spread of those before it.
 
-    The jump that a schedule's warm restart brings is meant, and is not one.
+    Only the first is reported. The jump at a schedule's warm restart is intended, and is not one.
 
     Args:
         steps: How many earlier losses it is compared with. Half as many must have been seen.
@@ -24,6 +24,7 @@ class LossSpikeRule(Rule):
     """
 
     code = "loss_spike"
+    _obstacles = (lacks_loss,)
 
     def __init__(
         self, *, steps: int = 50, factor: float = 3.0, least: float = 0.25, samples: float = 12.0
@@ -51,9 +52,6 @@ class LossSpikeRule(Rule):
                         "and learning rate, and clip the gradients."
                     )
                     yield Finding(self.code, curve.iterations[index], name, message)
-
-    def obstacle(self, signals: Signals) -> str | None:
-        return lacks_loss(signals)
 
 
 def _has_restarted(signals: Signals, iteration: int) -> bool:

@@ -56,7 +56,7 @@ class NoGradientRule(Rule):
 def _always_zero(network: NetworkSignals) -> dict[str, list[str]]:
     """By module, unless a dead or saturated layer explains it, or a loss that is at its floor."""
     norms = [update.gradient_norms for _, update in network.updates]
-    zero = [name for name in network.dimensions if all(each.get(name) == 0 for each in norms)]
+    zero = [name for name in network.dimensions if all(sizes.get(name) == 0 for sizes in norms)]
     if not zero or network.flat or not any(norms[-1].values()):
         return {}
     for layer in network.activations[-1][1].values() if network.activations else ():

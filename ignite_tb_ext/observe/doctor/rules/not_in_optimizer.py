@@ -17,6 +17,7 @@ class NotInOptimizerRule(Rule):
     """
 
     code = "not_in_optimizer"
+    _obstacles = (lacks_networks,)
 
     def __init__(self, *, iterations: int = 25) -> None:
         self.iterations = positive_int("iterations", iterations)
@@ -38,6 +39,3 @@ class NotInOptimizerRule(Rule):
                     "add_param_group. If it is meant to stay as it is, call requires_grad_(False)."
                 )
                 yield Finding(self.code, signals.iteration, network.where(where), message)
-
-    def obstacle(self, signals: Signals) -> str | None:
-        return lacks_networks(signals)

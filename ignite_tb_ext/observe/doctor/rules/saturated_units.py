@@ -20,6 +20,7 @@ class SaturatedUnitsRule(Rule):
     """
 
     code = "saturated_units"
+    _obstacles = (lacks_activations,)
 
     def __init__(self, *, share: float = 0.7, iterations: int = 75) -> None:
         self.share = checked_share("share", share)
@@ -29,10 +30,11 @@ class SaturatedUnitsRule(Rule):
         for network in signals.networks.values():
             seen = signals.recent(network.activations, self.iterations)
             for label, latest in seen[-1].items() if seen else ():
-                shares = [each[label].saturated_share or 0 if label in each else 0 for each in seen]
-                if min(shares) < self.share:
+                stats = [layers[label] for layers in seen if label in layers]
+                shares = [layer.saturated_share or 0 for layer in stats]
+                if len(stats) < len(seen) or min(shares) < self.share:
                     continue
-                is_constant = all(each[label].std < 0.02 for each in seen)
+                is_constant = all(layer.std < 0.02 for layer in stats)
                 curve = signals.descending().get(network.name)
                 if latest.is_hidden or (is_constant and _is_stuck(curve)):
                     after = "" if latest.after is None else f" after {latest.after!r}"
@@ -41,16 +43,12 @@ class SaturatedUnitsRule(Rule):
                         "ends, where almost no gradient passes. Normalise the inputs, shrink that "
                         "layer's initial weights, or lower the learning rate."
                     )
-                    yield Finding(
-                        self.code, signals.iteration, network.where(latest.where), message
-                    )
-
-    def obstacle(self, signals: Signals) -> str | None:
-        return lacks_activations(signals)
+                    where = network.where(latest.where)
+                    yield Finding(self.code, signals.iteration, where, message)
 
 
 def _is_stuck(curve: LossCurve | None) -> bool:
-    """Flat, and not near zero: where nearly every target is 0, so is a sound model's output."""
+    """Flat, and not near zero: where nearly every target is 0, so is a good model's output."""
     values = curve.latest(2 * BLOCK) if curve else []
     if curve is None or not values:
         return False

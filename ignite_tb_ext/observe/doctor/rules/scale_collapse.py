@@ -12,8 +12,8 @@ class ScaleCollapseRule(Rule):
 
     Args:
         share: Of the updates.
-        updates: The fewest to judge by; they are counted from one examination to another. A sound
-            dynamic scale loses up to 16 as it settles.
+        updates: The fewest to judge by; they are counted from one examination to another. A
+            healthy dynamic loss scale loses up to 16 as it settles.
     """
 
     code = "scale_collapse"
@@ -24,10 +24,9 @@ class ScaleCollapseRule(Rule):
 
     def examine(self, signals: Signals) -> Iterator[Finding]:
         for network in signals.networks.values():
-            counts = [each for _, each in network.attempts]
-            attempts, skipped, scale = counts[-1] if counts else (0, 0, None)
-            starts = [(0, 0), *(each[:2] for each in counts)]
-            earlier = [each for each in starts if attempts - each[0] >= self.updates]
+            counts = [(0, 0, None), *(count for _, count in network.attempts)]
+            attempts, skipped, scale = counts[-1]
+            earlier = [count for count in counts if attempts - count[0] >= self.updates]
             if scale is None or not earlier:
                 continue
             attempts, skipped = attempts - earlier[-1][0], skipped - earlier[-1][1]

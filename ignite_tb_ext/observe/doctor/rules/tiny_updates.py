@@ -18,7 +18,7 @@ from ignite_tb_ext.observe.doctor.signals import BLOCK, Signals
 class TinyUpdatesRule(Rule):
     """`tiny_updates`: no weight matrix moves, and the loss is still where it began.
 
-    It holds its peace while the learning rate is rising, once that is below half its peak, and
+    It reports nothing while the learning rate is rising, once that is below half its peak, and
     where the loss was low from the start, as in fine-tuning.
 
     Args:
@@ -42,17 +42,15 @@ class TinyUpdatesRule(Rule):
             updates = signals.recent(network.updates, self.iterations) if network else []
             if network is None or not updates or not values:
                 continue
-            rates = [each.learning_rate for each in updates]
+            rates = [update.learning_rate for update in updates]
             if rates[-1] > rates[0] or rates[-1] < network.peak_learning_rate / 2:
                 continue
             # Biases and gains start at zero or one, which says nothing of how far they must go.
             matrices = {key for key, count in network.dimensions.items() if count > 1}
             judged = matrices or set(network.dimensions)
             largest = [
-                max(
-                    (ratio for key, ratio in each.ratios.items() if key in judged), default=math.inf
-                )
-                for each in updates
+                max((r for key, r in update.ratios.items() if key in judged), default=math.inf)
+                for update in updates
             ]
             is_flat = curve.early - median(values) < self.progress * abs(curve.early)
             # A fall within the first few steps is over before the early level is taken.

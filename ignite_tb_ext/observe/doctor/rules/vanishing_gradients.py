@@ -20,6 +20,7 @@ class VanishingGradientsRule(Rule):
     """
 
     code = "vanishing_gradients"
+    _obstacles = (lacks_networks,)
 
     def __init__(self, *, factor: float = 1e3, ratio: float = 1e-4, iterations: int = 150) -> None:
         self.factor = positive_number("factor", factor)
@@ -30,13 +31,13 @@ class VanishingGradientsRule(Rule):
         for network in signals.networks.values():
             updates = signals.recent(network.updates, self.iterations)
             sizes = {
-                name: max(each.gradient_norms[name] for each in updates)
+                name: max(update.gradient_norms[name] for update in updates)
                 for name, count in network.dimensions.items()
-                if count > 1 and updates and all(name in each.ratios for each in updates)
+                if count > 1 and updates and all(name in update.ratios for update in updates)
             }
             largest, weak = max(sizes, key=sizes.__getitem__, default=""), []
             for name, size in sizes.items():
-                moves = max(each.ratios[name] for each in updates) >= self.ratio
+                moves = max(update.ratios[name] for update in updates) >= self.ratio
                 if moves or size * self.factor >= sizes[largest]:
                     break
                 weak.append(name)
@@ -49,6 +50,3 @@ class VanishingGradientsRule(Rule):
                 )
                 where = network.where(layer_of(weak[0]) or weak[0])
                 yield Finding(self.code, signals.iteration, where, message)
-
-    def obstacle(self, signals: Signals) -> str | None:
-        return lacks_networks(signals)
