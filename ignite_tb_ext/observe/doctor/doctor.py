@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import astuple
+from itertools import chain
 from typing import Any
 
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import optional_engine, positive_int
-from ignite_tb_ext._torch.distributed import gathered, rank, world_size
+from ignite_tb_ext._torch.distributed import gathered, rank
 from ignite_tb_ext._warnings import WarnOnce
 from ignite_tb_ext.core import Run, RunEvents, Stage, side_effect_free
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
-from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.observe.doctor.intake import Intake
 from ignite_tb_ext.observe.doctor.measurements import Measurements
 from ignite_tb_ext.observe.doctor.origin import Tracer, has_non_finite_weights
@@ -49,7 +49,7 @@ class Doctor(Observer):
         >>> doctor = Doctor(stop_on={"non_finite"})
         >>> doctor.attach(trainer)
         >>> _ = trainer.run([*loader, (torch.full((2, 4), torch.nan), torch.tensor([0, 1]))])
-        >>> [(each.code, each.iteration, each.where) for each in doctor.findings]
+        >>> [(finding.code, finding.iteration, finding.where) for finding in doctor.findings]
         [('non_finite', 5, 'input')]
     """
 
@@ -79,12 +79,10 @@ class Doctor(Observer):
         self.output_transform = output_transform
         self.max_kept_bytes = positive_int("max_kept_bytes", max_kept_bytes)
         self._intake = Intake(output_transform)
-        self._measurements = Measurements(lambda: self.signals, self.max_kept_bytes)
+        self._tracer = Tracer(self.max_kept_bytes)
+        self._measurements = Measurements(lambda: self.signals, self._tracer)
         self._evaluator = self.evaluator  # the one that is listened to
         self.findings: list[Finding]
-        # When an update was dropped as non-finite, and whether it had a loss scale.
-        self._bad_update: tuple[int, bool] | None
-        self._hurried: bool  # whether the last examination was ahead of time, for such an update
         self._forget()
 
     @property
@@ -111,21 +109,19 @@ class Doctor(Observer):
             raise ValueError("Attach the Doctor to the trainer, not to its evaluator.")
         self._measurements.register(self, engine)
         intake, ends = self._intake, Events.ITERATION_COMPLETED
-        self.listen(engine, Events.STARTED, self._meet, Stage.REPORT)
+        self.listen(engine, Events.STARTED, self._start, Stage.REPORT)
         self.listen(engine, Events.GET_BATCH_STARTED, intake.fetch_starts, Stage.FLUSH)
         self.listen(engine, Events.GET_BATCH_COMPLETED, intake.fetch_ends, Stage.PREPARE)
         self.listen(engine, ends, intake.note_losses, Stage.WINDOW)
         self.listen(engine, ends, self._after_iteration, Stage.MEASURE)
         self.listen(engine, ends, intake.work_ends, Stage.FLUSH)
         self.listen(engine, Events.TERMINATE, self._conclude, Stage.MEASURE)
-        self.listen(
-            engine, Events.COMPLETED, self._conclude, Stage.MEASURE, when=_is_not_terminated
-        )
+        self.listen(engine, Events.COMPLETED, self._conclude, Stage.MEASURE, when=_ran_to_end)
         self.listen(engine, RunEvents.EVALUATION_COMPLETED, self._note_evaluation)
 
     def unregister(self, engine: Engine) -> None:
         self._measurements.drop_unfinished()
-        self._tracer = Tracer(self.max_kept_bytes)
+        self._tracer.release()
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
@@ -134,7 +130,7 @@ class Doctor(Observer):
     def reset(self, engine: Engine) -> None:
         self._forget()
         if engine.state.iteration:  # attached in the middle of a run
-            self._meet(engine)
+            self._start(engine)
 
     @side_effect_free
     def observe(self, engine: Engine) -> None:
@@ -143,24 +139,24 @@ class Doctor(Observer):
 
     def state_dict(self) -> dict[str, Any]:
         """All but the timings, and the batches and weights that are kept for a replay."""
-        measurements = self._measurements
+        measurements, tracer = self._measurements, self._tracer
         return {
             "findings": [astuple(finding) for finding in self.findings],
             "signals": as_state(self.signals) | {"timings": []},
             "intake": self._intake.state_dict(),
             "due": (self._due, sorted(measurements.due), sorted(measurements.probes.due)),
-            "suspicions": (measurements.bad_gradient, self._bad_update, self._hurried),
+            "suspicions": (tracer.bad_gradient, tracer.bad_update, tracer.hurried),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        measurements = self._measurements
-        self.findings = [Finding(*each) for each in state["findings"]]
+        measurements, tracer = self._measurements, self._tracer
+        self.findings = [Finding(*fields) for fields in state["findings"]]
         self.signals = from_state(state["signals"])
         self._expect_evaluations()
         self._intake.load_state_dict(state["intake"])
         self._due, updates, activations = state["due"]
         measurements.due, measurements.probes.due = set(updates), set(activations)
-        measurements.bad_gradient, self._bad_update, self._hurried = state["suspicions"]
+        tracer.bad_gradient, tracer.bad_update, tracer.hurried = state["suspicions"]
 
     def prepare_run(self, engine: Engine) -> None:
         self._evaluator = self.evaluator or Run(engine).evaluator
@@ -175,22 +171,20 @@ class Doctor(Observer):
         self.signals = Signals()
         self._expect_evaluations()
         self._intake.clear()
-        self._tracer = Tracer(self.max_kept_bytes)
-        self._said = WarnOnce()
+        self._tracer.clear()
+        self._warnings = WarnOnce()
         self._broken: dict[str, str] = {}
-        self._due = self._hurried = False
-        self._bad_update = None
+        self._due = False
         self._measurements.due, self._measurements.probes.due = set(), set()
-        self._measurements.bad_gradient = None
 
     @property
     def _is_tracing(self) -> bool:
         return self.signals.origin is None and "non_finite" in self._rules
 
-    def _meet(self, engine: Engine) -> None:
+    def _start(self, engine: Engine) -> None:
         self._measurements.describe(engine)
         if self._is_tracing and not has_non_finite_weights(engine):
-            self._tracer.all_is_well(engine)
+            self._tracer.copy_weights(engine)
 
     @side_effect_free
     def _note_evaluation(self, engine: Engine) -> None:
@@ -203,39 +197,31 @@ class Doctor(Observer):
             return
         self._broken["overfitting"] = why = "the evaluator has no metric named 'loss'"
         if self.evaluator is not None:
-            self._say("loss", f"The Doctor cannot look for overfitting: {why}. Attach one.")
+            self._warn("loss", f"The Doctor cannot look for overfitting: {why}. Attach one.")
 
     @side_effect_free
     def _after_iteration(self, engine: Engine) -> None:
-        hurry, examined = False, self.signals.iteration
-        if self._is_tracing:
-            self._tracer.keep_batch(engine)
-            for stepper in Run(engine).handlers(Stepper):
-                step = stepper.latest_step
-                if step and step.skip_reason == "non_finite" and step.iteration > examined:
-                    self._bad_update = self._bad_update or (step.iteration, step.loss_scale != 1)
-                    # The weights are finite now, and the run may end soon. All ranks must know.
-                    hurry = not self._hurried and stepper.replicas.count == world_size()
+        hurry = self._is_tracing and self._tracer.note_iteration(engine, self.signals.iteration)
         is_full = any(len(rows) >= MEMORY for rows in self._intake.losses.unread.values())
         if self._due or hurry or is_full:
-            self._hurried, self._due = not self._due, False
+            self._tracer.hurried, self._due = not self._due, False
             with preserve_state():  # for the user's rules
                 self._examine(engine)
 
     def _conclude(self, engine: Engine) -> None:
         self._examine(engine, can_stop=False)
-        self._tracer = Tracer(self.max_kept_bytes)
+        self._tracer.release()
         self.sink.text("doctor/report", self.report(), engine.state.iteration)
 
     def _examine(self, engine: Engine, *, can_stop: bool = True) -> None:
         self._measurements.describe(engine)
         bad_loss = self._intake.read_into(self.signals, engine)
         if self._is_tracing:
-            self._look_for_origin(engine, bad_loss)
-        found = [each for code in self._rules for each in self._apply(code)]
-        given = {(each.code, each.where) for each in self.findings}
+            self.signals.origin = self._tracer.examine(engine, self.signals, bad_loss)
+        found = [finding for code in self._rules for finding in self._apply(code)]
+        given = {(finding.code, finding.where) for finding in self.findings}
         new = []
-        for finding in (each for part in gathered(found) for each in part):
+        for finding in chain(*gathered(found)):
             if (finding.code, finding.where) not in given:
                 given.add((finding.code, finding.where))
                 new.append(finding)
@@ -244,27 +230,14 @@ class Doctor(Observer):
             engine.terminate()
         for finding in new:
             ending = " The run stops here." if can_stop and finding.code in self.stop_on else ""
-            self._say(finding, f"Doctor: {finding}{ending}")
+            self._warn(finding, f"Doctor: {finding}{ending}")
         for finding in new:
             self.sink.text(f"doctor/{finding.code}", str(finding), engine.state.iteration)
-
-    def _look_for_origin(self, engine: Engine, bad_loss: int | None) -> None:
-        skipped, scaled = self._bad_update or (None, False)
-        signs = [(bad_loss, "The loss"), (self._measurements.bad_gradient, "A gradient")]
-        signs.append((None if scaled else skipped, "A gradient"))
-        self._bad_update = self._measurements.bad_gradient = None
-        self.signals.origin = self._tracer.explain(
-            engine, self.signals, signs, overflow=skipped if scaled else None
-        )
-        if self.signals.origin is None:
-            self._tracer.all_is_well(engine)
-        else:
-            self._tracer = Tracer(self.max_kept_bytes)
 
     def _apply(self, code: str) -> list[Finding]:
         try:
             found = list(self._rules[code].examine(self.signals) or ())
-            if not all(isinstance(each, Finding) for each in found):
+            if not all(isinstance(finding, Finding) for finding in found):
                 raise TypeError("examine must yield Finding(code, iteration, where, message)")
         except Exception as error:
             self._broken[code] = f"it raised {type(error).__name__}"
@@ -273,10 +246,10 @@ class Doctor(Observer):
             return []
         return found
 
-    def _say(self, cause: Any, message: str) -> None:
+    def _warn(self, cause: Any, message: str) -> None:
         if rank() == 0:
-            self._said.warn(cause, message)
+            self._warnings.warn(cause, message)
 
 
-def _is_not_terminated(engine: Engine) -> bool:
+def _ran_to_end(engine: Engine) -> bool:
     return not engine.should_terminate

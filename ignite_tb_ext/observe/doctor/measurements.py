@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ignite_tb_ext._torch.modules import named_parameters
 from ignite_tb_ext.core import Handler, Stage, StepEvents, side_effect_free
-from ignite_tb_ext.engine.network import Network, networks
+from ignite_tb_ext.engine.network import Network, current_network, networks
 from ignite_tb_ext.engine.step import Step, current_step
-from ignite_tb_ext.observe.doctor.origin import has_non_finite_weights
+from ignite_tb_ext.observe.doctor.origin import Tracer, has_non_finite_weights
 from ignite_tb_ext.observe.doctor.replay import any_non_finite
 from ignite_tb_ext.observe.doctor.signals import NetworkSignals, Signals, Update, remember
 from ignite_tb_ext.observe.support.activation_probe import LayerStats, compiled_parts
@@ -26,19 +26,17 @@ class Measurements:
 
     Attributes:
         due: The networks whose next update is wanted.
-        bad_gradient: When a sampled gradient of finite weights was first not finite.
     """
 
-    def __init__(self, signals: Callable[[], Signals], max_bytes: int) -> None:
+    def __init__(self, signals: Callable[[], Signals], tracer: Tracer) -> None:
         self.due: set[str] = set()
-        self.bad_gradient: int | None = None
         self.probes = Probes(self._add_activations, outputs=False)
-        self._signals, self._max_bytes = signals, max_bytes
+        self._signals, self._tracer = signals, tracer
         self._updating: dict[str, tuple[Update, WeightsBefore]] = {}
 
     def register(self, owner: Handler, engine: Engine) -> None:
         def waiting(engine: Engine) -> bool:
-            return any(each.without_gradient for each in self._signals().networks.values())
+            return any(network.without_gradient for network in self._signals().networks.values())
 
         self.probes.register(owner, engine)
         for event, action, when in (
@@ -67,9 +65,9 @@ class Measurements:
             signals.flat = any(len(network.members(g)) != len(g["params"]) for g in network.groups)
             own = named_parameters(network.model)
             signals.dimensions = {
-                name: 0 if torch.nn.parameter.is_lazy(each) else each.ndim
-                for name, each in (own | network.parameters).items()
-                if own.get(name, each).requires_grad
+                name: 0 if torch.nn.parameter.is_lazy(parameter) else parameter.ndim
+                for name, parameter in (own | network.parameters).items()
+                if own.get(name, parameter).requires_grad
             }
             signals.without_gradient = {
                 name: signals.without_gradient.get(name, 0)
@@ -94,7 +92,7 @@ class Measurements:
         self, engine: Engine, network: Network, layers: dict[str, LayerStats]
     ) -> None:
         signals, iteration = self._signals().networks[network.name], engine.state.iteration
-        if all(math.isfinite(each.mean) for each in layers.values()):
+        if all(math.isfinite(layer.mean) for layer in layers.values()):
             remember(signals.activations, iteration, layers)
         if network.name == "generator" and network.latest_step is not None:
             variety = _variety(network.latest_step.output, network.latest_step.target)
@@ -111,14 +109,14 @@ class Measurements:
         sizes = dict(zip(gradients, norms(gradients.values()), strict=True))
         if not math.isfinite(sum(sizes.values())):
             # A norm can overflow although every value is finite.
-            is_new = self.bad_gradient is None and not has_non_finite_weights(engine)
+            is_new = self._tracer.bad_gradient is None and not has_non_finite_weights(engine)
             if is_new and any_non_finite(gradients.values()):
-                self.bad_gradient = engine.state.iteration
+                self._tracer.bad_gradient = engine.state.iteration
             return
-        rates = [float(g.get("lr") or 0) for each in step.optimizers for g in each.param_groups]
+        rates = [float(group.get("lr") or 0) for group in current_network(engine).groups]
         update = Update(max(rates), sizes, {}, _strays(engine, step))
         updated = {name: step.parameters[name] for name in gradients}
-        self._updating[step.name] = update, WeightsBefore(updated, self._max_bytes)
+        self._updating[step.name] = update, WeightsBefore(updated, self._tracer.max_bytes)
 
     @side_effect_free
     def _after_update(self, engine: Engine) -> None:
@@ -136,9 +134,9 @@ def _strays(engine: Engine, step: Step) -> dict[str, tuple[float, float]]:
         held |= {p for n, p in named_parameters(network.model).items() if n in network.parameters}
         held |= set(network.parameters.values())
     found = {
-        name: (each, each.grad)
-        for name, each in named_parameters(step.model).items()
-        if each not in held and each.requires_grad and each.grad is not None
+        name: (parameter, parameter.grad)
+        for name, parameter in named_parameters(step.model).items()
+        if parameter not in held and parameter.requires_grad and parameter.grad is not None
     }
     sizes = norms(tensor for both in found.values() for tensor in both)
     return dict(zip(found, zip(sizes[::2], sizes[1::2], strict=True), strict=True))
@@ -150,7 +148,7 @@ def _variety(fake: object, real: object) -> float:
         return math.nan
     if fake.ndim == 0 or len(fake) < 4:
         return math.nan
-    both = torch.stack([each[:_COMPARED].detach().float() for each in (fake, real)])
+    both = torch.stack([batch[:_COMPARED].detach().float() for batch in (fake, real)])
     both = both.reshape(2, both.shape[1], -1)
     both = both - both.mean(1, keepdim=True)  # or rounding would swamp small distances
     distances = torch.cdist(both, both)

@@ -1,6 +1,7 @@
 """Tracing NaN or infinity to where it began, by replaying a batch on weights that were finite."""
 
 from collections import deque
+from itertools import chain
 
 import torch
 from ignite.engine import Engine
@@ -9,19 +10,14 @@ from torch import Tensor, nn
 from ignite_tb_ext._torch.distributed import gathered, is_sharded, rank, world_size
 from ignite_tb_ext._torch.modules import named_parameters
 from ignite_tb_ext._torch.nested import tensors_in
+from ignite_tb_ext.core import Run
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.network import Network, networks
-from ignite_tb_ext.observe.doctor.replay import (
-    GRADIENT,
-    INPUT,
-    UNKNOWN,
-    Given,
-    Replay,
-    any_non_finite,
-)
-from ignite_tb_ext.observe.doctor.signals import Origin, Signals
+from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.observe.doctor.replay import Given, Replay, any_non_finite
+from ignite_tb_ext.observe.doctor.signals import GRADIENT, INPUT, UNKNOWN, Origin, Signals
 
-_OPEN_WINDOW = 16  # batches that outlast an examination, since their update may be yet to come
+_STILL_ACCUMULATING = 16  # batches that outlast an examination: their update may be yet to come
 _MOST_REPLAYS = 64
 
 
@@ -29,17 +25,32 @@ class Tracer:
     """Holds on to the batches since the last clean examination, and to the weights from then.
 
     Neither takes more than `max_bytes`, except that the latest batch is always there.
+
+    Attributes:
+        bad_gradient: When a sampled gradient of finite weights first contained NaN or Inf.
+        bad_update: When an update was skipped for NaN or Inf, and whether it had a loss scale.
+        hurried: Whether the last examination was ahead of time, because of such an update.
     """
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
+        self.clear()
+
+    def clear(self) -> None:
+        self.bad_gradient: int | None = None
+        self.bad_update: tuple[int, bool] | None = None
+        self.hurried = False
+        self.release()
+
+    def release(self) -> None:
+        """Let go of the batches and the weights."""
         self._kept: deque[tuple[int, dict[str, Given], int]] = deque()
         self._bytes = 0
         self._weights: dict[Tensor, Tensor] = {}
         self._weights_from = 0
 
-    def keep_batch(self, engine: Engine) -> None:
-        """No tensor work: only references."""
+    def note_iteration(self, engine: Engine, examined: int) -> bool:
+        """Keep references to the batch, with no tensor work. Returns whether to examine now."""
         iteration, given = engine.state.iteration, {}
         for network in networks(engine):
             step = network.latest_step
@@ -54,39 +65,46 @@ class Tracer:
         size = 1024 + sum(t.numel() * t.element_size() for t in tensors_in(list(given.values())))
         self._kept.append((iteration, given, size))
         self._bytes += size
-        while self._bytes > self._max_bytes and len(self._kept) > 1:
+        while self._bytes > self.max_bytes and len(self._kept) > 1:
             self._bytes -= self._kept.popleft()[2]
+        hurry = False
+        for stepper in Run(engine).handlers(Stepper):
+            step = stepper.latest_step
+            if step and step.skip_reason == "non_finite" and step.iteration > examined:
+                self.bad_update = self.bad_update or (step.iteration, step.loss_scale != 1)
+                # The weights are finite now, and the run may end soon. All ranks must know.
+                hurry = not self.hurried and stepper.replicas.count == world_size()
+        return hurry
 
-    def all_is_well(self, engine: Engine) -> None:
+    def copy_weights(self, engine: Engine) -> None:
         """Copy the weights, and let go of the batches whose gradients are in them."""
         tensors = _tensors_of(engine)
-        size = sum(each.numel() * each.element_size() for each in tensors)
-        fits = size <= self._max_bytes and not any(map(is_sharded, tensors))
-        self._weights = {each: self._copy(each) for each in tensors} if fits else {}
+        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        fits = size <= self.max_bytes and not any(map(is_sharded, tensors))
+        self._weights = {tensor: self._copy(tensor) for tensor in tensors} if fits else {}
         self._weights_from = engine.state.iteration
-        while len(self._kept) > _OPEN_WINDOW:
+        while len(self._kept) > _STILL_ACCUMULATING:
             self._bytes -= self._kept.popleft()[2]
 
-    def explain(
-        self,
-        engine: Engine,
-        signals: Signals,
-        signs: list[tuple[int | None, str]],
-        *,
-        overflow: int | None,
-    ) -> Origin | None:
-        """Where the trouble began, if there is any. All ranks must call this, and get the same.
+    def examine(self, engine: Engine, signals: Signals, bad_loss: int | None) -> Origin | None:
+        """Where NaN or Inf began, if there is any. All ranks must call this, and get the same."""
+        origin = self._explain(engine, signals, bad_loss)
+        if origin is None:
+            self.copy_weights(engine)
+        else:
+            self.release()
+        return origin
 
-        Args:
-            engine: The trainer.
-            signals: For the networks' names.
-            signs: When, if ever, something was not finite, and what.
-            overflow: When an update with a loss scale was dropped; it may be no more than that.
-        """
-        reports = gathered((signs, overflow, has_non_finite_weights(engine)))
-        seen = [(at, what) for each in reports for at, what in each[0] if at is not None]
-        overflows = [each[1] for each in reports if each[1] is not None]
-        in_weights = any(each[2] for each in reports)
+    def _explain(self, engine: Engine, signals: Signals, bad_loss: int | None) -> Origin | None:
+        skipped, scaled = self.bad_update or (None, False)
+        signs = [(bad_loss, "The loss"), (self.bad_gradient, "A gradient")]
+        signs.append((None if scaled else skipped, "A gradient"))
+        self.bad_update = self.bad_gradient = None
+        # An update that was skipped under a loss scale may be no more than an overflow.
+        reports = gathered((signs, skipped if scaled else None, has_non_finite_weights(engine)))
+        seen = [(at, what) for signs, _, _ in reports for at, what in signs if at is not None]
+        overflows = [overflow for _, overflow, _ in reports if overflow is not None]
+        in_weights = any(has_any for _, _, has_any in reports)
         if not seen and not in_weights:
             return self._trace(engine, signals, min(overflows), False, True) if overflows else None
         # `torch.where` and the like can hide non-finite weights from the loss.
@@ -99,10 +117,10 @@ class Tracer:
     ) -> Origin | None:
         """The origin of what showed at `iteration`: `at_once`, or maybe long after."""
         kept = {at: given for at, given, _ in self._kept if at <= iteration}
-        window = max((each.window for given in kept.values() for each in given.values()), default=1)
-        # The batches of this window are suspects, and if it reached the weights, those of the last.
+        window = max((given.window for row in kept.values() for given in row.values()), default=1)
+        # This update's micro-batches are suspects, and if it reached the weights, the last one's.
         earliest = (iteration + (not in_weights) if at_once else self._weights_from + 2) - window
-        found = [each for part in gathered(_in_batches(kept, earliest)) for each in part]
+        found = list(chain(*gathered(_in_batches(kept, earliest))))
         can_replay = not any(map(is_sharded, _tensors_of(engine))) and (
             self._weights or not in_weights
         )
@@ -118,7 +136,7 @@ class Tracer:
                 if seen and (at == iteration or seen[0] == GRADIENT or not signals.losses):
                     where = signals.networks[network.name].where(seen[1])
                     here.append(Origin(at, seen[0], where, seen[2]))
-            found += [each for part in gathered(here) for each in part]
+            found += chain(*gathered(here))
         return min(found, default=None)
 
     def _untraced(
@@ -128,13 +146,13 @@ class Tracer:
         named = [
             signals.networks[network.name].where(name)
             for network in networks(engine)
-            for name, each in named_parameters(network.model).items()
-            if not nn.parameter.is_lazy(each) and any_non_finite([each])
+            for name, parameter in named_parameters(network.model).items()
+            if not nn.parameter.is_lazy(parameter) and any_non_finite([parameter])
         ]
         evidence = f"{what} is not finite, and no replay could show where that began."
         if at_once and any(at == iteration for at, _, _ in self._kept):
             evidence += " The batch was not the cause."
-        trainable = sum(len(each.dimensions) for each in signals.networks.values())
+        trainable = sum(len(network.dimensions) for network in signals.networks.values())
         if len(named) >= max(trainable, 2):  # the first of all is no clue
             evidence += " By now all the trainable weights contain NaN or Inf."
         elif named:
@@ -176,27 +194,27 @@ def _in_batches(kept: dict[int, dict[str, Given]], earliest: int) -> list[Origin
     on_rank = f" on rank {rank()}" if world_size() > 1 else ""
     found = [
         (at, part)
-        for at, given in kept.items()
-        for each in given.values()
-        for part, values in (("data", each.inputs), ("target", each.target))
+        for at, row in kept.items()
+        for given in row.values()
+        for part, values in (("data", given.inputs), ("target", given.target))
         if any_non_finite(tensors_in(values))
     ]
-    # What earlier batches had without harm is meant: a mask, or a missing value.
-    meant = {part for at, part in found if at < earliest}
+    # What earlier batches had without harm is intended: a mask, or a missing value.
+    intended = {part for at, part in found if at < earliest}
     return [
         Origin(at, INPUT, "input", f"It is already in the batch's {part}{on_rank}.")
         for at, part in found
-        if part not in meant
+        if part not in intended
     ]
 
 
 def _tensors_of(engine: Engine) -> list[Tensor]:
     models = [network.model for network in networks(engine)]
     found = dict.fromkeys(t for model in models for t in (*model.parameters(), *model.buffers()))
-    return [each for each in found if not nn.parameter.is_lazy(each) and not each.is_sparse]
+    return [tensor for tensor in found if not nn.parameter.is_lazy(tensor) and not tensor.is_sparse]
 
 
 def has_non_finite_weights(engine: Engine) -> bool:
     """Buffers do not count, nor does minus infinity: a mask may hold it on purpose."""
-    weights = (each for each in _tensors_of(engine) if isinstance(each, nn.Parameter))
+    weights = (tensor for tensor in _tensors_of(engine) if isinstance(tensor, nn.Parameter))
     return any_non_finite(weights, but_masks=True)

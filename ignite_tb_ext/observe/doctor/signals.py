@@ -15,6 +15,7 @@ Series = list[tuple[int, Value]]  # (iteration, value), oldest first
 MEMORY = 1000  # iterations; older samples are forgotten, though never the last few
 BLOCK = 25  # losses whose median is one level of the curve
 _PLAYERS = {"generator", "critic", "discriminator"}
+INPUT, OUTPUT, LOSS, GRADIENT, UNKNOWN = range(5)  # in the order in which a step goes
 
 
 class Update(NamedTuple):
@@ -127,11 +128,11 @@ class NetworkSignals:
     def grouped(self, parameters: Sequence[str]) -> dict[str, list[str]]:
         """`parameters`, under the largest modules that have no other trainable parameter."""
         others = set(self.dimensions) - set(parameters)
-        mixed = {name for each in others for name in _enclosing(each)}
+        mixed = {module for parameter in others for module in _enclosing(parameter)}
         groups: dict[str, list[str]] = {}
-        for each in parameters:
-            module = next((name for name in _enclosing(each) if name not in mixed), each)
-            groups.setdefault(module, []).append(each)
+        for parameter in parameters:
+            module = next((name for name in _enclosing(parameter) if name not in mixed), parameter)
+            groups.setdefault(module, []).append(parameter)
         return groups
 
 
@@ -166,7 +167,7 @@ class Signals:
 
     def descending(self) -> dict[str, LossCurve]:
         """The losses that ought to fall, which a GAN's need not, by their network's name."""
-        named = {network_of(name): curve for name, curve in self.losses.items()}
+        named = {_network_of(name): curve for name, curve in self.losses.items()}
         players = _PLAYERS & (named.keys() | self.networks.keys())
         if len(players) > 1:
             return {name: c for name, c in named.items() if name in self.networks.keys() - players}
@@ -185,7 +186,7 @@ class Signals:
         return []
 
 
-def network_of(loss: str) -> str:
+def _network_of(loss: str) -> str:
     return "model" if loss == "loss" else loss.removesuffix("_loss")
 
 
@@ -201,15 +202,15 @@ def as_state(value: Any) -> Any:
 
 
 def from_state(state: Mapping[str, Any]) -> Signals:
-    signals = Signals(**as_state(dict(state)))
-    saved: dict[str, Any] = vars(signals)
-    signals.losses = {name: LossCurve(**each) for name, each in saved["losses"].items()}
-    signals.networks = {name: NetworkSignals(**each) for name, each in saved["networks"].items()}
+    saved = as_state(dict(state))
+    signals = Signals(**saved)
+    signals.losses = {name: LossCurve(**fields) for name, fields in saved["losses"].items()}
     signals.origin = None if signals.origin is None else Origin(*signals.origin)
-    for network in signals.networks.values():
-        network.updates = [(at, Update(*each)) for at, each in network.updates]
+    for name, fields in saved["networks"].items():
+        signals.networks[name] = network = NetworkSignals(**fields)
+        network.updates = [(at, Update(*update)) for at, update in network.updates]
         network.activations = [
-            (at, {label: LayerStats(*each) for label, each in layers.items()})
+            (at, {label: LayerStats(*stats) for label, stats in layers.items()})
             for at, layers in network.activations
         ]
     return signals
