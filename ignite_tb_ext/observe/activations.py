@@ -52,7 +52,7 @@ class ActivationStats(Observer):
         super().__init__(sink, every=positive_int("every", every))
         layers = [layers] if isinstance(layers, str) else layers
         self.layers = None if layers is None else list(layers)
-        if self.layers is not None and {type(each) for each in self.layers} != {str}:
+        if self.layers is not None and set(map(type, self.layers)) != {str}:
             raise TypeError("layers must be names of modules, such as ['encoder', 'head.1'].")
         self._probes = Probes(self._log, outputs=True)
 

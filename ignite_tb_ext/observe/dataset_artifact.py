@@ -19,6 +19,8 @@ from ignite_tb_ext.sinks.files import (
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
 from ignite_tb_ext.sinks.wandb.sink import ArtifactSink
 
+_TAG = "artifacts/dataset"
+
 
 class DatasetArtifact(Observer):
     """Records a folder as an input of the run, as training starts. Tag: `artifacts/dataset`.
@@ -72,7 +74,7 @@ class DatasetArtifact(Observer):
     def observe(self, engine: Engine) -> None:
         found, self._found, self._logged = self._found, None, True
         if rank() == 0:
-            self.sink.artifact("artifacts/dataset", found or self._listed(), self.iteration(engine))
+            self.sink.artifact(_TAG, found or self._listed(), self.iteration(engine))
 
     def schedule_observe(self, engine: Engine, event: Any) -> None:
         # Not `STARTED`, which has passed for a handler that is attached during a run.
@@ -107,6 +109,4 @@ def log_dataset(
         found = existing(path)
         files = files_in(found, checked_exclusions(exclude))
         artifact = Artifact(found, files, "dataset", name or found.name, metadata, description)
-        SinkGroup(ArtifactSink() if sink is None else sink).artifact(
-            "artifacts/dataset", artifact, 0
-        )
+        SinkGroup(ArtifactSink() if sink is None else sink).artifact(_TAG, artifact, 0)

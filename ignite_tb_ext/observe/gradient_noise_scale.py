@@ -26,12 +26,12 @@ from ignite_tb_ext.sinks.sink import Sinks
 
 @dataclass
 class _Sums:
-    """Over the batches of a window whose own gradient could be seen."""
+    """Over those micro-batches of one update whose own gradient could be seen."""
 
     squares: float = 0.0  # Σ weight · ‖gradient‖²
     weight: float = 0.0
     batches: int = 0
-    window_weight: float = 0.0  # of all its batches
+    window_weight: float = 0.0  # of all its micro-batches
 
 
 class GradientNoiseScale(GradientObserver):
@@ -41,13 +41,13 @@ class GradientNoiseScale(GradientObserver):
     squared norm of the true gradient (`…/squared_norm`). Batches much smaller than it are mostly
     noise, and batches much larger waste work. Its unit is that of `Step.weight`: samples or tokens.
 
-    Both parts are estimated, without bias, by comparing the gradients of a window's micro-batches
-    with the window's own, so it needs `GradientAccumulation` and no further pass. They are averaged
-    apart; the scale is left out while the noise hides the norm.
+    Both parts are estimated, without bias, by comparing the gradients of micro-batches with their
+    accumulated gradient, so it needs `GradientAccumulation` and no further pass. They are averaged
+    separately; the scale is left out while the noise hides the norm.
 
     Args:
         sink: A sink, or a list of them.
-        every: Iterations between estimates. Each network is measured over its next whole window.
+        every: Iterations between estimates. Each network is measured over its next whole update.
         decay: Of the exponential averages, per estimate.
 
     Examples:
@@ -81,13 +81,13 @@ class GradientNoiseScale(GradientObserver):
             self.listen(engine, event, action, Stage.MEASURE, when=measuring)
 
     def schedule_gradients(self, engine: Engine) -> None:
-        """Not the next update, but the next whole window is measured: see `register`."""
+        """The measurement spans all the micro-batches of an update: see `register`."""
 
     def check(self, engine: Engine) -> None:
         windows = any(control.decides == "the window" for control in Run(engine).handlers(Control))
         if not windows or not Run(engine).handlers(Stepper):
             raise RuntimeError(
-                "GradientNoiseScale compares the batches of a window. Build the trainer with "
+                "GradientNoiseScale compares accumulated micro-batches. Build the trainer with "
                 "create_trainer() or a Stepper, and attach GradientAccumulation(2) or more."
             )
         super().check(engine)
@@ -106,7 +106,7 @@ class GradientNoiseScale(GradientObserver):
         super().load_state_dict(state)
         self._open = {name: _Sums(**sums) for name, sums in state["open"].items()}
         self._averages = {
-            name: [ExponentialAverage(**each) for each in both]
+            name: [ExponentialAverage(**fields) for fields in both]
             for name, both in state["averages"].items()
         }
 
@@ -136,29 +136,26 @@ class GradientNoiseScale(GradientObserver):
 
     @side_effect_free
     def _remember(self, engine: Engine) -> None:
-        step = current_step(engine)
+        step, window = current_step(engine), _window(engine)
         self._before = {}
-        if not step.opens_window and not _is_averaged(_window(engine), ahead=1):
-            factor = _window(engine).factor_to_sum()
-            self._before = {name: each * factor for name, each in _gradients(step).items()}
+        if not step.opens_window and not _is_averaged(window, ahead=1):
+            factor = window.factor_to_sum()
+            self._before = {name: gradient * factor for name, gradient in _gradients(step).items()}
 
     @side_effect_free
     def _add_batch(self, engine: Engine) -> None:
-        step, before, self._before = current_step(engine), self._before, {}
-        sums, replicas, weight = (
-            self._open[step.name],
-            current_network(engine).replicas,
-            float(step.weight),
-        )
+        step, window = current_step(engine), _window(engine)
+        before, self._before = self._before, {}
+        sums, replicas, weight = self._open[step.name], window.network.replicas, float(step.weight)
         if replicas.sharded:  # the ranks' gradients have met, and are one larger batch's
             weight = float(replicas.mean(weight)) * replicas.count
         sums.window_weight += weight
-        if weight == 0 or _is_averaged(_window(engine), ahead=0):
+        if weight == 0 or _is_averaged(window, ahead=0):
             return
-        factor = _window(engine).factor_to_sum()
+        factor = window.factor_to_sum()
         own = (
-            each * factor - before.pop(name) if name in before else each * factor
-            for name, each in _gradients(step).items()
+            gradient * factor - before.pop(name) if name in before else gradient * factor
+            for name, gradient in _gradients(step).items()
         )
         sums.squares += math.hypot(*norms(own)) ** 2 / weight
         sums.weight += weight
@@ -172,7 +169,7 @@ class GradientNoiseScale(GradientObserver):
         if replicas.count > 1 and not replicas.sharded:
             totals = sum_over_ranks(torch.tensor(totals, device=device_of(step.model))).tolist()
         squares, weight, batches, large = totals
-        if not batches or weight / batches >= large:  # a short window of one batch
+        if not batches or weight / batches >= large:  # the update had only one micro-batch
             self.due.add(step.name)
             return
         small, of_small = weight / batches, squares / weight
@@ -199,13 +196,12 @@ def _window(engine: Engine) -> Window:
 
 def _gradients(step: Step) -> dict[str, Tensor]:
     """In at least fp32: differences of running sums need the digits."""
-    found = {name: each.grad for name, each in step.parameters.items() if each.grad is not None}
+    found = {name: p.grad for name, p in step.parameters.items() if p.grad is not None}
     return {n: g.detach().to(torch.promote_types(g.dtype, torch.float32)) for n, g in found.items()}
 
 
 def _is_averaged(window: Window, *, ahead: int) -> bool:
     """Whether DDP mixes the other ranks into this batch's gradient, as it does for the last."""
     replicas = window.network.replicas
-    return (
-        replicas.count > 1 and not replicas.sharded and window.is_averaged(window.batches + ahead)
-    )
+    is_replicated = replicas.count > 1 and not replicas.sharded
+    return is_replicated and window.is_averaged(window.batches + ahead)

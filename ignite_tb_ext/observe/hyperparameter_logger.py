@@ -79,7 +79,7 @@ class HyperparameterLogger(Observer):
 
 
 def _settings(engine: Engine, network: Network) -> Iterator[tuple[str, Any]]:
-    controls = [each for each in Run(engine).handlers(Control) if each.acts_on(network.name)]
+    controls = [h for h in Run(engine).handlers(Control) if h.acts_on(network.name)]
     groups = network.groups
     for index, group in enumerate(groups):
         values = {

@@ -150,9 +150,8 @@ class ImageGrids(Observer):
             if loader is None or isinstance(loader, Iterator):  # its batches are training's
                 continue
             with preserve_state(loader):
-                seed_everything(
-                    0
-                )  # the same samples after a resume, and at each size of one data set
+                # The same samples after a resume, and at each size of one data set.
+                seed_everything(0)
                 batch = self._first_batch(engine, loader)
             noise, real = self._batches.get(split) or next(iter(self._batches.values()))
             first = next(tensors_in(batch), None)

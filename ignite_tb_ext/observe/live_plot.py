@@ -75,12 +75,12 @@ class LivePlot(EpochHistory):
         self._points, self._stride = {}, 1
 
     def state_dict(self) -> dict[str, Any]:
-        points = {name: list(each) for name, each in self._points.items()}
+        points = {name: list(curve) for name, curve in self._points.items()}
         return super().state_dict() | {"points": points, "stride": self._stride}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self._points = {name: list(each) for name, each in state["points"].items()}
+        self._points = {name: list(curve) for name, curve in state["points"].items()}
         self._stride = state["stride"]
 
     def note_point(self, column: str, iteration: int, value: float) -> None:
@@ -89,7 +89,7 @@ class LivePlot(EpochHistory):
             points.append((iteration, value))
         if len(points) > _MOST_POINTS:
             self._stride *= 2
-            self._points = {name: each[::2] for name, each in self._points.items()}
+            self._points = {name: curve[::2] for name, curve in self._points.items()}
 
     def show(self) -> None:
         self.figure, png = self._draw(), io.BytesIO()

@@ -17,7 +17,7 @@ from ignite_tb_ext.sinks.sink import Sinks
 class LossLogger(Observer):
     """Logs `train/loss`, and `train/loss_smoothed`: a bias-corrected average with decay 0.98.
 
-    The average is over every iteration, logged or not, but passes over NaN and infinity. A network
+    The average is over every iteration, logged or not, but leaves out NaN and infinity. A network
     that is not named `model` gives `train/<name>_loss`; if it does not step on an iteration that is
     due, it is logged when it next does. A batch with nothing to count has no loss.
 

@@ -102,9 +102,8 @@ class ModelArtifact(Observer):
         self._on_checkpoint.close()
 
     def observe(self, engine: Engine) -> None:
-        trainer = self._trainer()
         if self._watch is None:
-            self._save(trainer)
+            self._save()
             return
         self._note_saving(engine)
         if rank() != 0:
@@ -118,7 +117,7 @@ class ModelArtifact(Observer):
         elif self._unrecorded:
             self._unrecorded = False
             path = existing(self._watch.checkpoint.last_checkpoint or "")
-            self._record(trainer, path, self._moment, temporary=False)
+            self._record(path, self._moment, temporary=False)
 
     def state_dict(self) -> dict[str, Any]:
         """The metrics that go with the checkpoint's file."""
@@ -143,12 +142,12 @@ class ModelArtifact(Observer):
     def schedule_observe(self, engine: Engine, event: Any) -> None:
         self._by_default = event is None
         if (watch := self._watch) is not None:
-            # Looking, and not listening for its event: it may be on an engine that is unknown here.
+            # The checkpoint is polled, since it may be on an engine that is unknown here.
             moments = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.COMPLETED
             self.listen(
                 engine, moments, self._note_saving, Stage.REPORT, when=lambda _: watch.has_saved()
             )
-            self._on_checkpoint.enter_context(watch.hearing_scores(self._is_evaluator))
+            self._on_checkpoint.enter_context(watch.watching_scores(self._is_evaluator))
         super().schedule_observe(engine, event)
 
     def _trainer(self) -> Engine:
@@ -165,7 +164,7 @@ class ModelArtifact(Observer):
         is_new = watch.catch_up()
         self._unrecorded = watch.entry is not None
         if is_new:
-            self._moment = self._present(self._trainer(), watch.earned)
+            self._moment = self._present(watch.earned)
             if watch.checkpoint.score_function is not None:
                 self._moment.setdefault("score", plain(watch.entry.priority))
 
@@ -182,7 +181,8 @@ class ModelArtifact(Observer):
         )
         return next(filter(None, chain(named, saving)), run.evaluator)
 
-    def _present(self, trainer: Engine, earned: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    def _present(self, earned: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        trainer = self._trainer()
         moment = {"iteration": trainer.state.iteration, "epoch": trainer.state.epoch}
         if earned is None and (evaluator := self._evaluator()) is not None:
             earned = evaluator.state.metrics
@@ -199,7 +199,7 @@ class ModelArtifact(Observer):
                 moment[f"{prefix}/{name}" if name in moment else str(name)] = plain(value)
         return moment
 
-    def _save(self, trainer: Engine) -> None:
+    def _save(self) -> None:
         states = {name: _state_of(model) for name, model in self._models().items()}
         if rank() != 0:
             return
@@ -207,20 +207,18 @@ class ModelArtifact(Observer):
         try:
             for name, state in states.items():
                 torch.save(state, folder / f"{name.replace('/', '_')}.pt")
-            self._record(trainer, folder, self._present(trainer), temporary=True)
+            self._record(folder, self._present(), temporary=True)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
 
-    def _record(
-        self, trainer: Engine, path: Path, moment: Mapping[str, Any], *, temporary: bool
-    ) -> None:
+    def _record(self, path: Path, moment: Mapping[str, Any], *, temporary: bool) -> None:
         metadata = {**moment, **self.metadata}
         files = files_in(path)
         artifact = Artifact(path, files, "model", self.name, metadata, self.description, temporary)
         if temporary:
             weakref.finalize(artifact, shutil.rmtree, path, ignore_errors=True)
-        self.sink.artifact(_TAG, artifact, trainer.state.iteration)
+        self.sink.artifact(_TAG, artifact, self._trainer().state.iteration)
 
 
 def log_model(

@@ -116,6 +116,6 @@ def _merged(graphs: dict[str, Any]) -> bytes:
         for name, graph in graphs.items():
             for node in graph.node:
                 node.name = f"{name}/{node.name}"
-                node.input[:] = [f"{name}/{each}" for each in node.input]
+                node.input[:] = [f"{name}/{source}" for source in node.input]
     # Protocol buffers that are written one after another read as one, with their lists joined.
     return b"".join(graph.SerializeToString() for graph in graphs.values())

@@ -154,7 +154,9 @@ class PredictionTable(Observer):
     def _collect(self, engine: Engine) -> None:
         # After an exception this evaluation has no table, rather than part of one.
         samples, self._samples, self._collecting = self._samples, {}, False
-        prediction, target = self._outputs(engine.state.output)
+        output = engine.state.output
+        output = output if self.output_transform is None else self.output_transform(output)
+        prediction, target = prediction_and_target(output)
         size = count_samples(prediction, target)
         known = self._indices.take(engine, size)
         indices = list(range(self._seen, self._seen + size) if known is None else known.tolist())
@@ -162,20 +164,14 @@ class PredictionTable(Observer):
         chosen = self._choice.among([*samples, *indices])
         samples = {index: samples[index] for index in chosen if index in samples}
         if new := set(chosen) - set(samples):
-            pick, given = (
-                self.batch_transform or partial(current_inputs, engine),
-                engine.state.batch,
-            )
-            batch = {"input": pick(given), "target": target, "prediction": prediction}
+            inputs_of = self.batch_transform or partial(current_inputs, engine)
+            inputs = inputs_of(engine.state.batch)
+            batch = {"input": inputs, "target": target, "prediction": prediction}
             for at, index in enumerate(indices):
                 if index in new:
                     x, y, made = (self._unbatcher.take(batch[k], at, size, (k,)) for k in batch)
                     samples[index] = copied((x, y, self.target.compact_prediction(made)))
         self._samples, self._collecting = samples, True
-
-    def _outputs(self, output: Any) -> tuple[Any, Any]:
-        output = output if self.output_transform is None else self.output_transform(output)
-        return prediction_and_target(output)
 
     def _gathered(self) -> Samples:
         samples = self._choice.from_all_ranks(self._samples)
@@ -214,10 +210,10 @@ class PredictionTable(Observer):
             )
 
     def _try_views(self, samples: Samples) -> list[Record]:
-        """A view that does not fit should be heard of now, not when training is over."""
+        """A view that does not fit should be reported now, not when training is over."""
         try:
             self._table(samples)
-        except Exception as error:  # under the worker's key, so that it is not said again
+        except Exception as error:  # under the worker's key, so that it is reported once
             self.sink.warnings.report(
                 f"Could not log {self._table_tag}", error, key=self._table_tag
             )

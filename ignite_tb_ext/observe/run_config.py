@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import ConcatDataset, Subset
 
-from ignite_tb_ext._checks import checked_module
+from ignite_tb_ext._checks import optional_module
 from ignite_tb_ext._torch.batches import batch_size
 from ignite_tb_ext._torch.distributed import rank, world_size
 from ignite_tb_ext._torch.modules import device_of, named_modules, named_parameters, unwrap
@@ -72,24 +72,20 @@ class RunConfig(Observer):
                 "config must be a dict, a dataclass or an argparse namespace, got "
                 f"{type(config).__name__}. Pass vars() of it; a model goes in model=."
             )
-        if model is not None:
-            checked_module("model", model)
-        elif optimizer is not None:
+        if model is None and optimizer is not None:
             raise ValueError("RunConfig was given an optimizer without its model. Pass model= too.")
         self.config = config
-        self.model = model
+        self.model = optional_module("model", model)
         self.optimizer = None if optimizer is None else as_optimizers(optimizer)
         self._logged = False
         self._first_groups: dict[str, Any] | None = None
         self._first_batch: Any = None
 
     def register(self, engine: Engine) -> None:
-        def unnoted(engine: Engine) -> bool:
+        def is_first(engine: Engine) -> bool:
             return self._first_groups is None
 
-        self.listen(
-            engine, Events.ITERATION_STARTED, self._note_optimizers, Stage.REPORT, when=unnoted
-        )
+        self.listen(engine, Events.ITERATION_STARTED, self._note_start, Stage.REPORT, when=is_first)
 
     def reset(self, engine: Engine) -> None:
         self._logged, self._first_groups = False, None
@@ -108,10 +104,10 @@ class RunConfig(Observer):
         self.listen(engine, event, self.observe, Stage.REPORT, when=lambda _: not self._logged)
 
     @side_effect_free
-    def _note_optimizers(self, engine: Engine) -> None:
+    def _note_start(self, engine: Engine) -> None:
         """Before the first update, since a scheduler changes the rates after it."""
         self._first_batch = engine.state.batch  # MONAI takes it apart during the iteration
-        self._first_groups = {}  # an exception is not met again on every iteration
+        self._first_groups = {}  # so that an exception is not raised on every iteration
         self._first_groups = self._optimizers(engine)
 
     def _optimizers(self, engine: Engine) -> dict[str, Any]:
@@ -147,7 +143,7 @@ class RunConfig(Observer):
 
 
 def _count(parameters: Any) -> int:
-    return sum(each.numel() for each in parameters if not nn.parameter.is_lazy(each))
+    return sum(parameter.numel() for parameter in parameters if not nn.parameter.is_lazy(parameter))
 
 
 def _model(model: nn.Module) -> dict[str, Any]:
@@ -156,7 +152,7 @@ def _model(model: nn.Module) -> dict[str, Any]:
     return {
         "class": type(unwrap(model)).__name__,
         "parameters": _count(parameters),
-        "trainable_parameters": _count(each for each in parameters if each.requires_grad),
+        "trainable_parameters": _count(p for p in parameters if p.requires_grad),
         "frozen_layers": [
             name for name, own in owned.items() if own and not any(p.requires_grad for p in own)
         ],

@@ -39,7 +39,7 @@ class Throughput(Observer):
         self._mark: float | None = None  # up to when time has been counted; None between epochs
 
     def register(self, engine: Engine) -> None:
-        self.listen(engine, Events.GET_BATCH_STARTED, self._fetch_starts, Stage.FLUSH)
+        self.listen(engine, Events.GET_BATCH_STARTED, self._advance, Stage.FLUSH)
         self.listen(engine, Events.GET_BATCH_COMPLETED, self._fetch_ends, Stage.PREPARE)
         self.listen(engine, Events.EPOCH_COMPLETED | Events.INTERRUPT, self._pause, Stage.PREPARE)
 
@@ -53,7 +53,7 @@ class Throughput(Observer):
     @side_effect_free
     def observe(self, engine: Engine) -> None:
         if self._mark is not None:
-            self._advance()
+            self._advance(engine)
         if not self._samples:
             if engine.state.dataloader is None:
                 self.warn_once("data", "Throughput has nothing to count: run() got no data.")
@@ -67,7 +67,8 @@ class Throughput(Observer):
             values = dict(zip(values, total, strict=True))
         self.sink.scalars(values, self.iteration(engine))
 
-    def _advance(self) -> float:
+    @side_effect_free
+    def _advance(self, engine: Engine) -> float:
         now = perf_counter()
         passed = 0.0 if self._mark is None else now - self._mark
         self._mark = now
@@ -75,15 +76,11 @@ class Throughput(Observer):
         return passed
 
     @side_effect_free
-    def _fetch_starts(self, engine: Engine) -> None:
-        self._advance()
-
-    @side_effect_free
     def _fetch_ends(self, engine: Engine) -> None:
-        self._waiting += self._advance()
+        self._waiting += self._advance(engine)
         self._samples += batch_size(engine.state.batch) or 1
 
     @side_effect_free
     def _pause(self, engine: Engine) -> None:
-        self._advance()
+        self._advance(engine)
         self._mark = None

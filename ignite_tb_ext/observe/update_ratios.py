@@ -46,7 +46,7 @@ class UpdateRatios(GradientObserver):
 
     @side_effect_free
     def observe_gradients(self, step: Step, iteration: int) -> None:
-        updated = {name: each for name, each in step.parameters.items() if each.grad is not None}
+        updated = {name: p for name, p in step.parameters.items() if p.grad is not None}
         self._before[step.name] = WeightsBefore(updated)
 
     @side_effect_free

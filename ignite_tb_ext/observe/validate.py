@@ -163,13 +163,11 @@ class _Cycle:
             self._start_over()
         self._data, self.phase = data, phase
         while True:
+            wanted = self.batches + 1
             if self._iterator is None:
                 seed_everything(self.passes)
                 set_epoch(data, self.passes, spare=trainer.state.dataloader)
-                self._iterator, wanted = iter(unshared_loader(data)), self.batches + 1
-                self.batches = 0
-            else:
-                wanted = self.batches + 1
+                self._iterator, self.batches = iter(unshared_loader(data)), 0
             try:
                 while self.batches < wanted:  # more than one after a resume
                     seed_everything(hash((self.passes, self.batches)) % 2**32)

@@ -88,7 +88,7 @@ class ActivationProbe:
         self._outputs = outputs
         self._modules = named_modules(model)
         self._names = {module: name for name, module in self._modules.items()}
-        self._owners = {each: layer_of(name) for name, each in named_parameters(model).items()}
+        self._owners = {weight: layer_of(name) for name, weight in named_parameters(model).items()}
         self._sites: dict[tuple[str | None, str | None, str], _Site] = {}  # module, after, kind
         self._layers_run = 0
         self._latest: str | None = None
@@ -101,9 +101,7 @@ class ActivationProbe:
             if _kind_of(module):
                 self._hooks.add(module.register_forward_hook(partial(self._call, self._activation)))
             elif is_parametrized(module) or next(module.parameters(False), None) is not None:
-                self._hooks.add(
-                    module.register_forward_pre_hook(partial(self._call, self._entering))
-                )
+                self._hooks.add(module.register_forward_pre_hook(partial(self._call, self._enter)))
                 self._hooks.add(module.register_forward_hook(partial(self._call, self._layer)))
 
     def remove(self) -> None:
@@ -152,7 +150,7 @@ class ActivationProbe:
             except Exception as error:
                 self._error = error
 
-    def _entering(self, module: nn.Module, inputs: Any) -> None:
+    def _enter(self, module: nn.Module, inputs: Any) -> None:
         for kind, parameter, values in activations_behind(inputs, self._walked, self._hooked):
             after = self._owners.get(parameter)
             # Gates are meant to saturate, and only some devices' kernels show them.
@@ -197,7 +195,7 @@ class ActivationProbe:
             values.ndim > 3 and not isinstance(layer, nn.Linear | nn.LayerNorm)
         )
         units = 1 if channels else max(values.ndim - 1, 1)
-        return [each for each in range(values.ndim) if each != units]
+        return [dimension for dimension in range(values.ndim) if dimension != units]
 
 
 def layer_of(parameter: str) -> str:
@@ -208,7 +206,7 @@ def layer_of(parameter: str) -> str:
 def compiled_parts(model: nn.Module) -> list[str]:
     """The outermost modules that hooks cannot see into. `""` is the whole model."""
     names = {module: name for name, module in named_modules(model).items()}
-    found = [names[unwrap(each)] for each in model.modules() if is_compiled(each)]
+    found = [names[unwrap(module)] for module in model.modules() if is_compiled(module)]
     return [n for n in found if n == "" or not {"", n.rpartition(".")[0]} & set(found)]
 
 

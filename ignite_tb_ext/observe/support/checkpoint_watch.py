@@ -59,7 +59,7 @@ class CheckpointWatch:
         self.entry, self._restored = None, state
 
     @contextmanager
-    def hearing_scores(self, counts: Callable[[Engine], bool]) -> Iterator[None]:
+    def watching_scores(self, counts: Callable[[Engine], bool]) -> Iterator[None]:
         """Only its score function learns on which engine a checkpoint is, so that is wrapped."""
         checkpoint, score_function = self.checkpoint, self.checkpoint.score_function
         if score_function is None:
@@ -67,14 +67,14 @@ class CheckpointWatch:
             return
 
         @wraps(score_function, updated=())
-        def heard(engine: Engine) -> Any:
+        def noting_score(engine: Engine) -> Any:
             score: Any = score_function(engine)
             is_number = isinstance(score, Real) and counts(engine)
             if is_number and (self._scored is None or not score < self._scored[0]):
                 self._scored = score, dict(engine.state.metrics)
             return score
 
-        checkpoint.score_function = heard
+        checkpoint.score_function = noting_score
         yield
-        if checkpoint.score_function is heard:
+        if checkpoint.score_function is noting_score:
             checkpoint.score_function = score_function

@@ -95,7 +95,8 @@ class EpochHistory(Observer):
     def _complete_last_row(self, engine: Engine) -> None:
         """`max_iters` fires no `EPOCH_COMPLETED`, and after an early stop an average comes late."""
         state, prefixes = engine.state, Run(engine).metric_prefixes
-        if state.iteration == state.max_iters and not self._has_row_at(state.iteration):
+        has_row = self.history and self.history[-1]["iteration"] == state.iteration
+        if state.iteration == state.max_iters and not has_row:
             self.observe(engine)
         elif self.history and prefixes:
             row, now = self.history[-1], self._add_metrics(engine, {}, only_prefixed=True)
@@ -103,9 +104,6 @@ class EpochHistory(Observer):
             row |= late
             if late and rank() == 0:
                 self.show()
-
-    def _has_row_at(self, iteration: int) -> bool:
-        return bool(self.history) and self.history[-1]["iteration"] == iteration
 
     def _add_metrics(
         self, engine: Engine, row: dict[str, float], *, only_prefixed: bool = False

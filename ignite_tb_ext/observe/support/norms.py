@@ -20,7 +20,7 @@ def norms(tensors: Iterable[Tensor], sharded: Iterable[bool] | None = None) -> l
         are_sharded.append(is_sharded(tensor))
     if not found:
         return []
-    local = torch.stack([each.to(found[0].device) for each in found])
+    local = torch.stack([norm.to(found[0].device) for norm in found])
     are_sharded = are_sharded if sharded is None else list(sharded)
     if any(are_sharded):
         mask = torch.tensor(are_sharded, device=local.device)
@@ -38,11 +38,11 @@ class WeightsBefore:
 
     def __init__(self, parameters: Mapping[str, Tensor], max_bytes: float = math.inf) -> None:
         self._parameters = {
-            name: each
-            for name, each in parameters.items()
-            if not torch.nn.parameter.is_lazy(each) and each.numel()
+            name: parameter
+            for name, parameter in parameters.items()
+            if not torch.nn.parameter.is_lazy(parameter) and parameter.numel()
         }
-        total = sum(local_part(each).nbytes for each in self._parameters.values())
+        total = sum(local_part(parameter).nbytes for parameter in self._parameters.values())
         # Odd, so that it does not fall in step with a width that is a power of two.
         self._stride = int(total / max_bytes) * 2 + 1 if total > max_bytes else 1
         self._copies = {name: self._part(name).clone() for name in self._parameters}
@@ -50,7 +50,7 @@ class WeightsBefore:
     def ratios(self) -> dict[str, float]:
         """By name, ‖change‖ / ‖weights before‖. A tensor that was all zeros has none."""
         copies = self._copies
-        sharded = [is_sharded(each) for each in self._parameters.values()]
+        sharded = [is_sharded(parameter) for parameter in self._parameters.values()]
         sizes = norms(copies.values(), sharded)
         changes = norms((copy.sub_(self._part(name)) for name, copy in copies.items()), sharded)
         rows = zip(copies, changes, sizes, strict=True)

@@ -12,9 +12,9 @@ Point = tuple[int, float | None, float]  # the iteration, its loss if it had one
 
 
 class SmoothedLosses(LossBuffer, Mapping[str, float]):
-    """As a mapping, the smoothed losses by name, worked out only when somebody looks.
+    """As a mapping, the smoothed losses by name, computed only when they are looked up.
 
-    Looking makes no collective, so a progress bar on one rank alone is safe.
+    A lookup makes no collective, so a progress bar on one rank alone is safe.
     """
 
     def __init__(self, output_transform: Callable[[Any], Any] | None) -> None:

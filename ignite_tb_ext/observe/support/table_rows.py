@@ -84,8 +84,8 @@ class Unbatcher:
     def _holds_parts(self, batch: Sequence[Any], size: int, place: tuple[Any, ...]) -> bool:
         """Collating gives lists both of parts, `[ids, mask]`, and of samples, `["a", "b"]`."""
         if len(batch) != size:
-            holds_parts = any(_length(each) is not None for each in batch)
-        elif not all(isinstance(each, Mapping) or _length(each) == size for each in batch):
+            holds_parts = any(_length(item) is not None for item in batch)
+        elif not all(isinstance(item, Mapping) or _length(item) == size for item in batch):
             holds_parts = False
         else:  # it could be either, but an earlier batch of another size may have told
             return self._lists_of_parts.get(place, not isinstance(batch[0], Mapping))
@@ -95,7 +95,7 @@ class Unbatcher:
 
 def count_samples(*batches: Any) -> int:
     """By the first batch that is one tensor, else by the first that is a list."""
-    shaped = [each for each in batches if len(getattr(each, "shape", ()))]
+    shaped = [batch for batch in batches if len(getattr(batch, "shape", ()))]
     found = next((n for n in map(_length, (*shaped, *batches)) if n is not None), None)
     if found is None:
         raise ValueError(
