@@ -39,8 +39,9 @@ class AveragedWeights:
 
     def add(self) -> None:
         self.count += 1
-        for name, weight in _exact_weights(self.network).items():
-            weight = local_part(weight).detach()
+        updated = self.network.parameters  # the fp32 master weights, where there are any
+        for name, parameter in named_parameters(self.network.model).items():
+            weight = local_part(updated.get(name, parameter)).detach()
             if self.count == 1 or name not in self.weights or not weight.is_floating_point():
                 self.weights[name] = _widened(weight)
             else:
@@ -48,9 +49,8 @@ class AveragedWeights:
         self.take_buffers()
 
     def take_buffers(self) -> None:
-        self.buffers = {
-            name: _widened(each) for name, each in named_buffers(self.network.model).items()
-        }
+        buffers = named_buffers(self.network.model)
+        self.buffers = {name: _widened(buffer) for name, buffer in buffers.items()}
         self.publish()
 
     def publish(self) -> None:
@@ -65,27 +65,21 @@ class AveragedWeights:
 
     @contextmanager
     def in_live_model(self) -> Iterator[None]:
-        """Lend the live model the mean. Use it with `preserve_state`, which restores the buffers.
+        """Put the mean into the live model, so that any evaluator or wrapper runs it.
 
-        So whatever runs the live model runs the mean: any evaluator, and through any wrapper.
+        Use this with `preserve_state`, which restores the buffers.
         """
         model = self.network.model
         # Through `.data`, which leaves no sign of a change for master weights to follow.
-        live = {name: local_part(each).data for name, each in named_parameters(model).items()}
-        kept = {name: each.to("cpu", copy=True) for name, each in live.items()}
+        live = {name: local_part(weight).data for name, weight in named_parameters(model).items()}
+        kept = {name: weight.to("cpu", copy=True) for name, weight in live.items()}
         try:
-            for name, each in live.items():
-                each.copy_(self.weights[name])
+            for name, weight in live.items():
+                weight.copy_(self.weights[name])
             yield
         finally:
-            for name, each in live.items():
-                each.copy_(kept[name])
-
-
-def _exact_weights(network: Network) -> dict[str, Tensor]:
-    """The model's weights; where there are fp32 masters, these."""
-    updated = network.parameters
-    return {name: updated.get(name, p) for name, p in named_parameters(network.model).items()}
+            for name, weight in live.items():
+                weight.copy_(kept[name])
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -40,8 +40,8 @@ def refit_batch_norm(
             for batch in batches:
                 _run_as_in_training(network, batch)
     if world_size() > 1:
-        for each in (t for layer in layers for t in (layer.running_mean, layer.running_var)):
-            each.copy_(sum_over_ranks(each) / world_size())
+        for values in (t for layer in layers for t in (layer.running_mean, layer.running_var)):
+            values.copy_(sum_over_ranks(values) / world_size())
 
 
 def _run_as_in_training(network: Network, batch: Any) -> None:

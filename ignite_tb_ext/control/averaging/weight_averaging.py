@@ -9,14 +9,16 @@ import torch
 from ignite.engine import Engine, Events
 from torch import nn
 
-from ignite_tb_ext._checks import checked_data, checked_engine, positive_int
+from ignite_tb_ext._checks import checked_data, optional_engine, positive_int
 from ignite_tb_ext._torch.distributed import local_part, rank
 from ignite_tb_ext._torch.ignite_compat import is_running
 from ignite_tb_ext._torch.modules import named_buffers, named_parameters
+from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext._torch.torch_compat import BatchNorm, unshared_loader
 from ignite_tb_ext.control.averaging.averaged_weights import AveragedWeights
 from ignite_tb_ext.control.averaging.batch_norm import refit_batch_norm
 from ignite_tb_ext.control.phases import planned_epochs
+from ignite_tb_ext.control.support.shapes import describe_mismatch
 from ignite_tb_ext.core import Run, Stage
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
@@ -67,18 +69,13 @@ class WeightAveraging(Control):
         only: str | None = None,
     ) -> None:
         super().__init__(only=only)
-        if evaluator is not None:
-            checked_engine("evaluator", evaluator)
-        elif refit_data is None:
+        if evaluator is None and refit_data is None:
             data, refit_data = None, data  # with nothing to evaluate, it can only be meant for this
-        for name, each in (("data", data), ("refit_data", refit_data)):
-            if each is not None:
-                checked_data(name, each)
         self.start_epoch = positive_int("start_epoch", start_epoch)
-        self.evaluator = evaluator
-        self.data = data
+        self.evaluator = optional_engine("evaluator", evaluator)
+        self.data = None if data is None else checked_data("data", data)
         self.every_epochs = positive_int("every_epochs", every_epochs)
-        self.refit_data = refit_data
+        self.refit_data = None if refit_data is None else checked_data("refit_data", refit_data)
         self._mean: AveragedWeights | None = None
         self._epoch = 0  # the latest in the mean
         self._refitted = False
@@ -100,9 +97,9 @@ class WeightAveraging(Control):
         if not mean.count:
             raise RuntimeError(f"Nothing is averaged yet. Train to epoch {self.start_epoch} first.")
         model, held = mean.network.model, mean.weights | mean.buffers
-        tensors = (named_parameters(model) | named_buffers(model), mean.network.parameters)
+        in_model = named_parameters(model) | named_buffers(model)
         with torch.no_grad():
-            for name, tensor in (item for each in tensors for item in each.items()):
+            for name, tensor in (*in_model.items(), *mean.network.parameters.items()):
                 if name in held:
                     local_part(tensor).copy_(held[name])
 
@@ -123,11 +120,10 @@ class WeightAveraging(Control):
             if evaluated is not None and not {*evaluated.parameters()} & {*model.parameters()}:
                 raise ValueError(
                     "WeightAveraging's evaluator runs another model. Make it from the live one, "
-                    "which is lent the average for the evaluation."
+                    "which holds the average during the evaluation."
                 )
-            self._evaluation_data(engine)
-        if any(isinstance(module, BatchNorm) for module in model.modules()):
-            self._refit_source(engine)
+        self._evaluation_data(engine)
+        self._refit_source(engine)
         if engine.state.max_iters is None and (engine.state.max_epochs or 1) < self.start_epoch:
             self._warn_of_no_average("will end")
 
@@ -137,9 +133,9 @@ class WeightAveraging(Control):
 
     def state_dict(self) -> dict[str, Any]:
         mean = self._averaged()
-        tensors = {"weights": mean.weights, "buffers": mean.buffers}
         return {
-            **{key: {n: t.clone() for n, t in each.items()} for key, each in tensors.items()},
+            "weights": map_tensors(mean.weights, torch.clone),
+            "buffers": map_tensors(mean.buffers, torch.clone),
             "count": mean.count,
             "epoch": self._epoch,
             "refitted": self._refitted,
@@ -148,13 +144,11 @@ class WeightAveraging(Control):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         mean = self._averaged()
         live = {name: local_part(p) for name, p in named_parameters(mean.network.model).items()}
-        for name in live.keys() | state["weights"].keys() if state["count"] else ():
-            saved, weight = state["weights"].get(name), live.get(name)
-            if saved is None or weight is None or saved.shape != weight.shape:
-                raise ValueError(
-                    f"The saved average does not match the model at {name!r}. Load it into the "
-                    "model that it was saved from."
-                )
+        if state["count"] and (mismatch := describe_mismatch(state["weights"], live)):
+            raise ValueError(
+                f"The saved average does not match the model: {mismatch}. Load it into the "
+                "model that it was saved from."
+            )
         places = live | named_buffers(mean.network.model)
         mean.weights, mean.buffers = (
             {n: t.to(places.get(n, t).device, copy=True) for n, t in state[key].items()}
@@ -198,18 +192,15 @@ class WeightAveraging(Control):
         if not mean.count or self._refitted:
             return
         self._refitted, model = True, mean.network.model
-        has_statistics = any(isinstance(each, BatchNorm) for each in model.modules())
-        if not has_statistics and evaluator is None:
+        source, data = self._refit_source(engine), self._evaluation_data(engine)
+        if source is None and data is None:
             return
-        source = self._refit_source(engine) if has_statistics else None
-        data = None if evaluator is None else self._evaluation_data(engine)
-        # The weights are lent outside `preserve_state`, which has FSDP drop its gathered copy.
+        # The weights are swapped outside `preserve_state`, which has FSDP drop its gathered copy.
         with mean.in_live_model(), preserve_state(engine, model, source, data, hide_gradients=True):
             if source is not None:
                 with preserve_state(engine, model, source):
-                    refit_batch_norm(
-                        engine, mean.network, self._one_epoch(engine, source), evaluator
-                    )
+                    batches = self._one_epoch(engine, source)
+                    refit_batch_norm(engine, mean.network, batches, evaluator)
                     mean.take_buffers()
                 for name, buffer in named_buffers(model).items():
                     if name.endswith(("running_mean", "running_var")):
@@ -229,7 +220,10 @@ class WeightAveraging(Control):
         # The trainer's data may be endless.
         return islice(batches, planned_epochs(engine).longest or engine.state.epoch_length)
 
-    def _refit_source(self, engine: Engine) -> Iterable[Any]:
+    def _refit_source(self, engine: Engine) -> Iterable[Any] | None:
+        """None if the model has no batch norm to refit."""
+        if not any(isinstance(m, BatchNorm) for m in self._averaged().network.model.modules()):
+            return None
         source = engine.state.dataloader if self.refit_data is None else self.refit_data
         if source is None or isinstance(source, Iterator):
             raise ValueError(
@@ -238,16 +232,16 @@ class WeightAveraging(Control):
             )
         return source
 
-    def _evaluation_data(self, engine: Engine) -> Iterable[Any]:
-        data = self.data
-        if data is None and self.evaluator is not None:
-            data = Run(engine).evaluation_data(self.evaluator)
-        if data is not None:
-            return data
-        raise ValueError(
-            "WeightAveraging has an evaluator, but nothing to run it on. Pass data=, or attach "
-            "Validate(evaluator, data)."
-        )
+    def _evaluation_data(self, engine: Engine) -> Iterable[Any] | None:
+        if self.evaluator is None:
+            return None
+        data = Run(engine).evaluation_data(self.evaluator) if self.data is None else self.data
+        if data is None:
+            raise ValueError(
+                "WeightAveraging has an evaluator, but nothing to run it on. Pass data=, or attach "
+                "Validate(evaluator, data)."
+            )
+        return data
 
     def _report(self, engine: Engine) -> None:
         """An ordinary evaluation has carried the metrics to the loggers, if there has been one."""

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from ignite_tb_ext._torch.optimizers import name_parameters
 from ignite_tb_ext._torch.torch_compat import copy_all, tensor_version
 from ignite_tb_ext.control.precision.half_model import HalfModel, reconciled
+from ignite_tb_ext.control.support.shapes import describe_mismatch
 from ignite_tb_ext.engine.network import IS_MASTER, refuse_halved
 from ignite_tb_ext.engine.stepper import Stepper
 
@@ -30,7 +31,7 @@ class _Swap:
 
 
 class MasterWeights:
-    """Halves a stepper's model, and swaps the copies into its optimizers, until `remove`."""
+    """Holds a stepper's model in half precision, and gives its optimizers fp32 copies."""
 
     def __init__(self, stepper: Stepper, dtype: torch.dtype, flat: bool) -> None:
         self._stepper, self._dtype, self._flat = stepper, dtype, flat
@@ -45,13 +46,9 @@ class MasterWeights:
         self._versions: dict[Tensor, int] = {}
         self._frozen: dict[Tensor, Tensor] = {}
         self._swaps: list[_Swap] = []
-        self._parameters: dict[str, Tensor] = {}
+        self.parameters: dict[str, Tensor] = {}
         self._adopt_new_groups()
         self._stepper.masters = self
-
-    @property
-    def parameters(self) -> dict[str, Tensor]:
-        return self._parameters
 
     def parts_of(self, tensor: Tensor) -> list[Tensor]:
         if tensor not in self._parts:
@@ -69,9 +66,8 @@ class MasterWeights:
         self._frozen = {master: master.clone() for master in joined if not master.requires_grad}
         for flat in self._parts:
             flat.grad = torch.zeros_like(flat)
-            for master, gradient in zip(
-                self.parts_of(flat), self._cut(flat, flat.grad), strict=True
-            ):
+            gradients = self._cut(flat, flat.grad)
+            for master, gradient in zip(self.parts_of(flat), gradients, strict=True):
                 master.grad = gradient
 
     def collect_gradients(self) -> None:
@@ -101,18 +97,16 @@ class MasterWeights:
 
     def state_dict(self) -> dict[str, Tensor]:
         self._follow_model()
-        return {name: master.detach().clone() for name, master in self._parameters.items()}
+        return {name: master.detach().clone() for name, master in self.parameters.items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        for name in state.keys() | self._parameters.keys():
-            saved, master = state.get(name), self._parameters.get(name)
-            if saved is None or master is None or saved.shape != master.shape:
-                raise ValueError(
-                    f"The saved master weights do not match the model at {name!r}. Load them into "
-                    "the model that they were saved from."
-                )
+        if mismatch := describe_mismatch(state, self.parameters):
+            raise ValueError(
+                f"The saved master weights do not match the model: {mismatch}. Load them into "
+                "the model that they were saved from."
+            )
         with torch.no_grad():
-            copy_all([self._parameters[name] for name in state], list(state.values()))
+            copy_all([self.parameters[name] for name in state], list(state.values()))
         self._frozen = {master: master.detach().clone() for master in self._frozen}
         self.update_model()
 
@@ -148,15 +142,13 @@ class MasterWeights:
                 self._swap_in(optimizer, group)
         if len(known) != len(self._swaps):
             named = name_parameters(self._stepper.model, [swap.weights for swap in self._swaps])
-            self._parameters = {name: self._master_of.get(w, w) for name, w in named.items()}
-            self._versions |= {
-                w: tensor_version(w) for w in self._master_of.keys() - self._versions
-            }
+            self.parameters = {name: self._master_of.get(w, w) for name, w in named.items()}
 
     def _swap_in(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
         weights = list(group["params"])
         self._swaps.append(_Swap(optimizer, group, weights, group.get("param_names")))
         halved = [weight for weight in weights if weight in self._half.originals]
+        self._versions |= {weight: tensor_version(weight) for weight in halved}
         values = {w: reconciled(self._half.originals.pop(w), w.data) for w in halved}
         # A frozen weight stays apart, or the optimizer would move it along with the rest.
         joined = [weight for weight in halved if self._flat and weight.requires_grad]
@@ -172,7 +164,7 @@ class MasterWeights:
             self._master_of[weight] = nn.Parameter(value)
             if weight in optimizer.state:
                 optimizer.state[self._master_of[weight]] = optimizer.state.pop(weight)
-        group["params"] = [self._master_of.get(each, each) for each in group["params"]]
+        group["params"] = [self._master_of.get(tensor, tensor) for tensor in group["params"]]
         for master in set(group["params"]) - set(weights):
             vars(master)[IS_MASTER] = True
 
@@ -184,7 +176,7 @@ class MasterWeights:
                 self._versions[weight] = tensor_version(weight)
 
     def _cut(self, flat: Tensor, value: Any) -> list[Any]:
-        """Each weight's part of something flat. What is not flat (a step count) goes to each."""
+        """Split a flat tensor by weight. Any other value, such as a step count, is repeated."""
         weights = self._parts[flat]
         if not isinstance(value, Tensor) or value.shape != flat.shape:
             return [value] * len(weights)

@@ -29,8 +29,8 @@ class MixedPrecision(Control):
     """Mixed precision (AMP): runs the forward pass in fp16 or bf16, and scales the fp16 loss.
 
     It works on the CPU or a GPU. The dynamic scale follows `torch.amp.GradScaler`, within a floor
-    and a ceiling. An overflow in any micro-batch drops its whole window, and fires
-    `UPDATE_SKIPPED`. Each network has its own scale.
+    and a ceiling. Under gradient accumulation, an overflow in any micro-batch drops the whole
+    update. A dropped update fires `UPDATE_SKIPPED`. Each network has its own scale.
 
     Args:
         dtype: `torch.float16`, or `torch.bfloat16`, which needs no scale.
@@ -74,9 +74,8 @@ class MixedPrecision(Control):
             raise ValueError(f"dtype must be torch.float16 or torch.bfloat16, got {dtype!r}.")
         if isinstance(loss_scale, str) and loss_scale != "dynamic":
             raise ValueError(f"loss_scale must be 'dynamic' or a number, got {loss_scale!r}.")
-        if loss_scale != "dynamic":
-            positive_number("loss_scale", loss_scale)
-        if dtype == torch.bfloat16 and loss_scale not in ("dynamic", 1):
+        static_scale = 1.0 if loss_scale == "dynamic" else positive_number("loss_scale", loss_scale)
+        if dtype == torch.bfloat16 and static_scale != 1:
             raise ValueError("bf16 has the range of fp32, and uses no scale. Leave loss_scale out.")
         if flat_master and not master_weights:
             raise ValueError("flat_master is a form of master weights. Pass master_weights=True.")
@@ -92,6 +91,7 @@ class MixedPrecision(Control):
         self.master_weights = master_weights
         self.flat_master = flat_master
         self._dynamic = dtype == torch.float16 and loss_scale == "dynamic"
+        self._first_scale = self.init_scale if self._dynamic else static_scale
         self._scales: dict[str, _Scale] = {}
         self._masters: dict[str, MasterWeights] = {}
         self._loaded_masters: dict[str, Any] = {}  # for networks that are not converted yet
@@ -99,7 +99,7 @@ class MixedPrecision(Control):
     @property
     def scale(self) -> float:
         """The current loss scale; of several networks', the smallest."""
-        return min(self.scales.values(), default=self._first_scale())
+        return min(self.scales.values(), default=self._first_scale)
 
     @property
     def scales(self) -> dict[str, float]:
@@ -119,14 +119,14 @@ class MixedPrecision(Control):
 
     def prepare_run(self, engine: Engine) -> None:
         for stepper in self.steppers(engine):
-            self._scales.setdefault(stepper.name, _Scale(self._first_scale()))
+            self._scales.setdefault(stepper.name, _Scale(self._first_scale))
             if self.master_weights and stepper.name not in self._masters:
                 self._masters[stepper.name] = MasterWeights(stepper, self.dtype, self.flat_master)
         self._load_masters()
 
     def state_dict(self) -> dict[str, Any]:
         """The scales, and the master weights if there are any."""
-        masters = {name: each.state_dict() for name, each in self._masters.items()}
+        masters = {name: weights.state_dict() for name, weights in self._masters.items()}
         scales = {name: asdict(scale) for name, scale in self._scales.items()}
         return {"scales": scales, "masters": masters | self._loaded_masters}
 
@@ -140,11 +140,6 @@ class MixedPrecision(Control):
     def _load_masters(self) -> None:
         for name in self._masters.keys() & self._loaded_masters.keys():
             self._masters[name].load_state_dict(self._loaded_masters.pop(name))
-
-    def _first_scale(self) -> float:
-        if self.loss_scale != "dynamic":
-            return float(self.loss_scale)
-        return self.init_scale if self._dynamic else 1.0
 
     def _choose_precision(self, step: Step) -> None:
         step.autocast_dtype = self.dtype

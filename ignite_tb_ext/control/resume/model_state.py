@@ -16,33 +16,20 @@ from ignite_tb_ext._torch.modules import (
 )
 from ignite_tb_ext._torch.nested import is_no_plain_container, leaves, map_tensors
 from ignite_tb_ext._torch.torch_compat import COMPILED_PREFIX, own_buffers
+from ignite_tb_ext.control.support.shapes import describe_mismatch
 from ignite_tb_ext.engine.isolation.snapshot import module_state
 
 
 def require_match(name: str, model: nn.Module, saved: Mapping[str, Any]) -> None:
     """Raise `ValueError` with the differences, unless the weights fit."""
-    ours = bare_state_dict(model)
     # A buffer may be hidden state, which starts empty or takes the shape of the batch.
     buffers = {
         f"{prefix}.{key}".lstrip(".")
         for prefix, module in named_modules(model).items()
         for key in own_buffers(module)
     }
-    differences = [f"{key} is not in the checkpoint" for key in ours if key not in saved]
-    for key, value in saved.items():
-        if key in buffers:
-            continue
-        if key not in ours:
-            differences.append(f"{key} is not in the model")
-        elif isinstance(value, Tensor) and not nn.parameter.is_lazy(ours[key]):
-            there, here = list(value.shape), list(ours[key].shape)
-            if there != here:
-                differences.append(f"{key} has shape {there} in the checkpoint and {here} here")
-    if differences:
-        more = f", and {len(differences) - 4} more" if len(differences) > 4 else ""
-        raise ValueError(
-            f"it is of another model than {name!r}: {'; '.join(differences[:4])}{more}"
-        )
+    if mismatch := describe_mismatch(saved, bare_state_dict(model), ignore=buffers):
+        raise ValueError(f"it is of another model than {name!r}: {mismatch}")
 
 
 def load_weights(model: nn.Module, saved: Mapping[str, Any]) -> None:
@@ -90,7 +77,7 @@ class Carried:
         for name, parameter in named_parameters(self._model).items():
             if parameter.is_floating_point() and not nn.parameter.is_lazy(parameter):
                 parameter.requires_grad_(name not in saved["frozen"])
-        # Whether DDP's next forward pass takes rank 0's buffers: in mid-window it does not.
+        # Whether DDP's next forward pass takes rank 0's buffers: while accumulating, it does not.
         for wrapper, syncing in zip(self._wrappers(), saved["syncing"], strict=False):
             wrapper.require_forward_param_sync = syncing
 

@@ -1,0 +1,1 @@
+"""What several of the handlers that change training share."""
