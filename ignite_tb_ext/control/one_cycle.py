@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,41 +11,20 @@ from torch import Tensor
 from torch.optim import Optimizer, RMSprop
 
 from ignite_tb_ext._checks import positive_int, positive_number
-from ignite_tb_ext.control.epoch_plan import EpochPlan, Stretch
 from ignite_tb_ext.control.gradient_accumulation import GradientAccumulation
 from ignite_tb_ext.control.phases import planned_epochs
+from ignite_tb_ext.control.support.epoch_plan import EpochPlan, Stretch
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Network
 
 
-@dataclass
-class _Cycle:
-    """One network's windows, laid out over the cycle's epochs."""
-
-    plan: EpochPlan
-    window: int = 1
-    drop_last: bool = False
-
-    def windows_in(self, length: int) -> int:
-        return length // self.window if self.drop_last else -(-length // self.window)
-
-    def before(self, epoch: int) -> int:
-        """How many windows come before an epoch, counted from 0."""
-        return self.plan.total(epoch, self.windows_in)
-
-    def position(self, epoch: int, batch: int) -> int:
-        """The window that a batch belongs to, all counted from 0."""
-        epoch = min(epoch, self.plan.epochs - 1)
-        return min(self.before(epoch) + batch // self.window, self.before(epoch + 1) - 1)
-
-
 class OneCycle(Control):
     """Takes the learning rate up and then down along cosines, and the momentum the opposite way.
 
-    The values are those of torch's `OneCycleLR`, stepped once per window. They follow from the
+    The values are those of torch's `OneCycleLR`, stepped once per update. They follow from the
     engine's place in its run: a skipped update uses its step up, and there is no state to save.
-    Where updates cannot be counted ahead (a window size that is a function, a network that does
+    Where updates cannot be counted ahead (gradient accumulation by a function, a network that does
     not step on each iteration), an update takes the values of the iteration it happens on.
 
     Args:
@@ -91,14 +69,14 @@ class OneCycle(Control):
             max_lr = max_lr.tolist()
         self.max_lr: float | Sequence[float]
         if isinstance(max_lr, list | tuple):
-            peaks = [positive_number("max_lr", each, or_zero=True) for each in max_lr]
+            peaks = [positive_number("max_lr", peak, or_zero=True) for peak in max_lr]
             self.max_lr = peaks if isinstance(max_lr, list) else tuple(peaks)
         else:
             self.max_lr = positive_number("max_lr", max_lr)
         if momentums is not None and not (
             isinstance(momentums, list | tuple)
             and len(momentums) == 2
-            and all(positive_number("momentums", each, or_zero=True) < 1 for each in momentums)
+            and all(positive_number("momentums", value, or_zero=True) < 1 for value in momentums)
         ):
             raise ValueError(
                 f"momentums must be two numbers below 1, got {momentums!r}. Pass a pair such as "
@@ -115,7 +93,8 @@ class OneCycle(Control):
             positive_int("total_epochs", total_epochs)
         self.total_epochs = total_epochs
         self.start_epoch = positive_int("start_epoch", start_epoch)
-        self._cycles: dict[str, _Cycle] = {}
+        # For each network: the cycle's epochs, measured in updates, and the batches in an update.
+        self._cycles: dict[str, tuple[EpochPlan, int]] = {}
         self._run_length: int | None = None  # that the cycles were laid out for
         self._epoch_length = 0
 
@@ -149,10 +128,11 @@ class OneCycle(Control):
                 plan = EpochPlan([Stretch(plan.epochs, state.epoch_length)])  # none of them is cut
             plan.append(Stretch(self.total_epochs - plan.epochs, plan[-1].length))
         for network in self.networks(engine):
-            cycle = self._cycles[network.name] = _Cycle(plan)
+            batches, drop_last = 1, False
             for accumulation in Run(engine).handlers(GradientAccumulation):
                 if accumulation.acts_on(network.name) and isinstance(accumulation.batches, int):
-                    cycle.window, cycle.drop_last = accumulation.batches, accumulation.drop_last
+                    batches, drop_last = accumulation.batches, accumulation.drop_last
+            self._cycles[network.name] = plan.in_updates(batches, drop_last), batches
 
     def _set_values(self, engine: Engine) -> None:
         state = engine.state
@@ -163,9 +143,9 @@ class OneCycle(Control):
         else:
             epoch, batch = divmod(state.iteration - 1, self._epoch_length)
         for network in self.networks(engine):
-            cycle = self._cycles[network.name]
-            position = max(cycle.position(epoch + self.start_epoch - 1, batch), 0)
-            total = cycle.before(cycle.plan.epochs)
+            cycle, batches = self._cycles[network.name]
+            position = cycle.index_of(epoch + self.start_epoch - 1, batch // batches)
+            total = cycle.start_of(cycle.epochs)
             top, last = self.pct_start * total - 1, total - 1
             # 0 at the peak, and 1 at either end.
             if position <= top:

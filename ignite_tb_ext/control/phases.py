@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from ignite_tb_ext._torch.ignite_compat import fire_event, is_running
 from ignite_tb_ext._torch.modules import named_parameters
 from ignite_tb_ext._torch.optimizers import as_optimizers, refuse_closures
-from ignite_tb_ext.control.epoch_plan import EpochPlan
+from ignite_tb_ext.control.support.epoch_plan import EpochPlan
 from ignite_tb_ext.core import PhaseEvents, Run, Stage
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import networks
@@ -26,8 +26,8 @@ class Phases(Control):
 
     The phases set the length of the run: call `trainer.run(data)`, or `trainer.run()` if each has
     its own data. A phase ends with an epoch, a short one if its length has a fraction, so that
-    accumulation, validation and whatever else goes by epochs close with it. Phases in a row that
-    share their data go on through it; other data starts from its beginning.
+    gradient accumulation, validation and whatever else goes by epochs close with it. Phases in a
+    row that share their data go on through it; other data starts from its beginning.
 
     Args:
         phases: In the order of running.
@@ -50,7 +50,7 @@ class Phases(Control):
     def __init__(self, phases: Sequence[Phase]) -> None:
         super().__init__()
         self.phases = list(phases) if isinstance(phases, Iterable) else []
-        if not self.phases or not all(isinstance(each, Phase) for each in self.phases):
+        if not self.phases or not all(isinstance(phase, Phase) for phase in self.phases):
             raise TypeError(
                 f"phases must be a list of Phase, got {phases!r}. Pass one such as "
                 "[Phase(1, data=small), Phase(2, data=large)]."
@@ -86,13 +86,13 @@ class Phases(Control):
         vars(engine.state).update(phase=None, phase_number=0)
 
     def state_dict(self) -> dict[str, Any]:
-        """The phase, and what is at rest in it but will train again: optimizers, exact weights."""
+        """The phase, and the optimizers and fp32 weights that are idle now but train later."""
         if self._loaded is not None:
             return dict(self._loaded)
         return {
             "number": self._number,
-            "optimizers": {key: each.state_dict() for key, each in self._resting().items()},
-            "weights": {key: each.clone() for key, each in self._resting_weights().items()},
+            "optimizers": {key: idle.state_dict() for key, idle in self._idle_optimizers().items()},
+            "weights": {key: weight.clone() for key, weight in self._idle_weights().items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -110,11 +110,11 @@ class Phases(Control):
             self.reset(engine)
         for number in range(self._number + 1, state["number"] + 1):
             self._enter(engine, number)
-        for key, optimizer in self._resting().items():
+        for key, optimizer in self._idle_optimizers().items():
             if key in state["optimizers"]:
                 with _in_fp32(engine):
                     optimizer.load_state_dict(state["optimizers"][key])
-        for key, weight in self._resting_weights().items():
+        for key, weight in self._idle_weights().items():
             if key in state["weights"]:
                 weight.copy_(state["weights"][key])
         engine.state.dataloader = self._data_of(max(self._number, 1))
@@ -218,7 +218,7 @@ class Phases(Control):
                 f"Phase {number} must name the network of each optimizer, among "
                 f"{', '.join(map(repr, names))}. Pass optimizer={{{names[0]!r}: optimizer}}."
             )
-        own = {name: as_optimizers(each) for name, each in by_name.items()}
+        own = {name: as_optimizers(optimizer) for name, optimizer in by_name.items()}
         refuse_closures(chain(*own.values()))
         return self._optimizers | own
 
@@ -227,24 +227,24 @@ class Phases(Control):
             if optimizers.get(stepper.name, stepper.optimizers) != stepper.optimizers:
                 stepper.set_optimizers(optimizers[stepper.name])
 
-    def _resting(self) -> dict[str, Optimizer]:
+    def _idle_optimizers(self) -> dict[str, Optimizer]:
         """The optimizers that are not in use now and will be later, by the place of that use."""
         engine = self.attached_engine
         if engine is None or not self._number:
             return {}
-        seen = {each for network in networks(engine) for each in network.optimizers}
-        resting = {}
+        seen = {optimizer for network in networks(engine) for optimizer in network.optimizers}
+        idle = {}
         for number in range(self._number + 1, len(self.phases) + 1):
             for name, optimizers in self._optimizers_of(engine, number).items():
                 for index, optimizer in enumerate(optimizers):
                     if optimizer not in seen:
                         seen.add(optimizer)
-                        resting[f"{number}/{name}/{index}"] = optimizer
-        return resting
+                        idle[f"{number}/{name}/{index}"] = optimizer
+        return idle
 
-    def _resting_weights(self) -> dict[str, Tensor]:
-        """Under master weights, the fp32 values of what only the resting optimizers train."""
-        groups = [group for each in self._resting().values() for group in each.param_groups]
+    def _idle_weights(self) -> dict[str, Tensor]:
+        """Under master weights, the fp32 values of what only the idle optimizers train."""
+        groups = [group for idle in self._idle_optimizers().values() for group in idle.param_groups]
         wanted = {parameter for group in groups for parameter in group["params"]}
         return {
             f"{network.name}/{name}": network.masters.exact_values()[parameter]
@@ -263,7 +263,7 @@ def planned_epochs(engine: Engine) -> EpochPlan:
 @contextmanager
 def _in_fp32(engine: Engine) -> Iterator[None]:
     """Torch rounds a loaded state to its weights' type, which master weights may have halved."""
-    models = [each.model for each in networks(engine) if each.masters is not None]
+    models = [network.model for network in networks(engine) if network.masters is not None]
     halved = {w: w.data for model in models for w in model.parameters() if w.element_size() == 2}
     for weight in halved:
         weight.data = weight.data.float()

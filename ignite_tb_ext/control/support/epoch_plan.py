@@ -1,6 +1,6 @@
 """The lengths of a run's epochs, without a list as long as the run."""
 
-from collections.abc import Callable
+import math
 from typing import NamedTuple
 
 
@@ -36,10 +36,20 @@ class EpochPlan(list[Stretch]):
                 break
         return stretch
 
-    def total(self, epochs: int, of: Callable[[int], int]) -> int:
-        """The sum of `of(length)` over the first so many epochs."""
-        found = 0
+    def start_of(self, epoch: int) -> int:
+        """The total length of the epochs before this one, counted from 0."""
+        total = 0
         for stretch in self:
-            found += min(max(epochs, 0), stretch.epochs) * of(stretch.length)
-            epochs -= stretch.epochs
-        return found
+            total += min(max(epoch, 0), stretch.epochs) * stretch.length
+            epoch -= stretch.epochs
+        return total
+
+    def index_of(self, epoch: int, offset: int) -> int:
+        """The place in the run of `offset` into `epoch`, all from 0, and kept within the plan."""
+        epoch = min(epoch, self.epochs - 1)
+        return max(min(self.start_of(epoch) + offset, self.start_of(epoch + 1) - 1), 0)
+
+    def in_updates(self, batches: int, drop_last: bool) -> "EpochPlan":
+        """The same epochs, measured in updates that each accumulate so many `batches`."""
+        rounded = math.floor if drop_last else math.ceil
+        return EpochPlan(Stretch(epochs, rounded(length / batches)) for epochs, length, _ in self)
