@@ -1,6 +1,7 @@
 """Training on blends of pairs of samples."""
 
 import warnings
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,11 +10,18 @@ from ignite.engine import Engine
 from torch import Tensor
 
 from ignite_tb_ext._checks import optional_function, positive_int, positive_number
+from ignite_tb_ext._torch.batch_weights import Weight
 from ignite_tb_ext._torch.batches import batch_size
-from ignite_tb_ext._torch.loss_functions import LossFn
+from ignite_tb_ext._torch.loss_functions import (
+    LossFn,
+    class_counts,
+    class_loss_options,
+    one_by_one,
+    reduction_of,
+    unreduced,
+)
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.torch_compat import assert_without_waiting
-from ignite_tb_ext.control.mixed_loss import MixedLoss
 from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
@@ -64,11 +72,9 @@ class Mixup(Control):
     ) -> None:
         super().__init__(only=only)
         self.alpha = positive_number("alpha", alpha)
-        if num_classes is not None:
-            positive_int("num_classes", num_classes)
         self.blend_inputs = blend_inputs
         self.blend_targets = blend_targets
-        self.num_classes = num_classes
+        self.num_classes = None if num_classes is None else positive_int("num_classes", num_classes)
         self.loss_fn = optional_function("loss_fn", loss_fn, "torch.nn.CrossEntropyLoss()")
         self._compared: set[str] = set()  # networks whose loss has been compared with its parts
         self._unused: set[str] = set()  # networks whose step has yet to call the mixed loss
@@ -117,7 +123,7 @@ class Mixup(Control):
             inputs = step.inputs if type(step.inputs) is tuple else (step.inputs,)
             step.inputs = (*inputs, *map_tensors(inputs, partners), share)
         if self.blend_targets:
-            step.target = map_tensors(step.target, lambda each: blended(self._soft(each)))
+            step.target = map_tensors(step.target, lambda target: blended(self._soft(target)))
             step.loss_fn = self.loss_fn or step.loss_fn
         else:
             self._mix_loss(step, map_tensors(step.target, partners), share)
@@ -126,20 +132,21 @@ class Mixup(Control):
         stepper = current_network(self.require_engine())
         loss_fn = step.loss_fn if self.loss_fn is None else self.loss_fn
         assert loss_fn is not None
-        losses = MixedLoss(loss_fn, isinstance(stepper, Stepper) and stepper.reduction == "sum")
-        name = step.name  # the closures must not hold the step, which holds them
+        summed = isinstance(stepper, Stepper) and stepper.reduction == "sum"
+        mixed = _MixedLoss(loss_fn, summed, second, share)
+        name = step.name  # the closure must not hold the step, which holds it
 
         def mixed_loss(prediction: Any, target: Any) -> Tensor:
             self._unused.discard(name)
             if name not in self._compared:
                 self._compared.add(name)
-                _compare_with_whole(losses, prediction, target, share)
-            return losses.mixed(prediction, target, second, share)
+                _compare_with_whole(mixed, prediction, target)
+            return mixed(prediction, target)
 
         step.loss_fn = mixed_loss
         self._unused.add(name)
-        if losses.counts_classes(step.target):
-            step.batch_weight = lambda inputs, target: losses.count(target, second, share)
+        if mixed.counts_classes(step.target):
+            step.batch_weight = lambda inputs, target: mixed.count(target)
 
     def _require_mixed_loss(self, step: Step) -> None:
         if step.name in self._unused:
@@ -164,6 +171,52 @@ class Mixup(Control):
         return F.one_hot(target.long(), self.num_classes).movedim(-1, 1).float()
 
 
+@dataclass(eq=False)
+class _MixedLoss:
+    """One batch's loss against two targets: the sum of the samples' totals over that of counts."""
+
+    loss_fn: LossFn
+    summed: bool  # whether it is a sum, which has no counts
+    second: Any  # the partners' target
+    share: Tensor  # how much each sample's first target counts; its second counts the rest
+
+    def __call__(self, prediction: Any, first: Any) -> Tensor:
+        total = self._blend(self._totals(prediction, first), self._totals(prediction, self.second))
+        if self.summed:
+            return total
+        count = self.count(first)
+        return total / (torch.where(count > 0, count, 1) if isinstance(count, Tensor) else count)
+
+    def count(self, first: Any) -> Weight:
+        """What the loss is a mean over."""
+        size = len(self.share)
+        one, other = (class_counts(self.loss_fn, target) for target in (first, self.second))
+        if one is None or other is None:
+            return size
+        return self._blend(one.reshape(size, -1).sum(1), other.reshape(size, -1).sum(1))
+
+    def counts_classes(self, target: Any) -> bool:
+        """Whether the mean goes by class weights and `ignore_index`, and not by samples."""
+        indices = isinstance(target, Tensor) and not target.is_floating_point()
+        return indices and class_loss_options(self.loss_fn) is not None
+
+    def _totals(self, prediction: Any, target: Any) -> Tensor:
+        loss_fn, size = self.loss_fn, len(self.share)
+        by_item = unreduced(loss_fn)
+        losses = None if by_item is None else by_item(prediction, target)
+        if losses is None or not losses.ndim or len(losses) % size:
+            return one_by_one(loss_fn, (prediction, target), size, summed=self.summed)
+        losses = losses.to(torch.promote_types(losses.dtype, torch.float32)).reshape(size, -1)
+        by_sample = reduction_of(loss_fn) == "batchmean"
+        if self.summed or by_sample or self.counts_classes(target):
+            return losses.sum(1)
+        return losses.mean(1)
+
+    def _blend(self, first: Tensor, second: Tensor) -> Tensor:
+        share = self.share.to(first.device)
+        return (share * first + (1 - share) * second).sum()
+
+
 def _size_of(step: Step) -> int:
     size = batch_size(step.inputs)
     if size is None or step.target is None:
@@ -172,7 +225,7 @@ def _size_of(step: Step) -> int:
             "stepper.forward(x, y), and use step.inputs and step.target; or name another network "
             "with only=."
         )
-    sizes = {len(each) for each in tensors_in((step.inputs, step.target)) if each.ndim}
+    sizes = {len(tensor) for tensor in tensors_in((step.inputs, step.target)) if tensor.ndim}
     if sizes != {size}:
         raise ValueError(
             f"Mixup takes the first dimension as the samples, but the batch's tensors have lengths "
@@ -181,13 +234,13 @@ def _size_of(step: Step) -> int:
     return size
 
 
-def _compare_with_whole(losses: MixedLoss, prediction: Any, target: Any, share: Tensor) -> None:
+def _compare_with_whole(mixed: _MixedLoss, prediction: Any, target: Any) -> None:
     """Class weights or a mask inside a function of the user's are lost on single samples."""
-    if type(losses.loss_fn).__module__ == "torch.nn.modules.loss":
+    if type(mixed.loss_fn).__module__ == "torch.nn.modules.loss":
         return
     with torch.no_grad(), preserve_state():
-        whole = float(losses.loss_fn(prediction, target))
-        parts = float(losses.mixed(prediction, target, target, share))
+        whole = float(mixed.loss_fn(prediction, target))
+        parts = float(replace(mixed, second=target)(prediction, target))
     if abs(whole) < float("inf") and not abs(whole - parts) <= 0.01 * abs(whole) + 1e-6:
         warnings.warn(
             f"Mixup weighs each sample's own loss, but these come to {parts:.4g} where the whole "
