@@ -5,18 +5,17 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ignite.engine import Engine, Events
+from ignite.engine import DeterministicEngine, Engine, Events
 
 from ignite_tb_ext._checks import checked_path, positive_int
 from ignite_tb_ext._torch.distributed import world_size
 from ignite_tb_ext._torch.ignite_compat import data_iterator, fire_event, start_epoch_at
 from ignite_tb_ext._torch.rng import rng_state, set_rng_state
 from ignite_tb_ext.control.resume.data_position import DataPosition
-from ignite_tb_ext.control.resume.limits import has_stopped_early, known_limits, refuse_unsuitable
-from ignite_tb_ext.control.resume.newest import newest_valid
+from ignite_tb_ext.control.resume.limits import has_stopped_early, known_limits
 from ignite_tb_ext.control.resume.ranks import Ranks
 from ignite_tb_ext.control.resume.run_state import RunState, sinks_of
-from ignite_tb_ext.control.resume.safe_types import as_plain, require_saveable
+from ignite_tb_ext.control.resume.serialization import as_plain, require_saveable
 from ignite_tb_ext.control.resume.sigterm import Sigterm
 from ignite_tb_ext.control.resume.store import Store
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
@@ -36,7 +35,8 @@ class AutoResume(Handler):
         extra: By name, your own objects that have `state_dict`, such as a scheduler. The engine's
             networks and optimizers and this library's handlers are found without help.
         keep: How many checkpoints to keep.
-        sink: Sinks that only your own code logs to, whose abandoned stretch is to be hidden too.
+        sink: Sinks that only your own code logs to, so that their points after the checkpoint
+            are hidden too.
 
     Examples:
         >>> AutoResume("checkpoints").attach(trainer)
@@ -66,31 +66,33 @@ class AutoResume(Handler):
         self.sink = None if sink is None else SinkGroup(sink)
         for name, value in self.extra.items():
             require_saveable(name, value)
-        self._store = Store(self.directory, self.keep)
-        self._ranks, self._sigterm = Ranks(), Sigterm()
-        self._position = DataPosition()
+        self._ranks = Ranks(Store(self.directory, self.keep))
+        self._sigterm = Sigterm()
+        self._position = DataPosition(self.every)
         self._state: RunState
         self._given_epoch_length: int | None = None
         self._loaded: dict[str, Any] | None = None  # until the run is back where it was
-        self._due = False
-        self._left_at: int | None = None  # the iteration at which the last run ended in order
+        self._scheduled = False  # whether to save at the next opportunity
+        self._left_at: int | None = None  # the iteration at which the last run ended normally
         self._left_in_epoch = False  # as of the last checkpoint
 
     def register(self, engine: Engine) -> None:
-        refuse_unsuitable(engine)
+        if Run(engine).is_running:
+            raise RuntimeError("AutoResume acts as the run starts. Attach it before calling run().")
+        if isinstance(engine, DeterministicEngine):
+            raise TypeError(
+                "A DeterministicEngine reseeds and rewinds its data by itself, which AutoResume "
+                "would undo. Leave deterministic=True out: AutoResume is exact without it."
+            )
         if len(Run(engine).handlers(AutoResume)) > 1:
             raise ValueError("This engine already has an AutoResume. Attach only one.")
         position, last = self._position, Stage.FLUSH
-
-        def before_fetch(engine: Engine) -> None:
-            position.before_fetch(engine, saved_next=(engine.state.iteration + 1) % self.every == 0)
-
         new_pass = Events.DATALOADER_STOP_ITERATION | Events.TERMINATE_SINGLE_EPOCH
         self.listen(engine, Events.STARTED, self._load, Stage.RESTORE)
         self.listen(engine, Events.STARTED, self._run_started, last)
         self.listen(engine, Events.EPOCH_STARTED, self._epoch_started, last)
         self.listen(engine, new_pass, position.iter_is_next, last)
-        self.listen(engine, Events.GET_BATCH_STARTED, before_fetch, last)
+        self.listen(engine, Events.GET_BATCH_STARTED, position.before_fetch, last)
         self.listen(engine, Events.GET_BATCH_COMPLETED, position.after_fetch, Stage.PREPARE)
         self.listen(
             engine, Events.EPOCH_COMPLETED | Events.TERMINATE, position.end_fetch, Stage.PREPARE
@@ -110,10 +112,10 @@ class AutoResume(Handler):
                 "AutoResume finds nothing to save. Build the trainer with create_trainer(), attach "
                 "StepEventsAdapter(model, optimizer), or pass extra={'model': model, ...}."
             )
-        self._ranks.from_first(self._store.require_writable)
+        self._ranks.from_first(self._ranks.store.require_writable)
         if Run(engine).count == 0 or "_state" not in vars(self):
             self._state = RunState(engine, self.extra)
-        self._due = False
+        self._scheduled = False
         for reason in known_limits(engine, self.extra):
             self._warn_inexact(reason)
 
@@ -124,7 +126,7 @@ class AutoResume(Handler):
         if left_at == engine.state.iteration != 0 and not self._left_in_epoch:
             return  # Ignite goes on by itself
         parameters = [p for network in networks(engine) for p in network.model.parameters()]
-        if newest := newest_valid(self._store, self._ranks, parameters):
+        if newest := self._ranks.read_newest(parameters):
             try:
                 self._adopt(engine, newest[1], keep_live=left_at == newest[1]["iteration"])
             except ValueError as error:
@@ -148,7 +150,7 @@ class AutoResume(Handler):
         if state.epoch_length not in (None, saved["given_epoch_length"], saved["epoch_length"]):
             lengths = saved["epoch_length"], state.epoch_length
             raise ValueError("its epochs had {} batches, and these have {}".format(*lengths))
-        self._state.load(saved, saved["own"])
+        self._state.load(saved)
         in_epoch = saved["place"] != "between_epochs"
         state.epoch_length = state.epoch_length or saved["epoch_length"]
         state.iteration, state.epoch = saved["iteration"], saved["epoch"] - in_epoch
@@ -174,7 +176,7 @@ class AutoResume(Handler):
         if saved["place"] == "end_of_epoch":  # Ignite cannot go through an epoch without a batch
             fire_event(engine, Events.EPOCH_STARTED)
             start_epoch_at(engine, 0)
-            self._due = True
+            self._scheduled = True
             fire_event(engine, Events.EPOCH_COMPLETED)
         else:
             self._return_to(engine, saved, with_data=not finished)
@@ -188,7 +190,7 @@ class AutoResume(Handler):
     def _return_to(self, engine: Engine, saved: dict[str, Any], *, with_data: bool) -> None:
         """Handlers on `STARTED` and `EPOCH_STARTED` have run a second time, so load once more."""
         self._loaded = None
-        self._state.load(saved, saved["own"])
+        self._state.load(saved)
         if with_data and (reason := self._position.restore(engine, saved["own"]["data"])):
             self._warn_inexact(reason)
         set_rng_state(saved["own"]["random"], engine.state.dataloader)
@@ -197,21 +199,23 @@ class AutoResume(Handler):
         state = engine.state
         if not self._sigterm.watching:  # `run` has returned from an interruption since it started
             self._sigterm.watch()
-        self._due |= state.iteration % self.every == 0 or state.iteration == state.max_iters
+        if state.iteration % self.every == 0 or state.iteration == state.max_iters:
+            self._scheduled = True
         if engine.should_terminate_single_epoch and not engine.should_terminate:
             return
-        stop = self._ranks.any(self._sigterm.received)
         at_end = Run(engine).batches_into_epoch == state.epoch_length
         # At an epoch's end, wait for its handlers, unless they are not going to run.
-        if stop or engine.should_terminate or (self._due and not at_end):
-            self._save(engine, "end_of_epoch" if at_end else "in_epoch")
-        if stop:
-            self._sigterm.exit()
+        place = "end_of_epoch" if at_end else "in_epoch"
+        self._save_if(self._scheduled and not at_end, engine, place)
 
     def _epoch_completed(self, engine: Engine) -> None:
+        self._save_if(self._scheduled or _is_finished(engine), engine, "between_epochs")
+
+    def _save_if(self, scheduled: bool, engine: Engine, place: str) -> None:
+        """Also save if the run is stopping. If any rank has received SIGTERM, exit afterwards."""
         stop = self._ranks.any(self._sigterm.received)
-        if stop or self._due or engine.should_terminate or _is_finished(engine):
-            self._save(engine, "between_epochs")
+        if scheduled or stop or engine.should_terminate:
+            self._save(engine, place)
         if stop:
             self._sigterm.exit()
 
@@ -221,7 +225,7 @@ class AutoResume(Handler):
 
     def _ended(self, engine: Engine) -> None:
         self._left_at = engine.state.iteration
-        self._position.let_go()
+        self._position.release_iterator()
 
     def _leaving(self, engine: Engine) -> None:
         """A SIGTERM to the whole job kills the loader's workers, and with them the next fetch."""
@@ -233,7 +237,7 @@ class AutoResume(Handler):
         self._sigterm.stop_watching()
 
     def _save(self, engine: Engine, place: str) -> None:
-        state, self._due, self._left_in_epoch = engine.state, False, False
+        state, self._scheduled, self._left_in_epoch = engine.state, False, False
         if self._state.has_gained_groups():
             self._warn_inexact(
                 "an optimizer has gained a parameter group, and a restart without it will be "
@@ -254,7 +258,7 @@ class AutoResume(Handler):
                     "data": as_plain(self._position.state_dict(engine)),
                     "random": rng_state(state.dataloader),
                 }
-            self._ranks.write(self._store, self._store.path_for(state.iteration), shared, own)
+            self._ranks.write(state.iteration, shared, own)
             self._left_in_epoch = place != "between_epochs"
         except Exception as error:
             subject = f"AutoResume could not save iteration {state.iteration}; older files are kept"

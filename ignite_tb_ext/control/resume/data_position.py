@@ -15,10 +15,7 @@ from ignite_tb_ext._torch.loaders import epoch_takers
 from ignite_tb_ext._torch.nested import leaves
 from ignite_tb_ext._torch.rng import rng_state, set_rng_state
 from ignite_tb_ext._torch.torch_compat import skip_batch
-
-
-def saves_itself(data: Any) -> bool:
-    return hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+from ignite_tb_ext.control.resume.serialization import saves_itself
 
 
 class DataPosition:
@@ -29,7 +26,8 @@ class DataPosition:
     be replayed. A checksum of one of its batches tells whether the replay was true.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, save_every: int) -> None:
+        self._save_every = save_every
         self._iterator: Iterator[Any] | None = None
         self._announced: dict[str, Any] | None = None
         self._pass: dict[str, Any] = {}
@@ -41,11 +39,12 @@ class DataPosition:
         epochs = [epoch if isinstance(epoch, int) else None for epoch in epochs]
         self._announced = {"at_iter": rng_state(data), "sampler_epochs": epochs}
 
-    def before_fetch(self, engine: Engine, *, saved_next: bool) -> None:
+    def before_fetch(self, engine: Engine) -> None:
         self._follow(engine)
         self.is_fetching = True
         data, number = engine.state.dataloader, self._pass["taken"] + 1
-        # A signal gives no notice. A stream may go astray later on, so look ever more seldom.
+        saved_next = (engine.state.iteration + 1) % self._save_every == 0
+        # A signal gives no notice, and a stream may differ only later: check at powers of two.
         now_and_then = number & (number - 1) == 0 and not _is_indexed(data)
         if number == 1:
             self._pass["at_first"] = rng_state(data)
@@ -62,11 +61,11 @@ class DataPosition:
             self._pass["check"] = {"number": taken, "streams": rng, "checksum": checksum}
 
     def end_fetch(self, engine: Engine) -> None:
-        """One that gave no batch, since the data has ended or the run has."""
+        """Note a fetch that gave no batch, since the data has ended or the run has."""
         self.is_fetching = False
 
-    def let_go(self) -> None:
-        """An iterator keeps its worker processes alive."""
+    def release_iterator(self) -> None:
+        """Drop the reference to the iterator, which would keep its worker processes alive."""
         self._iterator = None
 
     def state_dict(self, engine: Engine) -> dict[str, Any] | None:

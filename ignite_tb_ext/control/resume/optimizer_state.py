@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ignite_tb_ext._torch.distributed import rank
-from ignite_tb_ext.control.resume.safe_types import as_plain
+from ignite_tb_ext.control.resume.serialization import as_plain
 from ignite_tb_ext.engine.adapter import StepEventsAdapter
 
 
@@ -17,11 +17,8 @@ def optimizer_state(optimizer: Any) -> Any:
 
 
 def load_optimizers(name: str, optimizers: list[Any], saved: list[dict[str, Any]]) -> None:
-    def layout(groups: list[list[dict[str, Any]]]) -> list[list[int]]:
-        return [[len(group["params"]) for group in each] for each in groups]
-
-    here = layout([each.param_groups for each in optimizers])
-    there = layout([each["param_groups"] for each in saved])
+    here = [[len(group["params"]) for group in optimizer.param_groups] for optimizer in optimizers]
+    there = [[len(group["params"]) for group in state["param_groups"]] for state in saved]
     if here != there:
         raise ValueError(
             f"the optimizers of {name!r} had groups of {there} parameters, and have {here}; give "

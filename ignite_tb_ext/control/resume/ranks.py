@@ -20,7 +20,10 @@ _SHARD = "sharded_tensor"
 
 
 class Ranks:
-    """Agreement among the processes, over gloo, so that no GPU is made to wait."""
+    """The processes that share a store. They talk over gloo, so that no GPU is made to wait."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
 
     def any(self, flag: bool) -> bool:
         if world_size() == 1:
@@ -55,8 +58,9 @@ class Ranks:
         if self.any(False):
             raise RuntimeError("it failed on another rank")
 
-    def write(self, store: Store, path: Path, shared: dict[str, Any], own: dict[str, Any]) -> None:
+    def write(self, iteration: int, shared: dict[str, Any], own: dict[str, Any]) -> None:
         """Shards go first and rank 0's file last, so a file that is there has all its shards."""
+        path = self.store.path_for(iteration)
         sharded: dict[str, Tensor] = {}
         shared, own = (_without_shards(part, sharded) for part in (shared, own))
         if sharded:
@@ -66,10 +70,38 @@ class Ranks:
         if world_size() > 1:
             on_cpu = map_tensors(own, Tensor.cpu)
             dist.gather_object(on_cpu, owns if rank() == 0 else None, group=self._group)
-        self.from_first(lambda: store.write(path, {**shared, "ranks": owns}))
+        self.from_first(lambda: self.store.write(path, {**shared, "ranks": owns}))
 
-    def with_shards(self, state: Any, path: Path, parameters: Sequence[Tensor]) -> Any:
-        """`state` with this rank's shards in place of their descriptions."""
+    def read_newest(self, parameters: Sequence[Tensor]) -> tuple[Path, dict[str, Any]] | None:
+        """The newest valid checkpoint, with this rank's part as `"own"`, if there are any."""
+        paths = self.from_first(self.store.paths)
+        for path in paths:
+            try:
+                return path, self._read(path, parameters)
+            except UnusableError:
+                raise
+            except Exception as error:
+                cause = f"{type(error).__name__}: {error}"
+                warnings.warn(f"Skipping the damaged checkpoint {path} ({cause}).", stacklevel=2)
+        if paths:
+            raise RuntimeError(
+                f"None of the {len(paths)} checkpoints in {self.store.directory} can be read, and "
+                "they have been left as they are. To start over, move them away or use a new "
+                "directory."
+            )
+        return None
+
+    def _read(self, path: Path, parameters: Sequence[Tensor]) -> Any:
+        with self.together():
+            saved = self.store.read(path)
+            owns = saved.pop("ranks")
+        if len(owns) != world_size():
+            raise UnusableError(
+                f"{path} was saved with a world size of {len(owns)}, and this run has "
+                f"{world_size()}. Start {len(owns)} again, or take the weights out of the file "
+                "and give AutoResume a new directory."
+            )
+        saved["own"] = owns[rank()]
         sharded: dict[str, Tensor] = {}
         meshes = {tuple(p.device_mesh.shape): p.device_mesh for p in parameters if is_sharded(p)}  # type: ignore[attr-defined]
 
@@ -78,10 +110,10 @@ class Ranks:
                 return leaf
             return sharded.setdefault(leaf[_SHARD], _empty_shard(leaf, meshes))
 
-        state = map_leaves(state, with_shard, _describes_shard)
+        saved = map_leaves(saved, with_shard, _describes_shard)
         if sharded:
             _checkpointing("load", sharded, shards_of(path), self._group)
-        return state
+        return saved
 
     @cached_property
     def _group(self) -> Any:
@@ -91,7 +123,7 @@ class Ranks:
 
 
 def _make_room(path: Path) -> None:
-    """Keep what could not be read; never let an old file vouch for half-written shards."""
+    """Rename an unreadable checkpoint here, so that it is not paired with half-written shards."""
     for old in (path, shards_of(path)) if path.exists() else ():
         if old.exists():
             old.replace(old.with_name(f"{old.name}.replaced-{old.stat().st_mtime_ns}"))

@@ -20,8 +20,7 @@ from ignite_tb_ext.control.resume.optimizer_state import (
     load_optimizers,
     optimizer_state,
 )
-from ignite_tb_ext.control.resume.placement import load_into, placed_like
-from ignite_tb_ext.control.resume.safe_types import as_plain
+from ignite_tb_ext.control.resume.serialization import as_plain, load_into, placed_like
 from ignite_tb_ext.core import Handler, Run
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.listeners import owners_of
@@ -37,44 +36,45 @@ class RunState:
     def __init__(self, engine: Engine, extra: Mapping[str, Any]) -> None:
         self._engine = engine
         self._extra = extra
-        self._carried = {each.name: Carried(each.model) for each in networks(engine)}
-        self.groups = self._group_counts()
+        self._carried = {network.name: Carried(network.model) for network in networks(engine)}
+        self._first_group_counts = self._group_counts()
 
     def has_gained_groups(self) -> bool:
-        return any(self.groups.get(o, count) != count for o, count in self._group_counts().items())
+        first, now = self._first_group_counts, self._group_counts()
+        return any(first[optimizer] != now[optimizer] for optimizer in first.keys() & now.keys())
 
     def shared(self) -> dict[str, Any]:
         for network in networks(self._engine):
             for name, parameter in network.parameters.items():
-                # Saving would push the last good checkpoints out, one by one.
+                # Saving would push the last valid checkpoints out, one by one.
                 if not is_lazy(parameter) and local_part(parameter).isnan().any():
-                    raise ValueError(f"{name} of {network.name!r} holds NaN")
+                    raise ValueError(f"{name} of {network.name!r} contains NaN")
         return _trained_state(networks(self._engine))
 
     def own(self) -> dict[str, Any]:
         engine = self._engine
         state = {
-            "handlers": {key: each.state_dict() for key, each in self._handlers().items()},
-            "extra": {key: each.state_dict() for key, each in self._extra.items()},
+            "handlers": {key: handler.state_dict() for key, handler in self._handlers().items()},
+            "extra": {key: value.state_dict() for key, value in self._extra.items()},
             "unreplicated": _trained_state(list(filter(_is_this_ranks_own, networks(engine)))),
-            "carried": {name: each.state_dict() for name, each in self._carried.items()},
+            "carried": {name: carried.state_dict() for name, carried in self._carried.items()},
             "adapters": {a.name: adapter_state(a) for a in Run(engine).handlers(StepEventsAdapter)},
             "metrics": dict(_metric_states(self._metrics())),
-            "metric_values": [_metric_values(each) for each in engines_of(engine)],
+            "metric_values": list(map(_metric_values, engines_of(engine))),
             "user_keys": {key: getattr(engine.state, key) for key in engine.state_dict_user_keys},
         }
         return {key: as_plain(value) for key, value in state.items()}
 
     def require_match(self, shared: Mapping[str, Any]) -> None:
         """Raise `ValueError` if this is another run's state, before anything is changed."""
-        found = {each.name: each.model for each in networks(self._engine)}
+        found = {network.name: network.model for network in networks(self._engine)}
         if found.keys() != shared["models"].keys():
             raise ValueError(f"it has the networks {list(shared['models'])}, not {list(found)}")
         for name, model in found.items():
             require_match(name, model, shared["models"][name])
 
     def differences(self, own: Mapping[str, Any]) -> Iterator[str]:
-        """What keeps the loaded run from being the saved one."""
+        """The reasons why the loaded run is not exactly the saved one."""
         for key in sorted(self._extra.keys() ^ own["extra"].keys()):
             yield f"extra[{key!r}] is in only one of the script and the checkpoint"
         for key, handler in self._handlers().items():
@@ -83,15 +83,15 @@ class RunState:
         for key in unused_keys(self._handlers(), own["handlers"]):
             yield f"the checkpoint holds the state {key!r}, and no handler here takes it"
 
-    def load(self, shared: Mapping[str, Any], own: Mapping[str, Any]) -> None:
-        engine = self._engine
+    def load(self, saved: Mapping[str, Any]) -> None:
+        engine, own = self._engine, saved["own"]
         handlers = self._handlers()
         states = states_for(handlers, own["handlers"])
         for key in [key for key in states if isinstance(handlers[key], Phases)]:
             handlers[key].load_state_dict(states.pop(key))  # it decides what optimizers there are
         for network in networks(engine):
             name, carried = network.name, self._carried[network.name]
-            trained = own["unreplicated"] if name in own["unreplicated"]["models"] else shared
+            trained = own["unreplicated"] if name in own["unreplicated"]["models"] else saved
             carried.load_state_dict(own["carried"][name])  # gives buffers their shapes
             load_weights(network.model, trained["models"][name])
             carried.load_state_dict(own["carried"][name])  # this rank's values, not rank 0's
@@ -103,27 +103,26 @@ class RunState:
         for kind, objects in (("extra", self._extra), ("metrics", self._metrics())):
             for key in filter(own[kind].__contains__, objects):
                 load_into(objects[key], own[kind][key])
-        for each, values in zip(engines_of(engine), own["metric_values"], strict=False):
-            each.state.metrics.update(values)
+        for member, values in zip(engines_of(engine), own["metric_values"], strict=False):
+            member.state.metrics.update(values)
         vars(engine.state).update(placed_like(own["user_keys"], vars(engine.state)))
 
     def _group_counts(self) -> dict[Any, int]:
-        return {o: len(o.param_groups) for each in networks(self._engine) for o in each.optimizers}
+        return {o: len(o.param_groups) for net in networks(self._engine) for o in net.optimizers}
 
     def _handlers(self) -> dict[str, Any]:
         """Those with state, on the trainer and on its evaluators, under stable keys."""
         return keyed(h for h in all_handlers(self._engine) if hasattr(h, "state_dict"))
 
     def _metrics(self) -> dict[str, Any]:
-        """Ignite's metrics on the trainer, whose sums so far belong to the curves."""
+        """Ignite's metrics on the trainer, whose running sums must go on after resuming."""
         return keyed(owners_of(self._engine, Metric), named=False)
 
 
 def all_handlers(engine: Engine) -> list[Handler]:
     """This library's handlers on a trainer, and on the evaluators that those work with."""
-    return list(
-        dict.fromkeys(h for each in engines_of(engine) for h in Run(each).handlers(Handler))
-    )
+    found = (handler for member in engines_of(engine) for handler in Run(member).handlers(Handler))
+    return list(dict.fromkeys(found))
 
 
 def sinks_of(engine: Engine) -> SinkGroup:
@@ -134,8 +133,8 @@ def sinks_of(engine: Engine) -> SinkGroup:
 
 def _trained_state(found: list[Network]) -> dict[str, Any]:
     return {
-        "models": {each.name: bare_state_dict(each.model) for each in found},
-        "optimizers": {each.name: list(map(optimizer_state, each.optimizers)) for each in found},
+        "models": {network.name: bare_state_dict(network.model) for network in found},
+        "optimizers": {net.name: list(map(optimizer_state, net.optimizers)) for net in found},
     }
 
 

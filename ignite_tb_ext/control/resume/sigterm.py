@@ -1,4 +1,4 @@
-"""Putting SIGTERM off until the run can be saved."""
+"""Deferring SIGTERM until the run can be saved."""
 
 import signal
 import threading
@@ -13,7 +13,7 @@ class Sigterm:
         self._previous: Any = None
 
     def watch(self) -> None:
-        """Only the main thread can. A signal that is ignored, or handled from C, is left so."""
+        """Catch the signal, unless it is ignored, handled from C, or this is no main thread."""
         self.watching = True
         current = signal.getsignal(signal.SIGTERM)
         ours_to_take = current is not None and current != signal.SIG_IGN
@@ -27,7 +27,7 @@ class Sigterm:
             signal.signal(signal.SIGTERM, previous)
 
     def exit(self) -> NoReturn:
-        """Let the earlier handler have its turn, and unwind, so that `with` blocks close."""
+        """Call the earlier signal handler, and raise `SystemExit` so that `with` blocks close."""
         previous, received, self.received = self._previous, self.received, False
         self.stop_watching()
         if received and callable(previous):

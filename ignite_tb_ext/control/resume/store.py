@@ -5,13 +5,14 @@ import re
 import shutil
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ignite_tb_ext.control.resume.format import FORMAT_VERSION
-from ignite_tb_ext.control.resume.safe_types import require_plain
+from ignite_tb_ext.control.resume.serialization import require_plain
 
 _NAME = re.compile(r"checkpoint-(\d+)\.pt")
 
@@ -20,7 +21,8 @@ class Store:
     def __init__(self, directory: Path, keep: int) -> None:
         self.directory = directory
         self.keep = keep
-        self._valid: set[Path] = set()  # those that this process has written or read
+        self._partial = directory / ".partial"
+        self._valid: set[Path] = set()  # those that this process has written or verified
 
     def path_for(self, iteration: int) -> Path:
         return self.directory / f"checkpoint-{iteration:09}.pt"
@@ -43,14 +45,13 @@ class Store:
 
     def read(self, path: Path) -> dict[str, Any]:
         """Raises `UnusableError` for a newer format, and anything else for a damaged file."""
-        _verify(path)
+        self._verify(path)
         state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
         if state["format_version"] > FORMAT_VERSION:
             raise UnusableError(
                 f"{path} has format version {state['format_version']}, and this release of "
                 f"ignite_tb_ext reads up to {FORMAT_VERSION}. Upgrade the library to resume it."
             )
-        self._valid.add(path)
         return state
 
     def write(self, path: Path, state: Mapping[str, Any]) -> None:
@@ -69,28 +70,28 @@ class Store:
             self._partial.unlink(missing_ok=True)
         self._valid.add(path)
         _sync_folder(self.directory)  # the new name must be on disk before an old one goes
-        older = [each for each in self.paths() if _number(each) <= _number(path)]
+        older = [other for other in self.paths() if _number(other) <= _number(path)]
         for surplus in list(filter(self._is_valid, older))[self.keep :]:
             surplus.unlink()
             shutil.rmtree(shards_of(surplus), ignore_errors=True)
             self._valid.discard(surplus)
 
-    @property
-    def _partial(self) -> Path:
-        return self.directory / ".partial"
-
     def _is_valid(self, path: Path) -> bool:
         if path not in self._valid:
-            try:
-                _verify(path)
-            except Exception:
-                return False
-            self._valid.add(path)
-        return True
+            with suppress(Exception):
+                self._verify(path)
+        return path in self._valid
+
+    def _verify(self, path: Path) -> None:
+        """`torch.load` ignores the archive's checksums, and takes flipped bits as weights."""
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile("a checksum does not match")
+        self._valid.add(path)
 
 
 class UnusableError(RuntimeError):
-    """A valid checkpoint that this run cannot take. An older one must not stand in for it."""
+    """A valid checkpoint that this run cannot take. An older one must not be used instead."""
 
 
 def shards_of(path: Path) -> Path:
@@ -102,19 +103,10 @@ def _number(path: Path) -> int:
     return int(path.stem.partition("-")[2])
 
 
-def _verify(path: Path) -> None:
-    """`torch.load` does not look at the archive's checksums, and takes flipped bits as weights."""
-    with zipfile.ZipFile(path) as archive:
-        if archive.testzip() is not None:
-            raise zipfile.BadZipFile("a checksum does not match")
-
-
 def _sync_folder(folder: Path) -> None:
-    try:
+    with suppress(OSError):  # Windows, and some network file systems, cannot
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-    except OSError:  # Windows, and some network file systems, cannot
-        pass

@@ -1,4 +1,4 @@
-"""Keeping to the types that `torch.load(weights_only=True)` accepts."""
+"""Saving in types that `torch.load(weights_only=True)` accepts, and loading onto devices."""
 
 import inspect
 import io
@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from ignite.metrics import Metric
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from ignite_tb_ext._torch.nested import OMIT, Keys, is_no_plain_container, map_leaves
+from ignite_tb_ext._torch.ignite_compat import move_to_own_device
+from ignite_tb_ext._torch.nested import OMIT, Keys, is_no_plain_container, leaves, map_leaves
 
 
 def require_plain(file: Any) -> None:
@@ -21,13 +24,17 @@ def require_plain(file: Any) -> None:
         )
 
 
+def saves_itself(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
 def require_saveable(name: str, value: Any) -> None:
-    if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+    if not saves_itself(value):
         raise TypeError(
             f"extra[{name!r}] is a {type(value).__name__}, which has no state_dict() and "
             "load_state_dict(). Pass objects that have both, such as a scheduler."
         )
-    if not isinstance(value, torch.nn.Module | torch.optim.Optimizer | Metric):
+    if not isinstance(value, nn.Module | Optimizer | Metric):
         file = io.BytesIO()
         try:
             torch.save(as_plain(value.state_dict()), file)
@@ -49,3 +56,27 @@ def as_plain(value: Any) -> Any:
         return is_no_plain_container(part) and not isinstance(part, dict)
 
     return map_leaves(value, converted, is_leaf, plain=True)
+
+
+def load_into(target: Any, state: Any) -> None:
+    """`target.load_state_dict(state)`, also for an object that keeps the tensors it is given.
+
+    Checkpoints are read onto the CPU, so this puts such tensors back on their devices.
+    """
+    if isinstance(target, Metric):
+        target.load_state_dict(state)
+        move_to_own_device(target)
+    elif isinstance(target, nn.Module | Optimizer):  # which move what they load
+        target.load_state_dict(state)
+    else:
+        target.load_state_dict(placed_like(state, target.state_dict()))
+
+
+def placed_like(saved: Any, present: Any) -> Any:
+    """`saved`, with each tensor on the device of the one that is in its place in `present`."""
+    devices = {keys: leaf.device for keys, leaf in leaves(present) if isinstance(leaf, Tensor)}
+
+    def placed(leaf: Any, keys: Keys) -> Any:
+        return leaf.to(devices[keys]) if isinstance(leaf, Tensor) and keys in devices else leaf
+
+    return map_leaves(saved, placed)
