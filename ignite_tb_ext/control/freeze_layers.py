@@ -41,7 +41,7 @@ class FreezeLayers(Control):
         super().__init__(only=only)
         self.layers = [layers] if isinstance(layers, str | nn.Module | type) else list(layers)
         self._named: list[nn.Module] = []
-        self._deciding: dict[nn.Module, list[Tensor]] = {}  # for each batch norm, whose freezing
+        self._deciding: dict[nn.Module, list[Tensor]] = {}  # the parameters that freeze a layer
         self._hooked: set[nn.Module] = set()
         self._hooks = Hooks()
 

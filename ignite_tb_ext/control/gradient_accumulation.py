@@ -20,7 +20,7 @@ class GradientAccumulation(Control):
     or `max_iters` cuts the epoch. `terminate` leaves it open, so that the run can go on.
 
     Args:
-        batches: Batches in a window; or a function of the engine, asked as each window opens.
+        batches: Micro-batches in a window; or a function of the engine, asked as each window opens.
         drop_last: Discard the short window, and fire `UPDATE_SKIPPED`.
         only: The name of the one network to act on. Each network has its own window.
 
@@ -59,7 +59,7 @@ class GradientAccumulation(Control):
         self._close(engine)
 
     def state_dict(self) -> dict[str, Any]:
-        """The half-finished windows, with their gradients."""
+        """The gradients that have been accumulated since the last update."""
         if self._loaded is not None:
             return dict(self._loaded)
         steppers = [] if self.attached_engine is None else self.steppers(self.attached_engine)

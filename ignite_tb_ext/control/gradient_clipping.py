@@ -12,7 +12,7 @@ from ignite_tb_ext.engine.step import Step
 
 
 class GradientClipping(Control):
-    """Clips once per update, after accumulation and unscaling, and after observers have looked.
+    """Clips once per update, after gradient accumulation, unscaling and all observers.
 
     The arithmetic is that of `torch.nn.utils.clip_grad_norm_` and `clip_grad_value_`, for sparse
     gradients too. Given both limits, it clips by value first.
@@ -52,10 +52,10 @@ class GradientClipping(Control):
         values = gradients.stored_values(parameters)
         with torch.no_grad():
             if self.max_value is not None:
-                for each in values:
-                    local_part(each).clamp_(-self.max_value, self.max_value)
+                for gradient in values:
+                    local_part(gradient).clamp_(-self.max_value, self.max_value)
             if self.max_norm is not None and values:
-                kinds = ([v for v in values if is_sharded(v) == each] for each in (False, True))
+                kinds = ([v for v in values if is_sharded(v) == flag] for flag in (False, True))
                 norms = [whole(torch.nn.utils.get_total_norm(kind)) for kind in kinds if kind]
                 norm = norms[0] if len(norms) == 1 else torch.hypot(*norms)
                 gradients.multiply(parameters, (self.max_norm / (norm + 1e-6)).clamp(max=1.0))

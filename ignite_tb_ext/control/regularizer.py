@@ -47,6 +47,6 @@ class Regularizer(Control):
 
 
 def where_defined(regularizer: Regularizer) -> str:
-    """Floats add up differently in another order, so several go by this, and not by attaching."""
+    """The key that orders several regularizers, since a sum of floats depends on the order."""
     code = getattr(regularizer.fn, "__code__", None)
     return repr(regularizer) if code is None else str((code.co_name, code.co_firstlineno))

@@ -1,4 +1,4 @@
-"""Keeping NaN and infinity out of the model."""
+"""Keeping NaN and Inf out of the model."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,10 +17,11 @@ from ignite_tb_ext.engine.step import Step
 
 
 class SkipNonFinite(Control):
-    """Drops a window whose gradients hold a NaN or an infinity, in any precision.
+    """Skips an update whose gradients contain NaN or Inf, with or without mixed precision.
 
     Weights and optimizer state stay as they were, and the running statistics of normalisation
-    layers go back to where the window began. A recurrent model's `reset()` is called.
+    layers go back to before the update's first micro-batch. A recurrent model's `reset()` is
+    called.
 
     Args:
         patience: After this many skips in a row the run stops with a `RuntimeError`. An fp16
@@ -52,7 +53,7 @@ class SkipNonFinite(Control):
     def check(self, engine: Engine) -> None:
         super().check(engine)
         # Of every network: the critic's step also runs the generator, and the other way round.
-        modules = dict.fromkeys(m for each in networks(engine) for m in each.model.modules())
+        modules = dict.fromkeys(m for network in networks(engine) for m in network.model.modules())
         self._layers = [m for m in modules if getattr(m, "track_running_stats", False)]
 
     def reset(self, engine: Engine) -> None:
@@ -71,11 +72,11 @@ class SkipNonFinite(Control):
     def _remember(self, step: Step) -> None:
         step.check_finite, statistics = True, self._statistics()
         # A huge input can make a running variance infinite, and leave the gradients finite.
-        step.also_checked = [each for each in statistics if each.is_floating_point()]
+        step.also_checked = [buffer for buffer in statistics if buffer.is_floating_point()]
         if step.opens_window:
             self._before.pop(step.name, None)
             if not any(map(torch.nn.parameter.is_lazy, statistics)):
-                self._before[step.name] = [torch.empty_like(each) for each in statistics]
+                self._before[step.name] = [torch.empty_like(buffer) for buffer in statistics]
                 copy_all(self._before[step.name], statistics)
 
     def _updated(self, step: Step) -> None:
@@ -83,7 +84,7 @@ class SkipNonFinite(Control):
         self._before.pop(step.name, None)
 
     def _skipped(self, step: Step) -> None:
-        statistics = (each for each in self._statistics() if each.is_floating_point())
+        statistics = (buffer for buffer in self._statistics() if buffer.is_floating_point())
         # A short window that is discarded has not been checked. That happens once in an epoch.
         if step.skip_reason != "incomplete" or not all(s.isfinite().all() for s in statistics):
             self._put_back(step.name)

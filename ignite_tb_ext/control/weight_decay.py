@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from ignite.engine import Engine
-from torch import Tensor
 
 from ignite_tb_ext._checks import positive_number
 from ignite_tb_ext._torch.modules import is_normalisation, named_modules
@@ -44,7 +43,7 @@ class WeightDecay(Control):
     ) -> None:
         super().__init__(only=only)
         self.rate: float | list[float] = (
-            [positive_number("rate", each, or_zero=True) for each in rate]
+            [positive_number("rate", value, or_zero=True) for value in rate]
             if isinstance(rate, list | tuple)
             else positive_number("rate", rate, or_zero=True)
         )
@@ -91,8 +90,7 @@ class WeightDecay(Control):
         network, exempt = current_network(self.require_engine()), self._exempt[step.name]
         decaying = {p for name, p in step.parameters.items() if name not in exempt}
         for index, group in enumerate(self._checked_groups(network)):
-            members: list[Tensor] = network.members(group)
-            weights = [each for each in members if each in decaying and each.grad is not None]
+            weights = [p for p in network.members(group) if p in decaying and p.grad is not None]
             if weights and self._rate_of(index):
                 with torch.no_grad():
                     multiply_all(weights, 1 - group["lr"] * self._rate_of(index))
