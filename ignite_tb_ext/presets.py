@@ -15,7 +15,7 @@ from ignite_tb_ext.core import Handler, Run
 from ignite_tb_ext.core.events import PER_UPDATE
 from ignite_tb_ext.engine.adapter import StepEventsAdapter
 from ignite_tb_ext.engine.loss_buffer import loss_name
-from ignite_tb_ext.engine.network import models_of, networks, require_networks
+from ignite_tb_ext.engine.network import models_of, networks
 from ignite_tb_ext.observe.gradient_stats import GradientStats
 from ignite_tb_ext.observe.hyperparameter_logger import HyperparameterLogger
 from ignite_tb_ext.observe.image_grids import ImageGrids
@@ -60,7 +60,7 @@ class Monitor(Handler):
         [2, 4]
     """
 
-    fires = PER_UPDATE
+    fires_events = PER_UPDATE
 
     def __init__(
         self,
@@ -139,7 +139,11 @@ class Monitor(Handler):
                 "Monitor needs step events. Build the trainer with create_trainer(), or pass "
                 "Monitor(sink, model, optimizer), which attaches a StepEventsAdapter."
             )
-        require_networks(engine, self, self.name)
+        if not networks(engine, self.name):
+            raise ValueError(
+                f"Monitor has name={self.name!r}, but the engine's networks are "
+                f"{', '.join(map(repr, models_of(engine)))}. Name one of them."
+            )
         if not self._show_images(engine):
             raise ValueError(
                 f"Monitor cannot tell which of {', '.join(models_of(engine))} makes the images. "
@@ -176,6 +180,7 @@ class Monitor(Handler):
         return True
 
     def _add(self, part: Handler, engine: Engine) -> None:
+        part.part_of = self
         part.attach(engine)
         self.parts.append(part)
 

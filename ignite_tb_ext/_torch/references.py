@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, Dataset
 from ignite_tb_ext._torch.torch_compat import MODULE_INTERNALS
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_OPAQUE = (Engine, DataLoader, Dataset, Tensor, type, logging.Logger)
-_MOST_HOPS = 6
+_OPAQUE = (Engine, DataLoader, Dataset, Tensor, logging.Logger)
+_MOST_HOPS = 8
 _MOST_ITEMS = 100  # a longer container is data
 
 
@@ -28,15 +28,15 @@ def is_stateful(value: Any) -> bool:
     return has_state or isinstance(value, GENERATORS)
 
 
-def held_by(function: Any, kind: Any = object) -> list[Any]:
-    """The stateful objects of a `kind` that `function` can reach.
+def held_by(*roots: Any, kind: Any = object) -> list[Any]:
+    """The stateful objects of a `kind` that these functions or objects can reach.
 
     That is through closures, globals, containers, the attributes of objects such as `self`, and
-    the methods that its code names.
+    the methods that their code names.
     """
     names: set[str] = set()
     seen: dict[int, Any] = {}
-    level = [function]
+    level = list(roots)
     for _ in range(_MOST_HOPS):
         level = [seen.setdefault(id(value), value) for value in level if id(value) not in seen]
         for value in filter(inspect.isfunction, level):
@@ -61,17 +61,19 @@ def _references(value: Any, names: set[str]) -> list[Any]:
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # a variable that is not assigned yet
                 found.append(cell.cell_contents)
-        return [*found, *(value.__defaults__ or ())]
-    attributes = vars(value) if hasattr(kind, "__dict__") and kind.__dictoffset__ else {}
-    if issubclass(kind, ModuleType):
+        return [*found, value.__defaults__, value.__kwdefaults__]
+    attributes = vars(value) if kind.__dictoffset__ else {}
+    if issubclass(kind, ModuleType | type):
         return list(filter(is_stateful, map(attributes.get, sorted(names & attributes.keys()))))
     if issubclass(kind, nn.Module):
         return [item for name, item in attributes.items() if name not in MODULE_INTERNALS]
-    if is_stateful(value):
-        return []
-    methods = (getattr(kind, name, None) for name in ("__call__", *sorted(names)))
+    # The methods of a stepper or an optimizer lead only into their own libraries.
+    wanted = () if is_stateful(value) else ("__call__", *sorted(names))
+    of_class = [
+        vars(base)[name] for base in kind.__mro__[:-1] for name in wanted if name in vars(base)
+    ]
     slots = (getattr(value, name, None) for name in getattr(kind, "__slots__", ()))
-    return [*attributes.values(), *slots, *filter(inspect.isfunction, methods)]
+    return [*attributes.values(), *slots, *of_class]
 
 
 def _names_in(code: CodeType) -> list[str]:

@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 from ignite.engine import Engine
@@ -12,9 +12,12 @@ from torch import nn
 from ignite_tb_ext._torch.ignite_compat import fire_event
 from ignite_tb_ext._torch.modules import eval_mode, reset_hidden_state
 from ignite_tb_ext._torch.nested import tensors_in
+from ignite_tb_ext._torch.references import held_by
 from ignite_tb_ext._torch.torch_compat import unshared_loader
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
 from ignite_tb_ext.core import Handler, Run, RunEvents, StepEvents
+from ignite_tb_ext.core.listeners import listeners_of
+from ignite_tb_ext.core.order import USERS, rank_of
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.isolation.scratch import scratch_engine
 
@@ -24,7 +27,7 @@ _REPLAY_BYTES = 256 << 20  # how much of a one-shot iterator is kept, in case it
 @contextmanager
 def inference(model: nn.Module, data: Any = None, *, grad: bool = False) -> Iterator[None]:
     """Eval mode and a fresh hidden state, without side effects."""
-    with preserve_state(model, data, hide_gradients=True), eval_mode(model, grad=grad):
+    with preserve_state(model, data, evaluation=True), eval_mode(model, grad=grad):
         reset_hidden_state(model)
         yield
 
@@ -32,7 +35,7 @@ def inference(model: nn.Module, data: Any = None, *, grad: bool = False) -> Iter
 def prepare_step(trainer: Engine) -> None:
     """Finish the set-up that waits for a run: a Monitor's adapter, or late master weights."""
     for handler in Run(trainer).handlers(Handler):
-        if handler.shapes_step or StepEvents.UPDATE_COMPLETED in handler.fires:
+        if handler.shapes_step or StepEvents.UPDATE_COMPLETED in handler.fires_events:
             handler.prepare_run(trainer)
 
 
@@ -43,18 +46,29 @@ def dry_run(trainer: Engine, data: Iterable[Any], director: Handler, extra: Iter
     restored through their `state_dict`.
     """
     shapers = [handler for handler in Run(trainer).handlers(Handler) if handler.shapes_step]
+    callbacks = [ours.callback for _, ours in listeners_of(trainer) if ours.place.owner in shapers]
+    held = [found for found in held_by(*callbacks) if not isinstance(found, Handler)]
+    # What a user's handler keeps in objects of other kinds, only its `state_dict` knows.
+    saving = [h for h in shapers if rank_of(h) == USERS and hasattr(h, "state_dict")]
     data = unshared_loader(data)
     with ExitStack() as stack:
         for stateful in extra:
-            stack.callback(stateful.load_state_dict, copy.deepcopy(stateful.state_dict()))
+            _restore_later(stack, stateful)
+        for handler in saving:
+            with suppress(AttributeError):  # before its first `reset`, it may have no state
+                _restore_later(stack, handler)
         stack.enter_context(preserve_state(data))
-        stack.enter_context(preserve_state(trainer, *shapers, weights=True))
+        stack.enter_context(preserve_state(trainer, *shapers, held, weights=True))
         stack.enter_context(scratch_engine(trainer, shapers))
         for handler in Run(trainer).handlers(SkipNonFinite):
             handler.patience = sys.maxsize  # here, diverging is the aim
         director.attach(trainer)
         batches = stack.enter_context(closing(_cycled(trainer, data)))
         Engine.run(trainer, batches, epoch_length=sys.maxsize)  # never cuts accumulation short
+
+
+def _restore_later(stack: ExitStack, stateful: Any) -> None:
+    stack.callback(stateful.load_state_dict, copy.deepcopy(stateful.state_dict()))
 
 
 def _cycled(trainer: Engine, data: Iterable[Any]) -> Generator[Any, None, None]:

@@ -10,6 +10,7 @@ from ignite_tb_ext._torch.ignite_compat import is_running
 from ignite_tb_ext.core import Run, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.step import Step
+from ignite_tb_ext.engine.window import ACCUMULATION
 
 
 class GradientAccumulation(Control):
@@ -34,7 +35,7 @@ class GradientAccumulation(Control):
         update at 4
     """
 
-    decides = "the window"
+    decides = ACCUMULATION
 
     def __init__(
         self,

@@ -45,7 +45,7 @@ class Phases(Control):
 
     decides = "the phases"
     shapes_step = False
-    fires = tuple(PhaseEvents)
+    fires_events = tuple(PhaseEvents)
 
     def __init__(self, phases: Sequence[Phase]) -> None:
         super().__init__()

@@ -46,8 +46,10 @@ class Attachments:
         model: On an evaluator from `create_evaluator`: its model.
         task: Likewise, its `Task`.
         followers: The handlers on other engines that have this one as their `trainer`, and where.
-        caller: The engine that last ran this one, or that is about to.
-        called_at: That engine's iteration, when it did.
+        caller: Of the trainers that know this evaluator, the one that it works for at present.
+        called_at: That trainer's iteration, when this engine last started.
+        is_nested: Whether the latest run was inside another engine's.
+        is_borrowed: Whether that was a trainer that does not know this evaluator.
         latest_evaluator: The one that has most recently completed in this engine's run.
         runs: How many runs have started.
         epoch_start: The iteration after which the current epoch's first batch came.
@@ -67,6 +69,7 @@ class Attachments:
         self.latest_evaluator: Engine | None = None
         self.runs = self.epoch_start = 0
         self.starting = self.returning = self.has_updated = self._has_failed = False
+        self.is_nested = self.is_borrowed = False
         self.warnings = WarnOnce()
         self._during_run = ExitStack()
         self._arranged: list[int] = []
@@ -102,14 +105,13 @@ class Attachments:
 
     def trainer(self, engine: Engine, *, with_followers: bool = False) -> Engine | None:
         """The caller, if this engine is among its `evaluators`."""
-        if (caller := self.caller) is None:
+        if (caller := self.caller) is None or self.is_borrowed:
             return None
-        known = attachments(caller).evaluators(caller, with_followers=with_followers)
-        return caller if engine in known else None
+        return caller if _knows(caller, engine, with_followers=with_followers) else None
 
-    def serve(self, engine: Engine, trainer: Engine | None) -> None:
+    def serve(self, engine: Engine, trainer: Engine | None, *, borrowed: bool = False) -> None:
         """Work for `trainer`. The handlers that were made for another one rest meanwhile."""
-        self.caller = trainer
+        self.caller, self.is_borrowed = trainer, borrowed
         for _, listener in listeners_of(engine):
             listener.active = self._is_needed(engine, listener.place.owner)
 
@@ -131,7 +133,7 @@ class Attachments:
             self.starting = False
 
     def warn_of_unfired_events(self, engine: Engine) -> None:
-        fired = {event for handler in self.handlers for event in handler.fires}
+        fired = {event for handler in self.handlers for event in handler.fires_events}
         for event, entries in entries_of(engine).items():
             for entry in entries if event in HOW_TO_GET and event not in fired else ():
                 listener, owner = listener_in(entry), owner_of(entry)
@@ -173,14 +175,13 @@ class Attachments:
 
     def _is_needed(self, engine: Engine, handler: object) -> bool:
         trainer = named_engine(handler, "trainer")
-        return trainer in (None, engine) or self.caller in (None, trainer) or is_running(trainer)
+        if trainer in (None, engine) or is_running(trainer):
+            return True
+        return self.caller in (None, trainer) and not self.is_borrowed
 
     def _start_run(self, engine: Engine) -> None:
         self._has_failed = False
-        # An evaluator may be run from another evaluator's handler.
-        callers = [other for other in enclosing_engines() if other is not engine]
-        if callers:
-            self.serve(engine, self.caller if self.caller in callers else callers[0])
+        self._find_caller(engine)
         self.called_at = None if self.caller is None else self.caller.state.iteration
         let_exceptions_through(engine)
         self.check(engine)
@@ -189,6 +190,21 @@ class Attachments:
         if not (self.has_updated or self.task or any(h.implies_trainer for h in self.handlers)):
             note = partial(self._note_update, weakref.ref(engine))
             self._during_run.callback(register_optimizer_step_post_hook(note).remove)
+
+    def _find_caller(self, engine: Engine) -> None:
+        outer = [other for other in enclosing_engines() if other is not engine]
+        known = next((other for other in outer if _knows(other, engine, with_followers=True)), None)
+        trains = any(h.implies_trainer for other in outer for h in attachments(other).handlers)
+        self.is_nested = bool(outer)
+        self.serve(engine, known or self.caller, borrowed=trains and known is None)
+        resting = [type(h).__name__ for h in self.handlers if not self._is_needed(engine, h)]
+        if self.is_borrowed and resting:
+            self.warnings.warn(
+                "borrowed",
+                f"A trainer that does not know this evaluator is running it, so its {resting[0]}, "
+                "which was made for another trainer, logs nothing meanwhile. To log here too, pass "
+                "Monitor(sink, evaluator=evaluator) or MetricsLogger(sink, trainer).",
+            )
 
     def _note_update(self, engine: weakref.ref[Engine], *_: object) -> None:
         if not self.has_updated and not torch.compiler.is_compiling():
@@ -275,6 +291,10 @@ def announce(engine: Engine, event: RunEvents) -> None:
         latest = engine.last_event_name
         fire_event(engine, event)
         engine.last_event_name = latest
+
+
+def _knows(trainer: Engine, evaluator: Engine, *, with_followers: bool) -> bool:
+    return evaluator in attachments(trainer).evaluators(trainer, with_followers=with_followers)
 
 
 def _is_the_end(engine: Engine) -> bool:

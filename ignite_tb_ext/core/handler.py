@@ -33,7 +33,8 @@ class Handler:
         shareable: Whether one instance may serve several engines: only if it keeps no state.
         shapes_step: Whether it is part of how a step is computed, and so takes part in `lr_find`.
         implies_trainer: Whether an engine that has it is a trainer.
-        fires: Those of this library's events that it gives to its engine.
+        fires_events: Those of this library's events that it gives to its engine.
+        part_of: The handler that attached this one, for which it stands in `before=` and `after=`.
 
     Examples:
         >>> class CountUpdates(Handler):
@@ -53,7 +54,9 @@ class Handler:
     shareable: ClassVar[bool] = False
     shapes_step: ClassVar[bool] = False
     implies_trainer: ClassVar[bool] = False
-    fires: ClassVar[tuple[Any, ...]] = ()
+    fires_events: ClassVar[tuple[Any, ...]] = ()
+
+    part_of: object = None
 
     _engines: tuple[weakref.ref[Engine], ...] = ()  # a subclass need not call a base constructor
 
@@ -203,7 +206,7 @@ class Handler:
 
 
 def side_effect_free(callback: Function) -> Function:
-    """Marks an `Observer`'s callback that draws no random number and runs no module.
+    """Marks an `Observer`'s callback that leaves the RNG state and the models alone by itself.
 
     It is then called without `preserve_state`, which matters if it runs on every iteration.
     """

@@ -1,6 +1,7 @@
 """Our callbacks in an engine's lists of handlers."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ from ignite.engine import Engine, Events
 from ignite.handlers import BasicTimeProfiler, HandlersTimeProfiler
 
 from ignite_tb_ext._torch.ignite_compat import HandlerEntry, handler_lists
-from ignite_tb_ext.core.order import FIRST, LAST, Place, Stage, in_order
+from ignite_tb_ext.core.order import FIRST, Place, Stage, in_order
 
 _EACH_ITERATION = (
     Events.GET_BATCH_STARTED,
@@ -170,7 +171,9 @@ def _sorted(
         listener, owner = listener_in(entry), owner_of(entry)
         leading = leading and id(owner) in pinned
         if id(owner) in pinned:
-            edge = (Stage.PREPARE, FIRST) if leading else (Stage.FLUSH, LAST)
+            # The basic profiler cannot remove its entries until the other has unwrapped them.
+            last = (math.inf, str(isinstance(owner, BasicTimeProfiler)))
+            edge = (Stage.PREPARE, FIRST) if leading else (Stage.FLUSH, last)
             places.append(Place(owner, *edge))
         else:
             places.append(Place(owner) if listener is None else listener.place)

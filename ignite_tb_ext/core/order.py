@@ -56,7 +56,8 @@ class Place(NamedTuple):
 
     def is_among(self, anchors: tuple[object, ...]) -> bool:
         kinds = tuple(anchor for anchor in anchors if isinstance(anchor, type))
-        return isinstance(self.owner, kinds) or any(self.owner is anchor for anchor in anchors)
+        owners = self.owner, getattr(self.owner, "part_of", None)
+        return any(isinstance(o, kinds) or any(o is anchor for anchor in anchors) for o in owners)
 
 
 def rank_of(handler: object) -> Rank:

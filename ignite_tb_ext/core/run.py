@@ -12,6 +12,7 @@ from ignite_tb_ext._torch.references import held_by
 from ignite_tb_ext.core.attachments import announce, attachments, handlers_of, named_engine
 from ignite_tb_ext.core.events import RunEvents
 from ignite_tb_ext.core.listeners import owners_of
+from ignite_tb_ext.core.order import rank_of
 
 Kind = TypeVar("Kind")
 
@@ -50,13 +51,15 @@ class Run:
             return self._named_trainer is engine
         if attached.task is not None or self.trainer is not None:
             return False
-        if attached.has_updated or any(handler.implies_trainer for handler in attached.handlers):
+        if any(handler.implies_trainer for handler in attached.handlers):
             return True
-        if self.evaluators or owners_of(engine, RunningAverage):
+        if owners_of(engine, RunningAverage):
             return True
-        if (engine.state.max_epochs or 1) == 1:
-            return False
-        models = [m for m in held_by(step_function(engine), nn.Module) if list(m.parameters())]
+        if (engine.state.max_epochs or 1) == 1:  # an evaluator may train a probe of its own
+            return attached.has_updated and not attached.is_nested
+        if attached.has_updated:
+            return True
+        models = [m for m in held_by(step_function(engine), kind=nn.Module) if list(m.parameters())]
         if models and not any(model.training for model in models):
             return False
         attached.warnings.warn(
@@ -75,9 +78,10 @@ class Run:
 
     @property
     def evaluators(self) -> dict[str, Engine]:
-        """A trainer's, named `valid`, `valid2` and so on. Those that `Validate` runs come first."""
-        named = attachments(self.engine).evaluators(self.engine)
-        ordered = dict.fromkeys([*(handler.evaluator for handler in self._runners()), *named])
+        """A trainer's, named `valid`, `valid2` and so on. Those of `Validate` come first."""
+        handlers = [*self._runners(), *sorted(attachments(self.engine).handlers, key=rank_of)]
+        named = dict.fromkeys(named_engine(handler, "evaluator") for handler in handlers)
+        ordered = [engine for engine in named if engine not in (None, self.engine)]
         return {f"valid{at if at > 1 else ''}": engine for at, engine in enumerate(ordered, 1)}
 
     @property

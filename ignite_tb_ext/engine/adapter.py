@@ -47,7 +47,7 @@ class StepEventsAdapter(Network):
         [2, 4]
     """
 
-    fires = PER_UPDATE
+    fires_events = PER_UPDATE
 
     def __init__(
         self,

@@ -52,7 +52,7 @@ class LossBuffer:
 
     def is_full(self, name: str) -> bool:
         """Whether to take this loss now, due or not, to bound the memory."""
-        return len(self.unread[name]) >= _MOST_UNREAD
+        return len(self.unread.get(name, ())) >= _MOST_UNREAD
 
     def take(self, name: str, leave: int = 0) -> Callable[[], list[tuple[int, int, float | None]]]:
         """Take a loss's values out, all but the last `leave`. Every rank must call this.

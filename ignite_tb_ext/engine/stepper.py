@@ -47,7 +47,7 @@ class Stepper(Network):
         4
     """
 
-    fires = tuple(StepEvents)
+    fires_events = tuple(StepEvents)
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ from ignite_tb_ext._torch.batches import Device, call_model, first_item, split_b
 from ignite_tb_ext._torch.loss_functions import LossFn
 from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext._torch.nested import is_packed
+from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.core.attachments import attachments
 
 
@@ -50,9 +51,10 @@ class Task:
         If the engine has not said, it is the default one.
         """
         attached: Any = attachments(engine)
+        networks = (h for h in attached.handlers if StepEvents.UPDATE_COMPLETED in h.fires_events)
         tasks = [
             owner.task
-            for owner in (attached, *attached.handlers)
+            for owner in (attached, *networks)
             if isinstance(getattr(owner, "task", None), Task)
             and (model is None or unwrap(owner.model) is unwrap(model))
         ]

@@ -12,8 +12,11 @@ from ignite_tb_ext._torch import gradients
 from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight, as_precise
 from ignite_tb_ext._torch.batches import to_device
 from ignite_tb_ext._torch.modules import device_of
+from ignite_tb_ext._torch.shapes import describe_mismatch
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.step import SkipReason, Step
+
+ACCUMULATION = "the window"  # what a `Control` that sets `window_size` decides
 
 _SAVED = ("size", "loss_scale", "can_lower_scale", "check_finite", "batches", "total", "divisor")
 
@@ -124,12 +127,12 @@ class Window:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         network, parameters = self.network, self.network.parameters
-        for name, gradient in state["gradients"].items():
-            if name not in parameters or parameters[name].shape != gradient.shape:
-                raise ValueError(
-                    f"The saved window has a gradient of shape {list(gradient.shape)} for {name!r}"
-                    f", which {network.name!r} lacks. Load it into the model it was saved from."
-                )
+        present = {name: p for name, p in parameters.items() if name in state["gradients"]}
+        if mismatch := describe_mismatch(state["gradients"], present):
+            raise ValueError(
+                f"The saved window's gradients do not fit {network.name!r}: {mismatch}. Load it "
+                "into the model that it was saved from."
+            )
         network.clear_gradients()
         for name, gradient in state["gradients"].items():
             parameter = parameters[name]

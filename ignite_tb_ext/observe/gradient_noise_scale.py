@@ -17,7 +17,7 @@ from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import current_network
 from ignite_tb_ext.engine.step import Step, current_step
 from ignite_tb_ext.engine.stepper import Stepper
-from ignite_tb_ext.engine.window import Window
+from ignite_tb_ext.engine.window import ACCUMULATION, Window
 from ignite_tb_ext.functional.smoothing import ExponentialAverage
 from ignite_tb_ext.observe.support.gradient_observer import GradientObserver
 from ignite_tb_ext.observe.support.norms import norms
@@ -84,7 +84,7 @@ class GradientNoiseScale(GradientObserver):
         """The measurement spans all the micro-batches of an update: see `register`."""
 
     def check(self, engine: Engine) -> None:
-        windows = any(control.decides == "the window" for control in Run(engine).handlers(Control))
+        windows = any(control.decides == ACCUMULATION for control in Run(engine).handlers(Control))
         if not windows or not Run(engine).handlers(Stepper):
             raise RuntimeError(
                 "GradientNoiseScale compares accumulated micro-batches. Build the trainer with "

@@ -15,6 +15,7 @@ from ignite_tb_ext._torch.modules import device_of, eval_mode, unwrap
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.rng import seed_everything
 from ignite_tb_ext._torch.torch_compat import unshared_loader
+from ignite_tb_ext.core import side_effect_free
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.phase import Phase, current_phase
 from ignite_tb_ext.engine.task import Task
@@ -96,6 +97,7 @@ class ImageGrids(Observer):
         super().check(engine)
         self._fetch(engine)
 
+    @side_effect_free  # it preserves the state itself
     def observe(self, engine: Engine) -> None:
         self._fetch(engine)
         self._follow(engine)

@@ -126,13 +126,13 @@ class Validate(Handler):
         # Start afresh, even if the last evaluation failed, was cut short or had other data.
         forget_run(evaluator)
         evaluator.state.max_epochs = evaluator.state.max_iters = evaluator.state.epoch_length = None
-        with preserve_state(trainer, *self._models(), data, hide_gradients=True):
+        with preserve_state(trainer, *self._models(), data, evaluation=True):
             set_epoch(data, max(trainer.state.epoch - 1, 0), spare=trainer.state.dataloader)
             evaluator.run(data)
 
     def _validate_batch(self, trainer: Engine) -> None:
         data, self.batch_metrics = self.evaluation_data(trainer), {}
-        with preserve_state(trainer, *self._models(), data, hide_gradients=True):
+        with preserve_state(trainer, *self._models(), data, evaluation=True):
             batch = self._cycle.next(data, trainer)
             try:
                 self.batch_metrics = dry_evaluation(self.evaluator, [batch])

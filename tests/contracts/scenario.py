@@ -16,7 +16,7 @@ EPOCHS = 2
 
 
 class Augmented(Dataset):
-    """4×4 pictures of three classes, with noise from all three random streams."""
+    """4×4 pictures of three classes, with noise from all three global generators."""
 
     def __init__(self, size):
         generator = torch.Generator().manual_seed(size)

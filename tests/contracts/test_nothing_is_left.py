@@ -81,6 +81,32 @@ def test_nor_does_ctrl_c_that_the_users_handler_swallows(sink, tmp_path):
     assert hooks_on(run.model) == []
 
 
+def test_ctrl_c_in_a_validation_under_master_weights_leaves_autocast_off(tmp_path):
+    def interrupt(module, *_):
+        if not module.training:
+            raise KeyboardInterrupt
+
+    run = Scenario(tmp_path)
+    tb.MixedPrecision(torch.bfloat16, master_weights=True).attach(run.trainer)
+    tb.Validate(run.evaluator, run.valid_loader).attach(run.trainer)
+    with run.model.head.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        run.run()
+    assert not torch.is_autocast_enabled("cpu")
+
+
+def test_a_buffer_that_the_forward_pass_replaces_is_copied_in_fp32_too():
+    class Fading(nn.Linear):
+        def forward(self, x):
+            self.mixing = 0.5 * self.mixing
+            return super().forward(x) @ self.mixing
+
+    (model := Fading(4, 4)).register_buffer("mixing", torch.eye(4))
+    trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters()), nn.MSELoss())
+    tb.MixedPrecision(torch.bfloat16, master_weights=True).attach(trainer)
+    trainer.run([(x := torch.randn(8, 4), x)])
+    assert copy.deepcopy(model)(x).dtype == torch.float32
+
+
 def saved_and_loaded(model):
     torch.save(model, file := io.BytesIO())
     assert b"ignite_tb_ext" not in file.getvalue()

@@ -26,7 +26,7 @@ def run_with(rows, folder, crash_after=None):
     """Returns the outcome, and the scalars that were logged."""
     run, sink = Scenario(folder), MemorySink()
     if any(folder.glob("saved/*")):
-        torch.manual_seed(99)  # nothing may depend on the streams that a restart begins with
+        torch.manual_seed(99)  # nothing may depend on the RNG state that a restart begins with
     for row in rows:
         if len(rows) == 1:
             row.prepare(run)

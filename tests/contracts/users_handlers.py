@@ -37,8 +37,9 @@ class GradientProjection(GradientObserver):
     """The gradient's length along a random direction."""
 
     def observe_gradients(self, step, iteration):
-        gradients = [p.grad.flatten() for p in step.parameters.values() if p.grad is not None]
-        gradient = torch.cat(gradients)
+        gradients = [p.grad for p in step.parameters.values() if p.grad is not None]
+        whole = [g.full_tensor() if hasattr(g, "full_tensor") else g for g in gradients]  # FSDP
+        gradient = torch.cat([tensor.flatten() for tensor in whole])
         length = gradient @ torch.randn_like(gradient)
         self.sink.scalar(f"own/{step.name}/projection", length, iteration)
 

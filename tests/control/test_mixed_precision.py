@@ -41,7 +41,7 @@ def scales_of(precision, trainer):
     return scales
 
 
-def spoilt(data, *positions):
+def with_nan(data, *positions):
     return [(x * torch.nan if i in positions else x, y) for i, (x, y) in enumerate(data)]
 
 
@@ -84,7 +84,7 @@ def test_a_scale_that_keeps_falling_warns_once_and_has_a_floor():
     model, precision = mlp(), MixedPrecision(init_scale=8)
     scales = scales_of(precision, trainer := trainer_with(model, sgd(model), precision))
     with pytest.warns(UserWarning, match="floor") as caught:
-        trainer.run(spoilt(batches([8] * 6), *range(6)))
+        trainer.run(with_nan(batches([8] * 6), *range(6)))
     assert scales == [4, 2, 1, 1, 1, 1]
     assert len(caught) == 1
 
@@ -92,7 +92,7 @@ def test_a_scale_that_keeps_falling_warns_once_and_has_a_floor():
 def test_a_static_scale_stays_and_still_skips():
     model, precision = mlp(), MixedPrecision(loss_scale=128, growth_interval=1)
     scales = scales_of(precision, trainer := trainer_with(model, sgd(model), precision))
-    trainer.run(spoilt(batches(), 1))
+    trainer.run(with_nan(batches(), 1))
     assert scales == [128] * 4
     assert all(parameter.isfinite().all() for parameter in model.parameters())
 
@@ -135,7 +135,7 @@ def test_an_overflow_in_any_batch_drops_the_whole_window(bad, masters, device):
         lambda: states.append(copy.deepcopy((model.state_dict(), optimizer.state_dict())))
     )
     scales = scales_of(precision, trainer)
-    trainer.run(spoilt(batches([8] * 6), bad))
+    trainer.run(with_nan(batches([8] * 6), bad))
 
     assert seen == [StepEvents.BACKWARD_COMPLETED, StepEvents.UPDATE_SKIPPED]
     assert scales == [1024] * 5 + [512]

@@ -21,7 +21,7 @@ from ignite_tb_ext import (
     create_gan_trainer,
 )
 from tests.contracts.scenario import Body
-from tests.control.test_mixed_precision import normalised, spoilt, trainer_with
+from tests.control.test_mixed_precision import normalised, trainer_with, with_nan
 from tests.support import (
     assert_identical,
     batches,
@@ -163,7 +163,7 @@ def test_a_bad_batch_leaves_no_trace_in_weights_state_or_statistics(window, prec
         return model, optimizer
 
     data = batches([8] * 6)
-    assert_identical(run(spoilt(data, 2)), run(data[:2] + data[2 + window :]))
+    assert_identical(run(with_nan(data, 2)), run(data[:2] + data[2 + window :]))
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
@@ -194,12 +194,12 @@ def test_an_infinite_gradient_under_a_finite_loss_is_skipped():
 
 
 @pytest.mark.parametrize("window", [1, 2, 3])
-def test_a_bad_batch_spoils_neither_network_of_a_gan(window):
+def test_a_bad_batch_reaches_neither_network_of_a_gan(window):
     generator, critic = (nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, n)) for n in (4, 1))
     trainer = create_gan_trainer(generator, critic, sgd(generator), sgd(critic), latent_dim=None)
     for handler in (SkipNonFinite(), GradientAccumulation(window, only="critic")):
         handler.attach(trainer)
-    trainer.run([(x, x) for x, _ in spoilt(batches([8] * 8), 3)])
+    trainer.run([(x, x) for x, _ in with_nan(batches([8] * 8), 3)])
     states = [*generator.state_dict().values(), *critic.state_dict().values()]
     assert all(each.isfinite().all() for each in states)
 
@@ -214,10 +214,10 @@ def test_statistics_stay_finite_in_a_discarded_window_and_under_finite_gradients
     assert model[1].num_batches_tracked == 3
 
 
-def test_a_spoilt_hidden_state_is_reset():
+def test_a_non_finite_hidden_state_is_reset():
     model = Body()
     trainer = trainer_with(model, sgd(model), SkipNonFinite(patience=2), loss_fn=F.mse_loss)
-    trainer.run(spoilt([(torch.rand(2, 1, 4, 4),) * 2] * 4, 1))
+    trainer.run(with_nan([(torch.rand(2, 1, 4, 4),) * 2] * 4, 1))
     assert model.norm.num_batches_tracked == 3
 
 
@@ -225,7 +225,7 @@ def test_the_run_stops_after_so_many_skips_in_a_row():
     model = mlp()
     trainer = trainer_with(model, sgd(model), SkipNonFinite(patience=3))
     with pytest.raises(RuntimeError, match=r"3 times in a row.*iteration 7.*learning rate"):
-        trainer.run(spoilt(batches([8] * 9), 0, 1, 4, 5, 6))
+        trainer.run(with_nan(batches([8] * 9), 0, 1, 4, 5, 6))
     assert all(parameter.isfinite().all() for parameter in model.parameters())
 
 

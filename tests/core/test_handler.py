@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from ignite.engine import Engine, create_supervised_trainer
+from ignite.engine import create_supervised_trainer
 
 import ignite_tb_ext as tb
 from tests.contracts.users_handlers import GradientNoise
@@ -128,6 +128,7 @@ def test_a_released_subclass_may_keep_its_own_attribute_names(sink):
     class Old(tb.Observer):
         def register(self, engine):
             self.engine = self.run = self.stage = self.event = self.warnings = self.only = None
+            self.fires, self.task = 0, tb.Task()
 
         def prepare(self, batch):
             raise AssertionError
@@ -135,6 +136,8 @@ def test_a_released_subclass_may_keep_its_own_attribute_names(sink):
         def observe(self, engine):
             self.sink.scalar("old", 1, self.iteration(engine))
 
-    Old(sink, every=2).attach(engine := Engine(lambda engine, batch: None))
-    engine.run(range(4))
+    engine = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    Old(sink, every=2).attach(engine)
+    engine.run(batches())
+    assert tb.Task.of(engine).loss_fn is F.cross_entropy
     assert sink.scalars == {"old": [(2, 1), (4, 1)]}

@@ -152,6 +152,17 @@ def test_constraints_that_contradict_the_built_in_order_are_refused():
         final_norm(GradientClipping(0.1), WeightDecay(0.1), noise)
 
 
+def test_a_monitor_stands_for_its_parts(sink):
+    class Looks(Handler):
+        def register(self, engine):
+            event, look = Events.ITERATION_COMPLETED, lambda _: seen.append(set(sink.scalars))
+            self.listen(engine, event, look, after=Monitor)
+
+    seen = []
+    final_norm(Looks(), Monitor(sink, loss_every=1))
+    assert {"train/loss", "train/epoch"} <= seen[0]
+
+
 def test_a_name_is_no_anchor():
     with pytest.raises(TypeError, match="before=GradientClipping"):
         final_norm(Noise(before="GradientClipping"))

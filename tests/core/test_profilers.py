@@ -59,6 +59,13 @@ def test_a_profiler_that_comes_after_a_first_run_sees_the_names_too(sink):
     assert len(profiler.event_handlers_times[Events.ITERATION_COMPLETED]["LossLogger.observe"]) == 4
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_both_profilers_together(order, sink):
+    profilers = [kind() for kind in PROFILERS[::order]]
+    trainer_with(tb.Monitor(sink), *profilers).run(batches())
+    assert [len(profiler.processing_times) for profiler in profilers] == [4, 4]
+
+
 @pytest.mark.parametrize("kind", PROFILERS)
 def test_a_profiled_run_is_the_same_run(kind, tmp_path):
     def outcome(*profilers):

@@ -1,4 +1,6 @@
+import gc
 import warnings
+import weakref
 from contextlib import suppress
 
 import pytest
@@ -35,6 +37,40 @@ def test_an_update_by_another_engine_does_not_make_this_one_a_trainer(sink):
     inner = create_supervised_trainer(model := mlp(), sgd(model), F.cross_entropy)
     evaluator = Engine(lambda engine, batch: inner.run([batch]))
     assert logged_tags(evaluator, sink, 1) == ["valid/score"]
+
+
+def test_an_evaluator_that_trains_a_probe_is_no_trainer_and_does_not_keep_one_alive(sink):
+    evaluator = create_supervised_trainer(probe := mlp(), sgd(probe), F.cross_entropy)
+    trainer, tags = trainer_of(mlp()), []
+    trainer.on(Events.COMPLETED)(lambda: tags.extend(logged_tags(evaluator, sink, 1)))
+    trainer.run(batches())
+    reference = weakref.ref(trainer)
+    del trainer
+    gc.collect()
+    assert (tags, reference()) == (["valid/score"], None)
+
+
+def test_an_evaluator_that_another_evaluator_runs_after_training_still_logs(sink):
+    trainer = trainer_of(model := mlp())
+    valid, test = (tb.create_evaluator(model, {"accuracy": Accuracy()}) for _ in range(2))
+    tb.MetricsLogger(sink, trainer, tag="test").attach(test)
+    valid.on(Events.COMPLETED)(lambda: test.run(batches()))
+    for engine in (trainer, valid, test):
+        engine.run(batches())
+    assert steps(sink.scalars["test/accuracy"]) == [4, 4]
+
+
+def test_a_trainer_that_does_not_know_its_evaluator_gets_a_warning_and_no_stale_step(sink):
+    first, second = trainer_of(model := mlp()), trainer_of(model)
+    evaluator = tb.create_evaluator(model, {"accuracy": Accuracy()})
+    tb.Monitor(sink, evaluator=evaluator).attach(first)
+    for trainer in (first, second):
+        trainer.on(Events.EPOCH_COMPLETED)(lambda: evaluator.run(batches()))
+    first.run(batches())
+    with pytest.warns(UserWarning, match=r"does not know this evaluator.*Monitor\(") as caught:
+        second.run(batches(), max_epochs=2)
+    evaluator.run(batches())
+    assert (len(caught), steps(sink.scalars["valid/accuracy"])) == (1, [4, 4])
 
 
 def test_a_role_that_has_to_be_assumed_is_said_once(sink):
@@ -98,6 +134,20 @@ def test_the_closed_sink_of_an_earlier_trainer_is_a_warning_and_no_error():
             sinks.append(sink)
     assert ["is closed" in str(warning.message) for warning in caught] == [True]
     assert [steps(sink.scalars["valid/accuracy"]) for sink in sinks] == [[4, 8], [4, 8]]
+
+
+def test_a_resume_does_not_rewind_the_sink_of_the_evaluators_other_trainer(tmp_path):
+    class Rewinds(tb.MemorySink):
+        def rewind(self, step):
+            rewound.append(self)
+
+    model, rewound, sinks = mlp(), [], [Rewinds(), Rewinds()]
+    evaluator = tb.create_evaluator(model, {"accuracy": Accuracy()})
+    for sink in sinks:
+        tb.Monitor(sink, evaluator=evaluator).attach(trainer := trainer_of(model))
+    tb.AutoResume(tmp_path).attach(trainer)
+    trainer.run(batches())
+    assert rewound == sinks[1:]
 
 
 def test_evaluators_have_names_and_a_main_one(sink):

@@ -73,6 +73,16 @@ def swap_in_an_average(model):
         tensor.data.copy_(value)
 
 
+def probe_sharpness(model):
+    kept = [parameter.detach().clone() for parameter in model.parameters()]
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1
+        model(torch.randn(8, 4))
+        for parameter, value in zip(model.parameters(), kept, strict=True):
+            parameter.copy_(value)
+
+
 def guarded_inside(model):
     with tb.preserve_state(model):
         model[1].p = 0.0
@@ -87,6 +97,9 @@ WATCHES = {
     "eval, then train": lambda model: [model.train(m)(torch.randn(8, 4)) for m in (False, True)],
     "backward": lambda model: model(torch.randn(8, 4)).sum().backward(),
     "zero_grad": lambda model: (model.zero_grad(), model(torch.randn(8, 4)).sum().backward()),
+    "a layer by name": lambda model: model[0].forward(torch.randn(8, 4)),
+    "backward alone": lambda model: model[2].weight.square().sum().backward(),
+    "frozen": lambda model: model.requires_grad_(False)(torch.randn(8, 4)),
     "careful": swap_in_an_average,
     "guarded": guarded_inside,
 }
@@ -96,6 +109,11 @@ WATCHES = {
 @pytest.mark.parametrize("name", WATCHES)
 def test_a_users_observer_changes_nothing(name, event):
     same_as_unwatched(WATCHES[name], event=event)
+
+
+@pytest.mark.parametrize("watch", [probe_sharpness, lambda model: model[0].running_mean.add_(1)])
+def test_nor_does_one_that_writes_in_place_between_iterations(watch):
+    same_as_unwatched(watch)
 
 
 @pytest.mark.filterwarnings("error:.*global hooks")
@@ -120,6 +138,55 @@ def test_an_observer_works_before_lazy_layers_have_run_but_may_not_run_them(affi
     with pytest.warns(UserWarning, match="lazy layers"):
         trainer.run(batches())
     assert (seen, model[0].num_batches_tracked) == ([trainer], 4)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_an_observer_that_clears_the_gradients_of_master_weights_changes_nothing(flat, sink):
+    def weights(watch):
+        trainer = tb.create_trainer(model := mlp(), optimizer := sgd(model), F.cross_entropy)
+        tb.MixedPrecision(torch.bfloat16, master_weights=True, flat_master=flat).attach(trainer)
+        Calls(sink, lambda _: watch(model, optimizer)).attach(trainer, event)
+        return dict(trainer.run(batches()).step.parameters)
+
+    def careless(model, optimizer):
+        optimizer.zero_grad()
+        model(torch.randn(8, 4)).sum().backward()
+
+    event = tb.StepEvents.BACKWARD_COMPLETED
+    assert_identical(weights(careless), weights(lambda *_: None))
+
+
+def test_an_observer_draws_other_numbers_each_time_and_the_same_in_each_run(sink):
+    def draws():
+        torch.manual_seed(0)
+        engine, seen = Engine(lambda engine, batch: None), []
+        Calls(
+            sink, lambda _: seen.append([random.random(), np.random.rand(), torch.rand(()).item()])
+        ).attach(engine)
+        engine.run(range(4))
+        return seen
+
+    assert len(set(np.ravel(draws()))) == 12
+    assert draws() == draws()
+
+
+def test_what_an_evaluators_handler_freezes_stays_frozen():
+    trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    tb.Validate(evaluator := tb.create_evaluator(model), batches()).attach(trainer)
+    evaluator.on(Events.COMPLETED)(lambda: model[0].requires_grad_(False))
+    trainer.run(batches())
+    assert not model[0].weight.requires_grad
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_observer_may_have_only_callbacks_of_its_own(sink):
+    class Listens(tb.Observer):
+        def register(self, engine):
+            self.listen(engine, Events.COMPLETED, lambda _: self.sink.scalar("end", 1, 2))
+
+    Listens(sink).attach(engine := Engine(lambda engine, batch: None))
+    engine.run(range(2))
+    assert sink.scalars == {"end": [(2, 1)]}
 
 
 def test_an_observers_own_module_may_learn(sink):
@@ -285,3 +352,81 @@ def test_lr_find_restores_a_scheduler_that_the_step_reaches_through_self(make, s
     before = dict(experiment.parts.scheduler.state_dict())
     assert len(tb.lr_find(trainer, batches(), steps=20, stop_on_divergence=False).lrs) == 20
     assert dict(experiment.parts.scheduler.state_dict()) == before
+
+
+def on_the_engine(trainer, optimizer, scheduler):
+    trainer.scheduler = scheduler
+    return lambda engine: engine.scheduler.step()
+
+
+def in_a_list_on_the_state(trainer, optimizer, scheduler):
+    trainer.state.schedulers = [scheduler]
+    return lambda engine: engine.state.schedulers[0].step()
+
+
+def as_a_default(trainer, optimizer, scheduler):
+    return lambda engine, *, held=scheduler: held.step()
+
+
+def on_a_class(trainer, optimizer, scheduler):
+    settings = type("Settings", (), {"scheduler": scheduler})
+    return lambda engine: settings.scheduler.step()
+
+
+def in_an_optimizers_hook(trainer, optimizer, scheduler):
+    optimizer.register_step_post_hook(lambda *_: scheduler.step())
+    return bool
+
+
+def in_a_controls_closure(trainer, optimizer, scheduler):
+    class Steps(tb.Control):
+        def register(self, engine):
+            self.on_step(engine, tb.StepEvents.UPDATE_COMPLETED, lambda _: scheduler.step())
+
+    Steps().attach(trainer)
+    return bool
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        on_the_engine,
+        in_a_list_on_the_state,
+        as_a_default,
+        on_a_class,
+        in_an_optimizers_hook,
+        in_a_controls_closure,
+    ],
+)
+def test_lr_find_restores_a_scheduler_wherever_it_is_kept(keep):
+    def step(engine, batch):
+        with stepper.forward():
+            loss = F.cross_entropy(stepper.model(batch[0]), batch[1])
+        stepper.backward(loss)
+        advance(engine)
+
+    stepper = tb.Stepper(model := mlp(), optimizer := sgd(model))
+    stepper.attach(trainer := Engine(step))
+    advance = keep(trainer, optimizer, scheduler := Counting(optimizer))
+    tb.lr_find(trainer, batches(), steps=5)
+    assert scheduler.last_epoch == 0
+    trainer.run(batches())
+    assert scheduler.last_epoch == 4
+
+
+def test_lr_find_restores_a_controls_arrays_through_its_state_dict():
+    class Counts(tb.Control):
+        counts = np.zeros(1)
+
+        def register(self, engine):
+            self.on_step(engine, tb.StepEvents.UPDATE_COMPLETED, lambda _: self.counts.fill(7))
+
+        def state_dict(self):
+            return {"counts": self.counts}
+
+        def load_state_dict(self, state):
+            self.counts = state["counts"]
+
+    (counts := Counts()).attach(trainer := tb.create_trainer(m := mlp(), sgd(m), F.cross_entropy))
+    tb.lr_find(trainer, batches(), steps=5)
+    assert counts.counts == 0

@@ -14,11 +14,11 @@ from ignite_tb_ext._torch.distributed import local_part, rank
 from ignite_tb_ext._torch.ignite_compat import is_running
 from ignite_tb_ext._torch.modules import named_buffers, named_parameters
 from ignite_tb_ext._torch.nested import map_tensors
+from ignite_tb_ext._torch.shapes import describe_mismatch
 from ignite_tb_ext._torch.torch_compat import BatchNorm, unshared_loader
 from ignite_tb_ext.control.averaging.averaged_weights import AveragedWeights
 from ignite_tb_ext.control.averaging.batch_norm import refit_batch_norm
 from ignite_tb_ext.control.phases import planned_epochs
-from ignite_tb_ext.control.support.shapes import describe_mismatch
 from ignite_tb_ext.core import Run, Stage
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
@@ -196,7 +196,7 @@ class WeightAveraging(Control):
         if source is None and data is None:
             return
         # The weights are swapped outside `preserve_state`, which has FSDP drop its gathered copy.
-        with mean.in_live_model(), preserve_state(engine, model, source, data, hide_gradients=True):
+        with mean.in_live_model(), preserve_state(engine, model, source, data, evaluation=True):
             if source is not None:
                 with preserve_state(engine, model, source):
                     batches = self._one_epoch(engine, source)

@@ -46,6 +46,10 @@ class _Autocast:
         if not torch.compiler.is_compiling() and self._open:
             self._open.pop().__exit__(None, None, None)
 
+    def leave_all(self) -> None:
+        while self._open:
+            self._open.pop().__exit__(None, None, None)
+
 
 @dataclass(init=False, eq=False, repr=False)
 class HalfModel:
@@ -74,12 +78,19 @@ class HalfModel:
                 self._hook(module, full, half)
         flatten_recurrent(self._model)
         self._hook(self._model, None, full)
-        autocast = _Autocast(dtype)
+        autocast = self._autocast = _Autocast(dtype)
+        if self._buffers:
+            self._hooks.add(self._model.register_forward_hook(self._mark_buffers))
         self._hooks.add(self._model.register_forward_pre_hook(autocast.enter))
         self._hooks.add(self._model.register_forward_hook(autocast.leave, always_call=True))
 
+    def leave_autocast(self) -> None:
+        """Ctrl-C in a forward pass skips even the hooks that are always called."""
+        self._autocast.leave_all()
+
     def restore(self) -> None:
         """Back to fp32, with the exact values of all that has not changed meanwhile."""
+        self.leave_autocast()
         self._hooks.remove_all()
         for parameter, original in self.originals.items():
             parameter.grad = None
@@ -89,6 +100,12 @@ class HalfModel:
         for module, name, original in self._buffers:
             setattr(module, name, reconciled(original, getattr(module, name)))
         flatten_recurrent(self._model)
+
+    def _mark_buffers(self, *_: object) -> None:
+        """The forward pass may have replaced them."""
+        for module, name, _original in () if torch.compiler.is_compiling() else self._buffers:
+            if getattr(buffer := getattr(module, name), "dtype", None) == self._dtype:
+                _copied_in_fp32(buffer)
 
     def _convert(self, module: nn.Module) -> None:
         for parameter in module.parameters(recurse=False):

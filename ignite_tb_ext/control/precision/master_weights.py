@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ignite_tb_ext._torch.optimizers import name_parameters
+from ignite_tb_ext._torch.shapes import describe_mismatch
 from ignite_tb_ext._torch.torch_compat import copy_all, tensor_version
 from ignite_tb_ext.control.precision.half_model import HalfModel, reconciled
-from ignite_tb_ext.control.support.shapes import describe_mismatch
 from ignite_tb_ext.engine.network import IS_MASTER, refuse_halved
 from ignite_tb_ext.engine.stepper import Stepper
 
@@ -91,6 +91,9 @@ class MasterWeights:
         self.remove()
         yield
         self._install()
+
+    def leave_autocast(self) -> None:
+        self._half.leave_autocast()
 
     def exact_values(self) -> Mapping[Tensor, Tensor]:
         return self._half.originals

@@ -10,7 +10,7 @@ from ignite.engine import Engine
 
 from ignite_tb_ext._checks import positive_int, positive_number
 from ignite_tb_ext.control.precision.master_weights import MasterWeights
-from ignite_tb_ext.core import StepEvents
+from ignite_tb_ext.core import RunEvents, StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.step import Step
 
@@ -109,6 +109,7 @@ class MixedPrecision(Control):
     def register(self, engine: Engine) -> None:
         self.prepare_run(engine)
         self.on_step(engine, StepEvents.STEP_STARTED, self._choose_precision)
+        self.listen(engine, RunEvents.RETURNING, self._leave_autocast)
         if self.dtype == torch.float16:
             self.on_step(engine, StepEvents.UPDATE_COMPLETED, self._grow)
             self.on_step(engine, StepEvents.UPDATE_SKIPPED, self._back_off)
@@ -140,6 +141,10 @@ class MixedPrecision(Control):
     def _load_masters(self) -> None:
         for name in self._masters.keys() & self._loaded_masters.keys():
             self._masters[name].load_state_dict(self._loaded_masters.pop(name))
+
+    def _leave_autocast(self, engine: Engine) -> None:
+        for masters in self._masters.values():
+            masters.leave_autocast()
 
     def _choose_precision(self, step: Step) -> None:
         step.autocast_dtype = self.dtype

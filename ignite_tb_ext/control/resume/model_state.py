@@ -15,8 +15,8 @@ from ignite_tb_ext._torch.modules import (
     unwrap,
 )
 from ignite_tb_ext._torch.nested import is_no_plain_container, leaves, map_tensors
+from ignite_tb_ext._torch.shapes import describe_mismatch
 from ignite_tb_ext._torch.torch_compat import COMPILED_PREFIX, own_buffers
-from ignite_tb_ext.control.support.shapes import describe_mismatch
 from ignite_tb_ext.engine.isolation.snapshot import module_state
 
 

@@ -22,7 +22,7 @@ from ignite_tb_ext.control.resume.optimizer_state import (
 )
 from ignite_tb_ext.control.resume.serialization import as_plain, load_into, placed_like
 from ignite_tb_ext.core import Handler, Run
-from ignite_tb_ext.core.attachments import attachments
+from ignite_tb_ext.core.attachments import attachments, named_engine
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.engine.adapter import StepEventsAdapter
 from ignite_tb_ext.engine.control import Control
@@ -126,7 +126,9 @@ def all_handlers(engine: Engine) -> list[Handler]:
 
 
 def sinks_of(engine: Engine) -> SinkGroup:
-    groups = (getattr(handler, "sink", None) for handler in all_handlers(engine))
+    """Those that this run logs to. A shared evaluator may have another trainer's too."""
+    ours = (h for h in all_handlers(engine) if named_engine(h, "trainer") in (None, engine))
+    groups = (getattr(handler, "sink", None) for handler in ours)
     found = [sink for group in groups if isinstance(group, SinkGroup) for sink in group.members]
     return SinkGroup(found, optional=True)
 

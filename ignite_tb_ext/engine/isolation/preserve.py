@@ -8,25 +8,26 @@ from typing import Any
 
 import torch
 from ignite.engine import Engine
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
-from torch.utils.hooks import RemovableHandle
+from torch.overrides import TorchFunctionMode
 
 from ignite_tb_ext._torch.ignite_compat import step_function
 from ignite_tb_ext._torch.loaders import generators_of
-from ignite_tb_ext._torch.references import held_by, is_stateful
+from ignite_tb_ext._torch.nested import tensors_in
+from ignite_tb_ext._torch.references import held_by
 from ignite_tb_ext._torch.rng import rng_state, set_rng_state
 from ignite_tb_ext._torch.torch_compat import all_modules, is_compiled
 from ignite_tb_ext.core import Handler, RunEvents
 from ignite_tb_ext.core.attachments import announce
 from ignite_tb_ext.engine.isolation.snapshot import ModelSnapshot, Snapshot
-from ignite_tb_ext.engine.network import models_of, networks
+from ignite_tb_ext.engine.network import Network, models_of, networks
 
 
 @contextmanager
 def preserve_state(
-    *things: Any, hide_gradients: bool = False, weights: bool = False, lazily: bool = False
+    *things: Any, evaluation: bool = False, weights: bool = False, lazily: bool = False
 ) -> Iterator[None]:
     """Run a model or draw data inside this block, and training goes on as if you had not.
 
@@ -35,14 +36,16 @@ def preserve_state(
     cannot undo what you write into a weight or a gradient in place.
 
     Args:
-        things: Engines, modules, and loaders that may have generators of their own. An engine
-            stands for its loader and its networks. If you name no module, it also stands for the
-            others that its step function refers to, such as a teacher.
-        hide_gradients: Have every `.grad` be None inside. By default they can be read.
+        things: Engines, networks, modules, and loaders that may have generators of their own.
+            An engine stands for its loader and its networks. If you name no module, it also stands
+            for the others that its step function refers to, such as a teacher.
+        evaluation: For a block in which handlers may act on the results, as under `Validate`.
+            Weights that they load keep their running statistics, and what they freeze stays
+            frozen. Every `.grad` is None inside.
         weights: Undo training too: weights, handlers among `things`, and the optimizers,
             schedulers and other objects with a `state_dict` that are among them or that the step
             function refers to. The copies wait on the CPU.
-        lazily: Copy no tensor until a module is called. This is what an `Observer` does.
+        lazily: Copy no tensor until the block runs the model. This is what an `Observer` does.
 
     Examples:
         >>> before = torch.get_rng_state()
@@ -55,19 +58,27 @@ def preserve_state(
     named = [thing for thing in things if isinstance(thing, nn.Module)]
     found = (models_of(engine).values() if named else models_used_by(engine) for engine in engines)
     models = [*chain(*found), *named]
-    modules = all_modules(models)
+    trained = [t for t in chain(things, *map(networks, engines)) if isinstance(t, Network)]
+    # With master weights, the gradients that matter are not the model's.
+    updated = [p for n in trained for g in n.groups for p in (*g["params"], *n.members(g))]
+    modules = all_modules([*models, *(network.model for network in trained)])
     with Snapshot() as undo:
         undo.callback(set_rng_state, rng_state())
         for data in (*things, *(engine.state.dataloader for engine in engines)):
             undo.add(*() if isinstance(data, nn.Module) else generators_of(data))
-        snapshot = undo.enter_context(ModelSnapshot(modules))
-        if lazily and (snapshot.has_lazy_layers or not any(map(_may_change_unseen, modules))):
-            undo.enter_context(_capturing_on_call(snapshot))
-        else:
-            snapshot.capture(hide_gradients=hide_gradients and not weights)
+        snapshot = undo.enter_context(ModelSnapshot(modules, updated))
+        is_watched = lazily and not any(map(is_compiled, modules))  # nothing sees into those
+        snapshot.keeps_decisions = evaluation or is_watched
+        # A recurrent model is reset before it is called.
+        is_recurrent = any(hasattr(type(module), "reset") for module in modules)
+        if not is_watched or (is_recurrent and not snapshot.has_lazy_layers):
+            snapshot.capture(hide_gradients=evaluation)
+        if is_watched:
+            trigger = undo.enter_context(_CaptureOnUse(snapshot))
+            undo.enter_context(register_module_forward_pre_hook(trigger.before_module))
         if weights:
-            trained = (found for engine in engines for found in _trained_by(engine))
-            undo.add(*models, *trained, *(vars(t) if isinstance(t, Handler) else t for t in things))
+            held = (found for engine in engines for found in _stateful_in(engine))
+            undo.add(*models, *held, *(vars(t) if isinstance(t, Handler) else t for t in things))
         for engine in () if weights else engines:  # training keeps its hidden state
             announce(engine, RunEvents.STATE_PRESERVED)
         yield
@@ -76,40 +87,42 @@ def preserve_state(
 def models_used_by(engine: Engine) -> list[nn.Module]:
     """Its networks, and the other modules that its step function refers to."""
     on_state = (value for value in vars(engine.state).values() if isinstance(value, nn.Module))
-    others = [*held_by(step_function(engine), nn.Module), *on_state]
+    others = [*held_by(step_function(engine), kind=nn.Module), *on_state]
     return [
         *models_of(engine).values(),
         *(m for m in others if not any(map(is_lazy, m.parameters()))),
     ]
 
 
-def _trained_by(engine: Engine) -> list[Any]:
-    optimizers = [network.optimizers for network in networks(engine)]
-    return [
-        *optimizers,
-        *held_by(step_function(engine)),
-        *filter(is_stateful, vars(engine.state).values()),
-    ]
+def _stateful_in(engine: Engine) -> list[Any]:
+    """What the step function can reach, also through its `engine` argument and its optimizers."""
+    of_users = (value for name, value in vars(engine).items() if not name.startswith("_"))
+    return held_by(step_function(engine), *networks(engine), *of_users)
 
 
-def _may_change_unseen(module: nn.Module) -> bool:
-    """No hook sees into compiled code, and a recurrent model is reset before it is called."""
-    return is_compiled(module) or hasattr(type(module), "reset")
+class _CaptureOnUse(TorchFunctionMode):
+    """Captures before the first call of a module, use of a buffer, or backward pass."""
 
+    def __init__(self, snapshot: ModelSnapshot) -> None:
+        super().__init__()
+        self._snapshot, self._thread = snapshot, threading.get_ident()
+        self._buffers = set(map(id, snapshot.buffers))
 
-def _capturing_on_call(snapshot: ModelSnapshot) -> RemovableHandle:
-    """Capture the modules when this thread first calls one of them."""
-    thread, is_captured = threading.get_ident(), False
+    def before_module(self, module: nn.Module, inputs: Any) -> None:
+        is_here = not torch.compiler.is_compiling() and threading.get_ident() == self._thread
+        if is_here and module in self._snapshot.modules:
+            self._snapshot.keeps_decisions = False  # what was changed was to run the model with
+            self._capture()
 
-    def hook(module: nn.Module, inputs: Any) -> None:
-        nonlocal is_captured
-        if torch.compiler.is_compiling() or threading.get_ident() != thread:
-            return
-        if module in snapshot and not is_captured:
-            snapshot.capture(statistics=False)
-            is_captured = True
-        # Not sooner: in eval mode they may be an average's, which the caller will take out again.
-        if module in snapshot and module.training:
-            snapshot.copy_values(module)
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not torch.compiler.is_compiling() and not self._snapshot.is_captured:
+            uses_buffer = not self._buffers.isdisjoint(map(id, tensors_in((args, kwargs))))
+            if uses_buffer or function in (Tensor.backward, torch.autograd.backward):
+                self._capture()
+        return function(*args, **(kwargs or {}))
 
-    return register_module_forward_pre_hook(hook)
+    def _capture(self) -> None:
+        if not self._snapshot.is_captured:
+            self._snapshot.capture()

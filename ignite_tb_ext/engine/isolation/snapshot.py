@@ -9,6 +9,7 @@ import random
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -42,50 +43,56 @@ class ModelSnapshot(ExitStack):
     """What a forward and a backward pass may change in some modules. `close` restores it.
 
     Making one holds references and copies no tensor. That is left to `capture`, without which only
-    the modes and the gradients are restored.
+    the modes, and which gradient each parameter has, are restored.
+
+    Args:
+        modules: Each by itself, without its children.
+        parameters: More whose gradients matter, such as master weights.
+
+    Attributes:
+        keeps_decisions: Whether what a handler does on purpose stays: freezing a parameter, and
+            loading weights, such as the best so far, with their running statistics.
     """
 
-    def __init__(self, modules: list[nn.Module]) -> None:
+    def __init__(self, modules: list[nn.Module], parameters: Iterable[Tensor] = ()) -> None:
         super().__init__()
-        self._modules = {m: (m.training, vars(m).copy(), own_buffers(m)) for m in modules}
-        self._gradients = {p: p.grad for module in modules for p in own_parameters(module)}
-        buffers = [b for _, _, own in self._modules.values() for b in own.values() if b is not None]
-        tensors = [t for t in (*self._gradients, *buffers) if not is_lazy(t)]
-        self.has_lazy_layers = len(tensors) < len(self._gradients) + len(buffers)
-        self._versions = dict(zip(tensors, map(tensor_version, tensors), strict=True))
+        self.modules = {m: (m.training, vars(m).copy(), own_buffers(m)) for m in modules}
+        self.buffers = [
+            b for *_, own in self.modules.values() for b in own.values() if b is not None
+        ]
+        self.is_captured = self.keeps_decisions = False
+        every = chain(parameters, *map(own_parameters, modules))
+        self._gradients = {p: (p.grad, p.requires_grad) for p in every}
+        plain: list[Tensor] = [p for p in self._gradients if type(p) is nn.Parameter]
         # A constraint may give a weight new data in the forward pass.
-        self._data = [(p, p.data) for p in self._gradients if type(p) is nn.Parameter]
-        self._copied: set[nn.Module] = set()
+        self._weights = {p: (p.data, tensor_version(p)) for p in plain}
         self.callback(self._restore_modes)
 
-    def __contains__(self, module: nn.Module) -> bool:
-        return module in self._modules
+    @property
+    def has_lazy_layers(self) -> bool:
+        return any(map(is_lazy, chain(self._gradients, self.buffers)))
 
-    def capture(self, *, hide_gradients: bool = False, statistics: bool = True) -> None:
-        """Without `statistics`, those of normalisation layers are left to `copy_values`."""
+    def capture(self, *, hide_gradients: bool = False) -> None:
         if self.has_lazy_layers:
             raise RuntimeError(
                 "The model has lazy layers, and initialising them cannot be undone. Call it on "
                 "one batch before training."
             )
+        self.is_captured = True
         self.callback(self._restore_references)
-        for module in self._modules:
-            if hasattr(
-                type(module), "reshard"
-            ):  # FSDP keeps the root gathered after a forward pass
+        for module in self.modules:
+            if hasattr(type(module), "reshard"):  # FSDP keeps the root gathered after a forward
                 self.callback(module.reshard)  # type: ignore[arg-type]
-            if statistics or not isinstance(module, NormWithStatistics):
-                self.copy_values(module)
+            self._copy_values(module)
         for parameter in self._gradients:
-            if hide_gradients or is_sharded(parameter):  # FSDP adds to these without any hook
+            if hide_gradients or parameter.grad is None:
                 parameter.grad = None
-            elif parameter.grad is not None and parameter.requires_grad:
+            elif is_sharded(parameter):  # FSDP adds to these without any hook
+                parameter.grad = parameter.grad.clone()
+            elif parameter.requires_grad:
                 self.enter_context(parameter.register_hook(_copy_on_write(parameter)))
 
-    def copy_values(self, module: nn.Module) -> None:
-        if module in self._copied:
-            return
-        self._copied.add(module)
+    def _copy_values(self, module: nn.Module) -> None:
         state = module_state(module)
         for value in state.values():  # hidden state may have its items replaced in place
             if type(value) in (list, dict) and next(tensors_in(value), None) is not None:
@@ -93,37 +100,34 @@ class ModelSnapshot(ExitStack):
         tensors = [tensor for tensor in tensors_in(state) if not isinstance(tensor, nn.Parameter)]
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             tensors.append(module.weight)  # looking a row up renormalises it, in eval mode too
-        # Whoever has written into a tensor since this snapshot was made has to put it back.
-        values = [(t, _copy(t, t.device)) for t in tensors if not self._was_written(t)]
-        if values:
-            self.callback(self._restore_values, module, values)
-
-    def _was_written(self, tensor: Tensor) -> bool:
-        return tensor in self._versions and self._versions[tensor] != tensor_version(tensor)
+        if tensors:
+            self.callback(self._restore_values, module, [(t, _copy(t, t.device)) for t in tensors])
 
     def _restore_values(self, module: nn.Module, values: list[tuple[Tensor, Tensor]]) -> None:
-        # A handler has loaded weights, such as the best so far. Its statistics go with them.
-        was_loaded = any(map(self._was_written, own_parameters(module)))
-        if not (was_loaded and isinstance(module, NormWithStatistics)):
+        weights = (p for p in own_parameters(module) if p in self._weights)
+        was_loaded = any(tensor_version(p) != self._weights[p][1] for p in weights)
+        if not (self.keeps_decisions and was_loaded and isinstance(module, NormWithStatistics)):
             for tensor, value in values:
                 _put_back(tensor, value)
 
     def _restore_references(self) -> None:
-        for module, (_, attributes, buffers) in self._modules.items():
+        for module, (_, attributes, buffers) in self.modules.items():
             vars(module).clear()
             vars(module).update(attributes)
             set_own_buffers(module, buffers)
-        for parameter, data in self._data:
+        for parameter, (data, _) in self._weights.items():
             if data.layout == torch.strided and parameter.data_ptr() != data.data_ptr():
                 parameter.data = data
 
     def _restore_modes(self) -> None:
-        for module, (training, _, _) in self._modules.items():
+        for module, (training, _, _) in self.modules.items():
             if module.training != training:
                 module.training = training
-        for parameter, gradient in self._gradients.items():
+        for parameter, (gradient, requires_grad) in self._gradients.items():
             if parameter.grad is not gradient:
                 parameter.grad = gradient
+            if parameter.requires_grad != requires_grad and not self.keeps_decisions:
+                parameter.requires_grad_(requires_grad)
 
 
 class Snapshot(ExitStack):

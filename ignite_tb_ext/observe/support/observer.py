@@ -4,17 +4,21 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, wraps
+from itertools import chain
 from typing import Any, ClassVar
 
+import torch
 from ignite.engine import CallableEventWithFilter, Engine, Events, EventsList
 from torch import nn
 
 from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext._torch.rng import seed_everything
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage, side_effect_free
 from ignite_tb_ext.core.attachments import named_engine
 from ignite_tb_ext.core.events import PER_BATCH
 from ignite_tb_ext.core.listeners import Listener
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
+from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
 
@@ -65,11 +69,11 @@ class Observer(Handler):
 
     def observe(self, engine: Engine) -> None:
         """Log to `self.sink`."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must implement observe(self, engine)")
 
     def iteration(self, engine: Engine) -> int:
         """The step to log at: the trainer's iteration, also on an evaluator that it runs."""
-        return self._run_of(engine).iteration
+        return Run(engine).iteration
 
     def check(self, engine: Engine) -> None:
         run = self._run_of(engine)
@@ -87,7 +91,9 @@ class Observer(Handler):
 
     def schedule_observe(self, engine: Engine, event: Any) -> None:
         """Have `observe` called on the `event` that `attach` was given, or by default if None."""
-        every = 1
+        every, kind = 1, type(self)
+        if kind.observe is Observer.observe and kind.register is not Handler.register:
+            return  # it has only callbacks of its own
         if event is None:
             usual = Events.EPOCH_COMPLETED if self.every is None else Events.ITERATION_COMPLETED
             event, every = self.observe_event or usual, self.every or 1
@@ -108,7 +114,11 @@ class Observer(Handler):
         if engine not in self._models_in_use:
             self._models_in_use[engine] = [m for known in engines for m in models_used_by(known)]
         loaders = (known.state.dataloader for known in engines)
-        with preserve_state(*self._models_in_use[engine], *loaders, lazily=True):
+        trained = chain(*map(networks, engines))
+        with preserve_state(*self._models_in_use[engine], *trained, *loaders, lazily=True):
+            # Or it would draw the same each time from a generator that training does not use.
+            iterations = (known.state.iteration for known in engines)
+            seed_everything(hash((torch.initial_seed(), *iterations)) % 2**32)
             callback(engine)
 
     def _count_as_dropped(self, engine: Engine, error: Exception) -> None:

@@ -213,6 +213,6 @@ def test_in_a_gan_the_network_is_named(sick):
     models = {name: nn.Sequential(layer, Apply()) for name, layer in models.items()}
     optimizers = [torch.optim.Adam(each.parameters()) for each in models.values()]
     trainer = create_gan_trainer(*models.values(), *optimizers, latent_dim=2)
-    spoil = lambda: setattr(models[sick][1], "function", lambda x: (x - 9).log())  # noqa: E731
-    trainer.add_event_handler(Events.ITERATION_STARTED(once=7), spoil)
+    break_it = lambda: setattr(models[sick][1], "function", lambda x: (x - 9).log())  # noqa: E731
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=7), break_it)
     assert origin(examined(trainer, learnable(30)))[:2] == (7, f"{sick}.1")
