@@ -11,7 +11,7 @@ from ignite.engine import Engine
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from ignite_tb_ext._torch.ignite_compat import step_function
 from ignite_tb_ext._torch.loaders import generators_of
@@ -110,9 +110,14 @@ class _CaptureOnUse(TorchFunctionMode):
 
     def before_module(self, module: nn.Module, inputs: Any) -> None:
         is_here = not torch.compiler.is_compiling() and threading.get_ident() == self._thread
-        if is_here and module in self._snapshot.modules:
-            self._snapshot.keeps_decisions = False  # what was changed was to run the model with
-            self._capture()
+        if not is_here or module not in self._snapshot.modules:
+            return
+        self._snapshot.keeps_decisions = False  # what was changed was to run the model with
+        if not self._snapshot.is_captured and has_torch_function([module]):
+            # This mode would slow the capture down, but is off while it handles a call.
+            handle_torch_function(self._snapshot.capture, ())
+        elif not self._snapshot.is_captured:
+            self._snapshot.capture()
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -120,9 +125,6 @@ class _CaptureOnUse(TorchFunctionMode):
         if not torch.compiler.is_compiling() and not self._snapshot.is_captured:
             uses_buffer = not self._buffers.isdisjoint(map(id, tensors_in((args, kwargs))))
             if uses_buffer or function in (Tensor.backward, torch.autograd.backward):
-                self._capture()
+                self._snapshot.capture()
         return function(*args, **(kwargs or {}))
 
-    def _capture(self) -> None:
-        if not self._snapshot.is_captured:
-            self._snapshot.capture()
