@@ -59,11 +59,15 @@ def map_leaves(
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
+    if _is_flat(value):
+        return (tensor for tensor in value)
     return (leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor))
 
 
 def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
     """`value` with `function` applied to each tensor. Unlike Ignite's, passes all else through."""
+    if _is_flat(value):
+        return type(value)(map(function, value))
 
     def mapped(leaf: Any, _: Keys) -> Any:
         if is_packed(leaf):  # its batch sizes must stay on the CPU, as they are
@@ -81,6 +85,11 @@ def is_packed(value: Any) -> bool:
 def is_no_plain_container(value: Any) -> bool:
     """As `is_leaf`, keeps to the containers that `torch.load(weights_only=True)` accepts."""
     return type(value) not in (tuple, list, dict)
+
+
+def _is_flat(value: Any) -> bool:
+    """The usual batch, which is met on every iteration and needs no walk."""
+    return type(value) in (tuple, list) and all(type(part) is Tensor for part in value)
 
 
 def _parts_to_enter(

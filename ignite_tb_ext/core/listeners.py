@@ -166,6 +166,8 @@ def _sorted(
     entries: list[HandlerEntry], pinned: set[int], *, leading: bool = True
 ) -> list[HandlerEntry]:
     """A profiler's own entries stay first and last, around the handlers that they time."""
+    if len(entries) < 2:
+        return entries
     places = []
     for entry in entries:
         listener, owner = listener_in(entry), owner_of(entry)

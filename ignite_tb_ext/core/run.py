@@ -79,7 +79,8 @@ class Run:
     @property
     def evaluators(self) -> dict[str, Engine]:
         """A trainer's, named `valid`, `valid2` and so on. Those of `Validate` come first."""
-        handlers = [*self._runners(), *sorted(attachments(self.engine).handlers, key=rank_of)]
+        naming = [h for h in attachments(self.engine).handlers if named_engine(h, "evaluator")]
+        handlers = [*self._runners(), *sorted(naming, key=rank_of)]
         named = dict.fromkeys(named_engine(handler, "evaluator") for handler in handlers)
         ordered = [engine for engine in named if engine not in (None, self.engine)]
         return {f"valid{at if at > 1 else ''}": engine for at, engine in enumerate(ordered, 1)}

@@ -127,4 +127,3 @@ class _CaptureOnUse(TorchFunctionMode):
             if uses_buffer or function in (Tensor.backward, torch.autograd.backward):
                 self._snapshot.capture()
         return function(*args, **(kwargs or {}))
-

@@ -53,6 +53,7 @@ class EpochHistory(Observer):
         self.history = []
         self.losses.load_state_dict({})
 
+    @side_effect_free
     def observe(self, engine: Engine) -> None:
         row: dict[str, float] = {"epoch": engine.state.epoch, "iteration": engine.state.iteration}
         row |= {_column(name): self._read(name) for name in self.losses}
