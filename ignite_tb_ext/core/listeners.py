@@ -138,10 +138,9 @@ def arrange(engine: Engine, *, running: bool, first: Listener | None = None) -> 
     timers = [timer for profiler in profilers for timer in vars(profiler).values()]
     pinned = {id(owner) for owner in (*profilers, *timers)}
     for event, entries in entries_of(engine).items():
-        found = [listener_in(entry) for entry in entries]
         if event in _EACH_ITERATION and running and not profilers:
             lists[event] = _joined(_sorted(entries, pinned))
-        elif first is not None and first in found:
+        elif first is not None and first in (found := list(map(listener_in, entries))):
             start = found.index(first) + 1
             lists[event][start:] = _sorted(entries[start:], pinned, leading=False)
         elif not running or event != engine.last_event_name or event in _EACH_ITERATION:
