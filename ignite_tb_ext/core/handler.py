@@ -80,8 +80,7 @@ class Handler:
 
     def require_engine(self) -> Engine:
         """`attached_engine`, or an error that says how to get one."""
-        engine = self._engines[-1]() if self._engines else None
-        if engine is None:
+        if (engine := self.attached_engine) is None:
             name = type(self).__name__
             raise RuntimeError(f"This {name} has no engine. Call its attach(trainer) first.")
         return engine

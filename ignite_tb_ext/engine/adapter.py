@@ -147,9 +147,8 @@ class StepEventsAdapter(Network):
         # A scaler leaves it to a fused optimizer to unscale, and to skip on overflow.
         overflow: Tensor | None = getattr(optimizer, "found_inf", None)
         if overflow is not None and not any(has_listeners(engine, e) for e in _BEFORE + _AFTER):
-            self.skipped_updates = self.skipped_updates + (
-                overflow > 0
-            )  # nobody listens, so leave it unread
+            # Nobody listens, so it is left unread.
+            self.skipped_updates = self.skipped_updates + (overflow > 0)
         elif overflow is not None and overflow.item():
             self.skip_update(engine, step, "overflow")
             return

@@ -23,7 +23,7 @@ def known_limits(engine: Engine, extra: Mapping[str, Any]) -> Iterator[str]:
     optimizers = [optimizer for network in networks(engine) for optimizer in network.optimizers]
     # Torch's schedulers leave their mark on the optimizer, and Ignite's are handlers.
     of_torch = any("initial_lr" in o.param_groups[0] and o not in covered for o in optimizers)
-    owners = (owner for member in engines_of(engine) for owner in owners_of(member, object))
+    owners = (owner for member in engines_of(engine) for owner in owners_of(member))
     unsaved = [owner for owner in owners if not any(owner is value for value in extra.values())]
     if of_torch or any(isinstance(owner, BaseParamScheduler) for owner in unsaved):
         yield "an optimizer has a scheduler that is not saved. Pass extra={'scheduler': scheduler}"
