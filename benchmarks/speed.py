@@ -1,6 +1,7 @@
 """This library against its peers, in one run: `python benchmarks/speed.py`.
 
-Needs `pip install ".[benchmark]"`. Torch runs on one thread, and the worker on another.
+Needs `pip install ".[benchmark]"`. Torch runs on one thread, and the worker on another. With
+`--device cuda` the models are on the GPU, and the parts are those that matter there.
 """
 
 import argparse
@@ -8,7 +9,6 @@ import logging
 import os
 import statistics
 import tempfile
-import time
 import tracemalloc
 import warnings
 from pathlib import Path
@@ -26,14 +26,14 @@ from ignite.handlers.tensorboard_logger import (
 from torch import nn
 
 import ignite_tb_ext as tb
-from timing import Rival, in_turn, median, ratio, show
+from timing import Rival, in_turn, median, ratio, show, wait_for_device
 
 
-def histograms(folder: Path, rounds: int) -> None:
+def histograms(folder: Path, rounds: int, device: str) -> None:
     """Weight histograms of ResNet-50"""
     import wandb
 
-    model = torchvision.models.resnet50()
+    model = torchvision.models.resnet50().to(device)
     writer = tensorboardX.SummaryWriter(str(folder / "tensorboardX"))
 
     def add_histogram() -> None:
@@ -60,10 +60,11 @@ def histograms(folder: Path, rounds: int) -> None:
     print(f"  CPU time, less than {fastest}:", ratio(results[fastest], ours, "cpu"))
 
 
-def gradients(folder: Path, rounds: int) -> None:
+def gradients(folder: Path, rounds: int, device: str) -> None:
     """Gradient statistics of ResNet-50"""
-    model = torchvision.models.resnet50()
-    F.cross_entropy(model(torch.randn(4, 3, 128, 128)), torch.arange(4)).backward()
+    model = torchvision.models.resnet50().to(device)
+    images, labels = torch.randn(4, 3, 128, 128, device=device), torch.arange(4, device=device)
+    F.cross_entropy(model(images), labels).backward()
 
     def in_plain_torch() -> None:
         each = [parameter.grad for parameter in model.parameters()]
@@ -87,7 +88,7 @@ def gradients(folder: Path, rounds: int) -> None:
     print("  held up, in memory copies:", ratio(ours, results["one memory copy"], "held"))
 
 
-def mlp(folder: Path, rounds: int) -> None:
+def mlp(folder: Path, rounds: int, device: str) -> None:
     """1,000 iterations of a tiny MLP (32-64-10, batch 32, SGD)"""
     import pytorch_lightning as lightning
 
@@ -123,8 +124,20 @@ def mlp(folder: Path, rounds: int) -> None:
 
     monitored = tb.create_trainer(*build(), F.cross_entropy)
     tb.Monitor(tb.TensorBoardSink(folder)).attach(monitored)
+
+    def as_in_the_readme() -> None:
+        trainer, own = (
+            tb.create_trainer(*build(), F.cross_entropy),
+            Path(tempfile.mkdtemp(dir=folder)),
+        )
+        with tb.TensorBoardSink(own) as sink:
+            for handler in (tb.Monitor(sink), tb.Doctor(sink), tb.AutoResume(own / "checkpoints")):
+                handler.attach(trainer)
+            trainer.run(data)
+
     rivals = {
         "create_trainer and Monitor": running(monitored, data),
+        "with Monitor, Doctor and AutoResume": as_in_the_readme,
         "create_trainer": running(tb.create_trainer(*build(), F.cross_entropy), data),
         "Ignite, no logging": running(create_supervised_trainer(*build(), F.cross_entropy), data),
         "bare loop": bare_loop,
@@ -138,7 +151,7 @@ def mlp(folder: Path, rounds: int) -> None:
         )
 
 
-def resnet(folder: Path, rounds: int) -> None:
+def resnet(folder: Path, rounds: int, device: str) -> None:
     """20 iterations of ResNet-18 (batch 16 of 32×32), histograms and statistics every 5th"""
     data = [(torch.randn(16, 3, 32, 32), torch.randint(10, (16,))) for _ in range(20)]
     model = torchvision.models.resnet18(num_classes=10)
@@ -160,7 +173,65 @@ def resnet(folder: Path, rounds: int) -> None:
         print(f"  {name}, against no logging:", ratio(results[name], results["no logging"], "wall"))
 
 
-def guard(folder: Path, rounds: int) -> None:
+def monitor(folder: Path, rounds: int, device: str) -> None:
+    """Monitor at its defaults, in rounds of 100 iterations under bf16 autocast with fused AdamW"""
+    import transformers
+
+    resnet50 = torchvision.models.resnet50().to(memory_format=torch.channels_last)
+    images = torch.randn(128, 3, 224, 224).to(memory_format=torch.channels_last)
+    gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
+    tokens = torch.randint(gpt2.config.vocab_size, (8, 1025))
+    cases = {
+        "ResNet-50, batch 128": (resnet50, (images, torch.randint(1000, (128,))), lambda out: out),
+        "GPT-2, batch 8×1024": (
+            gpt2,
+            (tokens[:, :-1], tokens[:, 1:].flatten()),
+            lambda output: output.logits.flatten(0, 1),
+        ),
+    }
+    for title, (model, batch, transform) in cases.items():
+        optimizer, rivals = torch.optim.AdamW(model.to(device).parameters(), 1e-5, fused=True), {}
+        for name in ("Monitor", "no logging"):
+            trainer = tb.create_trainer(
+                model, optimizer, F.cross_entropy, model_transform=transform
+            )
+            tb.MixedPrecision(dtype=torch.bfloat16).attach(trainer)
+            if name == "Monitor":
+                tb.Monitor(tb.TensorBoardSink(folder / title)).attach(trainer)
+            rivals[name] = going_on(trainer, [[part.to(device) for part in batch]] * 100)
+        # Whole periods of the histograms, so the sums are compared and not the medians.
+        show(results := in_turn(rivals, 5 * max(rounds // 5, 1)))
+        ours, plain = (sum(times.wall for times in own) for own in results.values())
+        print(f"  {title}: {ours / plain:.4f}× in all; by round", ratio(*results.values(), "wall"))
+
+
+def memory(folder: Path, rounds: int, device: str) -> None:
+    """The GPU memory that one observation takes, beyond the weights and their gradients"""
+    import wandb
+
+    for rows in (50_257, 502_570):
+        model = Weights([torch.randn(rows, 1024, device=device)])
+        model[0].grad = torch.randn_like(model[0])
+        with wandb.init(dir=folder, mode="offline", settings={"silent": True}) as run:
+            watched = Weights(model.parameters())
+            run.watch(watched, log="parameters", log_freq=1)
+            rivals = {
+                "WeightHistograms": observing(folder, tb.WeightHistograms, model),
+                "GradientStats": observing(folder, tb.GradientStats, model),
+                "wandb.watch": watched,
+                "torch's median": model[0].grad.median,
+            }
+            for name, rival in rivals.items():
+                torch.cuda.reset_peak_memory_stats()
+                before = torch.cuda.memory_allocated()
+                rival()
+                scratch = (torch.cuda.max_memory_allocated() - before) / 2**20
+                print(
+                    f"  one tensor of {model[0].nbytes / 2**20:.0f} MiB, {name}: {scratch:.0f} MiB"
+                )
+
+
+def guard(folder: Path, rounds: int, device: str) -> None:
     """The guard around a user's observer, 20 calls on ResNet-50"""
     model, nothing = torchvision.models.resnet50(), torch.zeros(1)
 
@@ -180,7 +251,7 @@ def guard(folder: Path, rounds: int) -> None:
     print("  calling a module, against calling none:", ratio(calling, idle, "wall"))
 
 
-def scaling(folder: Path, rounds: int) -> None:
+def scaling(folder: Path, rounds: int, device: str) -> None:
     """Growth with ten times the parameters, and ten times the tensors"""
     pairs = {"25 M to 250 M parameters": (25, 1_000_000), "500 to 5,000 tensors": (500, 1000)}
     for title, (count, size) in pairs.items():
@@ -214,7 +285,7 @@ def observing(folder: Path, kind: type, model: nn.Module) -> Rival:
     engine = Engine(lambda engine, batch: optimizer.step())
     tb.StepEventsAdapter(model, optimizer).attach(engine)
     kind(tb.TensorBoardSink(folder), every=1).attach(engine)
-    engine.on(Events.EPOCH_COMPLETED)(lambda: setattr(engine.state, "output", time.perf_counter()))
+    engine.on(Events.EPOCH_COMPLETED)(lambda: setattr(engine.state, "output", wait_for_device()))
     return lambda: engine.run([None]).output
 
 
@@ -227,6 +298,15 @@ def with_ignite(folder: Path, handler: object) -> Rival:
 def running(engine: Engine, data: list) -> Rival:
     def run() -> None:
         engine.run(data)
+
+    return run
+
+
+def going_on(engine: Engine, data: list) -> Rival:
+    """Each call is one more epoch of the same run."""
+
+    def run() -> None:
+        engine.run(data, max_epochs=engine.state.epoch + 1)
 
     return run
 
@@ -252,25 +332,36 @@ def peak_megabytes(rival: Rival) -> float:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (histograms, gradients, mlp, resnet, guard, scaling)}
+    by_device = {
+        "cpu": (histograms, gradients, mlp, resnet, guard, scaling),
+        "cuda": (histograms, gradients, memory, monitor),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
+    listed = "; ".join(
+        f"on {d}: {', '.join(p.__name__ for p in own)}" for d, own in by_device.items()
+    )
+    parser.add_argument("parts", nargs="*", help=f"by default all ({listed})")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--device", choices=by_device, default="cpu")
     arguments = parser.parse_args()
+    parts = {part.__name__: part for part in by_device[arguments.device]}
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU, and torch finds none")
     if unknown := set(arguments.parts) - parts.keys():
         parser.error(f"unknown part {min(unknown)!r}")
 
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     warnings.filterwarnings("ignore", "Logging is holding")
     torch.set_num_threads(1)
-    print(
-        f"torch {torch.__version__}, {os.cpu_count()} cores. Medians, with quartiles in brackets."
+    machine = (
+        f"{os.cpu_count()} cores" if arguments.device == "cpu" else torch.cuda.get_device_name()
     )
+    print(f"torch {torch.__version__}, {machine}. Medians, with quartiles in brackets.")
     for name in arguments.parts or parts:
         torch.manual_seed(0)
         print(f"\n{parts[name].__doc__}")
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            parts[name](Path(folder), arguments.rounds)
+            parts[name](Path(folder), arguments.rounds, arguments.device)
 
 
 if __name__ == "__main__":

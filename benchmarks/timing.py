@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 
 class Times(NamedTuple):
     """In seconds. `held` is until training could go on; `wall` and `cpu` until all is written."""
@@ -19,15 +21,22 @@ class Times(NamedTuple):
 Rival = Callable[[], float | None]
 
 
+def wait_for_device() -> float:
+    """Returns the time at which the GPU, if one is in use, has done all that was queued."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def in_turn(rivals: dict[str, Rival], rounds: int) -> dict[str, list[Times]]:
     """Each rival's times in each round, after one round of warming up."""
     results: dict[str, list[Times]] = {name: [] for name in rivals}
     for number in range(rounds + 1):
         for name in list(rivals)[:: 1 if number % 2 else -1]:
             gc.collect()
-            began, cpu = time.perf_counter(), time.process_time()
+            began, cpu = wait_for_device(), time.process_time()
             free_at = rivals[name]()
-            wall, cpu = time.perf_counter() - began, time.process_time() - cpu
+            wall, cpu = wait_for_device() - began, time.process_time() - cpu
             if number:
                 results[name].append(Times(free_at - began if free_at else wall, wall, cpu))
     return results

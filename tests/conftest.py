@@ -7,9 +7,13 @@ import pytest
 import torch
 
 from ignite_tb_ext import MemorySink
+from tests import accelerator
+from tests.support import DEVICES
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MPLBACKEND="agg")
 torch.set_num_threads(1)
+# The tests compare runs on a GPU bit for bit, and with references in full precision.
+torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -19,6 +23,21 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulated", action="store_true", help="test on the simulated accelerator")
+
+
+def pytest_configure(config):
+    if config.getoption("simulated"):
+        accelerator.install()
+
+
+def pytest_collection_modifyitems(config, items):
+    """The simulated device changes torch for the whole process, so its tests run by themselves."""
+    wanted = config.getoption("simulated")
+    items[:] = [item for item in items if bool(item.get_closest_marker("simulated")) == wanted]
 
 
 def pytest_runtest_setup(item):
@@ -39,6 +58,11 @@ def sink():
         yield memory
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.fixture(params=DEVICES)
 def device(request):
-    return request.param
+    if request.param != "sim":
+        yield request.param
+        return
+    with accelerator.SIM.measured() as usage:
+        yield request.param
+    assert "ignite_tb_ext" not in usage.threads, "the worker thread used the device"

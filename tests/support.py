@@ -5,10 +5,15 @@ from collections import Counter
 
 import numpy as np
 import PIL.Image
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+SIMULATED = pytest.param("sim", marks=pytest.mark.simulated)
+DEVICES = ["cpu", CUDA, SIMULATED]
 
 
 def mlp(inputs=4, outputs=3, dtype=torch.float32, seed=0):

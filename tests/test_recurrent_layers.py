@@ -8,9 +8,14 @@ import torch.nn.functional as F
 from torch import nn
 
 import ignite_tb_ext as tb
-from tests.support import assert_identical, batches, joined, sgd
+from tests.support import CUDA, assert_identical, batches, joined, sgd
 
 pytestmark = pytest.mark.filterwarnings("error:RNN module weights are not part of single")
+
+
+@pytest.fixture(params=["cpu", CUDA])  # the simulated device has no recurrent kernels
+def device(request):
+    return request.param
 
 
 class Recurrent(nn.Module):

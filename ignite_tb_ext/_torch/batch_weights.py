@@ -5,10 +5,10 @@ import numbers
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ignite_tb_ext._torch.batches import batch_size
+from ignite_tb_ext._torch.devices import widest_float
 from ignite_tb_ext._torch.loss_functions import class_counts, class_loss_options
 from ignite_tb_ext._torch.torch_compat import assert_without_waiting
 
@@ -46,7 +46,7 @@ def checked_weight(weight: Any) -> Weight:
     """A weight from the user, as a number or a detached scalar tensor."""
     advice = "Pass the number of items that the loss is a mean over."
     if isinstance(weight, Tensor) and weight.numel() == 1:
-        count = weight.detach().reshape(())
+        count = weight.detach().reshape(()).clone()  # a CUDA graph would overwrite its output
         fine = (count >= 0) & count.isfinite() if count.is_floating_point() else count >= 0
         assert_without_waiting(fine, f"weight must be finite and not negative. {advice}")
         return count
@@ -62,7 +62,7 @@ def as_precise(weight: Weight) -> Weight:
     """`weight` in the widest floating type that its device has."""
     if not isinstance(weight, Tensor):
         return weight
-    return weight.to(torch.float32 if weight.is_mps else torch.float64)
+    return weight.to(widest_float(weight.device))
 
 
 def _samples(target: Any, prediction: Any) -> int:

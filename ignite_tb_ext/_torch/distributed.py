@@ -1,12 +1,17 @@
 """What every layer needs to know about `torch.distributed`."""
 
+import math
 import os
 import sys
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from ignite_tb_ext._torch.devices import upload
+from ignite_tb_ext._torch.lockstep import current_attendance, in_lockstep
 
 Value = TypeVar("Value")
 
@@ -22,24 +27,71 @@ def rank() -> int:
     return int(os.environ.get("RANK", 0)) if "WORLD_SIZE" in os.environ else 0
 
 
-def sum_over_ranks(tensor: Tensor) -> Tensor:
-    """The sum of every rank's `tensor`, on the device that the back end works on."""
-    if world_size() == 1:
+@dataclass(frozen=True)
+class Group:
+    """Ranks that combine their values. All of them must make the same calls.
+
+    Attributes:
+        axes: This rank's process group along each dimension of a mesh. A rank alone has none.
+    """
+
+    axes: tuple[Any, ...] = ()
+
+    @staticmethod
+    def of(*process_groups: Any) -> "Group":
+        by_ranks = {
+            tuple(dist.get_process_group_ranks(axis)): axis
+            for axis in process_groups
+            if axis is not None and axis.size() > 1
+        }
+        return Group(tuple(by_ranks.values()))
+
+    @staticmethod
+    def world() -> "Group":
+        return Group((dist.group.WORLD,) if world_size() > 1 else ())
+
+    @property
+    def size(self) -> int:
+        return math.prod(axis.size() for axis in self.axes)
+
+    def present(self) -> "Group":
+        """In a handler that some of these ranks lack, this rank alone, with a warning."""
+        attendance = current_attendance()
+        for axis in self.axes:
+            if attendance is not None and not attendance.is_complete(axis):
+                attendance.warn_of_absence(axis)
+                return ALONE
+        return self
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """On the device that the back end works on. A GPU is not waited for."""
+        return self._reduced(tensor, "SUM")
+
+    def maximum(self, tensor: Tensor) -> Tensor:
+        return self._reduced(tensor, "MAX")
+
+    def gathered(self, value: Value) -> list[Value]:
+        """Every rank's `value`, in the same order on all."""
+        values = [value]
+        for axis in reversed(self.axes):
+            rows: list[Any] = [None] * axis.size()
+            with in_lockstep(axis, "gather"):
+                dist.all_gather_object(rows, values, axis)
+            values = [item for row in rows for item in row]
+        return values
+
+    def _reduced(self, tensor: Tensor, operation: str) -> Tensor:
+        for axis in self.axes:
+            # Such as "cuda:nccl", also for a group that was made without naming a back end.
+            served = [pair.partition(":")[0] for pair in dist.get_backend_config(axis).split(",")]
+            device = tensor.device if tensor.device.type in served else torch.device(served[0])
+            tensor = upload(tensor, device).clone(memory_format=torch.contiguous_format)
+            with in_lockstep(axis, f"{operation} of {tensor.numel()}"):
+                dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), axis)
         return tensor
-    # Such as "cuda:nccl", also for a group that was made without naming a back end.
-    served = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
-    total = tensor.to(tensor.device if tensor.device.type in served else served[0], copy=True)
-    dist.all_reduce(total)
-    return total
 
 
-def gathered(value: Value) -> list[Value]:
-    """Every rank's `value`, in the order of the ranks. Every rank must call this."""
-    if world_size() == 1:
-        return [value]
-    values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value)
-    return values
+ALONE = Group()
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -55,6 +107,26 @@ def local_part(tensor: Tensor) -> Tensor:
     with torch.no_grad():
         shard: Tensor = tensor.to_local()  # type: ignore[attr-defined]
     return shard
+
+
+def settled(tensor: Any) -> Tensor:
+    """With its partial sums added up. Tensor parallelism leaves them in some gradients."""
+    if not is_sharded(tensor) or not any(place.is_partial() for place in tensor.placements):
+        return tensor  # type: ignore[no-any-return]
+    replicate = sys.modules["torch.distributed.tensor"].Replicate()
+    places = [replicate if place.is_partial() else place for place in tensor.placements]
+    with in_lockstep(tensor.device_mesh.get_group(tensor.device_mesh.ndim - 1), "settle"):
+        return tensor.redistribute(placements=places)  # type: ignore[no-any-return]
+
+
+def shard_of(tensor: Any) -> tuple[Tensor, Group]:
+    """This rank's values, and the ranks that have the others. Replicas are not among those."""
+    if not is_sharded(tensor):
+        return tensor, ALONE
+    tensor = settled(tensor)
+    axes = zip(tensor.device_mesh.get_all_groups(), tensor.placements, strict=True)
+    cut = (axis for axis, place in axes if not place.is_replicate() and axis.size() > 1)
+    return local_part(tensor), Group(tuple(cut))
 
 
 def whole(tensor: Tensor) -> Tensor:

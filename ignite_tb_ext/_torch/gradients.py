@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch.optim import Optimizer
 
 from ignite_tb_ext._torch.autograd import leaf_of, nodes_behind
 from ignite_tb_ext._torch.batch_weights import Weight
-from ignite_tb_ext._torch.distributed import is_sharded, local_part
+from ignite_tb_ext._torch.distributed import Group, is_sharded, local_part, settled, shard_of
 from ignite_tb_ext._torch.torch_compat import multiply_all, unscale_and_check
 
 
@@ -32,8 +33,33 @@ def stored_values(parameters: Iterable[Tensor]) -> list[Tensor]:
             if gradient.is_sparse:
                 parameter.grad = gradient.coalesce()
                 gradient = parameter.grad.values()
+            elif is_sharded(gradient):
+                gradient = parameter.grad = settled(gradient)
             values.append(gradient)
     return values
+
+
+def total_norm(values: list[Tensor]) -> Tensor:
+    """Torch's `get_total_norm`, also for shards on different meshes. It is not read."""
+    by_group: dict[Group, list[Tensor]] = {}
+    for local, group in map(shard_of, values):
+        by_group.setdefault(group, []).append(local)
+    norms = []
+    for group, parts in by_group.items():
+        norm = torch.nn.utils.get_total_norm(parts)
+        if group.size > 1:
+            norm = group.sum(
+                norm.to(torch.promote_types(norm.dtype, torch.float32)).square()
+            ).sqrt()
+        norms.append(norm)
+    return reduce(lambda total, norm: torch.hypot(total, norm.to(total)), norms)
+
+
+def own_memory(parameters: Iterable[Tensor]) -> None:
+    """Copy the gradients out of a CUDA graph's buffers, which its next replay would overwrite."""
+    for parameter in parameters:
+        if parameter.grad is not None and not is_sharded(parameter):
+            parameter.grad = parameter.grad.clone()
 
 
 def multiply(parameters: Iterable[Tensor], factor: Weight) -> None:

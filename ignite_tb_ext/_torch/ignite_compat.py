@@ -115,3 +115,8 @@ def move_to_own_device(metric: Metric) -> None:
 
     for name in metric._state_dict_all_req_keys:
         setattr(metric, name, map_leaves(getattr(metric, name), moved))
+
+
+def makes_collectives(metric: Metric) -> bool:
+    """Whether its `compute` is under `sync_all_reduce`, or uses `ignite.distributed` itself."""
+    return "idist" in getattr(getattr(metric.compute, "__code__", None), "co_names", ())

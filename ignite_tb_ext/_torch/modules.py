@@ -1,5 +1,6 @@
 """Looking into models: names that do not depend on wrappers, and kinds of layers."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
@@ -9,7 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ignite_tb_ext._torch.torch_compat import COMPILED_PREFIX, NormWithStatistics, wrapped_module
+from ignite_tb_ext._torch.distributed import is_sharded
+from ignite_tb_ext._torch.torch_compat import (
+    COMPILED_PREFIX,
+    NormWithStatistics,
+    execution_device,
+    wrapped_module,
+)
 
 _NORMALISATION = (
     NormWithStatistics,
@@ -120,8 +127,24 @@ def flatten_recurrent(model: nn.Module) -> None:
 
 
 def device_of(model: nn.Module) -> torch.device | None:
-    """Where the model's first parameter or buffer is."""
-    return next((tensor.device for tensor in chain(model.parameters(), model.buffers())), None)
+    """Where the model's inputs go: where its first parameter or buffer is used."""
+    return next(_devices_in_use(model), None)
+
+
+def compute_device(model: nn.Module) -> torch.device:
+    """The first accelerator that any part of the model runs on, or else the CPU."""
+    return next((d for d in _devices_in_use(model) if d.type != "cpu"), torch.device("cpu"))
+
+
+def _devices_in_use(model: nn.Module) -> Iterator[torch.device]:
+    """Offloading keeps a tensor on the CPU (FSDP2) or nowhere (`device_map`) until it is used."""
+    for tensor in chain(model.parameters(), model.buffers()):
+        if tensor.is_meta:
+            yield next(filter(None, map(execution_device, model.modules())), tensor.device)
+        elif tensor.is_cpu and is_sharded(tensor):
+            yield torch.device(tensor.device_mesh.device_type)  # type: ignore[attr-defined]
+        else:
+            yield tensor.device
 
 
 def named_models(models: nn.Module | Mapping[str, nn.Module]) -> dict[str, nn.Module]:
@@ -132,4 +155,16 @@ def named_models(models: nn.Module | Mapping[str, nn.Module]) -> dict[str, nn.Mo
             f"models must be a module or a dict of modules by name, got {type(models).__name__}. "
             "Pass models=model, or models={'encoder': encoder, 'decoder': decoder}."
         )
+    for model in named.values():
+        refuse_fsdp1(model)
     return named
+
+
+def refuse_fsdp1(model: nn.Module) -> None:
+    """Its parameters are plain tensors that hold one rank's shard, and nothing says so."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp and any(isinstance(m, fsdp.FullyShardedDataParallel) for m in model.modules()):
+        raise TypeError(
+            "FullyShardedDataParallel (FSDP1) is not supported: norms, clipping and histograms "
+            "would be those of one rank's shard. Use FSDP2, which is fully_shard(model)."
+        )

@@ -12,6 +12,8 @@ from torch.nn.utils.rnn import PackedSequence
 Keys = tuple[Any, ...]  # those that lead from the outermost container to a value
 IsLeaf = Callable[[Any], bool] | None
 
+_BUILTINS = frozenset({int, float, bool, str, type(None)})
+_TENSOR = frozenset({Tensor})
 OMIT = object()  # returned to `map_leaves`, drops the item from its container
 
 
@@ -40,19 +42,31 @@ def leaves(value: Any, is_leaf: IsLeaf = None) -> Iterator[tuple[Keys, Any]]:
 
 
 def map_leaves(
-    value: Any, function: Callable[[Any, Keys], Any], is_leaf: IsLeaf = None, *, plain: bool = False
+    value: Any,
+    function: Callable[[Any, Keys], Any],
+    is_leaf: IsLeaf = None,
+    *,
+    plain: bool = False,
+    skip_builtins: bool = False,
 ) -> Any:
     """`value` with `function(leaf, keys)` in place of each of its `leaves`.
 
-    Containers keep their types. With `plain`, they become tuples, lists and dicts.
+    Containers keep their types. With `plain`, they become tuples, lists and dicts. With
+    `skip_builtins`, numbers, strings and None stay as they are, which is several times faster.
     """
+    skipped = _BUILTINS if skip_builtins else frozenset()
 
     def mapped(value: Any, keys: Keys, within: tuple[int, ...]) -> Any:
+        if skipped and type(value) in (tuple, list) and skipped.issuperset(map(type, value)):
+            return value[:]
         parts = _parts_to_enter(value, is_leaf, within)
         if parts is None:
             return function(value, keys)
         within = (*within, id(value))
-        new = {key: mapped(part, (*keys, key), within) for key, part in parts.items()}
+        new = {
+            key: part if type(part) in skipped else mapped(part, (*keys, key), within)
+            for key, part in parts.items()
+        }
         return _rebuilt(value, {key: part for key, part in new.items() if part is not OMIT}, plain)
 
     return mapped(value, (), ())
@@ -60,7 +74,7 @@ def map_leaves(
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if _is_flat(value):
-        return (tensor for tensor in value)
+        return iter(value)
     return (leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor))
 
 
@@ -75,7 +89,7 @@ def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
             return leaf.to(data.device)._replace(data=data)
         return function(leaf) if isinstance(leaf, Tensor) else leaf
 
-    return map_leaves(value, mapped, is_packed)
+    return map_leaves(value, mapped, is_packed, skip_builtins=True)
 
 
 def is_packed(value: Any) -> bool:
@@ -89,7 +103,7 @@ def is_no_plain_container(value: Any) -> bool:
 
 def _is_flat(value: Any) -> bool:
     """The usual batch, which is met on every iteration and needs no walk."""
-    return type(value) in (tuple, list) and all(type(part) is Tensor for part in value)
+    return type(value) in (tuple, list) and _TENSOR.issuperset(map(type, value))
 
 
 def _parts_to_enter(

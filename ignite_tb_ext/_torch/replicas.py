@@ -1,7 +1,8 @@
-"""The other ranks that train the same network, under DDP or FSDP2."""
+"""The other ranks that train the same network, under DDP, FSDP2 or tensor parallelism."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,34 +10,49 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ignite_tb_ext._torch.batch_weights import Weight, as_precise
-from ignite_tb_ext._torch.distributed import is_sharded, world_size
-from ignite_tb_ext._torch.modules import device_of
+from ignite_tb_ext._torch.devices import widest_float
+from ignite_tb_ext._torch.distributed import Group, is_sharded
+from ignite_tb_ext._torch.modules import compute_device
+from ignite_tb_ext._torch.torch_compat import fsdp_process_groups
 
 
 class Replicas:
     """Collectives among the ranks that share a model. For a model on one rank they do nothing.
 
     Attributes:
-        sharded: Under FSDP2, where every backward pass averages over the ranks. Putting that off
-            would keep whole gradients on each rank, which is what sharding is there to avoid.
-        count: How many ranks there are.
+        data: The data-parallel ranks, whose batches differ. Tensor-parallel ranks share a batch.
+        everyone: All that hold the model, or a part of it.
+        count: How many ranks `data` has.
+        sharded: Whether the parameters are `DTensor`s. Under FSDP2 every backward pass averages
+            over the ranks: putting that off would keep whole gradients on each.
     """
 
     def __init__(self, model: nn.Module) -> None:
         # A compiled DDP model is no instance of DDP, but has one among its modules.
         self._wrappers = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
-        self._group = self._wrappers[0].process_group if self._wrappers else None
         self._model = model
-        self.sharded = any(hasattr(m, "reshard") for m in model.modules()) or any(
-            map(is_sharded, model.parameters())
-        )
+        fsdp = [axes for m in model.modules() if (axes := fsdp_process_groups(m))]
+        tensors: list[Any] = list(filter(is_sharded, model.parameters()))
+        meshes = {tensor.device_mesh: None for tensor in tensors}
+        self.sharded = bool(fsdp or meshes)
         # DDP's static graph fails under `no_sync`.
         static = any(wrapper.static_graph for wrapper in self._wrappers)
-        self.averages_each_batch = self.sharded or static
-        if self._wrappers:
-            self.count = dist.get_world_size(self._group)
-        else:
-            self.count = world_size() if self.sharded else 1
+        self.averages_each_batch = bool(fsdp) or static
+        # Experts may be sharded over fewer ranks than the rest of the model.
+        found = [Group.of(*axes) for axes in fsdp]
+        found += [Group.of(wrapper.process_group) for wrapper in self._wrappers[:1]]
+        self.data = max(found, key=lambda group: group.size, default=Group())
+        found += [Group.of(*mesh.get_all_groups()) for mesh in meshes]
+        self.everyone = max(found, key=lambda group: group.size, default=Group())
+        self.count = self.data.size
+
+    @property
+    def forward_is_collective(self) -> bool:
+        """Whether all ranks must call the model together, even to evaluate it."""
+        broadcasts = (
+            w.broadcast_buffers and any(True for _ in w.buffers()) for w in self._wrappers
+        )
+        return self.sharded or any(broadcasts)
 
     @contextmanager
     def unsynchronised(self) -> Iterator[None]:
@@ -49,26 +65,24 @@ class Replicas:
     def mean(self, weight: Weight) -> Weight:
         if self.count == 1:
             return weight
-        device = device_of(self._model)
+        device = compute_device(self._model)
         if isinstance(weight, Tensor):
-            total = torch.as_tensor(as_precise(weight)).to(device, copy=True)
+            own = torch.as_tensor(as_precise(weight)).to(device)
         else:
-            total = torch.full((), weight, dtype=torch.float64, device=device)
-        dist.all_reduce(total, group=self._group)
-        return total / self.count
+            own = torch.full((), weight, dtype=widest_float(device), device=device)
+        return self.data.sum(own) / self.count
 
     def maximum(self, flags: Tensor) -> Tensor:
-        if self.count > 1:
-            dist.all_reduce(flags, dist.ReduceOp.MAX, group=self._group)
-        return flags
+        return self.everyone.maximum(flags)
 
     def average_gradients(self, parameters: Iterable[Tensor]) -> None:
         """What DDP's backward pass would have done, had it known that the window was closing."""
         if self.count == 1 or not self._wrappers:
             return
+        group = self._wrappers[0].process_group
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         kinds = [0 if p.grad is None else 2 if p.grad.is_sparse else 1 for p in trained]
-        kinds = self.maximum(torch.tensor(kinds, device=device_of(self._model))).tolist()
+        kinds = self.data.maximum(torch.tensor(kinds)).tolist()
         dense: dict[torch.dtype, list[Tensor]] = {}
         for parameter, kind in zip(trained, kinds, strict=True):
             if kind == 0:  # no rank has a gradient, so the optimizer must not see one
@@ -77,12 +91,12 @@ class Replicas:
                 zeros = torch.zeros_like(parameter)
                 parameter.grad = zeros.to_sparse(1) if kind == 2 else zeros
             if kind == 2:
-                dist.all_reduce(parameter.grad.div_(self.count), group=self._group)
+                dist.all_reduce(parameter.grad.div_(self.count), group=group)
             else:
                 dense.setdefault(parameter.dtype, []).append(parameter.grad)
         for gradients in dense.values():
             flat = torch.cat([gradient.reshape(-1) for gradient in gradients]).div_(self.count)
-            dist.all_reduce(flat, group=self._group)
+            dist.all_reduce(flat, group=group)
             parts = flat.split([gradient.numel() for gradient in gradients])
             for gradient, part in zip(gradients, parts, strict=True):
                 gradient.copy_(part.view(gradient.shape))

@@ -31,8 +31,8 @@ def rng_state(data: Any = None) -> dict[str, Any]:
     }
     if torch.cuda.is_initialized():
         state["cuda"] = torch.cuda.get_rng_state_all()
-    if torch.backends.mps.is_available():
-        state["mps"] = torch.mps.get_rng_state()
+    if (other := _other_accelerator()) is not None:
+        state[other] = getattr(torch, other).get_rng_state()
     return {"global": state, "own": [generator.get_state() for generator in generators_of(data)]}
 
 
@@ -46,7 +46,18 @@ def set_rng_state(saved: Mapping[str, Any], data: Any = None) -> None:
             # Setting a state, even the present one, makes cuDNN reseed recurrent layers' dropout.
             if not of_gpu.equal(torch.cuda.get_rng_state(gpu)):
                 torch.cuda.set_rng_state(of_gpu, gpu)
-    if "mps" in state and torch.backends.mps.is_available():
-        torch.mps.set_rng_state(state["mps"])
+    if (other := _other_accelerator()) in state:
+        getattr(torch, other).set_rng_state(state[other])
     for generator, own in zip(generators_of(data), saved["own"], strict=False):
         generator.set_state(own)
+
+
+def _other_accelerator() -> Any:
+    """The type of the one that is no CUDA GPU, such as `"mps"` or `"xpu"`, if there is one."""
+    try:
+        kind = getattr(torch.accelerator.current_accelerator(), "type", "cuda")
+    except RuntimeError:  # before torch 2.7, where there is none
+        return None
+    module = getattr(torch, kind)
+    is_usable = kind != "cuda" and hasattr(module, "get_rng_state") and module.is_available()
+    return kind if is_usable else None

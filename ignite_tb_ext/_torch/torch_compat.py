@@ -1,6 +1,7 @@
 """Every use of a private name of torch. `tests/_torch/test_compat.py` checks each.
 
-None is needed at import, and one that only buys speed falls back to the public way.
+One that only buys speed falls back to the public way. Only `TorchDispatchMode`, which torch's
+manual documents, is needed at import.
 """
 
 import copy
@@ -8,7 +9,9 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.data import DataLoader
 
 Data = TypeVar("Data")
@@ -114,6 +117,13 @@ def tensor_version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_fresh(result: Tensor) -> bool:
+    """Whether one of torch's own operations has just made it, in memory of its own."""
+    node = result.grad_fn
+    is_own = node is not None and not isinstance(node, torch.autograd.function.BackwardCFunction)
+    return is_own and type(result) is Tensor and not result._version and result._base is None
+
+
 def multiply_all(tensors: list[Tensor], factor: Tensor | float) -> None:
     """Multiply tensors of one device and type in place, in few kernels."""
     if hasattr(torch, "_foreach_mul_"):
@@ -130,6 +140,30 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     else:
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
+
+
+def subtract_all(targets: list[Tensor], others: list[Tensor]) -> None:
+    """Subtract from each target in place, in few kernels."""
+    if targets and hasattr(torch, "_foreach_sub_"):
+        torch._foreach_sub_(targets, others)
+    else:
+        for target, other in zip(targets, others, strict=True):
+            target.sub_(other)
+
+
+def norms_of_all(tensors: list[Tensor]) -> list[Tensor]:
+    """The L2 norms, in at least fp32, of real tensors of one device and type, in few kernels."""
+    wide = torch.promote_types(tensors[0].dtype, torch.float32)
+    if hasattr(torch, "_foreach_norm"):
+        return list(torch._foreach_norm(tensors, 2, wide))
+    return [torch.linalg.vector_norm(tensor, dtype=wide) for tensor in tensors]
+
+
+def maxima_of_all(tensors: list[Tensor]) -> list[Tensor]:
+    """The largest value, or NaN, of each of some tensors that are not empty, in few kernels."""
+    if hasattr(torch, "_foreach_max"):
+        return list(torch._foreach_max(tensors))
+    return [tensor.max() for tensor in tensors]
 
 
 def unscale_and_check(tensors: list[Tensor], inverse_scale: Tensor, found: Tensor) -> None:
@@ -178,3 +212,34 @@ def is_compiled(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules:
         return True
     return getattr(module, "_compiled_call_impl", None) is not None
+
+
+def fsdp_process_groups(module: nn.Module) -> list[Any]:
+    """Those over which FSDP2 averages the gradients of the module's own parameters, if it does."""
+    if not hasattr(type(module), "reshard"):
+        return []
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    info = getattr(groups[0], "mesh_info", None)
+    found = (getattr(info, f"{kind}_process_group", None) for kind in ("replicate", "shard"))
+    return [group for group in found if group is not None]
+
+
+def process_group_of(operator: Any, arguments: tuple[Any, ...]) -> Any:
+    """If this call of an operator is a collective, its process group; else None."""
+    library, _, name = operator.name().partition("::")
+    if library == "c10d" and not name.startswith(("send", "recv")):
+        boxed = next(value for value in arguments if isinstance(value, torch.ScriptObject))
+        return dist.ProcessGroup.unbox(boxed)
+    if library == "_c10d_functional" and name.startswith(("all_", "reduce_", "broadcast")):
+        group = arguments[-1]
+        c10d: Any = dist.distributed_c10d
+        return c10d._resolve_process_group(group) if isinstance(group, str) else group
+    return None
+
+
+def execution_device(module: nn.Module) -> torch.device | None:
+    """Where Accelerate's `device_map` runs a module whose weights it keeps elsewhere."""
+    hook = getattr(module, "_hf_hook", None)
+    devices = (getattr(part, "execution_device", None) for part in getattr(hook, "hooks", [hook]))
+    return next((torch.device(device) for device in devices if device is not None), None)

@@ -20,14 +20,16 @@ from ignite_tb_ext._checks import (
     positive_int,
 )
 from ignite_tb_ext._torch.batches import batch_size
-from ignite_tb_ext._torch.distributed import gathered, rank
+from ignite_tb_ext._torch.distributed import rank
 from ignite_tb_ext._torch.loss_functions import LossFn, losses_by_sample
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext.analysis.tally import Tally
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
+from ignite_tb_ext.core.attendance import attending
 from ignite_tb_ext.engine.dataset_indices import DatasetIndices
 from ignite_tb_ext.engine.evaluator import prediction_and_target
 from ignite_tb_ext.engine.network import current_inputs
+from ignite_tb_ext.engine.ranks import data_ranks
 from ignite_tb_ext.functional.images import is_image_batch
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
 
@@ -222,11 +224,13 @@ class Interpretation(Handler):
 
     def _finish(self, engine: Engine) -> None:
         assert self._open is not None
-        tally, *others = gathered(self._open)
+        self._step = Run(engine, self.trainer).evaluation_step
+        with attending(self, self._step):
+            ranks = data_ranks(engine).present()
+        tally, *others = ranks.gathered(self._open)
         for other in others:
             tally.merge(other)
         self._finished, self._open = tally, None
-        self._step = Run(engine, self.trainer).evaluation_step
         if self.sink is None or tally.error is not None:
             return
         try:

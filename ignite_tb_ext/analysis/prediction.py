@@ -14,10 +14,11 @@ from torch.utils.data import Dataset, DistributedSampler, IterableDataset
 
 from ignite_tb_ext._checks import checked_module, checked_path
 from ignite_tb_ext._torch.batches import Device, call_model, to_device
-from ignite_tb_ext._torch.distributed import gathered, rank, world_size
+from ignite_tb_ext._torch.distributed import Group, rank
 from ignite_tb_ext._torch.loaders import sampler_of
 from ignite_tb_ext._torch.modules import device_of, unwrap
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
+from ignite_tb_ext._torch.replicas import Replicas
 from ignite_tb_ext._torch.torch_compat import unshared_loader
 from ignite_tb_ext.analysis.columns import join_batches, tensors_by_keys
 from ignite_tb_ext.analysis.dry_run import inference
@@ -66,7 +67,8 @@ def predict(
         >>> predict(model, loader, out="logits.npy").shape
         (32, 3)
     """
-    checked_module("model", model)
+    replicas = Replicas(checked_module("model", model))
+    ranks = replicas.data if replicas.everyone.size > 1 else Group.world()
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         model = unwrap(model)  # its forward pass would wait for the other ranks
     device = device_of(model) if device is None else device
@@ -89,7 +91,7 @@ def predict(
 
     path = None if out is None else checked_path("out", out)
     with inference(model, batches, grad=grad):
-        results = _joinable(_over_ranks(batches, map(run, batches)))
+        results = _joinable(_over_ranks(ranks, batches, map(run, batches)))
         if path is not None and rank() != 0:
             for _ in results:  # rank 0 gathers this rank's share of each batch
                 pass
@@ -162,15 +164,15 @@ def _joinable(results: Iterable[Any]) -> Iterator[Any]:
         raise ValueError("data has no batches, so there is nothing to predict.")
 
 
-def _over_ranks(loader: Any, results: Iterator[Any]) -> Iterator[Any]:
+def _over_ranks(ranks: Group, loader: Any, results: Iterator[Any]) -> Iterator[Any]:
     """A `DistributedSampler` deals samples out in turn, and repeats some. This undoes both."""
     sampler = sampler_of(loader, DistributedSampler)
-    if sampler is None or world_size() == 1 or sampler.num_replicas != world_size():
+    if sampler is None or ranks.size == 1 or sampler.num_replicas != ranks.size:
         yield from results
         return
     left = len(sampler.dataset)
     for result in results:
-        by_tensor = zip(*gathered(list(tensors_in(result))), strict=True)
+        by_tensor = zip(*ranks.gathered(list(tensors_in(result))), strict=True)
         merged = [torch.stack(shares, 1).flatten(0, 1)[:left] for shares in by_tensor]
         left -= len(merged[0])
         yield map_tensors(result, lambda _, waiting=merged: waiting.pop(0))  # type: ignore[misc]

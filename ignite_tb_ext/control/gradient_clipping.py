@@ -5,7 +5,7 @@ from ignite.engine import Engine
 
 from ignite_tb_ext._checks import positive_number
 from ignite_tb_ext._torch import gradients
-from ignite_tb_ext._torch.distributed import is_sharded, local_part, whole
+from ignite_tb_ext._torch.distributed import local_part
 from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.step import Step
@@ -55,7 +55,5 @@ class GradientClipping(Control):
                 for gradient in values:
                     local_part(gradient).clamp_(-self.max_value, self.max_value)
             if self.max_norm is not None and values:
-                kinds = ([v for v in values if is_sharded(v) == flag] for flag in (False, True))
-                norms = [whole(torch.nn.utils.get_total_norm(kind)) for kind in kinds if kind]
-                norm = norms[0] if len(norms) == 1 else torch.hypot(*norms)
+                norm = gradients.total_norm(values)
                 gradients.multiply(parameters, (self.max_norm / (norm + 1e-6)).clamp(max=1.0))

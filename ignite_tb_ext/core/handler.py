@@ -11,9 +11,11 @@ from ignite.engine import Engine, EventsList
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ignite_tb_ext._torch.distributed import world_size
 from ignite_tb_ext._torch.ignite_compat import is_running
 from ignite_tb_ext._warnings import WarnOnce
 from ignite_tb_ext.core.attachments import attachments, install
+from ignite_tb_ext.core.attendance import attendance_of
 from ignite_tb_ext.core.listeners import Listener, arrange
 from ignite_tb_ext.core.order import Place, Stage, rank_of
 
@@ -166,6 +168,8 @@ class Handler:
         attached, running = install(engine), is_running(engine)
         self._engines = (*self._engines, weakref.ref(engine))
         attached.add(self)
+        if world_size() > 1:
+            attendance_of(self)
         try:
             register(engine)
             attached.link(engine, self)

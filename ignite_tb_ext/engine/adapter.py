@@ -96,6 +96,7 @@ class StepEventsAdapter(Network):
 
     def prepare_run(self, engine: Engine) -> None:
         """MONAI makes a new scaler in each `run`."""
+        super().prepare_run(engine)
         found = getattr(engine, "scaler", None) or getattr(engine.state, "scaler", None)
         if self._finds_scaler and isinstance(found, GradScaler) and found is not self.scaler:
             self._watch(found)

@@ -7,7 +7,9 @@ from typing import Any, ClassVar
 
 from ignite.engine import Engine
 
+from ignite_tb_ext._torch.distributed import world_size
 from ignite_tb_ext.core import Handler, Run, StepEvents
+from ignite_tb_ext.core.attendance import require_on_all
 from ignite_tb_ext.core.events import PER_BATCH
 from ignite_tb_ext.core.listeners import Listener, listeners_of
 from ignite_tb_ext.engine.network import Network, networks, require_networks
@@ -26,6 +28,8 @@ class Control(Handler):
 
     Attributes:
         decides: What it decides, in words. Two handlers cannot decide the same for one network.
+        needs_every_rank: Whether to refuse a run in which some of the network's ranks lack it, so
+            that they would take different steps.
 
     Examples:
         >>> class FreezeBias(Control):
@@ -42,6 +46,7 @@ class Control(Handler):
 
     shapes_step = True
     decides: ClassVar[str | None] = None
+    needs_every_rank: ClassVar[bool] = True
     only: str | None = None
 
     def __init__(self, *, only: str | None = None) -> None:
@@ -73,6 +78,9 @@ class Control(Handler):
     def check(self, engine: Engine) -> None:
         self._refuse_adapters(engine)
         require_networks(engine, self, self.only, adapter_serves=not self._needs_stepper(engine))
+        if self.needs_every_rank and world_size() > 1:
+            for network in self.networks(engine):
+                require_on_all(self, network.replicas.everyone)
 
     def _add_listener(self, engine: Engine, event: Any, listener: Listener) -> None:
         if self.only is not None and event in tuple(StepEvents):

@@ -1,7 +1,7 @@
 """Losses, kept unread until they are due."""
 
 import numbers
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ from torch import Tensor
 
 from ignite_tb_ext._checks import optional_function
 from ignite_tb_ext._torch.batch_weights import Weight, as_precise
-from ignite_tb_ext._torch.distributed import sum_over_ranks, world_size
+from ignite_tb_ext._torch.devices import download, upload, widest_float
+from ignite_tb_ext._torch.distributed import Group, whole
 from ignite_tb_ext.core.attachments import handlers_of
+from ignite_tb_ext.engine.ranks import data_ranks
 from ignite_tb_ext.engine.stepper import Stepper
 
 # A loss and the weight of its batch. Either may be a tensor on the device.
@@ -42,10 +44,12 @@ class LossBuffer:
         example = "lambda output: output['loss']"
         self.output_transform = optional_function("output_transform", output_transform, example)
         self.unread: dict[str, list[tuple[int, int, Loss]]] = {}
+        self._ranks: Group | None = None
 
     def collect(self, engine: Engine, size: int = 1) -> Collection[str]:
         """Add the losses of the iteration that has just been computed. Returns their names."""
         losses, iteration = self._losses_of(engine), engine.state.iteration
+        self._ranks = self._ranks or data_ranks(engine)
         for name, loss in losses.items():
             self.unread.setdefault(name, []).append((iteration, size, loss))
         return losses
@@ -58,17 +62,18 @@ class LossBuffer:
         """Take a loss's values out, all but the last `leave`. Every rank must call this.
 
         Returns the function that reads them, on any thread, as `(iteration, size, loss)`. The loss
-        is the weighted mean over the ranks, or None if the iteration had nothing to count.
+        is the weighted mean over the data-parallel ranks, or None if they had nothing to count.
         """
         rows = self.unread.get(name, [])
         taken, self.unread[name] = rows[: len(rows) - leave], rows[len(rows) - leave :]
         if not taken:
             return list
         iterations, sizes, losses = zip(*taken, strict=True)
-        stacked = _over_ranks(*zip(*losses, strict=True))
+        ranks = (self._ranks or Group.world()).present()
+        stacked = _over_ranks(ranks, *zip(*losses, strict=True))
 
         def read() -> list[tuple[int, int, float | None]]:
-            values, weights = (x.tolist() if isinstance(x, Tensor) else x for x in stacked)
+            values, weights = (x.tolist() if isinstance(x, Tensor) else x for x in stacked())
             counted = [
                 float(v) if weight else None for v, weight in zip(values, weights, strict=True)
             ]
@@ -103,15 +108,18 @@ def loss_name(network: str) -> str:
     return "loss" if network == "model" else f"{network}_loss"
 
 
-def _over_ranks(column: tuple[Weight, ...], weights: tuple[Weight, ...]) -> tuple[Tensor, Any]:
+def _over_ranks(
+    ranks: Group, column: tuple[Weight, ...], weights: tuple[Weight, ...]
+) -> Callable[[], Sequence[Any]]:
     values = _as_vector(column)
-    if world_size() == 1:
-        return values, weights if set(map(type, weights)) <= {int, float} else _as_vector(weights)
-    values, counts = torch.as_tensor(as_precise(values)), _as_vector(weights)
-    # Only a copy from the CPU is safe to use without waiting for it.
-    counts = counts.to(values.dtype).to(values.device, non_blocking=counts.is_cpu)
-    totals, counts = sum_over_ranks(torch.stack([values * counts, counts]))
-    return totals / counts, counts
+    if ranks.size == 1 and set(map(type, weights)) <= {int, float}:
+        return (lambda: (values, weights)) if values.is_cpu else download([values, weights])
+    values = torch.as_tensor(as_precise(values))
+    counts = upload(_as_vector(weights).to(values.dtype), values.device)
+    if ranks.size > 1:
+        totals, counts = ranks.sum(torch.stack([values * counts, counts]))
+        values = totals / counts
+    return download([values, counts])
 
 
 def _as_vector(column: tuple[Weight, ...]) -> Tensor:
@@ -121,8 +129,8 @@ def _as_vector(column: tuple[Weight, ...]) -> Tensor:
     device = tensors[-1].device
     # Mixed after a resume, or where a step function makes up a loss for an empty batch.
     if len(tensors) < len(column) or len({tensor.device for tensor in tensors}) > 1:
-        wide = torch.float32 if device.type == "mps" else torch.float64
-        tensors = [torch.as_tensor(value, dtype=wide, device=device) for value in column]
+        wide = widest_float(device)
+        tensors = [upload(torch.as_tensor(value, dtype=wide), device) for value in column]
     return torch.stack(tensors)
 
 
@@ -135,7 +143,7 @@ def numbers_in_output(output: Any) -> dict[str, Weight]:
     found: dict[str, Weight] = {}
     for name, value in named.items():
         if isinstance(value, Tensor) and value.numel() == 1:
-            value = value.detach() if value.requires_grad else value
+            value = whole(value.detach()).clone()  # the step may write its next loss there
             found[str(name)] = value.reshape(()) if value.ndim else value
         elif isinstance(value, numbers.Real) or (isinstance(value, np.ndarray) and not value.ndim):
             found[str(name)] = float(value)

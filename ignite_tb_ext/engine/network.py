@@ -14,8 +14,10 @@ from torch.optim import Optimizer
 
 from ignite_tb_ext._checks import checked_module
 from ignite_tb_ext._torch import gradients
-from ignite_tb_ext._torch.distributed import is_sharded
+from ignite_tb_ext._torch.distributed import is_sharded, world_size
 from ignite_tb_ext._torch.ignite_compat import fire_event
+from ignite_tb_ext._torch.lockstep import announce_run
+from ignite_tb_ext._torch.modules import refuse_fsdp1
 from ignite_tb_ext._torch.optimizers import Optimizers, as_optimizers, name_parameters
 from ignite_tb_ext._torch.replicas import Replicas
 from ignite_tb_ext.core import Handler, StepEvents
@@ -27,6 +29,7 @@ from ignite_tb_ext.engine.task import Task, inputs_and_target
 
 Names = str | Collection[str]
 
+_NAME = attrgetter("name")
 IS_HALVED = "_ignite_tb_ext_halved"  # marks a model's weight, while it is in half precision
 IS_MASTER = "_ignite_tb_ext_master"  # marks a master weight, while it stands in for a model's
 
@@ -83,6 +86,7 @@ class Network(Handler):
         if not isinstance(task, Task | None):
             raise TypeError(f"task must be a Task, got {task!r}. Pass Task(loss_fn, model_fn=...).")
         self.model = checked_module("model", model)
+        refuse_fsdp1(model)
         self.optimizers = as_optimizers(optimizer)
         self.name = name
         self.task = task or Task()
@@ -181,6 +185,10 @@ class Network(Handler):
         if vars(engine.state).get("step") is self.latest_step:
             vars(engine.state).pop("step", None)
 
+    def prepare_run(self, engine: Engine) -> None:
+        if world_size() > 1 and self.replicas.everyone.size > 1:
+            announce_run()
+
     def check(self, engine: Engine) -> None:
         held = set(self._name_parameters().values())
         if self.masters is not None:
@@ -237,9 +245,11 @@ def refuse_halved(parameters: Iterable[Tensor]) -> None:
 
 def networks(engine: Engine, only: Names | None = None) -> list[Network]:
     """The engine's networks, or `only` those so named, in the order of their names."""
-    found = sorted(handlers_of(engine, Network), key=attrgetter("name"))
+    found = sorted(handlers_of(engine, Network), key=_NAME)
+    if only is None:
+        return found
     names = [only] if isinstance(only, str) else only
-    return found if names is None else [network for network in found if network.name in names]
+    return [network for network in found if network.name in names]
 
 
 def current_network(engine: Engine) -> Network:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight
-from ignite_tb_ext._torch.modules import device_of
+from ignite_tb_ext._torch.modules import compute_device
 
 SkipReason = Literal["overflow", "non_finite", "incomplete"]
 
@@ -110,8 +110,7 @@ class Step:
         """The precision of this step's forward pass, for work that belongs to it."""
         if self.autocast_dtype is None:
             return nullcontext()
-        device = device_of(self.model)
-        return torch.autocast(device.type if device else "cpu", self.autocast_dtype)
+        return torch.autocast(compute_device(self.model).type, self.autocast_dtype)
 
     def __repr__(self) -> str:
         return f"Step(name={self.name!r}, iteration={self.iteration})"

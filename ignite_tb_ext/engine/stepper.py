@@ -7,12 +7,14 @@ from ignite.engine import Engine, Events
 from torch import Tensor, nn
 
 from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight, checked_weight
+from ignite_tb_ext._torch.distributed import world_size
 from ignite_tb_ext._torch.loaders import set_epoch
 from ignite_tb_ext._torch.loss_functions import checked_reduction
 from ignite_tb_ext._torch.optimizers import Optimizers, refuse_closures
 from ignite_tb_ext._torch.torch_compat import needs_train_call
 from ignite_tb_ext.core import Stage, StepEvents
 from ignite_tb_ext.core.attachments import handlers_of
+from ignite_tb_ext.engine.epoch_lengths import EvenEpochs
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.step import ForwardPass, Step, checked_scalar
 from ignite_tb_ext.engine.task import Task
@@ -63,6 +65,7 @@ class Stepper(Network):
         self.reduction = checked_reduction(reduction)
         self.window = Window(self, summed=reduction == "sum")
         self._pass: ForwardPass | None = None
+        self._epochs = EvenEpochs(lambda: self.replicas.everyone)
 
     def forward(self, inputs: Any = None, target: Any = None) -> AbstractContextManager[Step]:
         """The context for the forward pass and the loss. Yields the `Step`.
@@ -132,6 +135,13 @@ class Stepper(Network):
         super().register(engine)
         # After `Phases` has chosen the data, and before a call of the user's own, which wins.
         self.listen(engine, Events.EPOCH_STARTED, _set_sampler_epoch, Stage.MEASURE)
+        if world_size() > 1:
+            self._epochs.register(self, engine)
+
+    def prepare_run(self, engine: Engine) -> None:
+        super().prepare_run(engine)
+        if world_size() > 1:
+            self._epochs.shorten(engine)
 
     def reset(self, engine: Engine) -> None:
         super().reset(engine)

@@ -11,8 +11,10 @@ from torch import Tensor
 from ignite_tb_ext._torch import gradients
 from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight, as_precise
 from ignite_tb_ext._torch.batches import to_device
-from ignite_tb_ext._torch.modules import device_of
+from ignite_tb_ext._torch.distributed import whole
+from ignite_tb_ext._torch.modules import compute_device
 from ignite_tb_ext._torch.shapes import describe_mismatch
+from ignite_tb_ext._torch.torch_compat import is_fresh
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.step import SkipReason, Step
 
@@ -69,7 +71,9 @@ class Window:
         The loss may pass through other networks, whose open windows are kept as they are.
         """
         network, replicas = self.network, self.network.replicas
-        objective, loss = sum(step.penalties, loss), loss.detach()
+        objective = sum(step.penalties, loss)
+        # The next replay of a CUDA graph would overwrite it.
+        loss = loss.detach() if is_fresh(loss) else whole(loss.detach()).clone()
         if step.penalties:
             step.penalties = [penalty.detach() for penalty in step.penalties]
         guards = [self._shield(other) for other in others if other.is_open]
@@ -94,6 +98,8 @@ class Window:
             _backward(objective, step.backward_factor, guards)
         if network.masters is not None:
             network.masters.collect_gradients()
+        elif not self.batches and self.size > 1:
+            gradients.own_memory(network.parameters.values())
         self.batches += 1
         if self.check_finite:
             self.losses.append(loss)
@@ -141,7 +147,7 @@ class Window:
             else:
                 parameter.grad.copy_(gradient)  # a view of a flat master's gradient
         saved = {name: state[name] for name in (*_SAVED, "losses")}
-        vars(self).update(to_device(saved, device_of(network.model) or "cpu"), is_open=True)
+        vars(self).update(to_device(saved, compute_device(network.model)), is_open=True)
 
     def _make_room(self, weight: Weight) -> Weight:
         """Rescale the gradients for one more batch, and return what to multiply its loss by."""
@@ -189,11 +195,11 @@ def _backward(
         objective.backward()
 
 
-def _ratio(part: Weight, whole: Weight) -> Weight:
-    """`part / whole`, and zero while nothing has been counted."""
-    if isinstance(whole, Tensor):
-        return torch.where(whole > 0, torch.div(part, whole), 0.0)
-    return part / whole if whole else 0.0
+def _ratio(part: Weight, total: Weight) -> Weight:
+    """`part / total`, and zero while nothing has been counted."""
+    if isinstance(total, Tensor):
+        return torch.where(total > 0, torch.div(part, total), 0.0)
+    return part / total if total else 0.0
 
 
 def _larger(first: Weight, second: Weight) -> Weight:

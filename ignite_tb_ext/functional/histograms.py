@@ -1,6 +1,7 @@
 """Histograms whose buckets follow the bulk of the values, wherever the extremes lie."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,11 +9,13 @@ import PIL.Image
 import torch
 from torch import Tensor
 
+from ignite_tb_ext._torch.devices import download, upload
+from ignite_tb_ext.functional import buckets
+from ignite_tb_ext.functional.blocks import Blocks
+from ignite_tb_ext.functional.reduction import Reduction
+from ignite_tb_ext.functional.selection import Survey, select, survey
 from ignite_tb_ext.functional.values import CHUNK, Array, Values, aligned_bytes, chunk_sums, sums
 
-_CORE_REACH = 4  # even buckets reach this many interquartile ranges beyond each quartile
-_CORE_BUCKETS = 160  # which makes one about an eighteenth of the range wide
-_TAIL_BUCKETS = 96  # at most, on each side
 _COUNTING_PAYS_FROM = 1 << 15  # values; below this, sorting is faster
 
 
@@ -59,14 +62,14 @@ def histogram(tensor: Tensor) -> Histogram:
         >>> result.count, result.min, result.max, result.nonfinite
         (4, 1.0, 1000000000.0, 1)
     """
-    return histogram_of(Values.of(tensor))
+    return HISTOGRAM([tensor])[0]
 
 
 def histogram_of(values: Values) -> Histogram:
     """`histogram` of a copy that has been made already. Reorders it."""
     data = values.data
     with np.errstate(all="ignore"):
-        if isinstance(data, np.ndarray) and len(data) >= _COUNTING_PAYS_FROM and not values.zeros:
+        if len(data) >= _COUNTING_PAYS_FROM and not values.zeros:
             counted = _by_counting(data)
             if counted is not None:
                 return counted
@@ -74,16 +77,13 @@ def histogram_of(values: Values) -> Histogram:
 
 
 class _Sorted:
-    """Finite values in order, on any device, with a sparse tensor's zeros in their place."""
+    """Finite values in order, with a sparse tensor's zeros in their place."""
 
     def __init__(self, values: Values) -> None:
         data = values.data
-        if isinstance(data, Tensor):
-            data = data[data.isfinite()].sort().values
-        else:
-            data.sort()
-            if len(data) and not (math.isfinite(data[0]) and math.isfinite(data[-1])):
-                data = data[np.isfinite(data)]
+        data.sort()
+        if len(data) and not (math.isfinite(data[0]) and math.isfinite(data[-1])):
+            data = data[np.isfinite(data)]
         self.data, self.zeros = data, values.zeros
         self.count = len(data) + self.zeros
         self._negatives = int(self.below(np.zeros(1))[0]) if self.zeros else 0
@@ -97,14 +97,7 @@ class _Sorted:
 
     def below(self, edges: Array) -> Array:
         """How many values are less than each edge."""
-        # Searching with float64 edges would convert all the data. Rounded up, they cut the same.
-        cuts = edges.astype(np.float32 if self.data.itemsize == 4 else np.float64)
-        cuts = np.where(cuts < edges, np.nextafter(cuts, cuts.dtype.type(np.inf)), cuts)
-        if isinstance(self.data, Tensor):
-            on_device = torch.from_numpy(cuts).to(self.data.device)
-            stored = torch.searchsorted(self.data, on_device).cpu().numpy()
-        else:
-            stored = self.data.searchsorted(cuts)
+        stored: Array = self.data.searchsorted(buckets.rounded_up(edges, self.data.dtype))
         return stored + self.zeros * (edges > 0) if self.zeros else stored
 
 
@@ -112,58 +105,67 @@ def _by_sorting(values: Values) -> Histogram:
     ordered = _Sorted(values)
     count, nonfinite = ordered.count, values.count - ordered.count
     if count == 0:
-        return Histogram(np.empty(0), np.empty(0, np.int64), 0.0, 0.0, nonfinite)
-    low, first, third, high = ordered.at(0, count // 4, (3 * count - 1) // 4, count - 1)
-    if low == high:
-        edges = np.array([low, high])
-    elif first < third:
-        edges = _edges(low, first, third, high)
-    else:
-        edges = _edges_around_spike(ordered, low, first, high)
-    below = ordered.below(edges)
+        return _empty(nonfinite)
+    low, first, third, high = ordered.at(0, *buckets.quartiles(count), count - 1)
+    others = [first, third]
+    if buckets.has_spike(low, first, third, high):
+        before, through = ordered.below(np.array([first, math.nextafter(first, math.inf)])).tolist()
+        others = ordered.at(*buckets.quartiles_of_others(count, before, through))
+    edges = buckets.edges(low, first, third, high, *others)
+    return _counted(edges, ordered.below(edges), count, *sums(ordered.data), nonfinite)
+
+
+def _of_blocks(blocks: Blocks) -> Callable[[], list[Histogram]]:
+    """The host places the buckets, so this waits for the device once, or with spikes twice."""
+    found = survey(blocks, lambda start, count: [start + q for q in buckets.quartiles(count)])()
+    others = _quartiles_beside_spikes(blocks, found)
+    dtype = np.dtype(f"f{blocks.dtype.itemsize}")
+    cuts, edges = np.full((len(found), buckets.MOST), np.inf, dtype), {}
+    with np.errstate(all="ignore"):
+        for row, one in enumerate(found):
+            if one.finite:
+                own = buckets.edges(*one.landmarks, *others.get(row, one.chosen))
+                cuts[row, : len(own)] = np.nextafter(buckets.rounded_up(own, dtype), -np.inf)
+                edges[row] = own
+    counts = download(blocks.count_at_most(upload(torch.from_numpy(cuts), blocks.device)))
+
+    def finish(row: int, one: Survey, at_most: Array) -> Histogram:
+        if row not in edges:
+            return _empty(one.total)
+        below = at_most[: len(edges[row])] - one.minus_infinite
+        return _counted(edges[row], below, one.finite, one.sum, one.squares, one.total - one.finite)
+
+    return lambda: list(map(finish, range(len(found)), found, counts().numpy()))
+
+
+def _quartiles_beside_spikes(blocks: Blocks, found: list[Survey]) -> dict[int, list[float]]:
+    rows = [at for at, s in enumerate(found) if s.finite and buckets.has_spike(*s.landmarks)]
+    if not rows:
+        return {}
+    spiked = Blocks([blocks.parts[row] for row in rows], blocks.group)
+    spikes = torch.tensor([found[row].chosen[0] for row in rows], dtype=blocks.dtype)
+    cuts = torch.stack([spikes.nextafter(torch.full_like(spikes, -math.inf)), spikes], 1)
+    before, through = spiked.count_at_most(upload(cuts, blocks.device)).split(1, 1)
+
+    def ranks(start: Tensor, count: Tensor) -> list[Tensor]:
+        own = buckets.quartiles_of_others(count, before - start, through - start)
+        return [start + rank for rank in own]
+
+    return dict(zip(rows, select(spiked, ranks)[0].tolist(), strict=True))
+
+
+def _empty(nonfinite: int) -> Histogram:
+    return Histogram(np.empty(0), np.empty(0, np.int64), 0.0, 0.0, nonfinite)
+
+
+def _counted(
+    edges: Array, below: Array, count: int, total: float, squares: float, nonfinite: int = 0
+) -> Histogram:
+    """From how many values are below each edge. Neighbouring empty buckets become one."""
     below[-1] = count
-    return Histogram(*_merge_empty(edges, below[1:] - below[:-1]), *sums(ordered.data), nonfinite)
-
-
-def _edges(low: float, first: float, third: float, high: float) -> Array:
-    reach = _CORE_REACH * (third - first)
-    start, stop = max(low, first - reach), min(high, third + reach)
-    width = stop / _CORE_BUCKETS - start / _CORE_BUCKETS  # stop - start can overflow
-    core = start + width * np.arange(_CORE_BUCKETS)
-    lower, upper = _tail(start, low, width)[::-1], _tail(stop, high, width)
-    edges: Array = np.concatenate([lower, core, [stop], upper])
-    return np.append(edges[0], edges[1:][edges[1:] > edges[:-1]])
-
-
-def _edges_around_spike(ordered: _Sorted, low: float, spike: float, high: float) -> Array:
-    """Over half the values are equal, mostly zeros: one thin bucket, and the rest set the scale."""
-    before, through = ordered.below(np.array([spike, math.nextafter(spike, math.inf)])).tolist()
-    others = ordered.count - (through - before)
-    ranks = (others // 4, (3 * others - 1) // 4)
-    first, third = ordered.at(*(r if r < before else r + through - before for r in ranks))
-    first, third = min(first, spike), max(third, spike)
-    thin = max(1e-6 * (third - first), abs(spike) * 2.0**-22)  # TensorBoard shows float32 edges
-    around = np.array([spike - thin, spike, spike + thin]).clip(low, high)
-    return np.union1d(_edges(low, first, third, high), around)
-
-
-def _tail(start: float, extreme: float, width: float) -> Array:
-    """Edges from beyond `start` up to and including `extreme`, ever further apart."""
-    distance = abs(extreme - start)
-    if not 0 < width < distance < math.inf:
-        return np.array([extreme])
-    growth = math.log(distance) - math.log(width)
-    steps = min(_TAIL_BUCKETS, math.ceil(growth / math.log(1.25)) + 1)
-    away = np.exp(math.log(width) + growth / steps * np.arange(steps + 1))
-    edges = start + away if extreme > start else start - away
-    edges[-1] = extreme
-    return edges
-
-
-def _merge_empty(edges: Array, counts: Array) -> tuple[Array, Array]:
-    keep = np.ones(len(edges), bool)
+    counts, keep = below[1:] - below[:-1], np.ones(len(edges), bool)
     keep[1:-1] = (counts[:-1] > 0) | (counts[1:] > 0)
-    return edges[keep], counts[keep[:-1]]
+    return Histogram(edges[keep], counts[keep[:-1]], total, squares, nonfinite)
 
 
 def _by_counting(data: Array) -> Histogram | None:
@@ -214,7 +216,8 @@ def _by_counting(data: Array) -> Histogram | None:
     # A value on an edge is rounded to the even side, so every other edge lies just above it.
     edges[1::2] = np.nextafter(edges[1::2], np.inf)
     if beyond.count:
-        lower, upper = _tail(start, min(low, start), width), _tail(stop, max(high, stop), width)
+        lower = buckets.tail(start, min(low, start), width)
+        upper = buckets.tail(stop, max(high, stop), width)
         lower, upper = lower[lower < start][::-1], upper[upper > stop]
         edges = np.concatenate([lower, edges, upper])
         in_core = len(data) - beyond.count
@@ -222,7 +225,7 @@ def _by_counting(data: Array) -> Histogram | None:
     inner = (low < edges) & (edges < high)
     edges = np.concatenate([[low], edges[inner], [high]])
     below = np.concatenate([[0], below[inner], [len(data)]])
-    return Histogram(*_merge_empty(edges, below[1:] - below[:-1]), total, squares)
+    return _counted(edges, below, len(data), total, squares)
 
 
 def _count_bytes(codes: Array) -> Array:
@@ -232,3 +235,6 @@ def _count_bytes(codes: Array) -> Array:
     channels = np.array(image.histogram()).reshape(4, 256)
     counts: Array = channels.sum(0) + np.bincount(codes[4 * pixels :], minlength=256)
     return counts
+
+
+HISTOGRAM = Reduction(histogram_of, _of_blocks)

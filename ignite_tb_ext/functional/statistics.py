@@ -1,13 +1,16 @@
 """Statistics of a network's gradients."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from ignite_tb_ext.functional.values import CHUNK, Array, Values, sum_of_squares, sums
+from ignite_tb_ext.functional.blocks import Blocks
+from ignite_tb_ext.functional.reduction import Reduction
+from ignite_tb_ext.functional.selection import Survey, survey
+from ignite_tb_ext.functional.values import CHUNK, Array, Values, sum_of_squares
 
 _RUN = 512
 
@@ -32,7 +35,7 @@ def gradient_statistics(gradients: Iterable[Tensor]) -> dict[str, float]:
         >>> result["global_norm"], result["median_norm"], result["num_zeros"]
         (5.0, 2.5, 5.0)
     """
-    return combine([summarise(Values.of(gradient)) for gradient in gradients if gradient.numel()])
+    return combine(SUMMARY([gradient for gradient in gradients if gradient.numel()]))
 
 
 def combine(summaries: Sequence[TensorSummary]) -> dict[str, float]:
@@ -73,16 +76,13 @@ def summarise(values: Values) -> TensorSummary:
         low, high = min(low, 0.0), max(high, 0.0)
     nonfinite = 0
     if not math.isfinite(low) or not math.isfinite(high):
-        finite = data.isfinite() if isinstance(data, Tensor) else np.isfinite(data)
-        nonfinite = len(data) - int(finite.sum())
+        nonfinite = len(data) - int(np.isfinite(data).sum())
     zeros += values.zeros
 
     # As `torch.median`: of an even number of values, the lower of the middle two.
     rank = (values.count - 1) // 2
     if math.isnan(low) or negatives <= rank < negatives + zeros:
         median = math.nan if math.isnan(low) else 0.0
-    elif isinstance(data, Tensor):  # on a GPU, sorting is far faster than `kthvalue`
-        median = float(data.sort().values[rank if rank < negatives else rank - values.zeros])
     else:
         # Selecting among the bit patterns is over twice as fast. Negative floats come first, but
         # backwards, and after the negative zeros.
@@ -96,11 +96,8 @@ def summarise(values: Values) -> TensorSummary:
     return TensorSummary(math.sqrt(squares), mean, median, low, high, zeros, nonfinite)
 
 
-def _scan(data: Array | Tensor) -> tuple[float, float, float, float, int, int]:
+def _scan(data: Array) -> tuple[float, float, float, float, int, int]:
     """The minimum, the maximum, the sum, that of the squares, the zeros and the negatives."""
-    if isinstance(data, Tensor):
-        counts = int((data == 0).sum()), int((data < 0).sum())
-        return float(data.min()), float(data.max()), *sums(data), *counts
     with np.errstate(all="ignore"):
         chunks = (data[start : start + CHUNK] for start in range(0, len(data), CHUNK))
         lows, highs, totals, squares, zeros, negatives = zip(*map(_scan_chunk, chunks), strict=True)
@@ -118,3 +115,25 @@ def _scan_chunk(chunk: Array) -> tuple[float, float, float, float, int, int]:
         total = chunk.sum(dtype=np.float64)
     zeros, negatives = np.count_nonzero(chunk == 0), np.count_nonzero(chunk < 0)
     return low, high, float(total), sum_of_squares(chunk), int(zeros), int(negatives)
+
+
+def _summarise_blocks(blocks: Blocks) -> Callable[[], list[TensorSummary]]:
+    middle = blocks.column([(part.size - 1) // 2 for part in blocks.parts])
+    read = survey(blocks, lambda start, finite: [middle])
+    return lambda: list(map(_from_survey, read()))
+
+
+def _from_survey(found: Survey) -> TensorSummary:
+    nonfinite = found.total - found.finite
+    if nonfinite > found.minus_infinite + found.infinite:
+        return TensorSummary(
+            math.nan, math.nan, math.nan, math.nan, math.nan, found.zeros, nonfinite
+        )
+    values = [-math.inf] * bool(found.minus_infinite) + [math.inf] * bool(found.infinite)
+    total, norm = sum(values, found.sum), math.inf if values else math.sqrt(found.squares)
+    values += [found.low, found.high] * bool(found.finite)
+    mean, median = total / found.total, found.chosen[0]
+    return TensorSummary(norm, mean, median, min(values), max(values), found.zeros, nonfinite)
+
+
+SUMMARY = Reduction(summarise, _summarise_blocks)

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ignite_tb_ext._torch.devices import widest_float
+
 Array = NDArray[Any]
 
 # Several passes over this many values stay inside the processor's second-level cache.
@@ -18,21 +20,21 @@ _BLAS_RUN = 4096
 
 @dataclass
 class Values:
-    """An array on the CPU, where numpy is several times faster; on an accelerator, a tensor.
+    """Those of a tensor on the CPU, where numpy is several times faster than torch.
 
     Attributes:
         data: float32 or float64.
         zeros: How many zeros a sparse tensor has beside those in `data`.
     """
 
-    data: Array | Tensor
+    data: Array
     zeros: int = 0
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Values":
         stored, zeros = stored_part(tensor)
         copy = stored.to(working_dtype(stored), copy=True).reshape(-1)
-        return cls(copy.numpy() if copy.is_cpu else copy, zeros)
+        return cls(copy.numpy(), zeros)
 
     @property
     def count(self) -> int:
@@ -41,7 +43,7 @@ class Values:
 
 def stored_part(tensor: Tensor) -> tuple[Tensor, int]:
     """The real numbers that a tensor stores, and how many zeros it leaves unstored."""
-    stored = tensor.detach()
+    stored = tensor.detach() if tensor.requires_grad else tensor
     if stored.layout != torch.strided:
         stored = stored.to_sparse_coo().coalesce().values()
     zeros = tensor.numel() - stored.numel()
@@ -53,7 +55,7 @@ def stored_part(tensor: Tensor) -> tuple[Tensor, int]:
 def working_dtype(tensor: Tensor) -> torch.dtype:
     """A type that holds the tensor's values exactly, and that numpy is fast in."""
     needs_double = tensor.dtype in (torch.float64, torch.complex128, torch.int64, torch.int32)
-    return torch.float64 if needs_double and not tensor.is_mps else torch.float32
+    return widest_float(tensor.device) if needs_double else torch.float32
 
 
 def aligned_bytes(size: int) -> Array:
@@ -63,13 +65,8 @@ def aligned_bytes(size: int) -> Array:
     return memory[start : start + size]
 
 
-def sums(data: Array | Tensor) -> tuple[float, float]:
+def sums(data: Array) -> tuple[float, float]:
     """The sum of the values, and of their squares."""
-    if isinstance(data, Tensor):
-        wide = torch.float32 if data.is_mps else torch.float64
-        both = torch.stack([data.sum(dtype=wide), torch.linalg.vector_norm(data, dtype=wide) ** 2])
-        total, squares = both.tolist()
-        return total, squares
     with np.errstate(all="ignore"):
         parts = [chunk_sums(data[start : start + CHUNK]) for start in range(0, len(data), CHUNK)]
     return sum(total for total, _ in parts), sum(squares for _, squares in parts)

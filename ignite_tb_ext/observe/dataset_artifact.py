@@ -8,6 +8,7 @@ from ignite.engine import Engine, Events
 from ignite_tb_ext._checks import StrPath
 from ignite_tb_ext._torch.distributed import rank
 from ignite_tb_ext.core import Stage
+from ignite_tb_ext.core.attendance import while_rank_zero_works
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.files import (
     Artifact,
@@ -68,13 +69,15 @@ class DatasetArtifact(Observer):
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
-        if not self._logged and rank() == 0:
-            self._found = self._listed()  # a folder that is gone or empty is a wrong set-up
+        with while_rank_zero_works(self):
+            if not self._logged and rank() == 0:
+                self._found = self._listed()  # a folder that is gone or empty is a wrong set-up
 
     def observe(self, engine: Engine) -> None:
         found, self._found, self._logged = self._found, None, True
-        if rank() == 0:
-            self.sink.artifact(_TAG, found or self._listed(), self.iteration(engine))
+        with while_rank_zero_works(self):
+            if rank() == 0:
+                self.sink.artifact(_TAG, found or self._listed(), self.iteration(engine))
 
     def schedule_observe(self, engine: Engine, event: Any) -> None:
         # Not `STARTED`, which has passed for a handler that is attached during a run.

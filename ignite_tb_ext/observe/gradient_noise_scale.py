@@ -10,8 +10,6 @@ from ignite.engine import Engine
 from torch import Tensor
 
 from ignite_tb_ext._checks import positive_number
-from ignite_tb_ext._torch.distributed import sum_over_ranks
-from ignite_tb_ext._torch.modules import device_of
 from ignite_tb_ext.core import Run, Stage, StepEvents, side_effect_free
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import current_network
@@ -167,7 +165,7 @@ class GradientNoiseScale(GradientObserver):
         sums, replicas = self._open.pop(step.name), current_network(engine).replicas
         totals = list(asdict(sums).values())
         if replicas.count > 1 and not replicas.sharded:
-            totals = sum_over_ranks(torch.tensor(totals, device=device_of(step.model))).tolist()
+            totals = replicas.data.sum(torch.tensor(totals)).tolist()
         squares, weight, batches, large = totals
         if not batches or weight / batches >= large:  # the update had only one micro-batch
             self.due.add(step.name)

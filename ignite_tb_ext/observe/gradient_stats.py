@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from ignite_tb_ext.core import side_effect_free
 from ignite_tb_ext.engine.network import Names
 from ignite_tb_ext.engine.step import Step
-from ignite_tb_ext.functional.statistics import TensorSummary, combine, summarise
-from ignite_tb_ext.functional.values import Values
+from ignite_tb_ext.functional.statistics import SUMMARY, TensorSummary, combine
 from ignite_tb_ext.observe.support.gradient_observer import GradientObserver
 from ignite_tb_ext.sinks.records import Record, ScalarRecord
 from ignite_tb_ext.sinks.sink import Sinks
@@ -55,14 +54,12 @@ class GradientStats(GradientObserver):
         expected = len(gradients)
         summaries: list[TensorSummary] = []
 
-        def reduce(name: str, values: Values) -> Iterator[Record]:
-            summaries.append(summarise(values))
+        def record(name: str, summary: TensorSummary) -> Iterator[Record]:
+            summaries.append(summary)
             if per_layer:
-                yield ScalarRecord(
-                    f"{network}/gradient_norms/{name}", iteration, summaries[-1].norm
-                )
+                yield ScalarRecord(f"{network}/gradient_norms/{name}", iteration, summary.norm)
             if len(summaries) == expected:
                 for statistic, value in combine(summaries).items():
                     yield ScalarRecord(f"{network}/gradients/{statistic}", iteration, value)
 
-        self.sink.reduce("gradient statistics", gradients, reduce)
+        self.sink.reduce("gradient statistics", gradients, SUMMARY, record)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ignite_tb_ext import views
 from ignite_tb_ext._checks import checked_module, positive_int
 from ignite_tb_ext._torch.batches import split_batch, to_device
+from ignite_tb_ext._torch.lockstep import any_collective_in_lockstep
 from ignite_tb_ext._torch.modules import device_of, eval_mode, unwrap
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.rng import seed_everything
@@ -107,7 +108,7 @@ class ImageGrids(Observer):
         for split, (inputs, target) in (self._batches | self._phase_batches).items():
             if task.latent_dim and is_image_batch(inputs):  # (real, label)
                 inputs, target = task.noise_for(inputs, torch.Generator().manual_seed(0)), inputs
-            with preserve_state(engine, model), eval_mode(model):
+            with preserve_state(engine, model), eval_mode(model), any_collective_in_lockstep():
                 given = map_tensors(to_device(inputs, device_of(model)), torch.clone)
                 generated = task.predict(model, given)
             if not is_image_batch(generated):
@@ -118,8 +119,8 @@ class ImageGrids(Observer):
                 )
             source = next(filter(is_image_batch, tensors_in(inputs)), None)
             target = target if is_image_batch(target) else None
-            draw = partial(_draw, f"images/{split}", step, self.view, source, target)
-            self.sink.submit_copies(f"images/{split}", [generated], draw)
+            draw = partial(_draw, f"images/{split}", step, self.view)
+            self.sink.submit_copies(f"images/{split}", [source, target, generated], draw)
 
     def _first_batch(self, engine: Engine, loader: Iterable[Any]) -> Any:
         """As the trainer would prepare it, if it trains this model."""
@@ -164,7 +165,7 @@ class ImageGrids(Observer):
     def _fixed(self, batch: Any) -> tuple[Any, Any]:
         inputs, target = split_batch(map_tensors(batch, self._first_few))
         if self.view is not None and is_image_batch(target):
-            _shown(target[:1], self.view)  # a view that does not fit is a wrong set-up
+            _shown(target[:1].cpu(), self.view)  # a view that does not fit is a wrong set-up
         return inputs, target
 
     def _first_few(self, tensor: Tensor) -> Tensor:
@@ -184,7 +185,7 @@ def _has_noise(*batch: Any) -> bool:
 
 
 def _shown(images: Tensor, view: views.Image | None) -> Tensor:
-    images = images.cpu() if images.ndim == 4 else images.cpu()[:, None]
+    images = images if images.ndim == 4 else images[:, None]
     return images if view is None else view.denormalize(images)
 
 

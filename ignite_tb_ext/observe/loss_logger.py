@@ -8,6 +8,7 @@ from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import positive_int
 from ignite_tb_ext.core import Stage, side_effect_free
+from ignite_tb_ext.core.attendance import attending
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.observe.support.smoothed_losses import SmoothedLosses
 from ignite_tb_ext.sinks.records import Record, ScalarRecord
@@ -67,8 +68,9 @@ class LossLogger(Observer):
                 self._read(name, self.iteration(engine))
 
     def state_dict(self) -> dict[str, Any]:
-        for name in self._latest:
-            self._read(name, None)
+        with attending(self, max(self._latest.values(), default=0)):
+            for name in self._latest:
+                self._read(name, None)
         self.sink.flush()
         curves = self.losses.state_dict()
         for name, curve in curves.items():
@@ -102,9 +104,9 @@ class LossLogger(Observer):
         count = len(self.losses.unread[name]) - (step is None)
         if count < 1:
             return
-        read = self.losses.take_smoothed(name, leave=step is None)
         if step is not None:
             self._due.discard(name)
+        read = self.losses.take_smoothed(name, leave=step is None)
 
         def make() -> Iterator[Record]:
             _, value, smoothed = read()[-1]

@@ -19,6 +19,7 @@ from ignite_tb_ext._torch.distributed import rank, whole
 from ignite_tb_ext._torch.modules import bare_state_dict, named_models
 from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext.core import Run, RunEvents, Stage
+from ignite_tb_ext.core.attendance import while_rank_zero_works
 from ignite_tb_ext.engine.network import models_of
 from ignite_tb_ext.observe.support.checkpoint_watch import CheckpointWatch
 from ignite_tb_ext.observe.support.observer import Observer
@@ -102,22 +103,11 @@ class ModelArtifact(Observer):
         self._on_checkpoint.close()
 
     def observe(self, engine: Engine) -> None:
-        if self._watch is None:
-            self._save()
-            return
-        self._note_saving(engine)
-        if rank() != 0:
-            return
-        if self._watch.entry is None and self._by_default:
-            self.warn_once(
-                "unsaved",
-                "ModelArtifact has nothing to record: its Checkpoint has saved no file. Add that "
-                "to an engine, as in trainer.add_event_handler(Events.COMPLETED, checkpoint).",
-            )
-        elif self._unrecorded:
-            self._unrecorded = False
-            path = existing(self._watch.checkpoint.last_checkpoint or "")
-            self._record(path, self._moment, temporary=False)
+        with while_rank_zero_works(self):
+            if self._watch is None:
+                self._save()
+            else:
+                self._record_checkpoint(engine, self._watch)
 
     def state_dict(self) -> dict[str, Any]:
         """The metrics that go with the checkpoint's file."""
@@ -198,6 +188,21 @@ class ModelArtifact(Observer):
             for name, value in metrics.items():
                 moment[f"{prefix}/{name}" if name in moment else str(name)] = plain(value)
         return moment
+
+    def _record_checkpoint(self, engine: Engine, watch: CheckpointWatch) -> None:
+        self._note_saving(engine)
+        if rank() != 0:
+            return
+        if watch.entry is None and self._by_default:
+            self.warn_once(
+                "unsaved",
+                "ModelArtifact has nothing to record: its Checkpoint has saved no file. Add that "
+                "to an engine, as in trainer.add_event_handler(Events.COMPLETED, checkpoint).",
+            )
+        elif self._unrecorded:
+            self._unrecorded = False
+            path = existing(watch.checkpoint.last_checkpoint or "")
+            self._record(path, self._moment, temporary=False)
 
     def _save(self) -> None:
         states = {name: _state_of(model) for name, model in self._models().items()}

@@ -12,11 +12,11 @@ from ignite_tb_ext import views
 from ignite_tb_ext._checks import checked_tag, optional_function, positive_int
 from ignite_tb_ext._torch.distributed import rank
 from ignite_tb_ext._torch.loaders import sampler_of
-from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext.core import Run, RunEvents, Stage, side_effect_free
 from ignite_tb_ext.engine.dataset_indices import DatasetIndices
 from ignite_tb_ext.engine.evaluator import prediction_and_target
 from ignite_tb_ext.engine.network import current_inputs, networks
+from ignite_tb_ext.engine.ranks import data_ranks
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.observe.support.table_rows import (
     Choice,
@@ -24,7 +24,6 @@ from ignite_tb_ext.observe.support.table_rows import (
     copied,
     count_samples,
     is_loadable,
-    on_cpu,
 )
 from ignite_tb_ext.sinks.records import Record, TableRecord
 from ignite_tb_ext.sinks.sink import Sinks
@@ -123,7 +122,7 @@ class PredictionTable(Observer):
         return Run(engine, self.trainer).evaluation_step
 
     def observe(self, engine: Engine) -> None:
-        self._log(self.iteration(engine), self._gathered())
+        self._log(self.iteration(engine), self._gathered(engine))
 
     def state_dict(self) -> dict[str, Any]:
         """The rows that wait for the end of training, unless they hold objects of other types."""
@@ -173,8 +172,8 @@ class PredictionTable(Observer):
                     samples[index] = copied((x, y, self.target.compact_prediction(made)))
         self._samples, self._collecting = samples, True
 
-    def _gathered(self) -> Samples:
-        samples = self._choice.from_all_ranks(self._samples)
+    def _gathered(self, engine: Engine) -> Samples:
+        samples = self._choice.from_all_ranks(self._samples, data_ranks(engine).present())
         missing = [index for index in self.indices or () if index not in samples]
         if missing and self._collecting and rank() == 0:
             self.warn_once(
@@ -185,7 +184,7 @@ class PredictionTable(Observer):
         return samples
 
     def _evaluated(self, engine: Engine) -> None:
-        step, samples = self.iteration(engine), self._gathered()
+        step, samples = self.iteration(engine), self._gathered(engine)
         self._samples = {}
         if self.each_evaluation or not Run(engine, self.trainer).is_mid_training:
             self._log(step, samples)
@@ -193,7 +192,7 @@ class PredictionTable(Observer):
         self._waiting = step, samples
         if samples and not self._tried:
             self._tried = True
-            self.sink.submit(self._table_tag, lambda: self._try_views(samples))
+            self.sink.submit_copies(self._table_tag, [samples], self._try_views)
 
     def _log_waiting(self, engine: Engine) -> None:
         waiting, self._waiting = self._waiting, None
@@ -202,11 +201,9 @@ class PredictionTable(Observer):
 
     def _log(self, step: int, samples: Samples) -> None:
         if samples:
-            size = sum(tensor.nbytes for tensor in tensors_in(samples))
-            self.sink.submit(
-                self._table_tag,
-                lambda: [TableRecord(self._table_tag, step, self._table(samples))],
-                size=size,
+            tag = self._table_tag
+            self.sink.submit_copies(
+                tag, [samples], lambda rows: [TableRecord(tag, step, self._table(rows))]
             )
 
     def _try_views(self, samples: Samples) -> list[Record]:
@@ -220,7 +217,7 @@ class PredictionTable(Observer):
         return []
 
     def _table(self, samples: Samples) -> views.Table:
-        return prediction_table(self.input, self.target, on_cpu(samples))
+        return prediction_table(self.input, self.target, samples)
 
 
 def _draws_other_samples(loader: Any, *, foreseen: bool) -> bool:

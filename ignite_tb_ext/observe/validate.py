@@ -8,6 +8,7 @@ from ignite.engine import Engine, Events
 from torch import nn
 
 from ignite_tb_ext._checks import checked_data, checked_engine, positive_int
+from ignite_tb_ext._torch.distributed import world_size
 from ignite_tb_ext._torch.ignite_compat import forget_run
 from ignite_tb_ext._torch.loaders import set_epoch
 from ignite_tb_ext._torch.modules import named_models
@@ -18,6 +19,7 @@ from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_sta
 from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
 from ignite_tb_ext.engine.network import models_of
 from ignite_tb_ext.engine.phase import current_phase
+from ignite_tb_ext.engine.ranks import require_even_evaluation
 
 
 class Validate(Handler):
@@ -84,6 +86,9 @@ class Validate(Handler):
     def register(self, engine: Engine) -> None:
         if engine is self.evaluator:
             raise ValueError("Attach Validate to the trainer, not to the evaluator it runs.")
+        if world_size() > 1:  # not an epoch later
+            first = Events.ITERATION_COMPLETED(once=1)
+            self.listen(engine, first, self._require_even_ranks, Stage.MEASURE)
         self.listen(engine, self._event, self._validate, Stage.MEASURE)
         if self.each_iteration:
             self.listen(engine, Events.ITERATION_COMPLETED, self._validate_batch, Stage.MEASURE)
@@ -119,8 +124,12 @@ class Validate(Handler):
         known = [*self.models.values(), *models_of(self.evaluator).values()]
         return known or models_used_by(self.evaluator)
 
+    def _require_even_ranks(self, trainer: Engine) -> None:
+        require_even_evaluation(self, self.evaluator, self.evaluation_data(trainer))
+
     def _validate(self, trainer: Engine) -> None:
         evaluator, data = self.evaluator, self.evaluation_data(trainer)
+        self._require_even_ranks(trainer)
         if data is trainer.state.dataloader:
             data = unshared_loader(data)
         # Start afresh, even if the last evaluation failed, was cut short or had other data.

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ignite_tb_ext._torch.devices import download
 from ignite_tb_ext._torch.distributed import is_sharded, rank, whole
+from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._warnings import WarnOnce
-from ignite_tb_ext.functional.histograms import histogram_of
+from ignite_tb_ext.functional.histograms import HISTOGRAM, Histogram
 from ignite_tb_ext.functional.images import Range, image_grid
-from ignite_tb_ext.functional.values import Values
+from ignite_tb_ext.functional.reduction import Reduction, Result, is_on_host
 from ignite_tb_ext.sinks.delivery import Delivery
 from ignite_tb_ext.sinks.files import Artifact
 from ignite_tb_ext.sinks.records import (
@@ -24,8 +26,10 @@ from ignite_tb_ext.sinks.records import (
     Record,
     ScalarRecord,
 )
-from ignite_tb_ext.sinks.snapshots import Reduce, Snapshot, in_groups, kept
+from ignite_tb_ext.sinks.snapshots import Snapshot, in_groups
 from ignite_tb_ext.sinks.worker import WORKER, MakeRecords
+
+_RESULT_BYTES = 8 << 10  # about what the counts of one tensor take
 
 
 class Queue:
@@ -42,10 +46,12 @@ class Queue:
     def scalars(self, values: Mapping[str, float | Tensor], step: int) -> None:
         """Log several numbers, by tag."""
         step = checked_address(values, step)
-        held = {tag: _held_number(tag, value) for tag, value in values.items()}
+        held = {tag: _checked_number(tag, value) for tag, value in values.items()}
+        on_device = any(isinstance(number, Tensor) for number in held.values())
+        read = download(held) if on_device else lambda: held
         self.submit(
             ", ".join(held),
-            lambda: [ScalarRecord(tag, step, float(value)) for tag, value in held.items()],
+            lambda: [ScalarRecord(tag, step, float(value)) for tag, value in read().items()],
             size=128 * len(held),
         )
 
@@ -53,15 +59,14 @@ class Queue:
         """Log several histograms, by tag."""
         step = checked_address(tensors, step)
 
-        def reduce(tag: str, values: Values) -> Iterator[Record]:
-            result = histogram_of(values)
+        def record(tag: str, result: Histogram) -> Iterator[Record]:
             if result.nonfinite and not result.count:
                 self.warnings.warn(
                     "empty", f"{tag} has no finite value at step {step}: nothing to draw."
                 )
             yield HistogramRecord(tag, step, result)
 
-        self.reduce("a histogram", {tag: as_tensor(v) for tag, v in tensors.items()}, reduce)
+        self.reduce("a histogram", {t: as_tensor(v) for t, v in tensors.items()}, HISTOGRAM, record)
 
     def artifact(self, tag: str, artifact: Artifact, step: int) -> None:
         """Files are too large for a snapshot, so training waits until they have been taken."""
@@ -75,26 +80,45 @@ class Queue:
             WORKER.submit(sinks, label, size, make)
 
     def submit_copies(
-        self, label: str, tensors: list[Tensor], make: Callable[..., Iterable[Record]]
+        self, label: str, values: list[Any], make: Callable[..., Iterable[Record]]
     ) -> None:
-        """Have the worker call `make` with copies of `tensors`, made once there is room."""
+        """Have the worker call `make` with CPU copies of `values`, made once there is room."""
         sinks = self._open_sinks()
         if sinks:
-            with WORKER.job(sinks, label, sum(tensor.nbytes for tensor in tensors)) as job:
-                job.make = partial(make, *map(kept, tensors))
+            with WORKER.job(sinks, label, sum(t.nbytes for t in tensors_in(values))) as job:
+                copies = download(values)
+                job.make = lambda: make(*copies())
 
-    def reduce(self, label: str, tensors: Mapping[str, Tensor], reduce: Reduce) -> None:
-        """Have the worker call `reduce` on each tensor's present values, a few at a time."""
+    def reduce(
+        self,
+        label: str,
+        tensors: Mapping[str, Tensor],
+        reduction: Reduction[Result],
+        make: Callable[[str, Result], Iterable[Record]],
+    ) -> None:
+        """Have the worker call `make` with each tensor's name and the result for its values.
+
+        Tensors on the CPU are copied, a few at a time, and the worker reduces them. The others are
+        reduced where they are, and for sharded ones every rank must call this.
+        """
         sinks = self._open_sinks()
+
+        def records(results: Callable[[], Iterable[tuple[str, Result]]]) -> Iterator[Record]:
+            for name, result in results():
+                yield from make(name, result)
+
+        wanted = {name: t for name, t in tensors.items() if sinks or is_sharded(t)}
+        on_host = {name: tensor for name, tensor in wanted.items() if is_on_host(tensor)}
+        if len(on_host) < len(wanted):
+            read = reduction.start({n: t for n, t in wanted.items() if n not in on_host})
+            size = _RESULT_BYTES * (len(wanted) - len(on_host))
+            self.submit(label, partial(records, lambda: read().items()), size=size)
         bound = min((to.sink.max_pending_bytes for to in self._deliveries), default=0)
         with WORKER.held_back():
-            for group, size in in_groups(tensors, bound):
-                if any(map(is_sharded, group.values())):  # every rank takes part, a group at a time
-                    group = {name: whole(tensor.detach()) for name, tensor in group.items()}
-                if sinks:
-                    with WORKER.job(sinks, label, size) as job:
-                        snapshot = Snapshot(group, size, spare=bound - WORKER.pending_bytes)
-                        job.make = partial(snapshot.reduced, reduce)
+            for group, size in in_groups(on_host, bound):
+                with WORKER.job(sinks, label, size) as job:
+                    snapshot = Snapshot(group, size, spare=bound - WORKER.pending_bytes)
+                    job.make = partial(records, partial(snapshot.reduced, reduction.of_values))
 
     def _open_sinks(self) -> tuple[Delivery, ...]:
         """The sinks to write to. One that is closed is an error only if all are."""
@@ -129,11 +153,12 @@ def as_tensor(value: Any) -> Tensor:
     return value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
 
 
-def _held_number(tag: str, value: Any) -> float | Tensor:
+def _checked_number(tag: str, value: Any) -> float | Tensor:
     if isinstance(value, float | int | numbers.Real | np.bool_):
         return float(value)
     if isinstance(value, Tensor) and value.numel() == 1:
-        return float(value.detach()) if value.is_cpu else kept(value)
+        value = whole(value.detach())
+        return float(value) if value.is_cpu else value
     if isinstance(value, np.ndarray) and value.size == 1:
         return float(value.item())
     got = f"shape {list(value.shape)}" if hasattr(value, "shape") else repr(value)

@@ -1,18 +1,14 @@
 """The copies of tensors that the training thread leaves for the worker."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ignite_tb_ext.functional.values import Array, Values, aligned_bytes, stored_part, working_dtype
-from ignite_tb_ext.sinks.records import Record
-
-Reduce = Callable[[str, Values], Iterable[Record]]
 
 _LARGEST_GROUP = 32 << 20  # bytes
 
@@ -67,56 +63,24 @@ POOL = BufferPool()
 
 
 class Snapshot:
-    """Tensors' values at one moment. Those on an accelerator stay there, and nothing waits."""
+    """The values of tensors on the CPU, at one moment."""
 
     def __init__(self, tensors: Mapping[str, Tensor], size: int, spare: int) -> None:
-        on_cpu = any(tensor.is_cpu for tensor in tensors.values())
-        self._buffer = POOL.take(size, spare) if on_cpu else np.empty(0, np.uint8)
+        self._buffer = POOL.take(size, spare)
         self._values: dict[str, Values] = {}
         at = 0
         for name, tensor in tensors.items():
-            if not tensor.is_cpu:
-                self._values[name] = Values.of(tensor)
-                continue
             stored, zeros = stored_part(tensor)
             dtype = np.float64 if working_dtype(stored) == torch.float64 else np.float32
             data = np.ndarray(stored.shape, dtype, self._buffer, at)
             torch.from_numpy(data).copy_(stored)
             self._values[name] = Values(data.reshape(-1), zeros)
             at += -(-data.nbytes // 64) * 64
-        gpus = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
-        self._copied = {gpu: torch.cuda.current_stream(gpu).record_event() for gpu in gpus}
 
-    def reduced(self, reduce: Reduce) -> Iterator[Record]:
-        """The records that `reduce` makes of each tensor's values. Call this only once."""
-        with ExitStack() as stack:
-            if len(self._buffer):
-                stack.callback(POOL.give_back, self._buffer)
-            for gpu, copied in self._copied.items():
-                stack.enter_context(_beside_training(gpu, copied))
+    def reduced(self, reduce: Callable[[Values], Any]) -> Iterator[tuple[str, Any]]:
+        """What `reduce` makes of each tensor's values, after its name. Call this only once."""
+        try:
             for name, values in self._values.items():
-                yield from reduce(name, values)
-
-
-@cache
-def _worker_stream(gpu: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(gpu)
-
-
-@contextmanager
-def _beside_training(gpu: torch.device, copied: torch.cuda.Event) -> Iterator[None]:
-    """On training's own stream, each read would wait for all that training has queued."""
-    stream = _worker_stream(gpu)
-    stream.wait_event(copied)
-    # Not `torch.cuda.stream`: it would go back to this thread's GPU 0, and make a context there.
-    torch.cuda.set_stream(stream)
-    try:
-        yield
-    finally:
-        stream.synchronize()  # before the snapshot's memory goes back to training's stream
-        torch.cuda.set_stream(torch.cuda.default_stream(gpu))
-
-
-def kept(tensor: Tensor) -> Tensor:
-    """A copy of a small tensor, for the worker to read. On an accelerator, nothing waits."""
-    return tensor.detach().clone()
+                yield name, reduce(values)
+        finally:
+            POOL.give_back(self._buffer)

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 from ignite_tb_ext.analysis import num_features, predict, summary
 from tests.contracts.scenario import Scenario
-from tests.support import assert_identical, mlp
+from tests.support import CUDA, assert_identical, mlp
 
 
 class Language(nn.Module):
@@ -35,6 +35,7 @@ def counts(model):
     return sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
 
 
+@pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_the_table_counts_everything_once(device):
     model = Language().to(device)
     found = summary(model, torch.zeros(4, 5, dtype=torch.int64))

@@ -66,23 +66,27 @@ class Net(nn.Module):
 class Scenario:
     """`engine` is `"stepper"` for `create_trainer`, or `"adapter"` for Ignite's own trainer."""
 
+    device = "cpu"  # set by the fixture `on_each_device`
+
     def __init__(self, folder, engine="stepper"):
         torch.manual_seed(0)
         np.random.seed(0)
         random.seed(0)
         self.folder = folder
-        self.model = Net()
+        self.model = Net().to(self.device)
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.01)
         self.loss_fn = nn.CrossEntropyLoss()
         self.loader = DataLoader(Augmented(4 * EPOCH_LENGTH - 1), batch_size=4, shuffle=True)
         self.valid_loader = DataLoader(Augmented(10), batch_size=4)
         self.images = self.loader.dataset.images[:4]
         metrics = {"loss": Loss(self.loss_fn), "accuracy": Accuracy()}
-        self.evaluator = create_evaluator(self.model, metrics)
+        self.evaluator = create_evaluator(self.model, metrics, self.device)
         if engine == "stepper":
-            self.trainer = create_trainer(self.model, self.optimizer, self.loss_fn)
+            self.trainer = create_trainer(self.model, self.optimizer, self.loss_fn, self.device)
         else:
-            self.trainer = create_supervised_trainer(self.model, self.optimizer, self.loss_fn)
+            self.trainer = create_supervised_trainer(
+                self.model, self.optimizer, self.loss_fn, self.device
+            )
             StepEventsAdapter(self.model, self.optimizer).attach(self.trainer)
         self.modes = []
         self.trainer.add_event_handler(Events.ITERATION_STARTED, self._note_modes)
@@ -103,6 +107,7 @@ class Scenario:
             "hidden": self.model.body.hidden,
             "optimizer": self.optimizer.state_dict(),
             "torch": torch.get_rng_state(),
+            "device": getattr(getattr(torch, self.device), "get_rng_state", list)(),
             "numpy": np.random.get_state(),
             "random": random.getstate(),
         }

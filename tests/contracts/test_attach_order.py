@@ -9,6 +9,8 @@ from tests.contracts.scenario import Scenario
 from tests.contracts.table import HANDLERS
 from tests.support import assert_identical
 
+pytestmark = pytest.mark.usefixtures("on_each_device")
+
 
 def outcome(folder, order):
     run = Scenario(folder)

@@ -10,6 +10,8 @@ from ignite_tb_ext import MemorySink, Sink
 from tests.contracts.scenario import EPOCH_LENGTH, EPOCHS, Scenario
 from tests.contracts.table import LOGGERS
 
+pytestmark = pytest.mark.usefixtures("on_each_device")
+
 
 class FullDisk(Sink):
     def write(self, record):

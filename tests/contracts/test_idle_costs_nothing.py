@@ -12,6 +12,8 @@ from tests.contracts.scenario import EPOCH_LENGTH, Scenario
 from tests.contracts.table import CONTROLS, OBSERVERS
 from tests.support import CountOperations
 
+pytestmark = pytest.mark.usefixtures("on_each_device")
+
 IDLE = [row for row in OBSERVERS if row.cadence]
 CASES = [(row, "stepper") for row in IDLE] + [(row, "adapter") for row in IDLE if row.adapter]
 
@@ -46,7 +48,7 @@ def without_other_reads(folder):
     """Adam reads its step count, and a shuffled loader its seed."""
     run = Scenario(folder)
     run.optimizer = torch.optim.SGD(run.model.parameters(), lr=0.01, momentum=0.9)
-    run.trainer = create_trainer(run.model, run.optimizer, run.loss_fn)
+    run.trainer = create_trainer(run.model, run.optimizer, run.loss_fn, run.device)
     run.loader = list(run.loader)
     return run
 

@@ -15,6 +15,8 @@ from tests.contracts.scenario import EPOCH_LENGTH, EPOCHS, Scenario
 from tests.contracts.table import HANDLERS
 from tests.support import assert_identical, mlp, sgd
 
+pytestmark = pytest.mark.usefixtures("on_each_device")
+
 ROWS = [row for row in HANDLERS if row.name != "AutoResume"]
 
 

@@ -6,6 +6,8 @@ from ignite.engine import Events
 from tests.contracts.scenario import EPOCH_LENGTH, Scenario
 from tests.contracts.table import LOGGERS, SINKS
 
+pytestmark = pytest.mark.usefixtures("on_each_device")
+
 START = 100 * EPOCH_LENGTH  # no other counter gets anywhere near
 
 

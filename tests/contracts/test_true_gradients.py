@@ -8,7 +8,16 @@ from hypothesis import strategies as st
 from torch import nn
 
 import ignite_tb_ext as tb
-from tests.support import assert_identical, batches, gradients_of, joined, mlp, relative_error, sgd
+from tests.support import (
+    DEVICES,
+    assert_identical,
+    batches,
+    gradients_of,
+    joined,
+    mlp,
+    relative_error,
+    sgd,
+)
 
 CLASS_WEIGHTS = torch.tensor([0.5, 1.0, 4.0])
 
@@ -109,7 +118,7 @@ def cases(draw):
     return data, window, draw(st.sampled_from(list(LOSSES))), chosen, precision
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", DEVICES)
 @settings(max_examples=150)
 @given(case=cases(), random=st.randoms(use_true_random=False))
 def test_any_handlers_in_any_order_give_the_big_batchs_update(device, case, random):

@@ -6,6 +6,8 @@ from tests.contracts.scenario import Scenario
 from tests.contracts.table import CONTROLS, OBSERVERS
 from tests.support import assert_identical
 
+pytestmark = pytest.mark.usefixtures("on_each_device")
+
 CASES = [(row, "stepper") for row in OBSERVERS] + [(r, "adapter") for r in OBSERVERS if r.adapter]
 
 

@@ -21,6 +21,7 @@ class Saliency(Observer):
 
     def observe(self, engine):
         images, _ = next(iter(engine.state.dataloader))
+        images = images.to(self.model.head.weight.device)
         noise = random.random() + np.random.rand()
         images = (images + noise * torch.randn_like(images)).requires_grad_()
         self.model.train()(images).sum().backward()
@@ -29,7 +30,7 @@ class Saliency(Observer):
     def evaluate(self, engine):
         self.model.zero_grad()
         self.model.body.reset()
-        output = self.model.eval()(torch.randn(2, 1, 4, 4))
+        output = self.model.eval()(torch.randn(2, 1, 4, 4, device=self.model.head.weight.device))
         self.sink.scalar("own/output", output.mean(), self.iteration(engine))
 
 

@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ignite_tb_ext.functional import histogram
-from ignite_tb_ext.functional.histograms import histogram_of
-from ignite_tb_ext.functional.values import Values
+from ignite_tb_ext.functional.histograms import HISTOGRAM
 from tests.support import quantile_from_buckets
 
 
@@ -41,8 +40,7 @@ SHAPES = {
 
 def as_on_an_accelerator(tensor):
     """The code that runs on a GPU works on tensors, wherever they are."""
-    values = Values.of(tensor)
-    return histogram_of(Values(torch.as_tensor(values.data), values.zeros))
+    return HISTOGRAM.start({"only": tensor})()["only"]
 
 
 both_paths = pytest.mark.parametrize("count", [histogram, as_on_an_accelerator])
@@ -98,9 +96,10 @@ def test_odd_tensors(tensor, count):
     assert_exact(count(tensor), tensor)
 
 
-def test_mostly_zeros_get_a_thin_bucket_and_the_rest_keep_their_shape():
-    tensor = torch.randn(100_000) * (torch.rand(100_000) > 0.9)
-    result = histogram(tensor)
+@both_paths
+def test_mostly_zeros_get_a_thin_bucket_and_the_rest_keep_their_shape(count, device):
+    tensor = (torch.randn(100_000) * (torch.rand(100_000) > 0.9)).to(device)
+    result = count(tensor)
     finite = assert_exact(result, tensor)
     for share in (0.01, 0.25, 0.75, 0.99):
         read = quantile_from_buckets(result.edges, result.counts, share)

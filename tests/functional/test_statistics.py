@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ignite_tb_ext.functional import gradient_statistics
-from ignite_tb_ext.functional.statistics import combine, summarise
-from ignite_tb_ext.functional.values import Values
+from ignite_tb_ext.functional.statistics import SUMMARY, combine
 
 
 def in_plain_torch(gradients):
@@ -30,8 +29,8 @@ def in_plain_torch(gradients):
 
 
 def as_on_an_accelerator(gradients):
-    copies = [Values.of(each) for each in gradients if each.numel()]
-    return combine([summarise(Values(torch.as_tensor(v.data), v.zeros)) for v in copies])
+    named = {str(index): tensor for index, tensor in enumerate(gradients) if tensor.numel()}
+    return combine(list(SUMMARY.start(named)().values()))
 
 
 both_paths = pytest.mark.parametrize("compute", [gradient_statistics, as_on_an_accelerator])
@@ -58,6 +57,8 @@ CASES = {
 @both_paths
 @pytest.mark.parametrize("case", CASES)
 def test_matches_plain_torch(case, compute, device):
+    if device == "sim" and case.startswith("sparse"):
+        pytest.skip("the simulated device has no sparse tensors")
     gradients = [each.to(device) for each in CASES[case]()]
     ours, theirs = compute(gradients), in_plain_torch(gradients)
     assert ours == pytest.approx(theirs, rel=1e-5, abs=1e-40)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ignite_tb_ext._torch.distributed import is_sharded, local_part
 from ignite_tb_ext._torch.modules import flatten_recurrent, named_buffers, named_parameters, unwrap
 from ignite_tb_ext._torch.nested import tensors_in
+from ignite_tb_ext._torch.pieces import pieces
 from ignite_tb_ext.engine.isolation.snapshot import module_state
 from ignite_tb_ext.engine.network import Network
 
@@ -45,7 +46,8 @@ class AveragedWeights:
             if self.count == 1 or name not in self.weights or not weight.is_floating_point():
                 self.weights[name] = _widened(weight)
             else:
-                self.weights[name].lerp_(weight.to(self.weights[name]), 1 / self.count)
+                for mean, latest in zip(pieces(self.weights[name]), pieces(weight), strict=True):
+                    mean.lerp_(latest.to(mean), 1 / self.count)
         self.take_buffers()
 
     def take_buffers(self) -> None:

@@ -7,13 +7,13 @@ from ignite.engine import Engine
 from torch import Tensor
 
 from ignite_tb_ext._torch.batches import to_device
-from ignite_tb_ext._torch.distributed import sum_over_ranks, world_size
 from ignite_tb_ext._torch.modules import device_of, eval_mode
 from ignite_tb_ext._torch.torch_compat import BatchNorm
 from ignite_tb_ext.control.freeze_layers import FreezeLayers
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
 from ignite_tb_ext.engine.network import Network
+from ignite_tb_ext.engine.ranks import data_ranks
 
 
 def refit_batch_norm(
@@ -39,9 +39,9 @@ def refit_batch_norm(
         with eval_mode(model):
             for batch in batches:
                 _run_as_in_training(network, batch)
-    if world_size() > 1:
+    if (ranks := data_ranks(engine).present()).size > 1:
         for values in (t for layer in layers for t in (layer.running_mean, layer.running_var)):
-            values.copy_(sum_over_ranks(values) / world_size())
+            values.copy_(ranks.sum(values) / ranks.size)
 
 
 def _run_as_in_training(network: Network, batch: Any) -> None:

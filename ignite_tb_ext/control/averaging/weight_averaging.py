@@ -20,10 +20,12 @@ from ignite_tb_ext.control.averaging.averaged_weights import AveragedWeights
 from ignite_tb_ext.control.averaging.batch_norm import refit_batch_norm
 from ignite_tb_ext.control.phases import planned_epochs
 from ignite_tb_ext.core import Run, Stage
+from ignite_tb_ext.core.attendance import attending, require_on_all
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
 from ignite_tb_ext.engine.network import models_of
+from ignite_tb_ext.engine.ranks import require_even_evaluation
 
 
 class WeightAveraging(Control):
@@ -55,7 +57,7 @@ class WeightAveraging(Control):
     """
 
     decides = "the average"
-    shapes_step = False
+    shapes_step = needs_every_rank = False
     metric_prefix = "swa_"
 
     def __init__(
@@ -114,7 +116,10 @@ class WeightAveraging(Control):
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
-        model = self._averaged().network.model
+        network = self._averaged().network
+        model = network.model
+        if network.replicas.forward_is_collective:
+            require_on_all(self, network.replicas.everyone)
         if self.evaluator is not None:
             evaluated = models_of(self.evaluator).get("model")
             if evaluated is not None and not {*evaluated.parameters()} & {*model.parameters()}:
@@ -198,7 +203,7 @@ class WeightAveraging(Control):
         # The weights are swapped outside `preserve_state`, which has FSDP drop its gathered copy.
         with mean.in_live_model(), preserve_state(engine, model, source, data, evaluation=True):
             if source is not None:
-                with preserve_state(engine, model, source):
+                with preserve_state(engine, model, source), attending(self, engine.state.iteration):
                     batches = self._one_epoch(engine, source)
                     refit_batch_norm(engine, mean.network, batches, evaluator)
                     mean.take_buffers()
@@ -206,6 +211,7 @@ class WeightAveraging(Control):
                     if name.endswith(("running_mean", "running_var")):
                         buffer.data.copy_(mean.buffers[name])
             if evaluator is not None and data is not None:
+                require_even_evaluation(self, evaluator, data)
                 metrics = dry_evaluation(evaluator, unshared_loader(data))
                 self._metrics = {
                     self.metric_prefix + name: value for name, value in metrics.items()

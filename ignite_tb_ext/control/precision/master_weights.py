@@ -75,7 +75,9 @@ class MasterWeights:
             if weight.grad is None:
                 continue
             if master.grad is None:
-                master.grad = weight.grad.to(master.dtype)
+                master.grad = weight.grad.to(
+                    master.dtype, copy=True
+                )  # out of a CUDA graph's memory
             else:
                 master.grad.add_(weight.grad.to(master.dtype))
             weight.grad = None

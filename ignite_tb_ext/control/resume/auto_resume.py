@@ -8,7 +8,7 @@ from typing import Any
 from ignite.engine import DeterministicEngine, Engine, Events
 
 from ignite_tb_ext._checks import checked_path, positive_int
-from ignite_tb_ext._torch.distributed import world_size
+from ignite_tb_ext._torch.distributed import Group, world_size
 from ignite_tb_ext._torch.ignite_compat import data_iterator, fire_event, start_epoch_at
 from ignite_tb_ext._torch.rng import rng_state, set_rng_state
 from ignite_tb_ext.control.resume.data_position import DataPosition
@@ -19,6 +19,7 @@ from ignite_tb_ext.control.resume.serialization import as_plain, require_saveabl
 from ignite_tb_ext.control.resume.sigterm import Sigterm
 from ignite_tb_ext.control.resume.store import Store
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
+from ignite_tb_ext.core.attendance import require_on_all
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
 
@@ -112,6 +113,13 @@ class AutoResume(Handler):
                 "AutoResume finds nothing to save. Build the trainer with create_trainer(), attach "
                 "StepEventsAdapter(model, optimizer), or pass extra={'model': model, ...}."
             )
+        for network in networks(engine) if world_size() > 1 else ():
+            if network.replicas.sharded and network.replicas.everyone.size < world_size():
+                raise RuntimeError(
+                    f"AutoResume cannot save {network.name!r}, which is sharded over only some of "
+                    "the ranks. Save it with torch.distributed.checkpoint."
+                )
+        require_on_all(self, Group.world())
         self._ranks.from_first(self._ranks.store.require_writable)
         if Run(engine).count == 0 or "_state" not in vars(self):
             self._state = RunState(engine, self.extra)

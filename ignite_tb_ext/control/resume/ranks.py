@@ -62,7 +62,8 @@ class Ranks:
         """Shards go first and rank 0's file last, so a file that is there has all its shards."""
         path = self.store.path_for(iteration)
         sharded: dict[str, Tensor] = {}
-        shared, own = (_without_shards(part, sharded) for part in (shared, own))
+        if dist.is_available() and dist.is_initialized():
+            shared, own = (_without_shards(part, sharded) for part in (shared, own))
         if sharded:
             self.from_first(lambda: _make_room(path))
             _checkpointing("save", sharded, shards_of(path), self._group)

@@ -9,8 +9,9 @@ from ignite.metrics import Metric
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ignite_tb_ext._torch.distributed import local_part, rank
+from ignite_tb_ext._torch.distributed import local_part, rank, world_size
 from ignite_tb_ext._torch.modules import bare_state_dict
+from ignite_tb_ext._torch.pieces import pieces
 from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.control.resume.format import keyed, states_for, unused_keys
 from ignite_tb_ext.control.resume.model_state import Carried, load_weights, require_match
@@ -47,7 +48,8 @@ class RunState:
         for network in networks(self._engine):
             for name, parameter in network.parameters.items():
                 # Saving would push the last valid checkpoints out, one by one.
-                if not is_lazy(parameter) and local_part(parameter).isnan().any():
+                parts = () if is_lazy(parameter) else pieces(local_part(parameter))
+                if any(part.isnan().any() for part in parts):
                     raise ValueError(f"{name} of {network.name!r} contains NaN")
         return _trained_state(networks(self._engine))
 
@@ -141,7 +143,7 @@ def _trained_state(found: list[Network]) -> dict[str, Any]:
 
 
 def _is_this_ranks_own(network: Network) -> bool:
-    return rank() > 0 and network.replicas.count == 1
+    return rank() > 0 and network.replicas.everyone.size < world_size()
 
 
 def engines_of(trainer: Engine) -> list[Engine]:

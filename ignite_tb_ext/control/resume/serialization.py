@@ -55,7 +55,7 @@ def as_plain(value: Any) -> Any:
     def is_leaf(part: Any) -> bool:
         return is_no_plain_container(part) and not isinstance(part, dict)
 
-    return map_leaves(value, converted, is_leaf, plain=True)
+    return map_leaves(value, converted, is_leaf, plain=True, skip_builtins=True)
 
 
 def load_into(target: Any, state: Any) -> None:

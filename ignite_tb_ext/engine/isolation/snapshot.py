@@ -8,7 +8,8 @@ restored in place, into the very objects that held it.
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -82,7 +83,7 @@ class ModelSnapshot(ExitStack):
         self.callback(self._restore_references)
         for module in self.modules:
             if hasattr(type(module), "reshard"):  # FSDP keeps the root gathered after a forward
-                self.callback(module.reshard)  # type: ignore[arg-type]
+                self.push(partial(_reshard, module))
             self._copy_values(module)
         for parameter in self._gradients:
             if hide_gradients or parameter.grad is None:
@@ -190,6 +191,13 @@ def _copy_on_write(parameter: Tensor) -> Callable[[Tensor], None]:
             parameter.grad = original.clone()
 
     return unserializable_hook(swap)  # type: ignore[no-any-return]
+
+
+def _reshard(module: Any, error: type[BaseException] | None, *_: object) -> None:
+    if error is not None:  # it may have left a forward pass half done
+        with suppress(AttributeError, RuntimeError):  # an older torch, or not the root
+            module.reset_iter_state()
+    module.reshard()
 
 
 def _put_back(tensor: Tensor, value: Tensor) -> None:

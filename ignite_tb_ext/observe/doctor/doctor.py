@@ -1,17 +1,19 @@
 """The handler that says what is wrong with a run, and where."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import astuple
+from contextlib import nullcontext
+from dataclasses import astuple, replace
 from itertools import chain
 from typing import Any
 
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import optional_engine, positive_int
-from ignite_tb_ext._torch.distributed import gathered, rank
+from ignite_tb_ext._torch.distributed import rank
 from ignite_tb_ext._warnings import WarnOnce
 from ignite_tb_ext.core import Run, RunEvents, Stage, side_effect_free
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
+from ignite_tb_ext.engine.ranks import model_ranks
 from ignite_tb_ext.observe.doctor.intake import Intake
 from ignite_tb_ext.observe.doctor.measurements import Measurements
 from ignite_tb_ext.observe.doctor.origin import Tracer, has_non_finite_weights
@@ -114,7 +116,8 @@ class Doctor(Observer):
         self.listen(engine, Events.GET_BATCH_COMPLETED, intake.fetch_ends, Stage.PREPARE)
         self.listen(engine, ends, intake.note_losses, Stage.WINDOW)
         self.listen(engine, ends, self._after_iteration, Stage.MEASURE)
-        self.listen(engine, ends, intake.work_ends, Stage.FLUSH)
+        pauses = Events.EPOCH_COMPLETED | Events.INTERRUPT | Events.TERMINATE
+        self.listen(engine, pauses, intake.pause, Stage.PREPARE)
         self.listen(engine, Events.TERMINATE, self._conclude, Stage.MEASURE)
         self.listen(engine, Events.COMPLETED, self._conclude, Stage.MEASURE, when=_ran_to_end)
         self.listen(engine, RunEvents.EVALUATION_COMPLETED, self._note_evaluation)
@@ -125,6 +128,7 @@ class Doctor(Observer):
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
+        self._intake.clock.start(engine)
         self._measurements.drop_unfinished()
 
     def reset(self, engine: Engine) -> None:
@@ -142,7 +146,7 @@ class Doctor(Observer):
         measurements, tracer = self._measurements, self._tracer
         return {
             "findings": [astuple(finding) for finding in self.findings],
-            "signals": as_state(self.signals) | {"timings": []},
+            "signals": as_state(replace(self.signals, timings=[])),
             "intake": self._intake.state_dict(),
             "due": (self._due, sorted(measurements.due), sorted(measurements.probes.due)),
             "suspicions": (tracer.bad_gradient, tracer.bad_update, tracer.hurried),
@@ -205,7 +209,7 @@ class Doctor(Observer):
         is_full = any(len(rows) >= MEMORY for rows in self._intake.losses.unread.values())
         if self._due or hurry or is_full:
             self._tracer.hurried, self._due = not self._due, False
-            with preserve_state():  # for the user's rules
+            with preserve_state() if self.rules else nullcontext():  # for the user's rules
                 self._examine(engine)
 
     def _conclude(self, engine: Engine) -> None:
@@ -215,13 +219,15 @@ class Doctor(Observer):
 
     def _examine(self, engine: Engine, *, can_stop: bool = True) -> None:
         self._measurements.describe(engine)
+        ranks = model_ranks(engine).present()
+        can_stop &= ranks == model_ranks(engine)  # or the ranks without a doctor would go on
         bad_loss = self._intake.read_into(self.signals, engine)
         if self._is_tracing:
-            self.signals.origin = self._tracer.examine(engine, self.signals, bad_loss)
+            self.signals.origin = self._tracer.examine(engine, self.signals, bad_loss, ranks)
         found = [finding for code in self._rules for finding in self._apply(code)]
         given = {(finding.code, finding.where) for finding in self.findings}
         new = []
-        for finding in chain(*gathered(found)):
+        for finding in chain(*ranks.gathered(found)):
             if (finding.code, finding.where) not in given:
                 given.add((finding.code, finding.where))
                 new.append(finding)

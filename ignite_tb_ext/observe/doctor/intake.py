@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from statistics import fmean
-from time import perf_counter, thread_time
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from ignite_tb_ext.engine.loss_buffer import LossBuffer
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.task import inputs_and_target
 from ignite_tb_ext.observe.doctor.signals import MEMORY, LossCurve, Signals, remember
+from ignite_tb_ext.observe.support.step_clock import StepClock
 
 _GUESSING = 2.0  # the cross-entropy of a guess among a few classes
 
@@ -31,12 +31,12 @@ class Intake:
     def __init__(self, transform: Callable[[Any], Any] | None) -> None:
         self.losses = LossBuffer(transform)
         self.evaluations: list[tuple[int, int, float]] = []
-        self._timings: list[tuple[float, float, float]] = []
-        self._asked: float | None = None
-        self._got: tuple[float, float, float] | None = None
+        self.clock = StepClock(with_cpu_time=True)
+        self._wait: float | None = None  # of a batch whose work has not been timed yet
 
     def clear(self) -> None:
-        self.losses.unread, self.evaluations, self._timings = {}, [], []
+        self.losses.unread, self.evaluations = {}, []
+        self.clock.take()
 
     @side_effect_free
     def note_losses(self, engine: Engine) -> None:
@@ -48,19 +48,15 @@ class Intake:
 
     @side_effect_free
     def fetch_starts(self, engine: Engine) -> None:
-        self._asked = perf_counter()
+        self.clock.mark("fetch")
 
     @side_effect_free
     def fetch_ends(self, engine: Engine) -> None:
-        now = perf_counter()
-        self._got = None if self._asked is None else (now - self._asked, now, thread_time())
+        self.clock.mark("work")
 
     @side_effect_free
-    def work_ends(self, engine: Engine) -> None:
-        if self._got is not None:
-            wait, start, cpu = self._got
-            self._timings.append((wait, perf_counter() - start, thread_time() - cpu))
-        self._asked = self._got = None
+    def pause(self, engine: Engine) -> None:
+        self.clock.mark("pause")
 
     def read_into(self, signals: Signals, engine: Engine) -> int | None:
         """Returns the first iteration whose loss was not finite. Every rank must call this."""
@@ -77,8 +73,11 @@ class Intake:
                 curve.scale = max(curve.scale, _GUESSING)
         self.losses.unread = {}
         self._read_evaluations(signals)
-        signals.timings = (signals.timings + self._timings)[-MEMORY:]
-        self._timings = []
+        for activity, _, seconds, busy in self.clock.take():
+            if activity == "work" and self._wait is not None:
+                signals.timings.append((self._wait, seconds, busy))
+            self._wait = seconds if activity == "fetch" else None
+        del signals.timings[:-MEMORY]
         for network in networks(engine):
             attempts, series = network.attempted_updates, signals.networks[network.name].attempts
             if not series or series[-1][1][0] != attempts:

@@ -51,7 +51,8 @@ class Measurements:
         self._updating.clear()
 
     def schedule(self, engine: Engine) -> None:
-        self.describe(engine)
+        if any(network.name not in self._signals().networks for network in networks(engine)):
+            self.describe(engine)
         self.due.update(network.name for network in networks(engine))
         self.probes.due.update(self.due)
 

@@ -1,18 +1,22 @@
 """Tracing NaN or infinity to where it began, by replaying a batch on weights that were finite."""
 
 from collections import deque
+from contextlib import suppress
 from itertools import chain
 
 import torch
 from ignite.engine import Engine
 from torch import Tensor, nn
 
-from ignite_tb_ext._torch.distributed import gathered, is_sharded, rank, world_size
+from ignite_tb_ext._torch.distributed import ALONE, Group, is_sharded, rank, world_size
+from ignite_tb_ext._torch.lockstep import any_collective_in_lockstep
 from ignite_tb_ext._torch.modules import named_parameters
 from ignite_tb_ext._torch.nested import tensors_in
+from ignite_tb_ext._torch.torch_compat import copy_all, tensor_version
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.network import Network, networks
+from ignite_tb_ext.engine.ranks import model_ranks
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.observe.doctor.replay import Given, Replay, any_non_finite
 from ignite_tb_ext.observe.doctor.signals import GRADIENT, INPUT, UNKNOWN, Origin, Signals
@@ -34,6 +38,7 @@ class Tracer:
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
+        self._ranks = ALONE  # those that examine together
         self.clear()
 
     def clear(self) -> None:
@@ -44,7 +49,7 @@ class Tracer:
 
     def release(self) -> None:
         """Let go of the batches and the weights."""
-        self._kept: deque[tuple[int, dict[str, Given], int]] = deque()
+        self._kept: deque[tuple[int, dict[str, Given], int, int]] = deque()
         self._bytes = 0
         self._weights: dict[Tensor, Tensor] = {}
         self._weights_from = 0
@@ -62,8 +67,8 @@ class Tracer:
                 window = 1 if step is None else step.window_size
                 given[network.name] = Given(engine.state.batch, window=window)
         given = given or {"": Given(engine.state.batch)}
-        size = 1024 + sum(t.numel() * t.element_size() for t in tensors_in(list(given.values())))
-        self._kept.append((iteration, given, size))
+        size, version = _size_and_version(given)
+        self._kept.append((iteration, given, size, version))
         self._bytes += size
         while self._bytes > self.max_bytes and len(self._kept) > 1:
             self._bytes -= self._kept.popleft()[2]
@@ -73,7 +78,7 @@ class Tracer:
             if step and step.skip_reason == "non_finite" and step.iteration > examined:
                 self.bad_update = self.bad_update or (step.iteration, step.loss_scale != 1)
                 # The weights are finite now, and the run may end soon. All ranks must know.
-                hurry = not self.hurried and stepper.replicas.count == world_size()
+                hurry = not self.hurried and stepper.replicas.everyone == model_ranks(engine)
         return hurry
 
     def copy_weights(self, engine: Engine) -> None:
@@ -81,13 +86,20 @@ class Tracer:
         tensors = _tensors_of(engine)
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         fits = size <= self.max_bytes and not any(map(is_sharded, tensors))
-        self._weights = {tensor: self._copy(tensor) for tensor in tensors} if fits else {}
+        old, self._weights = self._weights, {}
+        with suppress(torch.OutOfMemoryError), torch.no_grad():  # then there is no replay
+            copies = [_room_for(tensor, old.pop(tensor, None)) for tensor in tensors if fits]
+            copy_all(copies, tensors if fits else [])
+            self._weights = dict(zip(tensors, copies, strict=False))
         self._weights_from = engine.state.iteration
         while len(self._kept) > _STILL_ACCUMULATING:
             self._bytes -= self._kept.popleft()[2]
 
-    def examine(self, engine: Engine, signals: Signals, bad_loss: int | None) -> Origin | None:
+    def examine(
+        self, engine: Engine, signals: Signals, bad_loss: int | None, ranks: Group
+    ) -> Origin | None:
         """Where NaN or Inf began, if there is any. All ranks must call this, and get the same."""
+        self._ranks = ranks
         origin = self._explain(engine, signals, bad_loss)
         if origin is None:
             self.copy_weights(engine)
@@ -101,7 +113,9 @@ class Tracer:
         signs.append((None if scaled else skipped, "A gradient"))
         self.bad_update = self.bad_gradient = None
         # An update that was skipped under a loss scale may be no more than an overflow.
-        reports = gathered((signs, skipped if scaled else None, has_non_finite_weights(engine)))
+        reports = self._ranks.gathered(
+            (signs, skipped if scaled else None, has_non_finite_weights(engine))
+        )
         seen = [(at, what) for signs, _, _ in reports for at, what in signs if at is not None]
         overflows = [overflow for _, overflow, _ in reports if overflow is not None]
         in_weights = any(has_any for _, _, has_any in reports)
@@ -116,16 +130,16 @@ class Tracer:
         self, engine: Engine, signals: Signals, iteration: int, in_weights: bool, at_once: bool
     ) -> Origin | None:
         """The origin of what showed at `iteration`: `at_once`, or maybe long after."""
-        kept = {at: given for at, given, _ in self._kept if at <= iteration}
+        kept = {at: given for at, given in self._intact().items() if at <= iteration}
         window = max((given.window for row in kept.values() for given in row.values()), default=1)
         # This update's micro-batches are suspects, and if it reached the weights, the last one's.
         earliest = (iteration + (not in_weights) if at_once else self._weights_from + 2) - window
-        found = list(chain(*gathered(_in_batches(kept, earliest))))
+        found = list(chain(*self._ranks.gathered(_in_batches(kept, earliest))))
         can_replay = not any(map(is_sharded, _tensors_of(engine))) and (
             self._weights or not in_weights
         )
         # A replay may make collectives, so all ranks replay the same batches.
-        suspects = set(kept).intersection(*gathered(list(kept) if can_replay else []))
+        suspects = set(kept).intersection(*self._ranks.gathered(list(kept) if can_replay else []))
         for at in sorted(at for at in suspects if at >= earliest)[-_MOST_REPLAYS:]:
             if found and min(found).iteration <= at:
                 break
@@ -136,8 +150,13 @@ class Tracer:
                 if seen and (at == iteration or seen[0] == GRADIENT or not signals.losses):
                     where = signals.networks[network.name].where(seen[1])
                     here.append(Origin(at, seen[0], where, seen[2]))
-            found += chain(*gathered(here))
+            found += chain(*self._ranks.gathered(here))
         return min(found, default=None)
+
+    def _intact(self) -> dict[int, dict[str, Given]]:
+        """The batches that have not been overwritten, as a CUDA graph's static inputs are."""
+        rows = ((at, given, version) for at, given, _, version in self._kept)
+        return {at: given for at, given, version in rows if _size_and_version(given)[1] == version}
 
     def _untraced(
         self, engine: Engine, signals: Signals, iteration: int, what: str, at_once: bool
@@ -150,7 +169,7 @@ class Tracer:
             if not nn.parameter.is_lazy(parameter) and any_non_finite([parameter])
         ]
         evidence = f"{what} is not finite, and no replay could show where that began."
-        if at_once and any(at == iteration for at, _, _ in self._kept):
+        if at_once and iteration in self._intact():
             evidence += " The batch was not the cause."
         trainable = sum(len(network.dimensions) for network in signals.networks.values())
         if len(named) >= max(trainable, 2):  # the first of all is no clue
@@ -160,15 +179,7 @@ class Tracer:
                 f" By now {len(named)} weight tensors contain NaN or Inf, first {named[0]!r}."
             )
         where = named[0] if len(named) == 1 else next(iter(signals.networks), "model")
-        return gathered(Origin(iteration, UNKNOWN, where, evidence))[0]
-
-    def _copy(self, tensor: Tensor) -> Tensor:
-        """Into the last copy's memory, if that fits: fresh memory pays for page faults."""
-        old = self._weights.get(tensor)
-        form = tensor.shape, tensor.dtype, tensor.device
-        if old is None or (old.shape, old.dtype, old.device) != form:
-            return tensor.detach().clone()
-        return old.copy_(tensor.detach())
+        return self._ranks.gathered(Origin(iteration, UNKNOWN, where, evidence))[0]
 
     def _replay(
         self, engine: Engine, network: Network, given: Given | None, in_weights: bool
@@ -180,6 +191,7 @@ class Tracer:
                 preserve_state(engine, network.model),
                 torch.compiler.set_stance("force_eager"),
                 torch.enable_grad(),
+                any_collective_in_lockstep(),
             ):
                 seen = Replay(network, given).run(self._weights if in_weights else {})
         except Exception:  # a step function of the user's own may call the model in any way
@@ -188,6 +200,15 @@ class Tracer:
             return seen
         note = f" (Seen in a replay on the weights of iteration {self._weights_from}.)"
         return seen[0], seen[1], seen[2] + note
+
+
+def _size_and_version(given: dict[str, Given]) -> tuple[int, int]:
+    size, version = 1024, 0
+    for inputs, target, *_ in given.values():
+        for tensor in tensors_in((inputs, target)):
+            size += tensor.numel() * tensor.itemsize
+            version += tensor_version(tensor)
+    return size, version
 
 
 def _in_batches(kept: dict[int, dict[str, Given]], earliest: int) -> list[Origin]:
@@ -206,6 +227,14 @@ def _in_batches(kept: dict[int, dict[str, Given]], earliest: int) -> list[Origin
         for at, part in found
         if part not in intended
     ]
+
+
+def _room_for(tensor: Tensor, old: Tensor | None) -> Tensor:
+    """The last copy's memory, if that fits: fresh memory pays for page faults."""
+    form = tensor.shape, tensor.dtype, tensor.device
+    if old is None or (old.shape, old.dtype, old.device) != form:
+        return torch.empty_like(tensor)
+    return old
 
 
 def _tensors_of(engine: Engine) -> list[Tensor]:

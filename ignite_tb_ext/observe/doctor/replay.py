@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from ignite_tb_ext._torch.autograd import nodes_behind
 from ignite_tb_ext._torch.distributed import local_part
 from ignite_tb_ext._torch.hooks import Hooks
-from ignite_tb_ext._torch.modules import device_of, named_modules, unwrap
+from ignite_tb_ext._torch.modules import compute_device, device_of, named_modules, unwrap
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
+from ignite_tb_ext._torch.torch_compat import maxima_of_all
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.task import inputs_and_target
 from ignite_tb_ext.functional.values import stored_part
@@ -32,10 +33,10 @@ class Given(NamedTuple):
 def any_non_finite(tensors: Iterable[Tensor], *, but_masks: bool = False) -> bool:
     """One read, and no copy of a tensor. With `but_masks`, minus infinity passes."""
     parts = [stored_part(local_part(tensor))[0] for tensor in tensors if tensor.is_floating_point()]
-    ends = [part.amax() for part in parts if part.numel()]
-    ends += [] if but_masks else [-part.amin() for part in parts if part.numel()]
-    if not ends:
+    parts = [part for part in parts if part.numel()]
+    if not parts:
         return False
+    ends = maxima_of_all(parts) + ([] if but_masks else [-part.amin() for part in parts])
     return not torch.stack([end.to(ends[0].device) for end in ends]).max() < math.inf
 
 
@@ -70,7 +71,7 @@ class Replay(nn.Module):
         if target is None:  # a whole batch
             inputs, _ = inputs_and_target(inputs)
         inputs = map_tensors(inputs, lambda tensor: tensor.detach().to(device, copy=True))
-        with torch.autocast(device.type, dtype, enabled=dtype is not None):
+        with torch.autocast(compute_device(self.model).type, dtype, enabled=dtype is not None):
             output = self.task.predict(self.model, inputs)
             if loss_fn is not None:
                 loss = loss_fn(output, target)

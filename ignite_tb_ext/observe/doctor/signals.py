@@ -73,7 +73,8 @@ class LossCurve:
         self.iterations.append(iteration)
         self.values.append(value)
         self.sizes.append(size)
-        del self.iterations[:-MEMORY], self.values[:-MEMORY], self.sizes[:-MEMORY]
+        if len(self.values) > MEMORY:
+            del self.iterations[0], self.values[0], self.sizes[0]
         self.count += 1
         self.fresh = min(self.fresh + 1, MEMORY)
         if not math.isfinite(self.first):
@@ -86,7 +87,7 @@ class LossCurve:
 
     def latest(self, count: int) -> list[float]:
         """The finite ones among the last `count` values."""
-        return [value for value in self.values[-count:] if math.isfinite(value)]
+        return list(filter(math.isfinite, self.values[-count:]))
 
 
 @dataclass
@@ -147,7 +148,7 @@ class Signals:
         validation: For each data set that the evaluator has run on, by its number of batches:
             `(iteration, validation loss, training loss)`. None without an evaluator.
         timings: Seconds of the latest iterations: waiting for data, working, and the training
-            thread's CPU time while working.
+            thread's CPU time while working. On a GPU, by its clock, and the last two are equal.
         origin: Where NaN or infinity began, once it has.
 
     Examples:
@@ -198,7 +199,7 @@ def remember(series: Series[Value], iteration: int, value: Value) -> None:
 
 def as_state(value: Any) -> Any:
     """A copy in plain types."""
-    return map_leaves(value, lambda leaf, _: leaf, plain=True)
+    return map_leaves(value, lambda leaf, _: leaf, plain=True, skip_builtins=True)
 
 
 def from_state(state: Mapping[str, Any]) -> Signals:

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 from torch.utils.module_tracker import ModuleTracker
 
+from ignite_tb_ext._torch.distributed import local_part
 from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext._torch.modules import named_modules, named_parameters, unwrap
 from ignite_tb_ext._torch.nested import tensors_in
+from ignite_tb_ext._torch.pieces import pieces
 from ignite_tb_ext._torch.torch_compat import NormWithStatistics, is_compiled
 from ignite_tb_ext.observe.support.functional_activations import activations_behind
 
@@ -173,20 +175,17 @@ class ActivationProbe:
             return
         if not values.ndim or not values.numel():
             return
-        values = values.detach().float()
-        mean, active = values.mean(), None
-        flat = torch.zeros_like(mean)
+        values, active = local_part(values).detach(), None
         if kind == "relu":
             others = self._other_dimensions(values, after)
             active = (values.amax(others) > 0) | (values.amin(others) < _FAINT)
             active = active.reshape(-1)
-        elif kind:
-            centred = values if kind == "tanh" else 2 * values - 1
-            flat = (centred.abs() > _FLAT).sum().float()
-        moments = torch.stack([mean, (values - mean).square_().sum(), flat])
-        site = _Site(self._layers_run, values.numel(), len(values), moments, active)
-        if self._sites.setdefault((module, after, kind), site) is not site:
-            self._sites[module, after, kind].add(site)
+        for piece in pieces(values):  # a language model's logits take gigabytes
+            site = _Site(
+                self._layers_run, piece.numel(), len(values), _moments(piece, kind), active
+            )
+            if self._sites.setdefault((module, after, kind), site) is not site:
+                self._sites[module, after, kind].add(site)
 
     def _other_dimensions(self, values: Tensor, after: str | None) -> list[int]:
         """All but the one that runs over the units. An empty list means all, to torch."""
@@ -196,6 +195,15 @@ class ActivationProbe:
         )
         units = 1 if channels else max(values.ndim - 1, 1)
         return [dimension for dimension in range(values.ndim) if dimension != units]
+
+
+def _moments(values: Tensor, kind: str) -> Tensor:
+    values = values.float()
+    mean = values.mean()
+    flat = torch.zeros_like(mean)
+    if kind in ("tanh", "sigmoid"):
+        flat = (values if kind == "tanh" else 2 * values - 1).abs().gt_(_FLAT).sum()
+    return torch.stack([mean, (values - mean).square_().sum(), flat])
 
 
 def layer_of(parameter: str) -> str:

@@ -6,26 +6,27 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from ignite_tb_ext._torch.distributed import is_sharded, local_part, sum_over_ranks
+from ignite_tb_ext._torch.distributed import ALONE, Group, local_part, shard_of
+from ignite_tb_ext._torch.pieces import in_memory_order
+from ignite_tb_ext._torch.torch_compat import copy_all, norms_of_all, subtract_all
 from ignite_tb_ext.functional.values import stored_part
 
 
-def norms(tensors: Iterable[Tensor], sharded: Iterable[bool] | None = None) -> list[float]:
-    """Each tensor's L2 norm. If any is sharded, or a shard of one, every rank must call this."""
-    found, are_sharded = [], []
-    for tensor in tensors:
-        values = stored_part(local_part(tensor))[0]
-        wide = torch.promote_types(values.dtype, torch.float32)
-        found.append(torch.linalg.vector_norm(values, dtype=wide))
-        are_sharded.append(is_sharded(tensor))
-    if not found:
-        return []
-    local = torch.stack([norm.to(found[0].device) for norm in found])
-    are_sharded = are_sharded if sharded is None else list(sharded)
-    if any(are_sharded):
-        mask = torch.tensor(are_sharded, device=local.device)
-        local = torch.where(mask, sum_over_ranks(local.square()).sqrt(), local)
-    return local.tolist()
+def norms(tensors: Iterable[Tensor], groups: list[Group] | None = None) -> list[float]:
+    """Each tensor's L2 norm. If any is sharded, or a shard over `groups`, all ranks must call."""
+    alike: dict[tuple[Group, torch.device, torch.dtype], dict[int, Tensor]] = {}
+    for index, tensor in enumerate(tensors):
+        local, group = shard_of(tensor)
+        values = stored_part(local)[0]
+        kind = group if groups is None else groups[index], values.device, values.dtype
+        alike.setdefault(kind, {})[index] = values
+    found: dict[int, float] = {}
+    for (group, _, _), members in alike.items():
+        with torch.no_grad():
+            sizes = torch.stack(norms_of_all(list(members.values())))
+        sizes = sizes if group == ALONE else group.sum(sizes.square()).sqrt()
+        found.update(zip(members, sizes.tolist(), strict=True))
+    return [found[index] for index in range(len(found))]
 
 
 class WeightsBefore:
@@ -42,22 +43,27 @@ class WeightsBefore:
             for name, parameter in parameters.items()
             if not torch.nn.parameter.is_lazy(parameter) and parameter.numel()
         }
-        total = sum(local_part(parameter).nbytes for parameter in self._parameters.values())
+        self._groups = [shard_of(parameter)[1] for parameter in self._parameters.values()]
+        # By the mean shard, so that all ranks take the same share of their values.
+        shares = zip(self._parameters.values(), self._groups, strict=True)
+        total = sum(p.numel() * p.element_size() / group.size for p, group in shares)
         # Odd, so that it does not fall in step with a width that is a power of two.
         self._stride = int(total / max_bytes) * 2 + 1 if total > max_bytes else 1
-        self._copies = {name: self._part(name).clone() for name in self._parameters}
+        parts = self._parts()
+        self._copies = list(map(torch.empty_like, parts))
+        copy_all(self._copies, parts)
 
     def ratios(self) -> dict[str, float]:
         """By name, ‖change‖ / ‖weights before‖. A tensor that was all zeros has none."""
-        copies = self._copies
-        sharded = [is_sharded(parameter) for parameter in self._parameters.values()]
-        sizes = norms(copies.values(), sharded)
-        changes = norms((copy.sub_(self._part(name)) for name, copy in copies.items()), sharded)
-        rows = zip(copies, changes, sizes, strict=True)
+        sizes = norms(self._copies, self._groups)
+        subtract_all(self._copies, self._parts())
+        rows = zip(self._parameters, norms(self._copies, self._groups), sizes, strict=True)
         return {name: change / size for name, change, size in rows if size != 0}
 
-    def _part(self, name: str) -> Tensor:
-        values = local_part(self._parameters[name].detach())
+    def _parts(self) -> list[Tensor]:
+        return [self._sampled(local_part(p).detach()) for p in self._parameters.values()]
+
+    def _sampled(self, values: Tensor) -> Tensor:
         if self._stride == 1 or values.numel() < 1024:
             return values
-        return values.reshape(-1)[:: self._stride]
+        return in_memory_order(values).reshape(-1)[:: self._stride]

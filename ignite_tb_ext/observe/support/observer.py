@@ -12,9 +12,12 @@ from ignite.engine import CallableEventWithFilter, Engine, Events, EventsList
 from torch import nn
 
 from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext._torch.distributed import world_size
+from ignite_tb_ext._torch.lockstep import any_collective_in_lockstep
 from ignite_tb_ext._torch.rng import seed_everything
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage, side_effect_free
 from ignite_tb_ext.core.attachments import named_engine
+from ignite_tb_ext.core.attendance import attending
 from ignite_tb_ext.core.events import PER_BATCH
 from ignite_tb_ext.core.listeners import Listener
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
@@ -106,8 +109,14 @@ class Observer(Handler):
         callback = listener.callback
         if not getattr(callback, "is_side_effect_free", False):
             callback = wraps(callback, updated=())(partial(self._call_preserved, callback))
+        if world_size() > 1:
+            callback = wraps(callback, updated=())(partial(self._call_in_lockstep, callback))
         listener = replace(listener, callback=callback, on_error=self._count_as_dropped)
         super()._add_listener(engine, event, listener)
+
+    def _call_in_lockstep(self, callback: Callable[[Engine], object], engine: Engine) -> None:
+        with attending(self, self.iteration(engine)):
+            callback(engine)
 
     def _call_preserved(self, callback: Callable[[Engine], object], engine: Engine) -> None:
         engines = list(filter(None, (engine, self._run_of(engine).trainer)))
@@ -119,7 +128,8 @@ class Observer(Handler):
             # Or it would draw the same each time from a generator that training does not use.
             iterations = (known.state.iteration for known in engines)
             seed_everything(hash((torch.initial_seed(), *iterations)) % 2**32)
-            callback(engine)
+            with any_collective_in_lockstep():
+                callback(engine)
 
     def _count_as_dropped(self, engine: Engine, error: Exception) -> None:
         for sink in SinkGroup(self.sink).members:

@@ -5,17 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
-from ignite_tb_ext._torch.distributed import gathered, rank, world_size
+from ignite_tb_ext._torch.devices import download
+from ignite_tb_ext._torch.distributed import Group, rank
 from ignite_tb_ext._torch.nested import (
     Keys,
     is_no_plain_container,
     leaves,
     map_leaves,
-    map_tensors,
     parts_of,
 )
 from ignite_tb_ext.functional.values import Array
@@ -42,17 +41,14 @@ class Choice:
         hashes = _mixed(distinct.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + self._salt)
         return sorted(distinct[np.argsort(hashes)[: self._n]].tolist())
 
-    def from_all_ranks(self, samples: Mapping[int, Any]) -> dict[int, Any]:
+    def from_all_ranks(self, samples: Mapping[int, Any], ranks: Group) -> dict[int, Any]:
         """On rank 0, the chosen of every rank's samples; elsewhere none. Every rank calls this."""
-        if world_size() == 1:
-            return {index: samples[index] for index in self.among(list(samples))}
-        offers = gathered(list(samples))
-        chosen = self.among([index for offer in offers for index in offer])
-        mine = {index: on_cpu(samples[index]) for index in chosen if index in samples}
-        parts: list[Any] | None = [None] * world_size() if rank() == 0 else None
-        dist.gather_object(mine, parts, dst=0)
-        found = {index: sample for part in parts or () for index, sample in part.items()}
-        return {index: found[index] for index in chosen if index in found}
+        chosen = self.among([index for offer in ranks.gathered(list(samples)) for index in offer])
+        found = {index: samples[index] for index in chosen if index in samples}
+        if ranks.size > 1:
+            parts = ranks.gathered(download(found)())
+            found = {index: sample for part in parts for index, sample in part.items()}
+        return {index: found[index] for index in chosen if index in found and rank() == 0}
 
 
 class Unbatcher:
@@ -116,10 +112,6 @@ def copied(sample: Any) -> Any:
         return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
 
     return map_leaves(sample, copy, plain=True)
-
-
-def on_cpu(samples: Any) -> Any:
-    return map_tensors(samples, lambda tensor: tensor.to("cpu", copy=True))
 
 
 def is_loadable(sample: Any) -> bool:

@@ -38,8 +38,11 @@ class LossSpikeRule(Rule):
         for name, curve in signals.descending().items():
             count = len(curve.values)
             for index in range(max(count - curve.fresh, (self.steps + 1) // 2), count):
-                value, before = curve.values[index], curve.values[:index][-self.steps :]
-                if not math.isfinite(value + sum(before)) or value <= max(before):
+                value, before = (
+                    curve.values[index],
+                    curve.values[max(index - self.steps, 0) : index],
+                )
+                if value <= max(before) or not math.isfinite(value + sum(before)):
                     continue
                 level, highest = median(before), max(before)
                 tail = min(highest / level, 4 * self.factor) if level > 0 else 0

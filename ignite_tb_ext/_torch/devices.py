@@ -1,0 +1,84 @@
+"""What an accelerator can do, and how to exchange values with it without waiting."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ignite_tb_ext._torch.nested import map_tensors
+
+
+@cache
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64, or float32 on a device that lacks it, such as Apple's MPS."""
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return torch.float32
+    return torch.float64
+
+
+@cache
+def has_events(device: torch.device) -> bool:
+    """Whether the device can mark a place in its queue, for any thread to wait for."""
+    # MPS has events, but aborts the process if a second thread uses it.
+    return device.type not in ("cpu", "mps") and hasattr(getattr(torch, device.type, None), "Event")
+
+
+def record_event(device: torch.device, *, timed: bool = False) -> Any:
+    """An event behind all that this thread has queued on a device that `has_events`."""
+    module = getattr(torch, device.type)
+    event = module.Event(enable_timing=timed)
+    event.record(module.current_stream(device))
+    return event
+
+
+def peak_memory(device: torch.device) -> int | None:
+    """The most bytes that tensors have taken on an accelerator, if it keeps count."""
+    read = getattr(getattr(torch, device.type, None), "max_memory_allocated", None)
+    return None if read is None else int(read(device))
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`. From the CPU, it does not wait for the device's queue."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and has_events(device))
+
+
+def download(value: Any) -> Callable[[], Any]:
+    """Start copying the tensors in `value` to the CPU. Returns the function that gives the copies.
+
+    That function may be called on any thread: it waits for the copies, and uses no device.
+    """
+    queued: set[torch.device] = set()
+
+    def copy(tensor: Tensor) -> Tensor:
+        if has_events(tensor.device):
+            queued.add(tensor.device)
+        return tensor.detach().to("cpu", non_blocking=tensor.device in queued, copy=True)
+
+    copies = map_tensors(value, copy)
+    events = [record_event(device) for device in queued]
+
+    def finish() -> Any:
+        for event in events:
+            event.synchronize()
+        return copies
+
+    return finish
+
+
+@contextmanager
+def any_order() -> Iterator[None]:
+    """For adding whole numbers, whose sum has no order. Deterministic kernels would sort them."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    if was_on:
+        torch.set_deterministic_debug_mode(0)
+    try:
+        yield
+    finally:
+        if was_on:
+            torch.set_deterministic_debug_mode(1 if only_warns else 2)

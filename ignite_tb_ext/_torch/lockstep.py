@@ -1,0 +1,194 @@
+"""Making a handler's collectives safe when another rank lacks the handler, or has failed in it.
+
+Before each collective the ranks meet in the store. If one does not come, all the others skip it.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch.distributed as dist
+
+from ignite_tb_ext._torch.store import meet, patience, read, store, wait_until
+from ignite_tb_ext._torch.torch_compat import TorchDispatchMode, process_group_of
+from ignite_tb_ext._warnings import WarnOnce
+
+ATTACH_EVERYWHERE = "Attach it on every rank, with no `if rank == 0`: only rank 0 writes anyway"
+GRACE = 5.0  # seconds for a rank that is not known to be on its way
+_LONG = 20.0  # seconds of waiting that deserve a word
+
+
+class _Current(threading.local):
+    attendance: "Attendance | None" = None
+    step = 0
+
+
+_current = _Current()
+
+
+class Attendance:
+    """Tells the other ranks that this one has a handler, and finds out whether they do.
+
+    Args:
+        name: The handler's class.
+        cadence: With `name`, what its counterparts on the other ranks are known by.
+    """
+
+    def __init__(self, name: str, cadence: object) -> None:
+        self.name, self._key = name, f"{name}/{cadence}"
+        self._number = store().add(f"{self._key}/count/{dist.get_rank()}", 1)
+        store().set(self._mark(dist.get_rank()), "")
+        self._verdicts: dict[tuple[int, ...], bool] = {}
+        self._grace, self._turns = GRACE, 0
+        self._warnings = WarnOnce()
+
+    @contextmanager
+    def at(self, step: int) -> Iterator[None]:
+        """Inside, collectives are this handler's, and an exception is made known to the others."""
+        outer = _current.attendance, _current.step
+        _current.attendance, _current.step = self, step
+        try:
+            yield
+        except Exception:
+            store().set(f"{self._key}/failed", str(step))
+            raise
+        finally:
+            _current.attendance, _current.step = outer
+
+    def is_complete(self, axis: Any) -> bool:
+        """Whether every rank has the handler. Ask only after a training step, which all began."""
+        if (ranks := _ranks(axis)) not in self._verdicts:
+            self._verdicts[ranks] = self._meet(axis, "roll call", None)
+        return self._verdicts[ranks]
+
+    def warn_of_absence(self, axis: Any) -> None:
+        self._warnings.warn(
+            "alone",
+            f"{self._absence(axis)}, so it goes by rank {dist.get_rank()}'s own values, not by all "
+            f"ranks'. {ATTACH_EVERYWHERE}.",
+        )
+
+    def require(self, axis: Any) -> None:
+        """Raise unless every rank has the handler. The others may yet be far from their run."""
+
+        def is_settled(waited: float) -> bool:
+            if not (missing := self._missing(axis)):
+                return True
+            if waited > _LONG:
+                self._warnings.warn(
+                    "waiting", f"{self._absence(axis)} yet, and waits. {ATTACH_EVERYWHERE}."
+                )
+            own = runs_of(dist.get_rank()) if waited > GRACE else 0
+            if waited > patience() or (own and any(runs_of(rank) >= own for rank in missing)):
+                raise RuntimeError(f"{self._absence(axis)}. {ATTACH_EVERYWHERE}.")
+            return False
+
+        wait_until(is_settled)
+
+    def wait_for_all(self, axis: Any, purpose: str) -> None:
+        """Raise on all ranks, unless all come."""
+        step = _current.step
+        if self._meet(axis, f"{step}/{purpose}", step):
+            return
+        store().set(f"{self._key}/failed", str(step))
+        if self._missing(axis):
+            self._grace = 0
+            raise RuntimeError(f"{self._absence(axis)}, and needs them all. {ATTACH_EVERYWHERE}")
+        raise RuntimeError("another rank failed in it or did not come, so all ranks skip it")
+
+    @contextmanager
+    def while_rank_zero_works(self) -> Iterator[None]:
+        """The others wait here for as long as it takes: in their next collective they time out."""
+        self._turns += 1
+        done = f"{self._mark(0)}/turn/{self._turns}"
+        try:
+            yield
+        finally:
+            if dist.get_rank() == 0:
+                store().set(done, "")
+        wait_until(
+            lambda waited: (
+                store().check([done]) or (waited > GRACE and not store().check([self._mark(0)]))
+            )
+        )
+
+    def _meet(self, axis: Any, purpose: str, step: int | None) -> bool:
+        def gives_up(waited: float) -> bool:
+            failed = read(f"{self._key}/failed")
+            # After a failure the ranks' states may differ, and with them what each comes for.
+            is_late = waited > self._grace and (failed is not None or bool(self._missing(axis)))
+            return is_late or failed == str(step) or waited > patience()
+
+        return meet(f"{self._key}/{hash(_ranks(axis))}", purpose, axis.size(), gives_up)
+
+    def _mark(self, rank: int) -> str:
+        return f"{self._key}/attached/{self._number}/{rank}"
+
+    def _missing(self, axis: Any) -> list[int]:
+        """The first few ranks that have not attached the handler."""
+        if store().check(list(map(self._mark, _ranks(axis)))):
+            return []
+        absent = (rank for rank in _ranks(axis) if not store().check([self._mark(rank)]))
+        return [rank for _, rank in zip(range(3), absent, strict=False)]
+
+    def _absence(self, axis: Any) -> str:
+        missing = ", ".join(map(str, self._missing(axis)))
+        if not missing:
+            return f"{self.name} has not heard from all ranks"
+        return f"{self.name} is not attached on every rank (not on rank {missing})"
+
+
+def current_attendance() -> Attendance | None:
+    return _current.attendance
+
+
+def announce_run() -> None:
+    """Count a run that all ranks of a model make together."""
+    store().add(f"runs/{dist.get_rank()}", 1)
+
+
+def runs_of(rank: int) -> int:
+    return int(store().add(f"runs/{rank}", 0))
+
+
+@contextmanager
+def in_lockstep(axis: Any, purpose: str) -> Iterator[None]:
+    """For one collective. Within `Attendance.at`, it is made by all of the ranks or by none."""
+    attendance = _current.attendance
+    if attendance is not None:
+        attendance.wait_for_all(axis, purpose)
+    _current.attendance = None  # or `any_collective_in_lockstep` would meet a second time
+    try:
+        yield
+    finally:
+        _current.attendance = attendance
+
+
+def any_collective_in_lockstep() -> AbstractContextManager[Any]:
+    """For code that is not ours, such as a user's observer or a sharded model's forward pass."""
+    # In a torch without this, a model that is called under the mode is never compiled again.
+    if _current.attendance is None or not hasattr(TorchDispatchMode, "ignore_compile_internals"):
+        return nullcontext()
+    return _Collectives()  # type: ignore[no-untyped-call]
+
+
+class _Collectives(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # it comes back as plain operations and collectives
+        axis = process_group_of(function, args)
+        with nullcontext() if axis is None else in_lockstep(axis, "collective"):
+            return function(*args, **(kwargs or {}))
+
+
+def _ranks(axis: Any) -> tuple[int, ...]:
+    return tuple(dist.get_process_group_ranks(axis))

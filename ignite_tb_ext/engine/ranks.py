@@ -1,0 +1,70 @@
+"""Which ranks an engine's values are added up over, and whether they all have enough data."""
+
+from collections.abc import Iterable, Sized
+from typing import Any
+
+from ignite.engine import Engine
+from ignite.metrics import Metric
+
+from ignite_tb_ext._torch.distributed import ALONE, Group, rank, world_size
+from ignite_tb_ext._torch.ignite_compat import makes_collectives
+from ignite_tb_ext._torch.lockstep import ATTACH_EVERYWHERE
+from ignite_tb_ext._torch.replicas import Replicas
+from ignite_tb_ext.core import Handler, Run
+from ignite_tb_ext.core.attendance import attendance_of, require_on_all
+from ignite_tb_ext.core.listeners import owners_of
+from ignite_tb_ext.engine.network import models_of, networks
+
+
+def data_ranks(engine: Engine) -> Group:
+    """The ranks whose batches differ. Without a wrapper or a mesh to say so, all of them."""
+    replicas = _replicas_of(engine)
+    return Group.world() if replicas is None else replicas.data
+
+
+def model_ranks(engine: Engine) -> Group:
+    """The ranks that run the engine's model together."""
+    replicas = _replicas_of(engine)
+    return Group.world() if replicas is None else replicas.everyone
+
+
+def require_even_evaluation(handler: Handler, evaluator: Engine, data: Iterable[Any]) -> None:
+    """Raise if running the evaluator would leave a rank waiting in a collective."""
+    if world_size() == 1:
+        return
+    models = list(map(Replicas, models_of(evaluator).values()))
+    is_sharded = any(replicas.sharded for replicas in models)
+    if any(map(makes_collectives, owners_of(evaluator, Metric))):
+        group = Group.world()  # which is what Ignite's metrics reduce over
+    else:
+        group = model_ranks(evaluator) if any(m.forward_is_collective for m in models) else ALONE
+    if _replicas_of(evaluator) is None:  # then no step has shown that the others have begun
+        require_on_all(handler, group)
+    if not all(map(attendance_of(handler).is_complete, group.axes)):
+        raise RuntimeError(
+            f"{type(handler).__name__} is not attached on every rank, but its evaluator needs them "
+            f"all, for its metrics or its model's forward pass. {ATTACH_EVERYWHERE}."
+        )
+    found = group.gathered((rank(), len(data) if isinstance(data, Sized) else None))
+    lengths = {number: length for number, length in found if length is not None}
+    if len(found) > 1 and 0 in lengths.values():
+        raise ValueError(
+            f"Rank {min(lengths, key=lengths.__getitem__)} has no validation batch, and the others "
+            "would wait for it. Use a DistributedSampler without drop_last, which gives each some."
+        )
+    if is_sharded and len(set(lengths.values())) > 1:
+        raise ValueError(
+            f"The ranks have from {min(lengths.values())} to {max(lengths.values())} validation "
+            "batches, but a sharded model needs all ranks for each. Use a DistributedSampler."
+        )
+
+
+def _replicas_of(engine: Engine) -> Replicas | None:
+    """Those of the engine's distributed model; for an evaluator of a bare one, its trainer's."""
+    if world_size() == 1:
+        return None
+    found = [network.replicas for network in networks(engine)]
+    found = found or list(map(Replicas, models_of(engine).values()))
+    shared = next((replicas for replicas in found if replicas.everyone.size > 1), None)
+    trainer = Run(engine).trainer
+    return shared if shared is not None or trainer is None else _replicas_of(trainer)

@@ -1,0 +1,65 @@
+"""Where the time of a run goes, by the clock of the device that computes."""
+
+from collections import deque
+from time import perf_counter, thread_time
+from typing import Any, Literal
+
+import torch
+from ignite.engine import Engine
+
+from ignite_tb_ext._torch.devices import has_events, record_event
+from ignite_tb_ext._torch.modules import compute_device
+from ignite_tb_ext.engine.network import models_of
+
+Activity = Literal["fetch", "work", "pause"]
+# From one mark to the next: the samples, the seconds, and those in which the CPU or the device ran.
+Stretch = tuple[Activity, int, float, float]
+
+_MOST_MARKS = 1024
+
+
+class StepClock:
+    """On an accelerator the host runs ahead, so its clock says nothing of when the device idles.
+
+    There each mark is an event in the device's queue. A fetch then takes only as long as the
+    device had nothing to do. No event is waited for.
+    """
+
+    def __init__(self, *, with_cpu_time: bool = False) -> None:
+        self.device: torch.device | None = None
+        self._with_cpu_time = with_cpu_time  # which costs a system call
+        self._timed: torch.device | None = None  # the device, if it has a clock
+        self._marks: deque[tuple[Activity, int, Any, float]] = deque()
+        self._finished: list[Stretch] = []
+
+    def start(self, engine: Engine) -> None:
+        """As a run starts, or goes on."""
+        devices = map(compute_device, models_of(engine).values())
+        self.device = next((device for device in devices if device.type != "cpu"), None)
+        self._timed = self.device if self.device and has_events(self.device) else None
+        self._marks.clear()
+
+    def mark(self, activity: Activity, samples: int = 0) -> None:
+        """From now on the engine does this, on so many samples."""
+        moment = perf_counter() if self._timed is None else record_event(self._timed, timed=True)
+        cpu = thread_time() if self._with_cpu_time else 0.0
+        self._marks.append((activity, samples, moment, cpu))
+        if len(self._marks) > _MOST_MARKS:
+            self._finished = self.take()
+
+    @property
+    def activity(self) -> Activity:
+        return self._marks[-1][0] if self._marks else "pause"
+
+    def take(self) -> list[Stretch]:
+        """Those that have ended since the last call. The device may still be in the latest ones."""
+        stretches, self._finished, marks = self._finished, [], self._marks
+        while len(marks) > 1 and (self._timed is None or marks[1][2].query()):
+            (activity, samples, start, cpu), (_, _, end, cpu_at_end) = marks.popleft(), marks[0]
+            if self._timed is not None:
+                busy = seconds = start.elapsed_time(end) / 1000
+            else:
+                seconds, busy = end - start, cpu_at_end - cpu
+            if activity != "pause":
+                stretches.append((activity, samples, seconds, busy))
+        return stretches
