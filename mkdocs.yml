@@ -15,6 +15,7 @@ nav:
       - Controlling the step: control.md
       - Recipes: recipes.md
       - Never lose a run: resume.md
+      - GPUs: gpus.md
       - Many processes: distributed.md
   - Examples: examples.md
   - Other people's models: real-work.md

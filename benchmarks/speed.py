@@ -207,28 +207,20 @@ def monitor(folder: Path, rounds: int, device: str) -> None:
 
 def memory(folder: Path, rounds: int, device: str) -> None:
     """The GPU memory that one observation takes, beyond the weights and their gradients"""
-    import wandb
-
     for rows in (50_257, 502_570):
         model = Weights([torch.randn(rows, 1024, device=device)])
         model[0].grad = torch.randn_like(model[0])
-        with wandb.init(dir=folder, mode="offline", settings={"silent": True}) as run:
-            watched = Weights(model.parameters())
-            run.watch(watched, log="parameters", log_freq=1)
-            rivals = {
-                "WeightHistograms": observing(folder, tb.WeightHistograms, model),
-                "GradientStats": observing(folder, tb.GradientStats, model),
-                "wandb.watch": watched,
-                "torch's median": model[0].grad.median,
-            }
-            for name, rival in rivals.items():
-                torch.cuda.reset_peak_memory_stats()
-                before = torch.cuda.memory_allocated()
-                rival()
-                scratch = (torch.cuda.max_memory_allocated() - before) / 2**20
-                print(
-                    f"  one tensor of {model[0].nbytes / 2**20:.0f} MiB, {name}: {scratch:.0f} MiB"
-                )
+        rivals = {
+            "WeightHistograms": observing(folder, tb.WeightHistograms, model),
+            "GradientStats": observing(folder, tb.GradientStats, model),
+            "torch's median": model[0].grad.median,
+        }
+        for name, rival in rivals.items():
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            rival()
+            scratch = (torch.cuda.max_memory_allocated() - before) / 2**20
+            print(f"  one tensor of {model[0].nbytes / 2**20:.0f} MiB, {name}: {scratch:.0f} MiB")
 
 
 def guard(folder: Path, rounds: int, device: str) -> None:

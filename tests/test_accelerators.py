@@ -11,14 +11,17 @@ import torch.nn.functional as F
 import torchvision
 from ignite.engine import Engine, Events
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import ignite_tb_ext as tb
-from ignite_tb_ext._torch.devices import widest_float
+from ignite_tb_ext._torch.devices import download, widest_float
+from ignite_tb_ext._torch.distributed import Group
 from tests.accelerator import SIM
 from tests.contracts.scenario import Scenario
 from tests.contracts.table import CONTROLS, OBSERVERS
 from tests.functional.test_histograms import SHAPES
 from tests.functional.test_statistics import in_plain_torch
+from tests.processes import on_ranks
 from tests.support import (
     CUDA,
     SIMULATED,
@@ -143,7 +146,6 @@ def test_resnet50_takes_few_kernels_and_reads(sink):
     engine = observed(model, *reducers(sink))
     with SIM.measured() as usage:
         engine.run([None])
-    print(usage.operations.total(), usage)
     assert len(sink.histograms) == 161
     assert usage.operations.total() < 1500
     assert (usage.reads, usage.waits) == (5, 1)
@@ -466,3 +468,53 @@ def test_one_nccl_rank_with_fsdp2s_cpu_offload_computes_on_the_gpu(sink, tmp_pat
     assert values(sink.scalars["model/gradients/global_norm"]) == pytest.approx(expected, rel=1e-2)
     assert sink.scalars["throughput/peak_memory_gib"]
     assert sink.dropped == 0
+
+
+@on_accelerators
+def test_auto_resume_warns_of_a_scalar_that_a_restart_would_leave_on_the_cpu(
+    device, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Scenario, "device", device)
+    run = Scenario(tmp_path)
+    run.model.body.hidden, run.model.body.constant = torch.zeros(()), torch.ones(())
+    tb.AutoResume(tmp_path).attach(run.trainer)
+    with pytest.warns(UserWarning, match="'body.hidden' began on the CPU") as caught:
+        run.run(1)
+    assert not any("constant" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.cuda
+def test_adding_up_over_nccl_does_not_wait_for_the_gpu(tmp_path):
+    dist, store = torch.distributed, (tmp_path / "store").as_uri()
+    dist.init_process_group("nccl", init_method=store, rank=0, world_size=1)
+    try:
+        group = Group((dist.group.WORLD,))
+        download(group.sum(torch.ones(2)))()  # NCCL sets itself up
+        keep_busy("cuda", 1)
+        read = download(group.sum(torch.tensor([3.0, 4.0])))
+        assert not torch.cuda.current_stream().query()
+        assert read().tolist() == [3, 4]
+    finally:
+        dist.destroy_process_group()
+
+
+def share_one_gpu(rank, folder):
+    model, sink, data = DistributedDataParallel(mlp().cuda()), tb.MemorySink(), batches([3, 5] * 4)
+    trainer = tb.create_trainer(model, sgd(model), F.cross_entropy, "cuda")
+    for handler in (
+        tb.GradientAccumulation(2),
+        tb.Monitor(sink, loss_every=2, stats_every=2, histograms_every=2),
+        tb.Doctor(sink, every=2),
+        tb.AutoResume(folder / "saved"),
+    ):
+        handler.attach(trainer)
+    trainer.run(data[rank::2])
+    plain_loop(plain := mlp(), sgd(plain), F.cross_entropy, [joined(data[:4]), joined(data[4:])])
+    assert relative_error(model.module.cpu().state_dict(), plain.state_dict()) < 1e-5
+    assert sink.dropped == 0
+    assert rank or len(sink.scalars["throughput/peak_memory_gib"]) == 2
+
+
+@pytest.mark.cuda
+def test_ddp_on_two_gloo_ranks_that_share_the_gpu(tmp_path):
+    assert on_ranks(share_one_gpu, tmp_path) == [0, 0]

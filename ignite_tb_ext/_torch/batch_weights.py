@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ignite_tb_ext._torch.batches import batch_size
 from ignite_tb_ext._torch.devices import widest_float
+from ignite_tb_ext._torch.kernels_compat import assert_without_waiting
 from ignite_tb_ext._torch.loss_functions import class_counts, class_loss_options
-from ignite_tb_ext._torch.torch_compat import assert_without_waiting
 
 # A count that is made on the device stays there, unread.
 Weight = float | Tensor

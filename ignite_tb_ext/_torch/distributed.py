@@ -15,14 +15,17 @@ from ignite_tb_ext._torch.lockstep import current_attendance, in_lockstep
 
 Value = TypeVar("Value")
 
+_IS_AVAILABLE = dist.is_available()
+_PLAIN = (Tensor, torch.nn.Parameter)
+
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return dist.get_world_size() if _IS_AVAILABLE and dist.is_initialized() else 1
 
 
 def rank() -> int:
     """This process's rank, also before a `torchrun` script has made its process group."""
-    if dist.is_available() and dist.is_initialized():
+    if _IS_AVAILABLE and dist.is_initialized():
         return dist.get_rank()
     return int(os.environ.get("RANK", 0)) if "WORLD_SIZE" in os.environ else 0
 
@@ -96,6 +99,8 @@ ALONE = Group()
 
 def is_sharded(tensor: Tensor) -> bool:
     """Whether `tensor` is a `DTensor`. Their module is slow to import, so it is not imported."""
+    if type(tensor) in _PLAIN:
+        return False
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
@@ -107,6 +112,12 @@ def local_part(tensor: Tensor) -> Tensor:
     with torch.no_grad():
         shard: Tensor = tensor.to_local()  # type: ignore[attr-defined]
     return shard
+
+
+def device_in_use(tensor: Any) -> torch.device:
+    """Where it is computed with. FSDP2 may keep a shard on the CPU until then."""
+    is_offloaded = tensor.is_cpu and is_sharded(tensor)
+    return torch.device(tensor.device_mesh.device_type if is_offloaded else tensor.device)
 
 
 def settled(tensor: Any) -> Tensor:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from ignite_tb_ext._torch.autograd import leaf_of, nodes_behind
 from ignite_tb_ext._torch.batch_weights import Weight
 from ignite_tb_ext._torch.distributed import Group, is_sharded, local_part, settled, shard_of
-from ignite_tb_ext._torch.torch_compat import multiply_all, unscale_and_check
+from ignite_tb_ext._torch.kernels_compat import multiply_all, unscale_and_check
 
 
 def clear(optimizer: Optimizer) -> None:

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ignite_tb_ext._torch.distributed import is_sharded
+from ignite_tb_ext._torch.distributed import device_in_use
 from ignite_tb_ext._torch.torch_compat import (
     COMPILED_PREFIX,
     NormWithStatistics,
     execution_device,
+    own_children,
+    own_parameters,
     wrapped_module,
 )
 
@@ -25,11 +27,12 @@ _NORMALISATION = (
     nn.RMSNorm,
     nn.LocalResponseNorm,
 )
+_PARALLEL = (DistributedDataParallel, nn.DataParallel)
 
 
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside any nesting of DDP, `torch.compile` and checkpoint wrappers."""
-    if isinstance(module, DistributedDataParallel | nn.DataParallel):
+    if isinstance(module, _PARALLEL):
         return unwrap(module.module)
     inner = wrapped_module(module)
     return module if inner is None else unwrap(inner)
@@ -43,7 +46,7 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
         module = unwrap(module)
         if module not in found:
             found[module] = name
-            for child_name, child in module.named_children():
+            for child_name, child in own_children(module).items():
                 visit(child, f"{name}.{child_name}" if name else child_name)
 
     visit(model, "")
@@ -52,11 +55,11 @@ def named_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 def named_parameters(model: nn.Module) -> dict[str, Tensor]:
     """Every parameter once (tied ones too), under the name that it has without wrappers."""
-    found: dict[Tensor, str] = {}
+    found: dict[int, tuple[str, Tensor]] = {}
     for prefix, module in named_modules(model).items():
-        for name, parameter in module.named_parameters(prefix, recurse=False):
-            found.setdefault(parameter, name)
-    return {name: parameter for parameter, name in found.items()}
+        for name, parameter in own_parameters(module).items():
+            found.setdefault(id(parameter), (f"{prefix}.{name}" if prefix else name, parameter))
+    return dict(found.values())
 
 
 def named_buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -141,10 +144,8 @@ def _devices_in_use(model: nn.Module) -> Iterator[torch.device]:
     for tensor in chain(model.parameters(), model.buffers()):
         if tensor.is_meta:
             yield next(filter(None, map(execution_device, model.modules())), tensor.device)
-        elif tensor.is_cpu and is_sharded(tensor):
-            yield torch.device(tensor.device_mesh.device_type)  # type: ignore[attr-defined]
         else:
-            yield tensor.device
+            yield device_in_use(tensor)
 
 
 def named_models(models: nn.Module | Mapping[str, nn.Module]) -> dict[str, nn.Module]:

@@ -74,7 +74,7 @@ def map_leaves(
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if _is_flat(value):
-        return iter(value)
+        return iter(value)  # type: ignore[no-any-return]
     return (leaf for _, leaf in leaves(value) if isinstance(leaf, Tensor))
 
 

@@ -28,10 +28,10 @@ def read(key: str) -> str | None:
 
 
 def wait_until(is_over: Callable[[float], bool]) -> None:
-    """Poll `is_over(seconds waited)`, ever less often."""
-    began = time.monotonic()
+    """Poll `is_over(seconds waited)`, ever less often. One server answers all the ranks."""
+    began, shortest = time.monotonic(), 5e-5 * dist.get_world_size()
     while not is_over(waited := time.monotonic() - began):
-        time.sleep(min(1e-4 + waited / 10, 0.1))
+        time.sleep(shortest + min(waited / 4, 0.1))
 
 
 def meet(place: str, purpose: str, size: int, gives_up: Callable[[float], bool]) -> bool:

@@ -1,4 +1,4 @@
-"""Every use of a private name of torch. `tests/_torch/test_compat.py` checks each.
+"""The private names of torch that are no kernels. `tests/_torch/test_compat.py` checks each.
 
 One that only buys speed falls back to the public way. Only `TorchDispatchMode`, which torch's
 manual documents, is needed at import.
@@ -60,8 +60,10 @@ def unshared_loader(data: Data) -> Data:
 def wrapped_module(module: nn.Module) -> nn.Module | None:
     """What `torch.compile` or activation checkpointing has wrapped, if `module` is a wrapper."""
     children = module._modules  # of a scripted module, no dict
-    names = ("_orig_mod", "_checkpoint_wrapped_module")
-    return next((children[name] for name in names if name in children), None)
+    for name in ("_orig_mod", "_checkpoint_wrapped_module"):
+        if name in children:
+            return children[name]
+    return None
 
 
 def needs_train_call(model: nn.Module) -> bool:
@@ -91,12 +93,20 @@ def all_modules(models: Iterable[nn.Module]) -> list[nn.Module]:
     return modules
 
 
-def own_parameters(module: nn.Module) -> list[Tensor]:
-    """`module.parameters(recurse=False)`, several times faster."""
+def own_parameters(module: nn.Module) -> dict[str, Tensor]:
+    """`module.named_parameters(recurse=False)`, several times faster."""
     table = vars(module).get("_parameters")
     if not isinstance(table, dict):
-        return list(module.parameters(recurse=False))
-    return [parameter for parameter in table.values() if parameter is not None]
+        return dict(module.named_parameters(recurse=False))
+    return {name: parameter for name, parameter in table.items() if parameter is not None}
+
+
+def own_children(module: nn.Module) -> dict[str, nn.Module]:
+    """`module.named_children()`, several times faster. One that has two names is there twice."""
+    table = vars(module).get("_modules")
+    if not isinstance(table, dict):
+        return dict(module.named_children())
+    return {name: child for name, child in table.items() if child is not None}
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
@@ -122,66 +132,6 @@ def is_fresh(result: Tensor) -> bool:
     node = result.grad_fn
     is_own = node is not None and not isinstance(node, torch.autograd.function.BackwardCFunction)
     return is_own and type(result) is Tensor and not result._version and result._base is None
-
-
-def multiply_all(tensors: list[Tensor], factor: Tensor | float) -> None:
-    """Multiply tensors of one device and type in place, in few kernels."""
-    if hasattr(torch, "_foreach_mul_"):
-        torch._foreach_mul_(tensors, factor)
-    else:
-        for tensor in tensors:
-            tensor.mul_(factor)
-
-
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Copy each source into its target, in few kernels."""
-    if targets and hasattr(torch, "_foreach_copy_"):
-        torch._foreach_copy_(targets, sources)
-    else:
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
-
-
-def subtract_all(targets: list[Tensor], others: list[Tensor]) -> None:
-    """Subtract from each target in place, in few kernels."""
-    if targets and hasattr(torch, "_foreach_sub_"):
-        torch._foreach_sub_(targets, others)
-    else:
-        for target, other in zip(targets, others, strict=True):
-            target.sub_(other)
-
-
-def norms_of_all(tensors: list[Tensor]) -> list[Tensor]:
-    """The L2 norms, in at least fp32, of real tensors of one device and type, in few kernels."""
-    wide = torch.promote_types(tensors[0].dtype, torch.float32)
-    if hasattr(torch, "_foreach_norm"):
-        return list(torch._foreach_norm(tensors, 2, wide))
-    return [torch.linalg.vector_norm(tensor, dtype=wide) for tensor in tensors]
-
-
-def maxima_of_all(tensors: list[Tensor]) -> list[Tensor]:
-    """The largest value, or NaN, of each of some tensors that are not empty, in few kernels."""
-    if hasattr(torch, "_foreach_max"):
-        return list(torch._foreach_max(tensors))
-    return [tensor.max() for tensor in tensors]
-
-
-def unscale_and_check(tensors: list[Tensor], inverse_scale: Tensor, found: Tensor) -> None:
-    """`GradScaler`'s kernel: multiply in place, and set `found` to 1 on a non-finite value."""
-    if hasattr(torch, "_amp_foreach_non_finite_check_and_unscale_"):
-        torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, inverse_scale)
-    else:
-        for tensor in tensors:
-            found.masked_fill_(~tensor.isfinite().all(), 1)
-            tensor.mul_(inverse_scale)
-
-
-def assert_without_waiting(condition: Tensor, message: str) -> None:
-    """Raise on the CPU; on a GPU, fail on the device without stalling it."""
-    if hasattr(torch, "_assert_async"):
-        torch._assert_async(condition, message)
-    elif not condition:
-        raise RuntimeError(message)
 
 
 def trace_graph(model: nn.Module, inputs: tuple[Any, ...]) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ignite_tb_ext._checks import optional_function, positive_int, positive_number
 from ignite_tb_ext._torch.batch_weights import Weight
 from ignite_tb_ext._torch.batches import batch_size
+from ignite_tb_ext._torch.kernels_compat import assert_without_waiting
 from ignite_tb_ext._torch.loss_functions import (
     LossFn,
     class_counts,
@@ -21,7 +22,6 @@ from ignite_tb_ext._torch.loss_functions import (
     unreduced,
 )
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
-from ignite_tb_ext._torch.torch_compat import assert_without_waiting
 from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.isolation.preserve import preserve_state

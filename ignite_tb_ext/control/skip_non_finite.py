@@ -8,8 +8,9 @@ from ignite.engine import Engine
 from torch import Tensor
 
 from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext._torch.kernels_compat import copy_all
 from ignite_tb_ext._torch.modules import reset_hidden_state
-from ignite_tb_ext._torch.torch_compat import NormWithStatistics, copy_all
+from ignite_tb_ext._torch.torch_compat import NormWithStatistics
 from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import networks

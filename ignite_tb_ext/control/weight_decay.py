@@ -7,8 +7,8 @@ import torch
 from ignite.engine import Engine
 
 from ignite_tb_ext._checks import positive_number
+from ignite_tb_ext._torch.kernels_compat import multiply_all
 from ignite_tb_ext._torch.modules import is_normalisation, named_modules
-from ignite_tb_ext._torch.torch_compat import multiply_all
 from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Network, current_network

@@ -8,13 +8,13 @@ bytes, not with the number of tensors. Every result is a sum, to which each rank
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ignite_tb_ext._torch.devices import any_order, upload, widest_float
-from ignite_tb_ext._torch.distributed import Group, shard_of
+from ignite_tb_ext._torch.distributed import Group, device_in_use, shard_of
 from ignite_tb_ext._torch.pieces import PIECE, in_memory_order, pieces
 from ignite_tb_ext.functional.values import stored_part, working_dtype
 
@@ -40,28 +40,31 @@ class Part(NamedTuple):
 
 def in_blocks(tensors: Mapping[str, Tensor]) -> Iterator["Blocks"]:
     """The tensors, by device, type and sharding. All ranks get them in the same order."""
-    alike: dict[tuple[Group, torch.device, torch.dtype], list[Part]] = {}
+    alike: dict[tuple[Any, ...], list[Part]] = {}
     for name, tensor in tensors.items():
         local, group = shard_of(tensor)
         stored, zeros = stored_part(local)
         part = Part(name, stored, zeros, tensor.numel() * (2 if tensor.is_complex() else 1))
-        alike.setdefault((group, stored.device, stored.dtype), []).append(part)
-    for (group, _, _), parts in alike.items():
+        alike.setdefault((group, device_in_use(tensor), stored.device, stored.dtype), []).append(
+            part
+        )
+    for (group, device, *_), parts in alike.items():
         parts.sort(key=lambda part: -part.size)
         for start in range(0, len(parts), _MOST_TENSORS):
-            yield Blocks(parts[start : start + _MOST_TENSORS], group)
+            yield Blocks(parts[start : start + _MOST_TENSORS], group, device)
 
 
 class Blocks:
     """Tensors of one device and type, largest first. Every rank of `group` makes the same calls.
 
     Attributes:
+        device: Where they are counted.
         dtype: float32 or float64: the type that the values are compared in.
     """
 
-    def __init__(self, parts: Sequence[Part], group: Group) -> None:
+    def __init__(self, parts: Sequence[Part], group: Group, device: torch.device) -> None:
         self.parts, self.group = parts, group
-        self.device, self.dtype = parts[0].stored.device, working_dtype(parts[0].stored)
+        self.device, self.dtype = device, working_dtype(parts[0].stored)
         self._plan = _plan([part.stored for part in parts], PIECE * 4 // self.dtype.itemsize)
         self._zeros = None
         if any(part.zeros for part in parts):
@@ -69,7 +72,7 @@ class Blocks:
         stored = parts[0].stored.dtype
         self._stored_as = stored if stored in _FLOATS else self.dtype
         # Rows are filled up with NaN, which no count and no sum takes in.
-        nan = torch.full((1,), math.nan, dtype=self._stored_as, device=self.device)
+        nan = torch.full((1,), math.nan, dtype=self._stored_as, device=parts[0].stored.device)
         self._padding = cache(nan.expand)
 
     def column(self, numbers: Sequence[int]) -> Tensor:
@@ -123,14 +126,14 @@ class Blocks:
         for member in members:
             row.append(member.flatten().to(self._stored_as))
             row += [self._padding(width - member.numel())] if member.numel() < width else []
-        return torch.cat(row).to(self.dtype).view(len(members), width)
+        return upload(torch.cat(row), self.device).to(self.dtype).view(len(members), width)
 
     def _total(self, own: Tensor) -> Tensor:
         return self.group.sum(own).to(self.device)
 
 
 def _lanes(width: int) -> int:
-    """Neighbours count into different tables: additions to one address would wait in turn."""
+    """Neighbours count into different tables: on a GPU, one table is 6 to 27 times slower."""
     return min(1 << max(width.bit_length() - 14, 0), _MOST_LANES)
 
 

@@ -142,7 +142,7 @@ def _quartiles_beside_spikes(blocks: Blocks, found: list[Survey]) -> dict[int, l
     rows = [at for at, s in enumerate(found) if s.finite and buckets.has_spike(*s.landmarks)]
     if not rows:
         return {}
-    spiked = Blocks([blocks.parts[row] for row in rows], blocks.group)
+    spiked = Blocks([blocks.parts[row] for row in rows], blocks.group, blocks.device)
     spikes = torch.tensor([found[row].chosen[0] for row in rows], dtype=blocks.dtype)
     cuts = torch.stack([spikes.nextafter(torch.full_like(spikes, -math.inf)), spikes], 1)
     before, through = spiked.count_at_most(upload(cuts, blocks.device)).split(1, 1)

@@ -13,6 +13,7 @@ from ignite_tb_ext.functional.selection import Survey, survey
 from ignite_tb_ext.functional.values import CHUNK, Array, Values, sum_of_squares
 
 _RUN = 512
+_CHUNK = 4 * CHUNK  # these passes need no scratch, and fewer calls save more than the cache loses
 
 
 class TensorSummary(NamedTuple):
@@ -99,7 +100,7 @@ def summarise(values: Values) -> TensorSummary:
 def _scan(data: Array) -> tuple[float, float, float, float, int, int]:
     """The minimum, the maximum, the sum, that of the squares, the zeros and the negatives."""
     with np.errstate(all="ignore"):
-        chunks = (data[start : start + CHUNK] for start in range(0, len(data), CHUNK))
+        chunks = (data[start : start + _CHUNK] for start in range(0, len(data), _CHUNK))
         lows, highs, totals, squares, zeros, negatives = zip(*map(_scan_chunk, chunks), strict=True)
     if any(map(math.isnan, lows)):
         lows = highs = (math.nan,)

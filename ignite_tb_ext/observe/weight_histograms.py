@@ -61,4 +61,13 @@ class WeightHistograms(Observer):
             for name, parameter in named_parameters(model).items()
             if not nn.parameter.is_lazy(parameter)
         }
+        if absent := [tag for tag, parameter in weights.items() if parameter.is_meta]:
+            self.warn_once(
+                "meta",
+                f"WeightHistograms leaves out {len(absent)} parameters, first {absent[0]}: they "
+                "are on the meta device, as after offloading by device_map, and have no values.",
+            )
+            weights = {
+                tag: parameter for tag, parameter in weights.items() if not parameter.is_meta
+            }
         self.sink.histograms(weights, self.iteration(engine))

@@ -1,5 +1,6 @@
 """Each private name of Ignite or torch still does what the compat files take it to do."""
 
+import ignite.metrics
 import pytest
 import torch
 from ignite.engine import Engine, Events
@@ -9,8 +10,9 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.data import DataLoader
 
-from ignite_tb_ext._torch import ignite_compat, torch_compat
+from ignite_tb_ext._torch import ignite_compat, kernels_compat, torch_compat
 from tests.processes import run_script
+from tests.support import assert_identical
 
 
 def idle_engine():
@@ -170,18 +172,18 @@ def test_a_metric_inside_others_moves_its_sums_to_its_own_device(device):
 def test_tensor_kernels(device):
     tensor, found = torch.ones(2, device=device), torch.zeros((), device=device)
     before = torch_compat.tensor_version(tensor)
-    torch_compat.copy_all([tensor], [3 * tensor.double()])
-    torch_compat.multiply_all([tensor], 2)
-    torch_compat.unscale_and_check([tensor], found + 0.25, found)
+    kernels_compat.copy_all([tensor], [3 * tensor.double()])
+    kernels_compat.multiply_all([tensor], 2)
+    kernels_compat.unscale_and_check([tensor], found + 0.25, found)
     assert (tensor.tolist(), found.item()) == ([1.5, 1.5], 0)
     assert torch_compat.tensor_version(tensor) > before
-    torch_compat.unscale_and_check([tensor / 0], found + 1, found)
+    kernels_compat.unscale_and_check([tensor / 0], found + 1, found)
     assert found.item() == 1
 
 
 def test_assert_without_waiting():
     with pytest.raises(RuntimeError, match="the reason"):
-        torch_compat.assert_without_waiting(torch.tensor(False), "the reason")
+        kernels_compat.assert_without_waiting(torch.tensor(False), "the reason")
 
 
 def test_trace_graph():
@@ -231,3 +233,39 @@ def test_enclosing_engines():
     inner = Engine(lambda engine, batch: list(ignite_compat.enclosing_engines()))
     outer = Engine(lambda engine, batch: inner.run([0]).output)
     assert outer.run([0]).output == [inner, outer]
+
+
+def test_kernels_for_many_tensors(device):
+    tensors = [
+        torch.tensor([3.0, -4.0], device=device),
+        torch.tensor([torch.nan, 1], device=device),
+    ]
+    assert_identical(kernels_compat.maxima_of_all(tensors), [t.max() for t in tensors])
+    kernels_compat.subtract_all(tensors, [-tensor for tensor in tensors])
+    norm = kernels_compat.norms_of_all([tensors[0].bfloat16()])[0]
+    assert (norm.item(), norm.dtype) == (10, torch.float32)
+
+
+def test_only_the_result_of_a_plain_operation_is_fresh():
+    class Own(torch.autograd.Function):
+        @staticmethod
+        def forward(context, tensor):
+            return tensor + 0
+
+    weight = torch.ones(2, requires_grad=True)
+    assert torch_compat.is_fresh(weight.sum())
+    others = [Own.apply(weight), (weight + 0)[0], torch.zeros(2).add_(weight), torch.zeros(())]
+    assert not any(map(torch_compat.is_fresh, others))
+
+
+def test_metrics_that_reduce_over_ranks_are_told_from_those_that_do_not():
+    class Own(ignite.metrics.Metric):
+        reset = update = compute = lambda self: 0
+
+    reducing = [
+        ignite.metrics.Accuracy(),
+        ignite.metrics.EpochMetric(max),
+        ignite.metrics.Precision(),
+    ]
+    assert all(map(ignite_compat.makes_collectives, reducing))
+    assert not ignite_compat.makes_collectives(Own())

@@ -43,7 +43,7 @@ class Body(nn.Module):
         self.reset()
 
     def reset(self):
-        self.hidden = torch.zeros(())
+        self.hidden = torch.zeros((), device=self.conv.weight.device)
 
     def forward(self, x):
         x = self.dropout(self.frozen_norm(self.norm(self.conv(x))))
@@ -74,6 +74,7 @@ class Scenario:
         random.seed(0)
         self.folder = folder
         self.model = Net().to(self.device)
+        self.model.body.reset()
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=0.01)
         self.loss_fn = nn.CrossEntropyLoss()
         self.loader = DataLoader(Augmented(4 * EPOCH_LENGTH - 1), batch_size=4, shuffle=True)

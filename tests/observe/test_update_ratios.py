@@ -67,6 +67,6 @@ def test_master_weights_show_an_update_that_half_precision_would_lose(flat, sink
 def test_a_bounded_copy_still_gives_the_ratio():
     weight = torch.randn(512, 512)
     before = WeightsBefore({"weight": weight}, max_bytes=weight.nbytes // 10)
-    assert sum(each.nbytes for each in before._copies.values()) <= weight.nbytes // 10
+    assert sum(each.nbytes for each in before._copies) <= weight.nbytes // 10
     weight += 0.01 * torch.randn_like(weight)
     assert before.ratios()["weight"] == pytest.approx(0.01, rel=0.05)

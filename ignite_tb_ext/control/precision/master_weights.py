@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ignite_tb_ext._torch.kernels_compat import copy_all
 from ignite_tb_ext._torch.optimizers import name_parameters
 from ignite_tb_ext._torch.shapes import describe_mismatch
-from ignite_tb_ext._torch.torch_compat import copy_all, tensor_version
+from ignite_tb_ext._torch.torch_compat import tensor_version
 from ignite_tb_ext.control.precision.half_model import HalfModel, reconciled
 from ignite_tb_ext.engine.network import IS_MASTER, refuse_halved
 from ignite_tb_ext.engine.stepper import Stepper

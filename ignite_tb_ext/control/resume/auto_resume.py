@@ -251,6 +251,11 @@ class AutoResume(Handler):
                 "an optimizer has gained a parameter group, and a restart without it will be "
                 "refused. Make all groups before the run, and unfreeze their parameters later"
             )
+        for name in self._state.moved_scalars():
+            self._warn_inexact(
+                f"the model's {name!r} began on the CPU and has moved to the device, where a "
+                "restart would not put it. Register it as a buffer, or create it on the device"
+            )
         sinks_of(engine).flush()  # so that no curve has a gap before the checkpoint
         try:
             with self._ranks.together():

@@ -53,6 +53,13 @@ class Carried:
             module: {k: v if _is_number(v) else Tensor for k, v in _attributes(module).items()}
             for module in named_modules(model).values()
         }
+        self._began_on_cpu = self._scalars(on_cpu=True)
+
+    def moved_scalars(self) -> list[str]:
+        """A restart would leave these on the CPU, where a GPU's kernels round them otherwise."""
+        return (
+            sorted(self._began_on_cpu & self._scalars(on_cpu=False)) if self._began_on_cpu else []
+        )
 
     def state_dict(self) -> dict[str, Any]:
         modules = {}
@@ -80,6 +87,14 @@ class Carried:
         # Whether DDP's next forward pass takes rank 0's buffers: while accumulating, it does not.
         for wrapper, syncing in zip(self._wrappers(), saved["syncing"], strict=False):
             wrapper.require_forward_param_sync = syncing
+
+    def _scalars(self, *, on_cpu: bool) -> set[str]:
+        return {
+            f"{name}.{key}".lstrip(".")
+            for name, module in named_modules(self._model).items()
+            for key, value in vars(module).items()
+            if isinstance(value, Tensor) and not value.ndim and value.is_cpu == on_cpu
+        }
 
     def _wrappers(self) -> list[DistributedDataParallel]:
         return [m for m in self._model.modules() if isinstance(m, DistributedDataParallel)]

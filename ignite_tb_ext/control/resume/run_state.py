@@ -44,6 +44,9 @@ class RunState:
         first, now = self._first_group_counts, self._group_counts()
         return any(first[optimizer] != now[optimizer] for optimizer in first.keys() & now.keys())
 
+    def moved_scalars(self) -> list[str]:
+        return [name for carried in self._carried.values() for name in carried.moved_scalars()]
+
     def shared(self) -> dict[str, Any]:
         for network in networks(self._engine):
             for name, parameter in network.parameters.items():

@@ -62,7 +62,7 @@ class ModelSnapshot(ExitStack):
             b for *_, own in self.modules.values() for b in own.values() if b is not None
         ]
         self.is_captured = self.keeps_decisions = False
-        every = chain(parameters, *map(own_parameters, modules))
+        every = chain(parameters, *(own_parameters(module).values() for module in modules))
         self._gradients = {p: (p.grad, p.requires_grad) for p in every}
         plain: list[Tensor] = [p for p in self._gradients if type(p) is nn.Parameter]
         # A constraint may give a weight new data in the forward pass.
@@ -105,7 +105,7 @@ class ModelSnapshot(ExitStack):
             self.callback(self._restore_values, module, [(t, _copy(t, t.device)) for t in tensors])
 
     def _restore_values(self, module: nn.Module, values: list[tuple[Tensor, Tensor]]) -> None:
-        weights = (p for p in own_parameters(module) if p in self._weights)
+        weights = (p for p in own_parameters(module).values() if p in self._weights)
         was_loaded = any(tensor_version(p) != self._weights[p][1] for p in weights)
         if not (self.keeps_decisions and was_loaded and isinstance(module, NormWithStatistics)):
             for tensor, value in values:
@@ -166,7 +166,7 @@ class Snapshot(ExitStack):
             return value
         if isinstance(value, nn.Module):  # its `module_state` is for a `ModelSnapshot`
             tables = map(vars(value).get, MODULE_INTERNALS)
-            return [*own_parameters(value), *value.children(), *tables]
+            return [*own_parameters(value).values(), *value.children(), *tables]
         if isinstance(value, torch.Generator | np.random.RandomState):
             self.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
         elif isinstance(value, np.random.Generator):

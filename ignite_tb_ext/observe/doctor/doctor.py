@@ -185,6 +185,7 @@ class Doctor(Observer):
     def _is_tracing(self) -> bool:
         return self.signals.origin is None and "non_finite" in self._rules
 
+    @side_effect_free
     def _start(self, engine: Engine) -> None:
         self._measurements.describe(engine)
         if self._is_tracing and not has_non_finite_weights(engine):
@@ -206,12 +207,12 @@ class Doctor(Observer):
     @side_effect_free
     def _after_iteration(self, engine: Engine) -> None:
         hurry = self._is_tracing and self._tracer.note_iteration(engine, self.signals.iteration)
-        is_full = any(len(rows) >= MEMORY for rows in self._intake.losses.unread.values())
+        is_full = max(map(len, self._intake.losses.unread.values()), default=0) >= MEMORY
         if self._due or hurry or is_full:
             self._tracer.hurried, self._due = not self._due, False
-            with preserve_state() if self.rules else nullcontext():  # for the user's rules
-                self._examine(engine)
+            self._examine(engine)
 
+    @side_effect_free
     def _conclude(self, engine: Engine) -> None:
         self._examine(engine, can_stop=False)
         self._tracer.release()
@@ -224,7 +225,8 @@ class Doctor(Observer):
         bad_loss = self._intake.read_into(self.signals, engine)
         if self._is_tracing:
             self.signals.origin = self._tracer.examine(engine, self.signals, bad_loss, ranks)
-        found = [finding for code in self._rules for finding in self._apply(code)]
+        with preserve_state() if self.rules else nullcontext():  # for the user's rules
+            found = [finding for code in self._rules for finding in self._apply(code)]
         given = {(finding.code, finding.where) for finding in self.findings}
         new = []
         for finding in chain(*ranks.gathered(found)):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from operator import attrgetter
 
 import torch
 from ignite.engine import Engine
@@ -18,6 +19,7 @@ from ignite_tb_ext.observe.support.activation_probe import LayerStats, compiled_
 from ignite_tb_ext.observe.support.norms import WeightsBefore, norms
 from ignite_tb_ext.observe.support.probe_schedule import Probes
 
+_WITHOUT_GRADIENT = attrgetter("without_gradient")
 _COMPARED = 64  # samples of a batch, for their variety
 
 
@@ -36,7 +38,7 @@ class Measurements:
 
     def register(self, owner: Handler, engine: Engine) -> None:
         def waiting(engine: Engine) -> bool:
-            return any(network.without_gradient for network in self._signals().networks.values())
+            return any(map(_WITHOUT_GRADIENT, self._signals().networks.values()))
 
         self.probes.register(owner, engine)
         for event, action, when in (
@@ -130,13 +132,15 @@ class Measurements:
 
 
 def _strays(engine: Engine, step: Step) -> dict[str, tuple[float, float]]:
-    held = set()
+    own, held = named_parameters(step.model), set()
+    if own.keys() <= step.parameters.keys():
+        return {}
     for network in networks(engine):  # by name, since the optimizers may hold master copies
         held |= {p for n, p in named_parameters(network.model).items() if n in network.parameters}
         held |= set(network.parameters.values())
     found = {
         name: (parameter, parameter.grad)
-        for name, parameter in named_parameters(step.model).items()
+        for name, parameter in own.items()
         if parameter not in held and parameter.requires_grad and parameter.grad is not None
     }
     sizes = norms(tensor for both in found.values() for tensor in both)

@@ -3,21 +3,26 @@
 from collections import deque
 from contextlib import suppress
 from itertools import chain
+from typing import Any
 
 import torch
 from ignite.engine import Engine
 from torch import Tensor, nn
 
 from ignite_tb_ext._torch.distributed import ALONE, Group, is_sharded, rank, world_size
+from ignite_tb_ext._torch.kernels_compat import copy_all
 from ignite_tb_ext._torch.lockstep import any_collective_in_lockstep
 from ignite_tb_ext._torch.modules import named_parameters
 from ignite_tb_ext._torch.nested import tensors_in
-from ignite_tb_ext._torch.torch_compat import copy_all, tensor_version
-from ignite_tb_ext.core import Run
+from ignite_tb_ext._torch.torch_compat import (
+    all_modules,
+    own_buffers,
+    own_parameters,
+    tensor_version,
+)
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.ranks import model_ranks
-from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.observe.doctor.replay import Given, Replay, any_non_finite
 from ignite_tb_ext.observe.doctor.signals import GRADIENT, INPUT, UNKNOWN, Origin, Signals
 
@@ -56,7 +61,7 @@ class Tracer:
 
     def note_iteration(self, engine: Engine, examined: int) -> bool:
         """Keep references to the batch, with no tensor work. Returns whether to examine now."""
-        iteration, given = engine.state.iteration, {}
+        iteration, given, hurry = engine.state.iteration, {}, False
         for network in networks(engine):
             step = network.latest_step
             if step is not None and step.iteration == iteration and step.inputs is not None:
@@ -66,19 +71,16 @@ class Tracer:
             else:
                 window = 1 if step is None else step.window_size
                 given[network.name] = Given(engine.state.batch, window=window)
+            if step and step.skip_reason == "non_finite" and step.iteration > examined:
+                self.bad_update = self.bad_update or (step.iteration, step.loss_scale != 1)
+                # The weights are finite now, and the run may end soon. All ranks must know.
+                hurry = not self.hurried and network.replicas.everyone == model_ranks(engine)
         given = given or {"": Given(engine.state.batch)}
         size, version = _size_and_version(given)
         self._kept.append((iteration, given, size, version))
         self._bytes += size
         while self._bytes > self.max_bytes and len(self._kept) > 1:
             self._bytes -= self._kept.popleft()[2]
-        hurry = False
-        for stepper in Run(engine).handlers(Stepper):
-            step = stepper.latest_step
-            if step and step.skip_reason == "non_finite" and step.iteration > examined:
-                self.bad_update = self.bad_update or (step.iteration, step.loss_scale != 1)
-                # The weights are finite now, and the run may end soon. All ranks must know.
-                hurry = not self.hurried and stepper.replicas.everyone == model_ranks(engine)
         return hurry
 
     def copy_weights(self, engine: Engine) -> None:
@@ -204,8 +206,8 @@ class Tracer:
 
 def _size_and_version(given: dict[str, Given]) -> tuple[int, int]:
     size, version = 1024, 0
-    for inputs, target, *_ in given.values():
-        for tensor in tensors_in((inputs, target)):
+    for own in given.values():
+        for tensor in tensors_in(own[:2]):
             size += tensor.numel() * tensor.itemsize
             version += tensor_version(tensor)
     return size, version
@@ -237,13 +239,16 @@ def _room_for(tensor: Tensor, old: Tensor | None) -> Tensor:
     return old
 
 
-def _tensors_of(engine: Engine) -> list[Tensor]:
-    models = [network.model for network in networks(engine)]
-    found = dict.fromkeys(t for model in models for t in (*model.parameters(), *model.buffers()))
-    return [tensor for tensor in found if not nn.parameter.is_lazy(tensor) and not tensor.is_sparse]
+def _tensors_of(engine: Engine, *, buffers: bool = True) -> list[Tensor]:
+    modules = all_modules(network.model for network in networks(engine))
+    tables: list[Any] = [
+        *map(own_parameters, modules),
+        *map(own_buffers, modules if buffers else ()),
+    ]
+    found = {id(t): t for table in tables for t in table.values() if t is not None}
+    return [t for t in found.values() if not (nn.parameter.is_lazy(t) or t.is_sparse or t.is_meta)]
 
 
 def has_non_finite_weights(engine: Engine) -> bool:
     """Buffers do not count, nor does minus infinity: a mask may hold it on purpose."""
-    weights = (tensor for tensor in _tensors_of(engine) if isinstance(tensor, nn.Parameter))
-    return any_non_finite(weights, but_masks=True)
+    return any_non_finite(_tensors_of(engine, buffers=False), but_masks=True)

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from ignite_tb_ext._torch.autograd import nodes_behind
 from ignite_tb_ext._torch.distributed import local_part
 from ignite_tb_ext._torch.hooks import Hooks
+from ignite_tb_ext._torch.kernels_compat import maxima_of_all
 from ignite_tb_ext._torch.modules import compute_device, device_of, named_modules, unwrap
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
-from ignite_tb_ext._torch.torch_compat import maxima_of_all
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.task import inputs_and_target
 from ignite_tb_ext.functional.values import stored_part
@@ -33,11 +33,11 @@ class Given(NamedTuple):
 def any_non_finite(tensors: Iterable[Tensor], *, but_masks: bool = False) -> bool:
     """One read, and no copy of a tensor. With `but_masks`, minus infinity passes."""
     parts = [stored_part(local_part(tensor))[0] for tensor in tensors if tensor.is_floating_point()]
-    parts = [part for part in parts if part.numel()]
+    parts = [part for part in parts if part.numel() and not part.is_meta]
     if not parts:
         return False
     ends = maxima_of_all(parts) + ([] if but_masks else [-part.amin() for part in parts])
-    return not torch.stack([end.to(ends[0].device) for end in ends]).max() < math.inf
+    return not torch.stack([end.to(ends[0].device) for end in ends]).max().item() < math.inf
 
 
 class Replay(nn.Module):

@@ -15,7 +15,13 @@ from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext._torch.modules import named_modules, named_parameters, unwrap
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.pieces import pieces
-from ignite_tb_ext._torch.torch_compat import NormWithStatistics, is_compiled
+from ignite_tb_ext._torch.torch_compat import (
+    NormWithStatistics,
+    all_modules,
+    is_compiled,
+    own_children,
+    own_parameters,
+)
 from ignite_tb_ext.observe.support.functional_activations import activations_behind
 
 _RECTIFIERS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish)
@@ -26,6 +32,7 @@ _CHANNELS_FIRST = (
 )
 _FLAT = 0.98  # of tanh's range: beyond it, the slope is under 4% of its greatest
 _FAINT = -0.01  # a leaky or smooth rectifier still passes a signal below this
+_PHASE = ModuleTracker()  # never entered: it only says whether this is a backward pass
 
 
 class LayerStats(NamedTuple):
@@ -96,13 +103,12 @@ class ActivationProbe:
         self._latest: str | None = None
         self._walked: set[Any] = set()
         self._hooked: set[Any] = set()
-        self._phase = ModuleTracker()
         self._error: Exception | None = None
         self._hooks = Hooks()
         for module in dict.fromkeys(_hookable(model)):
             if _kind_of(module):
                 self._hooks.add(module.register_forward_hook(partial(self._call, self._activation)))
-            elif is_parametrized(module) or next(module.parameters(False), None) is not None:
+            elif own_parameters(module) or is_parametrized(module):
                 self._hooks.add(module.register_forward_pre_hook(partial(self._call, self._enter)))
                 self._hooks.add(module.register_forward_hook(partial(self._call, self._layer)))
 
@@ -146,7 +152,7 @@ class ActivationProbe:
     def _call(self, action: Callable[..., None], *arguments: Any) -> None:
         """A hook that never raises into the forward pass."""
         # Activation checkpointing runs layers again in the backward pass.
-        if not torch.compiler.is_compiling() and not self._phase.is_bw:
+        if not torch.compiler.is_compiling() and not _PHASE.is_bw:
             try:
                 action(*arguments)
             except Exception as error:
@@ -213,18 +219,20 @@ def layer_of(parameter: str) -> str:
 
 def compiled_parts(model: nn.Module) -> list[str]:
     """The outermost modules that hooks cannot see into. `""` is the whole model."""
-    names = {module: name for name, module in named_modules(model).items()}
-    found = [names[unwrap(module)] for module in model.modules() if is_compiled(module)]
+    compiled = set(map(unwrap, filter(is_compiled, all_modules([model]))))
+    found = (
+        [n for n, module in named_modules(model).items() if module in compiled] if compiled else []
+    )
     return [n for n in found if n == "" or not {"", n.rpartition(".")[0]} & set(found)]
 
 
 def _hookable(module: nn.Module) -> Iterator[nn.Module]:
     # A hook in or on an encoder layer would turn off its fused path, which rounds differently.
     # What a parametrization puts out is a weight.
-    passed_over = isinstance(module, nn.TransformerEncoderLayer | ParametrizationList)
+    passed_over = isinstance(module, (nn.TransformerEncoderLayer, ParametrizationList))
     if not passed_over and not is_compiled(module):
         yield module
-        for child in module.children():
+        for child in own_children(module).values():
             yield from _hookable(child)
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ignite_tb_ext._torch.distributed import ALONE, Group, local_part, shard_of
+from ignite_tb_ext._torch.kernels_compat import copy_all, norms_of_all, subtract_all
 from ignite_tb_ext._torch.pieces import in_memory_order
-from ignite_tb_ext._torch.torch_compat import copy_all, norms_of_all, subtract_all
 from ignite_tb_ext.functional.values import stored_part
 
 

@@ -65,12 +65,13 @@ class DivergingRule(Rule):
 
     def _wrecked(self, curve: LossCurve) -> str | None:
         """A classifier that has blown up often ends by guessing, at the loss that it began with."""
-        values, earlier = curve.latest(self.steps), curve.latest(len(curve.values))[: -self.steps]
-        if not earlier or not 0.85 * curve.first < min(values, default=0) < 2 * curve.first:
+        values = curve.latest(self.steps)
+        if not 0.85 * curve.first < min(values, default=0) < 2 * curve.first:
             return None
-        if median(values) > 1.5 * min(values):  # a noisy loss whose first value was a lucky one
+        earlier, high = curve.latest(len(curve.values))[: -self.steps], 5 * curve.first
+        if not earlier or median(values) > 1.5 * min(values):  # noisy, after a lucky first loss
             return None
-        was_high = sum(value > 5 * curve.first for value in earlier) >= 3
+        was_high = max(earlier) > high and sum(value > high for value in earlier) >= 3
         has_start = curve.count == len(curve.values)
         if not was_high and not (has_start and _began_badly(earlier[: self.steps], values)):
             return None
