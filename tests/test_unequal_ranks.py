@@ -142,6 +142,29 @@ def test_a_slow_rank_is_not_taken_for_an_absent_one(tmp_path):
     assert on_ranks(slow_rank, tmp_path) == [0, 0]
 
 
+def private_trainer_first(rank, folder):
+    lockstep.GRACE = 0.5
+    if rank == 0:
+        private, _ = trainer_for(lambda model: model)
+        tb.GradientClipping(1).attach(private)
+        private.run(batches())
+    trainer, _ = trainer_for(DistributedDataParallel)
+    tb.GradientClipping(1).attach(trainer)
+
+    @trainer.on(Events.ITERATION_COMPLETED(once=2))
+    def attach_late():
+        time.sleep(rank)
+        tb.WeightDecay(0.1).attach(trainer)
+
+    with warnings_given() as messages:
+        assert trainer.run(batches(seed=rank)).iteration == 4
+    assert messages == []
+
+
+def test_a_trainer_of_rank_0s_own_or_a_late_handler_is_no_absence(tmp_path):
+    assert on_ranks(private_trainer_first, tmp_path) == [0, 0]
+
+
 def failing_observer(rank, folder, culprit, how):
     lockstep.GRACE = 0.5
 

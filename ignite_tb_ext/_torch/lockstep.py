@@ -6,6 +6,7 @@ Before each collective the ranks meet in the store. If one does not come, all th
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import islice
 from typing import Any
 
 import torch.distributed as dist
@@ -40,7 +41,7 @@ class Attendance:
         self._number = store().add(f"{self._key}/count/{dist.get_rank()}", 1)
         store().set(self._mark(dist.get_rank()), "")
         self._verdicts: dict[tuple[int, ...], bool] = {}
-        self._grace, self._turns = GRACE, 0
+        self._grace = GRACE
         self._warnings = WarnOnce()
 
     @contextmanager
@@ -69,17 +70,23 @@ class Attendance:
             f"ranks'. {ATTACH_EVERYWHERE}.",
         )
 
-    def require(self, axis: Any) -> None:
-        """Raise unless every rank has the handler. The others may yet be far from their run."""
+    def require(self, axis: Any, *, at_start: bool) -> None:
+        """Raise unless every rank has such a handler. One that is only slow is waited for.
+
+        Args:
+            axis: The process group.
+            at_start: Whether the run is yet to begin, so that a rank that has begun it lacks one.
+        """
 
         def is_settled(waited: float) -> bool:
-            if not (missing := self._missing(axis)):
+            # Any will do: this rank may have had more, for a trainer of its own.
+            if not (missing := self._missing(axis, number=1)):
                 return True
             if waited > _LONG:
                 self._warnings.warn(
                     "waiting", f"{self._absence(axis)} yet, and waits. {ATTACH_EVERYWHERE}."
                 )
-            own = runs_of(dist.get_rank()) if waited > GRACE else 0
+            own = runs_of(dist.get_rank()) if at_start and waited > GRACE else 0
             if waited > patience() or (own and any(runs_of(rank) >= own for rank in missing)):
                 raise RuntimeError(f"{self._absence(axis)}. {ATTACH_EVERYWHERE}.")
             return False
@@ -100,18 +107,19 @@ class Attendance:
     @contextmanager
     def while_rank_zero_works(self) -> Iterator[None]:
         """The others wait here for as long as it takes: in their next collective they time out."""
-        self._turns += 1
-        done = f"{self._mark(0)}/turn/{self._turns}"
+        began, ended = (f"{self._key}/{moment}/" for moment in ("began", "ended"))
+        turn = store().add(f"{began}{dist.get_rank()}", 1)
+
+        def is_over(waited: float) -> bool:
+            if store().add(f"{began}0", 0) >= turn:
+                return bool(store().add(f"{ended}0", 0) >= turn)
+            return waited > (patience() if store().check([self._mark(0)]) else GRACE)
+
         try:
             yield
         finally:
-            if dist.get_rank() == 0:
-                store().set(done, "")
-        wait_until(
-            lambda waited: (
-                store().check([done]) or (waited > GRACE and not store().check([self._mark(0)]))
-            )
-        )
+            store().add(f"{ended}{dist.get_rank()}", 1)
+        wait_until(is_over)
 
     def _meet(self, axis: Any, purpose: str, step: int | None) -> bool:
         def gives_up(waited: float) -> bool:
@@ -122,15 +130,15 @@ class Attendance:
 
         return meet(f"{self._key}/{hash(_ranks(axis))}", purpose, axis.size(), gives_up)
 
-    def _mark(self, rank: int) -> str:
-        return f"{self._key}/attached/{self._number}/{rank}"
+    def _mark(self, rank: int, number: int | None = None) -> str:
+        return f"{self._key}/attached/{number or self._number}/{rank}"
 
-    def _missing(self, axis: Any) -> list[int]:
-        """The first few ranks that have not attached the handler."""
-        if store().check(list(map(self._mark, _ranks(axis)))):
+    def _missing(self, axis: Any, number: int | None = None) -> list[int]:
+        """Some ranks that have attached fewer such handlers than this, or than `number`."""
+        marks = {rank: self._mark(rank, number) for rank in _ranks(axis)}
+        if store().check(list(marks.values())):
             return []
-        absent = (rank for rank in _ranks(axis) if not store().check([self._mark(rank)]))
-        return [rank for _, rank in zip(range(3), absent, strict=False)]
+        return list(islice((rank for rank in marks if not store().check([marks[rank]])), 3))
 
     def _absence(self, axis: Any) -> str:
         missing = ", ".join(map(str, self._missing(axis)))

@@ -2,8 +2,11 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
+from ignite.engine import Engine
+
 from ignite_tb_ext._torch.distributed import Group, world_size
 from ignite_tb_ext._torch.lockstep import Attendance
+from ignite_tb_ext.core.attachments import attachments
 
 
 def attendance_of(handler: object) -> Attendance:
@@ -20,10 +23,10 @@ def attending(handler: object, step: int) -> AbstractContextManager[None]:
     return attendance_of(handler).at(step) if world_size() > 1 else nullcontext()
 
 
-def require_on_all(handler: object, ranks: Group) -> None:
-    """As a run starts: raise unless all of these ranks have the handler."""
+def require_on_all(handler: object, engine: Engine, ranks: Group) -> None:
+    """Raise unless all of these ranks have the handler."""
     for axis in ranks.axes:
-        attendance_of(handler).require(axis)
+        attendance_of(handler).require(axis, at_start=attachments(engine).starting)
 
 
 def while_rank_zero_works(handler: object) -> AbstractContextManager[None]:

@@ -80,7 +80,7 @@ class Control(Handler):
         require_networks(engine, self, self.only, adapter_serves=not self._needs_stepper(engine))
         if self.needs_every_rank and world_size() > 1:
             for network in self.networks(engine):
-                require_on_all(self, network.replicas.everyone)
+                require_on_all(self, engine, network.replicas.everyone)
 
     def _add_listener(self, engine: Engine, event: Any, listener: Listener) -> None:
         if self.only is not None and event in tuple(StepEvents):

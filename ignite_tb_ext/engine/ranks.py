@@ -39,7 +39,7 @@ def require_even_evaluation(handler: Handler, evaluator: Engine, data: Iterable[
     else:
         group = model_ranks(evaluator) if any(m.forward_is_collective for m in models) else ALONE
     if _replicas_of(evaluator) is None:  # then no step has shown that the others have begun
-        require_on_all(handler, group)
+        require_on_all(handler, evaluator, group)
     if not all(map(attendance_of(handler).is_complete, group.axes)):
         raise RuntimeError(
             f"{type(handler).__name__} is not attached on every rank, but its evaluator needs them "

@@ -119,7 +119,7 @@ class WeightAveraging(Control):
         network = self._averaged().network
         model = network.model
         if network.replicas.forward_is_collective:
-            require_on_all(self, network.replicas.everyone)
+            require_on_all(self, engine, network.replicas.everyone)
         if self.evaluator is not None:
             evaluated = models_of(self.evaluator).get("model")
             if evaluated is not None and not {*evaluated.parameters()} & {*model.parameters()}:

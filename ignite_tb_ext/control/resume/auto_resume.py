@@ -119,7 +119,7 @@ class AutoResume(Handler):
                     f"AutoResume cannot save {network.name!r}, which is sharded over only some of "
                     "the ranks. Save it with torch.distributed.checkpoint."
                 )
-        require_on_all(self, Group.world())
+        require_on_all(self, engine, Group.world())
         self._ranks.from_first(self._ranks.store.require_writable)
         if Run(engine).count == 0 or "_state" not in vars(self):
             self._state = RunState(engine, self.extra)
