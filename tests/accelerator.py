@@ -89,6 +89,15 @@ class Accelerator(_DummyBackendModule):
     def current_stream(self, device=None):
         return None
 
+    def mem_get_info(self, device=None):
+        return self.memory_limit - self.allocated, self.memory_limit
+
+    def memory_reserved(self, device=None):
+        return self.allocated
+
+    def reset_peak_memory_stats(self, device=None):
+        self.peak = self.allocated
+
     def max_memory_allocated(self, device=None):
         return self.peak
 

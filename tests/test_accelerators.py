@@ -1,5 +1,6 @@
 """What handlers ask of a device: memory, kernels, reads and waits. And CUDA graphs."""
 
+import gc
 import time
 import warnings
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ from tests.processes import on_ranks
 from tests.support import (
     CUDA,
     SIMULATED,
+    Apply,
     assert_identical,
     batches,
     joined,
@@ -242,7 +244,7 @@ def test_running_out_of_memory_skips_one_record_with_a_warning(kind, device, sin
 
 
 @on_accelerators
-def test_the_doctor_goes_on_examining_without_room_for_its_copy(device):
+def test_the_doctor_goes_on_examining_without_room_to_measure_an_update(device):
     model, doctor = nn.ParameterList([torch.randn(6 * MIB, device=device)]), tb.Doctor(every=1)
     engine = observed(model, doctor)
     engine.on(Events.ITERATION_COMPLETED(once=2))(lambda: model[0].data[:1].fill_(torch.nan))
@@ -376,6 +378,13 @@ def test_losses_and_accumulated_gradients_survive_reused_buffers(device):
         return model.weight, dict(sink.scalars)
 
     assert_identical(train(reuses=True), train(reuses=False))
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_an_unread_loss_does_not_hold_on_to_a_batchs_memory(device):
+    model, batch = nn.Linear(64, 64).to(device), torch.randn(64, 64, device=device)
+    loss = tb.create_trainer(model, sgd(model), F.mse_loss).run([(batch, batch)]).output
+    assert loss.untyped_storage().nbytes() == 4
 
 
 def test_an_engines_own_output_may_be_a_reused_buffer(device, sink):
@@ -518,3 +527,28 @@ def share_one_gpu(rank, folder):
 @pytest.mark.cuda
 def test_ddp_on_two_gloo_ranks_that_share_the_gpu(tmp_path):
     assert on_ranks(share_one_gpu, tmp_path) == [0, 0]
+
+
+@pytest.mark.simulated
+def test_the_doctor_leaves_training_the_memory_that_it_needs():
+    def train(*handlers):
+        model = nn.Linear(1024, 1024).to("sim")
+        trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters()), F.mse_loss, "sim")
+        for handler in handlers:
+            handler.attach(trainer)
+        gc.collect()
+        SIM.reset_peak_memory_stats()
+        with little_memory("sim", 5.5 * MIB), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return trainer.run([(torch.randn(16, 1024), torch.randn(16, 1024))] * 30).iteration
+
+    assert train() == train(tb.Doctor()) == 30
+
+
+@on_accelerators
+def test_the_doctor_replays_on_weights_that_waited_on_the_cpu(device):
+    model = nn.Sequential(nn.Linear(4, 3), Apply(lambda x: (0 * x).sqrt())).to(device)
+    trainer, doctor = tb.create_trainer(model, sgd(model), F.cross_entropy, device), tb.Doctor()
+    doctor.attach(trainer)
+    with pytest.warns(UserWarning, match="SqrtBackward.*on the weights of iteration 0"):
+        trainer.run(batches())

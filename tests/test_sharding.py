@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -170,6 +171,24 @@ def count_samples_once(rank, folder):
 
 def test_tensor_parallel_ranks_do_not_count_their_shared_samples_twice(tmp_path):
     assert on_ranks(count_samples_once, tmp_path) == [0, 0]
+
+
+def watch_slices(rank, folder):
+    model, _, _ = tensor_parallel(mlp(), rank)
+    trainer, doctor = (
+        tb.create_trainer(model, sgd(model), nn.CrossEntropyLoss()),
+        tb.Doctor(every=2),
+    )
+    doctor.attach(trainer)
+    tb.ActivationStats(tb.MemorySink(), every=2).attach(trainer)
+    with nullcontext() if rank else pytest.warns(UserWarning, match="rank 0's slice"):
+        trainer.run(batches())
+    assert "tensor parallelism" in doctor.cannot_run["dead_units"]
+    assert doctor.signals.networks["model"].activations == []
+
+
+def test_a_slice_of_a_layer_does_not_pass_for_the_whole(tmp_path):
+    assert on_ranks(watch_slices, tmp_path) == [0, 0]
 
 
 def check_shards(rank, folder):

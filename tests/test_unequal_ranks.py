@@ -165,6 +165,60 @@ def test_a_trainer_of_rank_0s_own_or_a_late_handler_is_no_absence(tmp_path):
     assert on_ranks(private_trainer_first, tmp_path) == [0, 0]
 
 
+def second_trainer_differs(rank, folder):
+    lockstep.GRACE = 0.2
+    for ranks in ((0, 1), (0,)):
+        trainer, _ = trainer_for(DistributedDataParallel)
+        if rank in ranks:
+            tb.GradientClipping(1).attach(trainer)
+        if len(ranks) == 2:
+            trainer.run(batches())
+    with pytest.raises(RuntimeError, match="Attach it on every rank" if rank == 0 else None):
+        trainer.run(batches())
+    os._exit(0)
+
+
+def test_an_earlier_trainers_handler_does_not_stand_in_for_a_missing_one(tmp_path):
+    assert on_ranks(second_trainer_differs, tmp_path) == [0, 0]
+
+
+def late_evaluation(rank, folder):
+    lockstep.GRACE = 0.1
+    evaluator = tb.create_evaluator(mlp())
+    time.sleep(1 - rank)
+    (interpretation := tb.Interpretation(torch.nn.CrossEntropyLoss())).attach(evaluator)
+    with warnings_given() as messages:
+        evaluator.run(batches([4], seed=rank))
+    assert (messages, len(interpretation.top_losses()[0])) == ([], 8)
+
+
+def test_an_evaluation_outside_training_waits_for_a_late_rank(tmp_path):
+    assert on_ranks(late_evaluation, tmp_path) == [0, 0]
+
+
+def one_failure(rank, folder):
+    lockstep.GRACE = 0.2
+
+    class Own(tb.Observer):
+        def observe(self, engine):
+            step = engine.state.iteration
+            if rank == 0 and (run, step) == (0, 2):
+                raise ZeroDivisionError
+            time.sleep(0.6 if rank and (run, step) in ((0, 4), (1, 2)) else 0)
+            self.sink.histogram("own", engine.state.step.parameters["0.weight"], step)
+
+    for run in range(2):
+        (trainer, _), sink = trainer_for(sharded), tb.MemorySink()
+        Own(sink, every=1).attach(trainer)
+        with warnings_given():
+            trainer.run(batches())
+        assert rank or steps(sink.histograms["own"]) == ([1, 2, 3, 4] if run else [1, 3, 4])
+
+
+def test_a_failure_costs_no_later_record_however_slow_a_rank_is(tmp_path):
+    assert on_ranks(one_failure, tmp_path) == [0, 0]
+
+
 def failing_observer(rank, folder, culprit, how):
     lockstep.GRACE = 0.5
 

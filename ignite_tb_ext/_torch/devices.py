@@ -1,5 +1,6 @@
 """What an accelerator can do, and how to exchange values with it without waiting."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -40,6 +41,14 @@ def peak_memory(device: torch.device) -> int | None:
     """The most bytes that tensors have taken on an accelerator, if it keeps count."""
     read = getattr(getattr(torch, device.type, None), "max_memory_allocated", None)
     return None if read is None else int(read(device))
+
+
+def spare_memory(device: torch.device) -> float:
+    """The bytes that an accelerator has had left at its fullest. Infinite if it does not say."""
+    module: Any = getattr(torch, device.type, None)
+    if not hasattr(module, "mem_get_info") or (peak := peak_memory(device)) is None:
+        return math.inf
+    return float(module.mem_get_info(device)[0] + module.memory_reserved(device) - peak)
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -4,7 +4,7 @@ Before each collective the ranks meet in the store. If one does not come, all th
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice
 from typing import Any
@@ -34,31 +34,44 @@ class Attendance:
     Args:
         name: The handler's class.
         cadence: With `name`, what its counterparts on the other ranks are known by.
+
+    Attributes:
+        leeway: How many times `GRACE` a rank may be behind before it counts as lacking the handler.
     """
 
     def __init__(self, name: str, cadence: object) -> None:
         self.name, self._key = name, f"{name}/{cadence}"
+        self.leeway: Callable[[], float] = lambda: 1
         self._number = store().add(f"{self._key}/count/{dist.get_rank()}", 1)
         store().set(self._mark(dist.get_rank()), "")
         self._verdicts: dict[tuple[int, ...], bool] = {}
-        self._grace = GRACE
+        self._has_met = self._was_left_alone = False
+        self._forgiven: str | None = None  # the latest failure that no longer matters
         self._warnings = WarnOnce()
+        self.start_run()
+
+    def start_run(self) -> None:
+        self._run = f"run {runs_of(dist.get_rank())}"
+        store().set(self._mark(dist.get_rank(), self._run), "")
+        self._forgiven = read(f"{self._key}/failed")
 
     @contextmanager
     def at(self, step: int) -> Iterator[None]:
         """Inside, collectives are this handler's, and an exception is made known to the others."""
         outer = _current.attendance, _current.step
-        _current.attendance, _current.step = self, step
+        _current.attendance, _current.step, self._has_met = self, step, False
         try:
             yield
         except Exception:
-            store().set(f"{self._key}/failed", str(step))
+            self._announce_failure(step)
             raise
         finally:
             _current.attendance, _current.step = outer
+        if self._has_met and (failure := self._failure()) and not failure.startswith(f"{step} "):
+            self._forgiven = failure  # the ranks are in step again
 
     def is_complete(self, axis: Any) -> bool:
-        """Whether every rank has the handler. Ask only after a training step, which all began."""
+        """Whether every rank has the handler. All that do get the same answer."""
         if (ranks := _ranks(axis)) not in self._verdicts:
             self._verdicts[ranks] = self._meet(axis, "roll call", None)
         return self._verdicts[ranks]
@@ -79,13 +92,10 @@ class Attendance:
         """
 
         def is_settled(waited: float) -> bool:
-            # Any will do: this rank may have had more, for a trainer of its own.
-            if not (missing := self._missing(axis, number=1)):
+            # This rank may have attached more than the others, for a trainer of its own.
+            if not self._missing(axis) or not (missing := self._missing(axis, self._run)):
                 return True
-            if waited > _LONG:
-                self._warnings.warn(
-                    "waiting", f"{self._absence(axis)} yet, and waits. {ATTACH_EVERYWHERE}."
-                )
+            self._explain_wait(axis, waited)
             own = runs_of(dist.get_rank()) if at_start and waited > GRACE else 0
             if waited > patience() or (own and any(runs_of(rank) >= own for rank in missing)):
                 raise RuntimeError(f"{self._absence(axis)}. {ATTACH_EVERYWHERE}.")
@@ -96,11 +106,11 @@ class Attendance:
     def wait_for_all(self, axis: Any, purpose: str) -> None:
         """Raise on all ranks, unless all come."""
         step = _current.step
-        if self._meet(axis, f"{step}/{purpose}", step):
+        self._has_met = self._meet(axis, f"{step}/{purpose}", step)
+        if self._has_met:
             return
-        store().set(f"{self._key}/failed", str(step))
+        self._announce_failure(step)
         if self._missing(axis):
-            self._grace = 0
             raise RuntimeError(f"{self._absence(axis)}, and needs them all. {ATTACH_EVERYWHERE}")
         raise RuntimeError("another rank failed in it or did not come, so all ranks skip it")
 
@@ -122,20 +132,43 @@ class Attendance:
         wait_until(is_over)
 
     def _meet(self, axis: Any, purpose: str, step: int | None) -> bool:
+        left = f"{self._key}/left/{self._number}"
+
         def gives_up(waited: float) -> bool:
-            failed = read(f"{self._key}/failed")
+            failure = self._failure()
             # After a failure the ranks' states may differ, and with them what each comes for.
-            is_late = waited > self._grace and (failed is not None or bool(self._missing(axis)))
-            return is_late or failed == str(step) or waited > patience()
+            if failure and (waited > GRACE or failure.startswith(f"{step} ")):
+                return True
+            if step is None and store().check([left]):  # this rank is the one that came too late
+                return True
+            if (waited > GRACE or self._was_left_alone) and self._missing(axis):
+                if self._was_left_alone or waited > GRACE * self.leeway():
+                    store().set(left, "")
+                    self._was_left_alone = True
+                    return True
+                self._explain_wait(axis, waited)
+            return waited > patience()
 
         return meet(f"{self._key}/{hash(_ranks(axis))}", purpose, axis.size(), gives_up)
 
-    def _mark(self, rank: int, number: int | None = None) -> str:
-        return f"{self._key}/attached/{number or self._number}/{rank}"
+    def _explain_wait(self, axis: Any, waited: float) -> None:
+        if waited > _LONG:
+            message = f"{self._absence(axis)} yet, and waits. {ATTACH_EVERYWHERE}."
+            self._warnings.warn("waiting", message)
 
-    def _missing(self, axis: Any, number: int | None = None) -> list[int]:
-        """Some ranks that have attached fewer such handlers than this, or than `number`."""
-        marks = {rank: self._mark(rank, number) for rank in _ranks(axis)}
+    def _announce_failure(self, step: int) -> None:
+        store().set(f"{self._key}/failed", f"{step} {store().add('failures', 1)}")
+
+    def _failure(self) -> str | None:
+        failure = read(f"{self._key}/failed")
+        return None if failure == self._forgiven else failure
+
+    def _mark(self, rank: int, run: str | None = None) -> str:
+        return f"{self._key}/attached/{run or self._number}/{rank}"
+
+    def _missing(self, axis: Any, run: str | None = None) -> list[int]:
+        """Some ranks that have attached fewer such handlers than this one, or none for `run`."""
+        marks = {rank: self._mark(rank, run) for rank in _ranks(axis)}
         if store().check(list(marks.values())):
             return []
         return list(islice((rank for rank in marks if not store().check([marks[rank]])), 3))
@@ -145,6 +178,15 @@ class Attendance:
         if not missing:
             return f"{self.name} has not heard from all ranks"
         return f"{self.name} is not attached on every rank (not on rank {missing})"
+
+
+def attendance_of(handler: object) -> Attendance:
+    """With several ranks only. The first call tells the others that this rank has the handler."""
+    if "_attendance" not in vars(handler):
+        cadence = getattr(handler, "every", None)
+        vars(handler)["_attendance"] = Attendance(type(handler).__name__, cadence)
+    attendance: Attendance = vars(handler)["_attendance"]
+    return attendance
 
 
 def current_attendance() -> Attendance | None:

@@ -47,6 +47,11 @@ class Replicas:
         self.count = self.data.size
 
     @property
+    def splits_layers(self) -> bool:
+        """Whether a layer's output may be only this rank's slice, as under tensor parallelism."""
+        return self.everyone.size > self.data.size
+
+    @property
     def forward_is_collective(self) -> bool:
         """Whether all ranks must call the model together, even to evaluate it."""
         broadcasts = (

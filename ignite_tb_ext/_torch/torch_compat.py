@@ -128,10 +128,12 @@ def tensor_version(tensor: Tensor) -> int:
 
 
 def is_fresh(result: Tensor) -> bool:
-    """Whether one of torch's own operations has just made it, in memory of its own."""
+    """Whether one of torch's own operations has just made it, in memory of just its size."""
     node = result.grad_fn
-    is_own = node is not None and not isinstance(node, torch.autograd.function.BackwardCFunction)
-    return is_own and type(result) is Tensor and not result._version and result._base is None
+    if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):
+        return False
+    is_untouched = type(result) is Tensor and not result._version and result._base is None
+    return is_untouched and result.untyped_storage().nbytes() == result.nbytes
 
 
 def trace_graph(model: nn.Module, inputs: tuple[Any, ...]) -> Any:

@@ -25,11 +25,10 @@ from ignite_tb_ext._torch.loss_functions import LossFn, losses_by_sample
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext.analysis.tally import Tally
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
-from ignite_tb_ext.core.attendance import attending
 from ignite_tb_ext.engine.dataset_indices import DatasetIndices
 from ignite_tb_ext.engine.evaluator import prediction_and_target
 from ignite_tb_ext.engine.network import current_inputs
-from ignite_tb_ext.engine.ranks import data_ranks
+from ignite_tb_ext.engine.ranks import attending, data_ranks
 from ignite_tb_ext.functional.images import is_image_batch
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
 
@@ -225,7 +224,7 @@ class Interpretation(Handler):
     def _finish(self, engine: Engine) -> None:
         assert self._open is not None
         self._step = Run(engine, self.trainer).evaluation_step
-        with attending(self, self._step):
+        with attending(self, engine, self._step):
             ranks = data_ranks(engine).present()
         tally, *others = ranks.gathered(self._open)
         for other in others:

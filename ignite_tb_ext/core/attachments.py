@@ -10,6 +10,7 @@ from ignite.engine import Engine, Events
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ignite_tb_ext._torch.distributed import world_size
 from ignite_tb_ext._torch.ignite_compat import (
     batches_already_done,
     enclosing_engines,
@@ -19,6 +20,7 @@ from ignite_tb_ext._torch.ignite_compat import (
     is_running,
     on_failure,
 )
+from ignite_tb_ext._torch.lockstep import attendance_of
 from ignite_tb_ext._warnings import WarnOnce
 from ignite_tb_ext.core.events import HOW_TO_GET, RunEvents, register_events
 from ignite_tb_ext.core.listeners import (
@@ -121,6 +123,8 @@ class Attachments:
         try:
             for handler in self.handlers:  # the list may grow meanwhile
                 handler.prepare_run(engine)
+            for handler in self.handlers if world_size() > 1 else ():
+                attendance_of(handler).start_run()
             for handler in self.handlers:
                 if self._is_needed(engine, handler):
                     handler.check(engine)

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from ignite_tb_ext._torch.distributed import world_size
 from ignite_tb_ext._torch.ignite_compat import is_running
+from ignite_tb_ext._torch.lockstep import attendance_of
 from ignite_tb_ext._warnings import WarnOnce
 from ignite_tb_ext.core.attachments import attachments, install
-from ignite_tb_ext.core.attendance import attendance_of
 from ignite_tb_ext.core.listeners import Listener, arrange
 from ignite_tb_ext.core.order import Place, Stage, rank_of
 

@@ -9,10 +9,10 @@ from ignite.engine import Engine
 
 from ignite_tb_ext._torch.distributed import world_size
 from ignite_tb_ext.core import Handler, Run, StepEvents
-from ignite_tb_ext.core.attendance import require_on_all
 from ignite_tb_ext.core.events import PER_BATCH
 from ignite_tb_ext.core.listeners import Listener, listeners_of
 from ignite_tb_ext.engine.network import Network, networks, require_networks
+from ignite_tb_ext.engine.ranks import require_on_all
 from ignite_tb_ext.engine.step import Step, current_step
 from ignite_tb_ext.engine.stepper import Stepper
 

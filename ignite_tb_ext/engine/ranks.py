@@ -1,6 +1,10 @@
-"""Which ranks an engine's values are added up over, and whether they all have enough data."""
+"""Which ranks an engine's values are added up over, and whether they all take part."""
 
+import math
+import weakref
 from collections.abc import Iterable, Sized
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from ignite.engine import Engine
@@ -8,10 +12,10 @@ from ignite.metrics import Metric
 
 from ignite_tb_ext._torch.distributed import ALONE, Group, rank, world_size
 from ignite_tb_ext._torch.ignite_compat import makes_collectives
-from ignite_tb_ext._torch.lockstep import ATTACH_EVERYWHERE
+from ignite_tb_ext._torch.lockstep import ATTACH_EVERYWHERE, attendance_of
 from ignite_tb_ext._torch.replicas import Replicas
 from ignite_tb_ext.core import Handler, Run
-from ignite_tb_ext.core.attendance import attendance_of, require_on_all
+from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.engine.network import models_of, networks
 
@@ -26,6 +30,26 @@ def model_ranks(engine: Engine) -> Group:
     """The ranks that run the engine's model together."""
     replicas = _replicas_of(engine)
     return Group.world() if replicas is None else replicas.everyone
+
+
+def attending(handler: Handler, engine: Engine, step: int) -> AbstractContextManager[None]:
+    """Inside, each of this library's collectives is made by all of its ranks or by none."""
+    if world_size() == 1:
+        return nullcontext()
+    attendance = attendance_of(handler)
+    attendance.leeway = partial(_leeway, weakref.ref(engine))
+    return attendance.at(step)
+
+
+def require_on_all(handler: Handler, engine: Engine, ranks: Group) -> None:
+    """Raise unless all of these ranks have the handler."""
+    for axis in ranks.axes:
+        attendance_of(handler).require(axis, at_start=attachments(engine).starting)
+
+
+def while_rank_zero_works(handler: Handler) -> AbstractContextManager[None]:
+    """For work on rank 0 that may outlast the timeout of the other ranks' next collective."""
+    return attendance_of(handler).while_rank_zero_works() if world_size() > 1 else nullcontext()
 
 
 def require_even_evaluation(handler: Handler, evaluator: Engine, data: Iterable[Any]) -> None:
@@ -57,6 +81,17 @@ def require_even_evaluation(handler: Handler, evaluator: Engine, data: Iterable[
             f"The ranks have from {min(lengths.values())} to {max(lengths.values())} validation "
             "batches, but a sharded model needs all ranks for each. Use a DistributedSampler."
         )
+
+
+def _leeway(reference: "weakref.ref[Engine]") -> float:
+    """Ranks that train one model have all begun the run. Others may be any distance apart."""
+    engine = reference()
+    assert engine is not None
+    attached = attachments(engine)
+    trains = attached.has_updated or any(handler.implies_trainer for handler in attached.handlers)
+    if not trains and not attached.is_nested:
+        return math.inf
+    return 4 if _replicas_of(engine) is None else 1
 
 
 def _replicas_of(engine: Engine) -> Replicas | None:

@@ -72,7 +72,7 @@ class Window:
         """
         network, replicas = self.network, self.network.replicas
         objective = sum(step.penalties, loss)
-        # The next replay of a CUDA graph would overwrite it.
+        # A CUDA graph would overwrite it, and `mse_loss` keeps a whole batch's memory behind it.
         loss = loss.detach() if is_fresh(loss) else whole(loss.detach()).clone()
         if step.penalties:
             step.penalties = [penalty.detach() for penalty in step.penalties]

@@ -99,6 +99,12 @@ class ActivationStats(Observer):
                 f"ActivationStats leaves out {', '.join(map(repr, unseen))}: hooks cannot see into "
                 "a compiled or scripted module. Name the other layers in layers=.",
             )
+        if network.replicas.splits_layers:
+            self.warn_once(
+                (network.name, "slices"),
+                f"{network.name!r} is tensor parallel, so for a layer whose output is split, "
+                "ActivationStats logs rank 0's slice alone. Take it as a sample of the units.",
+            )
         scalars: dict[str, float] = {}
         for label, stats in layers.items():
             if self.layers is None or any(_is_within(label, name) for name in self.layers):

@@ -8,7 +8,7 @@ from ignite.engine import Engine, Events
 from ignite_tb_ext._checks import StrPath
 from ignite_tb_ext._torch.distributed import rank
 from ignite_tb_ext.core import Stage
-from ignite_tb_ext.core.attendance import while_rank_zero_works
+from ignite_tb_ext.engine.ranks import while_rank_zero_works
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.files import (
     Artifact,

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import positive_int
 from ignite_tb_ext.core import Stage, side_effect_free
-from ignite_tb_ext.core.attendance import attending
+from ignite_tb_ext.engine.ranks import attending
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.observe.support.smoothed_losses import SmoothedLosses
 from ignite_tb_ext.sinks.records import Record, ScalarRecord
@@ -68,7 +69,8 @@ class LossLogger(Observer):
                 self._read(name, self.iteration(engine))
 
     def state_dict(self) -> dict[str, Any]:
-        with attending(self, max(self._latest.values(), default=0)):
+        engine = self.attached_engine
+        with nullcontext() if engine is None else attending(self, engine, engine.state.iteration):
             for name in self._latest:
                 self._read(name, None)
         self.sink.flush()

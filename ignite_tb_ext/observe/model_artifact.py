@@ -19,8 +19,8 @@ from ignite_tb_ext._torch.distributed import rank, whole
 from ignite_tb_ext._torch.modules import bare_state_dict, named_models
 from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext.core import Run, RunEvents, Stage
-from ignite_tb_ext.core.attendance import while_rank_zero_works
 from ignite_tb_ext.engine.network import models_of
+from ignite_tb_ext.engine.ranks import while_rank_zero_works
 from ignite_tb_ext.observe.support.checkpoint_watch import CheckpointWatch
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.files import Artifact, checked_labels, existing, files_in

@@ -20,12 +20,11 @@ from ignite_tb_ext.control.averaging.averaged_weights import AveragedWeights
 from ignite_tb_ext.control.averaging.batch_norm import refit_batch_norm
 from ignite_tb_ext.control.phases import planned_epochs
 from ignite_tb_ext.core import Run, Stage
-from ignite_tb_ext.core.attendance import attending, require_on_all
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
 from ignite_tb_ext.engine.network import models_of
-from ignite_tb_ext.engine.ranks import require_even_evaluation
+from ignite_tb_ext.engine.ranks import attending, require_even_evaluation, require_on_all
 
 
 class WeightAveraging(Control):
@@ -203,7 +202,10 @@ class WeightAveraging(Control):
         # The weights are swapped outside `preserve_state`, which has FSDP drop its gathered copy.
         with mean.in_live_model(), preserve_state(engine, model, source, data, evaluation=True):
             if source is not None:
-                with preserve_state(engine, model, source), attending(self, engine.state.iteration):
+                with (
+                    preserve_state(engine, model, source),
+                    attending(self, engine, engine.state.iteration),
+                ):
                     batches = self._one_epoch(engine, source)
                     refit_batch_norm(engine, mean.network, batches, evaluator)
                     mean.take_buffers()

@@ -19,8 +19,8 @@ from ignite_tb_ext.control.resume.serialization import as_plain, require_saveabl
 from ignite_tb_ext.control.resume.sigterm import Sigterm
 from ignite_tb_ext.control.resume.store import Store
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
-from ignite_tb_ext.core.attendance import require_on_all
 from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext.engine.ranks import require_on_all
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
 
 

@@ -13,6 +13,7 @@ from ignite_tb_ext._torch.distributed import rank
 from ignite_tb_ext._warnings import WarnOnce
 from ignite_tb_ext.core import Run, RunEvents, Stage, side_effect_free
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
+from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.ranks import model_ranks
 from ignite_tb_ext.observe.doctor.intake import Intake
 from ignite_tb_ext.observe.doctor.measurements import Measurements
@@ -220,6 +221,9 @@ class Doctor(Observer):
 
     def _examine(self, engine: Engine, *, can_stop: bool = True) -> None:
         self._measurements.describe(engine)
+        if any(network.replicas.splits_layers for network in networks(engine)):
+            why = "under tensor parallelism a rank sees only a slice of a layer"
+            self._broken |= {c: why for c in ("dead_units", "saturated_units") if c in self._rules}
         ranks = model_ranks(engine).present()
         can_stop &= ranks == model_ranks(engine)  # or the ranks without a doctor would go on
         bad_loss = self._intake.read_into(self.signals, engine)

@@ -56,7 +56,7 @@ class Measurements:
         if any(network.name not in self._signals().networks for network in networks(engine)):
             self.describe(engine)
         self.due.update(network.name for network in networks(engine))
-        self.probes.due.update(self.due)
+        self.probes.due.update(n.name for n in networks(engine) if not n.replicas.splits_layers)
 
     def describe(self, engine: Engine) -> None:
         """Bring up to date what is known without looking at a tensor's values."""

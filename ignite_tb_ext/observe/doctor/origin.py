@@ -1,7 +1,7 @@
 """Tracing NaN or infinity to where it began, by replaying a batch on weights that were finite."""
 
 from collections import deque
-from contextlib import suppress
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -9,10 +9,11 @@ import torch
 from ignite.engine import Engine
 from torch import Tensor, nn
 
+from ignite_tb_ext._torch.devices import download, spare_memory
 from ignite_tb_ext._torch.distributed import ALONE, Group, is_sharded, rank, world_size
 from ignite_tb_ext._torch.kernels_compat import copy_all
 from ignite_tb_ext._torch.lockstep import any_collective_in_lockstep
-from ignite_tb_ext._torch.modules import named_parameters
+from ignite_tb_ext._torch.modules import compute_device, named_parameters
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.torch_compat import (
     all_modules,
@@ -33,7 +34,8 @@ _MOST_REPLAYS = 64
 class Tracer:
     """Holds on to the batches since the last clean examination, and to the weights from then.
 
-    Neither takes more than `max_bytes`, except that the latest batch is always there.
+    Neither takes more than `max_bytes`, except that the latest batch is always there. The weights
+    wait on the CPU, and the batches take at most a quarter of the device's spare memory.
 
     Attributes:
         bad_gradient: When a sampled gradient of finite weights first contained NaN or Inf.
@@ -56,7 +58,9 @@ class Tracer:
         """Let go of the batches and the weights."""
         self._kept: deque[tuple[int, dict[str, Given], int, int]] = deque()
         self._bytes = 0
-        self._weights: dict[Tensor, Tensor] = {}
+        self._room: float | None = None  # for batches, once training has shown what it needs
+        self._weights: dict[Tensor, Tensor] = {}  # of those on the CPU
+        self._downloaded: Callable[[], dict[Tensor, Tensor]] = dict
         self._weights_from = 0
 
     def note_iteration(self, engine: Engine, examined: int) -> bool:
@@ -79,7 +83,10 @@ class Tracer:
         size, version = _size_and_version(given)
         self._kept.append((iteration, given, size, version))
         self._bytes += size
-        while self._bytes > self.max_bytes and len(self._kept) > 1:
+        if self._room is None:
+            devices = (compute_device(network.model) for network in networks(engine))
+            self._room = min([self.max_bytes, *(spare_memory(device) / 4 for device in devices)])
+        while self._bytes > self._room and len(self._kept) > 1:
             self._bytes -= self._kept.popleft()[2]
         return hurry
 
@@ -88,11 +95,13 @@ class Tracer:
         tensors = _tensors_of(engine)
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         fits = size <= self.max_bytes and not any(map(is_sharded, tensors))
-        old, self._weights = self._weights, {}
-        with suppress(torch.OutOfMemoryError), torch.no_grad():  # then there is no replay
-            copies = [_room_for(tensor, old.pop(tensor, None)) for tensor in tensors if fits]
-            copy_all(copies, tensors if fits else [])
-            self._weights = dict(zip(tensors, copies, strict=False))
+        on_cpu = [tensor for tensor in tensors if fits and tensor.is_cpu]
+        self._weights = {tensor: _room_for(tensor, self._weights.get(tensor)) for tensor in on_cpu}
+        with torch.no_grad():
+            copy_all(list(self._weights.values()), on_cpu)
+        # On the device, a copy would take memory that training may need.
+        on_device = {tensor: tensor for tensor in tensors if fits and not tensor.is_cpu}
+        self._downloaded, self._room = download(on_device) if on_device else dict, None
         self._weights_from = engine.state.iteration
         while len(self._kept) > _STILL_ACCUMULATING:
             self._bytes -= self._kept.popleft()[2]
@@ -138,7 +147,7 @@ class Tracer:
         earliest = (iteration + (not in_weights) if at_once else self._weights_from + 2) - window
         found = list(chain(*self._ranks.gathered(_in_batches(kept, earliest))))
         can_replay = not any(map(is_sharded, _tensors_of(engine))) and (
-            self._weights or not in_weights
+            self._weights or self._downloaded() or not in_weights
         )
         # A replay may make collectives, so all ranks replay the same batches.
         suspects = set(kept).intersection(*self._ranks.gathered(list(kept) if can_replay else []))
@@ -195,7 +204,8 @@ class Tracer:
                 torch.enable_grad(),
                 any_collective_in_lockstep(),
             ):
-                seen = Replay(network, given).run(self._weights if in_weights else {})
+                stand_ins = self._weights | self._downloaded() if in_weights else {}
+                seen = Replay(network, given).run(stand_ins)
         except Exception:  # a step function of the user's own may call the model in any way
             return None
         if seen is None or not in_weights:
@@ -233,8 +243,7 @@ def _in_batches(kept: dict[int, dict[str, Given]], earliest: int) -> list[Origin
 
 def _room_for(tensor: Tensor, old: Tensor | None) -> Tensor:
     """The last copy's memory, if that fits: fresh memory pays for page faults."""
-    form = tensor.shape, tensor.dtype, tensor.device
-    if old is None or (old.shape, old.dtype, old.device) != form:
+    if old is None or (old.shape, old.dtype) != (tensor.shape, tensor.dtype):
         return torch.empty_like(tensor)
     return old
 

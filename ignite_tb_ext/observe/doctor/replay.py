@@ -54,7 +54,10 @@ class Replay(nn.Module):
     def run(self, stand_ins: dict[Tensor, Tensor]) -> tuple[int, str, str] | None:
         # Fresh leaves: no `.grad` is touched, and DDP's hooks on the real ones stay silent.
         state = {
-            name: stand_ins.get(own, own).detach().clone().requires_grad_(own.requires_grad)
+            name: stand_ins.get(own, own)
+            .detach()
+            .to(own.device, copy=True)
+            .requires_grad_(own.requires_grad)
             for name, own in [*self.named_parameters(), *self.named_buffers()]
         }
         with Hooks() as hooks:

@@ -17,11 +17,11 @@ from ignite_tb_ext._torch.lockstep import any_collective_in_lockstep
 from ignite_tb_ext._torch.rng import seed_everything
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage, side_effect_free
 from ignite_tb_ext.core.attachments import named_engine
-from ignite_tb_ext.core.attendance import attending
 from ignite_tb_ext.core.events import PER_BATCH
 from ignite_tb_ext.core.listeners import Listener
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
 from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext.engine.ranks import attending
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
 
@@ -115,7 +115,7 @@ class Observer(Handler):
         super()._add_listener(engine, event, listener)
 
     def _call_in_lockstep(self, callback: Callable[[Engine], object], engine: Engine) -> None:
-        with attending(self, self.iteration(engine)):
+        with attending(self, engine, self.iteration(engine)):
             callback(engine)
 
     def _call_preserved(self, callback: Callable[[Engine], object], engine: Engine) -> None:
