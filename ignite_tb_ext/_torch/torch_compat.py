@@ -33,6 +33,8 @@ Dropout = _base_of(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.Alph
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 COMPILED_PREFIX = "_orig_mod."
 
+_MAKE_FRESH_SCALARS = {f"{op}Backward0" for op in ("NllLoss", "Mean", "Sum", "Add", "Mul", "Div")}
+
 
 def skip_batch(iterator: Any) -> None:
     """Pass over one batch; without loading it, if it is a map-style loader's own to load."""
@@ -128,12 +130,9 @@ def tensor_version(tensor: Tensor) -> int:
 
 
 def is_fresh(result: Tensor) -> bool:
-    """Whether one of torch's own operations has just made it, in memory of just its size."""
-    node = result.grad_fn
-    if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):
-        return False
-    is_untouched = type(result) is Tensor and not result._version and result._base is None
-    return is_untouched and result.untyped_storage().nbytes() == result.nbytes
+    """Whether it is known to have just been made, in memory of its own and of just its size."""
+    is_usual = type(result.grad_fn).__name__ in _MAKE_FRESH_SCALARS and type(result) is Tensor
+    return is_usual and not result._version
 
 
 def trace_graph(model: nn.Module, inputs: tuple[Any, ...]) -> Any:

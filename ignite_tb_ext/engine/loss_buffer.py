@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -124,14 +125,15 @@ def _over_ranks(
 
 def _as_vector(column: tuple[Weight, ...]) -> Tensor:
     tensors = [value for value in column if isinstance(value, Tensor)]
+    if len(tensors) == len(column):
+        with suppress(RuntimeError):  # raised if they are on different devices
+            return torch.stack(tensors)
     if not tensors:
         return torch.tensor(column, dtype=torch.float64)
     device = tensors[-1].device
     # Mixed after a resume, or where a step function makes up a loss for an empty batch.
-    if len(tensors) < len(column) or len({tensor.device for tensor in tensors}) > 1:
-        wide = widest_float(device)
-        tensors = [upload(torch.as_tensor(value, dtype=wide), device) for value in column]
-    return torch.stack(tensors)
+    wide = widest_float(device)
+    return torch.stack([upload(torch.as_tensor(value, dtype=wide), device) for value in column])
 
 
 def numbers_in_output(output: Any) -> dict[str, Weight]:

@@ -109,7 +109,8 @@ class Stepper(Network):
         step.given_weight = weight if isinstance(weight, LazyWeight) else checked_weight(weight)
         self.fire(engine, StepEvents.LOSS_COMPLETED, step)
 
-        others = [other.window for other in handlers_of(engine, Stepper) if other is not self]
+        steppers = handlers_of(engine, Stepper)
+        others = [s.window for s in steppers if s is not self] if len(steppers) > 1 else []
         step.loss = loss = self.window.add(step, loss, others)
         self.fire(engine, StepEvents.BATCH_ACCUMULATED, step)
 

@@ -76,7 +76,7 @@ class Window:
         loss = loss.detach() if is_fresh(loss) else whole(loss.detach()).clone()
         if step.penalties:
             step.penalties = [penalty.detach() for penalty in step.penalties]
-        guards = [self._shield(other) for other in others if other.is_open]
+        guards = [self._shield(other) for other in others if other.is_open] if others else []
         given = step.given_weight
         is_empty = isinstance(given, (int, float)) and given == 0
         step.weighted |= (

@@ -41,7 +41,7 @@ class Intake:
     @side_effect_free
     def note_losses(self, engine: Engine) -> None:
         labels = _labels(engine)
-        size = (batch_size(engine.state.batch) if labels is None else labels.shape.numel()) or 1
+        size = (batch_size(engine.state.batch) if labels is None else labels.numel()) or 1
         for name in self.losses.collect(engine, size):
             if self.losses.output_transform is None and "loss" not in name.lower():
                 del self.losses.unread[name]  # an accuracy should rise
