@@ -45,7 +45,7 @@ class Group:
         by_ranks = {
             tuple(dist.get_process_group_ranks(axis)): axis
             for axis in process_groups
-            if axis is not None and axis.size() > 1
+            if axis.size() > 1
         }
         return Group(tuple(by_ranks.values()))
 

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ignite_tb_ext._torch.batch_weights import Weight, as_precise
 from ignite_tb_ext._torch.devices import widest_float
-from ignite_tb_ext._torch.distributed import Group, is_sharded
+from ignite_tb_ext._torch.distributed import ALONE, Group, is_sharded
 from ignite_tb_ext._torch.modules import compute_device
 from ignite_tb_ext._torch.torch_compat import fsdp_process_groups
 
@@ -41,9 +41,9 @@ class Replicas:
         # Experts may be sharded over fewer ranks than the rest of the model.
         found = [Group.of(*axes) for axes in fsdp]
         found += [Group.of(wrapper.process_group) for wrapper in self._wrappers[:1]]
-        self.data = max(found, key=lambda group: group.size, default=Group())
+        self.data = max(found, key=lambda group: group.size, default=ALONE)
         found += [Group.of(*mesh.get_all_groups()) for mesh in meshes]
-        self.everyone = max(found, key=lambda group: group.size, default=Group())
+        self.everyone = max(found, key=lambda group: group.size, default=ALONE)
         self.count = self.data.size
 
     @property

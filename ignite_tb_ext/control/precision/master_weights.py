@@ -76,9 +76,8 @@ class MasterWeights:
             if weight.grad is None:
                 continue
             if master.grad is None:
-                master.grad = weight.grad.to(
-                    master.dtype, copy=True
-                )  # out of a CUDA graph's memory
+                # A copy, since a CUDA graph would overwrite the gradient.
+                master.grad = weight.grad.to(master.dtype, copy=True)
             else:
                 master.grad.add_(weight.grad.to(master.dtype))
             weight.grad = None

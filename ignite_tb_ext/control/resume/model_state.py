@@ -57,9 +57,7 @@ class Carried:
 
     def moved_scalars(self) -> list[str]:
         """A restart would leave these on the CPU, where a GPU's kernels round them otherwise."""
-        return (
-            sorted(self._began_on_cpu & self._scalars(on_cpu=False)) if self._began_on_cpu else []
-        )
+        return sorted(self._began_on_cpu & self._scalars(on_cpu=False))
 
     def state_dict(self) -> dict[str, Any]:
         modules = {}

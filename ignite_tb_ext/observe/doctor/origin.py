@@ -101,7 +101,8 @@ class Tracer:
             copy_all(list(self._weights.values()), on_cpu)
         # On the device, a copy would take memory that training may need.
         on_device = {tensor: tensor for tensor in tensors if fits and not tensor.is_cpu}
-        self._downloaded, self._room = download(on_device) if on_device else dict, None
+        self._downloaded = download(on_device) if on_device else dict
+        self._room = None
         self._weights_from = engine.state.iteration
         while len(self._kept) > _STILL_ACCUMULATING:
             self._bytes -= self._kept.popleft()[2]

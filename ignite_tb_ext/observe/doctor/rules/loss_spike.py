@@ -38,10 +38,8 @@ class LossSpikeRule(Rule):
         for name, curve in signals.descending().items():
             count = len(curve.values)
             for index in range(max(count - curve.fresh, (self.steps + 1) // 2), count):
-                value, before = (
-                    curve.values[index],
-                    curve.values[max(index - self.steps, 0) : index],
-                )
+                value = curve.values[index]
+                before = curve.values[max(index - self.steps, 0) : index]
                 if value <= max(before) or not math.isfinite(value + sum(before)):
                     continue
                 level, highest = median(before), max(before)
