@@ -10,10 +10,13 @@ from ignite_tb_ext.analysis import (
     predict,
     summary,
 )
+from ignite_tb_ext.control.averaging.ema import EMA
 from ignite_tb_ext.control.averaging.weight_averaging import WeightAveraging
 from ignite_tb_ext.control.freeze_layers import FreezeLayers
 from ignite_tb_ext.control.gradient_accumulation import GradientAccumulation
 from ignite_tb_ext.control.gradient_clipping import GradientClipping
+from ignite_tb_ext.control.max_updates import MaxUpdates
+from ignite_tb_ext.control.microbatches.microbatches import Microbatches
 from ignite_tb_ext.control.mixup import Mixup
 from ignite_tb_ext.control.one_cycle import OneCycle
 from ignite_tb_ext.control.phases import Phases
@@ -21,6 +24,7 @@ from ignite_tb_ext.control.precision.mixed_precision import MixedPrecision
 from ignite_tb_ext.control.regularizer import Regularizer, where_defined
 from ignite_tb_ext.control.reset_state import ResetState
 from ignite_tb_ext.control.resume.auto_resume import AutoResume
+from ignite_tb_ext.control.schedule import Schedule
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
 from ignite_tb_ext.control.weight_decay import WeightDecay
 from ignite_tb_ext.core import (
@@ -79,6 +83,7 @@ from ignite_tb_ext.observe.model_artifact import ModelArtifact, log_model
 from ignite_tb_ext.observe.model_graph import ModelGraph
 from ignite_tb_ext.observe.prediction_table import PredictionTable
 from ignite_tb_ext.observe.run_config import RunConfig
+from ignite_tb_ext.observe.samples import Samples
 from ignite_tb_ext.observe.support.gradient_observer import GradientObserver
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.observe.throughput import Throughput
@@ -104,6 +109,7 @@ from ignite_tb_ext.sinks.tensorboard.sink import TensorBoardSink
 from ignite_tb_ext.sinks.wandb.sink import WandbSink
 
 __all__ = [
+    "EMA",
     "ActivationStats",
     "Artifact",
     "AutoResume",
@@ -138,8 +144,10 @@ __all__ = [
     "LossBuffer",
     "LossLogger",
     "LossSpikeRule",
+    "MaxUpdates",
     "MemorySink",
     "MetricsLogger",
+    "Microbatches",
     "MixedPrecision",
     "Mixup",
     "ModeCollapseRule",
@@ -165,9 +173,11 @@ __all__ = [
     "Run",
     "RunConfig",
     "RunEvents",
+    "Samples",
     "SaturatedUnitsRule",
     "ScalarRecord",
     "ScaleCollapseRule",
+    "Schedule",
     "Signals",
     "Sink",
     "SkipNonFinite",
@@ -215,5 +225,5 @@ BUILT_IN.update(
     }
 )
 BUILT_IN.update({Network: lambda network: network.name, Regularizer: where_defined})
-BUILT_IN[PredictionTable] = lambda table: table.tag
+BUILT_IN.update(dict.fromkeys((PredictionTable, Samples), lambda handler: handler.tag))
 register_pickled_names()

@@ -25,6 +25,10 @@ def positive_int(name: str, value: Any) -> int:
     return int(value)
 
 
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else positive_int(name, value)
+
+
 def positive_number(name: str, value: Any, *, or_zero: bool = False) -> float:
     """Return `value` if it is a finite number above zero, or zero where that is allowed."""
     wanted = "a finite number, zero or more" if or_zero else "a finite, positive number"

@@ -23,6 +23,7 @@ from ignite_tb_ext.observe.loss_logger import LossLogger
 from ignite_tb_ext.observe.metrics_logger import MetricsLogger
 from ignite_tb_ext.observe.run_config import RunConfig
 from ignite_tb_ext.observe.throughput import Throughput
+from ignite_tb_ext.observe.validate import Validate
 from ignite_tb_ext.observe.weight_histograms import WeightHistograms
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
 
@@ -39,7 +40,8 @@ class Monitor(Handler):
         model: With `optimizer`, brings a `StepEventsAdapter` if the engine has no step events
             for this model.
         optimizer: See `model`.
-        evaluator: An engine whose metrics to log too. Running it is for `Validate`.
+        evaluator: An engine whose metrics to log too. Running it is for `Validate`. Those
+            that `Validate` has a `name` for are logged without this.
         images: The `data` of `ImageGrids`, for the generator or the only network.
         view: The `view` of `ImageGrids`.
         loss_every: Iterations between losses, hyperparameters and throughput.
@@ -120,6 +122,12 @@ class Monitor(Handler):
 
     def prepare_run(self, engine: Engine) -> None:
         """The adapter waits for the run, because a stepper may be attached after the monitor."""
+        for evaluator in (h.evaluator for h in Run(engine).handlers(Validate) if h.name):
+            loggers = Run(evaluator).handlers(MetricsLogger)
+            served = {sink for logger in loggers for sink in logger.sink.members}
+            unserved = [sink for sink in SinkGroup(self.sink).members if sink not in served]
+            if unserved and evaluator is not self.evaluator:
+                self._add(MetricsLogger(unserved, engine), evaluator)
         if self.model is None or self.optimizer is None:
             return
         name, optimizers = self.name or "model", as_optimizers(self.optimizer)

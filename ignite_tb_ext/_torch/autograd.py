@@ -1,9 +1,11 @@
-"""The one walk over the autograd graph."""
+"""The one walk over the autograd graph, and a graph that is made only to be walked."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -31,3 +33,21 @@ def nodes_behind(
 def leaf_of(node: Any) -> Tensor | None:
     """The tensor in whose `.grad` a node accumulates, if it is such a node."""
     return getattr(node, "variable", None)
+
+
+@contextmanager
+def light_graph() -> Iterator[None]:
+    """Autograd is on, but keeps no activation: only scalars, class weights and labels."""
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_if_small, _as_packed):
+        yield
+
+
+def _if_small(tensor: Tensor) -> Tensor | None:
+    are_labels = tensor.dtype in (torch.int64, torch.uint8) and tensor.ndim <= 3
+    return tensor.detach() if are_labels or tensor.ndim <= 1 or tensor.numel() == 1 else None
+
+
+def _as_packed(packed: Tensor | None) -> Tensor:
+    if packed is None:
+        raise RuntimeError("This model differentiates in order to evaluate. Pass grad=True.")
+    return packed

@@ -2,44 +2,129 @@
 
 import math
 import numbers
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
-from ignite_tb_ext._torch.batches import batch_size
+from ignite_tb_ext._torch.denominators import Denominator, denominators_of
+from ignite_tb_ext._torch.denominators import Weight as Weight
 from ignite_tb_ext._torch.devices import widest_float
 from ignite_tb_ext._torch.kernels_compat import assert_without_waiting
-from ignite_tb_ext._torch.loss_functions import class_counts, class_loss_options
-
-# A count that is made on the device stays there, unread.
-Weight = float | Tensor
+from ignite_tb_ext._torch.loss_functions import (
+    class_loss_options,
+    counted_classes,
+    ignored_class,
+    is_torchs,
+)
+from ignite_tb_ext._torch.nested import tensors_in
+from ignite_tb_ext._torch.reductions import Divisor, Reduction, reductions_in
+from ignite_tb_ext._torch.samples import batch_size
 
 
 class LazyWeight:
-    """The denominator of torch's cross-entropy and NLL losses; for any other, the batch size.
+    """The denominator of a loss's first term; or if it shows none, the number of samples.
 
     It is worked out on first use: that costs tensor work, and a lone batch does not need it.
+
+    Attributes:
+        unit: How many of the denominator's items count as one.
+        by_samples: Whether to disregard the graph.
     """
 
-    def __init__(self, loss_fn: Any, prediction: Any, target: Any) -> None:
-        self._loss_fn, self._prediction, self._target = loss_fn, prediction, target
+    def __init__(self, loss_fn: Any, prediction: Any, target: Any, inputs: Any = None) -> None:
+        self._loss_fn, self._target, self._inputs = loss_fn, target, inputs
+        self._batch = target, prediction, inputs
+        self._reductions: list[Reduction] = []
+        self.unit: float = 1
+        self.by_samples = False
+
+    def read(self, loss: Tensor) -> "LazyWeight":
+        """Take from the loss's graph what the backward pass would free."""
+        if self.needs_graph:
+            hidden = [Reduction(None, (), is_hidden=True)]
+            self._reductions = reductions_in(loss) if loss.requires_grad else hidden
+        return self
+
+    @property
+    def needs_graph(self) -> bool:
+        """The denominator of torch's cross-entropy and NLL losses follows from the target."""
+        is_known = class_loss_options(self._loss_fn) is not None and is_torchs(self._loss_fn)
+        return not (is_known and isinstance(self._target, Tensor))
 
     @cached_property
     def value(self) -> Weight:
-        target = self._target
-        if class_loss_options(self._loss_fn) is None or not isinstance(target, Tensor):
-            return _samples(target, self._prediction)
-        counts = class_counts(self._loss_fn, target)
-        if counts is None:  # class probabilities: a plain mean over all positions
-            return target.numel() // target.shape[min(1, target.ndim - 1)]
-        return counts.sum()
+        first = next(iter(self._denominators), Denominator())
+        if not first.divisors or (self.by_samples and self.needs_graph):
+            return self._required_samples()
+        count = first.value()
+        if self.unit == 1:
+            return count
+        is_whole = isinstance(count, int) and not count % self.unit
+        return count // self.unit if is_whole else count / self.unit
 
     @property
     def safe_when_zero(self) -> bool:
         """Whether the loss is known to give zero gradients, not NaN, with nothing to count."""
-        options = class_loss_options(self._loss_fn)
-        return options is not None and options[0] is None
+        is_alone = len(self._denominators) == 1 and len(self._reductions) <= 1
+        return is_alone and self._denominators[0].safe_when_zero
+
+    @property
+    def items_per_sample(self) -> int:
+        """Of a plain mean, such as over pixels. Tokens and masked items count for themselves."""
+        number = next(iter(self._denominators), Denominator()).number
+        if not self.needs_graph or not number or not self._samples or number % self._samples:
+            return 1
+        return int(number // self._samples)
+
+    @property
+    def is_hidden(self) -> bool:
+        return any(reduction.is_hidden for reduction in self._reductions)
+
+    def counts(self, penalties: Iterable[Tensor] = ()) -> list[Weight]:
+        """What each term is a mean over; nothing if there is only one.
+
+        For a loss that hides it: the number of samples, and that of targets which are no padding.
+        """
+        if self.is_hidden:
+            real = self._real_targets()
+            return [] if real is None else [self._required_samples(), real]
+        terms = [term for penalty in penalties for term in reductions_in(penalty)]
+        others = self._denominators[1:] + denominators_of(terms, self._samples, are_penalties=True)
+        counts = [other.value() for other in others if other.divisors]
+        return [self.value, *counts] if counts else []
+
+    @cached_property
+    def _samples(self) -> int | None:
+        return batch_size(self._batch)
+
+    @cached_property
+    def _denominators(self) -> list[Denominator]:
+        target, options = self._target, class_loss_options(self._loss_fn)
+        if self.needs_graph or options is None:
+            return denominators_of(self._reductions, self._samples)
+        if target.is_floating_point():  # class probabilities: a plain mean over all positions
+            positions = target.numel() // target.shape[min(1, target.ndim - 1)]
+            return [Denominator((Divisor(None, positions),))]
+        total = Divisor(None, lambda: counted_classes(target, *options).sum())
+        return [Denominator((total,), safe_when_zero=options[0] is None)]
+
+    def _required_samples(self) -> int:
+        if self._samples is None:
+            raise ValueError(
+                "Cannot tell how many samples this batch has: neither its target nor the "
+                "prediction holds a tensor with a batch dimension. Pass batch_weight=lambda x, y: "
+                "..."
+            )
+        return self._samples
+
+    def _real_targets(self) -> Weight | None:
+        labels = next((t for t in tensors_in(self._target) if not t.is_floating_point()), None)
+        mask = self._inputs.get("attention_mask") if isinstance(self._inputs, Mapping) else None
+        if labels is not None:
+            return ((labels >= 0) & (labels != ignored_class(self._loss_fn))).sum()
+        return mask.sum() if isinstance(mask, Tensor) and self._target is None else None
 
 
 def checked_weight(weight: Any) -> Weight:
@@ -63,13 +148,3 @@ def as_precise(weight: Weight) -> Weight:
     if not isinstance(weight, Tensor):
         return weight
     return weight.to(widest_float(weight.device))
-
-
-def _samples(target: Any, prediction: Any) -> int:
-    size = batch_size((target, prediction))
-    if size is None:
-        raise ValueError(
-            "Cannot tell how many samples this batch has: neither its target nor the prediction "
-            "holds a tensor with a batch dimension. Pass batch_weight=lambda x, y: ..."
-        )
-    return size

@@ -1,4 +1,4 @@
-"""Moving and counting batches, and handing their inputs to a model."""
+"""Moving batches, taking their targets out, and handing their inputs to a model."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -7,12 +7,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
 from ignite_tb_ext._torch.modules import unwrap
-from ignite_tb_ext._torch.nested import is_packed, leaves, map_tensors
+from ignite_tb_ext._torch.nested import is_packed, map_tensors
 
 Device = torch.device | str | None
+
+TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+
+
+class Keywords(dict[str, Any]):
+    """A batch that is a dict, with its target still in it: a model such as T5 needs that too."""
+
+    @property
+    def target_key(self) -> str | None:
+        return next((key for key in TARGET_KEYS if key in self), None)
+
+    def without_target(self) -> "Keywords":
+        target_key = self.target_key
+        return Keywords({key: value for key, value in self.items() if key != target_key})
 
 
 def to_device(value: Any, device: Device, non_blocking: bool = False) -> Any:
@@ -21,51 +34,68 @@ def to_device(value: Any, device: Device, non_blocking: bool = False) -> Any:
     return map_tensors(value, lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
 
-def batch_size(batch: Any) -> int | None:
-    """The length of the first tensor in `batch`, or None if there is none to tell by."""
-    # First the usual case, which `Throughput` meets on every iteration.
-    first = batch[0] if type(batch) in (tuple, list) and batch else None
-    if type(first) is Tensor and (sizes := first.shape):
-        return sizes[0]
-    for _, leaf in leaves(batch, lambda value: is_packed(value) or hasattr(value, "shape")):
-        if is_packed(leaf):
-            return int(leaf.batch_sizes[0])
-        if len(getattr(leaf, "shape", None) or ()):
-            return int(leaf.shape[0])
-    return None
-
-
 def split_batch(batch: Any, device: Device = None, non_blocking: bool = False) -> tuple[Any, Any]:
     """The default `prepare_batch`: `(x, y)` as it is, `(x1, …, xn, y)` as `((x1, …, xn), y)`."""
-    if not isinstance(batch, (tuple, list)) or len(batch) < 2:
-        got = f"one of length {len(batch)}" if isinstance(batch, tuple | list) else None
-        raise TypeError(
-            f"A batch must be a tuple (x, y) or (x1, …, xn, y), got {got or type(batch).__name__}. "
-            "For any other form, pass prepare_batch=lambda batch, device, non_blocking: (x, y)."
-        )
-    *inputs, target = to_device(batch, device, non_blocking)
-    return inputs[0] if len(inputs) == 1 else tuple(inputs), target
+    if isinstance(batch, (tuple, list)) and len(batch) > 1:
+        *inputs, target = to_device(batch, device, non_blocking)
+        if type(target) is tuple:
+            return _as_lists_of_samples(inputs, target)
+        return inputs[0] if len(inputs) == 1 else tuple(inputs), target
+    if isinstance(batch, Mapping) and any(key in batch for key in TARGET_KEYS):
+        return inputs_and_target(to_device(batch, device, non_blocking))
+    got = f"one of length {len(batch)}" if isinstance(batch, tuple | list) else type(batch).__name__
+    keys = f" with the keys {list(batch)}" if isinstance(batch, Mapping) else ""
+    raise TypeError(
+        f"A batch must be a tuple (x, y) or (x1, …, xn, y), or a dict with one of {TARGET_KEYS}, "
+        f"got {got}{keys}. For any other form, pass prepare_batch=lambda batch, device, "
+        "non_blocking: (x, y)."
+    )
+
+
+def inputs_and_target(batch: Any, *, pass_targets: bool = False) -> tuple[Any, Any]:
+    """As `split_batch`, but a batch of any other form is all inputs, and its target is None.
+
+    With `pass_targets`, the inputs are the whole batch.
+    """
+    if isinstance(batch, Mapping):
+        keywords = Keywords(batch)
+        return keywords, keywords.get(keywords.target_key or "")
+    if not isinstance(batch, tuple | list) or is_packed(batch) or not batch:
+        return batch, None
+    if len(batch) == 1:
+        return batch[0], None
+    inputs, target = split_batch(batch)
+    if pass_targets:
+        return (inputs, target) if len(batch) == 2 else (*inputs, target), target
+    return inputs, target
 
 
 def call_model(model: nn.Module, inputs: Any) -> Any:
     """The default `model_fn`.
 
     A tuple is spread over the arguments, unless there is only one. So is a dict, as keywords, if it
-    names the first of several.
+    names the first of several. A dict batch is spread if the model can take it that way, with its
+    target or else without.
     """
     if type(inputs) is Tensor:
         return model(inputs)
-    if isinstance(inputs, Mapping) and _first_keyword(type(unwrap(model)).forward) in inputs:
+    forward = type(unwrap(model)).forward
+    if type(inputs) is Keywords:
+        for keywords in (inputs, inputs.without_target()):
+            if _takes_keywords(forward, tuple(keywords)):
+                return model(**keywords)
+    if isinstance(inputs, Mapping) and _first_keyword(forward) in inputs:
         return model(**inputs)
-    if type(inputs) is tuple and not _takes_one_argument(type(unwrap(model)).forward):
+    if type(inputs) is tuple and not _takes_one_argument(forward):
         return model(*inputs)
     return model(inputs)
 
 
-def first_item(output: Any) -> Any:
-    """The default `model_transform`: of a tuple, the first item is the prediction."""
-    is_several = isinstance(output, tuple) and not isinstance(output, PackedSequence)
-    return output[0] if is_several else output
+def _as_lists_of_samples(inputs: list[Any], target: tuple[Any, ...]) -> tuple[Any, Any]:
+    """Detection data is collated with `zip`, and a tuple of images would be spread."""
+    if target and all(isinstance(item, Mapping) for item in target):
+        inputs = [list(x) if type(x) is tuple and len(x) == len(target) else x for x in inputs]
+    return inputs[0] if len(inputs) == 1 else tuple(inputs), target
 
 
 @lru_cache(maxsize=64)
@@ -73,6 +103,15 @@ def _first_keyword(forward: Callable[..., Any]) -> str | None:
     if not inspect.isfunction(forward) or _takes_one_argument(forward):
         return None
     return next(iter(list(inspect.signature(forward).parameters)[1:]), None)
+
+
+@lru_cache(maxsize=64)
+def _takes_keywords(forward: Callable[..., Any], names: tuple[Any, ...]) -> bool:
+    try:
+        inspect.signature(forward).bind("self", **dict.fromkeys(names))
+    except TypeError:
+        return False
+    return inspect.isfunction(forward)
 
 
 @lru_cache(maxsize=64)

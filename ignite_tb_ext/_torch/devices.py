@@ -22,6 +22,12 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float64
 
 
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    """A tensor in half precision as one in single precision. Any other is returned as it is."""
+    is_half = tensor.dtype in (torch.float16, torch.bfloat16, torch.complex32)
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32)) if is_half else tensor
+
+
 @cache
 def has_events(device: torch.device) -> bool:
     """Whether the device can mark a place in its queue, for any thread to wait for."""
@@ -49,6 +55,18 @@ def spare_memory(device: torch.device) -> float:
     if not hasattr(module, "mem_get_info") or (peak := peak_memory(device)) is None:
         return math.inf
     return float(module.mem_get_info(device)[0] + module.memory_reserved(device) - peak)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """cuDNN, cuBLAS, MPS and the CPU's allocator raise a plain `RuntimeError`."""
+    signs = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or any(sign in str(error) for sign in signs)
+
+
+def release_cached_memory() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

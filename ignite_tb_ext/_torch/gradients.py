@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from ignite_tb_ext._torch.autograd import leaf_of, nodes_behind
 from ignite_tb_ext._torch.batch_weights import Weight
 from ignite_tb_ext._torch.distributed import Group, is_sharded, local_part, settled, shard_of
-from ignite_tb_ext._torch.kernels_compat import multiply_all, unscale_and_check
+from ignite_tb_ext._torch.kernels_compat import multiply_all, norms_of_all, unscale_and_check
 
 
 def clear(optimizer: Optimizer) -> None:
@@ -46,11 +46,9 @@ def total_norm(values: list[Tensor]) -> Tensor:
         by_group.setdefault(group, []).append(local)
     norms = []
     for group, parts in by_group.items():
-        norm = torch.nn.utils.get_total_norm(parts)
+        norm = _norm_of(parts)
         if group.size > 1:
-            norm = group.sum(
-                norm.to(torch.promote_types(norm.dtype, torch.float32)).square()
-            ).sqrt()
+            norm = group.sum(norm.square()).sqrt()
         norms.append(norm)
     return reduce(lambda total, norm: torch.hypot(total, norm.to(total)), norms)
 
@@ -123,6 +121,14 @@ def zeroed_if(empty: Tensor, parameters: Iterable[Tensor], loss: Tensor) -> Iter
         for leaf in leaves:
             hooks.enter_context(leaf.register_hook(zero))
         yield
+
+
+def _norm_of(tensors: list[Tensor]) -> Tensor:
+    """In at least fp32: in fp16 a norm overflows at 65,504, and in bf16 it has three digits."""
+    if all(tensor.dtype not in (torch.float16, torch.bfloat16) for tensor in tensors):
+        return torch.nn.utils.get_total_norm(tensors)
+    norms = [norm for group in _grouped(tensors).values() for norm in norms_of_all(group)]
+    return torch.stack([norm.to(norms[0].device) for norm in norms]).norm()  # type: ignore[no-any-return]
 
 
 def _grouped(tensors: Iterable[Tensor]) -> dict[tuple[torch.device, torch.dtype], list[Tensor]]:

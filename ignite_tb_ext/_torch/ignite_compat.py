@@ -120,3 +120,16 @@ def move_to_own_device(metric: Metric) -> None:
 def makes_collectives(metric: Metric) -> bool:
     """Whether its `compute` is under `sync_all_reduce`, or uses `ignite.distributed` itself."""
     return "idist" in getattr(getattr(metric.compute, "__code__", None), "co_names", ())
+
+
+def needs_prediction_and_target(metric: Metric) -> bool:
+    """Whether it is one of Ignite's own, and takes an engine's output for `(y_pred, y)`."""
+    kind, transform = type(metric), metric._output_transform
+    is_ignites = all(
+        str(getattr(x, "__module__", "")).startswith("ignite.") for x in (kind, transform)
+    )
+    is_default = getattr(transform, "__name__", "") == "<lambda>"
+    wants_pair = tuple(metric.required_output_keys or ())[:2] == ("y_pred", "y")
+    return (
+        is_ignites and is_default and wants_pair and kind.__name__ not in ("Frequency", "GpuInfo")
+    )

@@ -22,6 +22,15 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
             target.copy_(source)
 
 
+def lerp_all(targets: list[Tensor], ends: list[Tensor], share: float) -> None:
+    """Move each target in place, by this share of the way to its end, in few kernels."""
+    if targets and hasattr(torch, "_foreach_lerp_"):
+        torch._foreach_lerp_(targets, ends, share)
+    else:
+        for target, end in zip(targets, ends, strict=True):
+            target.lerp_(end, share)
+
+
 def subtract_all(targets: list[Tensor], others: list[Tensor]) -> None:
     """Subtract from each target in place, in few kernels."""
     if targets and hasattr(torch, "_foreach_sub_"):

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
+from ignite_tb_ext._torch.outputs import total_of
 
-LossFn = Callable[[Any, Any], Tensor]
+LossFn = Callable[[Any, Any], Any]  # gives a tensor, or a dict of terms
 
 
 def reduction_of(loss_fn: Any) -> str:
@@ -67,17 +68,28 @@ def class_counts(loss_fn: Any, target: Any) -> Tensor | None:
     options = class_loss_options(loss_fn)
     if options is None or not isinstance(target, Tensor) or target.is_floating_point():
         return None
-    class_weights, ignore_index = options
+    return counted_classes(target, *options)
+
+
+def counted_classes(target: Tensor, class_weights: Tensor | None, ignore_index: int) -> Tensor:
     counted: Tensor = target != ignore_index
     if class_weights is None:
         return counted
-    return class_weights.detach()[(target * counted).long()] * counted
+    weights = class_weights.detach().to(torch.promote_types(class_weights.dtype, torch.float32))
+    return weights[(target * counted).long()] * counted
+
+
+def is_torchs(loss_fn: Any) -> bool:
+    """Whether it is one of torch's own losses, which take tensors only."""
+    function = type(loss_fn).forward if isinstance(loss_fn, nn.Module) else loss_fn
+    module = getattr(getattr(function, "func", function), "__module__", None)
+    return module in ("torch.nn.modules.loss", "torch.nn.functional")
 
 
 def losses_by_sample(loss_fn: LossFn, prediction: Any, target: Any, count: int) -> Tensor:
     """The losses of `count` samples, of shape `(count, values for each)`."""
     loss_fn = unreduced(loss_fn) or loss_fn
-    losses = loss_fn(prediction, target)
+    losses = total_of(loss_fn(prediction, target))
     if not isinstance(losses, Tensor):
         raise TypeError(f"loss_fn must return a tensor, got {type(losses).__name__}.")
     if losses.ndim == 0 and count > 1:
@@ -102,7 +114,9 @@ def one_by_one(loss_fn: LossFn, pair: Any, count: int, *, summed: bool = False) 
         }
 
         def loss_at(index: int) -> Tensor:
-            return loss_fn(*map_tensors(pair, lambda x: parts[x][index] if x in parts else x))
+            sample = map_tensors(pair, lambda x: parts[x][index] if x in parts else x)
+            loss: Tensor = total_of(loss_fn(*sample))
+            return loss
 
         losses = torch.stack([loss_at(index).reshape(()) for index in range(count)])
         return losses / copies if summed else losses

@@ -18,7 +18,7 @@ from ignite_tb_ext._torch.torch_compat import MODULE_INTERNALS
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _OPAQUE = (Engine, DataLoader, Dataset, Tensor, logging.Logger)
-_MOST_HOPS = 8
+_MOST_HOPS = 9
 _MOST_ITEMS = 100  # a longer container is data
 
 

@@ -13,7 +13,8 @@ from ignite_tb_ext._torch.batch_weights import Weight, as_precise
 from ignite_tb_ext._torch.devices import widest_float
 from ignite_tb_ext._torch.distributed import ALONE, Group, is_sharded
 from ignite_tb_ext._torch.modules import compute_device
-from ignite_tb_ext._torch.torch_compat import fsdp_process_groups
+from ignite_tb_ext._torch.pieces import PIECE
+from ignite_tb_ext._torch.torch_compat import broadcast_buffers, fsdp_process_groups
 
 
 class Replicas:
@@ -67,6 +68,16 @@ class Replicas:
                 stack.enter_context(wrapper.no_sync())
             yield
 
+    def broadcast_buffers_now(self) -> None:
+        """If DDP is due to, so that no forward pass does: ranks may differ in their number."""
+        for wrapper in self._wrappers:
+            broadcast_buffers(wrapper)
+
+    def broadcast_buffers_next(self) -> None:
+        """As after a backward pass in which DDP has averaged the gradients."""
+        for wrapper in self._wrappers:
+            wrapper.require_forward_param_sync = True
+
     def mean(self, weight: Weight) -> Weight:
         if self.count == 1:
             return weight
@@ -88,7 +99,8 @@ class Replicas:
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         kinds = [0 if p.grad is None else 2 if p.grad.is_sparse else 1 for p in trained]
         kinds = self.data.maximum(torch.tensor(kinds)).tolist()
-        dense: dict[torch.dtype, list[Tensor]] = {}
+        dense: dict[tuple[torch.dtype, int], list[Tensor]] = {}
+        passed = 0  # values; each bucket is copied, so none is much larger than a `PIECE`
         for parameter, kind in zip(trained, kinds, strict=True):
             if kind == 0:  # no rank has a gradient, so the optimizer must not see one
                 continue
@@ -98,7 +110,8 @@ class Replicas:
             if kind == 2:
                 dist.all_reduce(parameter.grad.div_(self.count), group=group)
             else:
-                dense.setdefault(parameter.dtype, []).append(parameter.grad)
+                passed += parameter.numel()
+                dense.setdefault((parameter.dtype, passed // PIECE), []).append(parameter.grad)
         for gradients in dense.values():
             flat = torch.cat([gradient.reshape(-1) for gradient in gradients]).div_(self.count)
             dist.all_reduce(flat, group=group)

@@ -11,11 +11,16 @@ from ignite_tb_ext._torch.loaders import generators_of
 from ignite_tb_ext._torch.nested import map_leaves
 
 
-def seed_everything(seed: int) -> None:
+def seed_everything(seed: int, *, with_devices: bool = False) -> None:
     """Inside `preserve_state`: make what is drawn next the same in every run, resumed or not."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
+    if with_devices and torch.cuda.is_initialized():  # or the seed would wait for training
+        torch.cuda.manual_seed_all(seed)
+    if with_devices and (other := _other_accelerator()) is not None:
+        module = getattr(torch, other)
+        (getattr(module, "manual_seed", None) or module.manual_seed_all)(seed)
 
 
 def rng_state(data: Any = None) -> dict[str, Any]:

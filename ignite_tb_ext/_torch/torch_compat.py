@@ -5,7 +5,7 @@ manual documents, is needed at import.
 """
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -46,8 +46,22 @@ def skip_batch(iterator: Any) -> None:
         next(iterator)
 
 
-def has_live_workers(loader: DataLoader[Any]) -> bool:
-    return loader._iterator is not None
+def index_sampler(loader: DataLoader[Any]) -> Any:
+    """What yields the indices of each batch."""
+    return loader._index_sampler
+
+
+def set_index_sampler(loader: DataLoader[Any], sampler: Any) -> None:
+    """For the next `iter(loader)`, also if that reuses persistent workers."""
+    vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = sampler
+    if loader._iterator is not None:
+        loader._iterator._index_sampler = sampler
+
+
+def wrap_indices(iterator: Any, wrap: Callable[[Any], Any]) -> None:
+    """If it is a loader's own and has no workers, have it take its indices through `wrap`."""
+    if type(iterator).__name__ == "_SingleProcessDataLoaderIter":
+        iterator._sampler_iter = wrap(iterator._sampler_iter)
 
 
 def unshared_loader(data: Data) -> Data:
@@ -147,17 +161,6 @@ def trace_graph(model: nn.Module, inputs: tuple[Any, ...]) -> Any:
     return GraphDef(node=parse(graph, trace, inputs), versions={"producer": 22})
 
 
-def saved_result(node: Any) -> Tensor | None:
-    """The output that a node keeps for the backward pass, if fetching it has no side effect."""
-    # Under checkpointing or offloading, unpacking would run the user's code.
-    if getattr(getattr(node, "_raw_saved_result", None), "unpack_hook", True) is not None:
-        return None
-    try:
-        return node._saved_result  # type: ignore[no-any-return]
-    except RuntimeError:  # freed by an earlier backward pass
-        return None
-
-
 def is_compiled(module: nn.Module) -> bool:
     """Whether hooks cannot see into it: it is scripted, or compiled in place or by a wrapper."""
     if isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules:
@@ -194,3 +197,23 @@ def execution_device(module: nn.Module) -> torch.device | None:
     hook = getattr(module, "_hf_hook", None)
     devices = (getattr(part, "execution_device", None) for part in getattr(hook, "hooks", [hook]))
     return next((torch.device(device) for device in devices if device is not None), None)
+
+
+def broadcast_buffers(wrapper: nn.parallel.DistributedDataParallel) -> None:
+    """Do now what DDP's next forward pass would begin with."""
+    if wrapper.will_sync_module_buffers():
+        wrapper._sync_buffers()
+    wrapper.require_forward_param_sync = False
+
+
+def note_optimizer_step(optimizer: Any) -> None:
+    """A scheduler warns if it has not seen its optimizer step, as it has not after a restart."""
+    optimizer._opt_called = True
+
+
+def has_communication_hook(wrapper: nn.parallel.DistributedDataParallel) -> bool:
+    return bool(getattr(wrapper, "_comm_hooks", None))
+
+
+def has_accumulation_hook(parameter: Tensor) -> bool:
+    return bool(getattr(parameter, "_post_accumulate_grad_hooks", None))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ignite_tb_ext import views
 from ignite_tb_ext._checks import import_extra, ordered_names, positive_int
-from ignite_tb_ext._torch.loss_functions import LossFn, ignored_class, losses_by_sample
+from ignite_tb_ext._torch.loss_functions import LossFn, ignored_class, is_torchs, losses_by_sample
 from ignite_tb_ext.analysis.interpretation import Activation, Interpretation, Judgement
 from ignite_tb_ext.analysis.tally import Tally
 from ignite_tb_ext.sinks.sink import Sinks
@@ -109,6 +109,7 @@ class ClassificationInterpretation(Interpretation):
         return plots.confusion(counts, names, normalize, title, cmap, decimals, cell_text)
 
     def _judge(self, tally: Tally, prediction: Any, target: Any, count: int) -> Judgement:
+        given, prediction = prediction, self._classes_second(prediction, target)
         actual, predicted = self._classes_of(prediction, target)
         counted = actual != ignored_class(self.loss_fn)
         actual, predicted = actual[counted].cpu(), predicted[counted].cpu()
@@ -122,11 +123,22 @@ class ClassificationInterpretation(Interpretation):
         cells = actual * size + predicted
         tally.table("confusion", size, size).view(-1).index_add_(0, cells, torch.ones_like(cells))
 
-        losses = losses_by_sample(self.loss_fn, prediction, target, count)
+        is_users = self.loss_fn is not _cross_entropy and not is_torchs(self.loss_fn)
+        losses = losses_by_sample(self.loss_fn, given if is_users else prediction, target, count)
         counted = counted.reshape(count, -1)
         if losses.shape != counted.shape:
             return losses.mean(1), counted.any(1)
         return losses.where(counted, 0).sum(1) / counted.sum(1), counted.any(1)
+
+    def _classes_second(self, prediction: Any, target: Any) -> Any:
+        """Models of sequences give `(N, length, classes)`."""
+        shapes: Any = getattr(prediction, "shape", ()), getattr(target, "shape", ())
+        is_last = len(shapes[0]) == 3 and shapes[0] == (*shapes[1], len(self.classes))
+        return (
+            prediction.movedim(-1, 1)
+            if is_last and shapes[0][1] != len(self.classes)
+            else prediction
+        )
 
     def _classes_of(self, prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
         """The actual and the predicted class at each position."""
@@ -164,6 +176,7 @@ class ClassificationInterpretation(Interpretation):
         return prediction.softmax(1) if self.activation is None else self.activation(prediction)
 
     def _caption(self, prediction: Any, target: Any) -> list[str]:
+        prediction = self._classes_second(prediction, target)
         actual, predicted = self._classes_of(prediction, target)
         if actual.numel() > 1:
             counted = actual != ignored_class(self.loss_fn)

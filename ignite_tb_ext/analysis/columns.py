@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ignite_tb_ext._torch.nested import Keys, is_packed, leaves, map_tensors
+from ignite_tb_ext._torch.nested import Keys, is_packed, leaves, map_leaves
 
 _REMEDY = "Pick out or reshape what you need in model_transform, or the target in prepare_batch."
+
+
+class Items:
+    """A list with one item for each sample, such as a detector's boxes. It is no container."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        self.items = list(items)
+
+    def __len__(self) -> int:
+        return len(self.items)
 
 
 def join_batches(batches: Iterable[Any], path: Path | None) -> Any:
@@ -30,29 +41,46 @@ def join_batches(batches: Iterable[Any], path: Path | None) -> Any:
     columns: dict[Keys, Any] = {}
     with ExitStack() as cleanup:  # removes the files that are left unfinished
         for batch in batches:
-            tensors = tensors_by_keys(batch)
-            layout = {keys: (list(x.shape[1:]), x.dtype) for keys, x in tensors.items()}
+            parts = parts_by_keys(batch)
+            layout = {keys: _layout_of(part, path) for keys, part in parts.items()}
             if not columns:
-                template, first = map_tensors(batch, lambda _: torch.empty(0)), layout
-                columns = _open_columns(list(tensors), path, cleanup)
+                template, first = with_parts(batch, repeat(torch.empty(0))), layout
+                columns = _open_columns(list(parts), path, cleanup)
             elif layout != first:
                 raise ValueError(
                     f"Batches cannot be joined: for each sample the first had "
                     f"{list(first.values())}, and a later one {list(layout.values())}. {_REMEDY}"
                 )
             for keys, column in columns.items():
-                column.append(tensors[keys])
-        joined = (column.finish() if path else torch.cat(column) for column in columns.values())
-        return map_tensors(template, lambda _: next(joined))
+                column.append(parts[keys])
+        return with_parts(template, (c.finish() if path else _joined(c) for c in columns.values()))
 
 
-def tensors_by_keys(value: Any) -> dict[Keys, Tensor]:
-    """Each tensor under the keys that lead to it, in the order of `map_tensors`."""
+def parts_by_keys(value: Any) -> dict[Keys, Tensor | Items]:
+    """Each tensor or list of samples, under the keys that lead to it."""
     found = {keys: leaf for keys, leaf in leaves(value, is_packed) if leaf is not None}
     for leaf in found.values():
-        if not isinstance(leaf, Tensor):
+        if not isinstance(leaf, Tensor | Items):
             raise TypeError(f"predict joins tensors, and got {type(leaf).__name__}. {_REMEDY}")
     return found
+
+
+def with_parts(value: Any, parts: Iterator[Any]) -> Any:
+    """`value` with these in place of its `parts_by_keys`."""
+    return map_leaves(value, lambda leaf, _: None if leaf is None else next(parts))
+
+
+def _layout_of(part: Tensor | Items, path: Path | None) -> Any:
+    if isinstance(part, Tensor):
+        return list(part.shape[1:]), part.dtype
+    if path is not None:
+        raise TypeError(f"A list with an item for each sample is no array to write. {_REMEDY}")
+    return "an item"
+
+
+def _joined(column: list[Any]) -> Any:
+    is_list = isinstance(column[0], Items)
+    return [item for part in column for item in part.items] if is_list else torch.cat(column)
 
 
 def _open_columns(all_keys: list[Keys], path: Path | None, cleanup: ExitStack) -> dict[Keys, Any]:

@@ -19,10 +19,12 @@ from ignite_tb_ext._checks import (
     optional_function,
     positive_int,
 )
-from ignite_tb_ext._torch.batches import batch_size
+from ignite_tb_ext._torch.devices import at_least_fp32
 from ignite_tb_ext._torch.distributed import rank
-from ignite_tb_ext._torch.loss_functions import LossFn, losses_by_sample
+from ignite_tb_ext._torch.loss_functions import LossFn, is_torchs, losses_by_sample
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
+from ignite_tb_ext._torch.outputs import logits_in, without_cache
+from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.analysis.tally import Tally
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
 from ignite_tb_ext.engine.dataset_indices import DatasetIndices
@@ -31,6 +33,7 @@ from ignite_tb_ext.engine.network import current_inputs
 from ignite_tb_ext.engine.ranks import attending, data_ranks
 from ignite_tb_ext.functional.images import is_image_batch
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
+from ignite_tb_ext.views.images import checked_image_view
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -82,13 +85,11 @@ class Interpretation(Handler):
         tag: str = "valid",
         output_transform: Callable[[Any], Any] | None = None,
     ) -> None:
-        if view is not None and not isinstance(view, views.Image):
-            raise TypeError(f"view must be a views.Image(mean, std), got {view!r}.")
         if sink is not None:
             import_extra("matplotlib", f"{type(self).__name__} with a sink")
         self.loss_fn = checked_loss(loss_fn)
         self.activation = optional_function("activation", activation, "torch.sigmoid")
-        self.view = view
+        self.view = checked_image_view(view)
         self.keep = positive_int("keep", keep)
         self.sink = None if sink is None else SinkGroup(sink)
         self.trainer = optional_engine("trainer", trainer)
@@ -98,13 +99,13 @@ class Interpretation(Handler):
         )
         self._open: Tally | None = None
         self._finished: Tally | None = None
-        self._step = 0
+        self._step, self._prefix = 0, self.tag
 
     def top_losses(self, k: int | None = None, largest: bool = True) -> tuple[Tensor, Tensor]:
         """The `k` largest or smallest losses (by default all), and their samples' indices.
 
-        With a `DataLoader` and one of torch's samplers, shuffled or not, these index its dataset.
-        With other data they count samples in the order seen. NaN is the largest loss.
+        With a `DataLoader`, whatever its sampler, these index its dataset. With other data they
+        count samples in the order seen. NaN is the largest loss.
         """
         return self._results().top(None if k is None else positive_int("k", k), largest)
 
@@ -139,7 +140,7 @@ class Interpretation(Handler):
 
             for name, draw in figures.items():
                 pixels = plots.pixels_of(draw())
-                group.image(f"{self.tag}/{name}", pixels, self._step if step is None else step)
+                group.image(f"{self._prefix}/{name}", pixels, self._step if step is None else step)
 
     def register(self, engine: Engine) -> None:
         self._indices = DatasetIndices(self, engine)
@@ -202,7 +203,11 @@ class Interpretation(Handler):
     def _add_batch(self, engine: Engine, tally: Tally) -> None:
         output = engine.state.output
         output = output if self.output_transform is None else self.output_transform(output)
-        pair = map_tensors(prediction_and_target(output), _widened)
+        prediction, target = prediction_and_target(output)
+        # A loss function of the user's may want all of an output that has logits.
+        wants_all = type(self) is Interpretation and not is_torchs(self.loss_fn)
+        prediction = without_cache(prediction) if wants_all else logits_in(prediction)
+        pair = map_tensors((prediction, target), at_least_fp32)  # half precision would make ties
         count = batch_size(pair[::-1])
         if count is None:
             raise TypeError("The prediction and the target hold no tensor with a batch dimension.")
@@ -223,7 +228,9 @@ class Interpretation(Handler):
 
     def _finish(self, engine: Engine) -> None:
         assert self._open is not None
-        self._step = Run(engine, self.trainer).evaluation_step
+        run = Run(engine, self.trainer)
+        self._step = run.evaluation_step
+        self._prefix = (self.tag == "valid" and run.name) or self.tag
         with attending(self, engine, self._step):
             ranks = data_ranks(engine).present()
         tally, *others = ranks.gathered(self._open)
@@ -238,11 +245,6 @@ class Interpretation(Handler):
             for sink in self.sink.members:
                 sink.dropped += 1
             self.warn_of_error(f"{type(self).__name__} could not log at step {self._step}", error)
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    """Half precision would make ties of losses that differ."""
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
 def _images_in(inputs: Any, count: int) -> Tensor | None:

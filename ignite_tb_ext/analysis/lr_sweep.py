@@ -39,6 +39,7 @@ def lr_find(
     only: str | None = None,
     output_transform: Callable[[Any], Any] | None = None,
     extra: Mapping[str, Any] | None = None,
+    keep_ratios: bool = False,
 ) -> LRCurve:
     """Train briefly at an exponentially rising learning rate, and then undo it.
 
@@ -61,6 +62,8 @@ def lr_find(
             adapter it is `state.output`, or of a dict the item `"loss"` or `"<name>_loss"`.
         extra: More objects with a `state_dict` that the step function changes, by name. Models,
             optimizers, scalers and schedulers that it refers to are found without this.
+        keep_ratios: Keep the ratios that the groups' rates have now. `start_lr` and `end_lr` are
+            then those of the fastest group, and `group_suggestions` has a rate for each.
 
     Examples:
         >>> curve = lr_find(trainer, loader, steps=50)
@@ -83,6 +86,8 @@ def lr_find(
     prepare_step(trainer)
     network = _chosen(trainer, only)
     ranges = _ranges(network, start_lr, end_lr)
+    if keep_ratios:
+        ranges = _in_ratio(network, ranges)
     sweep = _Sweep(network, ranges, steps, stop_on_divergence, output_transform)
     dry_run(trainer, data, sweep, extra.values())
     return sweep.curve
@@ -139,12 +144,13 @@ class _Sweep(Handler):
     def _add_batch(self, engine: Engine) -> None:
         step = current_step(engine)
         assert step.loss is not None
+        if step.opens_window:  # also when a batch is tried again
+            self._total = self._weight = 0.0
         self._add(float(step.loss), 1.0 if self._summed else float(step.weight))
 
     def _add(self, loss: float, weight: float) -> None:
-        # Over all ranks, so that all stop at the same update.
-        self._total += float(self.replicas.mean(loss * weight if weight else 0.0))
-        self._weight += float(self.replicas.mean(weight))
+        self._total += loss * weight if weight else 0.0
+        self._weight += weight
 
     def _end_update(self, engine: Engine) -> None:
         self._outcome = current_step(engine).skip_reason or "updated"
@@ -155,7 +161,7 @@ class _Sweep(Handler):
         if self._from_output:
             self._add(self._loss_in(engine.state.output), 1.0)
             # A scaler that the adapter does not know of skips such an update silently.
-            if self._outcome is not None or not math.isfinite(self._total):
+            if self._outcome is not None or not math.isfinite(self.replicas.mean(self._total)):
                 self._record(engine)
         window = self.network.window.size if isinstance(self.network, Stepper) else 0
         if engine.state.iteration - self._tried_at > _MAX_IDLE + window:
@@ -165,7 +171,9 @@ class _Sweep(Handler):
             )
 
     def _record(self, engine: Engine) -> None:
-        total, weight, outcome = self._total, self._weight, self._outcome
+        # Over all ranks, so that all stop at the same update.
+        total, weight = (float(self.replicas.mean(own)) for own in (self._total, self._weight))
+        outcome = self._outcome
         self._total, self._weight, self._outcome = 0.0, 0.0, None
         if not weight or outcome == "incomplete":
             return
@@ -238,3 +246,14 @@ def _ranges(network: Network, start_lr: Rates, end_lr: Rates) -> list[tuple[floa
     if any(start >= end for start, end in ranges):
         raise ValueError(f"start_lr={start_lr} must be below end_lr={end_lr}. Raise end_lr.")
     return ranges
+
+
+def _in_ratio(network: Network, ranges: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    # A scheduler's warm-up may have set all rates to zero.
+    rates = [float(group.get("initial_lr", group["lr"])) for group in network.groups]
+    if len(set(ranges)) > 1 or not max(rates) > 0:
+        raise ValueError(
+            f"keep_ratios scales the groups' own rates, {rates}, by one factor. Pass single "
+            "numbers as start_lr and end_lr, and give the optimizer a rate above zero."
+        )
+    return [(ranges[0][0] * rate / max(rates), ranges[0][1] * rate / max(rates)) for rate in rates]

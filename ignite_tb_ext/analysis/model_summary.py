@@ -1,6 +1,7 @@
 """A table of a model's layers."""
 
 import sys
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ignite_tb_ext._checks import checked_module
+from ignite_tb_ext._torch.batches import Keywords, call_model
 from ignite_tb_ext._torch.modules import device_of, named_modules, unwrap
 from ignite_tb_ext._torch.nested import is_packed, leaves, map_tensors
 from ignite_tb_ext.analysis.dry_run import inference
@@ -82,6 +84,7 @@ class _Call:
 def summary(model: nn.Module, /, *inputs: Any, **keywords: Any) -> ModelSummary:
     """Each layer's shapes and parameters, from one call of `model(*inputs, **keywords)`.
 
+    A batch that is a dict may be the only input, and is given to the model as an evaluator would.
     A layer is a module without children, or with parameters of its own. One that is called twice
     has two rows. The call is in eval mode, on the model's device, and changes nothing.
 
@@ -168,7 +171,10 @@ def _calls(model: nn.Module, layers: list[nn.Module], inputs: Any, keywords: Any
             if not isinstance(layer, torch.jit.ScriptModule):
                 undo.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
                 undo.enter_context(layer.register_forward_hook(after, always_call=True))
-        output = model(*inputs, **keywords)
+        if len(inputs) == 1 and isinstance(inputs[0], Mapping) and not keywords:
+            output = call_model(model, Keywords(inputs[0]))
+        else:
+            output = model(*inputs, **keywords)
     if isinstance(model, torch.jit.ScriptModule):
         return [_Call(model, _shapes([inputs, keywords]), _shapes(output))]
     return calls

@@ -13,16 +13,17 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import Dataset, DistributedSampler, IterableDataset
 
 from ignite_tb_ext._checks import checked_module, checked_path
-from ignite_tb_ext._torch.batches import Device, call_model, to_device
+from ignite_tb_ext._torch.batches import Device, call_model, inputs_and_target, to_device
 from ignite_tb_ext._torch.distributed import Group, rank
 from ignite_tb_ext._torch.loaders import sampler_of
 from ignite_tb_ext._torch.modules import device_of, unwrap
-from ignite_tb_ext._torch.nested import map_tensors, tensors_in
+from ignite_tb_ext._torch.nested import is_packed, map_leaves, map_tensors, tensors_in
+from ignite_tb_ext._torch.outputs import without_cache
 from ignite_tb_ext._torch.replicas import Replicas
+from ignite_tb_ext._torch.samples import batch_size, is_list_of_samples
 from ignite_tb_ext._torch.torch_compat import unshared_loader
-from ignite_tb_ext.analysis.columns import join_batches, tensors_by_keys
+from ignite_tb_ext.analysis.columns import Items, join_batches, parts_by_keys, with_parts
 from ignite_tb_ext.analysis.dry_run import inference
-from ignite_tb_ext.engine.task import inputs_and_target
 
 
 def predict(
@@ -36,6 +37,7 @@ def predict(
     prepare_batch: Callable[..., tuple[Any, Any]] | None = None,
     model_fn: Callable[[nn.Module, Any], Any] = call_model,
     model_transform: Callable[[Any], Any] | None = None,
+    pass_targets: bool = False,
 ) -> Any:
     """Run `model` over `data` in eval mode, and join its outputs on the CPU.
 
@@ -46,7 +48,8 @@ def predict(
     Args:
         model: The network.
         data: One batch, or a loader or any other iterable of batches. A batch is `x`, `(x, y)` or
-            `(x1, …, xn, y)`; or `(x1, …, xn)`, for a model that cannot do with fewer inputs.
+            `(x1, …, xn, y)`; or `(x1, …, xn)`, for a model that cannot do with fewer inputs; or a
+            dict, whose `"labels"` are the target.
         device: Where to move batches. By default, where the model is.
         with_targets: Return `(outputs, targets)`.
         out: A `.npy` file to stream to, in constant memory. Targets and the parts of a tuple or
@@ -54,11 +57,14 @@ def predict(
         grad: Whether autograd is on, for a model that differentiates in order to predict.
         prepare_batch: `(batch, device, non_blocking) -> (x, y)`, for batches of another form.
         model_fn: `(model, x) -> output`: a prediction function of your own, such as a forecast.
-        model_transform: `output -> what to keep`, such as probabilities. By default all is kept.
+        model_transform: `output -> what to keep`, such as probabilities. By default all is kept,
+            apart from a language model's cache.
+        pass_targets: Call `model(*batch)`, for a model that needs the target too.
 
     Returns:
         What the model returns (a tensor, or tuples and dicts of them), joined along the first
-        dimension. With `out`, memory-mapped arrays in place of tensors; None on other ranks.
+        dimension. Lists with an item for each sample, such as a detector's, become one list. With
+        `out`, memory-mapped arrays in place of tensors; None on other ranks.
 
     Examples:
         >>> logits, targets = predict(model, loader, with_targets=True)
@@ -75,19 +81,23 @@ def predict(
     batches = unshared_loader(_as_batches(model, data, with_targets))
 
     def run(batch: Any) -> tuple[Any, ...]:
-        if prepare_batch is None:
+        if prepare_batch is None and pass_targets:
+            x, y = inputs_and_target(to_device(batch, device), pass_targets=True)
+        elif prepare_batch is None:
             may_lack_target = model_fn is call_model and not with_targets
             x, y = _split(model, to_device(batch, device), may_lack_target)
         else:
             x, y = prepare_batch(batch, device=device, non_blocking=False)
+            x = inputs_and_target((x, y), pass_targets=True)[0] if pass_targets else x
         if with_targets and y is None:
             raise ValueError(
                 "with_targets needs batches (x, y), and this one has no target. For any other "
                 "form, pass prepare_batch=lambda batch, device, non_blocking: (x, y)."
             )
         output = model_fn(model, x)
-        output = output if model_transform is None else model_transform(output)
-        return (_kept(output), _kept(y)) if with_targets else (_kept(output),)
+        output = without_cache(output) if model_transform is None else model_transform(output)
+        size = batch_size((x, y, output))
+        return (_kept(output, size), _kept(y, size)) if with_targets else (_kept(output, size),)
 
     path = None if out is None else checked_path("out", out)
     with inference(model, batches, grad=grad):
@@ -109,8 +119,11 @@ def _as_batches(model: nn.Module, data: Any, with_targets: bool) -> Iterable[Any
             f"data must be a batch of tensors or a loader, got {type(data).__name__}. Put a "
             "dataset in a DataLoader, and convert an array with torch.from_numpy."
         )
-    if not isinstance(data, tuple | list) or not any(isinstance(item, Tensor) for item in data):
+    if not isinstance(data, tuple | list):
         return data
+    if not any(isinstance(item, Tensor) for item in data):
+        is_pair = len(data) == 2 and all(map(is_list_of_samples, data))  # images, and their boxes
+        return [data] if is_pair and isinstance(data[1][0], Mapping) else data
     # A loader gives its batch as the list [x, y], which may look like two batches of inputs.
     kinds = {(item.shape[1:], item.dtype) if isinstance(item, Tensor) else None for item in data}
     if isinstance(data, tuple) or with_targets or len(kinds) > 1 or len(data) == 1:
@@ -125,7 +138,7 @@ def _as_batches(model: nn.Module, data: Any, with_targets: bool) -> Iterable[Any
 
 def _split(model: nn.Module, batch: Any, may_lack_target: bool) -> tuple[Any, Any]:
     inputs, target = inputs_and_target(batch)
-    may_lack_target = may_lack_target and target is not None
+    may_lack_target = may_lack_target and target is not None and not isinstance(batch, Mapping)
     if may_lack_target and _accepts(model, len(batch)) and not _accepts(model, len(batch) - 1):
         return tuple(batch), None
     return inputs, target
@@ -141,11 +154,24 @@ def _accepts(model: nn.Module, count: int) -> bool:
     return True
 
 
-def _kept(value: Any) -> Any:
+def _kept(value: Any, size: int | None) -> Any:
     """A copy on the CPU, since a model may write into the same tensor for the next batch."""
-    if not tensors_by_keys(value):
+
+    def has_samples(part: Any) -> bool:
+        # A tuple of tensors is a model's several outputs, however many samples there are.
+        is_several = type(part) is tuple and not all(isinstance(item, Mapping) for item in part)
+        return size is not None and not is_several and is_list_of_samples(part, size)
+
+    def kept(leaf: Any, _: object) -> Any:
+        copy = map_tensors(leaf, lambda x: x.detach().to("cpu", copy=True))
+        if isinstance(copy, Tensor):
+            return torch.atleast_1d(copy)
+        return Items(copy) if has_samples(copy) else copy
+
+    value = map_leaves(value, kept, lambda part: is_packed(part) or has_samples(part))
+    if not parts_by_keys(value):
         raise TypeError(f"predict joins tensors, and there is none in {value!r}.")
-    return map_tensors(value, lambda x: torch.atleast_1d(x.detach().to("cpu", copy=True)))
+    return value
 
 
 def _joinable(results: Iterable[Any]) -> Iterator[Any]:
@@ -172,7 +198,14 @@ def _over_ranks(ranks: Group, loader: Any, results: Iterator[Any]) -> Iterator[A
         return
     left = len(sampler.dataset)
     for result in results:
-        by_tensor = zip(*ranks.gathered(list(tensors_in(result))), strict=True)
-        merged = [torch.stack(shares, 1).flatten(0, 1)[:left] for shares in by_tensor]
+        by_part = zip(*ranks.gathered(list(parts_by_keys(result).values())), strict=True)
+        merged = [_interleaved(shares, left) for shares in by_part]
         left -= len(merged[0])
-        yield map_tensors(result, lambda _, waiting=merged: waiting.pop(0))  # type: ignore[misc]
+        yield with_parts(result, iter(merged))
+
+
+def _interleaved(shares: tuple[Any, ...], most: int) -> Tensor | Items:
+    if isinstance(shares[0], Tensor):
+        return torch.stack(shares, 1).flatten(0, 1)[:most]
+    rows = zip(*(share.items for share in shares), strict=True)
+    return Items([item for row in rows for item in row][:most])

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from ignite.engine import Engine, Events
 from torch import Tensor, nn
 
@@ -25,7 +26,8 @@ class FreezeLayers(Control):
 
     Args:
         layers: More to keep in eval mode: names as in `model.named_modules()`, modules, or classes.
-            Each stands for the normalisation and dropout layers in it. Parameters are not frozen.
+            One that has no trainable parameter is in eval mode as a whole. Any other stands for the
+            normalisation and dropout layers in it. Parameters are not frozen.
         only: The name of the one network to act on.
 
     Examples:
@@ -41,6 +43,7 @@ class FreezeLayers(Control):
         super().__init__(only=only)
         self.layers = [layers] if isinstance(layers, str | nn.Module | type) else list(layers)
         self._named: list[nn.Module] = []
+        self._wholes: list[tuple[list[nn.Module], list[Tensor]]] = []  # of each that is named
         self._deciding: dict[nn.Module, list[Tensor]] = {}  # the parameters that freeze a layer
         self._hooked: set[nn.Module] = set()
         self._hooks = Hooks()
@@ -59,7 +62,9 @@ class FreezeLayers(Control):
     def check(self, engine: Engine) -> None:
         super().check(engine)
         models = [named_modules(network.model) for network in self.networks(engine)]
-        self._named = [found for layer in self.layers for found in _modal_layers(layer, models)]
+        named = [module for layer in self.layers for module in _modules_of(layer, models)]
+        self._named = [inner for module in named for inner in module.modules() if _is_modal(inner)]
+        self._wholes = [(_all_of(module), list(module.parameters())) for module in named]
         self._deciding = {
             module: list(module.parameters()) or list(modules[name.rpartition(".")[0]].parameters())
             for modules in models
@@ -69,17 +74,18 @@ class FreezeLayers(Control):
 
     def frozen_layers(self) -> set[nn.Module]:
         """Those that are to be in eval mode now."""
-        return set(self._named) | {
+        wholes = (inner for inner, weights in self._wholes if not _any_trains(weights))
+        return set(self._named).union(*wholes) | {
             module
             for module, parameters in self._deciding.items()
-            if parameters and not any(parameter.requires_grad for parameter in parameters)
+            if parameters and not _any_trains(parameters)
         }
 
     def _choose(self, engine: Engine) -> None:
         if (frozen := self.frozen_layers()) != self._hooked:
             self._hooks.remove_all()
             self._hooked = frozen
-            for module in frozen:
+            for module in (m for m in frozen if not isinstance(m, torch.jit.ScriptModule)):
                 self._hooks.add(module.register_forward_pre_hook(_eval, prepend=True))
 
     def _apply(self, step: Step) -> None:
@@ -92,24 +98,32 @@ def _eval(module: nn.Module, inputs: Any) -> None:
     module.training = False
 
 
-def _modal_layers(layer: Layer, models: list[dict[str, nn.Module]]) -> list[nn.Module]:
+def _any_trains(parameters: Iterable[Tensor]) -> bool:
+    return any(parameter.requires_grad for parameter in parameters)
+
+
+def _is_modal(module: nn.Module) -> bool:
+    return is_normalisation(module) or isinstance(module, Dropout | nn.MultiheadAttention)
+
+
+def _all_of(module: nn.Module) -> list[nn.Module]:
+    """cuDNN has no backward pass in eval mode, and without dropout the mode changes nothing."""
+    return [m for m in module.modules() if not isinstance(m, nn.RNNBase) or m.dropout]
+
+
+def _modules_of(layer: Layer, models: list[dict[str, nn.Module]]) -> list[nn.Module]:
     named = [
         module
         for modules in models
         for name, module in modules.items()
         if layer in (name, module) or (isinstance(layer, type) and isinstance(module, layer))
     ]
-    found = [
-        inner
-        for module in named
-        for inner in module.modules()
-        if is_normalisation(inner) or isinstance(inner, Dropout | nn.MultiheadAttention)
-    ]
-    if not found:
+    has_modes = any(_is_modal(inner) for module in named for inner in module.modules())
+    if not has_modes and all(_any_trains(module.parameters()) for module in named):
         shown = type(layer).__name__ if isinstance(layer, nn.Module) else repr(layer)
         cause = "holds no normalisation or dropout layer" if named else "is not in the model"
         raise ValueError(
-            f"FreezeLayers was given {shown}, which {cause}. Name such layers, or a module that "
-            "has some, as model.named_modules() does."
+            f"FreezeLayers was given {shown}, which {cause}. Name such layers, a module that has "
+            "some, or one whose parameters are frozen, as model.named_modules() does."
         )
-    return found
+    return named

@@ -9,6 +9,7 @@ from ignite_tb_ext._checks import positive_int
 from ignite_tb_ext._torch.ignite_compat import is_running
 from ignite_tb_ext.core import Run, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.window import ACCUMULATION
 
@@ -91,6 +92,14 @@ class GradientAccumulation(Control):
                 stepper.window.discard()
                 if stepper.name in loaded["windows"]:
                     stepper.window.load_state_dict(loaded["windows"][stepper.name])
+
+
+def batches_per_update(engine: Engine, network: Network) -> tuple[int, bool]:
+    """As far as that is known ahead; and whether an epoch's short window is dropped."""
+    for accumulation in Run(engine).handlers(GradientAccumulation):
+        if accumulation.acts_on(network.name) and isinstance(accumulation.batches, int):
+            return accumulation.batches, accumulation.drop_last
+    return 1, False
 
 
 def _ends_epoch(engine: Engine) -> bool:

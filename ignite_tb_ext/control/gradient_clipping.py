@@ -15,11 +15,12 @@ class GradientClipping(Control):
     """Clips once per update, after gradient accumulation, unscaling and all observers.
 
     The arithmetic is that of `torch.nn.utils.clip_grad_norm_` and `clip_grad_value_`, for sparse
-    gradients too. Given both limits, it clips by value first.
+    gradients too. The norm is computed in at least fp32. Given both limits, it clips by value
+    first.
 
     Args:
         max_norm: The largest L2 norm of all of a network's gradients together.
-        max_value: The largest magnitude of any element.
+        max_value: The largest magnitude of any element, or of its real and imaginary parts.
         only: The name of the one network to act on. Each network has its own norm.
 
     Examples:
@@ -53,7 +54,9 @@ class GradientClipping(Control):
         with torch.no_grad():
             if self.max_value is not None:
                 for gradient in values:
-                    local_part(gradient).clamp_(-self.max_value, self.max_value)
+                    own = local_part(gradient)
+                    real = torch.view_as_real(own) if own.is_complex() else own
+                    real.clamp_(-self.max_value, self.max_value)
             if self.max_norm is not None and values:
                 norm = gradients.total_norm(values)
                 gradients.multiply(parameters, (self.max_norm / (norm + 1e-6)).clamp(max=1.0))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ignite_tb_ext._checks import optional_function, positive_int, positive_number
 from ignite_tb_ext._torch.batch_weights import Weight
-from ignite_tb_ext._torch.batches import batch_size
+from ignite_tb_ext._torch.batches import Keywords
 from ignite_tb_ext._torch.kernels_compat import assert_without_waiting
 from ignite_tb_ext._torch.loss_functions import (
     LossFn,
@@ -22,6 +22,8 @@ from ignite_tb_ext._torch.loss_functions import (
     unreduced,
 )
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
+from ignite_tb_ext._torch.outputs import total_of
+from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
@@ -86,6 +88,11 @@ class Mixup(Control):
     def check(self, engine: Engine) -> None:
         super().check(engine)
         for stepper in self.steppers(engine):
+            if stepper.task.pass_targets:
+                raise RuntimeError(
+                    "Mixup weighs the losses of two targets, and cannot reach a loss that the "
+                    "model computes itself. Pass loss_fn to create_trainer."
+                )
             if not self.blend_targets and self.loss_fn is None and stepper.task.loss_fn is None:
                 raise RuntimeError(
                     f"Mixup does not know the loss of {stepper.name!r}. Pass Mixup(loss_fn=), and "
@@ -94,6 +101,8 @@ class Mixup(Control):
                 )
 
     def _mix(self, step: Step) -> None:
+        if isinstance(step.inputs, Keywords):
+            step.inputs = step.inputs.without_target()
         size = _size_of(step)
         # In float64: with a small alpha, float32's two gamma draws often both underflow.
         alpha = torch.tensor(self.alpha, dtype=torch.float64)
@@ -109,7 +118,7 @@ class Mixup(Control):
         def blended(tensor: Tensor) -> Tensor:
             if not tensor.ndim:
                 return tensor
-            if not tensor.is_floating_point():
+            if not (tensor.is_floating_point() or tensor.is_complex()):
                 raise TypeError(
                     f"Mixup cannot blend an input of type {tensor.dtype}. Convert it to float in "
                     "prepare_batch, or pass blend_inputs=False and blend inside the model."
@@ -156,7 +165,7 @@ class Mixup(Control):
             )
 
     def _soft(self, target: Tensor) -> Tensor:
-        if target.is_floating_point() or not target.ndim:
+        if target.is_floating_point() or target.is_complex() or not target.ndim:
             return target
         if target.dtype == torch.bool:
             return target.float()
@@ -203,7 +212,7 @@ class _MixedLoss:
     def _totals(self, prediction: Any, target: Any) -> Tensor:
         loss_fn, size = self.loss_fn, len(self.share)
         by_item = unreduced(loss_fn)
-        losses = None if by_item is None else by_item(prediction, target)
+        losses: Tensor | None = None if by_item is None else total_of(by_item(prediction, target))
         if losses is None or not losses.ndim or len(losses) % size:
             return one_by_one(loss_fn, (prediction, target), size, summed=self.summed)
         losses = losses.to(torch.promote_types(losses.dtype, torch.float32)).reshape(size, -1)
@@ -239,7 +248,7 @@ def _compare_with_whole(mixed: _MixedLoss, prediction: Any, target: Any) -> None
     if type(mixed.loss_fn).__module__ == "torch.nn.modules.loss":
         return
     with torch.no_grad(), preserve_state():
-        whole = float(mixed.loss_fn(prediction, target))
+        whole = float(total_of(mixed.loss_fn(prediction, target)))
         parts = float(replace(mixed, second=target)(prediction, target))
     if abs(whole) < float("inf") and not abs(whole - parts) <= 0.01 * abs(whole) + 1e-6:
         warnings.warn(

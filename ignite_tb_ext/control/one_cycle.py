@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer, RMSprop
 
 from ignite_tb_ext._checks import positive_int, positive_number
-from ignite_tb_ext.control.gradient_accumulation import GradientAccumulation
+from ignite_tb_ext.control.gradient_accumulation import batches_per_update
+from ignite_tb_ext.control.max_updates import MaxUpdates
 from ignite_tb_ext.control.phases import planned_epochs
 from ignite_tb_ext.control.support.epoch_plan import EpochPlan, Stretch
 from ignite_tb_ext.core import Run
@@ -25,7 +26,8 @@ class OneCycle(Control):
     The values are those of torch's `OneCycleLR`, stepped once per update. They follow from the
     engine's place in its run: a skipped update uses its step up, and there is no state to save.
     Where updates cannot be counted ahead (gradient accumulation by a function, a network that does
-    not step on each iteration), an update takes the values of the iteration it happens on.
+    not step on each iteration), an update takes the values of the iteration it happens on. With
+    `MaxUpdates` the cycle has that many updates, and a skipped one does not count.
 
     Args:
         max_lr: The peak. A number; a list with one for each parameter group; or a range, as a tuple
@@ -103,7 +105,12 @@ class OneCycle(Control):
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
-        self._lay_out(engine)
+        if not Run(engine).handlers(MaxUpdates):
+            self._lay_out(engine)
+        elif self.total_epochs or self.start_epoch > 1:
+            raise ValueError(
+                "MaxUpdates gives OneCycle its length. Leave total_epochs and start_epoch out."
+            )
         for network in self.networks(engine):
             self._peaks(network)
             _unshare_tensors(network.groups)
@@ -128,13 +135,13 @@ class OneCycle(Control):
                 plan = EpochPlan([Stretch(plan.epochs, state.epoch_length)])  # none of them is cut
             plan.append(Stretch(self.total_epochs - plan.epochs, plan[-1].length))
         for network in self.networks(engine):
-            batches, drop_last = 1, False
-            for accumulation in Run(engine).handlers(GradientAccumulation):
-                if accumulation.acts_on(network.name) and isinstance(accumulation.batches, int):
-                    batches, drop_last = accumulation.batches, accumulation.drop_last
+            batches, drop_last = batches_per_update(engine, network)
             self._cycles[network.name] = plan.in_updates(batches, drop_last), batches
 
-    def _set_values(self, engine: Engine) -> None:
+    def _place(self, engine: Engine, network: Network) -> tuple[int, int]:
+        """The number of the network's next update, from 0, and how many the cycle has."""
+        for limit in Run(engine).handlers(MaxUpdates):
+            return limit.done, limit.updates
         state = engine.state
         if self._run_length != (state.max_iters or state.max_epochs):  # it has been prolonged
             self._lay_out(engine)
@@ -142,10 +149,13 @@ class OneCycle(Control):
             epoch, batch = state.epoch - 1, Run(engine).batches_into_epoch - 1
         else:
             epoch, batch = divmod(state.iteration - 1, self._epoch_length)
+        cycle, batches = self._cycles[network.name]
+        position = cycle.index_of(epoch + self.start_epoch - 1, batch // batches)
+        return position, cycle.start_of(cycle.epochs)
+
+    def _set_values(self, engine: Engine) -> None:
         for network in self.networks(engine):
-            cycle, batches = self._cycles[network.name]
-            position = cycle.index_of(epoch + self.start_epoch - 1, batch // batches)
-            total = cycle.start_of(cycle.epochs)
+            position, total = self._place(engine, network)
             top, last = self.pct_start * total - 1, total - 1
             # 0 at the peak, and 1 at either end.
             if position <= top:
@@ -186,7 +196,7 @@ def _plan_of(engine: Engine) -> EpochPlan:
     if state.epoch_length is None:
         raise ValueError(
             "OneCycle needs the length of the run, and the data has none. Pass epoch_length= or "
-            "max_iters= to run()."
+            "max_iters= to run(), or attach MaxUpdates."
         )
     return EpochPlan([Stretch(state.max_epochs or 1, state.epoch_length)])
 

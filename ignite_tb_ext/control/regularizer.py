@@ -17,6 +17,7 @@ class Regularizer(Control):
     Args:
         fn: `step -> scalar`, or None for no penalty on this batch. `step.output` is all that the
             model returned, extra outputs too. It runs in the precision of the forward pass.
+        name: Charts the penalty, as `train/loss_terms/<name>`.
         only: The name of the one network to act on.
 
     Examples:
@@ -24,9 +25,18 @@ class Regularizer(Control):
         >>> _ = trainer.run(loader)
     """
 
-    def __init__(self, fn: Callable[[Step], Tensor | None], *, only: str | None = None) -> None:
+    def __init__(
+        self,
+        fn: Callable[[Step], Tensor | None],
+        name: str | None = None,
+        *,
+        only: str | None = None,
+    ) -> None:
         super().__init__(only=only)
         self.fn = checked_function("fn", fn, "lambda step: 0.1 * step.output[1].square().mean()")
+        if name is not None and not (isinstance(name, str) and name):
+            raise TypeError(f"name must be a word for tags, such as 'l2', got {name!r}.")
+        self.name = name
 
     def register(self, engine: Engine) -> None:
         self.on_step(engine, StepEvents.LOSS_COMPLETED, self._penalise)
@@ -44,6 +54,10 @@ class Regularizer(Control):
             ) from error
         if penalty is not None:
             step.penalties.append(checked_scalar("Regularizer's penalty", penalty))
+        if self.name in step.loss_terms:
+            raise ValueError(f"The loss has two terms named {self.name!r}. Rename the Regularizer.")
+        if self.name is not None:
+            step.add_term(self.name, 0.0 if penalty is None else penalty)
 
 
 def where_defined(regularizer: Regularizer) -> str:

@@ -92,5 +92,17 @@ class WeightDecay(Control):
         for index, group in enumerate(self._checked_groups(network)):
             weights = [p for p in network.members(group) if p in decaying and p.grad is not None]
             if weights and self._rate_of(index):
+                share = group["lr"] * self._rate_of(index)
+                self._warn_of_rounding(weights, share)
                 with torch.no_grad():
-                    multiply_all(weights, 1 - group["lr"] * self._rate_of(index))
+                    multiply_all(weights, 1 - share)
+
+    def _warn_of_rounding(self, weights: list[torch.Tensor], share: Any) -> None:
+        for dtype in {weight.dtype for weight in weights} & {torch.float16, torch.bfloat16}:
+            if isinstance(share, float) and 0 < share < torch.finfo(dtype).eps:
+                self.warn_once(
+                    dtype,
+                    f"WeightDecay shrinks weights by {share:.1e} of their size, which {dtype} "
+                    "rounds away. Keep the model in fp32, with "
+                    "MixedPrecision(master_weights=True).",
+                )

@@ -52,7 +52,7 @@ class Attachments:
         called_at: That trainer's iteration, when this engine last started.
         is_nested: Whether the latest run was inside another engine's.
         is_borrowed: Whether that was a trainer that does not know this evaluator.
-        latest_evaluator: The one that has most recently completed in this engine's run.
+        latest_evaluator: The one that has most recently started or completed in this engine's run.
         runs: How many runs have started.
         epoch_start: The iteration after which the current epoch's first batch came.
         starting: Whether the handlers are being checked.
@@ -191,6 +191,7 @@ class Attachments:
         self.check(engine)
         self.runs += 1
         self._arrange(engine, self._starts)
+        self._tell_trainer(engine, RunEvents.EVALUATION_STARTED)
         if not (self.has_updated or self.task or any(h.implies_trainer for h in self.handlers)):
             note = partial(self._note_update, weakref.ref(engine))
             self._during_run.callback(register_optimizer_step_post_hook(note).remove)
@@ -229,12 +230,15 @@ class Attachments:
         self._arranged = _last_entries(engine)
 
     def _complete(self, engine: Engine) -> None:
-        trainer = self.trainer(engine, with_followers=True)
-        if trainer is None:
+        if self.trainer(engine, with_followers=True) is None:
             self._tell_all(engine, RunEvents.TRAINING_COMPLETED)
-        elif is_running(trainer):
+        self._tell_trainer(engine, RunEvents.EVALUATION_COMPLETED)
+
+    def _tell_trainer(self, engine: Engine, event: RunEvents) -> None:
+        trainer = self.trainer(engine, with_followers=True)
+        if trainer is not None and is_running(trainer):
             attachments(trainer).latest_evaluator = engine
-            announce(trainer, RunEvents.EVALUATION_COMPLETED)
+            announce(trainer, event)
 
     def _return(self, engine: Engine) -> None:
         self._during_run.close()

@@ -58,6 +58,7 @@ class RunEvents(EventEnum):
     """The events that pass between a trainer and its evaluators. See `Run`.
 
     Attributes:
+        EVALUATION_STARTED: On a trainer, when one of its evaluators is about to start.
         EVALUATION_COMPLETED: On a trainer, when one of its evaluators has completed.
         TRAINING_COMPLETED: On a trainer and on its evaluators, when training ends in any way but
             an exception.
@@ -67,6 +68,7 @@ class RunEvents(EventEnum):
         METRICS_REPORTED: On an evaluator, while its `state.metrics` are those of `Run.report`.
     """
 
+    TB_EXT_EVALUATION_STARTED = EVALUATION_STARTED = "tb_ext_evaluation_started"
     TB_EXT_EVALUATION_COMPLETED = EVALUATION_COMPLETED = "tb_ext_evaluation_completed"
     TB_EXT_TRAINING_COMPLETED = TRAINING_COMPLETED = "tb_ext_training_completed"
     TB_EXT_RETURNING = RETURNING = "tb_ext_returning"

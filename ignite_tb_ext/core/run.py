@@ -1,5 +1,6 @@
 """What an engine is, and which other engines it works with."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -78,29 +79,45 @@ class Run:
 
     @property
     def evaluators(self) -> dict[str, Engine]:
-        """A trainer's, named `valid`, `valid2` and so on. Those of `Validate` come first."""
+        """A trainer's, by `Validate`'s `name`, or else as `valid`, `valid2` and so on.
+
+        Those of `Validate` come first.
+        """
         naming = [h for h in attachments(self.engine).handlers if named_engine(h, "evaluator")]
         handlers = [*self._runners(), *sorted(naming, key=rank_of)]
         named = dict.fromkeys(named_engine(handler, "evaluator") for handler in handlers)
         ordered = [engine for engine in named if engine not in (None, self.engine)]
-        return {f"valid{at if at > 1 else ''}": engine for at, engine in enumerate(ordered, 1)}
+        given = self._given_names()
+        usual = (f"valid{at if at > 1 else ''}" for at in itertools.count(1))
+        free = (name for name in usual if name not in given.values())
+        return {given.get(engine) or next(free): engine for engine in ordered}
+
+    @property
+    def name(self) -> str | None:
+        """Of an evaluator: the `name` that its trainer's `Validate` was given, if any."""
+        trainer = self.trainer
+        return None if trainer is None else Run(trainer)._given_names().get(self.engine)  # noqa: SLF001
 
     @property
     def evaluator(self) -> Engine | None:
         """The main one of a trainer's evaluators. None if there is none, or no telling.
 
         Of several, it is the one that `Validate` runs. If `Validate` runs several, it is the one
-        that other handlers, such as `Monitor`, were given.
+        that other handlers, such as `Monitor`, were given; or else the only one without a name.
         """
         runners = self._runners()
         others = [h for h in attachments(self.engine).handlers if h not in runners]
         run, given = ({named_engine(h, "evaluator") for h in hs} for hs in (runners, others))
         found = run if len(run) == 1 else (run or given) & given - {None, self.engine}
+        if len(found) != 1:
+            found = run - {
+                engine for engine, name in self._given_names().items() if name != "valid"
+            }
         return found.pop() if len(found) == 1 else None
 
     @property
     def latest_evaluator(self) -> Engine | None:
-        """At `RunEvents.EVALUATION_COMPLETED`, the one that has completed."""
+        """At `RunEvents.EVALUATION_STARTED` and `EVALUATION_COMPLETED`, the one in question."""
         return attachments(self.engine).latest_evaluator
 
     def evaluation_data(self, evaluator: Engine) -> Iterable[Any] | None:
@@ -164,6 +181,9 @@ class Run:
         if (trainer := self.trainer) is None or not is_running(trainer):
             return False
         return not (attachments(trainer).starting or attachments(trainer).returning)
+
+    def _given_names(self) -> dict[Engine, str]:
+        return {h.evaluator: h.name for h in self._runners() if getattr(h, "name", None)}
 
     def _runners(self) -> list[Any]:
         """The handlers that run their evaluator. They say on what, with `evaluation_data`."""

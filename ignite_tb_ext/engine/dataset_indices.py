@@ -1,146 +1,143 @@
-"""Which of a dataset's samples a loader is about to give."""
+"""Which of a dataset's samples each batch holds."""
 
 import weakref
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import torch
 from ignite.engine import Engine, Events
 from numpy.typing import NDArray
-from torch.utils import data as torch_data
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 from ignite_tb_ext._torch.ignite_compat import data_iterator
-from ignite_tb_ext._torch.torch_compat import has_live_workers
-from ignite_tb_ext.core import Handler, Run, Stage, side_effect_free
-from ignite_tb_ext.engine.isolation.preserve import preserve_state
-
-# These depend on nothing but the RNG state, so going through one twice changes nothing.
-_REPEATABLE = (
-    torch_data.SequentialSampler,
-    torch_data.RandomSampler,
-    torch_data.SubsetRandomSampler,
-    torch_data.WeightedRandomSampler,
-    np.ndarray,
-    torch.Tensor,
-    list,
-    tuple,
-    range,
-)
-
-
-@dataclass
-class PassOrder:
-    """The dataset's indices in the order of one pass.
-
-    Attributes:
-        real: How many come before the repeats with which a `DistributedSampler` evens ranks out.
-        iterator: The one that the first batch came from.
-    """
-
-    loader: DataLoader[Any]
-    indices: NDArray[np.int64]
-    batch_size: int
-    real: int
-    given: int = 0
-    iterator: weakref.ref[Any] | None = None
-
-    def is_under_way(self, iterator: Any) -> bool:
-        return self.iterator is not None and self.iterator() is iterator
-
-    def take(self, loader: Any, iterator: Any, count: int) -> NDArray[np.int64] | None:
-        """The next batch's indices, less any repeats. None if it is not the batch foreseen."""
-        if loader is not self.loader:  # by `set_data`, or by a deterministic engine
-            return None
-        self.iterator = self.iterator or weakref.ref(iterator)
-        if not self.is_under_way(iterator):  # somebody has begun another pass
-            return None
-        start, self.given = self.given, self.given + self.batch_size
-        if len(self.indices[start : self.given]) != count:  # collation has dropped or split some
-            return None
-        return self.indices[start : min(self.given, self.real)]
+from ignite_tb_ext._torch.loaders import sampler_of
+from ignite_tb_ext._torch.torch_compat import index_sampler, set_index_sampler, wrap_indices
+from ignite_tb_ext.core import Handler, RunEvents, Stage, side_effect_free
 
 
 class DatasetIndices:
-    """Follows an engine's passes over its data, for a handler that names samples."""
+    """Records what an engine's sampler yields, for a handler that names samples.
+
+    The loader has a recorder in place of its sampler only for the moment in which Ignite calls
+    `iter`. So any sampler is followed, and none is gone through a second time.
+    """
 
     def __init__(self, owner: Handler, engine: Engine) -> None:
-        self.order: PassOrder | None = None
-        self._run = Run(engine).count
-        self._opened: weakref.ref[Any] | None = None  # the iterator that has been looked at
-        new_pass = Events.DATALOADER_STOP_ITERATION | Events.TERMINATE_SINGLE_EPOCH
-        owner.listen(engine, Events.EPOCH_STARTED, self._start, Stage.FLUSH)
-        owner.listen(engine, new_pass, self._foresee, Stage.FLUSH)
-        owner.listen(engine, Events.GET_BATCH_STARTED, self._foresee_again, Stage.FLUSH)
+        self._owner = owner
+        self._drawn: deque[Any] = deque()  # by the sampler, and yet to arrive as batches
+        self._latest: Any = None  # of the batch at hand
+        self._given = 0  # samples in this pass, before that batch
+        self._tapped: DataLoader[Any] | None = None
+        self._is_new = False  # whether a pass has begun since the last batch
+        self._iterator: Callable[[], Any] = lambda: None  # that of the recorded pass
+        before_iter = (
+            Events.EPOCH_STARTED | Events.DATALOADER_STOP_ITERATION | Events.TERMINATE_SINGLE_EPOCH
+        )
+        after_iter = Events.GET_BATCH_STARTED | Events.EPOCH_COMPLETED | RunEvents.RETURNING
+        owner.listen(engine, before_iter, self._tap, Stage.FLUSH)
+        owner.listen(engine, after_iter, self._untap, Stage.PREPARE)
+        owner.listen(engine, Events.GET_BATCH_STARTED, self._catch_up, Stage.FLUSH)
+        owner.listen(engine, Events.GET_BATCH_COMPLETED, self._advance, Stage.PREPARE)
 
     def take(self, engine: Engine, count: int) -> NDArray[np.int64] | None:
-        """The indices of the batch at hand, less any repeats, if they are known."""
-        if self.order is None:
+        """The indices of the batch at hand. If a dataset's are not known, there is one warning.
+
+        The repeats with which a `DistributedSampler` evens ranks out are left off the end.
+        """
+        loader, indices = engine.state.dataloader, np.empty(0)
+        with suppress(TypeError, ValueError):
+            indices = np.array(self._latest).reshape(-1)
+        # A dataset may have keys of any kind, and collation may drop or split samples.
+        if indices.dtype.kind not in "iu" or len(indices) != count:
+            if has_indices(loader) and not _is_in_order(loader, count):
+                self._owner.warn_once(
+                    "indices",
+                    f"{type(self._owner).__name__} cannot tell which of the dataset's samples a "
+                    "batch holds, so its indices count samples in the order seen. Use a plain "
+                    "DataLoader whose batches have one sample for each index that the sampler "
+                    "gives.",
+                )
             return None
-        return self.order.take(engine.state.dataloader, data_iterator(engine), count)
+        sampler = sampler_of(loader, DistributedSampler)
+        if sampler is not None and type(sampler).__iter__ is DistributedSampler.__iter__:
+            real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
+            indices = indices[: max(real - self._given, 0)]
+        return indices.astype(np.int64)
 
     @side_effect_free
-    def _start(self, engine: Engine) -> None:
-        if self._run != Run(engine).count:  # also a run that goes on from another
-            self._run = Run(engine).count
-            self._foresee(engine)
+    def _tap(self, engine: Engine) -> None:
+        self._untap(engine)
+        loader: Any = engine.state.dataloader
+        if can_follow(loader):
+            self._tapped = loader
+            set_index_sampler(loader, _Recorder(index_sampler(loader), self._start_pass))
 
     @side_effect_free
-    def _foresee(self, engine: Engine) -> None:
-        """Last on the events after which Ignite calls `iter`, so nobody draws in between."""
-        self.order, self._opened = foresee(engine.state.dataloader), None
+    def _untap(self, engine: Engine) -> None:
+        loader, self._tapped = self._tapped, None
+        while loader is not None and isinstance(recorder := index_sampler(loader), _Recorder):
+            set_index_sampler(loader, recorder.original)
+        if self._is_new and (iterator := data_iterator(engine)) is not None:
+            self._iterator, self._is_new = weakref.ref(iterator), False
 
     @side_effect_free
-    def _foresee_again(self, engine: Engine) -> None:
-        """A loader without workers shuffles at its first `next`. Handlers may have drawn since."""
-        order, iterator = self.order, data_iterator(engine)
-        if order is None or order.loader.num_workers or order.loader is not engine.state.dataloader:
-            return
-        if self._opened is None or self._opened() is not iterator:
-            if not order.is_under_way(iterator):
-                self.order = foresee(order.loader, opened=True)
-            self._opened = weakref.ref(iterator)
+    def _catch_up(self, engine: Engine) -> None:
+        """After `set_data`. Workers have been sent their indices by now, and cannot be followed."""
+        iterator = data_iterator(engine)
+        if self._iterator() is not iterator and can_follow(engine.state.dataloader):
+            wrap_indices(iterator, lambda batches: _recorded(batches, self._start_pass()))
+            self._untap(engine)
+
+    def _start_pass(self) -> deque[Any]:
+        self._drawn, self._latest, self._given, self._is_new = deque(), None, 0, True
+        return self._drawn
+
+    @side_effect_free
+    def _advance(self, engine: Engine) -> None:
+        self._untap(engine)
+        self._given += len(self._latest) if isinstance(self._latest, list) else 0
+        is_recorded = self._iterator() is data_iterator(engine)
+        self._latest = self._drawn.popleft() if is_recorded and self._drawn else None
 
 
-def foresee(loader: Any, *, opened: bool = False) -> PassOrder | None:
-    """The order that `iter(loader)` will have if it is called next; None if there is no telling.
+class _Recorder:
+    """Stands in for a sampler, and appends what it yields to the queue that `start` gives."""
 
-    Args:
-        loader: The data.
-        opened: `iter` has been called already, and its first `next` is what comes now. Only a
-            loader without workers waits so long to shuffle.
-    """
-    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
-        return None
-    batches = loader.batch_sampler
-    if type(batches) is not BatchSampler or not getattr(loader, "in_order", True):
-        return None
-    sampler = batches.sampler
-    # This one shuffles with a generator of its own. Subclasses may seed the global one.
-    as_distributed = getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__
-    if type(sampler) not in _REPEATABLE and not as_distributed:
-        return None
-    if _draws_as_it_goes(sampler):
-        return None
-    with preserve_state(loader):
-        if not opened and not has_live_workers(loader):  # `iter` draws the workers' seed
-            iter(DataLoader([], generator=loader.generator))  # type: ignore[arg-type]
-        try:
-            indices = np.fromiter(sampler, np.int64)
-        except (TypeError, ValueError):  # a dataset may have keys of any kind
-            return None
-    real = len(indices)
-    if isinstance(sampler, DistributedSampler):
-        size = len(sampler.dataset)  # type: ignore[arg-type]
-        real = len(range(sampler.rank, size, sampler.num_replicas))
-    return PassOrder(loader, indices, batches.batch_size, real)
+    def __init__(self, sampler: Any, start: Callable[[], deque[Any]]) -> None:
+        self.original, self._start = sampler, start
+
+    def __iter__(self) -> Iterator[Any]:
+        return _recorded(iter(self.original), self._start())
+
+    def __len__(self) -> int:
+        return len(self.original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("original"), name)
 
 
-def _draws_as_it_goes(sampler: Any) -> bool:
-    """From the global generator, which the dataset and the handlers may draw from in between."""
-    return (
-        isinstance(sampler, torch_data.RandomSampler)
-        and sampler.generator is torch.default_generator
-        and (sampler.replacement or sampler.num_samples > len(sampler.data_source))
-    )
+def has_indices(data: Any) -> bool:
+    """Whether its samples have indices in a dataset, and not only an order."""
+    return isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset)
+
+
+def can_follow(data: Any) -> bool:
+    is_plain = has_indices(data) and type(data).__iter__ is DataLoader.__iter__
+    return is_plain and getattr(data, "in_order", True)
+
+
+def _is_in_order(loader: Any, count: int) -> bool:
+    """Whether counting gives the same indices, or the dataset's items are batches themselves."""
+    if loader.batch_sampler is None:
+        return isinstance(loader.sampler, SequentialSampler)
+    is_sequential = isinstance(getattr(loader.batch_sampler, "sampler", None), SequentialSampler)
+    is_full = count in (loader.batch_size, len(loader.dataset) % (loader.batch_size or 1))
+    return is_sequential and is_full and getattr(loader, "in_order", True)
+
+
+def _recorded(batches: Iterable[Any], drawn: deque[Any]) -> Iterator[Any]:
+    for indices in batches:
+        drawn.append(indices[:] if isinstance(indices, list) else indices)  # it may be reused
+        yield indices

@@ -1,15 +1,25 @@
 """The ready engine for evaluation."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from ignite.engine import Engine
 from ignite.metrics import Metric
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ignite_tb_ext._checks import checked_module
-from ignite_tb_ext._torch.batches import Device, call_model, first_item, split_batch
-from ignite_tb_ext._torch.modules import eval_mode
+from ignite_tb_ext._torch.autograd import light_graph
+from ignite_tb_ext._torch.batches import Device, Keywords, call_model, split_batch
+from ignite_tb_ext._torch.devices import at_least_fp32
+from ignite_tb_ext._torch.ignite_compat import step_function
+from ignite_tb_ext._torch.modules import compute_device, eval_mode
+from ignite_tb_ext._torch.nested import map_tensors
+from ignite_tb_ext._torch.outputs import first_item
+from ignite_tb_ext._torch.torch_compat import is_compiled
 from ignite_tb_ext.core.attachments import install
 from ignite_tb_ext.engine.task import Task
 
@@ -25,6 +35,7 @@ def create_evaluator(
     model_fn: Callable[[nn.Module, Any], Any] = call_model,
     model_transform: Callable[[Any], Any] = first_item,
     output_transform: Callable[[Any, Any, Any], Any] | None = None,
+    pass_targets: bool = False,
 ) -> Engine:
     """A plain Ignite engine that runs `model` in eval mode, and gives each module its mode back.
 
@@ -38,6 +49,8 @@ def create_evaluator(
         model_fn: As for `create_trainer`.
         model_transform: As for `create_trainer`.
         output_transform: `(x, y, prediction) -> state.output`. By default `(prediction, y)`.
+        pass_targets: Call `model(*batch)` and not `model(x)`, for a model that returns its loss. A
+            dict batch is always given whole, if the model takes its `"labels"`.
 
     Examples:
         >>> from ignite.metrics import Accuracy, Loss
@@ -53,29 +66,81 @@ def create_evaluator(
             "{'loss': Loss(loss_fn), 'accuracy': Accuracy()}."
         )
 
-    def evaluation_step(engine: Engine, batch: Any) -> Any:
-        with eval_mode(model, grad=grad):
-            x, y = prepare_batch(batch, device=device, non_blocking=non_blocking)
-            vars(engine.state)["inputs"] = x  # for handlers that show samples
-            output = vars(engine.state)["model_output"] = model_fn(model, x)  # for WeightedMean
-            prediction = model_transform(output)
-            if output_transform is None:
-                return prediction, y
-            return output_transform(x, y, prediction)
-
-    evaluator = Engine(evaluation_step)
-    attached = install(evaluator)
-    attached.model = model
-    attached.task = Task(
+    task = Task(
         device=device,
         non_blocking=non_blocking,
         prepare_batch=None if prepare_batch is split_batch else prepare_batch,
         model_fn=model_fn,
         model_transform=model_transform,
+        pass_targets=pass_targets,
     )
+    evaluator = Engine(EvaluationStep(model, task, grad, output_transform))
+    attached = install(evaluator)
+    attached.model, attached.task = model, task
     for name, metric in metrics.items():
         metric.attach(evaluator, name)
     return evaluator
+
+
+@dataclass(eq=False)
+class EvaluationStep:
+    """The step function of `create_evaluator`.
+
+    Attributes:
+        autocast_dtype: Set by `MixedPrecision`.
+        reads_loss: Set by a `WeightedMean` of the model's own loss, which needs its graph.
+        target: The latest batch's.
+    """
+
+    model: nn.Module
+    task: Task
+    grad: bool
+    output_transform: Callable[[Any, Any, Any], Any] | None
+    autocast_dtype: torch.dtype | None = None
+    reads_loss: bool = False
+    target: Any = None
+
+    @staticmethod
+    def of(engine: Engine) -> "EvaluationStep | None":
+        step = step_function(engine)
+        return step if isinstance(step, EvaluationStep) else None
+
+    def __call__(self, engine: Engine, batch: Any) -> Any:
+        task, state = self.task, vars(engine.state)
+        with eval_mode(self.model, grad=self.grad):
+            x, y = task.split(batch)
+            state["inputs"], self.target = x, y  # for handlers that show samples
+            may_give_loss = task.pass_targets or y is None or isinstance(x, Keywords)
+            with_graph = self.reads_loss and may_give_loss and not self.grad
+            with ExitStack() as stack:
+                if self.autocast_dtype is not None:
+                    device = compute_device(self.model).type
+                    stack.enter_context(torch.autocast(device, self.autocast_dtype))
+                if with_graph:
+                    _record_graph(self.model, stack)
+                output = state["model_output"] = task.model_fn(self.model, x)  # for WeightedMean
+            prediction = task.prediction_in(output, x)
+            if with_graph:
+                prediction = map_tensors(prediction, Tensor.detach)
+            if self.autocast_dtype is not None:
+                prediction = map_tensors(prediction, at_least_fp32)
+            if self.output_transform is None:
+                return prediction, y
+            return self.output_transform(x, y, prediction)
+
+
+def _record_graph(model: nn.Module, stack: ExitStack) -> None:
+    """Until the stack is closed, the model's loss has a graph, but no backward pass is prepared."""
+    wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+    if any(map(is_compiled, (model, *(wrapper.module for wrapper in wrappers)))):
+        return  # its graph would show nothing, and be compiled anew
+    for wrapper in wrappers:
+        stack.enter_context(wrapper.no_sync())
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        for parameter in model.parameters():
+            if parameter.is_floating_point() and not parameter.is_inference():
+                stack.callback(parameter.requires_grad_(True).requires_grad_, False)
+    stack.enter_context(light_graph())
 
 
 def prediction_and_target(output: Any) -> tuple[Any, Any]:

@@ -1,6 +1,6 @@
 """The ready engine for generative adversarial networks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,9 +9,16 @@ from ignite.engine import Engine
 from torch import Tensor, nn
 
 from ignite_tb_ext._checks import optional_function, positive_int, positive_number
-from ignite_tb_ext._torch.batches import Device, call_model, first_item, split_batch
+from ignite_tb_ext._torch.batches import Device, call_model, split_batch
 from ignite_tb_ext._torch.optimizers import Optimizers
-from ignite_tb_ext.engine.gan_losses import GanLoss, gradient_penalty, resolve_loss
+from ignite_tb_ext._torch.outputs import first_item
+from ignite_tb_ext.engine.gan_losses import (
+    GanLoss,
+    ends_in_sigmoid,
+    gradient_penalty,
+    r1_penalty,
+    resolve_loss,
+)
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.engine.task import Task
 
@@ -23,7 +30,7 @@ def create_gan_trainer(
     critic_optimizer: Optimizers,
     device: Device = None,
     *,
-    latent_dim: int | None = 64,
+    latent_dim: int | Sequence[int] | None = 64,
     loss: str | GanLoss = "non_saturating",
     critic_steps: int = 1,
     content_loss: Callable[[Tensor, Tensor], Tensor] | None = None,
@@ -34,6 +41,7 @@ def create_gan_trainer(
     model_fn: Callable[[nn.Module, Any], Any] = call_model,
     model_transform: Callable[[Any], Any] = first_item,
     output_transform: Callable[[Any, Tensor, Tensor, dict[str, Tensor]], Any] | None = None,
+    r1: float = 0.0,
 ) -> Engine:
     """A plain Ignite engine that trains a GAN, as the networks `"generator"` and `"critic"`.
 
@@ -41,19 +49,22 @@ def create_gan_trainer(
     noise, and leaves no gradients on the critic.
 
     Args:
-        generator: Makes images from noise of shape `(batch, latent_dim)`, or from an input.
+        generator: Makes images from noise, or from an input.
         critic: Scores images with raw logits, of any shape.
         generator_optimizer: The generator's optimizer, or a list of them.
         critic_optimizer: The critic's.
         device: Where to move batches.
-        latent_dim: The size of the noise. A batch is then real images, or a tuple that starts
-            with them. With None, a batch is `(input, real)`: image to image.
+        latent_dim: The size of one sample's noise, or its shape, such as DCGAN's `(100, 1, 1)`. A
+            batch is then real images, or a tuple that starts with them. With None, a batch is
+            `(input, real)`: image to image.
         loss: `"non_saturating"`, `"hinge"`, `"wasserstein"` (with a gradient penalty of weight
             10), or a `GanLoss` of your own.
         critic_steps: Critic updates for each update of the generator.
         content_loss: Image to image: `(generated, real) -> scalar`, added to the generator's loss.
         content_weight: What the content loss is multiplied by.
-        conditional: Image to image: call `critic(input, image)` in place of `critic(image)`.
+        conditional: With noise, a batch is `(real, labels)`, and the networks are called as
+            `generator(noise, labels)` and `critic(image, labels)`. Image to image, the critic is
+            called as `critic(input, image)`.
         non_blocking: Whether to move batches asynchronously.
         prepare_batch: `(batch, device, non_blocking) ->` a batch of the form above.
         model_fn: `(generator, input) -> output`.
@@ -61,6 +72,8 @@ def create_gan_trainer(
         output_transform: `(input, real, generated, losses) -> state.output`. By default `losses`:
             detached tensors under `"critic_loss"` and `"generator_loss"`. The latter is from the
             generator's latest step; before its first, it is judged on the critic's fakes.
+        r1: The γ of the R1 penalty (Mescheder et al. 2018), which adds `γ/2 · ‖∇ critic(real)‖²` to
+            the critic's loss.
 
     Examples:
         >>> generator, critic = torch.nn.Linear(2, 4), torch.nn.Linear(4, 1)
@@ -72,13 +85,17 @@ def create_gan_trainer(
     losses = resolve_loss(loss)
     positive_int("critic_steps", critic_steps)
     positive_number("content_weight", content_weight, or_zero=True)
+    positive_number("r1", r1, or_zero=True)
     optional_function("content_loss", content_loss, "torch.nn.L1Loss()")
     if latent_dim is not None:
-        positive_int("latent_dim", latent_dim)
-        if content_loss is not None or conditional:
+        if isinstance(latent_dim, Sequence) and latent_dim:
+            latent_dim = tuple(positive_int("latent_dim", size) for size in latent_dim)
+        else:
+            latent_dim = positive_int("latent_dim", latent_dim)
+        if content_loss is not None:
             raise ValueError(
-                "content_loss and conditional need batches of (input, real), and noise is no "
-                "input. Pass latent_dim=None."
+                "content_loss needs batches of (input, real), and noise is no input. Pass "
+                "latent_dim=None."
             )
     task = Task(
         device=device,
@@ -87,6 +104,7 @@ def create_gan_trainer(
         model_fn=model_fn,
         model_transform=model_transform,
         latent_dim=latent_dim,
+        conditional=conditional and latent_dim is not None,
     )
     generator_stepper = Stepper(generator, generator_optimizer, "generator", task=task)
     critic_stepper = Stepper(critic, critic_optimizer, "critic")
@@ -101,6 +119,8 @@ def create_gan_trainer(
         return fake
 
     def score(source: Any, images: Tensor) -> Any:
+        if task.conditional:
+            return critic(images, source[1])
         sources = source if type(source) is tuple else (source,)
         return critic(*sources, images) if conditional else critic(images)
 
@@ -109,13 +129,25 @@ def create_gan_trainer(
         with critic_stepper.forward() as step:
             with torch.no_grad():
                 fake = generate(source, real)
+            real = real.detach().requires_grad_() if r1 else real
             real_scores = first_item(score(source, real))
+            if not latest and isinstance(loss, str) and ends_in_sigmoid(real_scores):
+                critic_stepper.warn_once(
+                    "sigmoid",
+                    f"The critic ends in a sigmoid, but the {loss!r} loss takes raw logits, so "
+                    "both networks will learn poorly. Remove the sigmoid, or pass a GanLoss of "
+                    "your own.",
+                )
             fake_scores = first_item(score(source, fake))
             step.output = real_scores, fake_scores
             critic_loss = losses.critic(real_scores, fake_scores)
             if losses.gradient_penalty:
                 penalty = gradient_penalty(lambda x: first_item(score(source, x)), real, fake)
                 step.penalties.append(losses.gradient_penalty * penalty)
+                step.add_term("gradient_penalty", step.penalties[-1])
+            if r1:
+                step.penalties.append(r1 / 2 * r1_penalty(real_scores, real))
+                step.add_term("r1", step.penalties[-1])
         latest["critic_loss"] = critic_stepper.backward(critic_loss, len(real))
         if "generator_loss" not in latest:
             latest["generator_loss"] = losses.generator(fake_scores.detach())
@@ -127,7 +159,10 @@ def create_gan_trainer(
                 step.output = fake = generate(step.inputs, step.target)
                 generator_loss = losses.generator(first_item(score(step.inputs, fake)))
                 if content_loss is not None:
-                    generator_loss = generator_loss + content_weight * content_loss(fake, real)
+                    content = content_weight * content_loss(fake, real)
+                    step.add_term("adversarial", generator_loss)
+                    step.add_term("content", content)
+                    generator_loss = generator_loss + content
             latest["generator_loss"] = generator_stepper.backward(generator_loss, len(real))
         return fake.detach()
 
@@ -138,7 +173,9 @@ def create_gan_trainer(
         source, real = task.split(batch) if latent_dim else split_batch(task.prepare(batch))
         fake = step_critic(source, real, latest)
         if engine.state.iteration % critic_steps == 0:
-            source = task.noise_for(real) if latent_dim else source
+            if latent_dim:
+                noise = task.noise_for(real)
+                source = (noise, source[1]) if conditional else noise
             fake = step_generator(source, real, latest)
         if output_transform is None:
             return dict(latest)

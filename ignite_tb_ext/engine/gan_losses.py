@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ignite_tb_ext._checks import positive_number
+from ignite_tb_ext._torch.autograd import nodes_behind
+from ignite_tb_ext._torch.reductions import operation_of
 
 
 class GanLoss(NamedTuple):
@@ -70,3 +72,17 @@ def gradient_penalty(score: Callable[[Tensor], Tensor], real: Tensor, fake: Tens
     (slope,) = torch.autograd.grad(scores.sum(), between, create_graph=True)
     penalty: Tensor = (slope.reshape(len(real), -1).norm(dim=1) - 1).square().mean()
     return penalty
+
+
+def r1_penalty(real_scores: Tensor, real: Tensor) -> Tensor:
+    """The mean squared slope of the critic at real samples (Mescheder et al. 2018)."""
+    scores = real_scores.reshape(len(real), -1).mean(1)
+    (slope,) = torch.autograd.grad(scores.sum(), real, create_graph=True)
+    return slope.reshape(len(real), -1).square().sum(1).mean()
+
+
+def ends_in_sigmoid(scores: Tensor) -> bool:
+    """Whether only reshaping and averaging lie between a sigmoid and these scores."""
+    passed = ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Select", "ToCopy", "Mean", "Clone")
+    near = nodes_behind([scores.grad_fn], lambda node: operation_of(node) in (*passed, "Sigmoid"))
+    return any(operation_of(node) == "Sigmoid" for node in near)

@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -103,6 +104,22 @@ class LossBuffer:
             ):
                 losses[loss_name(stepper.name)] = step.loss, step.weight if step.weighted else 1
         return losses
+
+
+def weighted_means(
+    ranks: Group, losses: Sequence[Sequence[Loss]], *, summed: bool = False
+) -> Callable[[], list[float | None]]:
+    """Each sequence's weighted mean over all these ranks, which must all call this; or its sum.
+
+    Returns the function that reads them, on any thread. One with nothing to count is None.
+    """
+    column, weights = zip(*chain(*losses), strict=True)
+    values = torch.as_tensor(as_precise(_as_vector(column)))
+    counts = upload(_as_vector(weights).to(values.dtype), values.device)
+    both = torch.stack([torch.where(counts > 0, values * counts, 0), counts])
+    sums = torch.stack([part.sum(1) for part in both.split(list(map(len, losses)), dim=1)])
+    read = download(ranks.sum(sums))
+    return lambda: [t if summed else t / count if count else None for t, count in read().tolist()]
 
 
 def loss_name(network: str) -> str:

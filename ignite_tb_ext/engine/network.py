@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from ignite_tb_ext._checks import checked_module
 from ignite_tb_ext._torch import gradients
+from ignite_tb_ext._torch.batches import Keywords, inputs_and_target
 from ignite_tb_ext._torch.distributed import is_sharded, world_size
 from ignite_tb_ext._torch.ignite_compat import fire_event
 from ignite_tb_ext._torch.lockstep import announce_run
@@ -25,7 +26,7 @@ from ignite_tb_ext.core.attachments import attachments, handlers_of
 from ignite_tb_ext.core.events import HOW_TO_GET, PER_BATCH, PER_UPDATE, STEP_COUNT
 from ignite_tb_ext.core.listeners import has_listeners
 from ignite_tb_ext.engine.step import SkipReason, Step, current_step
-from ignite_tb_ext.engine.task import Task, inputs_and_target
+from ignite_tb_ext.engine.task import Task
 
 Names = str | Collection[str]
 
@@ -124,6 +125,11 @@ class Network(Handler):
             return self._restored_scale
         scaled = step.loss_scale != 1 or step.autocast_dtype == torch.float16
         return step.loss_scale if scaled else None
+
+    @property
+    def updates(self) -> int:
+        """How many updates it has made. Skipped ones do not count."""
+        return self._counts[StepEvents.UPDATE_COMPLETED.value]
 
     @property
     def attempted_updates(self) -> int:
@@ -283,10 +289,17 @@ def models_of(engine: Engine, only: Names | None = None) -> dict[str, nn.Module]
 
 
 def current_inputs(engine: Engine, batch: Any) -> Any:
-    """What the only model was given for `batch`, if the engine says; else by the batch's form."""
-    if attachments(engine).task is not None and "inputs" in vars(engine.state):
-        return vars(engine.state)["inputs"]
+    """What the only model was given for `batch`, apart from the target.
+
+    If the engine does not say, it goes by the batch's form.
+    """
     steps = [network.latest_step for network in networks(engine)]
-    if len(steps) == 1 and steps[0] is not None and steps[0].inputs is not None:
-        return steps[0].inputs
-    return inputs_and_target(batch)[0]
+    if attachments(engine).task is not None and "inputs" in vars(engine.state):
+        inputs = vars(engine.state)["inputs"]
+    elif len(steps) == 1 and steps[0] is not None and steps[0].inputs is not None:
+        inputs = steps[0].inputs
+    else:
+        inputs = inputs_and_target(batch)[0]
+    if type(inputs) is tuple and Task.of(engine).pass_targets:
+        return inputs_and_target(inputs)[0]
+    return inputs.without_target() if isinstance(inputs, Keywords) else inputs

@@ -1,6 +1,6 @@
 """The step record."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight
+from ignite_tb_ext._torch.distributed import whole
 from ignite_tb_ext._torch.modules import compute_device
+from ignite_tb_ext._torch.torch_compat import is_fresh
 
 SkipReason = Literal["overflow", "non_finite", "incomplete"]
 
@@ -45,6 +47,7 @@ class Step:
         output: All that the model returned.
         loss: Unscaled, and without penalties. It has its graph at `LOSS_COMPLETED` only. None on
             an adapter engine.
+        loss_terms: By name, the terms of a loss that is a dict, and named penalties; detached.
         penalties: Append scalars at `LOSS_COMPLETED`; they are weighted and scaled with the loss.
         window_size: Micro-batches per update, under gradient accumulation.
         autocast_dtype: Under mixed precision, the type to run the forward pass in.
@@ -59,6 +62,8 @@ class Step:
         weighted: Whether the weight takes part in the arithmetic. Set it to have a lone batch
             with nothing to count add nothing too.
         also_checked: More tensors for `check_finite` to cover. Read from a window's last step.
+        finish_backward: Called after the loss's backward pass, for gradients that it does not
+            reach.
     """
 
     _network: Trainable
@@ -66,7 +71,7 @@ class Step:
     opens_window: bool = True
     inputs: Any = None
     target: Any = None
-    loss_fn: Callable[[Any, Any], Tensor] | None = None
+    loss_fn: Callable[[Any, Any], Any] | None = None
     batch_weight: Callable[[Any, Any], Weight] | None = None
     output: Any = None
     loss: Tensor | None = None
@@ -81,6 +86,8 @@ class Step:
     given_weight: Weight | LazyWeight = 1
     weighted: bool = False
     also_checked: Sequence[Tensor] = ()
+    loss_terms: Mapping[str, Tensor] = field(default_factory=dict)
+    finish_backward: Callable[[], None] | None = None
 
     @property
     def name(self) -> str:
@@ -111,6 +118,13 @@ class Step:
         if self.autocast_dtype is None:
             return nullcontext()
         return torch.autocast(compute_device(self.model).type, self.autocast_dtype)
+
+    def add_term(self, name: str, value: Tensor | float) -> None:
+        """Have a scalar charted as `train/loss_terms/<name>`. It is not added to the loss."""
+        if isinstance(value, int | float):
+            value = torch.full((), float(value), device=compute_device(self.model))
+        term = checked_scalar(f"The loss term {name!r}", value)
+        self.loss_terms = {**self.loss_terms, name: kept_loss(term)}
 
     def __repr__(self) -> str:
         return f"Step(name={self.name!r}, iteration={self.iteration})"
@@ -156,3 +170,8 @@ def checked_scalar(what: str, value: Any) -> Tensor:
             "make the loss with reduction='mean'."
         )
     return value.reshape(()) if value.ndim else value
+
+
+def kept_loss(loss: Tensor) -> Tensor:
+    """A CUDA graph would overwrite it, and `mse_loss` keeps a whole batch's memory behind it."""
+    return loss.detach() if is_fresh(loss) else whole(loss.detach()).clone()

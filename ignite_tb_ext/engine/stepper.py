@@ -1,7 +1,8 @@
 """The training step, with events inside it."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Literal
 
 from ignite.engine import Engine, Events
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from ignite_tb_ext._torch.distributed import world_size
 from ignite_tb_ext._torch.loaders import set_epoch
 from ignite_tb_ext._torch.loss_functions import checked_reduction
 from ignite_tb_ext._torch.optimizers import Optimizers, refuse_closures
+from ignite_tb_ext._torch.outputs import terms_of, total_of
 from ignite_tb_ext._torch.torch_compat import needs_train_call
 from ignite_tb_ext.core import Stage, StepEvents
 from ignite_tb_ext.core.attachments import handlers_of
@@ -18,6 +20,7 @@ from ignite_tb_ext.engine.epoch_lengths import EvenEpochs
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.step import ForwardPass, Step, checked_scalar
 from ignite_tb_ext.engine.task import Task
+from ignite_tb_ext.engine.weighing import Proportions
 from ignite_tb_ext.engine.window import Window
 
 
@@ -66,6 +69,12 @@ class Stepper(Network):
         self.window = Window(self, summed=reduction == "sum")
         self._pass: ForwardPass | None = None
         self._epochs = EvenEpochs(lambda: self.replicas.everyone)
+        self._unit: float | None = None  # the items in a sample of the run's first batch
+        self._proportions = Proportions(
+            f"The combined gradient of {name!r}",
+            "batch_weight= (to Stepper.backward, weight=)",
+            "Take each batch whole on one rank, with Microbatches(size, gradient_cache=True)",
+        )
 
     def forward(self, inputs: Any = None, target: Any = None) -> AbstractContextManager[Step]:
         """The context for the forward pass and the loss. Yields the `Step`.
@@ -74,7 +83,7 @@ class Stepper(Network):
         `step.target` inside. Set `step.output` for handlers that read the model's output.
         """
         engine, window = self.require_engine(), self.window
-        step = Step(self, engine.state.iteration, not window.batches, inputs, target)
+        step = Step(self, engine.state.iteration, window.is_empty, inputs, target)
         step.loss_fn, self._pass = self.task.loss_fn, None
         if needs_train_call(self.model):
             self.model.train()
@@ -87,13 +96,17 @@ class Stepper(Network):
         self._pass = ForwardPass(step, self.replicas.unsynchronised() if no_sync else None)
         return self._pass
 
-    def backward(self, loss: Tensor, weight: Weight | LazyWeight = 1) -> Tensor:
+    def backward(
+        self, loss: Tensor | Mapping[str, Tensor], weight: Weight | LazyWeight | Literal["auto"] = 1
+    ) -> Tensor:
         """Add this batch's gradient to the window, and update if that fills it.
 
         Args:
-            loss: A scalar, computed inside `forward`.
-            weight: How many items the loss is a mean over; a number or a scalar tensor. A batch
-                of weight 0 adds nothing, even if its loss is NaN.
+            loss: A scalar, computed inside `forward`; or a dict of terms, which are summed. A dict
+                that has the item `"loss"` stands for that.
+            weight: How many items the loss is a mean over: a number, a scalar tensor, or `"auto"`
+                to read it from the loss's graph. A batch of weight 0 adds nothing, even if its loss
+                is NaN.
 
         Returns:
             The loss, detached.
@@ -105,9 +118,15 @@ class Stepper(Network):
                 "block, outside it. Compute the loss inside the block."
             )
         step = done.step
+        if not isinstance(loss, Tensor):
+            for name, term in terms_of(loss).items() if isinstance(loss, Mapping) else ():
+                step.add_term(name, term)
+            loss = total_of(loss)
         step.loss = loss = checked_scalar("The loss", loss)
-        step.given_weight = weight if isinstance(weight, LazyWeight) else checked_weight(weight)
+        step.given_weight = weight = self._weight_of(engine, step, loss, weight)
         self.fire(engine, StepEvents.LOSS_COMPLETED, step)
+        if isinstance(weight, LazyWeight) and self.window.combines and not self.window.summed:
+            self._proportions.note(self.attempted_updates, weight, step.penalties)
 
         steppers = handlers_of(engine, Stepper)
         others = [s.window for s in steppers if s is not self] if len(steppers) > 1 else []
@@ -136,6 +155,7 @@ class Stepper(Network):
         super().register(engine)
         # After `Phases` has chosen the data, and before a call of the user's own, which wins.
         self.listen(engine, Events.EPOCH_STARTED, _set_sampler_epoch, Stage.MEASURE)
+        self.listen(engine, Events.EPOCH_COMPLETED | Events.COMPLETED, self._compare_terms)
         if world_size() > 1:
             self._epochs.register(self, engine)
 
@@ -147,9 +167,39 @@ class Stepper(Network):
     def reset(self, engine: Engine) -> None:
         super().reset(engine)
         self.window.discard()
+        self.window.closed = self._unit = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"unit": self._unit}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.window.closed, self._unit = None, state.get("unit")
+
+    def _weight_of(
+        self, engine: Engine, step: Step, loss: Tensor, given: Any
+    ) -> Weight | LazyWeight:
+        if isinstance(given, str) and given == "auto":
+            inputs = engine.state.batch if step.inputs is None else step.inputs
+            given = LazyWeight(None, step.output, step.target, inputs)
+        is_found = isinstance(given, LazyWeight)
+        weight = given.read(loss) if is_found else checked_weight(given)
+        if self._unit is None and (is_found or self.replicas.count > 1):
+            # So that a mean over pixels counts in samples. Any unit will do that all ranks share.
+            self._unit = self.replicas.data.gathered(given.items_per_sample if is_found else 1)[0]
+        if is_found:
+            given.unit, given.by_samples = self._unit, self.window.weights is None
+        return weight
+
+    def _compare_terms(self, engine: Engine) -> None:
+        self._proportions.check()
 
     def _update(self, engine: Engine, step: Step) -> None:
-        if skip_reason := self.window.close(step.also_checked):
+        if self.window.combines:  # the comparison reads from the device, so it gets ever rarer
+            number = self.attempted_updates + 1
+            if number & (number - 1) == 0 and (number >= 16 or self.replicas.count > 1):
+                self._proportions.check(self.replicas.data)
+        if skip_reason := self.window.close(engine.state.iteration, step.also_checked):
             self.skip_update(engine, step, skip_reason)
             return
         self.fire(engine, StepEvents.BACKWARD_COMPLETED, step)

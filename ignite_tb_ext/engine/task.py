@@ -1,5 +1,6 @@
 """How an engine gets from a batch to a prediction and a loss."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -9,12 +10,15 @@ from ignite.engine import Engine
 from torch import Tensor, nn
 
 from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight
-from ignite_tb_ext._torch.batches import Device, call_model, first_item, split_batch, to_device
-from ignite_tb_ext._torch.loss_functions import LossFn
+from ignite_tb_ext._torch.batches import Device, Keywords, call_model, inputs_and_target, to_device
+from ignite_tb_ext._torch.loss_functions import LossFn, is_torchs
 from ignite_tb_ext._torch.modules import unwrap
-from ignite_tb_ext._torch.nested import is_packed
+from ignite_tb_ext._torch.outputs import first_item, logits_in, prediction_beside_loss
 from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.core.attachments import attachments
+
+# Of each averaged copy of a model, the model. They are called in the same way.
+ORIGINALS: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +30,8 @@ class Task:
 
     Attributes:
         latent_dim: Of a generator that is given noise, whose batches are real samples.
+        conditional: Whether such a generator is also given the batch's labels.
+        pass_targets: Whether the model is given the whole batch, and returns its loss.
 
     Examples:
         >>> task = Task.of(trainer)
@@ -42,7 +48,9 @@ class Task:
     model_fn: Callable[[nn.Module, Any], Any] = call_model
     model_transform: Callable[[Any], Any] = first_item
     batch_weight: Callable[[Any, Any], Weight] | None = None
-    latent_dim: int | None = None
+    latent_dim: int | tuple[int, ...] | None = None
+    conditional: bool = False
+    pass_targets: bool = False
 
     @staticmethod
     def of(engine: Engine, model: nn.Module | None = None) -> "Task":
@@ -51,6 +59,7 @@ class Task:
         If the engine has not said, it is the default one.
         """
         attached: Any = attachments(engine)
+        model = None if model is None else ORIGINALS.get(model, model)
         networks = (h for h in attached.handlers if StepEvents.UPDATE_COMPLETED in h.fires_events)
         tasks = [
             owner.task
@@ -69,9 +78,10 @@ class Task:
     def split(self, batch: Any) -> tuple[Any, Any]:
         """What the model is given, and the target, which is None if the batch has none.
 
-        For a generator these are fresh noise, and the real samples.
+        For a generator these are fresh noise, with the labels if it takes them, and the real
+        samples.
         """
-        inputs, target = inputs_and_target(self.prepare(batch))
+        inputs, target = inputs_and_target(self.prepare(batch), pass_targets=self.pass_targets)
         if self.latent_dim is None:
             return inputs, target
         real = inputs[0] if type(inputs) is tuple else inputs
@@ -80,25 +90,36 @@ class Task:
                 "A batch must be a float tensor of real samples, or a tuple that starts with one, "
                 f"got {getattr(real, 'dtype', type(real).__name__)}. Convert it in prepare_batch."
             )
-        return self.noise_for(real), real
+        if self.conditional and target is None:
+            raise TypeError(
+                "A conditional GAN needs batches (real, labels), and this one has no labels. Give "
+                "the data labels, or leave conditional out."
+            )
+        noise = self.noise_for(real)
+        return (noise, target) if self.conditional else noise, real
 
     def noise_for(self, real: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        shape = len(real), self.latent_dim or 0
+        size = self.latent_dim or 0
+        shape = (len(real), *size) if isinstance(size, tuple) else (len(real), size)
         device = real.device if generator is None else generator.device
         return torch.randn(shape, generator=generator, device=device, dtype=real.dtype)
 
     def predict(self, model: nn.Module, inputs: Any) -> Any:
-        return self.model_transform(self.model_fn(model, inputs))
+        return self.prediction_in(self.model_fn(model, inputs), inputs)
+
+    def prediction_in(self, output: Any, inputs: Any) -> Any:
+        """What `model_transform` makes of the model's output for these inputs."""
+        if self.model_transform is not first_item:
+            return self.model_transform(output)
+        if type(output) is Tensor:
+            return output
+        if self.pass_targets or type(inputs) is Keywords:
+            return prediction_beside_loss(output)
+        # A loss function of the user's may want all of an output that has logits.
+        return first_item(logits_in(output) if is_torchs(self.loss_fn) else output)
 
     def weight_of(self, inputs: Any, prediction: Any, target: Any) -> Weight | LazyWeight:
         """How many items the loss of this batch is a mean over."""
         if self.batch_weight is not None:
             return self.batch_weight(inputs, target)
-        return LazyWeight(self.loss_fn, prediction, target)
-
-
-def inputs_and_target(batch: Any) -> tuple[Any, Any]:
-    """As `split_batch`, but a batch of any other form is all inputs."""
-    if not isinstance(batch, tuple | list) or is_packed(batch) or not batch:
-        return batch, None
-    return (batch[0], None) if len(batch) == 1 else split_batch(batch)
+        return LazyWeight(self.loss_fn, None if self.pass_targets else prediction, target, inputs)

@@ -3,22 +3,30 @@
 from collections.abc import Callable
 from typing import Any
 
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
+from ignite.metrics import Metric
 from torch import Tensor, nn
 
 from ignite_tb_ext._checks import checked_loss, optional_function
 from ignite_tb_ext._torch.batch_weights import Weight
-from ignite_tb_ext._torch.batches import Device, call_model, first_item, split_batch
-from ignite_tb_ext._torch.loss_functions import reduction_of
+from ignite_tb_ext._torch.batches import Device, call_model, split_batch
+from ignite_tb_ext._torch.ignite_compat import needs_prediction_and_target, step_function
+from ignite_tb_ext._torch.loss_functions import LossFn, reduction_of
 from ignite_tb_ext._torch.optimizers import Optimizers
+from ignite_tb_ext._torch.outputs import describe_output, first_item, loss_in
+from ignite_tb_ext.core.attachments import handlers_of
+from ignite_tb_ext.core.listeners import owners_of
+from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.engine.task import Task
+from ignite_tb_ext.engine.window import SPLITTING
 
 
 def create_trainer(
     model: nn.Module,
     optimizer: Optimizers,
-    loss_fn: Callable[[Any, Any], Tensor],
+    loss_fn: LossFn | None = None,
     device: Device = None,
     *,
     non_blocking: bool = False,
@@ -36,19 +44,20 @@ def create_trainer(
     Args:
         model: The network. Move it to `device` yourself, before making the optimizer.
         optimizer: Its optimizer, or a list of them.
-        loss_fn: `(prediction, target) -> scalar`.
+        loss_fn: `(prediction, target) ->` a scalar, or a dict of terms to sum. Without it the model
+            is given the whole batch, as `model(**batch)` or `model(*batch)`, and returns its loss:
+            a scalar, an output with `.loss` or `["loss"]`, or a dict of terms.
         device: Where to move batches.
         non_blocking: Whether to move them asynchronously.
-        prepare_batch: `(batch, device, non_blocking) -> (x, y)`. By default a batch is `(x, y)`
-            or `(x1, …, xn, y)`.
+        prepare_batch: `(batch, device, non_blocking) -> (x, y)`. By default a batch is `(x, y)`,
+            `(x1, …, xn, y)`, or a dict with `"labels"`. Without `loss_fn`, it returns a batch.
         model_fn: `(model, x) -> output`. By default several inputs are several arguments.
-        model_transform: `output -> prediction`. By default, of a tuple the first item.
+        model_transform: `output -> prediction`. By default, of a tuple the first item, and for a
+            dict batch the `.logits`.
         output_transform: `(x, y, prediction, loss) -> state.output`. By default the loss, as a
             detached tensor: reading it would stall a GPU.
         batch_weight: `(x, y) -> number of items that the loss is a mean over`, to weigh batches
-            within a window and among ranks. By default the batch size, or for torch's
-            cross-entropy and NLL losses their own denominator. Any other masked loss needs this,
-            and so does one of those two that is hidden inside a function of yours.
+            within a window and among ranks. By default it is read from the loss's autograd graph.
         reduction: `"mean"` or `"sum"`; by default the `reduction` that `loss_fn` was made with.
 
     Examples:
@@ -57,33 +66,93 @@ def create_trainer(
         torch.Size([])
     """
     task = Task(
-        checked_loss(loss_fn),
+        None if loss_fn is None else checked_loss(loss_fn),
         device=device,
         non_blocking=non_blocking,
         prepare_batch=None if prepare_batch is split_batch else prepare_batch,
         model_fn=model_fn,
         model_transform=model_transform,
         batch_weight=optional_function("batch_weight", batch_weight, "lambda x, y: (y != 0).sum()"),
+        pass_targets=loss_fn is None,
     )
     if reduction is None:
         reduction = {"batchmean": "mean"}.get(stated := reduction_of(loss_fn), stated)
     stepper = Stepper(model, optimizer, reduction=reduction, task=task)
 
     def train_step(engine: Engine, batch: Any) -> Any:
-        x, y = prepare_batch(batch, device=device, non_blocking=non_blocking)
-        with stepper.forward(x, y) as step:
-            step.output = model_fn(model, step.inputs)
-            prediction = model_transform(step.output)
-            loss = (step.loss_fn or loss_fn)(prediction, step.target)
-        if step.batch_weight is None:
-            weight = task.weight_of(step.inputs, prediction, step.target)
+        if task.pass_targets:
+            x, y = task.split(batch)
         else:
-            weight = step.batch_weight(step.inputs, step.target)
-        loss = stepper.backward(loss, weight)
+            x, y = prepare_batch(batch, device=device, non_blocking=non_blocking)
+        if splitters := handlers_of(engine, Splitter):
+            step, prediction = splitters[0].train_on(stepper, x, y, output_transform is not None)
+        else:
+            step, prediction = train_on(stepper, x, y)
         if output_transform is None:
-            return loss
-        return output_transform(step.inputs, step.target, prediction, loss)
+            return step.loss
+        assert step.loss is not None
+        return output_transform(step.inputs, step.target, prediction, step.loss)
 
+    vars(train_step)["can_split"] = True
     trainer = Engine(train_step)
     stepper.attach(trainer)
+    if output_transform is None:
+        trainer.add_event_handler(Events.STARTED, _refuse_metrics_of_predictions)
     return trainer
+
+
+def train_on(
+    stepper: Stepper, inputs: Any, target: Any, run_model: Callable[[Step], Any] | None = None
+) -> tuple[Step, Any]:
+    """One forward and backward pass, as the stepper's task says. Also returns the prediction."""
+    task = stepper.task
+    with stepper.forward(inputs, target) as step:
+        output = task.model_fn(stepper.model, step.inputs) if run_model is None else run_model(step)
+        step.output, prediction = output, task.prediction_in(output, step.inputs)
+        loss_fn = step.loss_fn or task.loss_fn
+        loss = _models_loss(output) if loss_fn is None else loss_fn(prediction, step.target)
+    if step.batch_weight is None:
+        weight = task.weight_of(step.inputs, prediction, step.target)
+    else:
+        weight = step.batch_weight(step.inputs, step.target)
+    stepper.backward(loss, weight)
+    return step, prediction
+
+
+class Splitter(Control):
+    """A handler to which `create_trainer`'s step hands each batch, to train on it in parts."""
+
+    decides = SPLITTING
+
+    def train_on(
+        self, stepper: Stepper, inputs: Any, target: Any, with_prediction: bool
+    ) -> tuple[Step, Any]:
+        """Returns the whole batch's `Step`, and if it is wanted, its prediction."""
+        raise NotImplementedError
+
+    def check(self, engine: Engine) -> None:
+        super().check(engine)
+        if not getattr(step_function(engine), "can_split", False):
+            raise RuntimeError(
+                f"{type(self).__name__} splits the batches of create_trainer(), and cannot split "
+                "those of another step function. Use smaller batches with GradientAccumulation."
+            )
+
+
+def _models_loss(output: Any) -> Any:
+    if (loss := loss_in(output)) is None:
+        raise TypeError(
+            f"Without loss_fn the model must return its loss, and it returned "
+            f"{describe_output(output)}. Put the labels in the batch; or return a scalar, a dict "
+            "of scalar terms or an output with .loss; or pass loss_fn."
+        )
+    return loss
+
+
+def _refuse_metrics_of_predictions(trainer: Engine) -> None:
+    for metric in filter(needs_prediction_and_target, owners_of(trainer, Metric)):
+        raise TypeError(
+            f"{type(metric).__name__} needs (y_pred, y), but this trainer's output is its loss. "
+            "Pass output_transform=lambda x, y, y_pred, loss: (y_pred, y) to create_trainer. The "
+            "loss is still logged."
+        )

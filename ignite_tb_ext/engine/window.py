@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,16 +11,23 @@ from torch import Tensor
 from ignite_tb_ext._torch import gradients
 from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight, as_precise
 from ignite_tb_ext._torch.batches import to_device
-from ignite_tb_ext._torch.distributed import whole
 from ignite_tb_ext._torch.modules import compute_device
 from ignite_tb_ext._torch.shapes import describe_mismatch
-from ignite_tb_ext._torch.torch_compat import is_fresh
 from ignite_tb_ext.engine.network import Network
-from ignite_tb_ext.engine.step import SkipReason, Step
+from ignite_tb_ext.engine.step import SkipReason, Step, kept_loss
 
 ACCUMULATION = "the window"  # what a `Control` that sets `window_size` decides
+SPLITTING = "the splitting of batches"  # and one that sets `parts`
 
 _SAVED = ("size", "loss_scale", "can_lower_scale", "check_finite", "batches", "total", "divisor")
+
+
+class Closed(NamedTuple):
+    """The losses of the latest window that was closed, and the weights of their batches."""
+
+    iteration: int
+    losses: list[Tensor]
+    weights: list[Weight]
 
 
 @dataclass(eq=False, repr=False)
@@ -35,6 +42,11 @@ class Window:
         summed: Whether the loss is a sum, which needs no divisor.
         is_open: From the first forward pass until the update.
         batches: How many have been added.
+        parts: While a batch is added in several passes, how many. The caller counts the batch, and
+            closes the window. Those passes make no collective under DDP, so ranks may differ in it.
+        weights: Those of the batches' `losses`. None in a window from a checkpoint of format 1,
+            which weighed batches without reading their graphs.
+        closed: Of the latest window, if it was meant to have several batches.
     """
 
     network: Network
@@ -48,6 +60,18 @@ class Window:
     total: Weight = 0
     divisor: Weight = 0
     losses: list[Tensor] = field(default_factory=list)
+    weights: list[Weight] | None = field(default_factory=list)
+    parts: int = 0
+    closed: Closed | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.batches or self.losses)
+
+    @property
+    def combines(self) -> bool:
+        """Whether an update is made of more than one backward pass."""
+        return self.size > 1 or self.parts > 0 or self.network.replicas.count > 1
 
     def open(self, step: Step) -> None:
         """Clear the gradients, and take the settings that handlers have put into `step`."""
@@ -56,14 +80,15 @@ class Window:
         self.can_lower_scale, self.check_finite = step.can_lower_scale, step.check_finite
 
     def discard(self) -> None:
-        self.is_open, self.batches, self.total, self.divisor, self.losses = False, 0, 0, 0, []
+        self.is_open, self.batches, self.total, self.divisor = False, 0, 0, 0
+        self.losses, self.weights = [], []
 
     def is_averaged(self, batch: int) -> bool:
         """Whether DDP averages in the backward pass of the `batch`-th, counted from 1.
 
         It does so once, at the last. It cannot see the gradients of master weights.
         """
-        return batch >= self.size and self.network.masters is None
+        return batch >= self.size and self.network.masters is None and not self.parts
 
     def add(self, step: Step, loss: Tensor, others: Sequence["Window"] = ()) -> Tensor:
         """Do the backward pass. Returns the loss, detached, or zero if it had nothing to count.
@@ -72,16 +97,13 @@ class Window:
         """
         network, replicas = self.network, self.network.replicas
         objective = sum(step.penalties, loss)
-        # A CUDA graph would overwrite it, and `mse_loss` keeps a whole batch's memory behind it.
-        loss = loss.detach() if is_fresh(loss) else whole(loss.detach()).clone()
+        loss = kept_loss(loss)
         if step.penalties:
             step.penalties = [penalty.detach() for penalty in step.penalties]
         guards = [self._shield(other) for other in others if other.is_open] if others else []
         given = step.given_weight
         is_empty = isinstance(given, (int, float)) and given == 0
-        step.weighted |= (
-            self.size > 1 or replicas.count > 1 or is_empty or isinstance(given, Tensor)
-        )
+        step.weighted |= self.combines or is_empty or isinstance(given, Tensor)
         share: Weight = 1
         if self.summed:
             step.weighted, share = False, replicas.count  # undoes the average over ranks
@@ -95,20 +117,21 @@ class Window:
                     guards.append(gradients.zeroed_if(empty, leaves, objective))
         step.backward_factor = share * self.loss_scale
         if objective.requires_grad or not is_empty:
-            _backward(objective, step.backward_factor, guards)
+            _backward(objective, step, guards)
         if network.masters is not None:
             network.masters.collect_gradients()
-        elif not self.batches and self.size > 1:
+        elif (self.size > 1 or self.parts > 1) and self.is_empty:
             gradients.own_memory(network.parameters.values())
-        self.batches += 1
-        if self.check_finite:
-            self.losses.append(loss)
+        self.batches += not self.parts
+        self.losses.append(loss)
+        if self.weights is not None:
+            self.weights.append(step.weight if step.weighted else 1)
         return loss
 
-    def close(self, also_checked: Sequence[Tensor] = ()) -> SkipReason | None:
+    def close(self, iteration: int, also_checked: Sequence[Tensor] = ()) -> SkipReason | None:
         """Make the gradients the true ones. If the update must be skipped, say why."""
         network, reason = self.network, None
-        if self.batches < self.size and not self.summed:
+        if (self.batches < self.size or self.parts) and not self.summed:
             self._divide_by(network.replicas.mean(self.total))
         if not self.is_averaged(self.batches):
             network.replicas.average_gradients(network.parameters.values())
@@ -116,6 +139,8 @@ class Window:
             reason = self._unscale_and_check(also_checked)
         elif self.loss_scale != 1:
             gradients.multiply(network.parameters.values(), 1 / self.loss_scale)
+        is_known = self.size > 1 and self.weights is not None
+        self.closed = Closed(iteration, self.losses, self.weights or []) if is_known else None
         self.discard()
         return reason
 
@@ -129,7 +154,8 @@ class Window:
         parameters = self.network.parameters.items()
         held = {name: p.grad.clone() for name, p in parameters if p.grad is not None}
         settings = {name: getattr(self, name) for name in _SAVED}
-        return settings | {"losses": list(self.losses), "gradients": held}
+        weights = None if self.weights is None else list(self.weights)
+        return settings | {"losses": list(self.losses), "weights": weights, "gradients": held}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         network, parameters = self.network, self.network.parameters
@@ -147,21 +173,22 @@ class Window:
             else:
                 parameter.grad.copy_(gradient)  # a view of a flat master's gradient
         saved = {name: state[name] for name in (*_SAVED, "losses")}
+        saved["weights"] = state.get("weights")
         vars(self).update(to_device(saved, compute_device(network.model)), is_open=True)
 
     def _make_room(self, weight: Weight) -> Weight:
         """Rescale the gradients for one more batch, and return what to multiply its loss by."""
         self.total, replicas = self.total + weight, self.network.replicas
-        if self.batches + 1 >= self.size:  # DDP and FSDP divide by the number of ranks themselves
-            self._divide_by(replicas.mean(self.total))
+        if self.batches + 1 >= self.size and not self.parts:
+            self._divide_by(replicas.mean(self.total))  # DDP and FSDP divide by the ranks' number
         else:
             # Where the ranks' gradients meet at every batch, they must guess alike.
-            guess = self.size * (replicas.mean(weight) if replicas.averages_each_batch else weight)
-            self._divide_by(_larger(self.divisor, guess))
+            typical = replicas.mean(weight) if replicas.averages_each_batch else weight
+            self._divide_by(_larger(self.divisor, self.size * (self.parts or 1) * typical))
         return _ratio(weight, self.divisor)
 
     def _divide_by(self, divisor: Weight) -> None:
-        if self.batches:
+        if not self.is_empty:
             gradients.multiply(self.network.parameters.values(), _ratio(self.divisor, divisor))
         self.divisor = divisor
 
@@ -181,18 +208,20 @@ class Window:
         return gradients.set_aside(theirs - set(self.network.parameters.values()))
 
 
-def _backward(
-    objective: Tensor, factor: Weight, guards: list[AbstractContextManager[None]]
-) -> None:
+def _backward(objective: Tensor, step: Step, guards: list[AbstractContextManager[None]]) -> None:
+    factor = step.backward_factor
     if isinstance(factor, Tensor) or factor != 1:
         objective = objective.to(torch.promote_types(objective.dtype, torch.float32)) * factor
-    if not guards:
+    if not guards and step.finish_backward is None:
         objective.backward()
         return
+    finish, step.finish_backward = step.finish_backward, None
     with ExitStack() as stack:
         for guard in guards:
             stack.enter_context(guard)
         objective.backward()
+        if finish is not None:
+            finish()
 
 
 def _ratio(part: Weight, total: Weight) -> Weight:

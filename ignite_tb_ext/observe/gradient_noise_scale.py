@@ -15,7 +15,7 @@ from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import current_network
 from ignite_tb_ext.engine.step import Step, current_step
 from ignite_tb_ext.engine.stepper import Stepper
-from ignite_tb_ext.engine.window import ACCUMULATION, Window
+from ignite_tb_ext.engine.window import ACCUMULATION, SPLITTING, Window
 from ignite_tb_ext.functional.smoothing import ExponentialAverage
 from ignite_tb_ext.observe.support.gradient_observer import GradientObserver
 from ignite_tb_ext.observe.support.norms import norms
@@ -40,8 +40,8 @@ class GradientNoiseScale(GradientObserver):
     noise, and batches much larger waste work. Its unit is that of `Step.weight`: samples or tokens.
 
     Both parts are estimated, without bias, by comparing the gradients of micro-batches with their
-    accumulated gradient, so it needs `GradientAccumulation` and no further pass. They are averaged
-    separately; the scale is left out while the noise hides the norm.
+    accumulated gradient, so it needs `GradientAccumulation` or `Microbatches`, and no further pass.
+    They are averaged separately; the scale is left out while the noise hides the norm.
 
     Args:
         sink: A sink, or a list of them.
@@ -82,7 +82,8 @@ class GradientNoiseScale(GradientObserver):
         """The measurement spans all the micro-batches of an update: see `register`."""
 
     def check(self, engine: Engine) -> None:
-        windows = any(control.decides == ACCUMULATION for control in Run(engine).handlers(Control))
+        controls = Run(engine).handlers(Control)
+        windows = any(control.decides in (ACCUMULATION, SPLITTING) for control in controls)
         if not windows or not Run(engine).handlers(Stepper):
             raise RuntimeError(
                 "GradientNoiseScale compares accumulated micro-batches. Build the trainer with "
@@ -117,7 +118,12 @@ class GradientNoiseScale(GradientObserver):
         if step.name not in self.due:
             return
         self.due.discard(step.name)
-        if step.window_size > 1:
+        window = _window(engine)
+        if (
+            step.window_size > 1
+            or window.parts > 1
+            or (window.parts and window.network.replicas.count > 1)
+        ):
             self._open[step.name] = _Sums()
         else:
             self.warn_once(

@@ -9,7 +9,7 @@ from ignite.engine import Engine
 from torch import Tensor, nn
 
 from ignite_tb_ext import views
-from ignite_tb_ext._checks import checked_module, positive_int
+from ignite_tb_ext._checks import checked_module, checked_tag, positive_int
 from ignite_tb_ext._torch.batches import split_batch, to_device
 from ignite_tb_ext._torch.lockstep import any_collective_in_lockstep
 from ignite_tb_ext._torch.modules import device_of, eval_mode, unwrap
@@ -25,6 +25,7 @@ from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.queue import grid_record
 from ignite_tb_ext.sinks.records import Record
 from ignite_tb_ext.sinks.sink import Sinks
+from ignite_tb_ext.views.images import checked_image_view
 
 
 class ImageGrids(Observer):
@@ -47,6 +48,7 @@ class ImageGrids(Observer):
         every: Iterations between grids.
         view: A `views.Image`, to undo the normalisation.
         max_images: How many of a batch to show.
+        tag: The prefix, in place of `images`: to show an `EMA`'s model beside the live one, say.
 
     Examples:
         >>> denoiser, clean = torch.nn.Conv2d(1, 1, 1), torch.rand(4, 1, 8, 8)
@@ -65,12 +67,12 @@ class ImageGrids(Observer):
         every: int = 100,
         view: views.Image | None = None,
         max_images: int = 64,
+        tag: str = "images",
     ) -> None:
         super().__init__(sink, every=positive_int("every", every))
-        if view is not None and not isinstance(view, views.Image):
-            raise TypeError(f"view must be a views.Image(mean, std), got {view!r}.")
         self.model = checked_module("model", model)
-        self.view = view
+        self.view = checked_image_view(view)
+        self.tag = checked_tag(tag)
         self.max_images = positive_int("max_images", max_images)
         self._batches: dict[str, tuple[Any, Any]] = {}
         self._loaders: dict[str, Iterable[Any]] = {}
@@ -106,8 +108,9 @@ class ImageGrids(Observer):
         model, step = unwrap(self.model), self.iteration(engine)
         task = Task.of(engine, model)
         for split, (inputs, target) in (self._batches | self._phase_batches).items():
-            if task.latent_dim and is_image_batch(inputs):  # (real, label)
-                inputs, target = task.noise_for(inputs, torch.Generator().manual_seed(0)), inputs
+            if task.latent_dim and is_image_batch(inputs) and not _is_noise(task, inputs):
+                noise = task.noise_for(inputs, torch.Generator().manual_seed(0))
+                inputs, target = (noise, target) if task.conditional else noise, inputs
             with preserve_state(engine, model), eval_mode(model), any_collective_in_lockstep():
                 given = map_tensors(to_device(inputs, device_of(model)), torch.clone)
                 generated = task.predict(model, given)
@@ -117,16 +120,17 @@ class ImageGrids(Observer):
                     f"The model made {made}, which is no batch of images. It must give (N, H, W), "
                     "or (N, C, H, W) with 1, 3 or 4 channels"
                 )
-            source = next(filter(is_image_batch, tensors_in(inputs)), None)
+            shown = () if task.latent_dim else tensors_in(inputs)  # noise may have any shape
+            source = next(filter(is_image_batch, shown), None)
             target = target if is_image_batch(target) else None
-            draw = partial(_draw, f"images/{split}", step, self.view)
-            self.sink.submit_copies(f"images/{split}", [source, target, generated], draw)
+            draw = partial(_draw, f"{self.tag}/{split}", step, self.view)
+            self.sink.submit_copies(f"{self.tag}/{split}", [source, target, generated], draw)
 
     def _first_batch(self, engine: Engine, loader: Iterable[Any]) -> Any:
         """As the trainer would prepare it, if it trains this model."""
         batch: Any = next(iter(unshared_loader(loader)), None)
         task = Task.of(engine, self.model)
-        has_noise = task.latent_dim and _is_batch(batch) and _has_noise(*batch)
+        has_noise = task.latent_dim and _is_batch(batch) and _has_noise(task, *batch)
         if batch is not None and task.prepare_batch is not None and not has_noise:
             batch = task.prepare(batch)
         return (batch, None) if task.latent_dim and isinstance(batch, Tensor) else batch
@@ -158,7 +162,7 @@ class ImageGrids(Observer):
                 batch = self._first_batch(engine, loader)
             noise, real = self._batches.get(split) or next(iter(self._batches.values()))
             first = next(tensors_in(batch), None)
-            if _has_noise(noise, real) and is_image_batch(first):
+            if _has_noise(Task.of(engine, self.model), noise, real) and is_image_batch(first):
                 batch = noise, first
             self._phase_batches[split] = self._fixed(batch)
 
@@ -179,9 +183,14 @@ def _is_batch(value: Any) -> bool:
     return isinstance(value[-1], Tensor) or value[-1] is None
 
 
-def _has_noise(*batch: Any) -> bool:
+def _has_noise(task: Task, *batch: Any) -> bool:
     """Whether images are to be made from something that is no image."""
-    return is_image_batch(batch[-1]) and not any(map(is_image_batch, tensors_in(batch[:-1])))
+    inputs = (tensor for tensor in tensors_in(batch[:-1]) if not _is_noise(task, tensor))
+    return is_image_batch(batch[-1]) and not any(map(is_image_batch, inputs))
+
+
+def _is_noise(task: Task, tensor: Tensor) -> bool:
+    return tensor.shape[1:] == task.latent_dim
 
 
 def _shown(images: Tensor, view: views.Image | None) -> Tensor:

@@ -1,15 +1,17 @@
 """The training loss, raw and smoothed."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext.core import Stage, side_effect_free
-from ignite_tb_ext.engine.ranks import attending
+from ignite_tb_ext.core import Run, Stage, side_effect_free
+from ignite_tb_ext.engine.loss_buffer import Loss, loss_name, weighted_means
+from ignite_tb_ext.engine.ranks import attending, data_ranks
+from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.observe.support.smoothed_losses import SmoothedLosses
 from ignite_tb_ext.sinks.records import Record, ScalarRecord
@@ -22,6 +24,10 @@ class LossLogger(Observer):
     The average is over every iteration, logged or not, but leaves out NaN and infinity. A network
     that is not named `model` gives `train/<name>_loss`; if it does not step on an iteration that is
     due, it is logged when it next does. A batch with nothing to count has no loss.
+
+    The terms of a loss that is a dict, and named penalties, are `train/loss_terms/<name>`. Under
+    gradient accumulation, `train/update_loss` is the loss of the whole window that was open when
+    the logger was due, at the iteration that closed it.
 
     Args:
         sink: A sink, or a list of them.
@@ -52,9 +58,11 @@ class LossLogger(Observer):
         self._latest: dict[str, int] = {}  # the iteration of each loss's latest value
         self._due: set[str] = set()
         self._all_due = False  # for a loss that is first seen after it was due
+        self._updates_due: set[str] = set()  # the networks whose window is waited for
 
     def register(self, engine: Engine) -> None:
         self.listen(engine, Events.ITERATION_COMPLETED, self._collect, Stage.MEASURE)
+        self.listen(engine, Events.EPOCH_COMPLETED, self._log_updates, Stage.MEASURE)
 
     def reset(self, engine: Engine) -> None:
         self.load_state_dict({"curves": {}, "all_due": False})
@@ -67,6 +75,8 @@ class LossLogger(Observer):
                 self._due.add(name)
             elif self.losses.unread[name]:  # else it was overdue, and has just been logged
                 self._read(name, self.iteration(engine))
+        self._updates_due |= {s.name for s in self._steppers().values() if s.window.size > 1}
+        self._log_updates(engine)
 
     def state_dict(self) -> dict[str, Any]:
         engine = self.attached_engine
@@ -78,10 +88,15 @@ class LossLogger(Observer):
         for name, curve in curves.items():
             del curve["iterations"]
             curve |= {"iteration": self._latest[name], "due": name in self._due}
-        return {"curves": curves, "all_due": self._all_due}
+        return {
+            "curves": curves,
+            "all_due": self._all_due,
+            "updates_due": sorted(self._updates_due),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         curves, self._all_due = state["curves"].items(), state["all_due"]
+        self._updates_due = set(state.get("updates_due", ()))
         self._latest = {name: curve["iteration"] for name, curve in curves}
         self._due = {name for name, curve in curves if curve["due"]}
         self.losses.load_state_dict(
@@ -97,6 +112,45 @@ class LossLogger(Observer):
                 self._read(name, self.iteration(engine))
             elif self.losses.is_full(name):
                 self._read(name, None)
+        if self._updates_due and engine.state.iteration % (self.every or 1):
+            self._log_updates(engine)
+
+    def _steppers(self) -> dict[str, Stepper]:
+        """Those whose losses are logged, by the names of these."""
+        engine = None if self.output_transform else self.attached_engine
+        return {loss_name(s.name): s for s in (Run(engine).handlers(Stepper) if engine else ())}
+
+    @side_effect_free
+    def _log_updates(self, engine: Engine) -> None:
+        for name, stepper in sorted(self._steppers().items()):
+            closed = stepper.window.closed
+            if stepper.name in self._updates_due and stepper.window.is_empty:
+                self._updates_due.discard(stepper.name)
+                if closed is not None and closed.iteration == engine.state.iteration:
+                    losses = list(zip(closed.losses, closed.weights, strict=True))
+                    tag = f"train/{name.removesuffix('loss')}update_loss"
+                    self._log_means({tag: losses}, engine, summed=stepper.reduction == "sum")
+
+    def _log_terms(self, stepper: Stepper | None) -> None:
+        if stepper is not None and (step := stepper.latest_step) is not None and step.loss_terms:
+            prefix = "train/loss_terms/" + ("" if step.name == "model" else f"{step.name}/")
+            weight = step.weight if step.weighted else 1
+            terms = {
+                prefix + name: [(term, weight)] for name, term in sorted(step.loss_terms.items())
+            }
+            self._log_means(terms, stepper.require_engine())
+
+    def _log_means(
+        self, losses: Mapping[str, Sequence[Loss]], engine: Engine, *, summed: bool = False
+    ) -> None:
+        tags, step = list(losses), self.iteration(engine)
+        read = weighted_means(data_ranks(engine).present(), list(losses.values()), summed=summed)
+
+        def make() -> list[Record]:
+            means = zip(tags, read(), strict=True)
+            return [ScalarRecord(tag, step, mean) for tag, mean in means if mean is not None]
+
+        self.sink.submit(tags[0], make, size=128 * len(tags))
 
     def _read(self, name: str, step: int | None) -> None:
         """Have the worker smooth the unread losses, and log the last at `step`.
@@ -118,3 +172,5 @@ class LossLogger(Observer):
                 yield ScalarRecord(f"train/{name}_smoothed", step, smoothed)
 
         self.sink.submit(f"train/{name}", make, size=16 * count)
+        if step is not None:
+            self._log_terms(self._steppers().get(name))

@@ -26,7 +26,7 @@ class MetricsLogger(Observer):
         sink: A sink, or a list of them.
         trainer: On an evaluator, the engine whose iteration is the step. By default it is the
             trainer whose handlers were given the evaluator; without one, the count of evaluations.
-        tag: The prefix, in place of `train` or `valid`.
+        tag: The prefix, in place of `train`, `valid` or the `name` that `Validate` was given.
 
     Examples:
         >>> MetricsLogger(sink).attach(evaluator)
@@ -57,7 +57,8 @@ class MetricsLogger(Observer):
 
     @side_effect_free
     def observe(self, engine: Engine) -> None:
-        prefix = self.tag or self._prefix(Run(engine, self.trainer))
+        run = Run(engine, self.trainer)
+        prefix = self.tag or run.name or self._prefix(run)
         taken = self._loss_names(engine) if prefix == "train" else set()
         step, scalars = self.iteration(engine), {}
         for name, metric in engine.state.metrics.items():

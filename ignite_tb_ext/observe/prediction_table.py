@@ -12,8 +12,9 @@ from ignite_tb_ext import views
 from ignite_tb_ext._checks import checked_tag, optional_function, positive_int
 from ignite_tb_ext._torch.distributed import rank
 from ignite_tb_ext._torch.loaders import sampler_of
+from ignite_tb_ext._torch.outputs import without_cache
 from ignite_tb_ext.core import Run, RunEvents, Stage, side_effect_free
-from ignite_tb_ext.engine.dataset_indices import DatasetIndices
+from ignite_tb_ext.engine.dataset_indices import DatasetIndices, can_follow
 from ignite_tb_ext.engine.evaluator import prediction_and_target
 from ignite_tb_ext.engine.network import current_inputs, networks
 from ignite_tb_ext.engine.ranks import data_ranks
@@ -106,7 +107,7 @@ class PredictionTable(Observer):
 
     def register(self, engine: Engine) -> None:
         self._indices = DatasetIndices(self, engine)
-        self.listen(engine, Events.EPOCH_STARTED, self._start, Stage.FLUSH)
+        self.listen(engine, Events.EPOCH_STARTED, self._start, Stage.REPORT)
         ends = Events.ITERATION_COMPLETED
         self.listen(engine, ends, self._collect, Stage.MEASURE, when=lambda _: self._collecting)
         self.listen(engine, RunEvents.TRAINING_COMPLETED, self._log_waiting, Stage.REPORT)
@@ -117,6 +118,8 @@ class PredictionTable(Observer):
             raise RuntimeError("Attach PredictionTable to the evaluator, not to the trainer.")
         if self.iteration(engine) == 0:  # a new run of the trainer
             self._waiting = None
+        name = self.tag == "valid" and Run(engine, self.trainer).name
+        self._table_tag = f"{name or self.tag}/predictions"
 
     def iteration(self, engine: Engine) -> int:
         return Run(engine, self.trainer).evaluation_step
@@ -139,10 +142,10 @@ class PredictionTable(Observer):
 
     def _start(self, engine: Engine) -> None:
         self._samples, self._waiting, self._seen = {}, None, 0
-        order = self._indices.order
+        is_followed = can_follow(engine.state.dataloader)
         # Without indices, other ranks' samples cannot be told from copies of rank 0's.
-        self._collecting = order is not None or rank() == 0
-        if rank() == 0 and _draws_other_samples(engine.state.dataloader, foreseen=bool(order)):
+        self._collecting = is_followed or rank() == 0
+        if rank() == 0 and _draws_other_samples(engine.state.dataloader, is_followed):
             self.warn_once(
                 "shuffled",
                 f"The evaluator's loader draws at random, so {self._table_tag} shows other samples "
@@ -156,6 +159,7 @@ class PredictionTable(Observer):
         output = engine.state.output
         output = output if self.output_transform is None else self.output_transform(output)
         prediction, target = prediction_and_target(output)
+        prediction = without_cache(prediction)
         size = count_samples(prediction, target)
         known = self._indices.take(engine, size)
         indices = list(range(self._seen, self._seen + size) if known is None else known.tolist())
@@ -220,12 +224,12 @@ class PredictionTable(Observer):
         return prediction_table(self.input, self.target, samples)
 
 
-def _draws_other_samples(loader: Any, *, foreseen: bool) -> bool:
+def _draws_other_samples(loader: Any, is_followed: bool) -> bool:
     """A mere shuffle does no harm where its order is known."""
     sampler = sampler_of(loader, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
     if isinstance(sampler, RandomSampler):
-        return not foreseen or sampler.replacement or len(sampler) < len(sampler.data_source)
-    return sampler is not None and (not foreseen or isinstance(sampler, WeightedRandomSampler))
+        return not is_followed or sampler.replacement or len(sampler) < len(sampler.data_source)
+    return sampler is not None and (not is_followed or isinstance(sampler, WeightedRandomSampler))
 
 
 def _checked_view(name: str, view: Any, example: str) -> views.View:

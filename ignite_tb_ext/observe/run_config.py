@@ -18,11 +18,11 @@ from torch.optim import Optimizer
 from torch.utils.data import ConcatDataset, Subset
 
 from ignite_tb_ext._checks import optional_module
-from ignite_tb_ext._torch.batches import batch_size
 from ignite_tb_ext._torch.distributed import rank, world_size
 from ignite_tb_ext._torch.modules import device_of, named_modules, named_parameters, unwrap
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.optimizers import Optimizers, as_optimizers
+from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.core import Handler, Run, Stage, side_effect_free
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.engine.network import current_inputs, models_of, networks

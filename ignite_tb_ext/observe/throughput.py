@@ -7,8 +7,8 @@ import torch
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext._torch.batches import batch_size
 from ignite_tb_ext._torch.devices import download, peak_memory
+from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.core import Stage, side_effect_free
 from ignite_tb_ext.engine.ranks import data_ranks
 from ignite_tb_ext.observe.support.observer import Observer

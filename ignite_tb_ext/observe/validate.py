@@ -7,7 +7,13 @@ from typing import Any
 from ignite.engine import Engine, Events
 from torch import nn
 
-from ignite_tb_ext._checks import checked_data, checked_engine, positive_int
+from ignite_tb_ext._checks import (
+    checked_data,
+    checked_engine,
+    checked_tag,
+    optional_count,
+    positive_int,
+)
 from ignite_tb_ext._torch.distributed import world_size
 from ignite_tb_ext._torch.ignite_compat import forget_run
 from ignite_tb_ext._torch.loaders import set_epoch
@@ -17,9 +23,10 @@ from ignite_tb_ext._torch.torch_compat import unshared_loader
 from ignite_tb_ext.core import Handler, Run, Stage
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
 from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
-from ignite_tb_ext.engine.network import models_of
+from ignite_tb_ext.engine.network import models_of, require_networks
 from ignite_tb_ext.engine.phase import current_phase
 from ignite_tb_ext.engine.ranks import require_even_evaluation
+from ignite_tb_ext.engine.updates import has_reached_max_updates, listen_to_updates
 
 
 class Validate(Handler):
@@ -39,6 +46,8 @@ class Validate(Handler):
         models: Modules that the evaluator runs, if it is not from `create_evaluator`. By default
             those that its step function refers to.
         every_epochs: Epochs between evaluations.
+        every_updates: Updates between evaluations, in place of `every_epochs`.
+        name: Tells this evaluator from others: the prefix of its tags and columns, for `valid`.
         each_iteration: Also evaluate one batch after each iteration, cycling through the data.
             The evaluator's `MetricsLogger` logs `valid/batch_<metric>`; its other handlers do not
             fire, and its `state.metrics` stay those of the last whole evaluation.
@@ -61,6 +70,8 @@ class Validate(Handler):
         *,
         every_epochs: int = 1,
         each_iteration: bool = False,
+        every_updates: int | None = None,
+        name: str | None = None,
     ) -> None:
         self.evaluator = checked_engine("evaluator", evaluator)
         if not {"data", "args"} & set(inspect.signature(evaluator.run).parameters):
@@ -74,13 +85,19 @@ class Validate(Handler):
         self.models = {} if models is None else named_models(models)
         self.every_epochs = positive_int("every_epochs", every_epochs)
         self.each_iteration = each_iteration
+        self.every_updates = optional_count("every_updates", every_updates)
+        if every_updates is not None and every_epochs != 1:
+            raise ValueError("Validate goes by epochs or by updates. Pass one of the two.")
+        self.name = None if name is None else checked_tag(name)
+        self._is_due = False
+        self._validated_at: int | None = None
         self.batch_metrics: dict[str, Any] = {}
         self._cycle = _Cycle()
         self._event: Any = None
 
     def attach(self, engine: Engine, event: Any = None) -> None:
-        """Start validating; on an Ignite `event`, filtered or not, in place of `every_epochs`."""
-        self._event = event or Events.EPOCH_COMPLETED(every=self.every_epochs)
+        """Start validating; on an Ignite `event`, filtered or not, in place of a cadence."""
+        self._event = event
         super().attach(engine)
 
     def register(self, engine: Engine) -> None:
@@ -89,7 +106,16 @@ class Validate(Handler):
         if world_size() > 1:  # not an epoch later
             first = Events.ITERATION_COMPLETED(once=1)
             self.listen(engine, first, self._require_even_ranks, Stage.MEASURE)
-        self.listen(engine, self._event, self._validate, Stage.MEASURE)
+        if self._event is None and self.every_updates is not None:
+            listen_to_updates(self, engine, self.every_updates, self._become_due)
+            ends = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED
+            self.listen(engine, ends, self._validate, Stage.MEASURE, when=lambda _: self._is_due)
+        else:
+            event = self._event or Events.EPOCH_COMPLETED(every=self.every_epochs)
+            self.listen(engine, event, self._validate, Stage.MEASURE)
+        if self._event is None:
+            ends = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED
+            self.listen(engine, ends, self._validate, Stage.MEASURE, when=self._is_last_chance)
         if self.each_iteration:
             self.listen(engine, Events.ITERATION_COMPLETED, self._validate_batch, Stage.MEASURE)
             self.listen(engine, Events.COMPLETED, self.unregister)
@@ -97,8 +123,19 @@ class Validate(Handler):
     def unregister(self, engine: Engine) -> None:
         self._cycle.close()
 
+    def check(self, engine: Engine) -> None:
+        if self.every_updates is not None:
+            require_networks(engine, "Validate(every_updates=)")
+        for other in Run(engine).handlers(Validate):
+            names = {other.name, self.name}
+            if names != {None} and (len(names) == 1) != (other.evaluator is self.evaluator):
+                raise ValueError(
+                    f"An evaluator and its name belong together, but {self.name or other.name!r} "
+                    "is given to two, or one has two names. Make an evaluator for each name."
+                )
+
     def reset(self, engine: Engine) -> None:
-        self._cycle = _Cycle()
+        self._cycle, self._is_due, self._validated_at = _Cycle(), False, None
 
     def state_dict(self) -> dict[str, Any]:
         """The place in the data that `each_iteration` has come to."""
@@ -127,7 +164,19 @@ class Validate(Handler):
     def _require_even_ranks(self, trainer: Engine) -> None:
         require_even_evaluation(self, self.evaluator, self.evaluation_data(trainer))
 
+    def _become_due(self, trainer: Engine) -> None:
+        self._is_due = True
+
+    def _is_last_chance(self, trainer: Engine) -> bool:
+        """Whether `MaxUpdates` ends the run here, with final weights that are not evaluated yet."""
+        state = trainer.state
+        if not has_reached_max_updates(trainer) or self._validated_at == state.iteration:
+            return False
+        ends_epoch = Run(trainer).batches_into_epoch == state.epoch_length
+        return not ends_epoch or trainer.last_event_name == Events.EPOCH_COMPLETED
+
     def _validate(self, trainer: Engine) -> None:
+        self._is_due, self._validated_at = False, trainer.state.iteration
         evaluator, data = self.evaluator, self.evaluation_data(trainer)
         self._require_even_ranks(trainer)
         if data is trainer.state.dataloader:

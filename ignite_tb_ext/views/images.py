@@ -103,6 +103,12 @@ class Image(View):
         return self.denormalize(image)[:3]
 
 
+def checked_image_view(view: Any) -> Image | None:
+    if view is not None and not isinstance(view, Image):
+        raise TypeError(f"view must be a views.Image(mean, std), got {view!r}.")
+    return view
+
+
 def _per_channel(value: _PerChannel | None, default: float) -> list[float]:
     given = default if value is None else value
     return torch.as_tensor(given, dtype=torch.float64).reshape(-1).tolist()

@@ -9,6 +9,7 @@ import numpy as np
 import PIL.Image
 from torch import Tensor
 
+from ignite_tb_ext.views.boxes import Detections
 from ignite_tb_ext.views.images import Image
 from ignite_tb_ext.views.masks import Overlay
 from ignite_tb_ext.views.view import View
@@ -53,7 +54,7 @@ def prediction_table(input: View, target: View, samples: Mapping[int, Sequence[A
     for index, (x, y, prediction) in samples.items():
         shown = input.show(x), target.show(y), target.show_prediction(prediction), index
         row = {
-            (role, str(key)): _cell(value)
+            (role, str(key)): value if isinstance(value, Detections) else _cell(value)
             for role, cells in zip(_ROLES, shown, strict=True)
             for key, value in (cells if isinstance(cells, Mapping) else {role: cells}).items()
         }
@@ -62,6 +63,8 @@ def prediction_table(input: View, target: View, samples: Mapping[int, Sequence[A
         for place, cell in row.items():
             if isinstance(cell, Overlay) and cell.picture is None and picture is not None:
                 row[place] = cell.laid_over(picture)
+            elif isinstance(cell, Detections):
+                row[place] = str(cell) if picture is None else cell.drawn_on(picture)
         rows.append(row)
     places = list(dict.fromkeys(place for row in rows for place in row))
     return Table(_column_names(places), [[row.get(place) for place in places] for row in rows])

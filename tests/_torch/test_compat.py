@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.data import DataLoader
 
-from ignite_tb_ext._torch import ignite_compat, kernels_compat, torch_compat
+from ignite_tb_ext._torch import graph_compat, ignite_compat, kernels_compat, torch_compat
 from tests.processes import run_script
 from tests.support import assert_identical
 
@@ -106,9 +106,7 @@ def test_batches_already_done():
 @pytest.mark.slow
 def test_unshared_loader():
     loader = DataLoader(range(3), num_workers=1, persistent_workers=True)
-    assert not torch_compat.has_live_workers(loader)
     first = iter(loader)
-    assert torch_compat.has_live_workers(loader)
     next(first)
     assert len(list(torch_compat.unshared_loader(loader))) == 3
     assert next(first) == 1
@@ -142,9 +140,9 @@ def test_is_compiled():
 
 def test_saved_result():
     output = torch.ones(1, requires_grad=True).tanh()
-    assert torch_compat.saved_result(output.grad_fn) == output
+    assert graph_compat.saved_result(output.grad_fn) == output
     output.backward()
-    assert torch_compat.saved_result(output.grad_fn) is None
+    assert graph_compat.saved_result(output.grad_fn) is None
 
 
 def test_layer_families():

@@ -1,6 +1,7 @@
 """Top losses, for any task."""
 
 import pickle
+import random
 import subprocess
 import sys
 from functools import partial
@@ -94,7 +95,7 @@ def test_indices_are_the_datasets_whatever_the_order(task, options):
         torch.testing.assert_close(found, losses[indices])
 
 
-def test_a_sampler_with_state_is_not_consumed_and_samples_are_counted(task):
+def test_a_sampler_with_state_is_followed_and_not_consumed(task):
     class Alternating(Sampler):
         passes = 0
 
@@ -107,13 +108,15 @@ def test_a_sampler_with_state_is_not_consumed_and_samples_are_counted(task):
     evaluator, interpretation = tb.create_evaluator(model), Interpretation(F.mse_loss)
     interpretation.attach(evaluator)
     evaluator.run(loader, epoch_length=8)
-    assert_ranked(interpretation.top_losses(), losses.flip(0))
+    assert_ranked(interpretation.top_losses(), losses)
 
 
 def test_samples_are_counted_if_collation_drops_some(task):
     model, dataset, losses = task
     loader = DataLoader(dataset, 10, collate_fn=lambda samples: default_collate(samples[1:]))
-    assert_ranked(interpret(model, loader).top_losses(), losses.view(5, 10)[:, 1:].flatten())
+    with pytest.warns(UserWarning, match="count samples in the order seen"):
+        found = interpret(model, loader)
+    assert_ranked(found.top_losses(), losses.view(5, 10)[:, 1:].flatten())
 
 
 @pytest.mark.parametrize("make", [tb.create_evaluator, create_supervised_evaluator])
@@ -179,7 +182,7 @@ def test_a_fault_during_training_is_one_warning_and_an_error_when_asked():
         interpretation.confusion_matrix()
 
 
-def test_foreseeing_the_order_leaves_the_random_stream_alone(task):
+def test_following_the_order_leaves_the_random_stream_alone(task):
     model, dataset, _ = task
     torch.manual_seed(1)
     list(DataLoader(dataset, 7, shuffle=True))
@@ -245,20 +248,59 @@ def test_indices_are_right_after_a_handler_begins_another_pass(task, restart):
     torch.testing.assert_close(found, losses[indices])
 
 
-def test_samples_are_counted_if_the_sampler_shares_the_global_stream_as_it_goes(task):
-    model, dataset, _ = task
-    sampler = RandomSampler(dataset, replacement=True, generator=torch.default_generator)
-    evaluator, interpretation, seen = tb.create_evaluator(model), Interpretation(F.mse_loss), []
+class Unrepeatable(Sampler):
+    """Nothing that could be saved and restored decides its order."""
+
+    def __iter__(self):
+        return iter(random.SystemRandom().sample(range(50), 50))
+
+    def __len__(self):
+        return 50
+
+
+def reused_list():
+    batch = []
+    for start in range(49, -1, -5):
+        batch[:] = range(start, start - 5, -1)
+        yield batch
+
+
+class Buckets:
+    __iter__ = staticmethod(reused_list)
+
+
+SAMPLERS = {
+    "a subclass": lambda data: {"batch_size": 7, "sampler": Unrepeatable()},
+    "lists": lambda data: {"batch_sampler": [[9, 3], [40, 2, 7], [1]]},
+    "a batch sampler that reuses its list": lambda data: {"batch_sampler": Buckets()},
+    "whole batches": lambda data: {"batch_size": None, "sampler": [[9, 3], [40, 2, 7]]},
+    "drawn as it goes": lambda data: {
+        "batch_size": 7,
+        "sampler": RandomSampler(data, replacement=True, generator=torch.default_generator),
+    },
+}
+WORKERS = [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}]
+
+
+@pytest.mark.filterwarnings("error:Interpretation")
+@pytest.mark.parametrize(
+    "workers", [pytest.param(w, marks=[pytest.mark.slow] * bool(w)) for w in WORKERS], ids=str
+)
+@pytest.mark.parametrize("kind", SAMPLERS)
+def test_indices_are_the_datasets_under_any_sampler(task, kind, workers):
+    model, dataset, losses = task
+    if workers and "reuses" in kind:
+        pytest.skip("torch's own queue would send the list after it has changed")
+    loader = DataLoader(dataset, **SAMPLERS[kind](dataset), **workers)
+    samplers = loader.sampler, loader.batch_sampler
+    evaluator, interpretation = tb.create_evaluator(model), Interpretation(F.mse_loss)
     interpretation.attach(evaluator)
-
-    @evaluator.on(Events.ITERATION_COMPLETED)
-    def note_and_draw():
-        seen.append(F.mse_loss(*evaluator.state.output, reduction="none").mean(1))
-        torch.rand(3)
-
-    evaluator.run(DataLoader(dataset, 7, sampler=sampler))
-    found, indices = interpretation.top_losses()
-    torch.testing.assert_close(found, torch.cat(seen)[indices])
+    evaluator.add_event_handler(Events.ITERATION_COMPLETED, lambda: torch.rand(3))
+    for _ in range(2):
+        evaluator.run(loader)
+        found, indices = interpretation.top_losses()
+        torch.testing.assert_close(found, losses[indices])
+    assert (loader.sampler, loader.batch_sampler) == samplers
 
 
 def test_a_loss_that_squeezes_gives_each_samples_own():

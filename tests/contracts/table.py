@@ -32,6 +32,17 @@ def image_grids(run, sink, every):
     return tb.ImageGrids(sink, run.model.body, data, every=every)
 
 
+def samples(run, sink, every):
+    def sample():
+        return run.model.body(torch.randn(2, 1, 4, 4, device=run.device))
+
+    return tb.Samples(sink, sample, every=every)
+
+
+def schedule(run):
+    return tb.Schedule(torch.optim.lr_scheduler.CosineAnnealingLR(run.optimizer, 12))
+
+
 def monitor(run, sink, every):
     cadences = ("loss_every", "histograms_every", "stats_every")
     return tb.Monitor(sink, evaluator=run.evaluator, **dict.fromkeys(cadences, every))
@@ -89,6 +100,7 @@ OBSERVERS = [
     simple(tb.HyperparameterLogger),
     simple(tb.Throughput),
     Row("ImageGrids", image_grids),
+    Row("Samples", samples),
     Row("ModelGraph", lambda run, sink, every: tb.ModelGraph(sink)),
     Row("MetricsLogger-trainer", trainer_metrics),
     Row("MetricsLogger", lambda run, sink, every: tb.MetricsLogger(sink), on="evaluator"),
@@ -110,8 +122,9 @@ OBSERVERS = [
     quiet("LivePlot", lambda run: tb.LivePlot(run.folder / "losses.png")),
     Row("Saliency", lambda run, sink, every: Saliency(sink, run.model, every=every), users=True),
     simple(GradientProjection, users=True),
-    # These two must leave the live run as an observer would.
+    # These three must leave the live run as an observer would.
     quiet("WeightAveraging", lambda run: tb.WeightAveraging(1, run.evaluator, run.valid_loader)),
+    quiet("EMA", lambda run: tb.EMA(0.9, run.evaluator), cadence=False),
     Row("AutoResume", auto_resume, logs=False),
 ]
 
@@ -129,7 +142,14 @@ CONTROLS = [
     control(tb.Mixup),
     quiet("GradientNoise", lambda run: GradientNoise(0.1), users=True),
     quiet("Phases", lambda run: tb.Phases([tb.Phase(1), tb.Phase(1, copy.copy(run.loader))])),
+    control(tb.Microbatches, 3),
 ]
+
+# Each of these takes the place of one of the `CONTROLS`.
+RIVALS = {
+    "OneCycle": quiet("Schedule", schedule),
+    "Phases": control(tb.MaxUpdates, 12, adapter=True),
+}
 
 
 @contextmanager
@@ -169,5 +189,7 @@ def wandb(folder):
 
 
 SINKS = {"memory": memory, "tensorboard": tensorboard, "wandb": wandb}
-HANDLERS = OBSERVERS + CONTROLS
+TOGETHER = OBSERVERS + CONTROLS
+WITH_RIVALS = [RIVALS.get(row.name, row) for row in TOGETHER]
+HANDLERS = TOGETHER + list(RIVALS.values())
 LOGGERS = [row for row in OBSERVERS if row.logs]

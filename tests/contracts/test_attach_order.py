@@ -6,16 +6,16 @@ import pytest
 
 from ignite_tb_ext import MemorySink
 from tests.contracts.scenario import Scenario
-from tests.contracts.table import HANDLERS
+from tests.contracts.table import TOGETHER, WITH_RIVALS
 from tests.support import assert_identical
 
 pytestmark = pytest.mark.usefixtures("on_each_device")
 
 
-def outcome(folder, order):
+def outcome(folder, rows, order):
     run = Scenario(folder)
     with MemorySink() as sink:
-        built = [row.build(run, sink) for row in HANDLERS]
+        built = [row.build(run, sink) for row in rows]
         for index in order:
             handler, engine = built[index]
             handler.attach(engine)
@@ -28,12 +28,13 @@ def outcome(folder, order):
     return result, scalars, sorted((record.tag, record.step) for record in sink.records)
 
 
+@pytest.mark.parametrize("rows", [TOGETHER, WITH_RIVALS], ids=["", "rivals"])
 @pytest.mark.parametrize("seed", ["reversed", 1, 2, 3])
-def test_any_order_gives_the_same_weights_and_records(seed, tmp_path):
-    order = list(range(len(HANDLERS)))
-    expected = outcome(tmp_path, order)
+def test_any_order_gives_the_same_weights_and_records(rows, seed, tmp_path):
+    order = list(range(len(rows)))
+    expected = outcome(tmp_path, rows, order)
     if seed == "reversed":
         order.reverse()
     else:
         random.Random(seed).shuffle(order)
-    assert_identical(outcome(tmp_path, order), expected)
+    assert_identical(outcome(tmp_path, rows, order), expected)

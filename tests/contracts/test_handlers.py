@@ -30,7 +30,8 @@ def test_attaching_twice_is_refused(row, sink, tmp_path):
 
 @pytest.mark.parametrize("row", HANDLERS, ids=str)
 def test_a_detached_handler_leaves_no_trace(row, sink, tmp_path):
-    expected = Scenario(tmp_path).run().outcome()
+    row.build(bare := Scenario(tmp_path), sink)  # making a scheduler marks the optimizer
+    expected = bare.run().outcome()
     run = Scenario(tmp_path)
     handler, engine = row.build(run, sink)
     handler.attach(engine)

@@ -9,7 +9,7 @@ from ignite.engine import Events
 from ignite_tb_ext import create_trainer
 from tests.contracts.row import NEVER
 from tests.contracts.scenario import EPOCH_LENGTH, Scenario
-from tests.contracts.table import CONTROLS, OBSERVERS
+from tests.contracts.table import CONTROLS, OBSERVERS, RIVALS
 from tests.support import CountOperations
 
 pytestmark = pytest.mark.usefixtures("on_each_device")
@@ -57,7 +57,7 @@ def test_a_plain_step_reads_nothing(tmp_path):
     assert count(without_other_reads(tmp_path)).reads == 0
 
 
-@pytest.mark.parametrize("row", CONTROLS, ids=str)
+@pytest.mark.parametrize("row", [*CONTROLS, *RIVALS.values()], ids=str)
 def test_a_control_handler_reads_only_to_check_for_overflow(row, sink, tmp_path):
     run = without_other_reads(tmp_path)
     row.attach(run, sink)

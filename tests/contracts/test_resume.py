@@ -12,7 +12,7 @@ from ignite_tb_ext import (
     create_gan_trainer,
 )
 from tests.contracts.scenario import EPOCH_LENGTH, EPOCHS, Scenario
-from tests.contracts.table import HANDLERS
+from tests.contracts.table import HANDLERS, TOGETHER, WITH_RIVALS
 from tests.support import assert_identical, mlp, sgd
 
 pytestmark = pytest.mark.usefixtures("on_each_device")
@@ -73,8 +73,9 @@ def test_a_handler_resumes_bit_for_bit(row, iteration, tmp_path):
 
 @pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
 @pytest.mark.parametrize("iteration", range(1, EPOCHS * EPOCH_LENGTH))
-def test_all_handlers_together_resume_from_any_iteration(iteration, tmp_path):
-    assert_resumes(ROWS, iteration, tmp_path)
+@pytest.mark.parametrize("rows", [TOGETHER, WITH_RIVALS], ids=["", "rivals"])
+def test_all_handlers_together_resume_from_any_iteration(rows, iteration, tmp_path):
+    assert_resumes([row for row in rows if row in ROWS], iteration, tmp_path)
 
 
 def test_a_network_that_has_not_stepped_since_the_resume_still_logs_its_loss_scale(tmp_path):

@@ -17,7 +17,7 @@ from torch import nn
 
 import ignite_tb_ext as tb
 from tests.contracts.scenario import Scenario
-from tests.contracts.table import HANDLERS
+from tests.contracts.table import TOGETHER
 from tests.support import sgd
 
 NAMES, TAGS = (Path(__file__).with_name(name) for name in ("names.txt", "tags.txt"))
@@ -79,7 +79,7 @@ def _parameter(parameter):
 def tags(folder):
     """Every `kind tag` that all handlers together log, and that a GAN's do."""
     run, sink = Scenario(folder), tb.MemorySink()
-    for row in (row for row in HANDLERS if not row.users):
+    for row in (row for row in TOGETHER if not row.users):
         handler, engine = row.build(run, sink)
         handler.attach(engine)
     tb.GradientStats(sink, every=2, per_layer=True).attach(run.trainer)

@@ -18,7 +18,7 @@ import ignite_tb_ext as tb
 from ignite_tb_ext._torch.nested import leaves
 from ignite_tb_ext.control.resume import format
 from tests.contracts.scenario import Scenario
-from tests.contracts.table import HANDLERS
+from tests.contracts.table import RIVALS, TOGETHER
 from tests.support import assert_identical, batches, joined, mlp, relative_error
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -105,6 +105,7 @@ def test_every_key_and_value_of_the_fixture_is_consumed(tmp_path):
     new = dict(leaves(saved_in(folder)))
 
     handlers = old["ranks"][0]["handlers"]
+    assert (old.pop("format_version"), new[("format_version",)]) == (1, format.FORMAT_VERSION)
     for second in ("ModelArtifact", "PredictionTable valid/predictions"):
         key = f"{second.split()[0]}/0"
         assert_identical(handlers.pop(f"EndOfTraining/{second}/0"), handlers[key])
@@ -141,9 +142,10 @@ def test_the_table_has_every_name_in_the_fixture():
 
 def test_the_handlers_save_no_name_that_the_table_lacks(tmp_path):
     run, seen = Scenario(tmp_path), defaultdict(set)
-    for row in (row for row in HANDLERS if not row.users):
+    for row in (row for row in TOGETHER if not row.users and row.name != "OneCycle"):
         handler, engine = row.build(run, tb.MemorySink())
         handler.attach(engine)
+    RIVALS["OneCycle"].attach(run, None)
 
     @run.trainer.on(Events.ITERATION_COMPLETED)
     def note():

@@ -7,6 +7,7 @@ from tests.released.surface import TAGS, names, pinned_names, tags
 
 def accepts_old_calls(old, new):
     """Old parameters keep their places and defaults, and new ones can be left out."""
+    new = [bare if (bare := parameter.partition("=")[0]) in old else parameter for parameter in new]
     by_position = [parameter for parameter in old if "!" not in parameter and "**" not in parameter]
     added = [parameter for parameter in new if parameter not in old]
     return (
@@ -30,6 +31,7 @@ def test_every_released_name_is_there_and_takes_the_same_calls():
     ("new", "is_compatible"),
     [
         ("x y=1 z=2 k!=0 j!=1", True),
+        ("x=0 y=1 k!=0", True),
         ("y=1 x k!=0", False),
         ("x y=2 k!=0", False),
         ("x y=1", False),

@@ -1,18 +1,20 @@
-"""The running mean of a network's weights, and the ways to run a model with them."""
+"""The running average of a network's weights, and the ways to run a model with them."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor, nn
 
+from ignite_tb_ext._torch.devices import at_least_fp32
 from ignite_tb_ext._torch.distributed import is_sharded, local_part
+from ignite_tb_ext._torch.kernels_compat import copy_all, lerp_all
 from ignite_tb_ext._torch.modules import flatten_recurrent, named_buffers, named_parameters, unwrap
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.pieces import pieces
 from ignite_tb_ext.engine.isolation.snapshot import module_state
 from ignite_tb_ext.engine.network import Network
+from ignite_tb_ext.engine.task import ORIGINALS
 
 
 class AveragedWeights:
@@ -20,7 +22,7 @@ class AveragedWeights:
 
     Attributes:
         count: How many sets of weights are in the mean.
-        weights: By name.
+        weights: By name. One that is not among them is its own average.
         buffers: By name. They are not averaged: the latest, until batch norm's are refitted.
     """
 
@@ -30,39 +32,65 @@ class AveragedWeights:
         self.weights: dict[str, Tensor] = {}
         self.buffers: dict[str, Tensor] = {}
         self._model: nn.Module | None = None
+        self._outside: set[str] = set()  # what the optimizer holds beside the model's weights
 
     @property
     def model(self) -> nn.Module:
         if self._model is None:
             self._model = _plain_copy(self.network)
+            ORIGINALS[self._model] = self.network.model
             self.publish()
         return self._model
 
-    def add(self) -> None:
+    def clear(self) -> None:
+        self.count, self.weights, self.buffers = 0, {}, {}
+
+    def start(self, names: Iterable[str]) -> None:
+        """Average these weights too, from their present values on."""
+        if new := {*names} - self.weights.keys() - self._outside:
+            live = self._live()
+            self.weights |= {name: _widened(weight) for name, weight in live.items() if name in new}
+            self._outside |= new - live.keys()
+            self.publish()
+
+    def add(self, share: float) -> None:
+        """Move the average by this share of the way to the live weights. The first are copied."""
         self.count += 1
-        updated = self.network.parameters  # the fp32 master weights, where there are any
-        for name, parameter in named_parameters(self.network.model).items():
-            weight = local_part(updated.get(name, parameter)).detach()
-            if self.count == 1 or name not in self.weights or not weight.is_floating_point():
-                self.weights[name] = _widened(weight)
+        live, means, ends = self._live(), [], []
+        for name, mean in self.weights.items():
+            weight = live[name]
+            if self.count == 1 or not (mean.is_floating_point() or mean.is_complex()):
+                mean.copy_(weight)
+            elif mean.dtype == weight.dtype and mean.device == weight.device:
+                means.append(mean)
+                ends.append(weight)
             else:
-                for mean, latest in zip(pieces(self.weights[name]), pieces(weight), strict=True):
-                    mean.lerp_(latest.to(mean), 1 / self.count)
+                for part, latest in zip(pieces(mean), pieces(weight), strict=True):
+                    part.lerp_(latest.to(part), share)
+        lerp_all(means, ends, share)
         self.take_buffers()
 
     def take_buffers(self) -> None:
-        buffers = named_buffers(self.network.model)
-        self.buffers = {name: _widened(buffer) for name, buffer in buffers.items()}
-        self.publish()
+        live = {name: buffer.detach() for name, buffer in named_buffers(self.network.model).items()}
+        if [(n, b.shape) for n, b in live.items()] == [
+            (n, b.shape) for n, b in self.buffers.items()
+        ]:
+            copy_all(list(self.buffers.values()), list(live.values()))
+        else:
+            self.buffers = {name: _widened(buffer) for name, buffer in live.items()}
+            self.publish()
 
     def publish(self) -> None:
         """Bring `model` up to date, if anyone has asked for it. It shares the mean's memory."""
-        if self._model is None or not self.count:
+        if self._model is None:
             return
+        live = self._live() | named_buffers(self.network.model)
         held = self.weights | self.buffers
         for name, tensor in (named_parameters(self._model) | named_buffers(self._model)).items():
             if name in held:
                 tensor.data = held[name].to(tensor.device)
+            elif name in live:
+                tensor.data = _widened(live[name]).to(tensor.device)
         flatten_recurrent(self._model)
 
     @contextmanager
@@ -73,7 +101,8 @@ class AveragedWeights:
         """
         model = self.network.model
         # Through `.data`, which leaves no sign of a change for master weights to follow.
-        live = {name: local_part(weight).data for name, weight in named_parameters(model).items()}
+        weights = named_parameters(model)
+        live = {name: local_part(weights[name]).data for name in self.weights if self.count}
         kept = {name: weight.to("cpu", copy=True) for name, weight in live.items()}
         try:
             for name, weight in live.items():
@@ -83,10 +112,15 @@ class AveragedWeights:
             for name, weight in live.items():
                 weight.copy_(kept[name])
 
+    def _live(self) -> dict[str, Tensor]:
+        updated = self.network.parameters  # the fp32 master weights, where there are any
+        weights = named_parameters(self.network.model).items()
+        return {name: local_part(updated.get(name, weight)).detach() for name, weight in weights}
+
 
 def _widened(tensor: Tensor) -> Tensor:
-    narrow = tensor.dtype in (torch.float16, torch.bfloat16)
-    return tensor.detach().to(torch.float32 if narrow else tensor.dtype, copy=True)
+    wide = at_least_fp32(tensor.detach())
+    return wide.clone() if wide.dtype == tensor.dtype else wide
 
 
 def _plain_copy(network: Network) -> nn.Module:

@@ -1,6 +1,6 @@
 """Fitting batch norm's statistics to other weights."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ignite.engine import Engine
@@ -46,7 +46,9 @@ def refit_batch_norm(
 
 def _run_as_in_training(network: Network, batch: Any) -> None:
     inputs, _ = network.task.split(batch)
-    if network.task.prepare_batch is None and not isinstance(batch, Tensor | tuple | list):
+    if network.task.prepare_batch is None and not isinstance(
+        batch, Tensor | tuple | list | Mapping
+    ):
         raise TypeError(
             f"WeightAveraging cannot refit batch norm on a {type(batch).__name__}. Pass it an "
             "evaluator that knows such batches: create_evaluator(model, prepare_batch=...)."

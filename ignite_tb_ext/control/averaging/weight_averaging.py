@@ -5,29 +5,23 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-import torch
 from ignite.engine import Engine, Events
 from torch import nn
 
 from ignite_tb_ext._checks import checked_data, optional_engine, positive_int
-from ignite_tb_ext._torch.distributed import local_part, rank
+from ignite_tb_ext._torch.distributed import rank
 from ignite_tb_ext._torch.ignite_compat import is_running
 from ignite_tb_ext._torch.modules import named_buffers, named_parameters
-from ignite_tb_ext._torch.nested import map_tensors
-from ignite_tb_ext._torch.shapes import describe_mismatch
 from ignite_tb_ext._torch.torch_compat import BatchNorm, unshared_loader
-from ignite_tb_ext.control.averaging.averaged_weights import AveragedWeights
+from ignite_tb_ext.control.averaging.average import Average
 from ignite_tb_ext.control.averaging.batch_norm import refit_batch_norm
 from ignite_tb_ext.control.phases import planned_epochs
 from ignite_tb_ext.core import Run, Stage
-from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
-from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
-from ignite_tb_ext.engine.network import models_of
-from ignite_tb_ext.engine.ranks import attending, require_even_evaluation, require_on_all
+from ignite_tb_ext.engine.ranks import attending, require_even_evaluation
 
 
-class WeightAveraging(Control):
+class WeightAveraging(Average):
     """Keeps the mean of the weights at the end of each epoch, from `start_epoch` on.
 
     Every so many epochs, and when the run ends, it refits the mean's batch-norm statistics on an
@@ -56,7 +50,6 @@ class WeightAveraging(Control):
     """
 
     decides = "the average"
-    shapes_step = needs_every_rank = False
     metric_prefix = "swa_"
 
     def __init__(
@@ -77,7 +70,6 @@ class WeightAveraging(Control):
         self.data = None if data is None else checked_data("data", data)
         self.every_epochs = positive_int("every_epochs", every_epochs)
         self.refit_data = None if refit_data is None else checked_data("refit_data", refit_data)
-        self._mean: AveragedWeights | None = None
         self._epoch = 0  # the latest in the mean
         self._refitted = False
         self._metrics: dict[str, Any] = {}  # those that stand in the evaluator's state
@@ -92,18 +84,6 @@ class WeightAveraging(Control):
             self._warn_of_no_average("has ended")
         return mean.model
 
-    def copy_to_model(self) -> None:
-        """Put the average into the live model, to go on with or to save. All ranks must call it."""
-        mean = self._averaged()
-        if not mean.count:
-            raise RuntimeError(f"Nothing is averaged yet. Train to epoch {self.start_epoch} first.")
-        model, held = mean.network.model, mean.weights | mean.buffers
-        in_model = named_parameters(model) | named_buffers(model)
-        with torch.no_grad():
-            for name, tensor in (*in_model.items(), *mean.network.parameters.items()):
-                if name in held:
-                    local_part(tensor).copy_(held[name])
-
     def register(self, engine: Engine) -> None:
         self.listen(engine, Events.EPOCH_STARTED, self._withdraw_metrics)
         self.listen(engine, Events.EPOCH_COMPLETED, self._end_epoch)
@@ -115,64 +95,25 @@ class WeightAveraging(Control):
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
-        network = self._averaged().network
-        model = network.model
-        if network.replicas.forward_is_collective:
-            require_on_all(self, engine, network.replicas.everyone)
-        if self.evaluator is not None:
-            evaluated = models_of(self.evaluator).get("model")
-            if evaluated is not None and not {*evaluated.parameters()} & {*model.parameters()}:
-                raise ValueError(
-                    "WeightAveraging's evaluator runs another model. Make it from the live one, "
-                    "which holds the average during the evaluation."
-                )
         self._evaluation_data(engine)
         self._refit_source(engine)
         if engine.state.max_iters is None and (engine.state.max_epochs or 1) < self.start_epoch:
             self._warn_of_no_average("will end")
 
     def reset(self, engine: Engine) -> None:
-        self._averaged().count = self._epoch = 0
+        self._averaged().clear()
+        self._epoch = 0
         self._withdraw_metrics(engine)
 
     def state_dict(self) -> dict[str, Any]:
-        mean = self._averaged()
-        return {
-            "weights": map_tensors(mean.weights, torch.clone),
-            "buffers": map_tensors(mean.buffers, torch.clone),
-            "count": mean.count,
-            "epoch": self._epoch,
-            "refitted": self._refitted,
-        }
+        return super().state_dict() | {"epoch": self._epoch, "refitted": self._refitted}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        mean = self._averaged()
-        live = {name: local_part(p) for name, p in named_parameters(mean.network.model).items()}
-        if state["count"] and (mismatch := describe_mismatch(state["weights"], live)):
-            raise ValueError(
-                f"The saved average does not match the model: {mismatch}. Load it into the "
-                "model that it was saved from."
-            )
-        places = live | named_buffers(mean.network.model)
-        mean.weights, mean.buffers = (
-            {n: t.to(places.get(n, t).device, copy=True) for n, t in state[key].items()}
-            for key in ("weights", "buffers")
-        )
-        mean.count, self._epoch, self._refitted = state["count"], state["epoch"], state["refitted"]
-        mean.publish()
+        super().load_state_dict(state)
+        self._epoch, self._refitted = state["epoch"], state["refitted"]
 
-    def _averaged(self) -> AveragedWeights:
-        if self._mean is not None and self.attached_engine is None:
-            return self._mean
-        found = self.networks(self.require_engine())
-        if len(found) != 1:
-            raise ValueError(
-                f"WeightAveraging averages one network, but finds {len(found)}. Build the trainer "
-                "with create_trainer(), or name one of several with only=."
-            )
-        if self._mean is None or self._mean.network is not found[0]:
-            self._mean = AveragedWeights(found[0])
-        return self._mean
+    def _how_to_start(self) -> str:
+        return f"Train to epoch {self.start_epoch} first."
 
     def _warn_of_no_average(self, ends: str) -> None:
         if rank() == 0:
@@ -185,7 +126,9 @@ class WeightAveraging(Control):
     def _end_epoch(self, engine: Engine) -> None:
         state = engine.state
         if state.epoch >= self.start_epoch and state.epoch > self._epoch:
-            self._averaged().add()
+            mean = self._averaged()
+            mean.start(named_parameters(mean.network.model))
+            mean.add(1 / (mean.count + 1))
             self._epoch, self._refitted = state.epoch, False
             is_last = state.epoch == state.max_epochs or state.iteration == state.max_iters
             if is_last or state.epoch % self.every_epochs == 0:
@@ -214,11 +157,7 @@ class WeightAveraging(Control):
                         buffer.data.copy_(mean.buffers[name])
             if evaluator is not None and data is not None:
                 require_even_evaluation(self, evaluator, data)
-                metrics = dry_evaluation(evaluator, unshared_loader(data))
-                self._metrics = {
-                    self.metric_prefix + name: value for name, value in metrics.items()
-                }
-                evaluator.state.metrics.update(self._metrics)
+                self._metrics = self._evaluate(evaluator, unshared_loader(data))
                 self._unreported_at = Run(evaluator).count
 
     def _one_epoch(self, engine: Engine, source: Iterable[Any]) -> Iterable[Any]:

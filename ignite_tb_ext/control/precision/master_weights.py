@@ -14,11 +14,9 @@ from ignite_tb_ext._torch.optimizers import name_parameters
 from ignite_tb_ext._torch.shapes import describe_mismatch
 from ignite_tb_ext._torch.torch_compat import tensor_version
 from ignite_tb_ext.control.precision.half_model import HalfModel, reconciled
-from ignite_tb_ext.engine.network import IS_MASTER, refuse_halved
+from ignite_tb_ext.control.precision.holders import refuse_unsuitable
+from ignite_tb_ext.engine.network import IS_MASTER
 from ignite_tb_ext.engine.stepper import Stepper
-
-# These look at a tensor's shape or norm, or need sparse gradients.
-_NOT_ELEMENTWISE = ("Muon", "Adafactor", "SparseAdam", "Lamb", "LARS", "Shampoo")
 
 
 @dataclass
@@ -39,7 +37,7 @@ class MasterWeights:
         self._install()
 
     def _install(self) -> None:
-        _refuse_unsuitable(self._stepper, self._flat)
+        refuse_unsuitable(self._stepper, self._flat)
         self._stepper.close_window()
         self._half = HalfModel(self._stepper.model, self._dtype)
         self._master_of: dict[Tensor, Tensor] = {}
@@ -93,6 +91,17 @@ class MasterWeights:
         self.remove()
         yield
         self._install()
+
+    def unseen_changes(self) -> Tensor:
+        """Unread: whether a weight was changed through `.data`, which leaves no sign of it."""
+        flags = [
+            (weight.data != master.data.to(weight.dtype)).logical_and_(~master.isnan()).any()
+            for weight, master in self._master_of.items()
+            if tensor_version(weight) == self._versions[weight]
+        ]
+        return torch.stack(
+            [flag.to(flags[0].device) for flag in flags] or [torch.tensor(False)]
+        ).any()
 
     def leave_autocast(self) -> None:
         self._half.leave_autocast()
@@ -199,26 +208,3 @@ def _join_state(optimizer: Optimizer, weights: list[Tensor], flat: Tensor) -> No
             parts = zip(weights, states, strict=True)
             value = torch.cat([s.get(key, value.new_zeros(w.shape)).reshape(-1) for w, s in parts])
         optimizer.state[flat][key] = value
-
-
-def _refuse_unsuitable(stepper: Stepper, flat: bool) -> None:
-    if stepper.replicas.sharded:
-        raise ValueError(
-            "FSDP keeps fp32 shards by itself. Pass it a MixedPrecisionPolicy, and leave "
-            "master_weights out."
-        )
-    refuse_halved(stepper.model.parameters())
-    for name, parameter in stepper.model.named_parameters():
-        if nn.parameter.is_lazy(parameter):
-            raise ValueError(f"{name} is lazy. Call the model once before using master_weights.")
-        if parameter.is_floating_point() and parameter.dtype != torch.float32:
-            raise ValueError(
-                f"master_weights starts from an fp32 model, but {name} is {parameter.dtype}. Call "
-                "model.float() first."
-            )
-    for optimizer in stepper.optimizers:
-        if flat and type(optimizer).__name__ in _NOT_ELEMENTWISE:
-            raise ValueError(
-                f"{type(optimizer).__name__} treats each tensor as a whole, so they cannot be "
-                "joined. Leave flat_master out."
-            )

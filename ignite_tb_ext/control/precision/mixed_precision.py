@@ -1,18 +1,23 @@
 """Mixed precision training, in fp16 or bf16."""
 
 import warnings
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import torch
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import positive_int, positive_number
+from ignite_tb_ext.control.precision.holders import bypassed_hooks, refuse_other_holders
 from ignite_tb_ext.control.precision.master_weights import MasterWeights
 from ignite_tb_ext.core import RunEvents, StepEvents
 from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.evaluator import EvaluationStep
+from ignite_tb_ext.engine.network import current_network
 from ignite_tb_ext.engine.step import Step
+from ignite_tb_ext.engine.stepper import Stepper
 
 _STATIC_PATIENCE = 10  # skips in a row under a static scale, before a warning
 
@@ -31,6 +36,9 @@ class MixedPrecision(Control):
     It works on the CPU or a GPU. The dynamic scale follows `torch.amp.GradScaler`, within a floor
     and a ceiling. Under gradient accumulation, an overflow in any micro-batch drops the whole
     update. A dropped update fires `UPDATE_SKIPPED`. Each network has its own scale.
+
+    Attached to an evaluator from `create_evaluator`, it runs that under autocast, and gives the
+    metrics fp32 predictions. One instance may serve a trainer and its evaluators.
 
     Args:
         dtype: `torch.float16`, or `torch.bfloat16`, which needs no scale.
@@ -55,6 +63,7 @@ class MixedPrecision(Control):
     """
 
     decides = "the precision"
+    shareable = True
 
     def __init__(
         self,
@@ -95,6 +104,8 @@ class MixedPrecision(Control):
         self._scales: dict[str, _Scale] = {}
         self._masters: dict[str, MasterWeights] = {}
         self._loaded_masters: dict[str, Any] = {}  # for networks that are not converted yet
+        self._unseen: list[torch.Tensor] = []
+        self._trainer: Callable[[], Engine | None] = lambda: None
 
     @property
     def scale(self) -> float:
@@ -107,16 +118,50 @@ class MixedPrecision(Control):
         return {name: scale.value for name, scale in self._scales.items()}
 
     def register(self, engine: Engine) -> None:
+        if evaluation := EvaluationStep.of(engine):
+            evaluation.autocast_dtype = self.dtype
+            return
+        if self._trainer() not in (None, engine):
+            raise ValueError(
+                "This MixedPrecision is already attached to another engine that trains, and keeps "
+                "its loss scale. Make a second MixedPrecision, or detach this one first."
+            )
+        self._trainer = weakref.ref(engine)
         self.prepare_run(engine)
         self.on_step(engine, StepEvents.STEP_STARTED, self._choose_precision)
         self.listen(engine, RunEvents.RETURNING, self._leave_autocast)
+        if self.master_weights:
+            self.on_step(engine, StepEvents.BACKWARD_COMPLETED, self._look_for_lost_changes)
+            self.listen(
+                engine, Events.EPOCH_COMPLETED | Events.COMPLETED, self._warn_of_lost_changes
+            )
         if self.dtype == torch.float16:
             self.on_step(engine, StepEvents.UPDATE_COMPLETED, self._grow)
             self.on_step(engine, StepEvents.UPDATE_SKIPPED, self._back_off)
 
     def unregister(self, engine: Engine) -> None:
-        while self._masters:
-            self._masters.popitem()[1].remove()
+        if evaluation := EvaluationStep.of(engine):
+            evaluation.autocast_dtype = None
+        elif self._trainer() is engine:
+            self._trainer = lambda: None
+            while self._masters:
+                self._masters.popitem()[1].remove()
+
+    def check(self, engine: Engine) -> None:
+        if EvaluationStep.of(engine) is None:
+            super().check(engine)
+        for stepper in self.steppers(engine):
+            if self.dtype == torch.float16 and (name := _fp16_weight_of(stepper)):
+                self.warn_once(
+                    "fp16",
+                    f"{name} of {stepper.name!r} is in fp16, so its gradient underflows again when "
+                    "it is unscaled, and small updates round away. Keep the weights that train in "
+                    "fp32; for a model in fp16, then pass master_weights=True.",
+                )
+            if stepper.masters is not None:
+                refuse_other_holders(stepper)
+                for trouble in bypassed_hooks(stepper):
+                    self.warn_once(trouble, f"With master_weights, {trouble}. Leave one out.")
 
     def prepare_run(self, engine: Engine) -> None:
         for stepper in self.steppers(engine):
@@ -141,6 +186,25 @@ class MixedPrecision(Control):
     def _load_masters(self) -> None:
         for name in self._masters.keys() & self._loaded_masters.keys():
             self._masters[name].load_state_dict(self._loaded_masters.pop(name))
+
+    def _look_for_lost_changes(self, step: Step) -> None:
+        """That is a pass over the weights, so it gets ever rarer."""
+        engine = self.require_engine()
+        number = current_network(engine).updates + 1
+        if number & (number - 1) == 0:
+            self._unseen.append(self._masters[step.name].unseen_changes())
+            if number >= 16:
+                self._warn_of_lost_changes(engine)
+
+    def _warn_of_lost_changes(self, engine: Engine) -> None:
+        unseen, self._unseen = self._unseen, []
+        if any(unseen):
+            self.warn_once(
+                "data",
+                "Something changes the model's weights through .data, where master weights cannot "
+                "see it, so the next update undoes it. Change the parameter itself, under "
+                "torch.no_grad().",
+            )
 
     def _leave_autocast(self, engine: Engine) -> None:
         for masters in self._masters.values():
@@ -178,3 +242,8 @@ class MixedPrecision(Control):
             scale.warned = True
             trouble = f"Updates of {step.name!r} are being skipped, at iteration {step.iteration}"
             warnings.warn(f"{trouble}, and the loss scale {advice}.", stacklevel=2)
+
+
+def _fp16_weight_of(stepper: Stepper) -> str | None:
+    trained = ((name, p) for name, p in stepper.parameters.items() if p.requires_grad)
+    return next((name for name, weight in trained if weight.dtype == torch.float16), None)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ignite.engine import DeterministicEngine, Engine, Events
 
-from ignite_tb_ext._checks import checked_path, positive_int
+from ignite_tb_ext._checks import checked_path, optional_count, positive_int
 from ignite_tb_ext._torch.distributed import Group, world_size
 from ignite_tb_ext._torch.ignite_compat import data_iterator, fire_event, start_epoch_at
 from ignite_tb_ext._torch.rng import rng_state, set_rng_state
@@ -19,8 +19,9 @@ from ignite_tb_ext.control.resume.serialization import as_plain, require_saveabl
 from ignite_tb_ext.control.resume.sigterm import Sigterm
 from ignite_tb_ext.control.resume.store import Store
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
-from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext.engine.network import networks, require_networks
 from ignite_tb_ext.engine.ranks import require_on_all
+from ignite_tb_ext.engine.updates import listen_to_updates
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
 
 
@@ -38,6 +39,7 @@ class AutoResume(Handler):
         keep: How many checkpoints to keep.
         sink: Sinks that only your own code logs to, so that their points after the checkpoint
             are hidden too.
+        every_updates: Updates between checkpoints, in place of `every`.
 
     Examples:
         >>> AutoResume("checkpoints").attach(trainer)
@@ -57,11 +59,13 @@ class AutoResume(Handler):
         extra: Mapping[str, Any] | None = None,
         keep: int = 3,
         sink: Sinks | None = None,
+        every_updates: int | None = None,
     ) -> None:
         if not isinstance(extra, Mapping | None):
             raise TypeError("extra must be a dict, such as extra={'scheduler': scheduler}.")
         self.directory = checked_path("directory", directory)
         self.every = positive_int("every", every)
+        self.every_updates = optional_count("every_updates", every_updates)
         self.extra = dict(extra or {})
         self.keep = positive_int("keep", keep)
         self.sink = None if sink is None else SinkGroup(sink)
@@ -100,6 +104,8 @@ class AutoResume(Handler):
         )
         self.listen(engine, Events.ITERATION_COMPLETED, self._iteration_completed, Stage.SAVE)
         self.listen(engine, Events.EPOCH_COMPLETED, self._epoch_completed, Stage.SAVE)
+        if self.every_updates is not None:
+            listen_to_updates(self, engine, self.every_updates, self._schedule)
         self.listen(engine, Events.COMPLETED, self._completed, Stage.SAVE)
         self.listen(engine, Events.COMPLETED | Events.TERMINATE, self._ended, last)
         self.listen(engine, RunEvents.RETURNING, self._leaving, last)
@@ -113,6 +119,8 @@ class AutoResume(Handler):
                 "AutoResume finds nothing to save. Build the trainer with create_trainer(), attach "
                 "StepEventsAdapter(model, optimizer), or pass extra={'model': model, ...}."
             )
+        if self.every_updates is not None:
+            require_networks(engine, "AutoResume(every_updates=)")
         for network in networks(engine) if world_size() > 1 else ():
             if network.replicas.sharded and network.replicas.everyone.size < world_size():
                 raise RuntimeError(
@@ -203,11 +211,15 @@ class AutoResume(Handler):
             self._warn_inexact(reason)
         set_rng_state(saved["own"]["random"], engine.state.dataloader)
 
+    def _schedule(self, engine: Engine) -> None:
+        self._scheduled = True
+
     def _iteration_completed(self, engine: Engine) -> None:
         state = engine.state
         if not self._sigterm.watching:  # `run` has returned from an interruption since it started
             self._sigterm.watch()
-        if state.iteration % self.every == 0 or state.iteration == state.max_iters:
+        is_due = state.iteration % self.every == 0 and self.every_updates is None
+        if is_due or state.iteration == state.max_iters:
             self._scheduled = True
         if engine.should_terminate_single_epoch and not engine.should_terminate:
             return

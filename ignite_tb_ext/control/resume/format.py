@@ -8,14 +8,19 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-FORMAT_VERSION = 1
+# Version 2 adds the names that are marked. Each `load_state_dict` migrates the states that lack
+# one, since Ignite's `Checkpoint` may hold those too.
+FORMAT_VERSION = 2
 
 _NETWORK = "counts skipped scale"
 _GRADIENT_OBSERVER = "due served"
 
 # By class, the keys of each built-in handler's `state_dict`.
 TRAINING_STATE = {
-    "Stepper": _NETWORK,
+    "Stepper": f"{_NETWORK} unit",  # 2: unit
+    "EMA": "weights buffers count",  # 2
+    "Microbatches": "size",  # 2
+    "Schedule": "scheduler",  # 2
     "StepEventsAdapter": _NETWORK,
     "GradientAccumulation": "windows",
     "MixedPrecision": "scales masters",
@@ -31,7 +36,7 @@ OBSERVER_STATE = {
     "GradientNoiseScale": f"{_GRADIENT_OBSERVER} open averages",
     "GradientStats": _GRADIENT_OBSERVER,
     "LivePlot": "history curves points stride",
-    "LossLogger": "curves all_due",
+    "LossLogger": "curves all_due updates_due",  # 2: updates_due
     "ModelArtifact": "entry moment evaluated_at",
     "ModelGraph": "logged",
     "PredictionTable": "waiting",
@@ -41,7 +46,8 @@ OBSERVER_STATE = {
 # The keys of the records inside those, by where they are. `*` is any name or index.
 INNER_STATE = {
     "GradientAccumulation windows *": (
-        "size loss_scale can_lower_scale check_finite batches total divisor losses gradients"
+        "size loss_scale can_lower_scale check_finite batches total divisor losses gradients "
+        "weights"  # 2
     ),
     "MixedPrecision scales *": "value clean_updates skips_in_a_row warned",
     "Doctor intake": "unread evaluations",

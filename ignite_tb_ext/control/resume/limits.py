@@ -10,6 +10,8 @@ from ignite.handlers.param_scheduler import BaseParamScheduler
 from torch import nn
 
 from ignite_tb_ext.control.resume.run_state import engines_of
+from ignite_tb_ext.control.schedule import Schedule
+from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.engine.network import networks
 
@@ -19,14 +21,18 @@ def known_limits(engine: Engine, extra: Mapping[str, Any]) -> Iterator[str]:
     if getattr(engine.state.dataloader, "persistent_workers", False):
         yield "persistent workers keep an RNG state of their own. Turn persistent_workers off"
 
-    covered = [getattr(value, "optimizer", None) for value in extra.values()]
+    schedulers = (schedule.scheduler for schedule in Run(engine).handlers(Schedule))
+    covered = [getattr(value, "optimizer", None) for value in (*extra.values(), *schedulers)]
     optimizers = [optimizer for network in networks(engine) for optimizer in network.optimizers]
     # Torch's schedulers leave their mark on the optimizer, and Ignite's are handlers.
     of_torch = any("initial_lr" in o.param_groups[0] and o not in covered for o in optimizers)
     owners = (owner for member in engines_of(engine) for owner in owners_of(member))
     unsaved = [owner for owner in owners if not any(owner is value for value in extra.values())]
     if of_torch or any(isinstance(owner, BaseParamScheduler) for owner in unsaved):
-        yield "an optimizer has a scheduler that is not saved. Pass extra={'scheduler': scheduler}"
+        yield (
+            "an optimizer has a scheduler that is not saved. Pass extra={'scheduler': "
+            "scheduler}, or step it with Schedule(scheduler)"
+        )
     if any(isinstance(owner, EarlyStopping) for owner in unsaved):
         yield "EarlyStopping would start counting anew. Pass extra={'stopper': stopper}"
     if any(isinstance(owner, Checkpoint) and owner.score_function is not None for owner in unsaved):

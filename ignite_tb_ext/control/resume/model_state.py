@@ -80,7 +80,8 @@ class Carried:
             for key, value in saved["modules"][name].items():
                 _put(modules[name], key, value, device)
         for name, parameter in named_parameters(self._model).items():
-            if parameter.is_floating_point() and not nn.parameter.is_lazy(parameter):
+            can_train = parameter.is_floating_point() or parameter.is_complex()
+            if can_train and not nn.parameter.is_lazy(parameter):
                 parameter.requires_grad_(name not in saved["frozen"])
         # Whether DDP's next forward pass takes rank 0's buffers: while accumulating, it does not.
         for wrapper, syncing in zip(self._wrappers(), saved["syncing"], strict=False):

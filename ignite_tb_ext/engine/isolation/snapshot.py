@@ -73,6 +73,13 @@ class ModelSnapshot(ExitStack):
     def has_lazy_layers(self) -> bool:
         return any(map(is_lazy, chain(self._gradients, self.buffers)))
 
+    def capture_values(self) -> None:
+        """As `capture`, but gradients are let go, and no hook is added. It need not be closed."""
+        self._gradients = {}
+        self.callback(self._restore_references)
+        for module in self.modules:
+            self._copy_values(module)
+
     def capture(self, *, hide_gradients: bool = False) -> None:
         if self.has_lazy_layers:
             raise RuntimeError(

@@ -9,11 +9,11 @@ import torch
 from ignite.engine import Engine
 from torch import Tensor
 
-from ignite_tb_ext._torch.batches import batch_size
+from ignite_tb_ext._torch.batches import inputs_and_target
+from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.core import side_effect_free
 from ignite_tb_ext.engine.loss_buffer import LossBuffer
 from ignite_tb_ext.engine.network import networks
-from ignite_tb_ext.engine.task import inputs_and_target
 from ignite_tb_ext.observe.doctor.signals import MEMORY, LossCurve, Signals, remember
 from ignite_tb_ext.observe.support.step_clock import StepClock
 

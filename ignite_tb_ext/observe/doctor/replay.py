@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from ignite_tb_ext._torch.autograd import nodes_behind
+from ignite_tb_ext._torch.batches import inputs_and_target
 from ignite_tb_ext._torch.distributed import local_part
 from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext._torch.kernels_compat import maxima_of_all
 from ignite_tb_ext._torch.modules import compute_device, device_of, named_modules, unwrap
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
+from ignite_tb_ext._torch.outputs import loss_in, total_of
 from ignite_tb_ext.engine.network import Network
-from ignite_tb_ext.engine.task import inputs_and_target
 from ignite_tb_ext.functional.values import stored_part
 from ignite_tb_ext.observe.doctor.signals import GRADIENT, LOSS, OUTPUT
 
@@ -32,7 +33,8 @@ class Given(NamedTuple):
 
 def any_non_finite(tensors: Iterable[Tensor], *, but_masks: bool = False) -> bool:
     """One read, and no copy of a tensor. With `but_masks`, minus infinity passes."""
-    parts = [stored_part(local_part(tensor))[0] for tensor in tensors if tensor.is_floating_point()]
+    inexact = (tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex())
+    parts = [stored_part(local_part(tensor))[0] for tensor in inexact]
     parts = [part for part in parts if part.numel() and not part.is_meta]
     if not parts:
         return False
@@ -71,13 +73,16 @@ class Replay(nn.Module):
     def forward(self, leaves: list[Tensor]) -> None:
         inputs, target, loss_fn, dtype, _ = self.given
         device = device_of(self.model) or torch.device("cpu")
-        if target is None:  # a whole batch
+        if target is None and not self.task.pass_targets:  # a whole batch
             inputs, _ = inputs_and_target(inputs)
         inputs = map_tensors(inputs, lambda tensor: tensor.detach().to(device, copy=True))
         with torch.autocast(compute_device(self.model).type, dtype, enabled=dtype is not None):
-            output = self.task.predict(self.model, inputs)
+            whole = self.task.model_fn(self.model, inputs)
+            output = self.task.prediction_in(whole, inputs)
             if loss_fn is not None:
-                loss = loss_fn(output, target)
+                loss = total_of(loss_fn(output, target))
+            elif self.task.pass_targets:
+                loss = total_of(loss_in(whole))
             else:  # the loss is unknown, and any other shows a layer whose slope is infinite
                 loss = sum(tensor.float().mean() for tensor in tensors_in(output))
         # Infinity inside a model may be intended, as in a mask. It counts if it reaches the loss.

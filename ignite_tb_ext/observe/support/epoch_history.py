@@ -116,7 +116,8 @@ class EpochHistory(Observer):
             if only_prefixed or Run(evaluator).count == self._counts.get(evaluator, 0):
                 metrics = {name: v for name, v in metrics.items() if name.startswith(prefixes)}
             for name in sorted(metrics, key=lambda n: (n.startswith(prefixes), n not in losses)):
-                is_taken = index or name in row or name in ("loss", "time")
+                is_taken = index or Run(evaluator).name not in (None, "valid")
+                is_taken = is_taken or name in row or name in ("loss", "time")
                 row[f"{source}_{name}" if is_taken else name] = metrics[name]
         return row
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ignite_tb_ext._torch.autograd import leaf_of, nodes_behind
+from ignite_tb_ext._torch.graph_compat import saved_result
 from ignite_tb_ext._torch.nested import tensors_in
-from ignite_tb_ext._torch.torch_compat import saved_result
 
 _KINDS = {"ReluBackward0": "relu", "TanhBackward0": "tanh", "SigmoidBackward0": "sigmoid"}
 _REACH = 6  # nodes from an activation to its layer's weights: views, a cast, a residual sum

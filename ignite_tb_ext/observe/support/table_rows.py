@@ -17,6 +17,7 @@ from ignite_tb_ext._torch.nested import (
     map_leaves,
     parts_of,
 )
+from ignite_tb_ext._torch.samples import is_list_of_samples
 from ignite_tb_ext.functional.values import Array
 
 
@@ -84,7 +85,8 @@ class Unbatcher:
         elif not all(isinstance(item, Mapping) or _length(item) == size for item in batch):
             holds_parts = False
         else:  # it could be either, but an earlier batch of another size may have told
-            return self._lists_of_parts.get(place, not isinstance(batch[0], Mapping))
+            are_samples = isinstance(batch[0], Mapping) or is_list_of_samples(batch, size)
+            return self._lists_of_parts.get(place, not are_samples)
         self._lists_of_parts[place] = holds_parts
         return holds_parts
 

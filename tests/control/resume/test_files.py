@@ -31,7 +31,7 @@ def test_the_last_few_are_kept_and_the_weights_are_easy_to_take_out(tmp_path):
     names = [f"checkpoint-00000000{i}.pt" for i in (4, 6, 8)]
     assert list(contents(tmp_path)) == [*names, "notes.txt"]
     saved = torch.load(tmp_path / names[-1], weights_only=True)
-    assert (saved["format_version"], saved["iteration"]) == (1, 8)
+    assert (saved["format_version"], saved["iteration"]) == (2, 8)
     assert_identical(saved["models"]["model"], model)
 
 
@@ -68,8 +68,8 @@ def test_if_none_can_be_read_it_raises_and_touches_nothing(tmp_path):
 
 def test_a_newer_format_is_refused_and_not_skipped(tmp_path):
     train(tmp_path)
-    torch.save({"format_version": 2}, tmp_path / "checkpoint-000000009.pt")
-    with pytest.raises(RuntimeError, match=r"format version 2.*Upgrade"):
+    torch.save({"format_version": 3}, tmp_path / "checkpoint-000000009.pt")
+    with pytest.raises(RuntimeError, match=r"format version 3.*Upgrade"):
         train(tmp_path)
 
 

@@ -8,6 +8,7 @@ from ignite.engine import Events
 
 import ignite_tb_ext as tb
 from tests.contracts.scenario import Scenario
+from tests.contracts.table import TOGETHER
 from tests.contracts.test_resume import ROWS, Crash
 from tests.support import assert_identical
 
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume
 def test_a_terminated_run_goes_on_exactly(iteration, tmp_path):
     def outcome(folder, stops):
         run, sink = Scenario(folder), tb.MemorySink()
-        for row in ROWS:
+        for row in (row for row in ROWS if row in TOGETHER):
             handler, engine = row.build(run, sink, every=4)
             handler.attach(engine)
         tb.AutoResume(folder / "saved").attach(run.trainer)

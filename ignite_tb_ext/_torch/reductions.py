@@ -1,0 +1,196 @@
+"""The top of a loss's autograd graph: the sums and means that the loss is a combination of."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from ignite_tb_ext._torch.graph_compat import UnreadableError, output_shape, saved
+from ignite_tb_ext._torch.loss_functions import counted_classes
+
+Edge = tuple[Any, int]  # a node, and which of its outputs
+
+# Operations that are linear in what they are given, and count nothing.
+_LINEAR = frozenset({
+    "Add", "Alias", "Clone", "Expand", "MaskedFill", "NanToNum", "Neg", "ReshapeAlias", "Rsub",
+    "Squeeze", "Sub", "ToCopy", "UnsafeView", "Unsqueeze", "View", "Where",
+})  # fmt: skip
+# DDP, module hooks and tensor parallelism pass each tensor through these.
+_IDENTITIES = frozenset({"_DDPSink", "BackwardHookFunction", "_ToTorchTensor", "Redistribute"})
+_MEAN, _SUM = 1, 2  # torch's codes for a loss's `reduction`
+
+
+class Divisor(NamedTuple):
+    """Something that a term is divided by, and the node that does it.
+
+    A function stands for a tensor that is yet to be computed.
+    """
+
+    node: Any
+    value: float | Tensor | Callable[[], Tensor]
+
+    @property
+    def is_number(self) -> bool:
+        return isinstance(self.value, int | float)
+
+
+@dataclass(eq=False)
+class Reduction:
+    """One term of a loss.
+
+    Attributes:
+        node: The one that reduces it to a scalar.
+        above: What that scalar is divided by, from the top down.
+        own: What the reduction itself divides by. A sum has nothing.
+        is_hidden: Whether the graph does not show how it was reduced, as under `torch.compile`.
+        safe_when_zero: Whether it gives zero gradients, and not NaN, with nothing to count.
+    """
+
+    node: Any
+    above: tuple[Divisor, ...]
+    own: list[Divisor] = field(default_factory=list)
+    is_hidden: bool = False
+    safe_when_zero: bool = False
+
+
+def reductions_in(loss: Tensor) -> list[Reduction]:
+    """The loss's terms from left to right. Call it before the backward pass. No tensor work."""
+    found, seen = [], set()
+    waiting: list[tuple[Edge, tuple[Divisor, ...]]] = [((loss.grad_fn, loss.output_nr), ())]
+    while waiting:
+        edge, above = waiting.pop()
+        node = edge[0]
+        if node is None or edge in seen:
+            continue
+        seen.add(edge)
+        try:
+            if (step := _look_through(edge, above)) is not None:
+                waiting += [(earlier, step[1]) for earlier in reversed(step[0])]
+            elif (reduction := _as_reduction(node, above)) is not None:
+                found.append(reduction)
+        except UnreadableError:
+            found.append(Reduction(node, above, is_hidden=True))
+    return found
+
+
+def operation_of(node: Any) -> str:
+    """Such as `"Mean"`, for `MeanBackward0` and `MeanBackward1`."""
+    return _operation(type(node).__name__)
+
+
+def input_shape(node: Any) -> tuple[int, ...]:
+    """That of the node's first input which has a gradient."""
+    return output_shape(*next(_edges(node)))
+
+
+@lru_cache(maxsize=256)
+def _operation(name: str) -> str:
+    return name.rstrip("0123456789").removesuffix("Backward")
+
+
+def _edges(node: Any) -> Iterator[Edge]:
+    return (edge for edge in node.next_functions if edge[0] is not None)
+
+
+def _look_through(
+    edge: Edge, above: tuple[Divisor, ...]
+) -> tuple[list[Edge], tuple[Divisor, ...]] | None:
+    """If this scalar is a combination of other scalars: those, and what they are divided by."""
+    node, operation = edge[0], operation_of(edge[0])
+    edges = list(node.next_functions)
+    if operation in _LINEAR:
+        return edges, above
+    if operation in _IDENTITIES:
+        return edges[edge[1] : edge[1] + 1], above
+    if operation == "Mul":
+        return edges, (*above, *_reciprocal(node))
+    if operation == "Div":
+        # A divisor that has a gradient, as soft Dice's, is no count.
+        return edges[:1], (*above, *_scalar_divisor(node)) if _has_constant(node) else ()
+    if operation in ("Sum", "Mean"):
+        joined, count = edges[0][0], math.prod(input_shape(node))
+        if operation_of(joined) in ("Stack", "Cat") and len(joined.next_functions) == count:
+            own = [Divisor(node, count)] if operation == "Mean" else []
+            return list(joined.next_functions), (*above, *own)
+    return None
+
+
+def _as_reduction(node: Any, above: tuple[Divisor, ...]) -> Reduction | None:
+    if isinstance(node, BackwardCFunction):
+        raise UnreadableError
+    operation = operation_of(node)
+    kind = {"Mean": _MEAN, "Sum": _SUM, "Nansum": _SUM}.get(operation) or saved(node, "reduction")
+    if kind not in (_MEAN, _SUM):
+        return None
+    reduction = Reduction(node, above)
+    if kind == _MEAN and operation in ("NllLoss", "NllLoss2D"):
+        # Not its `total_weight`, which has the logits' type: in bf16, 1,001 is 1,000.
+        target, weights, ignored = (saved(node, n) for n in ("target", "weight", "ignore_index"))
+        reduction.own.append(Divisor(node, partial(_class_total, target, weights, ignored)))
+        reduction.safe_when_zero = weights is None
+    elif kind == _MEAN:
+        shape = input_shape(node)
+        by_rows = operation in ("MultiMarginLoss", "MultilabelMarginLoss")
+        reduction.own.append(Divisor(node, math.prod(shape[:-1] if by_rows else shape)))
+    if operation in ("Mean", "Sum"):
+        with suppress(UnreadableError):
+            _add_earlier_divisors(reduction, is_sum=kind == _SUM)
+    return reduction
+
+
+def _add_earlier_divisors(reduction: Reduction, *, is_sum: bool) -> None:
+    """The batch may have been averaged over earlier: `x.mean(0).sum()`, `(x / count).sum()`."""
+    pending: list[Divisor] = []
+    node = next(_edges(reduction.node))[0]
+    while (operation := operation_of(node)) in (*_LINEAR, "Mul", "Div", "Sum", "Mean"):
+        if operation in ("Mul", "Div") and not _has_constant(node):
+            break
+        if operation == "Div":
+            pending += _scalar_divisor(node, most_dimensions=0)  # not a batch of one's own
+        elif operation in ("Sum", "Mean"):
+            if not (dimensions := saved(node, "dim")):  # a scalar that is broadcast
+                break
+            shape = input_shape(node)
+            if 0 in dimensions or -len(shape) in dimensions:
+                items = math.prod(shape[dimension] for dimension in dimensions)
+                reduction.own += [Divisor(node, items)] if operation == "Mean" else pending
+                return
+        node = next(_edges(node))[0]
+    if is_sum:  # a lone number here is more likely a constant, as in `(error**2 / 2).sum()`
+        pending = [divisor for divisor in pending if reduction.above or not divisor.is_number]
+        reduction.above = (*reduction.above, *pending)
+
+
+def _has_constant(node: Any) -> bool:
+    """Whether a product has a factor without a gradient, or a quotient such a divisor."""
+    edges = node.next_functions
+    candidates = edges[1:] if operation_of(node) == "Div" else edges
+    return len(edges) == 1 or any(earlier is None for earlier, _ in candidates)
+
+
+def _scalar_divisor(node: Any, most_dimensions: int = 1) -> list[Divisor]:
+    value = saved(node, "other")
+    if isinstance(value, Tensor):
+        is_scalar = value.numel() == 1 and value.ndim <= most_dimensions
+        return [Divisor(node, value.detach().reshape(()))] if is_scalar else []
+    return [Divisor(node, abs(value))]
+
+
+def _reciprocal(node: Any) -> list[Divisor]:
+    """`x.sum() * (1 / mask.sum())` divides too. Any other factor is a coefficient."""
+    edges = list(_edges(node))
+    if len(edges) > 1 or operation_of(edges[0][0]) != "Sum":
+        return []
+    factor = saved(node, "self" if node.next_functions[0][0] is None else "other")
+    if not isinstance(factor, Tensor):
+        return []
+    return [Divisor(node, lambda: factor.detach().reshape(()).reciprocal().nan_to_num(posinf=0))]
+
+
+def _class_total(target: Any, class_weights: Tensor | None, ignore_index: int) -> Tensor:
+    return counted_classes(target, class_weights, ignore_index).sum()

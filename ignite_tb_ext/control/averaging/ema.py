@@ -1,0 +1,119 @@
+"""The exponential moving average of the weights."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from ignite.engine import Engine, Events
+
+from ignite_tb_ext._checks import optional_engine, positive_number
+from ignite_tb_ext._torch.torch_compat import unshared_loader
+from ignite_tb_ext.control.averaging.average import Average
+from ignite_tb_ext.core import Run, RunEvents, Stage, StepEvents
+from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
+from ignite_tb_ext.engine.network import Network
+from ignite_tb_ext.engine.step import Step
+
+
+class EMA(Average):
+    """Keeps an exponential moving average of the weights in at least fp32, as `.model`.
+
+    The first update's weights start it, as in torch's `AveragedModel`. Each later update moves it
+    by `1 - decay` of the way to the live weights. Buffers are copied, and frozen weights take no
+    memory.
+
+    Whenever one of the trainer's evaluators is about to evaluate the live model, the average is
+    evaluated first, without side effects. The results stand in the evaluator's `state.metrics` as
+    `ema_<metric>`, so they are logged, and a `Checkpoint` can go by them.
+
+    Args:
+        decay: The share of the average that an update keeps.
+        evaluator: The only one to evaluate the average with.
+        warmup: At the `t`-th update, use a decay of at most `(1 + t) / (10 + t)`, so that the
+            average soon forgets the untrained weights.
+        evaluate: Whether to evaluate the average. That takes as long as the live model's
+            evaluation.
+        only: The name of the network to average. Of a GAN's, by default the generator.
+
+    Examples:
+        >>> ema = EMA(0.99)
+        >>> ema.attach(trainer)
+        >>> Validate(evaluator, loader).attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> sorted(evaluator.state.metrics), type(ema.model).__name__
+        (['ema_loss', 'loss'], 'Linear')
+    """
+
+    metric_prefix = "ema_"
+
+    def __init__(
+        self,
+        decay: float = 0.999,
+        evaluator: Engine | None = None,
+        *,
+        warmup: bool = False,
+        evaluate: bool = True,
+        only: str | None = None,
+    ) -> None:
+        super().__init__(only=only)
+        self.decay = positive_number("decay", decay, or_zero=True)
+        if self.decay >= 1:
+            raise ValueError(f"decay must be below 1, got {decay}. Pass one such as 0.999.")
+        if not isinstance(warmup, bool):
+            raise TypeError(f"warmup must be True or False, got {warmup!r}. It has no length.")
+        self.evaluator = optional_engine("evaluator", evaluator)
+        self.warmup = warmup
+        self.evaluate = evaluate
+
+    def register(self, engine: Engine) -> None:
+        self.on_step(engine, StepEvents.UPDATE_STARTED, self._follow_unfrozen)
+        # After the user's handlers, which may clip or project the weights.
+        self.on_step(engine, StepEvents.UPDATE_COMPLETED, self._add, stage=Stage.REPORT)
+        self.listen(engine, Events.STARTED, lambda _: self._averaged().publish(), Stage.REPORT)
+        if self.evaluate:
+            self.listen(engine, RunEvents.EVALUATION_STARTED, self._evaluate_first)
+
+    def check(self, engine: Engine) -> None:
+        super().check(engine)
+        rivals = (e for e in Run(engine).handlers(EMA) if e is not self and e.evaluate)
+        if self.evaluate and any(self._candidates(engine) == e._candidates(engine) for e in rivals):  # noqa: SLF001
+            raise ValueError(
+                "Two EMAs of one network would both give ema_<metric>. Pass evaluate=False to one."
+            )
+
+    def reset(self, engine: Engine) -> None:
+        self._averaged().clear()
+
+    def _candidates(self, engine: Engine) -> list[Network]:
+        found = self.networks(engine)
+        return [network for network in found if network.name == "generator"] or found
+
+    def _follow_unfrozen(self, step: Step) -> None:
+        """Until a weight's first update, its average is the weight itself."""
+        mean = self._averaged()
+        if step.name == mean.network.name:
+            mean.start([name for name, weight in step.parameters.items() if weight.requires_grad])
+
+    def _add(self, step: Step) -> None:
+        mean = self._averaged()
+        if step.name == mean.network.name:
+            t = mean.count + 1
+            decay = min(self.decay, (1 + t) / (10 + t)) if self.warmup else self.decay
+            mean.add(1 - decay)
+
+    def _evaluate_first(self, engine: Engine) -> None:
+        mean, evaluator = self._averaged(), Run(engine).latest_evaluator
+        if evaluator is None or self.evaluator not in (None, evaluator):
+            return
+        models, data = models_used_by(evaluator), evaluator.state.dataloader
+        if not any(map(self._shares_weights, models)):
+            return
+        if data is None or isinstance(data, Iterator):
+            self.warn_once(
+                "data",
+                "EMA has no metrics, since the evaluator's data cannot be gone through twice. Give "
+                "it a loader or a list of batches, or pass evaluate=False.",
+            )
+            return
+        length = evaluator.state.epoch_length
+        with mean.in_live_model(), preserve_state(engine, *models, data, evaluation=True):
+            self._evaluate(evaluator, islice(unshared_loader(data), length))

@@ -1,0 +1,1 @@
+"""`Microbatches`: one update from a batch that does not fit in memory."""

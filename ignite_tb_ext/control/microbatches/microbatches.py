@@ -1,0 +1,217 @@
+"""Splitting each batch inside its iteration."""
+
+import gc
+import math
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any, Literal
+
+import torch
+from ignite.engine import Engine
+from torch import Tensor, nn
+
+from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext._torch.batch_weights import Weight, as_precise
+from ignite_tb_ext._torch.devices import is_out_of_memory, release_cached_memory
+from ignite_tb_ext._torch.hooks import Hooks
+from ignite_tb_ext._torch.nested import map_tensors
+from ignite_tb_ext._torch.samples import batch_size, cut_batch, joined_batches
+from ignite_tb_ext._torch.torch_compat import BatchNorm
+from ignite_tb_ext.control.microbatches.gradient_cache import GradientCache
+from ignite_tb_ext.control.microbatches.restore_point import RestorePoint
+from ignite_tb_ext.engine.step import Step
+from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.engine.trainer import Splitter, train_on
+
+
+class Microbatches(Splitter):
+    """Splits each batch into micro-batches inside its iteration, and adds their gradients up.
+
+    Only one micro-batch's activations are alive at a time. Unlike under `GradientAccumulation`, an
+    iteration is still an update, so schedulers, metrics and `train/loss` see whole batches. Batches
+    are cut along the first dimension of their tensors. The first three `StepEvents` fire for each
+    micro-batch, and batch norm takes its statistics from each.
+
+    Args:
+        size: The most samples in a micro-batch. With `"auto"` it starts with whole batches. On an
+            out-of-memory error it halves the size for good, and tries the batch again with
+            gradients, buffers and RNG state put back.
+        gradient_cache: For a loss that is no mean over samples, such as a contrastive, Dice or Cox
+            loss. `loss_fn` then gets the outputs for the whole batch, and each micro-batch is run a
+            second time to take its part of their gradient (Gao et al. 2021). Events fire once.
+        only: The name of the one network to act on.
+
+    Attributes:
+        current_size: The size in use. With `"auto"`, None until memory has run out.
+
+    Examples:
+        >>> Microbatches(3).attach(trainer)
+        >>> sizes = []
+        >>> _ = model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+        >>> trainer.run([next(iter(loader))]).iteration, sizes
+        (1, [3, 3, 2])
+    """
+
+    def __init__(
+        self, size: int | Literal["auto"], *, gradient_cache: bool = False, only: str | None = None
+    ) -> None:
+        super().__init__(only=only)
+        if isinstance(size, str) and size != "auto":
+            raise ValueError(f"size must be a number of samples, or 'auto', got {size!r}.")
+        self.size = size
+        self.current_size = None if size == "auto" else positive_int("size", size)
+        self.gradient_cache = gradient_cache
+        self._in_step = False  # whether all ranks must make the same number of passes
+        self._has_batch_norm = self._is_checked = False
+
+    def check(self, engine: Engine) -> None:
+        super().check(engine)
+        (stepper,) = self.steppers(engine)
+        if self.gradient_cache and stepper.task.loss_fn is None:
+            raise ValueError(
+                "gradient_cache needs the loss apart from the model, to give it the whole batch's "
+                "outputs. Have the model return its outputs, and pass loss_fn to create_trainer."
+            )
+        replicas, modules = stepper.replicas, list(stepper.model.modules())
+        is_synced = replicas.count > 1 and any(isinstance(m, nn.SyncBatchNorm) for m in modules)
+        self._in_step = is_synced or replicas.sharded or replicas.averages_each_batch
+        if self.size == "auto" and self._in_step and replicas.everyone.size > 1:
+            raise ValueError(
+                "Microbatches('auto') cannot try a batch again under FSDP2, tensor parallelism, "
+                "SyncBatchNorm or a static graph: the other ranks would wait. Pass a number."
+            )
+        self._has_batch_norm = any(isinstance(module, BatchNorm) for module in modules)
+        self._is_checked = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"size": self.current_size}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self.size == "auto":
+            self.current_size = state["size"]
+
+    def train_on(
+        self, stepper: Stepper, inputs: Any, target: Any, with_prediction: bool
+    ) -> tuple[Step, Any]:
+        samples, window = batch_size((inputs, target)), stepper.window
+        if samples is None:
+            raise TypeError(
+                "Microbatches finds no tensor in this batch to cut. Make it of tensors, in tuples "
+                "and dicts; or use smaller batches with GradientAccumulation."
+            )
+        stepper.replicas.broadcast_buffers_now()
+        try:
+            result = None
+            while result is None:
+                result = self._attempt(stepper, (inputs, target), samples, with_prediction)
+                if result is None:  # only now has the exception let go of the activations
+                    gc.collect()
+                    release_cached_memory()
+            window.batches += 1
+            if window.batches >= window.size:
+                stepper.close_window()
+                stepper.replicas.broadcast_buffers_next()
+        except BaseException:
+            if not window.batches:
+                window.discard()
+            raise
+        finally:
+            window.parts = 0
+        return result
+
+    def _attempt(
+        self, stepper: Stepper, batch: tuple[Any, Any], samples: int, with_prediction: bool
+    ) -> tuple[Step, Any] | None:
+        """None if memory has run out, and all is as before."""
+        size = min(self.current_size or samples, samples)
+        before = RestorePoint(stepper) if self.size == "auto" and size > 1 else None
+        edges = self._edges(stepper, samples, size)
+        try:
+            with Hooks() as hooks:
+                if not self._is_checked and len(edges) > 2:
+                    _refuse_cuts_through_time(stepper.model, edges, hooks)
+                if self.gradient_cache:
+                    stepper.window.parts = 1
+                    cache = GradientCache(stepper, edges, verify=not self._is_checked)
+                    result = train_on(stepper, *batch, cache.forward)
+                else:
+                    result = _train_on_parts(stepper, batch, edges, with_prediction)
+        except (RuntimeError, MemoryError) as error:
+            if before is None or not is_out_of_memory(error):
+                raise
+            before.restore()
+            self.current_size = math.ceil(size / 2)
+            logger = self.require_engine().logger
+            logger.info(f"Out of memory. Micro-batches now have {self.current_size} samples.")
+            return None
+        self._is_checked |= len(edges) > 2
+        return result
+
+    def _edges(self, stepper: Stepper, samples: int, size: int) -> list[int]:
+        """Where each micro-batch starts, and where the last one ends."""
+        edges = [*range(0, samples, size or 1), samples] if samples else [0, 0]
+        if self._has_batch_norm and size > 2 and samples % size == 1:
+            edges[-2] -= 1  # batch norm cannot train on one sample
+        if not self._in_step:
+            return edges
+        found = stepper.replicas.everyone.gathered((len(edges) - 1, samples))
+        count, fewest = max(parts for parts, _ in found), min(total for _, total in found)
+        if fewest < count:
+            raise ValueError(
+                f"Each rank must make {count} passes for this batch, but one has only {fewest} "
+                "samples. Give the ranks batches of about one size."
+            )
+        return edges if len(edges) > count else [at * samples // count for at in range(count + 1)]
+
+
+def _train_on_parts(
+    stepper: Stepper, batch: tuple[Any, Any], edges: list[int], with_prediction: bool
+) -> tuple[Step, Any]:
+    """The last micro-batch's `Step` is made to stand for the whole batch."""
+    stepper.window.parts, steps, predictions = len(edges) - 1, [], []
+    if len(edges) == 2:
+        return train_on(stepper, *batch)
+    for start, stop in pairwise(edges):
+        step, prediction = train_on(stepper, *cut_batch(batch, edges[-1], start, stop))
+        steps.append(step)
+        predictions += [map_tensors(prediction, Tensor.detach)] if with_prediction else []
+        step.given_weight, step.output, prediction = step.weight, None, None
+    weights = [as_precise(step.weight) for step in steps]
+    total = sum(weights)
+
+    def combined(values: list[Any]) -> Tensor:
+        pairs = [(v, w) for v, w in zip(values, weights, strict=True) if v is not None]
+        if stepper.reduction == "sum":
+            return torch.stack([value for value, _ in pairs]).sum()
+        return _weighted_mean(pairs, total)
+
+    names = dict.fromkeys(name for step in steps for name in step.loss_terms)
+    step.loss_terms = {name: combined([s.loss_terms.get(name) for s in steps]) for name in names}
+    step.loss, step.given_weight = combined([s.loss for s in steps]), total
+    (step.inputs, step.target), step.loss_fn = batch, stepper.task.loss_fn
+    return step, joined_batches(predictions, edges) if with_prediction else None
+
+
+def _weighted_mean(pairs: list[tuple[Tensor, Weight]], total: Weight) -> Tensor:
+    """A micro-batch with nothing to count may have a term that is NaN."""
+    like = pairs[0][0]
+    wide = torch.zeros_like(torch.as_tensor(as_precise(like)))
+    weighted = sum(torch.where(wide + w > 0, (wide + value) * w, 0) for value, w in pairs)
+    return torch.where(wide + total > 0, weighted / (wide + total), 0).to(like.dtype)
+
+
+def _refuse_cuts_through_time(model: nn.Module, edges: list[int], hooks: Hooks) -> None:
+    """Sequence-first tensors agree in their first dimension too, so only the layers can tell."""
+    sizes = {stop - start for start, stop in pairwise(edges)}
+
+    def look(layer: nn.Module, arguments: tuple[Any, ...]) -> None:
+        shape: Any = getattr(next(iter(arguments), None), "shape", ())
+        if len(shape) == 3 and shape[0] in sizes and shape[1] not in sizes:
+            raise ValueError(
+                f"Microbatches cuts along the first dimension, but the model's "
+                f"{type(layer).__name__} takes that for time. Make the batches batch-first."
+            )
+
+    for layer in model.modules():
+        if getattr(layer, "batch_first", True) is False:
+            hooks.add(layer.register_forward_pre_hook(look))

@@ -1,0 +1,131 @@
+"""Stepping a learning rate scheduler."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from ignite.engine import Engine, Events
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from ignite_tb_ext._checks import optional_engine
+from ignite_tb_ext._torch.torch_compat import note_optimizer_step
+from ignite_tb_ext.control.one_cycle import OneCycle
+from ignite_tb_ext.control.phases import Phases
+from ignite_tb_ext.core import Run, RunEvents, Stage, StepEvents
+from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.network import Network, networks
+from ignite_tb_ext.engine.step import Step
+
+
+class Schedule(Control):
+    """Steps a torch or transformers scheduler once for each update of its own optimizer.
+
+    A skipped update does not step it, and neither does another network's. `AutoResume` saves it.
+
+    Args:
+        scheduler: Any `LRScheduler`.
+        per: `"update"` or `"epoch"`. A `ReduceLROnPlateau` is stepped after each evaluation.
+        metric: The evaluator's metric that a `ReduceLROnPlateau` is given; by default `"loss"`.
+        evaluator: Whose metric that is. By default the trainer's, if it has only one.
+
+    Examples:
+        >>> GradientAccumulation(2).attach(trainer)
+        >>> Schedule(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)).attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> optimizer.param_groups[0]["lr"]
+        0.025
+    """
+
+    shapes_step = False
+
+    def __init__(
+        self,
+        scheduler: Any,
+        per: Literal["update", "epoch"] = "update",
+        *,
+        metric: str | None = None,
+        evaluator: Engine | None = None,
+    ) -> None:
+        super().__init__()
+        if not all(hasattr(scheduler, name) for name in ("optimizer", "step", "state_dict")):
+            raise TypeError(
+                f"scheduler must be a torch LRScheduler, got {type(scheduler).__name__}. One of "
+                "Ignite's is a handler itself: add it to StepEvents.UPDATE_COMPLETED."
+            )
+        if per not in ("update", "epoch"):
+            raise ValueError(f"per must be 'update' or 'epoch', got {per!r}.")
+        if isinstance(scheduler, ReduceLROnPlateau):
+            metric = metric or "loss"
+        arguments = inspect.signature(scheduler.step).parameters.values()
+        needed = [a.name for a in arguments if a.default is a.empty and a.kind < a.VAR_POSITIONAL]
+        if (metric is None and needed) or (metric is not None and not needed):
+            raise TypeError(
+                f"{type(scheduler).__name__}.step needs {needed[0] if needed else 'no metric'}. "
+                "Schedule calls step(), or with metric=, as for ReduceLROnPlateau, step(value)."
+            )
+        self.scheduler = scheduler
+        self.per = per
+        self.metric = metric
+        self.evaluator = optional_engine("evaluator", evaluator)
+
+    def register(self, engine: Engine) -> None:
+        if self.metric is not None:
+            self.listen(engine, RunEvents.EVALUATION_COMPLETED, self._after_evaluation)
+        elif self.per == "epoch":
+            # Last, so that an `EPOCH_COMPLETED` handler sees the rate that the epoch had.
+            self.listen(engine, Events.EPOCH_COMPLETED, self._after_epoch, Stage.REPORT)
+        else:
+            self.on_step(engine, StepEvents.UPDATE_COMPLETED, self._after_update)
+
+    def check(self, engine: Engine) -> None:
+        super().check(engine)
+        run, network = Run(engine), self._network(engine)
+        if network is None and not run.handlers(Phases):
+            raise ValueError(
+                "The scheduler's optimizer is not one of this trainer's. Make the scheduler from "
+                "the optimizer that the trainer was given."
+            )
+        if network and any(cycle.acts_on(network.name) for cycle in run.handlers(OneCycle)):
+            raise ValueError(
+                f"OneCycle already decides the learning rate of {network.name!r}, so Schedule "
+                "cannot. Attach one of them, or give OneCycle another network with only=."
+            )
+        if sum(other.scheduler is self.scheduler for other in run.handlers(Schedule)) > 1:
+            raise ValueError("Two Schedules would step this scheduler twice. Attach one.")
+        if self.metric is not None and (self.evaluator or run.evaluator) is None:
+            raise ValueError(
+                f"Schedule cannot tell whose {self.metric!r} to go by. Attach Validate(evaluator, "
+                "data), and if there are several, pass evaluator= to Schedule."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scheduler": self.scheduler.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.scheduler.load_state_dict(dict(state["scheduler"]))
+
+    def _network(self, engine: Engine) -> Network | None:
+        """None while its optimizer rests, in another phase."""
+        return next((n for n in networks(engine) if self.scheduler.optimizer in n.optimizers), None)
+
+    def _after_update(self, step: Step) -> None:
+        if self.scheduler.optimizer in step.optimizers:
+            self.scheduler.step()
+
+    def _after_epoch(self, engine: Engine) -> None:
+        if (network := self._network(engine)) is not None:
+            if network.updates:
+                note_optimizer_step(self.scheduler.optimizer)
+            self.scheduler.step()
+
+    def _after_evaluation(self, engine: Engine) -> None:
+        run = Run(engine)
+        evaluator = self.evaluator or run.evaluator
+        if evaluator is None or run.latest_evaluator is not evaluator or not self._network(engine):
+            return
+        if self.metric not in evaluator.state.metrics:
+            raise ValueError(
+                f"Schedule goes by the metric {self.metric!r}, but the evaluator has only "
+                f"{list(evaluator.state.metrics)}. Pass one of those as metric=."
+            )
+        self.scheduler.step(evaluator.state.metrics[self.metric])
