@@ -14,7 +14,6 @@ from pydoc_data.topics import topics
 
 import ignite.distributed as idist
 import torch
-from ignite.engine import Engine
 from ignite.metrics import MetricsLambda
 from torch.nn.utils import parameters_to_vector
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
@@ -28,11 +27,11 @@ from ignite_tb_ext import (
     MixedPrecision,
     Monitor,
     OneCycle,
-    Stepper,
     TensorBoardSink,
     Validate,
     WeightedMean,
     create_evaluator,
+    create_trainer,
 )
 
 PRECISIONS = {"fp32": None, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -84,32 +83,14 @@ def main(args):
 
 
 def language_trainer(model, optimizer):
-    stepper = Stepper(model, optimizer)
-
-    def train_step(engine, batch):
-        batch = batch.to(launch.device())
-        with stepper.forward():
-            loss = model(**batch).loss
-        return stepper.backward(loss, weight=predicted_tokens(batch))
-
-    trainer = Engine(train_step)
-    stepper.attach(trainer)
-    return trainer
+    """The model returns its loss, and each batch counts for the tokens that this is a mean over."""
+    return create_trainer(model, optimizer, device=launch.device())
 
 
 def language_evaluator(model):
-    def total_and_count(model, batch):
-        count = predicted_tokens(batch)
-        return model(**batch).loss * count, count
-
     loss = WeightedMean()
-    return create_evaluator(
-        model,
-        {"loss": loss, "perplexity": MetricsLambda(math.exp, loss)},
-        launch.device(),
-        prepare_batch=lambda batch, device, non_blocking: (batch.to(device), None),
-        model_fn=total_and_count,
-    )
+    metrics = {"loss": loss, "perplexity": MetricsLambda(math.exp, loss)}
+    return create_evaluator(model, metrics, launch.device())
 
 
 def predicted_tokens(batch):

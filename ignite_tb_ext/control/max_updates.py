@@ -118,7 +118,8 @@ class MaxUpdates(Control):
             )
 
     def _hand_back(self, engine: Engine) -> None:
-        """Ignite would refuse `max_epochs` in the next `run`, with `max_iters` still set."""
+        """So that the next `run` is a new one, whatever length it is given."""
         state = engine.state
         if self._ended_at is not None and engine.last_event_name != Events.INTERRUPT:
-            state.max_iters, state.max_epochs, self._ended_at = None, state.epoch, None
+            state.max_iters = self._ended_at = None
+            state.max_epochs = None if self._max_epochs is None else state.epoch

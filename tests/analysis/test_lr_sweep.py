@@ -283,3 +283,17 @@ def test_bad_arguments_are_named(options, error, message):
 def test_the_groups_rates_may_be_an_array():
     curve = lr_find(trainer_for(mlp()), batches([4]), np.array([1e-3]), np.array([0.1]), steps=3)
     assert curve.lrs == pytest.approx([1e-3, 1e-2, 0.1])
+
+
+def test_keep_ratios_scales_every_group_by_one_factor():
+    def sweep(*ends, **options):
+        model = mlp()
+        groups = [{"params": model[at].parameters(), "lr": lr} for at, lr in ((0, 0.02), (2, 0.2))]
+        trainer = tb.create_trainer(model, torch.optim.SGD(groups), nn.CrossEntropyLoss())
+        return tb.lr_find(trainer, batches(), *ends, steps=20, **options)
+
+    kept, by_hand = sweep(1e-4, 1, keep_ratios=True), sweep([1e-5, 1e-4], [0.1, 1])
+    torch.testing.assert_close(kept.group_lrs, by_hand.group_lrs)
+    assert kept.raw_losses == pytest.approx(by_hand.raw_losses)
+    with pytest.raises(ValueError, match="single numbers"):
+        sweep([1e-5, 1e-4], 1, keep_ratios=True)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from ignite.engine import Events, create_supervised_trainer
 from torch import nn
+from torchvision.ops import StochasticDepth
 
 from ignite_tb_ext import (
     FreezeLayers,
@@ -13,9 +14,10 @@ from ignite_tb_ext import (
     Validate,
     create_evaluator,
     create_gan_trainer,
+    create_trainer,
 )
 from tests.control.test_mixed_precision import trainer_with
-from tests.support import assert_identical, batches, plain_loop, sgd
+from tests.support import assert_identical, batches, mlp, plain_loop, sgd
 
 
 def layered():
@@ -127,3 +129,22 @@ def test_batch_norm_without_parameters_goes_by_its_block():
     model = nn.Sequential(block, nn.Linear(4, 3))
     trainer_with(model, sgd(model), FreezeLayers()).run(batches())
     assert block[1].num_batches_tracked == 0
+
+
+class Noisy(nn.Module):
+    """Like timm's `DropPath`, of no class that torch knows."""
+
+    def forward(self, x):
+        return x + self.training * torch.randn_like(x)
+
+
+def test_a_named_module_without_trainable_parameters_is_in_eval_mode_until_it_has_one():
+    backbone = nn.Sequential(nn.Linear(4, 4), Noisy(), StochasticDepth(0.5, "row"))
+    model, seen = nn.Sequential(backbone.requires_grad_(False), Noisy(), mlp()), []
+    for module in (backbone, *backbone, model[1]):
+        module.register_forward_hook(lambda module, *_: seen.append(module.training))
+    trainer = create_trainer(model, sgd(model), nn.CrossEntropyLoss())
+    FreezeLayers("0").attach(trainer)
+    trainer.on(Events.ITERATION_COMPLETED(once=1))(lambda: backbone.requires_grad_())
+    trainer.run(batches((8, 8)))
+    assert seen == [False] * 4 + [True] * 6

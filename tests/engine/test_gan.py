@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import ignite_tb_ext as tb
 from ignite_tb_ext import (
     GanLoss,
     GradientAccumulation,
@@ -212,3 +213,62 @@ def test_swapped_optimizers_are_refused():
     generator, critic, *optimizers = pair()
     with pytest.raises(ValueError, match="Swap the optimizers"):
         create_gan_trainer(generator, critic, *optimizers[::-1], latent_dim=2).run(reals())
+
+
+class Labelled(nn.Module):
+    def __init__(self, *layers):
+        super().__init__()
+        self.layers, self.shift = nn.Sequential(*layers), nn.Embedding(3, 1)
+
+    def forward(self, x, labels):
+        return self.layers(x + self.shift(labels).view(-1, 1, 1, 1))
+
+
+def dcgan(*last):
+    torch.manual_seed(0)
+    critic = Labelled(nn.Conv2d(1, 2, 3), nn.Tanh(), nn.Conv2d(2, 1, 2), *last)
+    return Labelled(nn.ConvTranspose2d(5, 1, 4)), critic
+
+
+def test_noise_of_any_shape_with_labels_and_r1_matches_a_plain_loop(sink):
+    data = [(torch.rand(6, 1, 4, 4), torch.randint(3, (6,))) for _ in range(3)]
+    generator, critic = dcgan()
+    optimizers = sgd(generator), sgd(critic)
+    for real, labels in data:
+        fake = generator(torch.randn(6, 5, 1, 1), labels).detach()
+        scores = critic(real := real.clone().requires_grad_(), labels)
+        (slope,) = torch.autograd.grad(scores.sum(), real, create_graph=True)
+        penalty = 10 / 2 * slope.square().sum((1, 2, 3)).mean()
+        optimizers[1].zero_grad()
+        (F.softplus(-scores).mean() + F.softplus(critic(fake, labels)).mean() + penalty).backward()
+        optimizers[1].step()
+        optimizers[0].zero_grad()
+        F.softplus(-critic(generator(torch.randn(6, 5, 1, 1), labels), labels)).mean().backward()
+        optimizers[0].step()
+
+    ours = dcgan()
+    options = {"latent_dim": (5, 1, 1), "conditional": True, "r1": 10}
+    trainer = tb.create_gan_trainer(*ours, *map(sgd, ours), **options)
+    tb.Monitor(sink, images=data, loss_every=3, images_every=3).attach(trainer)
+    trainer.run(data)
+    for found, expected in zip(ours, (generator, critic), strict=True):
+        torch.testing.assert_close(found.state_dict(), expected.state_dict())
+    assert sink.scalars["train/loss_terms/critic/r1"] == [(3, pytest.approx(penalty.item()))]
+    assert sorted(sink.images) == ["images/valid/generated", "images/valid/target"]
+    with pytest.raises(TypeError, match="no labels"):
+        tb.create_gan_trainer(*ours, *map(sgd, ours), **options).run([data[0][0]])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("after", [[], [nn.Flatten(0)]])
+def test_a_critic_that_ends_in_a_sigmoid_is_warned_of_unless_the_loss_is_the_users(after):
+    def run(*last, **options):
+        nets, data = dcgan(*last), [(torch.rand(6, 1, 4, 4), torch.randint(3, (6,)))] * 2
+        options |= {"latent_dim": (5, 1, 1), "conditional": True}
+        tb.create_gan_trainer(*nets, *map(sgd, nets), **options).run(data)
+
+    with pytest.warns(UserWarning, match="Remove the sigmoid") as caught:
+        run(nn.Sigmoid(), *after)
+    assert len(caught) == 1
+    run(nn.Sigmoid(), nn.Conv2d(1, 1, 1), *after)
+    run(nn.Sigmoid(), loss=tb.GanLoss(lambda real, fake: (fake - real).mean(), torch.mean))
