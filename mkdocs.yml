@@ -4,6 +4,7 @@ site_description: PyTorch Ignite handlers that open the training step
 nav:
   - Quick start: index.md
   - The step and its events: step.md
+  - Batches and losses: batches.md
   - Watching:
       - Watching a run: logging.md
       - Tags: tags.md

@@ -19,6 +19,7 @@ from ignite_tb_ext._torch.nested import leaves
 from ignite_tb_ext.control.resume import format
 from tests.contracts.scenario import Scenario
 from tests.contracts.table import RIVALS, TOGETHER
+from tests.engine.test_found_weights import padded, tagger, tokens
 from tests.support import assert_identical, batches, joined, mlp, relative_error
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -71,6 +72,24 @@ def test_it_resumes_into_the_uninterrupted_run(version, tmp_path):
     for tag in ("train/loss_smoothed", "train/running", "model/gradients/global_norm"):
         later = [(step, pytest.approx(v, rel=1e-2)) for step, v in expected[tag] if step > SAVED_AT]
         assert curves[tag] == later
+
+
+def test_a_window_of_version_1_is_finished_with_the_weights_that_it_began_with():
+    """That release counted a loss of the user's by samples, and this one counts its tokens."""
+    model, data = tagger(), padded((4, 3, 5, 2))
+    trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters(), 0), tokens)
+    (accumulation := tb.GradientAccumulation(2)).attach(trainer)
+    weights = []
+    trainer.on(tb.StepEvents.BATCH_ACCUMULATED)(lambda e: weights.append(e.state.step.weight))
+
+    @trainer.on(Events.ITERATION_COMPLETED(once=1))
+    def as_version_1():
+        state = accumulation.state_dict()
+        del state["windows"]["model"]["weights"]
+        accumulation.load_state_dict(state)
+
+    trainer.run(data)
+    assert weights[1:] == [3, *((y >= 0).sum() for _, y in data[2:])]
 
 
 def test_a_model_that_was_pickled_with_our_hooks_on_it_still_opens():
