@@ -4,11 +4,11 @@ import math
 import numbers
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
-from ignite_tb_ext._torch.denominators import Denominator, denominators_of
+from ignite_tb_ext._torch.denominators import Denominator, denominators_of, is_plain_sum
 from ignite_tb_ext._torch.denominators import Weight as Weight
 from ignite_tb_ext._torch.devices import widest_float
 from ignite_tb_ext._torch.kernels_compat import assert_without_waiting
@@ -21,6 +21,8 @@ from ignite_tb_ext._torch.loss_functions import (
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.reductions import Divisor, Reduction, reductions_in
 from ignite_tb_ext._torch.samples import batch_size
+
+Doubt = Literal["terms", "hidden", "constant"]
 
 
 class LazyWeight:
@@ -79,15 +81,31 @@ class LazyWeight:
         return int(number // self._samples)
 
     @property
-    def is_hidden(self) -> bool:
-        return any(reduction.is_hidden for reduction in self._reductions)
+    def is_sum(self) -> bool:
+        return is_plain_sum(self._reductions)
+
+    @property
+    def doubt(self) -> Doubt:
+        """What may be wrong with this weight. `counts` gives the evidence."""
+        if any(reduction.is_hidden for reduction in self._reductions):
+            return "hidden"
+        if not any(reduction.is_summed for reduction in self._reductions):
+            return "terms"
+        first = next(iter(self._denominators), Denominator())
+        if not first.divisors:
+            return "hidden"
+        is_lone_sum = len(self._reductions) == 1 and not self._reductions[0].own
+        return "constant" if is_lone_sum and first.number else "terms"
 
     def counts(self, penalties: Iterable[Tensor] = ()) -> list[Weight]:
         """What each term is a mean over; nothing if there is only one.
 
         For a loss that hides it: the number of samples, and that of targets which are no padding.
+        For a sum that may be divided by a constant: its divisor, and the number of samples.
         """
-        if self.is_hidden:
+        if (doubt := self.doubt) == "constant" and self._samples:
+            return [self.value, self._samples]
+        if doubt == "hidden":
             real = self._real_targets()
             return [] if real is None else [self._required_samples(), real]
         terms = [term for penalty in penalties for term in reductions_in(penalty)]

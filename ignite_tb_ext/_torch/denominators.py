@@ -61,17 +61,26 @@ def denominators_of(
         if samples and (outer.node or len(group) > 1) and _is_loop(group, outer, samples):
             found.append(Denominator((outer,) if outer.node else ()))
         else:
-            found += map(_own, group)
+            found += (_own(term, samples) for term in group)
     return found
 
 
-def _own(term: Reduction) -> Denominator:
+def is_plain_sum(reductions: list[Reduction]) -> bool:
+    """Whether the loss is a sum over the batch, with nothing that could make a mean of it."""
+    are_sums = all(term.is_summed and not (term.is_scaled or term.own) for term in reductions)
+    return bool(reductions) and are_sums
+
+
+def _own(term: Reduction, samples: int | None) -> Denominator:
     if term.is_hidden:
         return Denominator()
+    own = list(term.own)
+    if term.stacked and term.stacked[0] == samples and not _is_of_one_sample(term, samples):
+        own.append(term.stacked[1])
     # Above a mean, a number is a constant. Above a sum it may be one too, which does no harm to a
     # product: `sum() / 2 / len(x)` is in proportion to `len(x)`.
-    above = [divisor for divisor in term.above if not (term.own and divisor.is_number)]
-    return Denominator((*term.own, *above), term.safe_when_zero and not above)
+    above = [divisor for divisor in term.above if term.is_summed or not divisor.is_number]
+    return Denominator((*own, *above), term.safe_when_zero and not above)
 
 
 def _as_count(tensor: Tensor) -> Tensor:
@@ -87,18 +96,23 @@ def _outer_divisor(term: Reduction, samples: int | None) -> Divisor:
 
 def _is_loop(terms: list[Reduction], outer: Divisor, samples: int) -> bool:
     """Whether each term is one sample's. In a batch of two, `(a + b) / 2` looks like that too."""
-    graphs = [
-        set(nodes_behind([term.node], lambda node: not _is_parameter(node), reach=_REACH))
-        for term in terms[:2]
-    ]
-    if any(_picks_one_sample(node, samples) for node in graphs[0]):
+    if _is_of_one_sample(terms[0], samples):
         return True
     if not isinstance(outer.value, int) or outer.value != samples:
         return False
-    if samples == 1 or len(terms) == 1:
-        return samples == 1
+    if samples == 1 or len(terms) == 1:  # all of a sum's divisors count, in any batch
+        return samples == 1 and not terms[0].is_summed
+    graphs = list(map(_graph_of, terms[:2]))
     have_batch = all(any(_shape_of(node)[:1] == (samples,) for node in graph) for graph in graphs)
     return not have_batch and not any(map(_depends_on_data, graphs[0] & graphs[1]))
+
+
+def _graph_of(term: Reduction) -> set[Any]:
+    return set(nodes_behind([term.node], lambda node: not _is_parameter(node), reach=_REACH))
+
+
+def _is_of_one_sample(term: Reduction, samples: int) -> bool:
+    return any(_picks_one_sample(node, samples) for node in _graph_of(term))
 
 
 def _picks_one_sample(node: Any, samples: int) -> bool:

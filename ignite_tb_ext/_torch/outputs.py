@@ -50,17 +50,17 @@ def loss_in(output: Any) -> Any:
 
 
 def total_of(loss: Any) -> Any:
-    """Of a dict of terms, their sum, or its item `"loss"`. Anything else is returned as it is."""
+    """Of a dict of terms, their sum, or the item that is it. Anything else is returned as is."""
     if not isinstance(loss, Mapping) or not loss:
         return loss
-    return loss["loss"] if "loss" in loss else sum(loss.values())
+    return sum(loss.values()) if (key := _key_of_total(loss)) is None else loss[key]
 
 
 def terms_of(loss: Mapping[Any, Any]) -> dict[str, Any]:
-    """The terms that are summed; beside an item `"loss"`, the other scalars."""
-    if "loss" not in loss:
+    """The terms that are summed; beside an item that is their total, the other scalars."""
+    if (key := _key_of_total(loss)) is None:
         return {str(name): term for name, term in loss.items()}
-    return {str(name): v for name, v in loss.items() if name != "loss" and _is_scalar(v)}
+    return {str(name): v for name, v in loss.items() if name != key and _is_scalar(v)}
 
 
 def describe_output(output: Any) -> str:
@@ -68,6 +68,10 @@ def describe_output(output: Any) -> str:
         return f"a tensor of shape {list(output.shape)}"
     keys = f" with the keys {list(output)}" if isinstance(output, Mapping) else ""
     return f"a {type(output).__name__}{keys}"
+
+
+def _key_of_total(loss: Mapping[Any, Any]) -> str | None:
+    return next((key for key in ("loss", "total", "total_loss", "loss_total") if key in loss), None)
 
 
 def _named(output: Any, name: str) -> Any:

@@ -89,6 +89,17 @@ class MaxUpdates(Control):
                 f"This run starts at iteration {engine.state.iteration}, but MaxUpdates counts "
                 "from 0. Resume with AutoResume, or save Run(trainer).handlers(Network) too.",
             )
+        is_empty = (
+            engine.last_event_name == Events.EPOCH_COMPLETED and not Run(engine).batches_into_epoch
+        )
+        if is_empty and self._max_epochs is not None and self.done < self.updates:
+            engine.state.max_epochs = self._max_epochs = engine.state.epoch
+            self.warn_once(
+                "exhausted",
+                f"The data has run out after {self.done} of {self.updates} updates, so the run "
+                "ends. Pass data that can be gone through again, such as a DataLoader.",
+            )
+            return
         self._set_epochs(engine, self.updates - self.done)
         self._count(engine)
 

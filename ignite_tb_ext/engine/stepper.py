@@ -73,7 +73,8 @@ class Stepper(Network):
         self._proportions = Proportions(
             f"The combined gradient of {name!r}",
             "batch_weight= (to Stepper.backward, weight=)",
-            "Take each batch whole on one rank, with Microbatches(size, gradient_cache=True)",
+            "Take each batch whole on one rank (with a loss_fn, Microbatches(size, "
+            "gradient_cache=True) does that in little memory)",
         )
 
     def forward(self, inputs: Any = None, target: Any = None) -> AbstractContextManager[Step]:
@@ -126,7 +127,7 @@ class Stepper(Network):
         step.given_weight = weight = self._weight_of(engine, step, loss, weight)
         self.fire(engine, StepEvents.LOSS_COMPLETED, step)
         if isinstance(weight, LazyWeight) and self.window.combines and not self.window.summed:
-            self._proportions.note(self.attempted_updates, weight, step.penalties)
+            self._note_weight(weight, step)
 
         steppers = handlers_of(engine, Stepper)
         others = [s.window for s in steppers if s is not self] if len(steppers) > 1 else []
@@ -190,6 +191,17 @@ class Stepper(Network):
         if is_found:
             given.unit, given.by_samples = self._unit, self.window.weights is None
         return weight
+
+    def _note_weight(self, weight: LazyWeight, step: Step) -> None:
+        if not weight.is_sum:
+            self._proportions.note(self.attempted_updates, weight, step.penalties)
+        else:
+            self.warn_once(
+                "sum",
+                f"The loss of {self.name!r} is a sum, but batches that are combined are averaged. "
+                "Pass reduction='sum' to add them up, as one big batch would; or "
+                "batch_weight= to keep averaging them.",
+            )
 
     def _compare_terms(self, engine: Engine) -> None:
         self._proportions.check()

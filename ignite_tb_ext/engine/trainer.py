@@ -1,6 +1,6 @@
 """The ready engine for supervised training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ignite.engine import Engine, Events
@@ -11,7 +11,7 @@ from ignite_tb_ext._checks import checked_loss, optional_function
 from ignite_tb_ext._torch.batch_weights import Weight
 from ignite_tb_ext._torch.batches import Device, call_model, split_batch
 from ignite_tb_ext._torch.ignite_compat import needs_prediction_and_target, step_function
-from ignite_tb_ext._torch.loss_functions import LossFn, reduction_of
+from ignite_tb_ext._torch.loss_functions import LossFn, is_torchs, reduction_of
 from ignite_tb_ext._torch.optimizers import Optimizers
 from ignite_tb_ext._torch.outputs import describe_output, first_item, loss_in
 from ignite_tb_ext.core.attachments import handlers_of
@@ -79,8 +79,10 @@ def create_trainer(
         reduction = {"batchmean": "mean"}.get(stated := reduction_of(loss_fn), stated)
     stepper = Stepper(model, optimizer, reduction=reduction, task=task)
 
+    may_lack_target = task.prepare_batch is None and not is_torchs(loss_fn)  # a contrastive loss
+
     def train_step(engine: Engine, batch: Any) -> Any:
-        if task.pass_targets:
+        if task.pass_targets or (may_lack_target and isinstance(batch, Mapping)):
             x, y = task.split(batch)
         else:
             x, y = prepare_batch(batch, device=device, non_blocking=non_blocking)
@@ -107,7 +109,7 @@ def train_on(
     """One forward and backward pass, as the stepper's task says. Also returns the prediction."""
     task = stepper.task
     with stepper.forward(inputs, target) as step:
-        output = task.model_fn(stepper.model, step.inputs) if run_model is None else run_model(step)
+        output = _output_for(stepper, step) if run_model is None else run_model(step)
         step.output, prediction = output, task.prediction_in(output, step.inputs)
         loss_fn = step.loss_fn or task.loss_fn
         loss = _models_loss(output) if loss_fn is None else loss_fn(prediction, step.target)
@@ -137,6 +139,18 @@ class Splitter(Control):
                 f"{type(self).__name__} splits the batches of create_trainer(), and cannot split "
                 "those of another step function. Use smaller batches with GradientAccumulation."
             )
+
+
+def _output_for(stepper: Stepper, step: Step) -> Any:
+    try:
+        return stepper.task.model_fn(stepper.model, step.inputs)
+    except TypeError as error:
+        if not stepper.task.pass_targets or stepper.attempted_updates:
+            raise
+        raise TypeError(
+            f"{error}. Without loss_fn, the model is given the whole batch and must return its "
+            "loss. If it takes only the inputs, pass loss_fn to create_trainer."
+        ) from error
 
 
 def _models_loss(output: Any) -> Any:

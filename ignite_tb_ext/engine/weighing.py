@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
-from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight
+from ignite_tb_ext._torch.batch_weights import Doubt, LazyWeight, Weight
 from ignite_tb_ext._torch.devices import download
 from ignite_tb_ext._torch.distributed import ALONE, Group
 from ignite_tb_ext._warnings import WarnOnce
@@ -25,39 +25,50 @@ class Proportions:
 
     def __init__(self, subject: str, argument: str, exact_way: str) -> None:
         self._subject, self._argument, self._exact_way = subject, argument, exact_way
-        self._unread: deque[tuple[int, bool, list[Weight]]] = deque(maxlen=_MOST_UNREAD)
+        self._unread: deque[tuple[int, Doubt, list[Weight]]] = deque(maxlen=_MOST_UNREAD)
         self._warnings = WarnOnce()
         self._has_warned = False
+        self._divisors: set[float] = set()  # of a sum; one that has had two values is a count
 
     def note(self, combination: int, weight: LazyWeight, penalties: Iterable[Tensor] = ()) -> None:
         """Keep a batch's denominators, unread. Those of one `combination` are compared."""
         if not self._has_warned and (counts := weight.counts(penalties)):
-            self._unread.append((combination, weight.is_hidden, counts))
+            self._unread.append((combination, weight.doubt, counts))
 
     def check(self, ranks: Group = ALONE) -> None:
         """Read what has been noted, if anything. All of these ranks must call it."""
         unread = list(self._unread)
         self._unread.clear()
         combined = defaultdict(list)
-        own: list[tuple[int, bool, list[Weight]]] = download(unread)() if unread else []
+        own: list[tuple[int, Doubt, list[Weight]]] = download(unread)() if unread else []
         for rows in ranks.gathered(own):
-            for combination, is_hidden, counts in rows:
-                combined[combination, is_hidden, len(counts)].append(list(map(float, counts)))
-        for (_, is_hidden, _), batches in combined.items():
+            for combination, doubt, counts in rows:
+                if doubt == "constant" and len(self._divisors) < 2:
+                    self._divisors.add(float(counts[0]))
+                combined[combination, doubt, len(counts)].append(list(map(float, counts)))
+        for (_, doubt, _), batches in combined.items():
             first, *others = zip(*batches, strict=True)
             for other in others:
-                if not self._has_warned and _misplaced(first, other) > _TOLERANCE:
+                is_cleared = doubt == "constant" and len(self._divisors) > 1
+                if not (self._has_warned or is_cleared) and _misplaced(first, other) > _TOLERANCE:
                     self._has_warned = True
-                    self._warnings.warn("weights", self._message(first, other, is_hidden))
+                    self._warnings.warn("weights", self._message(first, other, doubt))
 
-    def _message(self, first: Sequence[float], other: Sequence[float], is_hidden: bool) -> str:
+    def _message(self, first: Sequence[float], other: Sequence[float], doubt: Doubt) -> str:
         one, two = (", ".join(f"{n:.6g}" for n in counts[:6]) for counts in (first, other))
-        if is_hidden:
+        if doubt == "constant":
             return (
-                f"{self._subject} cannot see what the loss is a mean over, since it is compiled, "
-                f"checkpointed or a custom function. It weighs batches by their samples ({one}), "
-                f"but they have {two} targets that are not padding. Pass {self._argument}, such as "
-                "lambda _, y: (y != -100).sum(), or y[:, 1:] in place of y if labels are shifted."
+                f"{self._subject} weighs batches equally, since the loss is a sum that is divided "
+                f"by the same number for batches of {two} samples. If it is a mean over them, "
+                f"divide by their number, not multiply by its inverse; or pass {self._argument}."
+            )
+        if doubt == "hidden":
+            return (
+                f"{self._subject} cannot see what the loss is a mean over: it shows no divisor, or "
+                "is compiled, checkpointed, a custom function or under inference_mode. It weighs "
+                f"batches by their samples ({one}), but they have {two} targets that are not "
+                f"padding. Pass {self._argument}, such as lambda _, y: (y != -100).sum(), or "
+                "y[:, 1:] in place of y if labels are shifted."
             )
         return (
             f"{self._subject} is not exact: the loss has terms whose denominators are not in "

@@ -37,7 +37,8 @@ class Samples(Observer):
         sink: A sink, or a list of them.
         fn: Takes no argument. Returns a picture or a batch of them, as tensors, arrays or PIL
             images; a string or a list of strings; rows, as dicts or a DataFrame; or a number. A
-            dict of those is logged as `<tag>/<key>`, and None is not logged.
+            dict of those is logged as `<tag>/<key>`, pictures of several sizes as `<tag>/<number>`,
+            and None not at all.
         every: Iterations between samples.
         tag: What to log them as.
         seed: For torch, numpy and `random`.
@@ -101,6 +102,10 @@ class Samples(Observer):
             )
 
     def _log_images(self, tag: str, batches: list[Tensor], step: int) -> None:
+        if len({batch.shape[1:] for batch in batches}) > 1:  # a grid has cells of one size
+            for number, batch in enumerate(batches):
+                self._log_images(f"{tag}/{number}", [batch], step)
+            return
         images = torch.cat(batches)
         if self.view is None or not images.is_floating_point():
             self.sink.image(tag, images, step)

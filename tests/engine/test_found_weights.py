@@ -15,7 +15,7 @@ import ignite_tb_ext as tb
 from tests.processes import on_ranks
 from tests.support import CountOperations, gradients_of, joined, relative_error
 
-pytestmark = pytest.mark.filterwarnings("error:.*(not exact|cannot see)")
+pytestmark = pytest.mark.filterwarnings("error:.*(not exact|cannot see|is a sum)")
 
 LENGTH, CLASSES = 6, 5
 CLASS_WEIGHTS = torch.tensor([0.5, 1, 4, 2, 0.1])
@@ -81,12 +81,27 @@ LOSSES = {
     "stacked terms": lambda p, y: torch.stack([tokens(p, y), tokens(2 * p, y)]).mean(),
     "averaged terms": lambda p, y: (tokens(p, y) + tokens(2 * p, y)) / 2,
     "a dict of terms": lambda p, y: {"a": tokens(p, y), "b": p[y >= 0].abs().mean()},
+    "the mean of a scalar": lambda p, y: tokens(p, y).mean(),
+    "as DataParallel gathers it": lambda p, y: tokens(p, y).unsqueeze(0).mean(),
+    "weighted, stacked terms": lambda p, y: (
+        torch.stack([tokens(p, y), tokens(2 * p, y)]) * p.new_tensor([1, 0.3])
+    ).mean(),
+    "clamped": lambda p, y: tokens(p, y).clamp(max=100),
+    "picked out again": lambda p, y: (p.new_zeros(1) + tokens(p, y))[0],
+    "after a term that is zero": lambda p, y: 0 * p.mean() + tokens(p, y),
+    "a dot product": lambda p, y: each(p, y).flatten() @ (y >= 0).flatten().to(p) / (y >= 0).sum(),
+    "a squared norm": lambda p, y: p[y >= 0].norm() ** 2 / (y >= 0).sum(),
+    "a dict with its total": lambda p, y: {"total_loss": tokens(p, y), "a": p.abs().mean()},
     # These are means over samples, however many tokens each has.
     "by sample": lambda p, y: per_sample(p, y).mean(),
     "sum over the length": lambda p, y: per_sample(p, y).sum() / len(y),
     "times a number": lambda p, y: per_sample(p, y).sum() * (1 / len(y)),
     "features last": lambda p, y: p.square().mean(0).mean(),
     "halved sum of means": lambda p, y: p.square().mean(0).sum() / 2,
+    "some features": lambda p, y: p.square().mean(0)[:3].mean(),
+    "summed first": lambda p, y: p.square().sum(0).mean() / len(y),
+    "stacked quantiles": lambda p, y: torch.stack([(q * p).relu().mean(0) for q in (1, -2)]).mean(),
+    "two divisors": lambda p, y: p.square().sum() / len(y) / CLASSES,
     "a stacked loop": lambda p, y: torch.stack(list(map(F.cross_entropy, p, y))).mean(),
     "a summed loop": lambda p, y: sum(map(F.cross_entropy, p, y)) / len(y),
     "a loop of slices": lambda p, y: (
@@ -96,7 +111,7 @@ LOSSES = {
 
 
 def total(loss):
-    return sum(loss.values()) if isinstance(loss, dict) else loss
+    return loss.get("total_loss", sum(loss.values())) if isinstance(loss, dict) else loss
 
 
 def big_batch(loss_fn, data, model=None):
@@ -189,7 +204,23 @@ def test_a_divisor_with_a_gradient_is_no_count():
         chance, truth = p[..., 0].sigmoid(), (y > 0).double()
         return 1 - 2 * (chance * truth).sum() / (chance + truth).sum() / 2
 
-    assert accumulated(soft_dice, padded((4, 3, 5)))[1] == [4, 3, 5]
+    data = [(x, y.clamp(min=0)) for x, y in padded((4, 3, 5))]
+    assert accumulated(soft_dice, data)[1] == [4, 3, 5]
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "said"),
+    [
+        (lambda p, y: tokens(p, y, reduction="sum"), "is a sum, but.*reduction='sum'"),
+        (lambda p, y: each(p, y).sum(), "is a sum, but"),
+        (lambda p, y: 1 / len(y) * p.square().sum() / 2, "same number for batches of 4, 3, 5"),
+        (lambda p, y: (each(p, y) * ((y >= 0) / (y >= 0).sum())).sum(), "shows no divisor"),
+    ],
+)
+def test_a_weight_that_is_in_doubt_is_warned_of(loss_fn, said):
+    with pytest.warns(UserWarning, match=said) as caught:
+        accumulated(loss_fn, padded((4, 3, 5)))
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("name", ["hidden cross-entropy", "sum over a mask", "mean of the chosen"])

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -10,7 +11,7 @@ from ignite_tb_ext._torch.devices import at_least_fp32
 from ignite_tb_ext._torch.distributed import is_sharded, local_part
 from ignite_tb_ext._torch.kernels_compat import copy_all, lerp_all
 from ignite_tb_ext._torch.modules import flatten_recurrent, named_buffers, named_parameters, unwrap
-from ignite_tb_ext._torch.nested import tensors_in
+from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.pieces import pieces
 from ignite_tb_ext.engine.isolation.snapshot import module_state
 from ignite_tb_ext.engine.network import Network
@@ -134,8 +135,15 @@ def _plain_copy(network: Network) -> nn.Module:
     # A hidden state that still has its graph cannot be copied as it is.
     carried = tensors_in(list(map(module_state, model.modules())))
     twin = copy.deepcopy(model, {id(t): t.detach().clone() for t in carried if not t.is_leaf})
+    if any(weight.element_size() == 2 for weight in twin.parameters()):
+        twin.register_forward_pre_hook(_widen_inputs, with_kwargs=True)
     for tensor in (*twin.parameters(), *twin.buffers()):
         tensor.grad = None
         tensor.data = _widened(tensor)
     flatten_recurrent(twin)
     return twin.eval()
+
+
+def _widen_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """So that the average of a half-precision model takes what that model takes."""
+    return map_tensors((args, kwargs), lambda x: at_least_fp32(x) if x.is_floating_point() else x)

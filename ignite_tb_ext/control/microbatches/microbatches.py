@@ -99,6 +99,11 @@ class Microbatches(Splitter):
                 "Microbatches finds no tensor in this batch to cut. Make it of tensors, in tuples "
                 "and dicts; or use smaller batches with GradientAccumulation."
             )
+        if isinstance(inputs, Mapping) and inputs.get("num_items_in_batch") is not None:
+            raise ValueError(
+                "With num_items_in_batch, each micro-batch's loss would be a share and no mean. "
+                "Leave it out of the batch: Microbatches counts the items itself."
+            )
         stepper.replicas.broadcast_buffers_now()
         try:
             result = None

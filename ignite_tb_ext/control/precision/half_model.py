@@ -61,7 +61,7 @@ class HalfModel:
     # The exact values of what has no master: weights that no optimizer holds.
     originals: dict[Tensor, Tensor]
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+    def __init__(self, model: nn.Module, dtype: torch.dtype, *, takes_targets: bool) -> None:
         self._model, self._dtype = unwrap(model), dtype
         self._hooks = Hooks()
         self.originals = {}
@@ -72,7 +72,8 @@ class HalfModel:
             if not is_normalisation(module):
                 self._convert(module)
                 # Not only at the root: a method other than `forward` may call the layers.
-                if has_weights or module is self._model:
+                # Targets must not be rounded; autocast deals with the inputs beside them.
+                if not takes_targets if module is self._model else has_weights:
                     self._hook(module, half, None)
             elif not isinstance(module, BatchNorm):  # which takes mixed types everywhere
                 self._hook(module, full, half)

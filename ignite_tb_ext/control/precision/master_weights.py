@@ -39,7 +39,8 @@ class MasterWeights:
     def _install(self) -> None:
         refuse_unsuitable(self._stepper, self._flat)
         self._stepper.close_window()
-        self._half = HalfModel(self._stepper.model, self._dtype)
+        takes_targets = self._stepper.task.pass_targets
+        self._half = HalfModel(self._stepper.model, self._dtype, takes_targets=takes_targets)
         self._master_of: dict[Tensor, Tensor] = {}
         self._parts: dict[Tensor, list[Tensor]] = {}  # of each flat master, its weights
         self._versions: dict[Tensor, int] = {}
