@@ -11,6 +11,7 @@ from tests import accelerator
 from tests.support import DEVICES
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MPLBACKEND="agg")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # or an S3 client may ask the machine's cloud
 torch.set_num_threads(1)
 # The tests compare runs on a GPU bit for bit, and with references in full precision.
 torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False

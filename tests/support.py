@@ -1,6 +1,7 @@
 """Independent references that many tests share."""
 
 import io
+import time
 from collections import Counter
 
 import numpy as np
@@ -84,6 +85,14 @@ def relative_error(actual, expected):
         torch.cat([d[k].detach().double().flatten() for k in expected]) for d in (actual, expected)
     )
     return float((one - other).norm() / other.norm().clamp(min=1e-300))
+
+
+def wait_for(path):
+    """A file that another thread or process is going to write."""
+    deadline = time.monotonic() + 60
+    while not path.exists():
+        assert time.monotonic() < deadline, f"{path} never came"
+        time.sleep(0.005)
 
 
 def steps(series):

@@ -480,16 +480,15 @@ def test_one_nccl_rank_with_fsdp2s_cpu_offload_computes_on_the_gpu(sink, tmp_pat
 
 
 @on_accelerators
-def test_auto_resume_warns_of_a_scalar_that_a_restart_would_leave_on_the_cpu(
-    device, tmp_path, monkeypatch
-):
+def test_a_scalar_that_has_moved_to_the_device_is_resumed_there(device, tmp_path, monkeypatch):
     monkeypatch.setattr(Scenario, "device", device)
-    run = Scenario(tmp_path)
-    run.model.body.hidden, run.model.body.constant = torch.zeros(()), torch.ones(())
-    tb.AutoResume(tmp_path).attach(run.trainer)
-    with pytest.warns(UserWarning, match="'body.hidden' began on the CPU") as caught:
+    for _ in range(2):  # the second start trains nothing
+        run = Scenario(tmp_path)
+        body = run.model.body
+        body.hidden, body.constant = torch.zeros(()), torch.ones(())
+        tb.AutoResume(tmp_path).attach(run.trainer)
         run.run(1)
-    assert not any("constant" in str(warning.message) for warning in caught)
+        assert (body.hidden.device.type, body.constant.device.type) == (device, "cpu")
 
 
 @pytest.mark.cuda

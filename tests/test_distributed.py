@@ -2,6 +2,7 @@
 
 import os
 import signal
+import warnings
 from collections import Counter
 
 import pytest
@@ -274,6 +275,7 @@ def note_statistics(run, seen):
 
 
 def check_resume(rank, folder, wrapper):
+    warnings.filterwarnings("error", "A resumed run")
     run, statistics = resumable(rank, folder / "whole", wrapper), []
     run.trainer.add_event_handler(Events.ITERATION_COMPLETED, note_statistics, run, statistics)
     expected = outcome_of(run.run())
@@ -293,12 +295,9 @@ def check_resume(rank, folder, wrapper):
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "zero", "no wrapper"])
-def test_resume_is_exact_on_every_rank_and_needs_the_same_world(wrapper, tmp_path):
+def test_resume_is_exact_on_every_rank(wrapper, tmp_path):
     run_on_ranks(check_resume, tmp_path, wrapper)
     assert any((tmp_path / "whole").glob("*.shards/.metadata")) == (wrapper == "fsdp")
-    tb.AutoResume(tmp_path / "whole").attach((alone := Scenario(tmp_path)).trainer)
-    with pytest.raises(RuntimeError, match="world size of 2, and this run has 1"):
-        alone.run()
 
 
 def terminate_one_rank(rank, folder):

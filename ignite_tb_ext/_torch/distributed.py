@@ -140,6 +140,23 @@ def shard_of(tensor: Any) -> tuple[Tensor, Group]:
     return local_part(tensor), Group(tuple(cut))
 
 
+def sharded_like(value: Any, model: Any) -> Any:
+    """A whole tensor, which every rank has, cut as `model` is. Anything else stays as it is."""
+    if not isinstance(value, Tensor) or is_sharded(value) or not is_sharded(model):
+        return value
+    cut = sys.modules["torch.distributed.tensor"].distribute_tensor
+    return cut(value, model.device_mesh, model.placements) if value.shape == model.shape else value
+
+
+def as_shard_of(local: Tensor, model: Any) -> Tensor:
+    """The reverse of `local_part`, for values that are cut as `model` is."""
+    if not is_sharded(model):
+        return local
+    layout = {"shape": model.shape, "stride": model.stride()}
+    made: Tensor = type(model).from_local(local, model.device_mesh, model.placements, **layout)
+    return made
+
+
 def whole(tensor: Tensor) -> Tensor:
     """The tensor gathered from its shards. Every rank must call this."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]

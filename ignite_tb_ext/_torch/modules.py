@@ -71,9 +71,10 @@ def named_buffers(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def bare_state_dict(model: nn.Module) -> dict[str, Any]:
+def bare_state_dict(model: nn.Module, *, keep_vars: bool = False) -> dict[str, Any]:
     """The model's `state_dict`, under the keys that it has without wrappers."""
-    state = unwrap(model).state_dict()
+    inner = unwrap(model)  # whose own `state_dict` may take no arguments
+    state = inner.state_dict(keep_vars=True) if keep_vars else inner.state_dict()
     for key in list(state):  # in place, which keeps the layers' versions that go with it
         state[key.replace(COMPILED_PREFIX, "")] = state.pop(key)
     return state

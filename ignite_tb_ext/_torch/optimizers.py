@@ -10,6 +10,8 @@ from ignite_tb_ext._torch.modules import named_parameters
 
 Optimizers = Optimizer | Iterable[Optimizer]
 
+OUTSIDE_MODEL = "outside_model."
+
 
 def as_optimizers(optimizer: Optimizers) -> list[Optimizer]:
     optimizers = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
@@ -37,4 +39,4 @@ def name_parameters(model: nn.Module, groups: list[list[Tensor]]) -> dict[str, T
     named = {name: p for name, p in named_parameters(model).items() if p in held}
     in_model = set(named.values())
     outside = [p for p in held if p not in in_model]  # a loss's temperature, say
-    return named | {f"outside_model.{index}": p for index, p in enumerate(outside)}
+    return named | {f"{OUTSIDE_MODEL}{index}": p for index, p in enumerate(outside)}

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import random
+import sys
 from contextlib import suppress
 from functools import partial
 from types import CodeType, ModuleType
@@ -28,16 +29,18 @@ def is_stateful(value: Any) -> bool:
     return has_state or isinstance(value, GENERATORS)
 
 
-def held_by(*roots: Any, kind: Any = object) -> list[Any]:
+def held_by(*roots: Any, kind: Any = object, opaque: tuple[type, ...] = ()) -> list[Any]:
     """The stateful objects of a `kind` that these functions or objects can reach.
 
     That is through closures, globals, containers, the attributes of objects such as `self`, and
-    the methods that their code names.
+    the methods that their code names. Objects of the `opaque` classes are left out, with all they
+    hold.
     """
     names: set[str] = set()
     seen: dict[int, Any] = {}
     level = list(roots)
     for _ in range(_MOST_HOPS):
+        level = [value for value in level if not issubclass(type(value), opaque)]
         level = [seen.setdefault(id(value), value) for value in level if id(value) not in seen]
         for value in filter(inspect.isfunction, level):
             names.update(_names_in(value.__code__))
@@ -57,7 +60,10 @@ def _references(value: Any, names: set[str]) -> list[Any]:
     if inspect.ismethod(value):  # its owner may be an engine, whose subclass holds the model
         return [value.__func__, value.__self__, *getattr(value.__self__, "__dict__", {}).values()]
     if inspect.isfunction(value):
-        found = [value.__globals__.get(name) for name in _names_in(value.__code__)]
+        is_standard = str(value.__module__).partition(".")[0] in sys.stdlib_module_names
+        found = [
+            value.__globals__.get(name) for name in _names_in(value.__code__) if not is_standard
+        ]
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # a variable that is not assigned yet
                 found.append(cell.cell_contents)

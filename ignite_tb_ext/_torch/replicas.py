@@ -78,6 +78,14 @@ class Replicas:
         for wrapper in self._wrappers:
             wrapper.require_forward_param_sync = True
 
+    def mark_as_used(self, parameters: Iterable[Tensor]) -> None:
+        """Tell DDP of loaded gradients. It averages only those that it has seen a pass give."""
+        if any(wrapper.find_unused_parameters for wrapper in self._wrappers):
+            loaded = {p: p.grad for p in parameters if p.requires_grad and p.grad is not None}
+            for parameter, gradient in loaded.items():
+                parameter.grad = None
+                parameter.backward(gradient)
+
     def mean(self, weight: Weight) -> Weight:
         if self.count == 1:
             return weight

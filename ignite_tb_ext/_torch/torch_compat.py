@@ -217,3 +217,12 @@ def has_communication_hook(wrapper: nn.parallel.DistributedDataParallel) -> bool
 
 def has_accumulation_hook(parameter: Tensor) -> bool:
     return bool(getattr(parameter, "_post_accumulate_grad_hooks", None))
+
+
+def fsspec_storage(verb: str, url: str, options: dict[str, Any]) -> dict[str, Any]:
+    """The argument with which `torch.distributed.checkpoint` saves to a URL, or loads from it."""
+    from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+
+    if verb == "save":
+        return {"storage_writer": FsspecWriter(url, sync_files=False, **options)}
+    return {"storage_reader": FsspecReader(url, **options)}

@@ -99,12 +99,14 @@ class OneCycle(Control):
         self._cycles: dict[str, tuple[EpochPlan, int]] = {}
         self._run_length: int | None = None  # that the cycles were laid out for
         self._epoch_length = 0
+        self._is_starting = False
 
     def register(self, engine: Engine) -> None:
         self.listen(engine, Events.ITERATION_STARTED, self._set_values)
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
+        self._is_starting = True
         if not Run(engine).handlers(MaxUpdates):
             self._lay_out(engine)
         elif self.total_epochs or self.start_epoch > 1:
@@ -153,7 +155,17 @@ class OneCycle(Control):
         position = cycle.index_of(epoch + self.start_epoch - 1, batch // batches)
         return position, cycle.start_of(cycle.epochs)
 
+    def _warn_of_jump(self, before: float, rate: float, peak: float) -> None:
+        if math.isclose(before, peak / self.final_div, rel_tol=1e-4) and rate > 1.01 * before:
+            self.warn_once(
+                "jump",
+                "OneCycle had finished, and the run has been prolonged, so the rate will jump "
+                f"from {before:.3g} to {rate:.3g}. Pass total_epochs= from the start, or begin a "
+                "new run.",
+            )
+
     def _set_values(self, engine: Engine) -> None:
+        is_first, self._is_starting = self._is_starting, False
         for network in self.networks(engine):
             position, total = self._place(engine, network)
             top, last = self.pct_start * total - 1, total - 1
@@ -167,7 +179,10 @@ class OneCycle(Control):
             height = (1 + math.cos(math.pi * away)) / 2
             for group, peak in zip(network.groups, self._peaks(network), strict=True):
                 low = peak / divisor
-                group["lr"] = _assigned(group["lr"], low + (peak - low) * height)
+                rate = low + (peak - low) * height
+                if is_first and engine.state.iteration > 1:
+                    self._warn_of_jump(float(group["lr"]), rate, peak)
+                group["lr"] = _assigned(group["lr"], rate)
                 if self.momentums is not None:
                     at_ends, at_peak = self.momentums
                     _set_momentum(group, at_ends + (at_peak - at_ends) * height)

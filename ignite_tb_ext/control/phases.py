@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ignite_tb_ext._torch.ignite_compat import fire_event, is_running
 from ignite_tb_ext._torch.modules import named_parameters
+from ignite_tb_ext._torch.nested import leaves
 from ignite_tb_ext._torch.optimizers import as_optimizers, refuse_closures
 from ignite_tb_ext.control.support.epoch_plan import EpochPlan
 from ignite_tb_ext.core import PhaseEvents, Run, Stage
@@ -118,6 +119,11 @@ class Phases(Control):
             if key in state["weights"]:
                 weight.copy_(state["weights"][key])
         engine.state.dataloader = self._data_of(max(self._number, 1))
+
+    def all_optimizers(self) -> list[Optimizer]:
+        """The trainer's own, and those of every phase."""
+        given = [self._optimizers, *(phase.optimizer for phase in self.phases)]
+        return [leaf for _, leaf in leaves(given) if leaf is not None]
 
     def prepare_run(self, engine: Engine) -> None:
         state = engine.state

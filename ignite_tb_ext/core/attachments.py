@@ -53,6 +53,7 @@ class Attachments:
         is_nested: Whether the latest run was inside another engine's.
         is_borrowed: Whether that was a trainer that does not know this evaluator.
         latest_evaluator: The one that has most recently started or completed in this engine's run.
+        notice: While `AutoResume` is on this trainer, how to learn that the job must stop.
         runs: How many runs have started.
         epoch_start: The iteration after which the current epoch's first batch came.
         starting: Whether the handlers are being checked.
@@ -69,6 +70,8 @@ class Attachments:
         self.caller: Engine | None = None
         self.called_at: int | None = None
         self.latest_evaluator: Engine | None = None
+        self.notice: Any = None
+        self._resting: list[object] = []
         self.runs = self.epoch_start = 0
         self.starting = self.returning = self.has_updated = self._has_failed = False
         self.is_nested = self.is_borrowed = False
@@ -116,6 +119,12 @@ class Attachments:
         self.caller, self.is_borrowed = trainer, borrowed
         for _, listener in listeners_of(engine):
             listener.active = self._is_needed(engine, listener.place.owner)
+
+    def rest(self, engine: Engine, handlers: list[object]) -> None:
+        """Have these handlers do nothing, until this is called again."""
+        if handlers or self._resting:
+            self._resting = handlers
+            self.serve(engine, self.caller, borrowed=self.is_borrowed)
 
     def check(self, engine: Engine) -> None:
         """Let the handlers finish setting up, and then have each check the whole."""
@@ -179,6 +188,8 @@ class Attachments:
 
     def _is_needed(self, engine: Engine, handler: object) -> bool:
         trainer = named_engine(handler, "trainer")
+        if handler in self._resting:
+            return False
         if trainer in (None, engine) or is_running(trainer):
             return True
         return self.caller in (None, trainer) and not self.is_borrowed

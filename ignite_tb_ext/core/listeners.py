@@ -11,7 +11,7 @@ from typing import Any
 from ignite.engine import Engine, Events
 from ignite.handlers import BasicTimeProfiler, HandlersTimeProfiler
 
-from ignite_tb_ext._torch.ignite_compat import HandlerEntry, handler_lists
+from ignite_tb_ext._torch.ignite_compat import HandlerEntry, fire_event, handler_lists
 from ignite_tb_ext.core.order import FIRST, Place, Stage, in_order
 
 _EACH_ITERATION = (
@@ -145,6 +145,19 @@ def arrange(engine: Engine, *, running: bool, first: Listener | None = None) -> 
             lists[event][start:] = _sorted(entries[start:], pinned, leading=False)
         elif not running or event != engine.last_event_name or event in _EACH_ITERATION:
             lists[event] = _sorted(entries, pinned)
+
+
+def fire_from(engine: Engine, event: Any, owner: object) -> None:
+    """Fire an event from this handler on. Listeners up to `Stage.WINDOW` bear repeating."""
+    entries, lists = entries_of(engine)[event], handler_lists(engine)
+    start = next((at for at, entry in enumerate(entries) if owner_of(entry) is owner), 0)
+    stages = (getattr(getattr(listener_in(e), "place", None), "stage", Stage.USER) for e in entries)
+    repeated = min(sum(stage <= Stage.WINDOW for stage in stages), start)
+    lists[event] = entries[:repeated] + entries[start:]
+    try:
+        fire_event(engine, event)
+    finally:
+        lists[event][repeated:repeated] = entries[repeated:start]
 
 
 def let_exceptions_through(engine: Engine) -> None:

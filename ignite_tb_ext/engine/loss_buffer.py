@@ -50,7 +50,7 @@ class LossBuffer:
 
     def collect(self, engine: Engine, size: int = 1) -> Collection[str]:
         """Add the losses of the iteration that has just been computed. Returns their names."""
-        losses, iteration = self._losses_of(engine), engine.state.iteration
+        losses, iteration = losses_of(engine, self.output_transform), engine.state.iteration
         self._ranks = self._ranks or data_ranks(engine)
         for name, loss in losses.items():
             self.unread.setdefault(name, []).append((iteration, size, loss))
@@ -88,22 +88,19 @@ class LossBuffer:
         rows = self.unread.get(name, [])
         return [(at, size, (float(loss), float(weight))) for at, size, (loss, weight) in rows]
 
-    def _losses_of(self, engine: Engine) -> dict[str, Loss]:
-        transform = self.output_transform
-        steppers = handlers_of(engine, Stepper) if transform is None else ()
-        if not steppers:
-            output = engine.state.output if transform is None else transform(engine.state.output)
-            return {name: (value, 1) for name, value in numbers_in_output(output).items()}
-        losses: dict[str, Loss] = {}
-        for stepper in steppers:
-            step = stepper.latest_step
-            if (
-                step is not None
-                and step.iteration == engine.state.iteration
-                and step.loss is not None
-            ):
-                losses[loss_name(stepper.name)] = step.loss, step.weight if step.weighted else 1
-        return losses
+
+def losses_of(engine: Engine, transform: Callable[[Any], Any] | None = None) -> dict[str, Loss]:
+    """This rank's, of the iteration that has just been computed."""
+    steppers = handlers_of(engine, Stepper) if transform is None else ()
+    if not steppers:
+        output = engine.state.output if transform is None else transform(engine.state.output)
+        return {name: (value, 1) for name, value in numbers_in_output(output).items()}
+    losses: dict[str, Loss] = {}
+    for stepper in steppers:
+        step = stepper.latest_step
+        if step is not None and step.iteration == engine.state.iteration and step.loss is not None:
+            losses[loss_name(stepper.name)] = step.loss, step.weight if step.weighted else 1
+    return losses
 
 
 def weighted_means(

@@ -172,6 +172,8 @@ class Window:
                 parameter.grad = gradient.to(parameter.device, parameter.dtype, copy=True)
             else:
                 parameter.grad.copy_(gradient)  # a view of a flat master's gradient
+        if network.masters is None and not self.parts:
+            network.replicas.mark_as_used(present.values())
         saved = {name: state[name] for name in (*_SAVED, "losses")}
         saved["weights"] = state.get("weights")
         vars(self).update(to_device(saved, compute_device(network.model)), is_open=True)

@@ -1,10 +1,10 @@
 """Evaluation during training."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from ignite.engine import Engine, Events
+from ignite.engine import Engine, Events, EventsList
 from torch import nn
 
 from ignite_tb_ext._checks import (
@@ -25,6 +25,7 @@ from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_sta
 from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
 from ignite_tb_ext.engine.network import models_of, require_networks
 from ignite_tb_ext.engine.phase import current_phase
+from ignite_tb_ext.engine.preemption import Preempted, heeding_signals, interruptible
 from ignite_tb_ext.engine.ranks import require_even_evaluation
 from ignite_tb_ext.engine.updates import has_reached_max_updates, listen_to_updates
 
@@ -89,6 +90,10 @@ class Validate(Handler):
         if every_updates is not None and every_epochs != 1:
             raise ValueError("Validate goes by epochs or by updates. Pass one of the two.")
         self.name = None if name is None else checked_tag(name)
+        if name == "train":
+            raise ValueError(
+                "name='train' would write into the training curves. Pass one such as 'train_eval'."
+            )
         self._is_due = False
         self._validated_at: int | None = None
         self.batch_metrics: dict[str, Any] = {}
@@ -108,14 +113,19 @@ class Validate(Handler):
             self.listen(engine, first, self._require_even_ranks, Stage.MEASURE)
         if self._event is None and self.every_updates is not None:
             listen_to_updates(self, engine, self.every_updates, self._become_due)
-            ends = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED
-            self.listen(engine, ends, self._validate, Stage.MEASURE, when=lambda _: self._is_due)
         else:
-            event = self._event or Events.EPOCH_COMPLETED(every=self.every_epochs)
-            self.listen(engine, event, self._validate, Stage.MEASURE)
+            self._on(engine, self._event or Events.EPOCH_COMPLETED(every=self.every_epochs))
         if self._event is None:
-            ends = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED
-            self.listen(engine, ends, self._validate, Stage.MEASURE, when=self._is_last_chance)
+            self._on(engine, Events.ITERATION_COMPLETED, self._is_cut_short)
+            self._on(engine, Events.EPOCH_COMPLETED, self._is_last_chance)
+        if self.every_updates is not None:
+            self._on(engine, Events.ITERATION_COMPLETED, lambda _: self._is_due)
+        # After a restart, these also make up for an evaluation that a signal has interrupted.
+        self._on(
+            engine,
+            Events.GET_BATCH_STARTED | Events.EPOCH_COMPLETED | Events.COMPLETED,
+            lambda _: self._is_due,
+        )
         if self.each_iteration:
             self.listen(engine, Events.ITERATION_COMPLETED, self._validate_batch, Stage.MEASURE)
             self.listen(engine, Events.COMPLETED, self.unregister)
@@ -138,12 +148,18 @@ class Validate(Handler):
         self._cycle, self._is_due, self._validated_at = _Cycle(), False, None
 
     def state_dict(self) -> dict[str, Any]:
-        """The place in the data that `each_iteration` has come to."""
+        """The place that `each_iteration` has come to, and whether an evaluation is owed."""
         cycle = self._cycle
-        return {"passes": cycle.passes, "batches": cycle.batches, "phase": cycle.phase}
+        return {
+            "passes": cycle.passes,
+            "batches": cycle.batches,
+            "phase": cycle.phase,
+            "due": self._is_due,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._cycle = _Cycle(state["passes"], state["batches"], state["phase"])
+        self._is_due = state.get("due", False)
 
     def evaluation_data(self, trainer: Engine) -> Iterable[Any]:
         """What the evaluator runs on at present."""
@@ -167,16 +183,37 @@ class Validate(Handler):
     def _become_due(self, trainer: Engine) -> None:
         self._is_due = True
 
+    def _on(
+        self, trainer: Engine, events: Any, when: Callable[[Engine], bool] | None = None
+    ) -> None:
+        for event in events if isinstance(events, EventsList) else [events]:
+            callback = self._validate_epoch if event == Events.EPOCH_COMPLETED else self._validate
+            self.listen(trainer, event, callback, Stage.MEASURE, when=when)
+
     def _is_last_chance(self, trainer: Engine) -> bool:
         """Whether `MaxUpdates` ends the run here, with final weights that are not evaluated yet."""
-        state = trainer.state
-        if not has_reached_max_updates(trainer) or self._validated_at == state.iteration:
-            return False
-        ends_epoch = Run(trainer).batches_into_epoch == state.epoch_length
-        return not ends_epoch or trainer.last_event_name == Events.EPOCH_COMPLETED
+        return has_reached_max_updates(trainer) and self._validated_at != trainer.state.iteration
 
-    def _validate(self, trainer: Engine) -> None:
-        self._is_due, self._validated_at = False, trainer.state.iteration
+    def _is_cut_short(self, trainer: Engine) -> bool:
+        length = trainer.state.epoch_length
+        return self._is_last_chance(trainer) and Run(trainer).batches_into_epoch != length
+
+    def _validate_epoch(self, trainer: Engine) -> None:
+        self._validate(trainer, ends_epoch=True)
+
+    def _validate(self, trainer: Engine, *, ends_epoch: bool = False) -> None:
+        self._is_due, self._validated_at = True, trainer.state.iteration  # until it has completed
+        try:
+            with interruptible(self, trainer, ends_epoch=ends_epoch):
+                self._evaluate(trainer)
+        except Preempted:
+            return
+        except Exception:
+            self._is_due = False
+            raise
+        self._is_due = False
+
+    def _evaluate(self, trainer: Engine) -> None:
         evaluator, data = self.evaluator, self.evaluation_data(trainer)
         self._require_even_ranks(trainer)
         if data is trainer.state.dataloader:
@@ -186,7 +223,8 @@ class Validate(Handler):
         evaluator.state.max_epochs = evaluator.state.max_iters = evaluator.state.epoch_length = None
         with preserve_state(trainer, *self._models(), data, evaluation=True):
             set_epoch(data, max(trainer.state.epoch - 1, 0), spare=trainer.state.dataloader)
-            evaluator.run(data)
+            with heeding_signals(evaluator):
+                evaluator.run(data)
 
     def _validate_batch(self, trainer: Engine) -> None:
         data, self.batch_metrics = self.evaluation_data(trainer), {}

@@ -267,3 +267,42 @@ def test_metrics_that_reduce_over_ranks_are_told_from_those_that_do_not():
     ]
     assert all(map(ignite_compat.makes_collectives, reducing))
     assert not ignite_compat.makes_collectives(Own())
+
+
+def test_what_a_node_has_saved_is_read_without_running_the_users_code():
+    x = torch.ones(2, 3, requires_grad=True)
+    assert graph_compat.saved(x.mean(-1).grad_fn, "dim") == (-1,)
+    assert repr(graph_compat.saved((x / 2.5).grad_fn, "other")) == "2.5"
+    assert graph_compat.saved(x.sum().grad_fn, "other") is None
+    assert graph_compat.output_shape(x.sum(0).grad_fn) == (3,)
+    rerun = torch.utils.checkpoint.checkpoint(torch.exp, x, use_reentrant=False)
+    with pytest.raises(graph_compat.UnreadableError):
+        graph_compat.saved(rerun.grad_fn, "result")
+
+
+def test_a_loaders_indices_can_be_read_replaced_and_wrapped():
+    loader = DataLoader(range(4), 2)
+    assert list(torch_compat.index_sampler(loader)) == [[0, 1], [2, 3]]
+    torch_compat.set_index_sampler(loader, [[3], [1]])
+    torch_compat.wrap_indices(iterator := iter(loader), lambda rows: ([0, *row] for row in rows))
+    assert [batch.tolist() for batch in iterator] == [[0, 3], [0, 1]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_optimizers_marks():
+    optimizer = torch.optim.SGD([weight := nn.Parameter(torch.ones(1))], 1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    torch_compat.note_optimizer_step(optimizer)
+    scheduler.step()
+    assert not torch_compat.has_accumulation_hook(weight)
+    weight.register_post_accumulate_grad_hook(print)
+    assert torch_compat.has_accumulation_hook(weight)
+
+
+def test_needs_prediction_and_target():
+    metrics = (
+        ignite.metrics.Accuracy(),
+        ignite.metrics.Accuracy(lambda x: x),
+        ignite.metrics.Average(),
+    )
+    assert list(map(ignite_compat.needs_prediction_and_target, metrics)) == [True, False, False]

@@ -57,8 +57,8 @@ def test_a_folder_that_cannot_be_written_is_refused_at_once(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(OSError, match=r"Cannot write logs to .*file.*writable folder"):
         TensorBoardSink(tmp_path / "file" / "logs")
-    with pytest.raises(ValueError, match="local folder"):
-        TensorBoardSink("s3://bucket/logs")
+    with pytest.raises(ValueError, match="Install the fsspec package"):
+        TensorBoardSink("nonesuch://bucket/logs")
     with pytest.raises(TypeError, match="runs/first"):
         TensorBoardSink(None)
 

@@ -7,7 +7,7 @@ import torch
 from ignite.engine import Engine
 from torch import nn
 
-from ignite_tb_ext._torch.distributed import local_part
+from ignite_tb_ext._torch.distributed import as_shard_of, local_part, sharded_like
 from ignite_tb_ext._torch.modules import named_buffers, named_parameters
 from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext._torch.shapes import describe_mismatch
@@ -58,16 +58,21 @@ class Average(Control):
 
     def state_dict(self) -> dict[str, Any]:
         mean = self._averaged()
+        live = named_parameters(mean.network.model)
         return {
-            "weights": map_tensors(mean.weights, torch.clone),
+            "weights": {
+                name: as_shard_of(w.clone(), live[name]) for name, w in mean.weights.items()
+            },
             "buffers": map_tensors(mean.buffers, torch.clone),
             "count": mean.count,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         mean = self._averaged()
-        live = {name: local_part(p) for name, p in named_parameters(mean.network.model).items()}
-        averaged = {name: weight for name, weight in live.items() if name in state["weights"]}
+        live = named_parameters(mean.network.model)
+        shards = {n: local_part(sharded_like(w, live.get(n))) for n, w in state["weights"].items()}
+        state, live = {**state, "weights": shards}, {n: local_part(p) for n, p in live.items()}
+        averaged = {name: weight for name, weight in live.items() if name in shards}
         if state["count"] and (mismatch := describe_mismatch(state["weights"], averaged)):
             raise ValueError(
                 f"The saved average does not match the model: {mismatch}. Load it into the "

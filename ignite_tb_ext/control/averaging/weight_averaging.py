@@ -18,6 +18,7 @@ from ignite_tb_ext.control.averaging.batch_norm import refit_batch_norm
 from ignite_tb_ext.control.phases import planned_epochs
 from ignite_tb_ext.core import Run, Stage
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
+from ignite_tb_ext.engine.preemption import interruptible
 from ignite_tb_ext.engine.ranks import attending, require_even_evaluation
 
 
@@ -130,15 +131,19 @@ class WeightAveraging(Average):
             mean.start(named_parameters(mean.network.model))
             mean.add(1 / (mean.count + 1))
             self._epoch, self._refitted = state.epoch, False
-            is_last = state.epoch == state.max_epochs or state.iteration == state.max_iters
-            if is_last or state.epoch % self.every_epochs == 0:
+        is_last = state.epoch == state.max_epochs or state.iteration == state.max_iters
+        if state.epoch == self._epoch and (is_last or state.epoch % self.every_epochs == 0):
+            with interruptible(self, engine, ends_epoch=True):
                 self._refit_and_evaluate(engine)
 
     def _refit_and_evaluate(self, engine: Engine) -> None:
+        if self._averaged().count and not self._refitted:
+            self._run_average(engine)
+            self._refitted = True
+
+    def _run_average(self, engine: Engine) -> None:
         mean, evaluator = self._averaged(), self.evaluator
-        if not mean.count or self._refitted:
-            return
-        self._refitted, model = True, mean.network.model
+        model = mean.network.model
         source, data = self._refit_source(engine), self._evaluation_data(engine)
         if source is None and data is None:
             return

@@ -2,24 +2,36 @@
 
 import copy
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, Literal, NoReturn
 
 from ignite.engine import DeterministicEngine, Engine, Events
+from ignite.handlers import FastaiLRFinder
 
-from ignite_tb_ext._checks import checked_path, optional_count, positive_int
-from ignite_tb_ext._torch.distributed import Group, world_size
+from ignite_tb_ext._checks import optional_count, positive_int, positive_number
+from ignite_tb_ext._folders import folder_at
+from ignite_tb_ext._torch.distributed import Group, rank, world_size
 from ignite_tb_ext._torch.ignite_compat import data_iterator, fire_event, start_epoch_at
 from ignite_tb_ext._torch.rng import rng_state, set_rng_state
+from ignite_tb_ext.control.max_updates import MaxUpdates
 from ignite_tb_ext.control.resume.data_position import DataPosition
-from ignite_tb_ext.control.resume.limits import has_stopped_early, known_limits
+from ignite_tb_ext.control.resume.format import keyed, migrate
+from ignite_tb_ext.control.resume.limits import known_limits, unsaved_reason
+from ignite_tb_ext.control.resume.notes import Notes
 from ignite_tb_ext.control.resume.ranks import Ranks
-from ignite_tb_ext.control.resume.run_state import RunState, sinks_of
+from ignite_tb_ext.control.resume.run_state import RunState, loggers_of, rest, sinks_of
+from ignite_tb_ext.control.resume.saveable import as_saveable
+from ignite_tb_ext.control.resume.saver import Saver
 from ignite_tb_ext.control.resume.serialization import as_plain, require_saveable
-from ignite_tb_ext.control.resume.sigterm import Sigterm
+from ignite_tb_ext.control.resume.signals import Signals
 from ignite_tb_ext.control.resume.store import Store
+from ignite_tb_ext.control.resume.world_size import ShorterEpochs, fit_to_this_world
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
+from ignite_tb_ext.core.attachments import attachments
+from ignite_tb_ext.core.listeners import fire_from, owners_of
 from ignite_tb_ext.engine.network import networks, require_networks
+from ignite_tb_ext.engine.preemption import Notice
 from ignite_tb_ext.engine.ranks import require_on_all
 from ignite_tb_ext.engine.updates import listen_to_updates
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
@@ -30,25 +42,36 @@ class AutoResume(Handler):
 
     The continued run is bit for bit the uninterrupted one, or a warning says why not. It also saves
     when the run finishes or is terminated, and on SIGTERM, after which it exits with status 143.
+    Regular checkpoints are written in the background. All is on disk when `run` returns or raises.
 
     Args:
-        directory: Where the checkpoints go. Each run needs its own.
+        directory: Where the checkpoints go: a path, or an fsspec URL such as `s3://bucket/run`.
+            Each run needs its own.
         every: Iterations between checkpoints.
-        extra: By name, your own objects that have `state_dict`, such as a scheduler. The engine's
-            networks and optimizers and this library's handlers are found without help.
+        extra: By name, your own objects that have `state_dict`, and generators of random numbers.
+            Networks, optimizers, loss modules, schedulers, `EarlyStopping`, `EMAHandler` and this
+            library's handlers are found without help.
         keep: How many checkpoints to keep.
         sink: Sinks that only your own code logs to, so that their points after the checkpoint
             are hidden too.
         every_updates: Updates between checkpoints, in place of `every`.
+        prefer: Which wins if you have edited a rate, another setting of an optimizer or a
+            scheduler, or what is frozen: the `"checkpoint"` or the `"script"`.
+        signals: More to save and exit on, such as `signal.SIGUSR1`.
+        trainable_only: Leave out the parameters that have been frozen all along, such as LoRA's
+            base. A restart checks them against a checksum.
+        max_background_bytes: The most memory for a copy of the state. A larger state is written
+            while training waits.
+        storage_options: For fsspec, such as `{"endpoint_url": ...}`.
 
     Examples:
         >>> AutoResume("checkpoints").attach(trainer)
         >>> _ = trainer.run(loader, max_epochs=2)
         >>> again = create_trainer(model, optimizer, loss_fn)
         >>> AutoResume("checkpoints").attach(again)
-        >>> _ = again.on(Events.EPOCH_STARTED)(lambda: print("epoch", again.state.epoch))
-        >>> _ = again.run(loader, max_epochs=3)
-        epoch 3
+        >>> again.run(loader, max_epochs=3).iteration  # doctest: +ELLIPSIS
+        AutoResume: going on after iteration 8, from ...checkpoint-000000008.pt
+        12
     """
 
     def __init__(
@@ -60,26 +83,44 @@ class AutoResume(Handler):
         keep: int = 3,
         sink: Sinks | None = None,
         every_updates: int | None = None,
+        prefer: Literal["checkpoint", "script"] = "checkpoint",
+        signals: Iterable[int | str] = (),
+        trainable_only: bool = False,
+        max_background_bytes: int = 4 << 30,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(extra, Mapping | None):
-            raise TypeError("extra must be a dict, such as extra={'scheduler': scheduler}.")
-        self.directory = checked_path("directory", directory)
+            raise TypeError("extra must be a dict, such as extra={'teacher': teacher}.")
+        if prefer not in ("checkpoint", "script"):
+            raise ValueError(f"prefer must be 'checkpoint' or 'script', got {prefer!r}.")
+        # The options are kept in no attribute, since they may hold keys, and those are logged.
+        folder = folder_at("directory", directory, storage_options)
+        self.directory = folder.location
         self.every = positive_int("every", every)
         self.every_updates = optional_count("every_updates", every_updates)
         self.extra = dict(extra or {})
         self.keep = positive_int("keep", keep)
         self.sink = None if sink is None else SinkGroup(sink)
+        self.prefer = prefer
+        self.trainable_only = trainable_only
+        bound = positive_number("max_background_bytes", max_background_bytes, or_zero=True)
+        self.max_background_bytes = int(bound)
         for name, value in self.extra.items():
-            require_saveable(name, value)
-        self._ranks = Ranks(Store(self.directory, self.keep))
-        self._sigterm = Sigterm()
+            require_saveable(name, as_saveable(value))
+        self._signals = Signals(signals)
+        self.signals = self._signals.others
+        self._ranks = Ranks(Store(folder, self.keep))
+        self._saver = Saver(self._ranks, self.max_background_bytes, self._warn_of_failure)
         self._position = DataPosition(self.every)
+        self._shorter_epochs = ShorterEpochs()
         self._state: RunState
         self._given_epoch_length: int | None = None
         self._loaded: dict[str, Any] | None = None  # until the run is back where it was
         self._scheduled = False  # whether to save at the next opportunity
         self._left_at: int | None = None  # the iteration at which the last run ended normally
         self._left_in_epoch = False  # as of the last checkpoint
+        self._left_unfinished = False
+        self._is_exact = True  # as far as has been said of this run
 
     def register(self, engine: Engine) -> None:
         if Run(engine).is_running:
@@ -91,27 +132,35 @@ class AutoResume(Handler):
             )
         if len(Run(engine).handlers(AutoResume)) > 1:
             raise ValueError("This engine already has an AutoResume. Attach only one.")
-        position, last = self._position, Stage.FLUSH
+        position, last, first = self._position, Stage.FLUSH, Stage.PREPARE
+        listen = partial(self.listen, engine)
         new_pass = Events.DATALOADER_STOP_ITERATION | Events.TERMINATE_SINGLE_EPOCH
-        self.listen(engine, Events.STARTED, self._load, Stage.RESTORE)
-        self.listen(engine, Events.STARTED, self._run_started, last)
-        self.listen(engine, Events.EPOCH_STARTED, self._epoch_started, last)
-        self.listen(engine, new_pass, position.iter_is_next, last)
-        self.listen(engine, Events.GET_BATCH_STARTED, position.before_fetch, last)
-        self.listen(engine, Events.GET_BATCH_COMPLETED, position.after_fetch, Stage.PREPARE)
-        self.listen(
-            engine, Events.EPOCH_COMPLETED | Events.TERMINATE, position.end_fetch, Stage.PREPARE
-        )
-        self.listen(engine, Events.ITERATION_COMPLETED, self._iteration_completed, Stage.SAVE)
-        self.listen(engine, Events.EPOCH_COMPLETED, self._epoch_completed, Stage.SAVE)
+        listen(Events.STARTED, self._load, Stage.RESTORE)
+        listen(Events.STARTED, self._run_started, last)
+        listen(Events.EPOCH_STARTED, self._epoch_started, last)
+        listen(new_pass, position.iter_is_next, last)
+        listen(Events.GET_BATCH_STARTED, position.before_fetch, last)
+        listen(Events.GET_BATCH_COMPLETED, position.after_fetch, first)
+        listen(Events.EPOCH_COMPLETED | Events.TERMINATE, position.end_fetch, first)
+        listen(Events.ITERATION_COMPLETED, self._iteration_completed, Stage.SAVE)
+        listen(Events.EPOCH_COMPLETED, self._epoch_completed, Stage.SAVE)
         if self.every_updates is not None:
             listen_to_updates(self, engine, self.every_updates, self._schedule)
-        self.listen(engine, Events.COMPLETED, self._completed, Stage.SAVE)
-        self.listen(engine, Events.COMPLETED | Events.TERMINATE, self._ended, last)
-        self.listen(engine, RunEvents.RETURNING, self._leaving, last)
+        listen(Events.STARTED | Events.EPOCH_COMPLETED, self._shorter_epochs.between_epochs, last)
+        listen(Events.EPOCH_STARTED | Events.TERMINATE, self._shorter_epochs.undo, first)
+        listen(Events.COMPLETED, self._completed, Stage.SAVE)
+        listen(Events.COMPLETED | Events.TERMINATE, self._ended, last)
+        listen(RunEvents.RETURNING, self._leaving, last)
 
     def unregister(self, engine: Engine) -> None:
-        self._sigterm.stop_watching()
+        attachments(engine).notice = None
+        self._saver.background.close()
+        self._ranks.store.close()
+        self._signals.stop_watching()
+
+    def prepare_run(self, engine: Engine) -> None:
+        """Ignite's learning rate finder runs the trainer itself, and then undoes that run."""
+        rest(engine, [self] if owners_of(engine, FastaiLRFinder) else [])
 
     def check(self, engine: Engine) -> None:
         if not networks(engine) and not self.extra:
@@ -128,27 +177,46 @@ class AutoResume(Handler):
                     "the ranks. Save it with torch.distributed.checkpoint."
                 )
         require_on_all(self, engine, Group.world())
-        self._ranks.from_first(self._ranks.store.require_writable)
+        self._ranks.open()
+        if self._ranks.blind and rank() == 0:
+            self.warn_once(
+                "blind",
+                f"Ranks {self._ranks.blind} do not see {self.directory} as rank 0 does. A restart "
+                "finds the checkpoints only if rank 0 is on this machine again, and cannot load a "
+                "sharded model. Use a folder that all ranks share, or a URL such as s3://.",
+            )
         if Run(engine).count == 0 or "_state" not in vars(self):
-            self._state = RunState(engine, self.extra)
-        self._scheduled = False
-        for reason in known_limits(engine, self.extra):
+            wins = self.prefer == "script"
+            self._state = RunState(engine, self.extra, wins, self.trainable_only)
+        self._state.start_run()
+        self._scheduled, self._is_exact = False, True
+        for reason in known_limits(engine, self._state.objects()):
             self._warn_inexact(reason)
 
     def _load(self, engine: Engine) -> None:
-        self._sigterm.watch()
+        self._signals.watch()
+        notice = Notice(lambda: bool(self._signals.received), self._ranks.any, self._leave_epoch)
+        attachments(engine).notice = notice
         self._loaded, self._given_epoch_length = None, engine.state.epoch_length
-        left_at, self._left_at = self._left_at, None
+        left_at, self._left_at, self._saver.notes = self._left_at, None, None
         if left_at == engine.state.iteration != 0 and not self._left_in_epoch:
             return  # Ignite goes on by itself
         parameters = [p for network in networks(engine) for p in network.model.parameters()]
-        if newest := self._ranks.read_newest(parameters):
+        if saved := self._ranks.read_newest(parameters):
+            if left_at and self._left_unfinished and not engine.state.iteration:
+                self.warn_once(
+                    "reset",
+                    f"This engine was stopped at iteration {left_at} and set back to 0, but goes "
+                    f"on from the checkpoint in {self.directory}. If that run was only a trial, "
+                    "attach AutoResume after it, with an empty directory.",
+                )
             try:
-                self._adopt(engine, newest[1], keep_live=left_at == newest[1]["iteration"])
+                self._adopt(engine, saved, keep_live=left_at == saved["iteration"])
             except ValueError as error:
                 raise ValueError(
-                    f"Cannot resume from {newest[0]}: {str(error).rstrip('.')}. Restore the set-up "
-                    "that it was saved with, or give AutoResume a new directory."
+                    f"Cannot resume from {self._ranks.store.address(saved['iteration'])}: "
+                    f"{str(error).rstrip('.')}. Restore the set-up that it was saved with, or give "
+                    "AutoResume a new directory."
                 ) from error
         elif engine.state.iteration and Run(engine).count > 1:
             self._warn_inexact(
@@ -158,32 +226,60 @@ class AutoResume(Handler):
         sinks_of(engine).rewind(engine.state.iteration)
 
     def _adopt(self, engine: Engine, saved: dict[str, Any], *, keep_live: bool) -> None:
-        state = engine.state
+        state, reasons = engine.state, []
+        migrate(saved)
         if keep_live:  # this script goes on, and may have changed things on purpose meanwhile
-            saved |= copy.deepcopy(self._state.shared())
-            saved["own"] |= copy.deepcopy(self._state.own())
-        self._state.require_match(saved)
+            shared, own = copy.deepcopy(self._state.gather())
+            saved |= shared
+            saved["own"] |= own
+        if saved["world_size"] != world_size():
+            fit_to_this_world(engine, saved)
+            reasons.append(
+                f"it was saved with a world size of {saved['world_size']}, and this one is "
+                f"{world_size()}. Weights, optimizers, schedules and counts go on, but the order "
+                "of the data and the RNG state differ, and an open accumulation window is dropped"
+            )
+        with self._ranks.together(ValueError):
+            self._state.require_match(saved)
         if state.epoch_length not in (None, saved["given_epoch_length"], saved["epoch_length"]):
             lengths = saved["epoch_length"], state.epoch_length
             raise ValueError("its epochs had {} batches, and these have {}".format(*lengths))
-        self._state.load(saved)
+        reasons += self._state.load_and_compare(saved, skip_script=keep_live)
         in_epoch = saved["place"] != "between_epochs"
         state.epoch_length = state.epoch_length or saved["epoch_length"]
         state.iteration, state.epoch = saved["iteration"], saved["epoch"] - in_epoch
         start_epoch_at(engine, saved["batches_into_epoch"] if in_epoch else 0)
         self._loaded = saved
-        if keep_live and _is_finished(engine):
+        for reason in reasons:
+            self._warn_inexact(reason)
+        self._announce(engine, saved["iteration"], keep_live=keep_live)
+
+    def _announce(self, engine: Engine, iteration: int, *, keep_live: bool) -> None:
+        """Say what was resumed, and take up the notes on it."""
+        store, is_over = self._ranks.store, _is_finished(engine) or self._state.has_stopped_early()
+        known = self._ranks.from_first(lambda: store.read_notes(iteration))
+        if is_over:
+            loggers = loggers_of(engine)
+            rest(engine, [loggers[key] for key in known.get("completed", ()) if key in loggers])
+        if keep_live and is_over:
             self.warn_once(
                 "finished",
                 f"This run() trains nothing: the run in {self.directory} has finished. To go on, "
                 "raise max_epochs; for another stage, use a new trainer and a new directory.",
             )
-        for reason in self._state.differences(saved["own"]):
-            self._warn_inexact(reason)
+        if rank() == 0:
+            what = "the run had already finished at" if is_over else "going on after"
+            print(f"AutoResume: {what} iteration {iteration}, from {store.address(iteration)}")
+            known = {"losses": known.get("losses", {})} if not keep_live else None
+            self._saver.notes = Notes(
+                store, self._saver.background, engine, known, self._warn_of_loss
+            )
 
     def _run_started(self, engine: Engine) -> None:
         saved = self._loaded
-        if saved is not None and has_stopped_early(self.extra):
+        if saved is None:
+            self._state.belongings.changed_and_unsaved()  # to have something to compare with
+        elif self._state.has_stopped_early():
             engine.terminate()
         finished = bool(engine.should_terminate) or _is_finished(engine)
         if saved is None or (saved["place"] == "in_epoch" and not finished):
@@ -193,7 +289,8 @@ class AutoResume(Handler):
             fire_event(engine, Events.EPOCH_STARTED)
             start_epoch_at(engine, 0)
             self._scheduled = True
-            fire_event(engine, Events.EPOCH_COMPLETED)
+            handler = keyed(Run(engine).handlers(Handler)).get(saved["next_handler"])
+            fire_from(engine, Events.EPOCH_COMPLETED, handler)
         else:
             self._return_to(engine, saved, with_data=not finished)
 
@@ -207,6 +304,17 @@ class AutoResume(Handler):
         """Handlers on `STARTED` and `EPOCH_STARTED` have run a second time, so load once more."""
         self._loaded = None
         self._state.load(saved)
+        self._state.belongings.changed_and_unsaved()
+        found = self._ranks.gathered(self._state.verify(saved) if self._is_exact else (None, None))
+        for number, (lost, weights) in enumerate(found):
+            if lost or weights not in (None, found[0][1]):
+                trouble = (
+                    f"{lost} did not come back as it was saved"
+                    if lost
+                    else "the weights are not rank 0's"
+                )
+                self._warn_inexact(f"on rank {number}, {trouble}" if len(found) > 1 else trouble)
+                break
         if with_data and (reason := self._position.restore(engine, saved["own"]["data"])):
             self._warn_inexact(reason)
         set_rng_state(saved["own"]["random"], engine.state.dataloader)
@@ -215,9 +323,12 @@ class AutoResume(Handler):
         self._scheduled = True
 
     def _iteration_completed(self, engine: Engine) -> None:
-        state = engine.state
-        if not self._sigterm.watching:  # `run` has returned from an interruption since it started
-            self._sigterm.watch()
+        state, notes = engine.state, self._saver.notes
+        if not self._signals.watching:  # `run` has returned from an interruption since it started
+            self._signals.watch()
+            self._ranks.from_first(self._ranks.store.lock)
+        if notes is not None and notes.wants_losses:
+            notes.add_losses(engine)
         is_due = state.iteration % self.every == 0 and self.every_updates is None
         if is_due or state.iteration == state.max_iters:
             self._scheduled = True
@@ -232,69 +343,112 @@ class AutoResume(Handler):
         self._save_if(self._scheduled or _is_finished(engine), engine, "between_epochs")
 
     def _save_if(self, scheduled: bool, engine: Engine, place: str) -> None:
-        """Also save if the run is stopping. If any rank has received SIGTERM, exit afterwards."""
-        stop = self._ranks.any(self._sigterm.received)
-        if scheduled or stop or engine.should_terminate:
-            self._save(engine, place)
+        """Also save if the run is stopping. If any rank has received a signal, exit afterwards."""
+        stop = self._ranks.any(self._signals.received is not None)
+        is_last = stop or bool(engine.should_terminate)
+        if scheduled or is_last:
+            self._save(engine, place, wait=is_last or _ends_at(engine, place))
         if stop:
-            self._sigterm.exit()
+            self._signals.exit()
+
+    def _leave_epoch(self, handler: Handler) -> NoReturn:
+        engine = self.require_engine()
+        keys = {id(other): key for key, other in keyed(Run(engine).handlers(Handler)).items()}
+        self._save(engine, "end_of_epoch", next_handler=keys[id(handler)])
+        self._signals.exit()
 
     def _completed(self, engine: Engine) -> None:
-        if self._sigterm.received:  # during the last handlers; all is saved already
-            self._sigterm.exit()
+        if self._signals.received:  # during the last handlers; all is saved already
+            self._signals.exit()
+        notes = self._saver.notes
+        if notes is not None and notes.iteration == engine.state.iteration:
+            sinks_of(engine).flush()
+            notes.add_completion(list(loggers_of(engine)))
 
     def _ended(self, engine: Engine) -> None:
-        self._left_at = engine.state.iteration
+        self._left_at, self._left_unfinished = engine.state.iteration, not _is_finished(engine)
         self._position.release_iterator()
 
     def _leaving(self, engine: Engine) -> None:
-        """A SIGTERM to the whole job kills the loader's workers, and with them the next fetch."""
+        """A signal to the whole job kills the loader's workers, and with them the next fetch."""
         fetching, self._position.is_fetching = self._position.is_fetching, False
-        if self._sigterm.received and fetching and world_size() == 1:
-            if Run(engine).batches_into_epoch:
-                self._save(engine, "in_epoch")
-            self._sigterm.exit()
-        self._sigterm.stop_watching()
+        self._shorter_epochs.undo(engine)
+        rest(engine, [])
+        try:
+            if self._signals.received and fetching and world_size() == 1:
+                if Run(engine).batches_into_epoch:
+                    self._save(engine, "in_epoch")
+                self._signals.exit()
+        finally:
+            self._saver.background.close()
+            self._ranks.store.close()
+            self._signals.stop_watching()
 
-    def _save(self, engine: Engine, place: str) -> None:
-        state, self._scheduled, self._left_in_epoch = engine.state, False, False
+    def _save(
+        self, engine: Engine, place: str, *, wait: bool = True, next_handler: str | None = None
+    ) -> None:
+        state, self._scheduled = engine.state, False
         if self._state.has_gained_groups():
             self._warn_inexact(
                 "an optimizer has gained a parameter group, and a restart without it will be "
                 "refused. Make all groups before the run, and unfreeze their parameters later"
             )
-        for name in self._state.moved_scalars():
-            self._warn_inexact(
-                f"the model's {name!r} began on the CPU and has moved to the device, where a "
-                "restart would not put it. Register it as a buffer, or create it on the device"
-            )
         sinks_of(engine).flush()  # so that no curve has a gap before the checkpoint
-        try:
-            with self._ranks.together():
-                shared = self._state.shared() | {
-                    "iteration": state.iteration,
-                    "epoch": state.epoch,
-                    "place": place,
-                    "batches_into_epoch": Run(engine).batches_into_epoch,
-                    "epoch_length": state.epoch_length,
-                    "given_epoch_length": self._given_epoch_length,
-                }
-                own = self._state.own() | {
-                    "data": as_plain(self._position.state_dict(engine)),
-                    "random": rng_state(state.dataloader),
-                }
-            self._ranks.write(state.iteration, shared, own)
-            self._left_in_epoch = place != "between_epochs"
-        except Exception as error:
-            subject = f"AutoResume could not save iteration {state.iteration}; older files are kept"
+
+        def gather() -> tuple[dict[str, Any], dict[str, Any]]:
+            shared, own = self._state.gather()
+            if own["unsaved"]:
+                self._warn_inexact(unsaved_reason(own["unsaved"]))
+            shared |= {
+                "iteration": state.iteration,
+                "epoch": state.epoch,
+                "place": place,
+                "next_handler": next_handler,
+                "batches_into_epoch": Run(engine).batches_into_epoch,
+                "epoch_length": state.epoch_length,
+                "given_epoch_length": self._given_epoch_length,
+                "finished": _ends_at(engine, place),
+            }
+            data = as_plain(self._position.state_dict(engine))
+            return shared, own | {"data": data, "random": rng_state(state.dataloader)}
+
+        self._saver.save(engine, gather, wait=wait)
+        self._left_in_epoch = place != "between_epochs" and self._saver.written == state.iteration
+
+    def _warn_of_failure(self, iteration: int, error: Exception) -> None:
+        if self._signals.received is None:
+            subject = f"AutoResume could not save iteration {iteration}; older files are kept"
             self.warn_of_error(subject, error)
+        else:
+            self.warn_once(
+                iteration,
+                f"AutoResume could not save iteration {iteration} on {self._signals.received.name} "
+                f"({type(error).__name__}: {error}). A restart goes on from an older checkpoint.",
+            )
+
+    def _warn_of_loss(self, difference: str) -> None:
+        if self._is_exact:  # else a warning has given the cause already
+            self._warn_inexact(
+                f"{difference}. Some state was not saved, such as a counter in a closure, or the "
+                "code or the data has changed. Give such state a state_dict, and pass it in extra="
+            )
 
     def _warn_inexact(self, reason: str) -> None:
+        self._is_exact = False
         self.warn_once(reason, f"A resumed run will not be exactly the same run: {reason}.")
 
 
 def _is_finished(engine: Engine) -> bool:
     state = engine.state
+    if any(limit.done >= limit.updates for limit in Run(engine).handlers(MaxUpdates)):
+        return True
     if state.max_iters is not None:
         return state.iteration >= state.max_iters
     return state.epoch >= (state.max_epochs or 0)
+
+
+def _ends_at(engine: Engine, place: str) -> bool:
+    state = engine.state
+    return state.iteration == state.max_iters or (
+        place == "between_epochs" and _is_finished(engine)
+    )

@@ -107,6 +107,12 @@ class DataPosition:
         self._iterator, self._announced = iterator, None
 
 
+def position_after(data: Any, batches: int) -> dict[str, Any]:
+    """A place to `restore`, in a pass that starts now."""
+    check = {"number": 0, "streams": None, "checksum": 0}
+    return {"at_iter": rng_state(data), "sampler_epochs": [], "taken": batches, "check": check}
+
+
 def _is_indexed(data: Any) -> bool:
     if isinstance(data, DataLoader):
         return not isinstance(data.dataset, IterableDataset)

@@ -41,7 +41,7 @@ OBSERVER_STATE = {
     "ModelGraph": "logged",
     "PredictionTable": "waiting",
     "UpdateRatios": _GRADIENT_OBSERVER,
-    "Validate": "passes batches phase",
+    "Validate": "passes batches phase due",  # 2: due
 }
 # The keys of the records inside those, by where they are. `*` is any name or index.
 INNER_STATE = {
@@ -65,6 +65,16 @@ INNER_STATE = {
 }
 # Some files hold the state of a handler on an evaluator under a second key, or only under that.
 _SECOND_KEY = re.compile(r"EndOfTraining/(\w+)")
+
+
+def migrate(saved: dict[str, Any]) -> None:
+    """Give a checkpoint that has been read what later versions have added around the handlers."""
+    if saved["format_version"] < 2:
+        saved |= {"outside": {}, "next_handler": None, "finished": False}
+        saved["own"] |= {"found": {}, "frozen_base": {}, "script": None, "unsaved": []}
+        saved["own"]["unreplicated"]["outside"] = {}
+        for carried in saved["own"]["carried"].values():
+            carried["off_cpu"] = []
 
 
 def keyed(objects: Iterable[Any], *, named: bool = True) -> dict[str, Any]:

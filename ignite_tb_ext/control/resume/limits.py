@@ -5,37 +5,32 @@ from typing import Any
 
 import torch
 from ignite.engine import Engine
-from ignite.handlers import Checkpoint, EarlyStopping
-from ignite.handlers.param_scheduler import BaseParamScheduler
+from ignite.handlers import Checkpoint
 from torch import nn
 
-from ignite_tb_ext.control.resume.run_state import engines_of
+from ignite_tb_ext.control.resume.belongings import engines_of
 from ignite_tb_ext.control.schedule import Schedule
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.engine.network import networks
 
 
-def known_limits(engine: Engine, extra: Mapping[str, Any]) -> Iterator[str]:
-    """The reasons why this run, if resumed, would not be exactly the same run."""
+def known_limits(engine: Engine, saved: Mapping[str, Any]) -> Iterator[str]:
+    """The reasons why this run, which saves these objects, would not resume as the same run."""
     if getattr(engine.state.dataloader, "persistent_workers", False):
         yield "persistent workers keep an RNG state of their own. Turn persistent_workers off"
 
     schedulers = (schedule.scheduler for schedule in Run(engine).handlers(Schedule))
-    covered = [getattr(value, "optimizer", None) for value in (*extra.values(), *schedulers)]
+    covered = [getattr(value, "optimizer", None) for value in (*saved.values(), *schedulers)]
     optimizers = [optimizer for network in networks(engine) for optimizer in network.optimizers]
-    # Torch's schedulers leave their mark on the optimizer, and Ignite's are handlers.
-    of_torch = any("initial_lr" in o.param_groups[0] and o not in covered for o in optimizers)
-    owners = (owner for member in engines_of(engine) for owner in owners_of(member))
-    unsaved = [owner for owner in owners if not any(owner is value for value in extra.values())]
-    if of_torch or any(isinstance(owner, BaseParamScheduler) for owner in unsaved):
+    # Torch's schedulers leave their mark on the optimizer, also one that nothing here can reach.
+    if any("initial_lr" in o.param_groups[0] and o not in covered for o in optimizers):
         yield (
-            "an optimizer has a scheduler that is not saved. Pass extra={'scheduler': "
-            "scheduler}, or step it with Schedule(scheduler)"
+            "an optimizer has a scheduler that is not saved. Pass extra={'scheduler': scheduler}, "
+            "or step it with Schedule(scheduler)"
         )
-    if any(isinstance(owner, EarlyStopping) for owner in unsaved):
-        yield "EarlyStopping would start counting anew. Pass extra={'stopper': stopper}"
-    if any(isinstance(owner, Checkpoint) and owner.score_function is not None for owner in unsaved):
+    owners = (owner for member in engines_of(engine) for owner in owners_of(member, Checkpoint))
+    if any(o.score_function and not any(o is x for x in saved.values()) for o in owners):
         yield "a Checkpoint would forget its best score. Pass extra={'best': checkpoint}"
 
     if any(_drops_out_in_cudnn(m) for network in networks(engine) for m in network.model.modules()):
@@ -45,9 +40,11 @@ def known_limits(engine: Engine, extra: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
-def has_stopped_early(extra: Mapping[str, Any]) -> bool:
-    stoppers = (value for value in extra.values() if isinstance(value, EarlyStopping))
-    return any(stopper.counter >= stopper.patience for stopper in stoppers)
+def unsaved_reason(kinds: list[str]) -> str:
+    return (
+        f"the step or a handler holds state that changes and is not saved: {', '.join(kinds)}. "
+        "Pass each in extra={'name': ...}"
+    )
 
 
 def _drops_out_in_cudnn(module: nn.Module) -> bool:

@@ -1,12 +1,15 @@
 """A model's weights, and what it carries from batch to batch beside them."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
+from ignite_tb_ext._torch.distributed import is_sharded, sharded_like
 from ignite_tb_ext._torch.modules import (
     bare_state_dict,
     device_of,
@@ -14,13 +17,15 @@ from ignite_tb_ext._torch.modules import (
     named_parameters,
     unwrap,
 )
-from ignite_tb_ext._torch.nested import is_no_plain_container, leaves, map_tensors
+from ignite_tb_ext._torch.nested import is_no_plain_container, leaves, map_tensors, tensors_in
 from ignite_tb_ext._torch.shapes import describe_mismatch
 from ignite_tb_ext._torch.torch_compat import COMPILED_PREFIX, own_buffers
 from ignite_tb_ext.engine.isolation.snapshot import module_state
 
 
-def require_match(name: str, model: nn.Module, saved: Mapping[str, Any]) -> None:
+def require_match(
+    name: str, model: nn.Module, saved: Mapping[str, Any], left_out: Collection[str]
+) -> None:
     """Raise `ValueError` with the differences, unless the weights fit."""
     # A buffer may be hidden state, which starts empty or takes the shape of the batch.
     buffers = {
@@ -28,16 +33,25 @@ def require_match(name: str, model: nn.Module, saved: Mapping[str, Any]) -> None
         for prefix, module in named_modules(model).items()
         for key in own_buffers(module)
     }
-    if mismatch := describe_mismatch(saved, bare_state_dict(model), ignore=buffers):
+    present = {key: value for key, value in bare_state_dict(model).items() if key not in left_out}
+    if mismatch := describe_mismatch(saved, present, ignore=buffers):
         raise ValueError(f"it is of another model than {name!r}: {mismatch}")
 
 
-def load_weights(model: nn.Module, saved: Mapping[str, Any]) -> None:
+def load_weights(
+    model: nn.Module, saved: Mapping[str, Any], carried: "Carried", its_state: Mapping[str, Any]
+) -> None:
+    """Those that `saved` has, and then what this rank's model carries."""
+    carried.shape_buffers(its_state)
     inner = unwrap(model)
     state = inner.state_dict()  # which keeps the layers' versions beside the values
-    for key in state:
-        state[key] = saved[key.replace(COMPILED_PREFIX, "")]
-    inner.load_state_dict(state)
+    for key, present in list(state.items()):
+        if (bare := key.replace(COMPILED_PREFIX, "")) in saved:
+            state[key] = sharded_like(saved[bare], present)
+        else:
+            del state[key]
+    inner.load_state_dict(state, strict=False)
+    carried.load_state_dict(its_state)
 
 
 class Carried:
@@ -53,11 +67,6 @@ class Carried:
             module: {k: v if _is_number(v) else Tensor for k, v in _attributes(module).items()}
             for module in named_modules(model).values()
         }
-        self._began_on_cpu = self._scalars(on_cpu=True)
-
-    def moved_scalars(self) -> list[str]:
-        """A restart would leave these on the CPU, where a GPU's kernels round them otherwise."""
-        return sorted(self._began_on_cpu & self._scalars(on_cpu=False))
 
     def state_dict(self) -> dict[str, Any]:
         modules = {}
@@ -72,42 +81,75 @@ class Carried:
                 modules[name] = map_tensors(held, Tensor.detach)
         frozen = [name for name, p in named_parameters(self._model).items() if not p.requires_grad]
         syncing = [wrapper.require_forward_param_sync for wrapper in self._wrappers()]
-        return {"modules": modules, "frozen": frozen, "syncing": syncing}
+        off_cpu = [
+            f"{name}.{key}"
+            for name, held in modules.items()
+            for key, value in held.items()
+            if isinstance(value, Tensor) and not value.is_cpu
+        ]
+        return {"modules": modules, "frozen": frozen, "syncing": syncing, "off_cpu": off_cpu}
+
+    def shape_buffers(self, saved: Mapping[str, Any]) -> None:
+        """A buffer may be hidden state, which starts empty or takes the shape of the batch."""
+        modules, device = named_modules(self._model), device_of(self._model)
+        for name in saved["modules"].keys() & modules.keys():
+            for key, buffer in own_buffers(modules[name]).items():
+                value = saved["modules"][name].get(key, buffer)
+                if not _fits(value, buffer) and (buffer is None or not is_lazy(buffer)):
+                    setattr(modules[name], key, _copied(value, device))
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         modules, device = named_modules(self._model), device_of(self._model)
+        held = [(list(m.parameters(recurse=False)), module_state(m)) for m in modules.values()]
+        uses = Counter(map(_memory_of, tensors_in(held)))
         for name in saved["modules"].keys() & modules.keys():
             for key, value in saved["modules"][name].items():
-                _put(modules[name], key, value, device)
+                present: Any = getattr(modules[name], key, None)
+                was_off_cpu = f"{name}.{key}" in saved["off_cpu"]
+                has_moved = was_off_cpu and isinstance(present, Tensor) and present.is_cpu
+                if _fits(value, present) and not (has_moved and device != present.device):
+                    _put(modules[name], key, value, is_shared=uses[_memory_of(present)] > 1)
+                elif not is_lazy(present):
+                    setattr(modules[name], key, _copied(value, device))
         for name, parameter in named_parameters(self._model).items():
             can_train = parameter.is_floating_point() or parameter.is_complex()
-            if can_train and not nn.parameter.is_lazy(parameter):
+            if can_train and not is_lazy(parameter):
                 parameter.requires_grad_(name not in saved["frozen"])
         # Whether DDP's next forward pass takes rank 0's buffers: while accumulating, it does not.
         for wrapper, syncing in zip(self._wrappers(), saved["syncing"], strict=False):
             wrapper.require_forward_param_sync = syncing
 
-    def _scalars(self, *, on_cpu: bool) -> set[str]:
-        return {
-            f"{name}.{key}".lstrip(".")
-            for name, module in named_modules(self._model).items()
-            for key, value in vars(module).items()
-            if isinstance(value, Tensor) and not value.ndim and value.is_cpu == on_cpu
-        }
-
     def _wrappers(self) -> list[DistributedDataParallel]:
         return [m for m in self._model.modules() if isinstance(m, DistributedDataParallel)]
 
 
-def _put(module: nn.Module, key: str, value: Any, device: torch.device | None) -> None:
-    present = getattr(module, key, None)
-    if isinstance(present, Tensor):
-        if nn.parameter.is_lazy(present):
-            return  # loading the weights gives it its shape
-        if isinstance(value, Tensor) and value.shape == present.shape and present.is_contiguous():
-            present.detach().copy_(value)
-            return
-    setattr(module, key, map_tensors(value, lambda tensor: tensor.to(device, copy=True)))
+def _fits(value: Any, present: Any) -> bool:
+    if not (isinstance(value, Tensor) and isinstance(present, Tensor)) or is_lazy(present):
+        return False
+    is_dense = present.layout == value.layout == torch.strided and 0 not in present.stride()
+    return is_dense and (value.shape, value.dtype) == (present.shape, present.dtype)
+
+
+def _put(module: nn.Module, key: str, value: Tensor, *, is_shared: bool) -> None:
+    """In place, since others may hold the tensor; but never into the memory of another one.
+
+    The old `spectral_norm` starts with its `weight` in the memory of `weight_orig`.
+    """
+    present = getattr(module, key)
+    value = sharded_like(value, present).to(present.device)
+    if not is_shared:
+        present.detach().copy_(value)
+    elif not torch.equal(present, value):
+        setattr(module, key, value.clone())
+
+
+def _copied(value: Any, device: torch.device | None) -> Any:
+    return map_tensors(value, lambda tensor: tensor.to(device, copy=True))
+
+
+def _memory_of(tensor: Tensor) -> int:
+    is_plain = tensor.layout == torch.strided and not is_lazy(tensor) and not is_sharded(tensor)
+    return tensor.untyped_storage().data_ptr() if is_plain else id(tensor)
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:

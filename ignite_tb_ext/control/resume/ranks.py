@@ -1,29 +1,34 @@
 """One checkpoint from many processes, and back. Every rank makes the same calls."""
 
-import shutil
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ignite_tb_ext._torch.distributed import is_sharded, rank, world_size
-from ignite_tb_ext._torch.nested import Keys, map_leaves, map_tensors
-from ignite_tb_ext.control.resume.store import Store, UnusableError, shards_of
+from ignite_tb_ext._torch.distributed import rank, world_size
+from ignite_tb_ext._torch.nested import map_tensors
+from ignite_tb_ext.control.resume import shards
+from ignite_tb_ext.control.resume.store import DamagedError, Store, UnusableError
 
-_SHARD = "sharded_tensor"
+_LAG = 3.0  # seconds that a network file system may take to show a new file
 
 
 class Ranks:
-    """The processes that share a store. They talk over gloo, so that no GPU is made to wait."""
+    """The processes that share a store. They talk over gloo, so that no GPU is made to wait.
+
+    Attributes:
+        blind: Those that do not see rank 0's folder.
+    """
 
     def __init__(self, store: Store) -> None:
         self.store = store
+        self.blind: list[int] = []
 
     def any(self, flag: bool) -> bool:
         if world_size() == 1:
@@ -31,6 +36,12 @@ class Ranks:
         votes = torch.tensor(int(flag))
         dist.all_reduce(votes, group=self._group)
         return bool(votes)
+
+    def gathered(self, value: Any) -> list[Any]:
+        values = [value] * world_size()
+        if world_size() > 1:
+            dist.all_gather_object(values, value, group=self._group)
+        return values
 
     def from_first(self, compute: Callable[[], Any]) -> Any:
         """What `compute` returns or raises on rank 0, on every rank."""
@@ -40,15 +51,17 @@ class Ranks:
         if rank() == 0:
             try:
                 outcome[0] = compute()
-            except Exception as error:
-                outcome[1] = error
+            except Exception as error:  # pickling keeps no cause, and not every class survives it
+                cause = os_error_in(error)
+                is_known = type(cause).__module__.startswith(("builtins", "ignite_tb_ext"))
+                outcome[1] = cause if is_known else OSError(f"{type(cause).__name__}: {cause}")
         dist.broadcast_object_list(outcome, group=self._group)
         if outcome[1] is not None:
             raise outcome[1]
         return outcome[0]
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self, kind: type[Exception] = RuntimeError) -> Iterator[None]:
         """If the block raises on one rank, it raises on all."""
         try:
             yield
@@ -56,64 +69,76 @@ class Ranks:
             self.any(True)
             raise
         if self.any(False):
-            raise RuntimeError("it failed on another rank")
+            raise kind("it failed on another rank")
 
-    def write(self, iteration: int, shared: dict[str, Any], own: dict[str, Any]) -> None:
-        """Shards go first and rank 0's file last, so a file that is there has all its shards."""
-        path = self.store.path_for(iteration)
+    def open(self) -> None:
+        """Take the folder, and find out which ranks see it."""
+        folder, mark = self.store.folder, self.from_first(self.store.open)
+        deadline = time.monotonic() + _LAG
+        while not (sees := rank() == 0 or mark in folder.names()) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        self.blind = [number for number, its in enumerate(self.gathered(sees)) if not its]
+        if rank() == 0:
+            folder.remove(mark)
+
+    def collect(self, iteration: int, shared: dict[str, Any], own: dict[str, Any]) -> Any:
+        """On rank 0, what its file holds. Shards are written now, so that a file has them all."""
         sharded: dict[str, Tensor] = {}
         if dist.is_available() and dist.is_initialized():
-            shared, own = (_without_shards(part, sharded) for part in (shared, own))
+            shared, own = (shards.taken_out(part, sharded) for part in (shared, own))
         if sharded:
-            self.from_first(lambda: _make_room(path))
-            _checkpointing("save", sharded, shards_of(path), self._group)
+            self.from_first(lambda: self.store.make_room(iteration))
+            shards.transfer("save", sharded, self.store, iteration, self._group)
         owns: list[Any] = [own] * world_size()
         if world_size() > 1:
             on_cpu = map_tensors(own, Tensor.cpu)
             dist.gather_object(on_cpu, owns if rank() == 0 else None, group=self._group)
-        self.from_first(lambda: self.store.write(path, {**shared, "ranks": owns}))
+        return {**shared, "ranks": owns} if rank() == 0 else None
 
-    def read_newest(self, parameters: Sequence[Tensor]) -> tuple[Path, dict[str, Any]] | None:
+    def read_newest(self, parameters: Sequence[Tensor]) -> dict[str, Any] | None:
         """The newest valid checkpoint, with this rank's part as `"own"`, if there are any."""
-        paths = self.from_first(self.store.paths)
-        for path in paths:
+        iterations = self.from_first(self.store.iterations)
+        for iteration in iterations:
             try:
-                return path, self._read(path, parameters)
-            except UnusableError:
-                raise
-            except Exception as error:
-                cause = f"{type(error).__name__}: {error}"
-                warnings.warn(f"Skipping the damaged checkpoint {path} ({cause}).", stacklevel=2)
-        if paths:
+                return self._read(iteration, parameters)
+            except DamagedError as error:
+                address = self.store.address(iteration)
+                warnings.warn(f"Skipping the damaged checkpoint {address} ({error}).", stacklevel=2)
+        if iterations:
             raise RuntimeError(
-                f"None of the {len(paths)} checkpoints in {self.store.directory} can be read, and "
-                "they have been left as they are. To start over, move them away or use a new "
-                "directory."
+                f"None of the {len(iterations)} checkpoints in {self.store.folder.location} can be "
+                "read, and they have been left as they are. To start over, move them away or use a "
+                "new directory."
             )
         return None
 
-    def _read(self, path: Path, parameters: Sequence[Tensor]) -> Any:
-        with self.together():
-            saved = self.store.read(path)
-            owns = saved.pop("ranks")
-        if len(owns) != world_size():
+    def _read(self, iteration: int, parameters: Sequence[Tensor]) -> dict[str, Any]:
+        store, error = self.store, None
+        saved: dict[str, Any] = {}
+        content = self.from_first(lambda: store.content(iteration)) if self.blind else None
+        try:
+            saved = store.read(iteration) if content is None else store.load(iteration, content)
+        except Exception as caught:
+            error = caught
+        outcomes = self.gathered(None if error is None else isinstance(error, DamagedError))
+        if False in outcomes and (error is None or isinstance(error, DamagedError)):
             raise UnusableError(
-                f"{path} was saved with a world size of {len(owns)}, and this run has "
-                f"{world_size()}. Start {len(owns)} again, or take the weights out of the file "
-                "and give AutoResume a new directory."
+                f"Rank {outcomes.index(False)} cannot read {store.address(iteration)}."
             )
-        saved["own"] = owns[rank()]
+        if error is not None or True in outcomes:
+            raise error or DamagedError("on another rank")
+        owns = saved.pop("ranks")
+        saved |= {"own": owns[rank() if rank() < len(owns) else 0], "world_size": len(owns)}
         sharded: dict[str, Tensor] = {}
-        meshes = {tuple(p.device_mesh.shape): p.device_mesh for p in parameters if is_sharded(p)}  # type: ignore[attr-defined]
-
-        def with_shard(leaf: Any, _: Keys) -> Any:
-            if not _describes_shard(leaf):
-                return leaf
-            return sharded.setdefault(leaf[_SHARD], _empty_shard(leaf, meshes))
-
-        saved = map_leaves(saved, with_shard, _describes_shard)
+        saved = dict(shards.put_back(saved, sharded, parameters))
+        saved["has_shards"] = bool(sharded)
+        if sharded and self.blind:
+            raise UnusableError(
+                f"{store.address(iteration)} has shards, and not all ranks see that folder. Copy "
+                "every machine's shards into a folder that all see, and resume from there."
+            )
         if sharded:
-            _checkpointing("load", sharded, shards_of(path), self._group)
+            shards.transfer("load", sharded, store, iteration, self._group)
         return saved
 
     @cached_property
@@ -123,57 +148,8 @@ class Ranks:
         return dist.new_group(backend="gloo")
 
 
-def _make_room(path: Path) -> None:
-    """Rename an unreadable checkpoint here, so that it is not paired with half-written shards."""
-    for old in (path, shards_of(path)) if path.exists() else ():
-        if old.exists():
-            old.replace(old.with_name(f"{old.name}.replaced-{old.stat().st_mtime_ns}"))
-    shutil.rmtree(shards_of(path), ignore_errors=True)
-
-
-def _checkpointing(verb: str, tensors: dict[str, Tensor], folder: Path, group: Any) -> None:
-    import torch.distributed.checkpoint as checkpoint  # slow to import
-
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            getattr(checkpoint, verb)(tensors, checkpoint_id=folder, process_group=group)
-    except checkpoint.CheckpointException as error:  # type: ignore[attr-defined]  # no Exception
-        raise OSError(f"could not {verb} the shards in {folder}") from error
-
-
-def _without_shards(state: Any, sharded: dict[str, Tensor]) -> Any:
-    def describe(tensor: Any) -> Any:
-        if not is_sharded(tensor):
-            return tensor
-        key = str(len(sharded))
-        sharded[key] = tensor
-        return {
-            _SHARD: key,
-            "shape": list(tensor.shape),
-            "dtype": tensor.dtype,
-            "mesh": list(tensor.device_mesh.shape),
-            "dimensions": [getattr(placement, "dim", None) for placement in tensor.placements],
-        }
-
-    described = map_tensors(state, describe)
-    return described if sharded else state
-
-
-def _describes_shard(value: Any) -> bool:
-    return isinstance(value, dict) and _SHARD in value
-
-
-def _empty_shard(state: dict[str, Any], meshes: dict[Any, Any]) -> Tensor:
-    from torch.distributed import tensor
-
-    if tuple(state["mesh"]) not in meshes:
-        raise UnusableError(
-            f"The checkpoint's model was sharded over a mesh of shape {state['mesh']}, and this "
-            "one is not. Shard it as before, or give AutoResume a new directory."
-        )
-    placements = [tensor.Replicate() if d is None else tensor.Shard(d) for d in state["dimensions"]]
-    mesh = meshes[tuple(state["mesh"])]
-    return tensor.empty(
-        state["shape"], dtype=state["dtype"], device_mesh=mesh, placements=placements
-    )
+def os_error_in(error: Exception) -> Exception:
+    """`torch.save` reports a full disk as a `RuntimeError` about a position in the file."""
+    earlier = error.__context__
+    is_torchs = type(error) is RuntimeError and not error.__suppress_context__
+    return earlier if is_torchs and isinstance(earlier, OSError) else error

@@ -5,22 +5,29 @@ from contextlib import suppress
 from typing import Any
 
 from ignite.engine import Engine
+from ignite.handlers import EarlyStopping
 from ignite.metrics import Metric
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
-from ignite_tb_ext._torch.distributed import local_part, rank, world_size
-from ignite_tb_ext._torch.modules import bare_state_dict
-from ignite_tb_ext._torch.pieces import pieces
+from ignite_tb_ext._torch.distributed import rank, world_size
+from ignite_tb_ext._torch.modules import bare_state_dict, named_parameters
 from ignite_tb_ext.control.phases import Phases
+from ignite_tb_ext.control.resume.belongings import Belongings, engines_of
+from ignite_tb_ext.control.resume.edits import CYCLE, Script
+from ignite_tb_ext.control.resume.fingerprints import fingerprint, first_difference
 from ignite_tb_ext.control.resume.format import keyed, states_for, unused_keys
+from ignite_tb_ext.control.resume.frozen_base import FrozenBase, require_same_base
+from ignite_tb_ext.control.resume.limits import unsaved_reason
 from ignite_tb_ext.control.resume.model_state import Carried, load_weights, require_match
 from ignite_tb_ext.control.resume.optimizer_state import (
     adapter_state,
     load_adapter,
     load_optimizers,
+    load_outside,
     optimizer_state,
+    outside_of,
 )
+from ignite_tb_ext.control.resume.saveable import ChangingModule, as_saveable
 from ignite_tb_ext.control.resume.serialization import as_plain, load_into, placed_like
 from ignite_tb_ext.core import Handler, Run
 from ignite_tb_ext.core.attachments import attachments, named_engine
@@ -34,59 +41,85 @@ from ignite_tb_ext.sinks.sink import SinkGroup
 class RunState:
     """Splits the state in two: what all ranks share, and what is each rank's own."""
 
-    def __init__(self, engine: Engine, extra: Mapping[str, Any]) -> None:
-        self._engine = engine
-        self._extra = extra
-        self._carried = {network.name: Carried(network.model) for network in networks(engine)}
+    def __init__(
+        self, engine: Engine, extra: Mapping[str, Any], script_wins: bool, trainable_only: bool
+    ) -> None:
+        self._engine, self._given, self._script_wins = engine, extra, script_wins
+        self._extra = {name: as_saveable(value, engine) for name, value in extra.items()}
+        models = {network.name: network.model for network in networks(engine)}
+        self._carried = {name: Carried(model) for name, model in models.items()}
+        self._bases = {name: FrozenBase(model) for name, model in models.items() if trainable_only}
         self._first_group_counts = self._group_counts()
+        self.belongings = Belongings(engine, extra)
+        self.belongings.find()
+        self._script = Script(engine, self.objects(), wins=script_wins)
+        self._fresh_optimizers: list[str] = []  # the networks whose saved ones do not fit
+
+    def start_run(self) -> None:
+        if Run(self._engine).count:
+            self.belongings.find()
+        self._script.note_length()
+
+    def objects(self) -> dict[str, Any]:
+        """All that is saved beside the networks and this library's handlers."""
+        return self.belongings.objects | {f"extra[{k!r}]": v for k, v in self._given.items()}
+
+    def has_stopped_early(self) -> bool:
+        stoppers = (value for value in self.objects().values() if isinstance(value, EarlyStopping))
+        return any(stopper.counter >= stopper.patience for stopper in stoppers)
 
     def has_gained_groups(self) -> bool:
         first, now = self._first_group_counts, self._group_counts()
         return any(first[optimizer] != now[optimizer] for optimizer in first.keys() & now.keys())
 
-    def moved_scalars(self) -> list[str]:
-        return [name for carried in self._carried.values() for name in carried.moved_scalars()]
-
-    def shared(self) -> dict[str, Any]:
-        for network in networks(self._engine):
-            for name, parameter in network.parameters.items():
-                # Saving would push the last valid checkpoints out, one by one.
-                parts = () if is_lazy(parameter) else pieces(local_part(parameter))
-                if any(part.isnan().any() for part in parts):
-                    raise ValueError(f"{name} of {network.name!r} contains NaN")
-        return _trained_state(networks(self._engine))
-
-    def own(self) -> dict[str, Any]:
+    def gather(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The shared state, and this rank's own. Tensors are not copied."""
         engine = self._engine
-        state = {
+        left_out = {name: base.checksums() for name, base in self._bases.items()}
+        unreplicated = list(filter(_is_this_ranks_own, networks(engine)))
+        own = {
             "handlers": {key: handler.state_dict() for key, handler in self._handlers().items()},
-            "extra": {key: value.state_dict() for key, value in self._extra.items()},
-            "unreplicated": _trained_state(list(filter(_is_this_ranks_own, networks(engine)))),
-            "carried": {name: carried.state_dict() for name, carried in self._carried.items()},
+            **self._beside_handlers(),
+            "unreplicated": _trained_state(unreplicated, left_out),
             "adapters": {a.name: adapter_state(a) for a in Run(engine).handlers(StepEventsAdapter)},
             "metrics": dict(_metric_states(self._metrics())),
             "metric_values": list(map(_metric_values, engines_of(engine))),
             "user_keys": {key: getattr(engine.state, key) for key in engine.state_dict_user_keys},
+            "frozen_base": left_out,
+            "script": self._script.described,
+            "unsaved": self.belongings.changed_and_unsaved(),
         }
-        return {key: as_plain(value) for key, value in state.items()}
+        return _trained_state(networks(engine), left_out), {k: as_plain(v) for k, v in own.items()}
 
-    def require_match(self, shared: Mapping[str, Any]) -> None:
+    def require_match(self, saved: dict[str, Any]) -> None:
         """Raise `ValueError` if this is another run's state, before anything is changed."""
         found = {network.name: network.model for network in networks(self._engine)}
-        if found.keys() != shared["models"].keys():
-            raise ValueError(f"it has the networks {list(shared['models'])}, not {list(found)}")
+        if found.keys() != saved["models"].keys():
+            raise ValueError(f"it has the networks {list(saved['models'])}, not {list(found)}")
         for name, model in found.items():
-            require_match(name, model, shared["models"][name])
+            left_out = saved["own"]["frozen_base"].get(name, {})
+            require_match(name, model, saved["models"][name], left_out)
+            require_same_base(name, model, {k: c for k, c in left_out.items() if c is not None})
 
-    def differences(self, own: Mapping[str, Any]) -> Iterator[str]:
-        """The reasons why the loaded run is not exactly the saved one."""
-        for key in sorted(self._extra.keys() ^ own["extra"].keys()):
-            yield f"extra[{key!r}] is in only one of the script and the checkpoint"
-        for key, handler in self._handlers().items():
-            if isinstance(handler, Control) and key not in own["handlers"]:
-                yield f"{type(handler).__name__} was not in the saved run"
-        for key in unused_keys(self._handlers(), own["handlers"]):
-            yield f"the checkpoint holds the state {key!r}, and no handler here takes it"
+    def load_and_compare(self, saved: Mapping[str, Any], *, skip_script: bool) -> list[str]:
+        """Load it. Returns the reasons why the loaded run is not exactly the saved one."""
+        own, edits = saved["own"], []
+        self._script.forget_edits()
+        self.load(saved)
+        if own["script"] is not None and not skip_script:
+            # `OneCycle` itself speaks up if a finished cycle is prolonged.
+            earlier = {
+                k: v for k, v in own["script"].items() if k != CYCLE or not saved["finished"]
+            }
+            edits = self._script.compare(earlier)
+            self._script.apply()
+        edits += [f"the optimizer of {name!r} starts afresh" for name in self._fresh_optimizers]
+        reasons = [unsaved_reason(own["unsaved"])] if own["unsaved"] else []
+        if not edits:
+            return [*reasons, *self._differences(saved)]
+        can_choose = any(edit.endswith("checkpoint won)") for edit in edits)
+        advice = ". Pass AutoResume(prefer='script') to let the script win" if can_choose else ""
+        return [*reasons, f"the script has been edited: {'; '.join(edits)}{advice}"]
 
     def load(self, saved: Mapping[str, Any]) -> None:
         engine, own = self._engine, saved["own"]
@@ -94,23 +127,71 @@ class RunState:
         states = states_for(handlers, own["handlers"])
         for key in [key for key in states if isinstance(handlers[key], Phases)]:
             handlers[key].load_state_dict(states.pop(key))  # it decides what optimizers there are
+        self._fresh_optimizers = []
         for network in networks(engine):
-            name, carried = network.name, self._carried[network.name]
-            trained = own["unreplicated"] if name in own["unreplicated"]["models"] else saved
-            carried.load_state_dict(own["carried"][name])  # gives buffers their shapes
-            load_weights(network.model, trained["models"][name])
-            carried.load_state_dict(own["carried"][name])  # this rank's values, not rank 0's
-            load_optimizers(name, network.optimizers, trained["optimizers"][name])
+            name, trained = network.name, _trained_part(saved, network.name)
+            carried = self._carried[name], own["carried"][name]
+            load_weights(network.model, trained["models"][name], *carried)
+            load_outside(network, trained["outside"].get(name, {}))
+            if not load_optimizers(network, trained["optimizers"][name], self._script_wins):
+                self._fresh_optimizers.append(name)
         for key, state in states.items():
             handlers[key].load_state_dict(state)
         for adapter in Run(engine).handlers(StepEventsAdapter):
             load_adapter(adapter, own["adapters"].get(adapter.name, {}))
-        for kind, objects in (("extra", self._extra), ("metrics", self._metrics())):
+        others = {"found": self.belongings.saved, "extra": self._extra, "metrics": self._metrics()}
+        for kind, objects in others.items():
             for key in filter(own[kind].__contains__, objects):
-                load_into(objects[key], own[kind][key])
+                if saved["world_size"] == world_size() or not isinstance(objects[key], Metric):
+                    load_into(objects[key], own[kind][key])
         for member, values in zip(engines_of(engine), own["metric_values"], strict=False):
             member.state.metrics.update(values)
         vars(engine.state).update(placed_like(own["user_keys"], vars(engine.state)))
+        self._script.apply()
+
+    def verify(self, saved: Mapping[str, Any]) -> tuple[str | None, int | None]:
+        """The first tensor that is not as it was saved, and a fingerprint of DDP's weights."""
+        own, replicated = saved["own"], []
+        controls: Any = {k: h for k, h in self._handlers().items() if isinstance(h, Control)}
+        present = self._beside_handlers() | {k: h.state_dict() for k, h in controls.items()}
+        expected = {kind: own[kind] for kind in ("carried", "found", "extra")}
+        expected |= {key: own["handlers"].get(key) for key in controls}
+        for network in networks(self._engine):
+            name, trained = network.name, _trained_part(saved, network.name)
+            weights = named_parameters(network.model) | outside_of(network)
+            before = {**trained["models"][name], **trained["outside"].get(name, {})}
+            present[name] = weights
+            expected[name] = {key: before[key] for key in weights if key in before}
+            for at, optimizer in enumerate(network.optimizers):
+                if not hasattr(optimizer, "consolidate_state_dict"):  # ZeRO has only its share
+                    present[f"optimizer of {name}/{at}"] = optimizer.state_dict()
+                    expected[f"optimizer of {name}/{at}"] = trained["optimizers"][name][at]
+            if network.replicas.count == world_size() > 1 and not network.replicas.sharded:
+                replicated.append(named_parameters(network.model))
+        return first_difference(expected, present), fingerprint(replicated) if replicated else None
+
+    def _beside_handlers(self) -> dict[str, Any]:
+        return {
+            "extra": {key: value.state_dict() for key, value in self._extra.items()},
+            "found": {key: value.state_dict() for key, value in self.belongings.saved.items()},
+            "carried": {name: carried.state_dict() for name, carried in self._carried.items()},
+        }
+
+    def _differences(self, saved: Mapping[str, Any]) -> Iterator[str]:
+        own = saved["own"]
+        for key in sorted(self._extra.keys() ^ own["extra"].keys()):
+            yield f"extra[{key!r}] is in only one of the script and the checkpoint"
+        for key, handler in self._handlers().items():
+            if isinstance(handler, Control) and key not in own["handlers"]:
+                yield f"{type(handler).__name__} was not in the saved run"
+        for key in unused_keys(self._handlers(), own["handlers"]):
+            yield f"the checkpoint holds the state {key!r}, and no handler here takes it"
+        for key, value in self.belongings.saved.items():
+            if key not in own["found"] and not isinstance(value, ChangingModule):
+                yield f"the checkpoint lacks the state of {key.partition('/')[0]}"
+        for network in networks(self._engine):
+            if outside_of(network) and network.name not in saved["outside"]:
+                yield f"the checkpoint lacks what is trained beside the model {network.name!r}"
 
     def _group_counts(self) -> dict[Any, int]:
         return {o: len(o.param_groups) for net in networks(self._engine) for o in net.optimizers}
@@ -132,26 +213,45 @@ def all_handlers(engine: Engine) -> list[Handler]:
 
 def sinks_of(engine: Engine) -> SinkGroup:
     """Those that this run logs to. A shared evaluator may have another trainer's too."""
-    ours = (h for h in all_handlers(engine) if named_engine(h, "trainer") in (None, engine))
-    groups = (getattr(handler, "sink", None) for handler in ours)
-    found = [sink for group in groups if isinstance(group, SinkGroup) for sink in group.members]
+    found = [sink for handler in _with_sinks(engine) for sink in handler.sink.members]
     return SinkGroup(found, optional=True)
 
 
-def _trained_state(found: list[Network]) -> dict[str, Any]:
+def loggers_of(engine: Engine) -> dict[str, Any]:
+    """By key, the handlers that log for this run."""
+    return keyed(h for h in _with_sinks(engine) if h.sink.members and not hasattr(h, "directory"))
+
+
+def rest(engine: Engine, handlers: list[Any]) -> None:
+    """Have these handlers, and no others, sit out the trainer's run."""
+    for member in engines_of(engine):
+        attachments(member).rest(member, handlers)
+
+
+def _with_sinks(engine: Engine) -> list[Any]:
+    ours = (h for h in all_handlers(engine) if named_engine(h, "trainer") in (None, engine))
+    return [handler for handler in ours if isinstance(getattr(handler, "sink", None), SinkGroup)]
+
+
+def _trained_state(found: list[Network], left_out: Mapping[str, Any]) -> dict[str, Any]:
+    models = {network.name: bare_state_dict(network.model) for network in found}
+    for name, state in models.items():
+        for key in left_out.get(name, ()):
+            del state[key]
     return {
-        "models": {network.name: bare_state_dict(network.model) for network in found},
+        "models": models,
         "optimizers": {net.name: list(map(optimizer_state, net.optimizers)) for net in found},
+        "outside": {net.name: {k: t.detach() for k, t in outside_of(net).items()} for net in found},
     }
+
+
+def _trained_part(saved: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    own: Mapping[str, Any] = saved["own"]["unreplicated"]
+    return own if name in own["models"] else saved
 
 
 def _is_this_ranks_own(network: Network) -> bool:
     return rank() > 0 and network.replicas.everyone.size < world_size()
-
-
-def engines_of(trainer: Engine) -> list[Engine]:
-    """The trainer and all that evaluate for it, in the order that a checkpoint's lists have."""
-    return [trainer, *attachments(trainer).evaluators(trainer, with_followers=True)]
 
 
 def _metric_values(engine: Engine) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def require_saveable(name: str, value: Any) -> None:
     if not saves_itself(value):
         raise TypeError(
             f"extra[{name!r}] is a {type(value).__name__}, which has no state_dict() and "
-            "load_state_dict(). Pass objects that have both, such as a scheduler."
+            "load_state_dict(). Pass objects that have both, or a generator of random numbers."
         )
     if not isinstance(value, nn.Module | Optimizer | Metric):
         file = io.BytesIO()

@@ -1,8 +1,9 @@
 """A folder of checkpoints: written atomically, checked when read, and pruned with care."""
 
+import io
+import json
 import os
 import re
-import shutil
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,102 +12,145 @@ from typing import Any
 
 import torch
 
+from ignite_tb_ext._folders import Folder, LocalFolder
 from ignite_tb_ext.control.resume.format import FORMAT_VERSION
+from ignite_tb_ext.control.resume.lock import FolderLock
 from ignite_tb_ext.control.resume.serialization import require_plain
 
 _NAME = re.compile(r"checkpoint-(\d+)\.pt")
 
 
-class Store:
-    def __init__(self, directory: Path, keep: int) -> None:
-        self.directory = directory
-        self.keep = keep
-        self._partial = directory / ".partial"
-        self._valid: set[Path] = set()  # those that this process has written or verified
-
-    def path_for(self, iteration: int) -> Path:
-        return self.directory / f"checkpoint-{iteration:09}.pt"
-
-    def paths(self) -> list[Path]:
-        """Newest first."""
-        found = self.directory.iterdir() if self.directory.is_dir() else ()
-        return sorted((path for path in found if _NAME.fullmatch(path.name)), key=_number)[::-1]
-
-    def require_writable(self) -> None:
-        try:
-            self.directory.mkdir(parents=True, exist_ok=True)
-            self._partial.touch()
-            self._partial.unlink()
-        except OSError as error:
-            raise type(error)(
-                f"Cannot write checkpoints to {self.directory}: {error.strerror}. Pass a directory "
-                "that is writable, or can be made."
-            ) from error
-
-    def read(self, path: Path) -> dict[str, Any]:
-        """Raises `UnusableError` for a newer format, and anything else for a damaged file."""
-        self._verify(path)
-        state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-        if state["format_version"] > FORMAT_VERSION:
-            raise UnusableError(
-                f"{path} has format version {state['format_version']}, and this release of "
-                f"ignite_tb_ext reads up to {FORMAT_VERSION}. Upgrade the library to resume it."
-            )
-        return state
-
-    def write(self, path: Path, state: Mapping[str, Any]) -> None:
-        """Afterwards `path` is valid, or is as it was."""
-        self.directory.mkdir(parents=True, exist_ok=True)
-        try:
-            with self._partial.open("wb") as file:
-                torch.save({"format_version": FORMAT_VERSION, **state}, file)
-                file.flush()
-                os.fsync(file.fileno())
-            require_plain(self._partial)
-            if path.exists() and not self._is_valid(path):
-                path.replace(path.with_name(f"{path.name}.damaged-{os.urandom(3).hex()}"))
-            self._partial.replace(path)
-        finally:
-            self._partial.unlink(missing_ok=True)
-        self._valid.add(path)
-        _sync_folder(self.directory)  # the new name must be on disk before an old one goes
-        older = [other for other in self.paths() if _number(other) <= _number(path)]
-        for surplus in list(filter(self._is_valid, older))[self.keep :]:
-            surplus.unlink()
-            shutil.rmtree(shards_of(surplus), ignore_errors=True)
-            self._valid.discard(surplus)
-
-    def _is_valid(self, path: Path) -> bool:
-        if path not in self._valid:
-            with suppress(Exception):
-                self._verify(path)
-        return path in self._valid
-
-    def _verify(self, path: Path) -> None:
-        """`torch.load` ignores the archive's checksums, and takes flipped bits as weights."""
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is not None:
-                raise zipfile.BadZipFile("a checksum does not match")
-        self._valid.add(path)
+class DamagedError(Exception):
+    """A checkpoint that is there, and is not what was written."""
 
 
 class UnusableError(RuntimeError):
     """A valid checkpoint that this run cannot take. An older one must not be used instead."""
 
 
-def shards_of(path: Path) -> Path:
-    """The folder beside a checkpoint that holds its sharded tensors."""
-    return path.with_suffix(".shards")
+class Store:
+    """Each checkpoint goes by its iteration. It may have `.shards` and `.json` notes beside it."""
 
+    def __init__(self, folder: Folder, keep: int) -> None:
+        self.folder, self.keep = folder, keep
+        self._lock = FolderLock(folder.location) if isinstance(folder, LocalFolder) else None
+        self._is_valid: dict[int, bool] = {}  # of those that this process has written or read
 
-def _number(path: Path) -> int:
-    return int(path.stem.partition("-")[2])
+    def address(self, iteration: int, suffix: str = "pt") -> str:
+        return self.folder.address(name_of(iteration, suffix))
 
+    def iterations(self) -> list[int]:
+        """Newest first."""
+        found = filter(None, map(_NAME.fullmatch, self.folder.names()))
+        return sorted((int(match[1]) for match in found), reverse=True)
 
-def _sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # Windows, and some network file systems, cannot
-        descriptor = os.open(folder, os.O_RDONLY)
+    def open(self) -> str:
+        """Take the folder for this job. Returns the name of a new file, for others to look for."""
+        mark = f".probe-{os.urandom(4).hex()}"
         try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+            if isinstance(self.folder, LocalFolder):
+                self.folder.location.mkdir(parents=True, exist_ok=True)
+            self.lock()
+            with self.folder.writing(mark, durable=False) as path:
+                path.write_text("?")
+        except OSError as error:
+            self.close()
+            raise type(error)(
+                f"Cannot write checkpoints to {self.folder.location}: {error.strerror or error}. "
+                "Pass a directory that is writable, or can be made."
+            ) from error
+        return mark
+
+    def lock(self) -> None:
+        if self._lock is not None:
+            self._lock.acquire()
+
+    def close(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+
+    def read(self, iteration: int) -> dict[str, Any]:
+        """A store that cannot be reached raises its own error, since the file may be sound."""
+        with self.folder.reading(name_of(iteration)) as path:
+            return self.load(iteration, path)
+
+    def content(self, iteration: int) -> io.BytesIO:
+        with self.folder.reading(name_of(iteration)) as path:
+            return io.BytesIO(path.read_bytes())
+
+    def load(self, iteration: int, file: Path | io.BytesIO) -> dict[str, Any]:
+        self._is_valid[iteration] = False
+        try:
+            _verify(file)
+            state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
+            version = state["format_version"]
+        except (PermissionError, FileNotFoundError, MemoryError):
+            raise
+        except Exception as error:
+            raise DamagedError(f"{type(error).__name__}: {error}") from error
+        self._is_valid[iteration] = True
+        if version > FORMAT_VERSION:
+            raise UnusableError(
+                f"{self.address(iteration)} has format version {version}, and this release of "
+                f"ignite_tb_ext reads up to {FORMAT_VERSION}. Upgrade the library to resume it."
+            )
+        return state
+
+    def write(self, iteration: int, state: Mapping[str, Any]) -> None:
+        """Afterwards the checkpoint is valid, or is as it was."""
+        name, present = name_of(iteration), self.iterations()
+        with self.folder.writing(name) as path:
+            with path.open("wb") as file:
+                torch.save({"format_version": FORMAT_VERSION, **state}, file)
+            require_plain(path)
+            if iteration in present:
+                self.folder.remove(name_of(iteration, "json"))
+                if not self._checked(iteration):
+                    self.folder.rename(name, f"{name}.damaged-{os.urandom(3).hex()}")
+        self._is_valid[iteration] = True
+        older = [other for other in present if other < iteration and self._checked(other)]
+        for surplus in older[self.keep - 1 :]:
+            for suffix in ("pt", "json", "shards"):
+                self.folder.remove(name_of(surplus, suffix))
+
+    def make_room(self, iteration: int) -> None:
+        """Rename a checkpoint here, so that it is never paired with half-written shards."""
+        names, mark = self.folder.names(), os.urandom(3).hex()
+        file, shards = name_of(iteration), name_of(iteration, "shards")
+        for old in (name for name in (file, shards) if file in names and name in names):
+            self.folder.rename(old, f"{old}.replaced-{mark}")
+        for suffix in ("shards", "json"):
+            self.folder.remove(name_of(iteration, suffix))
+
+    def read_notes(self, iteration: int) -> dict[str, Any]:
+        """What was learnt after a checkpoint was written. A run resumes without them too."""
+        with suppress(OSError, ValueError), self.folder.reading(name_of(iteration, "json")) as path:
+            return dict(json.loads(path.read_text()))
+        return {}
+
+    def write_notes(self, iteration: int, notes: Mapping[str, Any]) -> None:
+        if self._is_valid.get(iteration):
+            with self.folder.writing(name_of(iteration, "json"), durable=False) as path:
+                path.write_text(json.dumps(notes))
+
+    def _checked(self, iteration: int) -> bool:
+        """Whether it is valid. A remote one is not downloaded just to see."""
+        if iteration not in self._is_valid and isinstance(self.folder, LocalFolder):
+            self._is_valid[iteration] = False
+            with suppress(Exception):
+                _verify(self.folder.location / name_of(iteration))
+                self._is_valid[iteration] = True
+        return self._is_valid.get(iteration, True)
+
+
+def name_of(iteration: int, suffix: str = "pt") -> str:
+    return f"checkpoint-{iteration:09}.{suffix}"
+
+
+def _verify(file: Path | io.BytesIO) -> None:
+    """`torch.load` ignores the archive's checksums, and takes flipped bits as weights."""
+    with zipfile.ZipFile(file) as archive:
+        if archive.testzip() is not None:
+            raise zipfile.BadZipFile("a checksum does not match")
+    if isinstance(file, io.BytesIO):
+        file.seek(0)

@@ -14,6 +14,7 @@ from ignite_tb_ext._torch.ignite_compat import HandlerEntry, start_over
 from ignite_tb_ext.core import RunEvents
 from ignite_tb_ext.core.attachments import announce, attachments, forget_attachments, install
 from ignite_tb_ext.core.listeners import entries_of, owner_of, owners_of
+from ignite_tb_ext.engine.preemption import heeding_signals
 
 _SILENT = logging.Logger("ignite_tb_ext.scratch", logging.CRITICAL)  # there may be very many
 
@@ -68,4 +69,5 @@ def dry_evaluation(
         for metric in metrics:  # `reset` makes new accumulators
             undo.callback(vars(metric).update, dict(vars(metric)))
         evaluator.state.metrics = {}
-        return Engine.run(evaluator, data).metrics
+        with heeding_signals(evaluator):
+            return Engine.run(evaluator, data).metrics

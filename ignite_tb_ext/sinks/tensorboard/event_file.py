@@ -6,6 +6,7 @@ of the same name.
 """
 
 import io
+import math
 import os
 import socket
 import struct
@@ -17,6 +18,11 @@ from typing import Any
 
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.record_writer import masked_crc32c
+
+from ignite_tb_ext._folders import RemoteFolder
+
+_UPLOAD_EVERY = 10.0  # seconds
+_LARGEST_FILE, _MOST_UNSENT = 4 << 20, 256 << 20  # bytes
 
 
 class EventFile:
@@ -31,14 +37,16 @@ class EventFile:
         """The current file. The first call, and the first after an error, starts a new one."""
         if self._file is None:
             self.folder.mkdir(parents=True, exist_ok=True)
-            # TensorBoard reads a folder's files in the order of their names.
-            seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-            name = f"events.out.tfevents.{seconds}.{nanoseconds:09}.{socket.gethostname()}"
-            path = self.folder / f"{name}.{os.getpid()}.{os.urandom(3).hex()}"
-            self._file, self._has_events = io.FileIO(path, "x"), False
+            self._file, self._has_events = io.FileIO(self.folder / _new_name(), "x"), False
             self.append(file_version="brain.Event:2")
             self._has_events = False
         return self._file
+
+    def has_folder(self) -> bool:
+        return self.folder.is_dir()
+
+    def sync(self, *, now: bool) -> None:
+        """Nothing is held back."""
 
     def was_deleted(self) -> bool:
         """Writing to a deleted file raises nothing. After a True, the next write starts anew."""
@@ -78,6 +86,50 @@ class EventFile:
 
     def __del__(self) -> None:
         self.close()
+
+
+class RemoteEventFile(EventFile):
+    """An object store cannot append, so the file is uploaded again as it grows, up to a size."""
+
+    def __init__(self, remote: RemoteFolder) -> None:
+        self._remote, self._file = remote, None
+        self._name, self._content, self._uploaded = "", bytearray(), 0
+        self._tried_at = -math.inf
+
+    def open(self) -> Any:
+        self.append_all([])
+        self.sync(now=True)
+
+    def has_folder(self) -> bool:
+        return bool(self._content or self._remote.names())
+
+    def append_all(self, events: Iterable[Mapping[str, Any]]) -> None:
+        if len(self._content) > _MOST_UNSENT:
+            raise OSError(f"{_MOST_UNSENT >> 20} MiB are waiting for {self._remote.location}")
+        if not self._content:
+            self._name, self._uploaded = _new_name(), 0
+            self._content += _framed({"file_version": "brain.Event:2"})
+        self._content += b"".join(map(_framed, events))
+
+    def sync(self, *, now: bool) -> None:
+        """Upload what is new, `now` or if it is time. What fails is kept for the next call."""
+        is_due = now or time.monotonic() - self._tried_at > _UPLOAD_EVERY
+        if is_due and len(self._content) > self._uploaded:
+            try:
+                with self._remote.writing(self._name) as path:
+                    path.write_bytes(self._content)
+            finally:
+                self._tried_at = time.monotonic()
+            self._uploaded = len(self._content)
+            if self._uploaded > _LARGEST_FILE:
+                self._content = bytearray()
+
+
+def _new_name() -> str:
+    """TensorBoard reads a folder's files in the order of their names."""
+    seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+    name = f"events.out.tfevents.{seconds}.{nanoseconds:09}.{socket.gethostname()}"
+    return f"{name}.{os.getpid()}.{os.urandom(3).hex()}"
 
 
 def _framed(fields: Mapping[str, Any]) -> bytes:

@@ -4,14 +4,14 @@ import json
 import os
 import shutil
 import time
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from tensorboardX.proto.summary_pb2 import HistogramProto, Summary, SummaryMetadata
 from tensorboardX.proto.tensor_pb2 import TensorProto
 
-from ignite_tb_ext._checks import checked_path
+from ignite_tb_ext._folders import Folder, RemoteFolder, folder_at
 from ignite_tb_ext._torch.distributed import rank
 from ignite_tb_ext.functional import Histogram
 from ignite_tb_ext.sinks.files import Artifact
@@ -29,7 +29,7 @@ from ignite_tb_ext.sinks.records import (
 from ignite_tb_ext.sinks.sink import DEFAULT_PENDING_BYTES, Sink
 from ignite_tb_ext.sinks.tensorboard import markdown
 from ignite_tb_ext.sinks.tensorboard.contact_sheet import contact_sheet
-from ignite_tb_ext.sinks.tensorboard.event_file import EventFile
+from ignite_tb_ext.sinks.tensorboard.event_file import EventFile, RemoteEventFile
 from ignite_tb_ext.views.table import is_pictorial
 
 _SPLITS = ("train", "valid")
@@ -40,12 +40,13 @@ class TensorBoardSink(Sink):
     """Writes TensorBoard event files. Tags are written as they are.
 
     Args:
-        log_dir: A local folder, made if need be. Or a `SummaryWriter` or Ignite
-            `TensorboardLogger` that you already have: the sink writes its own file in that
-            folder, and never closes yours.
+        log_dir: A folder, made if need be, or an fsspec URL such as `s3://bucket/run`. Or a
+            `SummaryWriter` or Ignite `TensorboardLogger` that you already have: the sink writes its
+            own file in that folder, and never closes yours.
         split: Write `train/…` and `valid/…` into the sub-runs `train` and `valid`, without the
             prefix, so that their curves share a chart.
         max_pending_bytes: As for `Sink`.
+        storage_options: For fsspec, such as `{"endpoint_url": ...}`.
 
     Examples:
         >>> with TensorBoardSink("runs/first") as sink:
@@ -58,11 +59,13 @@ class TensorBoardSink(Sink):
         *,
         split: bool = False,
         max_pending_bytes: int = DEFAULT_PENDING_BYTES,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(max_pending_bytes=max_pending_bytes)
-        self.log_dir = _folder_of(log_dir)
+        self._folder = folder_at("log_dir", _location_of(log_dir), storage_options)
+        self.log_dir = self._folder.location
         self.split = split
-        self._files = {run: EventFile(self.log_dir / run) for run in ("", *_SPLITS)}
+        self._files = {run: _event_file(self._folder, run) for run in ("", *_SPLITS)}
         self._has_curves = False
         self._held: dict[str, dict[int, list[Any]]] = {}  # scalars, by run and step
         self._held_since = 0.0
@@ -71,8 +74,8 @@ class TensorBoardSink(Sink):
                 self._files[""].open()
             except OSError as error:
                 raise type(error)(
-                    f"Cannot write logs to {self.log_dir}: {error.strerror}. Pass a log_dir that "
-                    "is a writable folder, or can be made one."
+                    f"Cannot write logs to {self.log_dir}: {error.strerror or error}. Pass a "
+                    "log_dir that is a writable folder, or can be made one."
                 ) from error
 
     def write(self, record: Record) -> None:
@@ -100,12 +103,17 @@ class TensorBoardSink(Sink):
             except Exception as error:
                 self.dropped += sum(map(len, by_step.values()))
                 self.delivery.warnings.report(f"{self!r} could not write", error)
+        self._sync(now=False)
+
+    def flush(self) -> None:
+        super().flush()
+        self.delivery.call(lambda: self._sync(now=True))
 
     def rewind(self, step: int) -> None:
         if step == 0 and self._has_curves:  # an earlier trainer's, in this same script
             return
         for file in self._files.values():
-            if file.folder.is_dir():
+            if file.has_folder():
                 file.purge_after(step)
 
     def release(self) -> None:
@@ -114,6 +122,15 @@ class TensorBoardSink(Sink):
 
     def __repr__(self) -> str:
         return f"TensorBoardSink({str(self.log_dir)!r})"
+
+    def _sync(self, *, now: bool) -> None:
+        for file in self._files.values():
+            try:
+                file.sync(now=now)
+            except Exception as error:
+                self.delivery.warnings.report(
+                    f"{self!r} could not upload, and will try again", error
+                )
 
     def _hold(self, run: str, step: int, value: Any) -> None:
         """Scalars go out together: each system call makes the threads swap the GIL."""
@@ -136,7 +153,13 @@ class TensorBoardSink(Sink):
 
     def _kept(self, artifact: Artifact, step: int) -> Artifact:
         """Files that exist nowhere else are copied into the log folder."""
-        folder = self.log_dir / "artifacts" / f"{artifact.kind}-{step}"
+        inner = f"artifacts/{artifact.kind}-{step}"
+        if isinstance(self._folder, RemoteFolder):
+            for name, file in artifact.files.items():
+                with self._folder.writing(f"{inner}/{name}") as path:
+                    shutil.copyfile(file, path)
+            return replace(artifact, path=self._folder.address(inner), temporary=False)  # type: ignore[arg-type]
+        folder = self._folder.location / inner
         folder.mkdir(parents=True, exist_ok=True)
         files = {
             name: shutil.copyfile(file, folder / name) for name, file in artifact.files.items()
@@ -144,7 +167,13 @@ class TensorBoardSink(Sink):
         return replace(artifact, path=folder, files=files, temporary=False)
 
 
-def _folder_of(given: Any) -> Path:
+def _event_file(folder: Folder, run: str) -> EventFile:
+    if isinstance(folder, RemoteFolder):
+        return RemoteEventFile(RemoteFolder(folder.address(run), folder.storage_options))
+    return EventFile(folder.location / run)
+
+
+def _location_of(given: Any) -> Any:
     if not isinstance(given, str | os.PathLike):
         writer = getattr(given, "writer", given)  # Ignite's logger holds a SummaryWriter
         folder = getattr(writer, "log_dir", None) or getattr(writer, "logdir", None)
@@ -154,9 +183,7 @@ def _folder_of(given: Any) -> Path:
                 f"{type(given).__name__}. Pass a path such as 'runs/first'."
             )
         given = folder
-    if "://" in str(given):
-        raise ValueError(f"Cannot write to {given}. Pass a local folder, and copy it from there.")
-    return checked_path("log_dir", given)
+    return given
 
 
 def _summary_values(tag: str, record: Record) -> list[Any]:

@@ -37,8 +37,12 @@ def test_in_extra_it_resumes_exactly(kind, tmp_path):
     assert_resumes(tmp_path, lambda run: on_evaluator(run, kind), (7, 13), max_epochs=4)
 
 
-@pytest.mark.parametrize("kind", MAKERS)
-def test_left_out_of_extra_it_is_named_once(kind, tmp_path):
-    with pytest.warns(UserWarning, match=f"{kind}.*Pass extra=") as caught:
-        go(tmp_path, lambda run: on_evaluator(run, kind) and None, max_epochs=1)
+@pytest.mark.parametrize("kind", ["scheduler", "EarlyStopping"])
+def test_left_out_of_extra_it_is_found(kind, tmp_path):
+    assert_resumes(tmp_path, lambda run: on_evaluator(run, kind) and None, (7, 13), max_epochs=4)
+
+
+def test_a_scoring_checkpoint_that_is_left_out_is_named_once(tmp_path):
+    with pytest.warns(UserWarning, match="Checkpoint.*Pass extra=") as caught:
+        go(tmp_path, lambda run: on_evaluator(run, "Checkpoint") and None, max_epochs=1)
     assert len(caught) == 1

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from ignite.engine import Events, create_supervised_trainer
-from ignite.handlers import EarlyStopping, LinearCyclicalScheduler
+from ignite.handlers import EarlyStopping
 from ignite.metrics import Accuracy, ConfusionMatrix, MetricGroup
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
@@ -334,18 +334,12 @@ def adding_a_group(run):
     run.trainer.on(Events.EPOCH_STARTED(once=2))(lambda: run.optimizer.add_param_group(group))
 
 
-def ignite_scheduler(run):
-    schedule = LinearCyclicalScheduler(run.optimizer, "lr", 0.01, 0.1, 4)
-    run.trainer.add_event_handler(Events.ITERATION_STARTED, schedule)
-
-
 @pytest.mark.parametrize(
     ("set_up", "reason"),
     [
         pytest.param(persistent, "persistent", marks=pytest.mark.slow),
         (adding_a_group, "gained a parameter group"),
         (torch_scheduler, "extra="),
-        (ignite_scheduler, "extra="),
     ],
 )
 def test_a_known_limit_is_said_once(set_up, reason, tmp_path):
@@ -384,7 +378,6 @@ def test_a_run_that_stopped_early_stays_stopped(tmp_path):
     def set_up(run):
         stopper = EarlyStopping(1, lambda engine: -engine.state.epoch, run.trainer)
         run.trainer.add_event_handler(Events.EPOCH_COMPLETED, stopper)
-        return {"stopper": stopper}
 
     stopped, events = go(tmp_path, set_up, max_epochs=9)
     assert events[-1] == 2

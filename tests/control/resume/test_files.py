@@ -22,7 +22,9 @@ def train(folder, epochs=2, model=None, make_optimizer=sgd, data=None, **options
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
+    return {
+        path.name: path.read_bytes() for path in sorted(folder.iterdir()) if path.suffix != ".json"
+    }
 
 
 def test_the_last_few_are_kept_and_the_weights_are_easy_to_take_out(tmp_path):

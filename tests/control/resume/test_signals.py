@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import re
 import resource
 import signal
 import subprocess
@@ -20,7 +21,7 @@ import ignite_tb_ext as tb
 from tests.contracts.scenario import EPOCH_LENGTH, Scenario
 from tests.contracts.test_resume import Crash
 from tests.processes import in_process
-from tests.support import assert_identical, read_events, read_scalars, steps
+from tests.support import assert_identical, read_events, read_scalars, steps, wait_for
 
 EPOCHS = 30
 
@@ -146,21 +147,25 @@ def test_the_earlier_signal_handler_is_put_back(fails, tmp_path):
 def train_on_a_disk_that_fills(folder):
     run, (_, most) = Scenario(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
     tb.AutoResume(folder, every=2).attach(run.trainer)
-    run.trainer.on(Events.ITERATION_STARTED(once=5))(
-        lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, most))
-    )
+
+    @run.trainer.on(Events.ITERATION_STARTED(once=5))
+    def fill():
+        wait_for(folder / "checkpoint-000000004.pt")
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, most))
+
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         run.run()
     resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
     assert run.trainer.state.iteration == 12
-    assert ["could not save iteration 6" in str(each.message) for each in caught] == [True]
+    assert len(caught) == 1
+    assert re.search("could not save iteration 6.*File too large", str(caught[0].message))
 
 
 @pytest.mark.slow
 def test_a_failed_save_warns_once_and_keeps_the_older_files(tmp_path):
     assert in_process(train_on_a_disk_that_fills, tmp_path) == 0
-    files = sorted(tmp_path.iterdir())
+    files = sorted(tmp_path.glob("*.pt"))
     assert [torch.load(file, weights_only=True)["iteration"] for file in files] == [2, 4]
 
 

@@ -1,0 +1,70 @@
+"""Telling whether state has changed, and whether it has come back as it was saved."""
+
+import zlib
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from ignite_tb_ext._torch.distributed import local_part
+from ignite_tb_ext._torch.nested import leaves
+from ignite_tb_ext._torch.pieces import pieces
+from ignite_tb_ext.functional.values import stored_part
+
+_SAMPLED = 64  # values of each tensor
+
+
+def fingerprint(state: Any, ignored: Collection[int] = ()) -> int:
+    """Of the numbers in `state`. A tensor gives its sum and some values, so little is copied.
+
+    Args:
+        state: Any nesting of tensors and plain values.
+        ignored: The ids of tensors to leave out.
+    """
+    found: list[Any] = []
+    for _, leaf in leaves(state):
+        if isinstance(leaf, Tensor):
+            if id(leaf) not in ignored and not (is_lazy(leaf) or leaf.is_meta or leaf.is_quantized):
+                values = stored_part(local_part(leaf))[0].reshape(-1)
+                sample = values[:: len(values) // _SAMPLED + 1]
+                found += sample.tolist(), values.sum().item()
+        elif isinstance(leaf, int | float | str):
+            found.append(leaf)
+    return zlib.crc32(repr(found).encode(errors="replace"))
+
+
+def checksum(tensor: Tensor) -> int:
+    """Of all the bytes that this rank has of a dense tensor."""
+    running = 0
+    for piece in pieces(local_part(tensor).detach()):
+        running = zlib.crc32(_bytes_of(piece).numpy(), running)  # type: ignore[arg-type]
+    return running
+
+
+def first_difference(saved: Any, present: Any) -> str | None:
+    """Where `present` lacks a tensor of `saved`, or has other bits in it."""
+    found = dict(leaves(present))
+    for keys, leaf in leaves(saved):
+        if isinstance(leaf, Tensor) and not _are_equal(leaf, found.get(keys)):
+            return "/".join(map(str, keys))
+    return None
+
+
+def _are_equal(saved: Tensor, present: Any) -> bool:
+    if not isinstance(present, Tensor) or (saved.shape, saved.dtype) != (
+        present.shape,
+        present.dtype,
+    ):
+        return False
+    if saved.is_quantized or saved.is_meta or type(local_part(saved)) is not Tensor:
+        return True  # there is no telling what the bytes of such a tensor are
+    one, other = (stored_part(local_part(tensor))[0] for tensor in (saved, present))
+    pairs = zip(pieces(one), pieces(other), strict=False)
+    return one.shape == other.shape and all(_bytes_of(a).equal(_bytes_of(b)) for a, b in pairs)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    flat = tensor.cpu().resolve_conj().reshape(-1)
+    return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)

@@ -1,0 +1,104 @@
+"""Cutting an evaluation short when the job has been told to stop."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple, NoReturn
+
+from ignite.engine import Engine, Events
+
+from ignite_tb_ext._torch.distributed import Group
+from ignite_tb_ext._torch.lockstep import attendance_of
+from ignite_tb_ext._torch.replicas import Replicas
+from ignite_tb_ext.core import Handler, Stage
+from ignite_tb_ext.core.attachments import attachments
+from ignite_tb_ext.core.listeners import Listener, arrange, remove_listeners
+from ignite_tb_ext.core.order import FIRST, Place
+from ignite_tb_ext.engine.network import networks
+
+
+class Notice(NamedTuple):
+    """What `AutoResume` keeps in a trainer's `Attachments.notice`.
+
+    Attributes:
+        is_received: Whether this process has got the signal.
+        on_any_rank: Whether a flag is true on any rank. All must call it.
+        leave_epoch: Saves, so that a restart goes on with this handler of `EPOCH_COMPLETED`, and
+            exits.
+    """
+
+    is_received: Callable[[], bool]
+    on_any_rank: Callable[[bool], bool]
+    leave_epoch: Callable[[Handler], NoReturn]
+
+
+class Preempted(BaseException):
+    """All ranks have given up the evaluation."""
+
+
+_TRAINER: ContextVar[Engine | None] = ContextVar("trainer", default=None)
+
+
+@contextmanager
+def interruptible(handler: Handler, trainer: Engine, *, ends_epoch: bool) -> Iterator[None]:
+    """Inside, a signal ends any evaluation that is under `heeding_signals`.
+
+    If the handler is one of an epoch's end, the run is then saved, and exits. Otherwise this raises
+    `Preempted`. Either way the block must have left no trace, and be fit to be repeated.
+    """
+    notice = attachments(trainer).notice
+    axes = () if notice is None else Group.world().axes
+    is_everywhere = all(attendance_of(handler).is_complete(axis) for axis in axes)
+    token = _TRAINER.set(trainer if notice is not None and is_everywhere else None)
+    try:
+        yield
+    except Preempted:
+        if not ends_epoch:
+            raise
+        notice.leave_epoch(handler)
+    finally:
+        _TRAINER.reset(token)
+
+
+@contextmanager
+def heeding_signals(evaluator: Engine) -> Iterator[None]:
+    """Around a run of the evaluator.
+
+    Ranks may differ in their batches. So they vote once, when their data ends or is cut short, and
+    before that only where the model's forward pass would leave a rank waiting.
+    """
+    if (trainer := _TRAINER.get()) is None:
+        yield
+        return
+    notice: Notice = attachments(trainer).notice
+    replicas: list[Replicas] = [network.replicas for network in networks(trainer)]
+    is_sharded = any(ranks.sharded for ranks in replicas)
+    is_decided = False
+
+    def vote() -> None:
+        if notice.on_any_rank(notice.is_received()):
+            raise Preempted
+
+    def after_fetch(engine: Engine) -> None:
+        if notice.is_received() or is_sharded or engine.state.iteration == 0:
+            vote()
+
+    def after_data(engine: Engine) -> None:
+        nonlocal is_decided
+        if not is_decided:
+            is_decided = True
+            vote()
+
+    place = Place(vote, Stage.PREPARE, FIRST)
+    evaluator.add_event_handler(Events.GET_BATCH_COMPLETED, Listener(after_fetch, place))
+    ends = Events.EPOCH_COMPLETED | Events.TERMINATE
+    evaluator.add_event_handler(ends, Listener(after_data, place))
+    arrange(evaluator, running=False)
+    try:
+        yield
+    except Exception:
+        if notice.is_received() and not is_decided:  # it has killed the loader's workers too
+            vote()
+        raise
+    finally:
+        remove_listeners(evaluator, vote)

@@ -1,0 +1,219 @@
+"""What is saved without being asked for, and what is named because it is not."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from ignite.engine import Events
+from ignite.handlers import EMAHandler, LinearCyclicalScheduler, ProgressBar
+from torch import nn
+from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
+
+import ignite_tb_ext as tb
+from tests.contracts.test_resume import Crash
+from tests.support import assert_identical, batches, mlp
+
+pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
+
+
+class Run:
+    """`set_up(run)` may replace the model and the loss, and return what to do to the trainer."""
+
+    def __init__(self, folder, set_up, **options):
+        torch.manual_seed(0)
+        self.model, self.loss_fn, self.also, self.extra, self.shown = (
+            mlp(),
+            F.cross_entropy,
+            [],
+            {},
+            [],
+        )
+        later = set_up(self)
+        self.optimizer = torch.optim.Adam([*self.model.parameters(), *self.also], 0.05)
+        self.trainer = tb.create_trainer(self.model, self.optimizer, self.loss_fn)
+        tb.AutoResume(folder, **{"every": 5, "extra": self.extra} | options).attach(self.trainer)
+        if later is not None:
+            later(self.trainer)
+
+    def go(self, crash_at=None):
+        if crash_at is not None:
+            self.trainer.add_event_handler(Events.ITERATION_STARTED(once=crash_at), crash)
+            with pytest.raises(Crash):
+                self.go()
+            return None
+        self.trainer.run(batches(), max_epochs=4)
+        return [self.model.state_dict(), self.also, [module.state_dict() for module in self.shown]]
+
+
+def crash():
+    raise Crash
+
+
+class Centres(nn.Module):
+    """A loss with a parameter, a buffer and a counter."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale, self.calls = nn.Parameter(torch.ones(())), 0
+        self.register_buffer("centre", torch.zeros(3))
+
+    def forward(self, logits, y):
+        self.centre.lerp_(logits.detach().mean(0).to(self.centre), 0.3)
+        self.calls += 1
+        return F.cross_entropy((logits - self.centre) * self.scale / (1 + self.calls / 20), y)
+
+
+def loss_module(run):
+    run.loss_fn = Centres()
+    run.also += run.loss_fn.parameters()
+
+
+def bare_tensor(run):
+    run.also.append(scale := torch.ones((), requires_grad=True))
+    run.loss_fn = lambda logits, y: F.cross_entropy(logits * scale, y)
+
+
+def head_in_a_closure(run):
+    head = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 3))
+    run.also += head.parameters()
+    run.shown.append(head)
+    run.loss_fn = lambda logits, y: F.cross_entropy(head(logits), y)
+
+
+def torch_scheduler(run):
+    def later(trainer):
+        scheduler = ExponentialLR(run.optimizer, 0.8)
+        trainer.on(Events.ITERATION_COMPLETED)(lambda: scheduler.step())
+
+    return later
+
+
+def plateau(run):
+    def later(trainer):
+        scheduler = ReduceLROnPlateau(run.optimizer, patience=3)
+        trainer.on(Events.ITERATION_COMPLETED)(lambda: scheduler.step(1))
+
+    return later
+
+
+def ignite_scheduler(run):
+    return lambda trainer: trainer.add_event_handler(
+        Events.ITERATION_STARTED, LinearCyclicalScheduler(run.optimizer, "lr", 0.01, 0.1, 6)
+    )
+
+
+def ema_handler(run):
+    def later(trainer):
+        ema = EMAHandler(run.model, 0.1, momentum_warmup=0.5, warmup_iters=12)
+        ema.attach(trainer)
+        run.shown.append(ema.ema_model)
+
+    return later
+
+
+def old_spectral_norm(run):
+    nn.utils.spectral_norm(run.model[0])
+
+
+def harmless_things(run):
+    teacher, losses = mlp(seed=3).requires_grad_(False).eval(), []
+
+    def later(trainer):
+        trainer.on(Events.ITERATION_COMPLETED)(lambda e: losses.append(e.state.output))
+        ProgressBar(disable=True).attach(trainer)
+
+    run.loss_fn = lambda logits, y: F.cross_entropy(logits + teacher(torch.ones(4)), y)
+    return later
+
+
+def generators_in_extra(run):
+    mine = [torch.Generator(), np.random.default_rng(1), np.random.RandomState(2), random.Random(3)]
+    run.extra |= {str(number): generator for number, generator in enumerate(mine)}
+
+    def loss_fn(logits, y):
+        noise = torch.rand((), generator=mine[0]) + sum(one.random() for one in mine[1:])
+        return F.cross_entropy(logits * noise, y)
+
+    run.loss_fn = loss_fn
+
+
+FOUND = (
+    *(loss_module, bare_tensor, head_in_a_closure, torch_scheduler, plateau, ignite_scheduler),
+    *(ema_handler, old_spectral_norm, harmless_things, generators_in_extra),
+)
+
+
+@pytest.mark.parametrize("set_up", FOUND)
+def test_it_resumes_exactly_and_silently(set_up, tmp_path):
+    expected = Run(tmp_path / "whole", set_up).go()
+    for iteration in (8, 14):
+        Run(tmp_path / "parts", set_up).go(crash_at=iteration)
+    assert_identical(Run(tmp_path / "parts", set_up).go(), expected)
+    assert_identical(Run(tmp_path / "parts", set_up).go(), expected)  # and when it has finished
+
+
+def changing_module(run):
+    norm = nn.BatchNorm1d(3, affine=False)
+    run.loss_fn = lambda logits, y: F.cross_entropy(norm(logits), y)
+
+
+def own_generator(run):
+    generator = torch.Generator()
+    run.loss_fn = lambda logits, y: F.cross_entropy(logits * torch.rand((), generator=generator), y)
+
+
+def second_optimizer(run):
+    weight = torch.zeros(2, requires_grad=True)
+    weight.grad = torch.ones(2)
+    optimizer = torch.optim.RMSprop([weight])
+    return lambda trainer: trainer.on(Events.ITERATION_COMPLETED)(lambda: optimizer.step())
+
+
+@pytest.mark.parametrize(
+    ("set_up", "name"),
+    [(changing_module, "BatchNorm1d"), (own_generator, "Generator"), (second_optimizer, "RMSprop")],
+)
+def test_what_changes_and_is_not_saved_is_named_once_in_each_start(set_up, name, tmp_path):
+    for crash_at in (8, None):
+        with pytest.warns(UserWarning, match=f"is not saved: {name}. Pass each in extra") as caught:
+            Run(tmp_path, set_up).go(crash_at)
+        assert len(caught) == 1
+
+
+def counter_in_a_closure(run):
+    def loss_fn(logits, y):
+        nonlocal calls
+        calls += 1
+        losses.append(F.cross_entropy(logits / (1 + calls / 10), y))
+        return losses[-1]
+
+    calls, losses, run.loss_fn = 0, [], loss_fn
+    run.losses = losses
+
+
+def test_state_that_nobody_can_find_shows_in_the_losses(tmp_path):
+    (first := Run(tmp_path, counter_in_a_closure)).go(crash_at=9)
+    with pytest.warns(UserWarning, match="Some state was not saved") as caught:
+        (second := Run(tmp_path, counter_in_a_closure)).go()
+    now, before = second.losses[0].item(), first.losses[5].item()
+    (said,) = (str(each.message) for each in caught)
+    assert (
+        f"at iteration 6 the loss is {now:.7g}, and before the restart it was {before:.7g}" in said
+    )
+
+
+class Forgetful(nn.Linear):
+    def _load_from_state_dict(self, *arguments):
+        super()._load_from_state_dict(*arguments)
+        self.bias.data.zero_()
+
+
+def test_a_tensor_that_does_not_come_back_is_named(tmp_path):
+    def set_up(run):
+        run.model = nn.Sequential(Forgetful(4, 3))
+
+    Run(tmp_path, set_up).go(crash_at=6)
+    with pytest.warns(UserWarning, match=r"model/0\.bias did not come back as it was saved"):
+        Run(tmp_path, set_up).go()
