@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal, NoReturn
 
@@ -111,7 +111,7 @@ class AutoResume(Handler):
         self.signals = self._signals.others
         self._ranks = Ranks(Store(folder, self.keep))
         self._saver = Saver(self._ranks, self.max_background_bytes, self._warn_of_failure)
-        self._position = DataPosition(self.every)
+        self._position = DataPosition(self.every, self._warn_inexact)
         self._shorter_epochs = ShorterEpochs()
         self._state: RunState
         self._given_epoch_length: int | None = None
@@ -189,6 +189,7 @@ class AutoResume(Handler):
             wins = self.prefer == "script"
             self._state = RunState(engine, self.extra, wins, self.trainable_only)
         self._state.start_run()
+        self._position.start_run(engine)
         self._scheduled, self._is_exact = False, True
         for reason in known_limits(engine, self._state.objects()):
             self._warn_inexact(reason)
@@ -306,17 +307,10 @@ class AutoResume(Handler):
         self._state.load(saved)
         self._state.belongings.changed_and_unsaved()
         found = self._ranks.gathered(self._state.verify(saved) if self._is_exact else (None, None))
-        for number, (lost, weights) in enumerate(found):
-            if lost or weights not in (None, found[0][1]):
-                trouble = (
-                    f"{lost} did not come back as it was saved"
-                    if lost
-                    else "the weights are not rank 0's"
-                )
-                self._warn_inexact(f"on rank {number}, {trouble}" if len(found) > 1 else trouble)
-                break
-        if with_data and (reason := self._position.restore(engine, saved["own"]["data"])):
+        if reason := next(_faults_in(found), None):
             self._warn_inexact(reason)
+        if with_data:
+            self._position.restore(engine, saved["own"]["data"])
         set_rng_state(saved["own"]["random"], engine.state.dataloader)
 
     def _schedule(self, engine: Engine) -> None:
@@ -436,6 +430,16 @@ class AutoResume(Handler):
     def _warn_inexact(self, reason: str) -> None:
         self._is_exact = False
         self.warn_once(reason, f"A resumed run will not be exactly the same run: {reason}.")
+
+
+def _faults_in(verdicts: list[tuple[str | None, int | None]]) -> Iterator[str]:
+    """From each rank's `RunState.verify`."""
+    for number, (lost, weights) in enumerate(verdicts):
+        where = f"on rank {number}, " if len(verdicts) > 1 else ""
+        if lost:
+            yield f"{where}{lost} did not come back as it was saved"
+        if weights not in (None, verdicts[0][1]):
+            yield f"{where}the weights are not rank 0's"
 
 
 def _is_finished(engine: Engine) -> bool:

@@ -1,7 +1,7 @@
 """The place in the data, and how to get back to it."""
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,14 +24,23 @@ class DataPosition:
     A loader draws random numbers at `iter()`, for its workers' seeds, and at the first `next()`, to
     shuffle. With the RNG state of both moments, and the number of batches taken since, the pass can
     be replayed. A checksum of one of its batches tells whether the replay was true.
+
+    Args:
+        save_every: The iterations between regular checkpoints.
+        report: Is told, before the first fetch after `restore`, why the place is not exact.
     """
 
-    def __init__(self, save_every: int) -> None:
-        self._save_every = save_every
+    def __init__(self, save_every: int, report: Callable[[str], None]) -> None:
+        self._save_every, self._report = save_every, report
+        self._given: Any = None  # the data that `run` was given
+        self._trouble: tuple[Any, str] | None = None  # with the data that it is about
         self._iterator: Iterator[Any] | None = None
         self._announced: dict[str, Any] | None = None
         self._pass: dict[str, Any] = {}
         self.is_fetching = False
+
+    def start_run(self, engine: Engine) -> None:
+        self._given, self._trouble = engine.state.dataloader, None
 
     def iter_is_next(self, engine: Engine) -> None:
         data, self.is_fetching = engine.state.dataloader, False
@@ -43,6 +52,9 @@ class DataPosition:
         self._follow(engine)
         self.is_fetching = True
         data, number = engine.state.dataloader, self._pass["taken"] + 1
+        if self._trouble is not None and self._trouble[0] is data:  # else `set_data` has come since
+            self._report(self._trouble[1])
+        self._trouble = None
         saved_next = (engine.state.iteration + 1) % self._save_every == 0
         # A signal gives no notice, and a stream may differ only later: check at powers of two.
         now_and_then = number & (number - 1) == 0 and not _is_indexed(data)
@@ -73,15 +85,16 @@ class DataPosition:
         if data is None:
             return None
         self._follow(engine)
+        state = {**self._pass, "replaced": data is not self._given}
         if saves_itself(data):
-            return {**self._pass, "loader": data.state_dict()}  # type: ignore[attr-defined]
-        return dict(self._pass)
+            state["loader"] = data.state_dict()  # type: ignore[attr-defined]
+        return state
 
-    def restore(self, engine: Engine, saved: Mapping[str, Any] | None) -> str | None:
-        """Give the engine an iterator in that place. Returns the reason if it is not exact."""
+    def restore(self, engine: Engine, saved: Mapping[str, Any] | None) -> None:
+        """Give the engine an iterator in that place."""
         data: Any = engine.state.dataloader
         if saved is None or data is None:
-            return None
+            return
         self._pass = {key: value for key, value in saved.items() if key != "loader"}
         if "loader" in saved and saves_itself(data):
             data.load_state_dict(saved["loader"])
@@ -95,7 +108,12 @@ class DataPosition:
             self._iterator, trouble = _replay(data, saved)
         self._announced = None
         set_data_iterator(engine, self._iterator)
-        return trouble
+        if saved.get("replaced") and data is self._given and (trouble or not saved["taken"]):
+            trouble = (
+                "set_data had replaced the data, and has not been called since the restart. Call "
+                "it in a handler of every EPOCH_STARTED, since that event is fired again"
+            )
+        self._trouble = None if trouble is None else (data, trouble)
 
     def _follow(self, engine: Engine) -> None:
         iterator = data_iterator(engine)
