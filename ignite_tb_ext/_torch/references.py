@@ -4,6 +4,7 @@ import inspect
 import logging
 import random
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from types import CodeType, ModuleType
@@ -36,6 +37,11 @@ def held_by(*roots: Any, kind: Any = object, opaque: tuple[type, ...] = ()) -> l
     the methods that their code names. Objects of the `opaque` classes are left out, with all they
     hold.
     """
+    return [x for x in reached_from(roots, opaque) if is_stateful(x) and isinstance(x, kind)]
+
+
+def reached_from(roots: Iterable[Any], opaque: tuple[type, ...]) -> list[Any]:
+    """As `held_by`, with objects of every kind. An engine is among them, but is not entered."""
     names: set[str] = set()
     seen: dict[int, Any] = {}
     level = list(roots)
@@ -45,7 +51,7 @@ def held_by(*roots: Any, kind: Any = object, opaque: tuple[type, ...] = ()) -> l
         for value in filter(inspect.isfunction, level):
             names.update(_names_in(value.__code__))
         level = [found for value in level for found in _references(value, names)]
-    return [value for value in seen.values() if is_stateful(value) and isinstance(value, kind)]
+    return list(seen.values())
 
 
 def _references(value: Any, names: set[str]) -> list[Any]:

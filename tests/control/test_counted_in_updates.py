@@ -240,3 +240,12 @@ def test_a_plateau_scheduler_is_given_each_evaluations_metric(sink):
 def test_a_wrong_set_up_is_refused(others, schedule, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make(*others, schedule=schedule and (lambda o: tb.Schedule(schedule(o))))[0].run(data())
+
+
+def test_data_that_runs_out_ends_the_run_with_a_warning():
+    trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    tb.MaxUpdates(20).attach(trainer)
+    trainer.on(Events.EPOCH_STARTED(once=5))(lambda: pytest.fail("it would never end"))
+    ignites = pytest.warns(UserWarning, match="Data iterator")
+    with ignites, pytest.warns(UserWarning, match="run out after 4 of 20 updates"):
+        assert trainer.run(iter(batches())).iteration == 4

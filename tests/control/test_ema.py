@@ -187,3 +187,12 @@ def test_bad_set_ups_name_the_fix():
         trainer_for(mlp(), tb.EMA(0.9), tb.EMA(0.99)).run(batches())
     with pytest.raises(ValueError, match="another model"):
         trainer_for(mlp(), tb.EMA(0.9, tb.create_evaluator(mlp()))).run(batches())
+
+
+def test_the_average_of_a_bf16_model_takes_that_models_inputs():
+    model, data = mlp(dtype=torch.bfloat16), batches(dtype=torch.bfloat16)
+    trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+    (ema := tb.EMA(0)).attach(trainer)
+    trainer.run(data)
+    x = data[0][0]
+    assert_identical(ema.model(x), model.float()(x.float()))

@@ -369,3 +369,11 @@ def on_two_ranks(rank, folder):
 @pytest.mark.slow
 def test_ranks_may_differ_in_their_batches_and_their_memory(tmp_path):
     assert on_ranks(on_two_ranks, tmp_path) == [0, 0]
+
+
+def test_a_count_of_the_whole_batchs_items_is_refused():
+    x, y = batches()[0]
+    trainer = tb.create_trainer(model := mlp(), sgd(model))
+    tb.Microbatches(2).attach(trainer)
+    with pytest.raises(ValueError, match=r"num_items_in_batch.*Leave it out"):
+        trainer.run([{"x": x, "labels": y, "num_items_in_batch": 8}])

@@ -248,3 +248,32 @@ def test_what_it_says_works_and_a_metric_of_the_loss_needs_nothing(sink):
     assert trainer.run(data).metrics["accuracy"] == (model(x).argmax(1) == y).double().mean()
     Average().attach(plain := tb.create_trainer(model, optimizer, F.cross_entropy), "loss")
     assert plain.run(data[-1:]).metrics["loss"] == pytest.approx(sink.scalars["train/loss"][0][1])
+
+
+class Regressor(nn.Linear):
+    def forward(self, x, y):
+        self.seen = y
+        return F.mse_loss(super().forward(x)[:, 0], y)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_master_weights_leave_the_targets_of_a_model_with_a_loss_unrounded(dtype):
+    model, y = Regressor(4, 1), torch.tensor([1001.0, 1003, 70_000])
+    trainer = tb.create_trainer(model, sgd(model))
+    tb.MixedPrecision(dtype, master_weights=True).attach(trainer)
+    assert trainer.run([(torch.ones(3, 4), y)]).output.isfinite()
+    assert model.seen.tolist() == y.tolist()
+
+
+def test_a_loss_of_the_users_needs_no_target_in_a_dict_batch():
+    model, x = nn.Linear(4, 2), torch.ones(3, 4)
+    expected = model(x).square().mean().item()
+    trainer = tb.create_trainer(model, sgd(model), lambda p, y: p.square().mean() + (y is not None))
+    assert trainer.run([{"input": x}]).output == expected
+    with pytest.raises(TypeError, match="a dict with one of"):
+        tb.create_trainer(model, sgd(model), F.mse_loss).run([{"input": x}])
+
+
+def test_a_forgotten_loss_function_is_named():
+    with pytest.raises(TypeError, match="pass loss_fn to create_trainer"):
+        tb.create_trainer(model := mlp(), sgd(model)).run(batches())

@@ -83,3 +83,9 @@ def test_a_failure_is_one_warning_and_training_goes_on(fn, sink):
     with pytest.warns(UserWarning, match="Samples could not log at step 2") as caught:
         run(sink, fn)
     assert (len(caught), sink.dropped) == (1, 2)
+
+
+def test_pictures_of_several_sizes_are_logged_one_by_one(sink):
+    run(sink, lambda: {"found": [torch.rand(3, 4, 5), torch.rand(3, 6, 5)], "words": "two"})
+    assert list(sink.images) == ["samples/found/0", "samples/found/1"]
+    assert values(sink.texts["samples/words"]) == ["two"] * 2

@@ -136,3 +136,8 @@ def test_an_evaluator_that_takes_no_data_is_refused():
 
     with pytest.raises(TypeError, match=r"takes no data.*Monitor"):
         tb.Validate(WithItsOwnData(lambda engine, batch: None), batches())
+
+
+def test_it_cannot_be_named_like_the_training_curves():
+    with pytest.raises(ValueError, match="train_eval"):
+        tb.Validate(tb.create_evaluator(mlp()), batches(), name="train")

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from ignite.engine import Events
+from ignite.handlers import EMAHandler
 from ignite.metrics import RunningAverage
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -19,6 +20,7 @@ from ignite_tb_ext._torch.nested import leaves
 from ignite_tb_ext.control.resume import format
 from tests.contracts.scenario import Scenario
 from tests.contracts.table import RIVALS, TOGETHER
+from tests.control.resume.test_found_state import Centres, crash
 from tests.engine.test_found_weights import padded, tagger, tokens
 from tests.support import assert_identical, batches, joined, mlp, relative_error
 
@@ -61,8 +63,36 @@ def train(folder, stop_at=None, prepare=lambda trainer: None):
     return trainer.state.step.parameters, sink.scalars
 
 
+def train_with_more(folder, crash_at=99):
+    """What version 2 has added. With `crash_at=13`, it wrote the fixture."""
+    model, loss_fn = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), mlp()), Centres()
+    nn.init.eye_(model[0].weight), nn.init.zeros_(model[0].bias)
+    optimizer = torch.optim.Adam([*model.parameters(), loss_fn.scale], 0.05)
+    trainer = tb.create_trainer(model, optimizer, loss_fn)
+    (theirs := EMAHandler(model, 0.1, momentum_warmup=0.5, warmup_iters=12)).attach(trainer)
+    for handler in (
+        tb.AutoResume(folder, every=SAVED_AT, trainable_only=True),
+        tb.MaxUpdates(20),
+        tb.Microbatches(3),
+        tb.Schedule(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)),
+        ema := tb.EMA(0.9),
+    ):
+        handler.attach(trainer)
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=crash_at), crash)
+    trainer.run(batches())
+    parts = nn.ModuleList([model, loss_fn, ema.model, theirs.ema_model])
+    return parts.state_dict()
+
+
 @pytest.mark.filterwarnings("error:A resumed run", "error:Skipping", "error:.*could not")
-@pytest.mark.parametrize("version", ["version-1"])
+def test_what_version_2_has_added_resumes_too(tmp_path, capsys):
+    found = train_with_more(shutil.copytree(FIXTURES / "version-2-more", tmp_path / "old"))
+    assert f"going on after iteration {SAVED_AT}" in capsys.readouterr().out
+    assert relative_error(found, train_with_more(tmp_path / "new")) < 1e-4
+
+
+@pytest.mark.filterwarnings("error:A resumed run", "error:Skipping", "error:.*could not")
+@pytest.mark.parametrize("version", ["version-1", "version-2"])
 def test_it_resumes_into_the_uninterrupted_run(version, tmp_path):
     weights, curves = train(shutil.copytree(FIXTURES / version, tmp_path / "old"))
     expected_weights, expected = train(tmp_path / "new")

@@ -120,6 +120,7 @@ class AutoResume(Handler):
         self._left_at: int | None = None  # the iteration at which the last run ended normally
         self._left_in_epoch = False  # as of the last checkpoint
         self._left_unfinished = False
+        self._is_past_end = False  # whether the checkpoint is from a later `run` of the script
         self._is_exact = True  # as far as has been said of this run
 
     def register(self, engine: Engine) -> None:
@@ -190,7 +191,7 @@ class AutoResume(Handler):
             self._state = RunState(engine, self.extra, wins, self.trainable_only)
         self._state.start_run()
         self._position.start_run(engine)
-        self._scheduled, self._is_exact = False, True
+        self._scheduled, self._is_exact, self._is_past_end = False, True, False
         for reason in known_limits(engine, self._state.objects()):
             self._warn_inexact(reason)
 
@@ -251,6 +252,10 @@ class AutoResume(Handler):
         state.iteration, state.epoch = saved["iteration"], saved["epoch"] - in_epoch
         start_epoch_at(engine, saved["batches_into_epoch"] if in_epoch else 0)
         self._loaded = saved
+        if state.max_iters is not None:
+            self._is_past_end = state.iteration > state.max_iters
+        elif not Run(engine).handlers(MaxUpdates):
+            self._is_past_end = saved["epoch"] > (state.max_epochs or 0)
         for reason in reasons:
             self._warn_inexact(reason)
         self._announce(engine, saved["iteration"], keep_live=keep_live)
@@ -261,7 +266,8 @@ class AutoResume(Handler):
         known = self._ranks.from_first(lambda: store.read_notes(iteration))
         if is_over:
             loggers = loggers_of(engine)
-            rest(engine, [loggers[key] for key in known.get("completed", ()) if key in loggers])
+            done = loggers if self._is_past_end else known.get("completed", ())
+            rest(engine, [loggers[key] for key in done if key in loggers])
         if keep_live and is_over:
             self.warn_once(
                 "finished",
@@ -270,10 +276,12 @@ class AutoResume(Handler):
             )
         if rank() == 0:
             what = "the run had already finished at" if is_over else "going on after"
+            what = "this run() is over, and a later one reached" if self._is_past_end else what
             print(f"AutoResume: {what} iteration {iteration}, from {store.address(iteration)}")
-            known = {"losses": known.get("losses", {})} if not keep_live else None
+        if rank() == 0 and not self._is_past_end:
+            losses = {} if keep_live else {"losses": known.get("losses", {})}
             self._saver.notes = Notes(
-                store, self._saver.background, engine, known, self._warn_of_loss
+                store, self._saver.background, engine, losses, self._warn_of_loss
             )
 
     def _run_started(self, engine: Engine) -> None:
@@ -361,6 +369,10 @@ class AutoResume(Handler):
 
     def _ended(self, engine: Engine) -> None:
         self._left_at, self._left_unfinished = engine.state.iteration, not _is_finished(engine)
+        if (
+            self._is_past_end
+        ):  # what the script changes before that later `run` is in the checkpoint
+            self._left_at = None
         self._position.release_iterator()
 
     def _leaving(self, engine: Engine) -> None:

@@ -20,7 +20,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from ignite_tb_ext._torch.ignite_compat import step_function
 from ignite_tb_ext._torch.loaders import generators_of
 from ignite_tb_ext._torch.nested import leaves
-from ignite_tb_ext._torch.references import GENERATORS, held_by
+from ignite_tb_ext._torch.references import GENERATORS, held_by, reached_from
 from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.control.resume.fingerprints import fingerprint
 from ignite_tb_ext.control.resume.format import keyed
@@ -60,7 +60,7 @@ class Belongings:
     def find(self) -> None:
         """As a run starts, before anything is loaded."""
         held, elsewhere = self._held(), self._saved_elsewhere()
-        attached = [(e, o) for e in engines_of(self._engine) for o in owners_of(e)]
+        attached = [(e, o) for e in engines_used_by(self._engine) for o in owners_of(e)]
         engines = {id(owner): engine for engine, owner in attached}
         losses = [network.task.loss_fn for network in networks(self._engine)]
         candidates = {id(x): x for x in (*losses, *(owner for _, owner in attached), *held)}
@@ -93,25 +93,21 @@ class Belongings:
     def _belongs(self, value: Any, losses: list[Any]) -> bool:
         found = networks(self._engine)
         if isinstance(value, nn.Module):
-            own, in_models = (
-                set(value.parameters()),
-                {p for n in found for p in n.model.parameters()},
-            )
+            own = set(value.parameters())
+            in_models = {p for network in found for p in network.model.parameters()}
             is_trained = own.isdisjoint(in_models) and not own.isdisjoint(_trained(self._engine))
             return is_trained or any(value is loss for loss in losses)
         if isinstance(value, LRScheduler):
             return value.optimizer in _optimizers(self._engine)
-        return isinstance(value, BaseParamScheduler | EarlyStopping | EMAHandler)
+        if isinstance(value, EarlyStopping):
+            return value.trainer is self._engine
+        return isinstance(value, BaseParamScheduler | EMAHandler)
 
     def _held(self) -> list[Any]:
         roots: list[Any] = [network.task for network in networks(self._engine)]
-        for engine in engines_of(self._engine):
-            entries = chain.from_iterable(entries_of(engine).values())
-            roots += [step_function(engine)]
-            roots += [(f, a, k) for f, a, k in entries if listener_in((f, a, k)) is None]
-            roots += [
-                value for value in vars(engine.state).values() if isinstance(value, nn.Module)
-            ]
+        for engine in engines_used_by(self._engine):
+            roots += [step_function(engine), *_users_entries(engine)]
+            roots += [x for x in vars(engine.state).values() if isinstance(x, nn.Module)]
             for handler in Run(engine).handlers(Handler):
                 if rank_of(handler) != USERS:
                     roots += filter(callable, handler.get_arguments().values())
@@ -129,13 +125,8 @@ class Belongings:
             h for h in run.handlers(Handler) if rank_of(h) == USERS and hasattr(h, "state_dict")
         ]
         found = [
-            *(x for owner in owners for x in (owner, *_parts_of(owner))),
+            *(x for owner in (*owners, *_optimizers(engine)) for x in (owner, *_parts_of(owner))),
             *(getattr(network, "scaler", None) for network in networks(engine)),
-            *(
-                part
-                for optimizer in _optimizers(engine)
-                for part in (optimizer, *_parts_of(optimizer))
-            ),
             *generators_of(engine.state.dataloader),
             *_GLOBAL_GENERATORS,
         ]
@@ -145,6 +136,18 @@ class Belongings:
 def engines_of(trainer: Engine) -> list[Engine]:
     """The trainer and all that evaluate for it, in the order that a checkpoint's lists have."""
     return [trainer, *attachments(trainer).evaluators(trainer, with_followers=True)]
+
+
+def engines_used_by(trainer: Engine) -> list[Engine]:
+    """Those, and the evaluators that the user's own handlers on the trainer refer to."""
+    reached = reached_from(_users_entries(trainer), _NOT_ENTERED)
+    others = (x for x in reached if issubclass(type(x), Engine) and not networks(x))
+    return list(dict.fromkeys([*engines_of(trainer), *others]))
+
+
+def _users_entries(engine: Engine) -> list[Any]:
+    entries = chain.from_iterable(entries_of(engine).values())
+    return [entry for entry in entries if listener_in(entry) is None]
 
 
 def _wrap(value: Any, engine: Engine | None) -> Saveable:
@@ -163,10 +166,8 @@ def _state_of(value: Any) -> Any:
 def _parts_of(owner: Any) -> Iterator[Any]:
     """What an object's own `state_dict` is taken to cover. A scheduler's has no optimizer."""
     is_scheduler = isinstance(owner, SCHEDULERS)
-    for _, part in leaves(
-        dict(getattr(owner, "__dict__", {})),
-        lambda x: len(x) > 100 if isinstance(x, list | dict) else False,
-    ):
+    attributes = dict(getattr(owner, "__dict__", {}))
+    for _, part in leaves(attributes, lambda x: isinstance(x, list | dict) and len(x) > 100):
         if is_scheduler and isinstance(part, SCHEDULERS):
             yield from (part, *_parts_of(part))
         elif not (is_scheduler and isinstance(part, Optimizer)):

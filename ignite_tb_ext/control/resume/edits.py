@@ -23,8 +23,7 @@ from ignite_tb_ext.sinks.json_values import plain
 
 CYCLE = "the length of OneCycle"
 _RATES, _FROZEN = "what sets the learning rate", "frozen"
-# Torch's schedulers add these to a group.
-_NO_SETTINGS = {"params", "param_names", "initial_lr", "max_lr", "min_lr"}
+_NO_SETTINGS = {"params", "param_names", "initial_lr"}  # the last is compared in place of `lr`
 
 
 class _Setting(NamedTuple):
@@ -74,12 +73,8 @@ class Script:
         edits = []
         rates_are_freed = bool(earlier.get(_RATES)) and not self._own.get(_RATES)
         for label in dict.fromkeys([*earlier, *self._own]):
-            before, now, setting = (
-                earlier.get(label),
-                self._own.get(label),
-                self._settings.get(label),
-            )
-            if setting is None:
+            before, now = earlier.get(label), self._own.get(label)
+            if (setting := self._settings.get(label)) is None:
                 # What belongs to a thing that was added or removed is not listed too.
                 is_part = " of " in label and None in (before, now)
                 if before != now and label != _RATES and not is_part:

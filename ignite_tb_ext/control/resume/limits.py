@@ -8,7 +8,7 @@ from ignite.engine import Engine
 from ignite.handlers import Checkpoint
 from torch import nn
 
-from ignite_tb_ext.control.resume.belongings import engines_of
+from ignite_tb_ext.control.resume.belongings import engines_used_by
 from ignite_tb_ext.control.schedule import Schedule
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.listeners import owners_of
@@ -29,7 +29,9 @@ def known_limits(engine: Engine, saved: Mapping[str, Any]) -> Iterator[str]:
             "an optimizer has a scheduler that is not saved. Pass extra={'scheduler': scheduler}, "
             "or step it with Schedule(scheduler)"
         )
-    owners = (owner for member in engines_of(engine) for owner in owners_of(member, Checkpoint))
+    owners = (
+        owner for member in engines_used_by(engine) for owner in owners_of(member, Checkpoint)
+    )
     if any(o.score_function and not any(o is x for x in saved.values()) for o in owners):
         yield "a Checkpoint would forget its best score. Pass extra={'best': checkpoint}"
 

@@ -120,9 +120,7 @@ def drawn(seed):
             ["plain", "plain", "module", "tensor", "dict", "any"] * 2 + [*UNFINDABLE]
         ),
         "schedule": draw.choice([None, "cycle", "Schedule", "torch's", "Ignite's"]),
-        "others": draw.sample(
-            OTHERS, draw.randint(0, 3)
-        ),
+        "others": draw.sample(OTHERS, draw.randint(0, 3)),
         "every": draw.randint(1, 4),
         "stops": [
             (draw.choice(["crash", "Ctrl-C", "terminate", "SIGTERM"]), draw.choice(MOMENTS), at)

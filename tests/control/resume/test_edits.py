@@ -1,16 +1,19 @@
 """What a restart says, and what it does when the script is no longer the same."""
 
 import io
+from contextlib import suppress
 
 import pytest
 import torch
 import torch.nn.functional as F
 from ignite.engine import Events
 from ignite.handlers import FastaiLRFinder
-from torch.optim.lr_scheduler import StepLR
+from torch.optim.lr_scheduler import OneCycleLR, StepLR
 
 import ignite_tb_ext as tb
-from tests.support import assert_identical, batches, mlp, read_events, read_scalars
+from tests.contracts.test_resume import Crash
+from tests.control.resume.test_signals import crash_at
+from tests.support import assert_identical, batches, mlp, read_events, read_scalars, sgd
 
 pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
 
@@ -131,3 +134,30 @@ def test_a_finished_run_logs_nothing_twice(tmp_path):
     first = logged()
     assert all(first)
     assert logged() == first
+
+
+def test_the_script_can_win_over_torchs_one_cycle(tmp_path):
+    def cycle(peak):
+        return lambda optimizer: tb.Schedule(OneCycleLR(optimizer, peak, total_steps=20))
+
+    start(tmp_path / "edited", cycle(0.01), stop=3)
+    with pytest.warns(UserWarning, match=r"max_lr of 'model' is 0.01 .* \(the script won\)"):
+        _, rate = start(tmp_path / "edited", cycle(0.1), prefer="script")
+    assert rate == pytest.approx(start(tmp_path / "whole", cycle(0.1))[1])
+
+
+@pytest.mark.parametrize("crash", [4, 9, 10, 12, 13, 15, 99])
+def test_a_script_with_two_stages_goes_on_in_the_right_one(crash, tmp_path):
+    def script(folder, crash=99):
+        model = mlp()
+        trainer = tb.create_trainer(model, optimizer := sgd(model), F.cross_entropy)
+        tb.AutoResume(folder, every=1).attach(trainer)
+        crash_at(trainer, crash)
+        trainer.run(batches(), max_epochs=2)
+        optimizer.param_groups[0]["lr"] *= 0.1
+        trainer.run(batches(), max_epochs=4)
+        return model.state_dict(), optimizer.param_groups[0]["lr"], trainer.state.iteration
+
+    with suppress(Crash):
+        script(tmp_path / "parts", crash)
+    assert_identical(script(tmp_path / "parts"), script(tmp_path / "whole"))

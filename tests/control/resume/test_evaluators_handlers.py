@@ -18,17 +18,20 @@ MAKERS = {
     "scheduler": lambda run: ReduceLROnPlateauScheduler(
         run.optimizer, "loss", run.trainer, patience=1, threshold=0.9
     ),
-    "EarlyStopping": lambda run: EarlyStopping(10, score, run.trainer),
+    "EarlyStopping": lambda run: EarlyStopping(10, score, run.trainer, 1000),
     "Checkpoint": lambda run: Checkpoint(
         {"model": run.model}, lambda *arguments: None, score_function=score, n_saved=None
     ),
 }
 
 
-def on_evaluator(run, kind):
+def on_evaluator(run, kind, by_hand=False):
     handler = MAKERS[kind](run)
     run.evaluator.add_event_handler(Events.COMPLETED, handler)
-    tb.Validate(run.evaluator, run.valid_loader).attach(run.trainer)
+    if by_hand:
+        run.trainer.on(Events.EPOCH_COMPLETED)(lambda: run.evaluator.run(run.valid_loader))
+    else:
+        tb.Validate(run.evaluator, run.valid_loader).attach(run.trainer)
     return {"handler": handler}
 
 
@@ -38,11 +41,20 @@ def test_in_extra_it_resumes_exactly(kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["scheduler", "EarlyStopping"])
-def test_left_out_of_extra_it_is_found(kind, tmp_path):
-    assert_resumes(tmp_path, lambda run: on_evaluator(run, kind) and None, (7, 13), max_epochs=4)
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_left_out_of_extra_it_is_found(kind, by_hand, tmp_path):
+    def set_up(run):
+        made.append(on_evaluator(run, kind, by_hand)["handler"])
+
+    made = []
+    assert_resumes(tmp_path, set_up, (7, 13), max_epochs=4)
+    if kind == "EarlyStopping":
+        assert made[-1].state_dict() == made[0].state_dict()
+        assert made[0].counter == 3
 
 
-def test_a_scoring_checkpoint_that_is_left_out_is_named_once(tmp_path):
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_scoring_checkpoint_that_is_left_out_is_named_once(by_hand, tmp_path):
     with pytest.warns(UserWarning, match="Checkpoint.*Pass extra=") as caught:
-        go(tmp_path, lambda run: on_evaluator(run, "Checkpoint") and None, max_epochs=1)
+        go(tmp_path, lambda run: on_evaluator(run, "Checkpoint", by_hand) and None, max_epochs=1)
     assert len(caught) == 1

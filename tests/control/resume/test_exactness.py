@@ -382,3 +382,14 @@ def test_a_run_that_stopped_early_stays_stopped(tmp_path):
     stopped, events = go(tmp_path, set_up, max_epochs=9)
     assert events[-1] == 2
     assert_identical(go(tmp_path, set_up, max_epochs=9), (stopped, []))
+
+
+@pytest.mark.parametrize("every", [6, 7])
+def test_data_that_was_replaced_for_good_is_missed(every, tmp_path):
+    def set_up(run):
+        other = DataLoader(Augmented(24), 4)
+        run.trainer.on(Events.EPOCH_COMPLETED(once=1))(lambda engine: engine.set_data(other))
+
+    go(tmp_path, set_up, (Events.ITERATION_STARTED(once=every + 1), crash), every)
+    with pytest.warns(UserWarning, match="set_data had replaced the data"):
+        go(tmp_path, set_up)
