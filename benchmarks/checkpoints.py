@@ -17,6 +17,7 @@ from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint
 
 import ignite_tb_ext as tb
+from speed import going_on
 from timing import Rival, in_turn, ratio, show, wait_for_device
 
 
@@ -82,8 +83,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        ignites, peer = Checkpoint(parts, folder / "ignite"), Engine(lambda *_: None)
-        peer.add_event_handler(Events.COMPLETED, ignites)
+        peer = Engine(lambda *_: None)
+        peer.add_event_handler(Events.COMPLETED, Checkpoint(parts, folder / "ignite"))
         rivals = {
             "one copy": one_copy,
             "AutoResume": auto_resume(folder, parts, warm=True),
@@ -91,7 +92,7 @@ def main() -> None:
             "AutoResume, above its bound": auto_resume(
                 folder, parts, warm=False, max_background_bytes=0
             ),
-            "Ignite's Checkpoint": lambda: ignites(peer),
+            "Ignite's Checkpoint": going_on(peer, [None]),
             "async_save": async_save,
         }
         show(results := in_turn(rivals, rounds))

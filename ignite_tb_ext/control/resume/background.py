@@ -1,7 +1,8 @@
 """A copy of the state, and the thread that writes it while training goes on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -9,8 +10,35 @@ from torch import Tensor
 
 from ignite_tb_ext._torch.devices import download
 from ignite_tb_ext._torch.kernels_compat import copy_all
-from ignite_tb_ext._torch.nested import map_leaves, map_tensors, tensors_in
+from ignite_tb_ext._torch.nested import map_leaves, map_tensors
 from ignite_tb_ext.functional.values import Array, aligned_bytes
+
+
+class Outline:
+    """A state, taken apart into its distinct tensors and the containers around them."""
+
+    def __init__(self, state: Any) -> None:
+        self.plain: dict[Any, Tensor] = {}  # dense, and on the CPU
+        self.others: dict[Any, Tensor] = {}
+        self._containers = map_tensors(state, self._take_out)
+
+    @property
+    def size(self) -> int:
+        """The bytes that a copy takes."""
+        others = (tensor.numel() * tensor.element_size() for tensor in self.others.values())
+        return sum(tensor.nbytes for tensor in self.plain.values()) + sum(others)
+
+    def filled(self, tensors: Mapping[Any, Tensor]) -> Any:
+        return map_leaves(self._containers, lambda x, _: tensors[x.key] if type(x) is _Place else x)
+
+    def _take_out(self, tensor: Tensor) -> "_Place":
+        """Tied weights are one tensor under several names."""
+        if not _is_dense(tensor):
+            self.others[id(tensor)] = tensor
+            return _Place(id(tensor))
+        key = (tensor.dtype, tensor.shape, tensor.stride()), tensor.device, tensor.data_ptr()
+        (self.plain if tensor.is_cpu and tensor.numel() else self.others)[key] = tensor
+        return _Place(key)
 
 
 class Background:
@@ -19,7 +47,9 @@ class Background:
     def __init__(self) -> None:
         self._thread: ThreadPoolExecutor | None = None
         self._latest: Future[None] | None = None
-        self._memory: Array | None = None  # kept, since fresh memory pays for its page faults
+        # Kept from one copy to the next, since fresh memory pays for its page faults.
+        self._memory: Array | None = None
+        self._rooms: dict[tuple[int, Any], Tensor] = {}  # by offset, type, shape and strides
 
     def submit(self, job: Callable[[], None]) -> None:
         self._thread = self._thread or ThreadPoolExecutor(1, "ignite_tb_ext.AutoResume")
@@ -34,40 +64,32 @@ class Background:
         if self._thread is not None:
             self._thread.shutdown()
         self._thread = self._latest = self._memory = None
+        self._rooms = {}
 
-    def copy(self, state: Any) -> Callable[[], Any]:
+    def copy(self, outline: Outline) -> Callable[[], Any]:
         """Take the state as it is now. Returns the function that gives it, on the CPU.
 
         The copy overwrites the last one, so the jobs so far are waited for.
         """
         self.wait()
-        tensors = _distinct(state)
-        plain = {key: tensor for key, tensor in tensors.items() if _is_plain(tensor)}
-        copies = dict(zip(plain, self._room_for(list(plain.values())), strict=True))
-        copy_all(list(copies.values()), list(plain.values()))
-        others = download({key: tensor for key, tensor in tensors.items() if key not in plain})
-        keys = iter([_key(tensor) for tensor in tensors_in(state)])
-        outline = map_tensors(state, lambda _: _Place(next(keys)))
+        plain, others = outline.plain, outline.others
+        outline.plain, outline.others = {}, {}  # so that the write keeps no live tensor alive
+        copies = dict(zip(plain, self._rooms_for(plain), strict=True))
+        with torch.no_grad():
+            copy_all(list(copies.values()), list(plain.values()))
+        downloaded = download({key: tensor.detach() for key, tensor in others.items()})
+        return lambda: outline.filled(copies | downloaded())
 
-        def filled() -> Any:
-            found = copies | others()
-            return map_leaves(outline, lambda x, _: found[x.key] if type(x) is _Place else x)
-
-        return filled
-
-    def _room_for(self, tensors: list[Tensor]) -> list[Tensor]:
-        sizes = [-(-tensor.nbytes // 64) * 64 for tensor in tensors]
-        if self._memory is None or len(self._memory) < sum(sizes):
-            self._memory = None  # so that the old and the new are never both there
-            self._memory = aligned_bytes(sum(sizes))
-        rooms, at = [], 0
-        for tensor, size in zip(tensors, sizes, strict=True):
-            # Each has a storage of its own, since `torch.save` writes whole storages.
-            flat = torch.from_numpy(self._memory[at : at + tensor.nbytes]).view(tensor.dtype)
-            layout = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
-            rooms.append(flat.as_strided(tensor.shape, layout.stride()))
-            at += size
-        return rooms
+    def _rooms_for(self, tensors: dict[Any, Tensor]) -> list[Tensor]:
+        offsets = [0, *accumulate(-(-tensor.nbytes // 64) * 64 for tensor in tensors.values())]
+        if self._memory is None or len(self._memory) < offsets[-1]:
+            self._memory, self._rooms = None, {}  # so that the old and the new are never both there
+            self._memory = aligned_bytes(offsets[-1])
+        earlier, self._rooms = self._rooms, {}
+        for at, ((form, _, _), tensor) in zip(offsets, tensors.items(), strict=False):
+            room = earlier.get((at, form))
+            self._rooms[at, form] = _room_like(tensor, self._memory[at:]) if room is None else room
+        return list(self._rooms.values())
 
 
 class _Place:
@@ -77,26 +99,13 @@ class _Place:
         self.key = key
 
 
-def size_of(state: Any) -> int:
-    """The bytes that a copy takes."""
-    return sum(tensor.numel() * tensor.element_size() for tensor in _distinct(state).values())
-
-
-def _distinct(state: Any) -> dict[Any, Tensor]:
-    return {_key(tensor): tensor.detach() for tensor in tensors_in(state)}
-
-
-def _key(tensor: Tensor) -> Any:
-    """Tied weights are one tensor under several names."""
-    if not _is_dense(tensor):
-        return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+def _room_like(tensor: Tensor, memory: Array) -> Tensor:
+    """It has a storage of its own, since `torch.save` writes whole storages."""
+    flat = torch.from_numpy(memory[: tensor.nbytes]).view(tensor.dtype)
+    layout = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
+    return flat.as_strided(tensor.shape, layout.stride())
 
 
 def _is_dense(tensor: Tensor) -> bool:
     is_usual = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return is_usual and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj())
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return _is_dense(tensor) and tensor.is_cpu and tensor.numel() > 0

@@ -164,5 +164,7 @@ def _is_number(value: Any) -> bool:
 
 def _is_tensors(value: Any) -> bool:
     """Tensors that are no weights, in plain containers."""
+    if is_no_plain_container(value):
+        return type(value) is Tensor
     found = [leaf for _, leaf in leaves(value, is_no_plain_container) if not _is_number(leaf)]
     return bool(found) and all(type(leaf) is Tensor for leaf in found)

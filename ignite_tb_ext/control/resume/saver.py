@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from ignite_tb_ext._torch.distributed import local_part, rank, world_size
 from ignite_tb_ext._torch.pieces import pieces
-from ignite_tb_ext.control.resume.background import Background, size_of
+from ignite_tb_ext.control.resume.background import Background, Outline
 from ignite_tb_ext.control.resume.notes import Notes
 from ignite_tb_ext.control.resume.ranks import Ranks, os_error_in
 from ignite_tb_ext.engine.network import networks
@@ -54,11 +54,12 @@ class Saver:
                     _refuse_nan(name, {key: weights.get(key) for key in keys})
                 ranks.store.write(iteration, state)
 
-            if wait or ranks.any(state is not None and size_of(state) > self._max_bytes):
+            outline = Outline(None if wait else state)
+            if wait or ranks.any(outline.size > self._max_bytes):
                 ranks.from_first(lambda: write(state))
                 self.written = iteration
             elif rank() == 0:
-                copied = self.background.copy(state)
+                copied = self.background.copy(outline)
                 self.background.submit(partial(self._write_later, iteration, write, copied))
         except Exception as error:
             self._report(iteration, os_error_in(error))
