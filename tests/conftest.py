@@ -8,7 +8,7 @@ import torch
 
 from ignite_tb_ext import MemorySink
 from tests import accelerator
-from tests.support import DEVICES
+from tests.support import DEVICES, failing_on
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MPLBACKEND="agg")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # or an S3 client may ask the machine's cloud
@@ -51,6 +51,13 @@ def _seeded():
     torch.manual_seed(0)
     np.random.seed(0)
     random.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _warnings_that_are_errors(request):
+    filters = (f for mark in request.node.iter_markers("filterwarnings") for f in mark.args)
+    with failing_on(*(f.split(":")[1] for f in filters if f.startswith("error:") and f[6] != ":")):
+        yield
 
 
 @pytest.fixture

@@ -1,8 +1,12 @@
 """Independent references that many tests share."""
 
 import io
+import logging
+import re
 import time
+import warnings
 from collections import Counter
+from contextlib import contextmanager
 
 import numpy as np
 import PIL.Image
@@ -85,6 +89,30 @@ def relative_error(actual, expected):
         torch.cat([d[k].detach().double().flatten() for k in expected]) for d in (actual, expected)
     )
     return float((one - other).norm() / other.norm().clamp(min=1e-300))
+
+
+class _Strict(logging.Handler):
+    def __init__(self, patterns):
+        super().__init__()
+        self.patterns = patterns
+
+    def emit(self, record):
+        if any(re.match(pattern, record.getMessage()) for pattern in self.patterns):
+            pytest.fail(f"warned: {record.getMessage()}")
+
+
+@contextmanager
+def failing_on(*patterns):
+    """A filter alone is not enough: the library logs a warning that has been made an error."""
+    logger, handler = logging.getLogger("ignite_tb_ext"), _Strict(patterns)
+    logger.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            for pattern in patterns:
+                warnings.filterwarnings("error", pattern)
+            yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def wait_for(path):

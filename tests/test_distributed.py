@@ -2,7 +2,6 @@
 
 import os
 import signal
-import warnings
 from collections import Counter
 
 import pytest
@@ -29,6 +28,7 @@ from tests.processes import on_ranks
 from tests.support import (
     assert_identical,
     batches,
+    failing_on,
     joined,
     mlp,
     plain_loop,
@@ -274,8 +274,8 @@ def note_statistics(run, seen):
     seen.append(run.model.body.norm.running_mean.clone())
 
 
+@failing_on("A resumed run")
 def check_resume(rank, folder, wrapper):
-    warnings.filterwarnings("error", "A resumed run")
     run, statistics = resumable(rank, folder / "whole", wrapper), []
     run.trainer.add_event_handler(Events.ITERATION_COMPLETED, note_statistics, run, statistics)
     expected = outcome_of(run.run())

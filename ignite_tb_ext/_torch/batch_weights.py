@@ -92,8 +92,10 @@ class LazyWeight:
         if not any(reduction.is_summed for reduction in self._reductions):
             return "terms"
         first = next(iter(self._denominators), Denominator())
-        if not first.divisors:
-            return "hidden"
+        if not first.divisors:  # but `x.sum() * (1 / len(x))` is a mean over the samples
+            factors = (factor for term in self._reductions for factor in term.factors)
+            is_mean = any(math.isclose(factor * (self._samples or 0), 1) for factor in factors)
+            return "terms" if is_mean else "hidden"
         is_lone_sum = len(self._reductions) == 1 and not self._reductions[0].own
         return "constant" if is_lone_sum and first.number else "terms"
 

@@ -51,6 +51,7 @@ class Reduction:
         node: The one that reduces it to a scalar.
         above: What that scalar is divided by, from the top down.
         own: What the reduction itself divides by. A sum has nothing.
+        factors: The Python numbers that it is multiplied by.
         stacked: If it reduces a stack, how many rows the first part has, and what it divides by.
         is_hidden: Whether the graph does not show how it was reduced, as under `torch.compile`.
         is_summed: Whether its first dimension is summed, so that a number above may be a count.
@@ -61,6 +62,7 @@ class Reduction:
     node: Any
     above: Above
     own: list[Divisor] = field(default_factory=list)
+    factors: list[float] = field(default_factory=list)
     stacked: tuple[int, Divisor] | None = None
     is_hidden: bool = False
     is_summed: bool = False
@@ -71,19 +73,22 @@ class Reduction:
 def reductions_in(loss: Tensor) -> list[Reduction]:
     """The loss's terms from left to right. Call it before the backward pass. No tensor work."""
     found, unknown, seen = [], [], set()
-    waiting: list[tuple[Edge, Above, bool]] = [((loss.grad_fn, loss.output_nr), (), False)]
+    waiting: list[tuple[Edge, Above, Any]] = [((loss.grad_fn, loss.output_nr), (), ())]
     while waiting:
-        edge, above, is_scaled = waiting.pop()
+        edge, above, scalings = waiting.pop()
         node = edge[0]
         if node is None or edge in seen:
             continue
         seen.add(edge)
         try:
             if (step := _look_through(edge, above)) is not None:
-                is_scaled = is_scaled or operation_of(node) in ("Mul", "Div", "Mean", "Sum")
-                waiting += [(earlier, step[1], is_scaled) for earlier in reversed(step[0])]
+                if operation_of(node) in ("Mul", "Div", "Mean", "Sum"):
+                    scalings = (*scalings, node)
+                waiting += [(earlier, step[1], scalings) for earlier in reversed(step[0])]
             elif (reduction := _as_reduction(node, above)) is not None:
-                reduction.is_scaled |= is_scaled
+                reduction.is_scaled |= bool(scalings)
+                factors = (_constant_factor(x) for x in scalings if operation_of(x) == "Mul")
+                reduction.factors = [factor for factor in factors if isinstance(factor, float)]
                 found.append(reduction)
             else:
                 unknown.append(Reduction(node, above, is_hidden=True))

@@ -29,14 +29,14 @@ from ignite_tb_ext.control.resume.serialization import require_saveable
 from ignite_tb_ext.control.schedule import Schedule
 from ignite_tb_ext.core import Handler, Run
 from ignite_tb_ext.core.attachments import attachments
-from ignite_tb_ext.core.listeners import entries_of, listener_in, owners_of
+from ignite_tb_ext.core.listeners import Listener, entries_of, listener_in, owners_of
 from ignite_tb_ext.core.order import USERS, rank_of
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.task import ORIGINALS
 from ignite_tb_ext.sinks.outlet import Outlet
 
 SCHEDULERS = (LRScheduler, BaseParamScheduler)
-_NOT_ENTERED = (Handler, Outlet, Metric, BaseLogger, Checkpoint)
+_NOT_ENTERED = (Handler, Listener, Outlet, Metric, BaseLogger, Checkpoint)
 _DRAWS: tuple[Any, ...] = (np.random.rand, random.random)
 _GLOBAL_GENERATORS = (torch.default_generator, *(draw.__self__ for draw in _DRAWS))
 
@@ -114,6 +114,8 @@ class Belongings:
                 elif not hasattr(handler, "state_dict"):
                     roots += vars(handler).values()
         found = held_by(*roots, opaque=_NOT_ENTERED)
+        # The handlers save the parts and the averaged models that are this library's.
+        found = [x for x in found if not type(x).__module__.startswith("ignite_tb_ext.")]
         return [x for x in found if not (isinstance(x, nn.Module) and x in ORIGINALS)]
 
     def _saved_elsewhere(self) -> set[int]:

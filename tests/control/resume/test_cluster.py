@@ -20,14 +20,23 @@ import ignite_tb_ext as tb
 from ignite_tb_ext._torch.distributed import whole, world_size
 from tests.control.resume.test_files import train
 from tests.processes import CONTEXT, in_process, on_ranks
-from tests.support import assert_identical, batches, joined, mlp, read_scalars, sgd, wait_for
+from tests.support import (
+    assert_identical,
+    batches,
+    failing_on,
+    joined,
+    mlp,
+    read_scalars,
+    sgd,
+    wait_for,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:A resumed run")]
 
 
+@failing_on("A resumed run")
 def validated(rank, folder, signalled, cadence):
     """With `signalled`, the second validation would take nine minutes."""
-    warnings.filterwarnings("error", "A resumed run")
     if signalled:
         os.setpgid(0, 0)  # a group of its own, with its loader's workers
     model = DistributedDataParallel(mlp()) if world_size() > 1 else mlp()
@@ -166,6 +175,7 @@ class Branches(nn.Module):
         return self.branches[len(x) % 3](x)
 
 
+@failing_on("A resumed run")
 def with_unused_parameters(rank, folder):
     def go(name, stop=None):
         model = DistributedDataParallel(Branches(), find_unused_parameters=True)
@@ -176,7 +186,6 @@ def with_unused_parameters(rank, folder):
         trainer.run(batches((3, 4, 5, 3), seed=rank), max_epochs=2)
         return model
 
-    warnings.filterwarnings("error", "A resumed run")
     go("parts", 3)
     assert_identical(go("parts"), go("whole"))
 

@@ -1,7 +1,6 @@
 """Checkpoints and logs behind a URL."""
 
 import math
-import warnings
 from pathlib import Path
 
 import fsspec
@@ -18,7 +17,7 @@ from tests.control.resume.test_files import train
 from tests.control.resume.test_signals import crash_at
 from tests.object_store import Relay, options_for, seaweed
 from tests.processes import on_ranks
-from tests.support import assert_identical, batches, mlp, read_scalars, sgd, steps
+from tests.support import assert_identical, batches, failing_on, mlp, read_scalars, sgd, steps
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:A resumed run", "error:Skipping")]
 
@@ -105,6 +104,7 @@ def test_logs_from_an_outage_arrive_later(relay, tmp_path):
     assert steps(read_scalars(tmp_path / "copy")["x"]) == [1, 2]
 
 
+@failing_on("A resumed run|AutoResume")
 def sharded_to_the_store(rank, folder, port):
     def go(place, epochs, **options):
         model, trained = train(
@@ -112,7 +112,6 @@ def sharded_to_the_store(rank, folder, port):
         )
         return list(map(whole, model.parameters())), trained[0]
 
-    warnings.filterwarnings("error", "A resumed run|AutoResume")
     go("s3://runs/sharded", 1, storage_options=options_for(port))
     found, first = go("s3://runs/sharded", 2, storage_options=options_for(port))
     assert first == 5
