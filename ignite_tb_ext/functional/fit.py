@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,24 +35,18 @@ def fit_of(output: Tensor, target: Tensor) -> Fit | None:
     """
     if output.numel() == target.numel() and output.ndim and len(output) > 1:
         output, target = (_some(t.reshape(len(output), -1)) for t in (output, target))
-        scores = (output - output.mean(0)) @ (target - target.mean(0)).T
-        varies = bool((target != target[0]).any())
-    elif not target.is_floating_point() and output.shape[:1] + output.shape[2:] == target.shape:
-        labels = target.flatten().cpu()
-        places = ((labels >= 0) & (labels < output.shape[1])).nonzero()[:, 0]
-        places = places[:: len(places) // _ROWS + 1]
-        first, *others = (i.to(output.device) for i in torch.unravel_index(places, target.shape))
-        rows = output.movedim(1, -1)[(first, *others)]
-        scores = rows[:, labels[places].long().to(output.device)].float().cpu()
-        varies = len(labels[places].unique()) > 1
-    else:
+        products = (output - output.mean(0)) @ (target - target.mean(0)).T
+        return _fit_from(products) if (target != target[0]).any() else None
+    if target.is_floating_point() or output.shape[:1] + output.shape[2:] != target.shape:
         return None
-    if len(scores) < 4 or not varies or not bool(scores.isfinite().all()):
+    labels = target.flatten().numpy(force=True).astype(np.int64)
+    places = np.flatnonzero((labels >= 0) & (labels < output.shape[1]))
+    places = places[:: len(places) // _ROWS + 1]
+    if len(set(labels[places].tolist())) < 2:
         return None
-    scores = scores.double()
-    scores = scores - scores.mean(0) - scores.mean(1, keepdim=True) + scores.mean()
-    spread = float(scores.square().mean().sqrt())
-    return Fit(float(scores.diagonal().mean()) / spread if spread > 1e-12 else 0.0, len(scores))
+    indices = np.stack([labels[places], *np.unravel_index(places, target.shape)])
+    classes, *position = torch.from_numpy(indices).to(output.device)
+    return _fit_from(output.movedim(1, -1)[tuple(position)][:, classes].float())
 
 
 def neighbours_fit(
@@ -72,6 +67,17 @@ def neighbours_fit(
         distances.diagonal().fill_(math.inf)
     nearest = distances.topk(5, largest=False).indices
     return fit_of(their_targets[nearest].mean(1), targets[:_ROWS])
+
+
+def _fit_from(agreements: Tensor) -> Fit | None:
+    """From how well each sample's output, in its row, agrees with each sample's target."""
+    scores = agreements.numpy(force=True).astype(np.float64)
+    if len(scores) < 4 or not np.isfinite(scores).all():
+        return None
+    scores -= scores.mean(0)
+    scores -= scores.mean(1, keepdims=True)
+    spread = math.sqrt(np.vdot(scores, scores) / scores.size)
+    return Fit(float(scores.trace()) / len(scores) / spread if spread > 1e-12 else 0.0, len(scores))
 
 
 def _some(rows: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Running the checks for causes, and keeping what they have found and noted."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from ignite_tb_ext.observe.doctor.digest import Digest
-from ignite_tb_ext.observe.doctor.evidence import CannotRunError, Check, Evidence, Occasion
+from ignite_tb_ext.observe.doctor.evidence import CannotRunError, Check, Evidence, Occasion, Sign
 from ignite_tb_ext.observe.doctor.rule import Finding
 from ignite_tb_ext.observe.doctor.signals import as_state
 
@@ -31,6 +32,9 @@ class Checker:
 
     def __init__(self, checks: Iterable[Check]) -> None:
         self._checks = {f"{check.look.__name__} {check.occasion}": check for check in checks}
+        self._names: dict[Occasion, list[str]] = defaultdict(list)
+        for name, check in self._checks.items():
+            self._names[check.occasion].append(name)
         self._obstacles = {
             name: _NOT_YET[check.occasion]
             for name, check in self._checks.items()
@@ -47,22 +51,12 @@ class Checker:
         return {self._checks[name].code: self._obstacles[name] for name in ordered}
 
     def run(self, evidence: Evidence, occasion: Occasion) -> None:
-        for name, check in self._checks.items():
-            if check.occasion != occasion or name in self._failed:
-                continue
-            try:
-                with torch.no_grad():
-                    signs = list(check.look(evidence))
-            except CannotRunError as obstacle:
-                self._obstacles[name] = str(obstacle)
-            except Exception as error:
-                self._failed.add(name)
-                detail = f"{type(error).__name__}: {error}".partition("\n")[0]
-                self._obstacles[name] = f"it raised {detail.rstrip('. :')}"
-            else:
-                self._obstacles.pop(name, None)
-                fresh = filter(evidence.is_first_for, signs)
-                self.found += [sign.as_finding(check.code, evidence.iteration) for sign in fresh]
+        with torch.no_grad():
+            for name in self._names[occasion]:
+                for sign in () if name in self._failed else self._signs_of(name, evidence):
+                    if evidence.is_first_for(sign):
+                        code = self._checks[name].code
+                        self.found.append(sign.as_finding(code, evidence.iteration))
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -77,3 +71,17 @@ class Checker:
         self.memory = as_state(state["memory"])
         self.training = Digest(**as_state(state["training"]))
         self._obstacles = {n: why for n, why in state["obstacles"].items() if n in self._checks}
+
+    def _signs_of(self, name: str, evidence: Evidence) -> list[Sign]:
+        try:
+            signs = list(self._checks[name].look(evidence))
+        except CannotRunError as obstacle:
+            self._obstacles[name] = str(obstacle)
+        except Exception as error:
+            self._failed.add(name)
+            detail = f"{type(error).__name__}: {error}".partition("\n")[0]
+            self._obstacles[name] = f"it raised {detail.rstrip('. :')}"
+        else:
+            self._obstacles.pop(name, None)
+            return signs
+        return []

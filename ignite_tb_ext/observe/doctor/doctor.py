@@ -95,9 +95,8 @@ class Doctor(Observer):
         self._intake = Intake(output_transform)
         self._tracer = Tracer(self.max_kept_bytes)
         self._measurements = Measurements(lambda: self.signals, self._tracer)
-        replaced = {*self.ignore, *(rule.code for rule in self.rules)} - {
-            "no_gradient"
-        }  # its rule asks
+        replaced = {*self.ignore, *(rule.code for rule in self.rules)}
+        replaced.discard("no_gradient")  # that check only takes notes, which rules read
         checks = (check for check in CHECKS if check.code not in replaced)
         self._inspector = Inspector(checks, lambda: self.signals, self.max_kept_bytes // 4)
         self._inspector.evaluator = self.evaluator  # the one that is listened to
@@ -244,8 +243,8 @@ class Doctor(Observer):
     def _after_iteration(self, engine: Engine) -> None:
         hurry = self._is_tracing and self._tracer.note_iteration(engine, self.signals.iteration)
         self._inspector.hold(engine)
-        is_full = max(map(len, self._intake.losses.unread.values()), default=0) >= MEMORY
-        if self._due or hurry or is_full:
+        is_late = engine.state.iteration - self.signals.iteration >= MEMORY
+        if self._due or hurry or (is_late and self._intake.is_full):
             self._tracer.hurried, self._due = not self._due, False
             self._examine(engine)
 

@@ -34,6 +34,11 @@ class Intake:
         self.clock = StepClock(with_cpu_time=True)
         self._wait: float | None = None  # of a batch whose work has not been timed yet
 
+    @property
+    def is_full(self) -> bool:
+        """Whether a loss has as many unread values as its curve remembers."""
+        return any(len(rows) >= MEMORY for rows in self.losses.unread.values())
+
     def clear(self) -> None:
         self.losses.unread, self.evaluations = {}, []
         self.clock.take()

@@ -105,7 +105,8 @@ class LossCurve:
 
     def latest(self, count: int) -> list[float]:
         """The finite ones among the last `count` values."""
-        return list(filter(math.isfinite, self.values[-count:]))
+        values = self.values[-count:]
+        return values if math.isfinite(sum(values)) else list(filter(math.isfinite, values))
 
 
 @dataclass

@@ -34,13 +34,10 @@ def sorted_by_class(evidence: Evidence) -> Iterator[Sign]:
 
 
 def same_order(evidence: Evidence) -> Iterator[Sign]:
+    if evidence.engine.state.epoch < 2:
+        return
     sampler = sampler_of(evidence.loader, DistributedSampler)
-    if (
-        sampler is not None
-        and sampler.shuffle
-        and not sampler.epoch
-        and evidence.engine.state.epoch > 1
-    ):
+    if sampler is not None and sampler.shuffle and not sampler.epoch:
         yield Sign(
             "data",
             "The DistributedSampler is still at epoch 0, so each epoch has the same batches.",

@@ -135,11 +135,12 @@ def shared_layer(evidence: Evidence) -> Iterator[Sign]:
 def lost_updates(evidence: Evidence) -> Iterator[Sign]:
     """Other optimizers may make up for them, by stochastic rounding or Kahan's sum."""
     for network in evidence.trained():
+        if (share := evidence.signals.networks[network.name].unchanged) <= 0.8:
+            continue
         half = {name: p for name, p in network.parameters.items() if p.itemsize == 2 and p.ndim > 1}
         is_plain = all(type(o).__module__.startswith("torch.") for o in network.optimizers)
-        share = evidence.signals.networks[network.name].unchanged
         is_warm = all(g["lr"] >= g.get("initial_lr", 0) / 2 for g in network.groups)
-        if half and is_plain and is_warm and share > 0.8:
+        if half and is_plain and is_warm:
             yield Sign(
                 network.name,
                 f"Its weights are in {next(iter(half.values())).dtype}, in which {share:.0%} of an "

@@ -82,10 +82,10 @@ def rate_spent(evidence: Evidence) -> Iterator[Sign]:
         signals = evidence.signals.networks[network.name]
         peak = max([signals.peak_learning_rate, *(g.get("initial_lr", 0) for g in network.groups)])
         floor = peak * _SPENT / 10
-        since = max((at for at, u in signals.updates if u.learning_rate > floor), default=0)
-        low = [update.learning_rate for at, update in signals.updates if at > since]
-        if len(low) < 3 or not planned:
+        since = next((at for at, u in reversed(signals.updates) if u.learning_rate > floor), 0)
+        if len(signals.updates) < 3 or signals.updates[-3][0] <= since or not planned:
             continue
+        low = [update.learning_rate for at, update in signals.updates if at > since]
         has_ended = not any(low) and planned / 10 < now - since and now < 0.95 * planned
         if has_ended or (low[-1] < low[0] and 2 * since < min(now, planned / 2)):
             yield Sign(

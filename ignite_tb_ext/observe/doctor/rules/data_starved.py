@@ -28,7 +28,7 @@ class DataStarvedRule(Rule):
 
     def examine(self, signals: Signals) -> Iterator[Finding]:
         timings, half = signals.timings[-self.iterations :], self.iterations // 2
-        if len(timings) < self.iterations:
+        if len(timings) < self.iterations or max(timings)[0] < self.seconds:
             return
         if all(self._starves(part) for part in (timings[:half], timings[half:]) if part):
             wait, work, _ = map(fmean, zip(*timings, strict=True))

@@ -38,13 +38,15 @@ class DeadUnitsRule(Rule):
             for label, latest in network.activations[-1][1].items() if network.activations else ():
                 if latest.active is None:
                     continue
+                units = latest.active.numel()
+                if units - int(latest.active.count_nonzero()) < self.share * units:
+                    continue
                 needed = max(math.ceil(self.samples / latest.samples), 3)
                 seen = signals.recent(network.activations, self.iterations, at_least=needed)
                 masks = [layers[label].active for layers in seen if label in layers]
                 same = [m for m in masks if m is not None and m.shape == latest.active.shape]
                 if len(same) < needed:
                     continue
-                units = len(latest.active)
                 dead = units - int(torch.stack(same).any(0).sum())
                 if dead >= self.share * units:
                     after = "" if latest.after is None else f" after {latest.after!r}"

@@ -37,7 +37,7 @@ class DivergingRule(Rule):
         for name, curve in signals.descending().items():
             evidence = self._exploded(curve)
             # A curriculum, or targets that grow, raise the loss of a model that is doing well.
-            is_harder = signals.fits_well(signals.iteration - self.steps) and signals.beats_guessing
+            is_harder = signals.beats_guessing and signals.fits_well(signals.iteration - self.steps)
             is_new = curve.changes and signals.iteration - curve.changes[-1] < self.steps + BLOCK
             if not evidence and not is_harder and not is_new:
                 evidence = (
@@ -58,6 +58,9 @@ class DivergingRule(Rule):
     def _stays_up(self, curve: LossCurve) -> str | None:
         values = curve.latest(self.steps)
         if curve.count <= self.steps or len(values) < max(self.steps // 2, 2):
+            return None
+        best = min(curve.lowest, curve.first)
+        if best > 0 and max(values) - best <= self.rise * best:
             return None
         floor = quantiles(values, n=10, method="inclusive")[0]
         # A rate that is far too high ruins the very first update, so that only the first loss is

@@ -39,12 +39,13 @@ class LossSpikeRule(Rule):
         for name, curve in signals.descending().items():
             count = len(curve.values)
             # What follows a jump tells whether it is a spike, so the latest losses have to wait.
-            start, stop = (
-                count - curve.fresh - FOLLOWING,
-                count - FOLLOWING * (not signals.is_final),
-            )
-            for index in range(max(start, (self.steps + 1) // 2), stop):
+            start = max(count - curve.fresh - FOLLOWING, (self.steps + 1) // 2)
+            stop = count if signals.is_final else count - FOLLOWING
+            lowest = min(curve.values[max(start - self.steps, 0) :], default=0)
+            for index in range(start, stop):
                 value = curve.values[index]
+                if value - lowest <= curve.scale * self.least:
+                    continue
                 before = curve.values[max(index - self.steps, 0) : index]
                 if value <= max(before) or not math.isfinite(value + sum(before)):
                     continue

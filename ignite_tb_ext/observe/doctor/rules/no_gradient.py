@@ -70,6 +70,8 @@ class NoGradientRule(Rule):
 
 def _always_zero(network: NetworkSignals) -> dict[str, list[str]]:
     """By module, unless a dead or saturated layer explains it, or a loss that is at its floor."""
+    if all(network.updates[-1][1].gradient_norms.values()):
+        return {}
     norms = [update.gradient_norms for _, update in network.updates]
     needed = (name for name in network.dimensions if network.idle.get(name) != "unused")
     zero = [name for name in needed if all(sizes.get(name) == 0 for sizes in norms)]

@@ -36,6 +36,8 @@ class SaturatedUnitsRule(Rule):
         for network in signals.networks.values():
             seen = signals.recent(network.activations, self.iterations)
             for label, latest in seen[-1].items() if seen else ():
+                if (latest.saturated_share or 0) < self.share:
+                    continue
                 stats = [layers[label] for layers in seen if label in layers]
                 shares = [layer.saturated_share or 0 for layer in stats]
                 if len(stats) < len(seen) or min(shares) < self.share:

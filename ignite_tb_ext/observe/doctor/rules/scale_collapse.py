@@ -24,11 +24,11 @@ class ScaleCollapseRule(Rule):
 
     def examine(self, signals: Signals) -> Iterator[Finding]:
         for network in signals.networks.values():
-            counts = [(0, 0, None), *(count for _, count in network.attempts)]
-            attempts, skipped, scale = counts[-1]
-            earlier = [count for count in counts if attempts - count[0] >= self.updates]
-            if scale is None or not earlier:
+            attempts, skipped, scale = network.attempts[-1][1] if network.attempts else (0, 0, None)
+            if scale is None or attempts < self.updates:
                 continue
+            counts = [(0, 0, None), *(count for _, count in network.attempts)]
+            earlier = [count for count in counts if attempts - count[0] >= self.updates]
             attempts, skipped = attempts - earlier[-1][0], skipped - earlier[-1][1]
             if skipped >= self.share * attempts:
                 evidence = (

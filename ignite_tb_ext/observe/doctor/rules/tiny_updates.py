@@ -39,12 +39,12 @@ class TinyUpdatesRule(Rule):
 
     def examine(self, signals: Signals) -> Iterator[Finding]:
         for name, curve in signals.descending().items():
-            network, values = signals.networks.get(name), curve.latest(2 * BLOCK)
+            network = signals.networks.get(name)
             updates = signals.recent(network.updates, self.iterations) if network else []
-            if network is None or not updates or not values:
+            if network is None or not updates:
                 continue
-            rates = [update.learning_rate for update in updates]
-            if rates[-1] > rates[0] or rates[-1] < network.peak_learning_rate / 2:
+            rate = updates[-1].learning_rate
+            if rate > updates[0].learning_rate or rate < network.peak_learning_rate / 2:
                 continue
             # Biases and gains start at zero or one, which says nothing of how far they must go.
             matrices = {key for key, count in network.dimensions.items() if count > 1}
@@ -53,6 +53,9 @@ class TinyUpdatesRule(Rule):
                 max((r for key, r in update.ratios.items() if key in judged), default=math.inf)
                 for update in updates
             ]
+            ratio, values = median(largest), curve.latest(2 * BLOCK)
+            if not ratio < self.ratio or not values:
+                continue
             is_flat = curve.early - median(values) < self.progress * abs(curve.early)
             # A fall within the first few steps is over before the early level is taken.
             highest = max(values + curve.latest(self.iterations))
@@ -65,13 +68,13 @@ class TinyUpdatesRule(Rule):
             is_wrecked = median(values) - best > abs(best) / 2 or not all(
                 norm for key, norm in updates[-1].gradient_norms.items() if key in judged
             )
-            if not is_wrecked and median(largest) < self.ratio:
+            if not is_wrecked:
                 evidence = (
-                    f"Updates change no weight by more than {median(largest):.1e} of its size "
+                    f"Updates change no weight by more than {ratio:.1e} of its size "
                     f"(1e-3 is usual), and the loss is flat at {median(values):.3g}."
                 )
                 advice = (
-                    f"The learning rate, {rates[-1]:.3g}, is probably too low: try 100 times that, "
+                    f"The learning rate, {rate:.3g}, is probably too low: try 100 times that, "
                     "or lr_find."
                 )
                 yield symptom(self.code, signals.iteration, name, evidence, advice)
