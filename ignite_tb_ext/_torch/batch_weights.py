@@ -16,7 +16,7 @@ from ignite_tb_ext._torch.loss_functions import (
     class_loss_options,
     counted_classes,
     ignored_class,
-    is_torchs,
+    is_plain_class_loss,
 )
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.reductions import Divisor, Reduction, reductions_in
@@ -52,8 +52,7 @@ class LazyWeight:
     @property
     def needs_graph(self) -> bool:
         """The denominator of torch's cross-entropy and NLL losses follows from the target."""
-        is_known = class_loss_options(self._loss_fn) is not None and is_torchs(self._loss_fn)
-        return not (is_known and isinstance(self._target, Tensor))
+        return not (is_plain_class_loss(self._loss_fn) and isinstance(self._target, Tensor))
 
     @cached_property
     def value(self) -> Weight:

@@ -1,7 +1,7 @@
 """What an accelerator can do, and how to exchange values with it without waiting."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -95,6 +95,14 @@ def download(value: Any) -> Callable[[], Any]:
         return copies
 
     return finish
+
+
+def read_scalars(scalars: Sequence[Tensor]) -> list[Any]:
+    """Their values. An accelerator is waited for once; on the CPU, stacking would take longer."""
+    if not scalars or scalars[0].is_cpu:
+        return [scalar.tolist() for scalar in scalars]
+    device = scalars[0].device
+    return torch.stack([x if x.device == device else x.to(device) for x in scalars]).tolist()
 
 
 @contextmanager

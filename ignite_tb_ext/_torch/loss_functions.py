@@ -15,6 +15,9 @@ from ignite_tb_ext._torch.outputs import total_of
 
 LossFn = Callable[[Any, Any], Any]  # gives a tensor, or a dict of terms
 
+_CLASS_FUNCTIONS = (F.cross_entropy, F.nll_loss)
+_CLASS_FORWARDS = (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward)
+
 
 def reduction_of(loss_fn: Any) -> str:
     """The `reduction` that a loss was made with; `"mean"` if it does not say."""
@@ -52,9 +55,16 @@ def class_loss_options(loss_fn: Any) -> tuple[Tensor | None, int] | None:
     if isinstance(loss_fn, nn.CrossEntropyLoss | nn.NLLLoss):
         return loss_fn.weight, loss_fn.ignore_index
     keywords = loss_fn.keywords if isinstance(loss_fn, partial) else {}
-    if getattr(loss_fn, "func", loss_fn) in (F.cross_entropy, F.nll_loss):
+    if getattr(loss_fn, "func", loss_fn) in _CLASS_FUNCTIONS:
         return keywords.get("weight"), keywords.get("ignore_index", -100)
     return None
+
+
+def is_plain_class_loss(loss_fn: Any) -> bool:
+    """Whether it is torch's cross-entropy or NLL loss, and no subclass that computes otherwise."""
+    if isinstance(loss_fn, nn.Module):
+        return type(loss_fn).forward in _CLASS_FORWARDS
+    return getattr(loss_fn, "func", loss_fn) in _CLASS_FUNCTIONS
 
 
 def ignored_class(loss_fn: LossFn | None) -> int:

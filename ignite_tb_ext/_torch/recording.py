@@ -161,7 +161,10 @@ class Recording(TorchFunctionMode):
         name, kwargs = getattr(function, "__name__", "__get__"), kwargs or {}
         if name == "__get__" or not self._is_listening:
             return function(*args, **kwargs)
-        call = self._attempt(self._note, name, args, kwargs, sys._getframe(1))  # noqa: SLF001
+        frame = sys._getframe(1)  # noqa: SLF001
+        if name not in _ALWAYS and frame.f_globals.get("__name__", "").startswith("ignite_tb_ext"):
+            return function(*args, **kwargs)
+        call = self._attempt(self._note, name, args, kwargs, frame)
         self._is_busy = True  # activation checkpointing calls modules during a backward pass
         try:
             result = function(*args, **kwargs)
@@ -195,7 +198,6 @@ class Recording(TorchFunctionMode):
     def _note(self, name: str, args: Any, kwargs: Any, frame: FrameType) -> Call | None:
         origin = frame.f_globals.get("__name__", "")
         is_wanted = torch.is_grad_enabled() and len(self.calls) < _MOST_CALLS
-        is_wanted &= not origin.startswith("ignite_tb_ext")
         if not (is_wanted or name in _ALWAYS or origin.endswith(_HELPERS)):
             return None
         keep = math.inf if name in LOSSES else _SMALL if name in _ARITHMETIC else 0

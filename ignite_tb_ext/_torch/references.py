@@ -20,6 +20,8 @@ from ignite_tb_ext._torch.torch_compat import MODULE_INTERNALS
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _OPAQUE = (Engine, DataLoader, Dataset, Tensor, logging.Logger)
+# Nothing of a run is kept in their globals, and these lead to hundreds of functions.
+_LIBRARIES = sys.stdlib_module_names | {"torch", "ignite", "ignite_tb_ext"}
 _MOST_HOPS = 9
 _MOST_ITEMS = 100  # a longer container is data
 
@@ -66,10 +68,8 @@ def _references(value: Any, names: set[str]) -> list[Any]:
     if inspect.ismethod(value):  # its owner may be an engine, whose subclass holds the model
         return [value.__func__, value.__self__, *getattr(value.__self__, "__dict__", {}).values()]
     if inspect.isfunction(value):
-        is_standard = str(value.__module__).partition(".")[0] in sys.stdlib_module_names
-        found = [
-            value.__globals__.get(name) for name in _names_in(value.__code__) if not is_standard
-        ]
+        is_library = str(value.__module__).partition(".")[0] in _LIBRARIES
+        found = [] if is_library else list(map(value.__globals__.get, _names_in(value.__code__)))
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # a variable that is not assigned yet
                 found.append(cell.cell_contents)

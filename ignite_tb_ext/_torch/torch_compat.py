@@ -141,7 +141,10 @@ def set_own_buffers(module: nn.Module, buffers: dict[str, Tensor | None]) -> Non
 
 def tensor_version(tensor: Tensor) -> int:
     """A counter that grows whenever the tensor is changed in place."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # made in inference mode
+        return 0
 
 
 def is_fresh(result: Tensor) -> bool:

@@ -309,10 +309,12 @@ def forget_attachments(engine: Engine) -> None:
 
 
 def handlers_of(engine: Engine, kind: type[Kind]) -> tuple[Kind, ...]:
-    attached = attachments(engine)
-    if kind not in attached.by_kind:
-        attached.by_kind[kind] = tuple(h for h in attached.handlers if isinstance(h, kind))
-    return attached.by_kind[kind]
+    try:
+        return engine.__dict__[_KEY].by_kind[kind]  # type: ignore[no-any-return]
+    except KeyError:
+        attached = attachments(engine)
+    found = attached.by_kind[kind] = tuple(h for h in attached.handlers if isinstance(h, kind))
+    return found
 
 
 def named_engine(handler: object, role: str) -> Any:

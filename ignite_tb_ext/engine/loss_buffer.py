@@ -126,10 +126,12 @@ def loss_name(network: str) -> str:
 def _over_ranks(
     ranks: Group, column: tuple[Weight, ...], weights: tuple[Weight, ...]
 ) -> Callable[[], Sequence[Any]]:
-    values = _as_vector(column)
-    if ranks.size == 1 and set(map(type, weights)) <= {int, float}:
-        return (lambda: (values, weights)) if values.is_cpu else download([values, weights])
-    values = torch.as_tensor(as_precise(values))
+    if not ranks.axes and set(map(type, weights)) <= {int, float}:
+        read = [x.tolist() if isinstance(x, Tensor) and x.is_cpu else x for x in column]
+        if set(map(type, read)) <= {int, float}:
+            return lambda: (read, weights)
+        return download([_as_vector(column), weights])
+    values = torch.as_tensor(as_precise(_as_vector(column)))
     counts = upload(_as_vector(weights).to(values.dtype), values.device)
     if ranks.size > 1:
         totals, counts = ranks.sum(torch.stack([values * counts, counts]))

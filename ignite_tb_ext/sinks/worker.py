@@ -131,7 +131,8 @@ class Worker:
     def _release(self, job: Job) -> None:
         with self._changed:
             self.pending_bytes -= job.size
-            self._changed.notify_all()
+            if self._waiting_for_room:
+                self._changed.notify_all()
 
     def _queue(self, job: Job) -> None:
         with self._changed:
@@ -174,7 +175,8 @@ class Worker:
             finally:
                 with self._changed:
                     self._busy = False
-                    self._changed.notify_all()
+                    if not self._jobs:  # a thread that is woken sooner only takes the interpreter
+                        self._changed.notify_all()
 
     def _do(self, job: Job) -> None:
         try:

@@ -336,17 +336,19 @@ class AutoResume(Handler):
             self._scheduled = True
         if engine.should_terminate_single_epoch and not engine.should_terminate:
             return
-        at_end = Run(engine).batches_into_epoch == state.epoch_length
-        # At an epoch's end, wait for its handlers, unless they are not going to run.
-        place = "end_of_epoch" if at_end else "in_epoch"
-        self._save_if(self._scheduled and not at_end, engine, place)
+        stop = self._ranks.any(self._signals.received is not None)
+        if self._scheduled or stop or engine.should_terminate:
+            at_end = Run(engine).batches_into_epoch == state.epoch_length
+            # At an epoch's end, wait for its handlers, unless they are not going to run.
+            place = "end_of_epoch" if at_end else "in_epoch"
+            self._save_if(self._scheduled and not at_end, engine, place, stop=stop)
 
     def _epoch_completed(self, engine: Engine) -> None:
-        self._save_if(self._scheduled or _is_finished(engine), engine, "between_epochs")
-
-    def _save_if(self, scheduled: bool, engine: Engine, place: str) -> None:
-        """Also save if the run is stopping. If any rank has received a signal, exit afterwards."""
         stop = self._ranks.any(self._signals.received is not None)
+        self._save_if(self._scheduled or _is_finished(engine), engine, "between_epochs", stop=stop)
+
+    def _save_if(self, scheduled: bool, engine: Engine, place: str, *, stop: bool) -> None:
+        """Also save if the run is stopping. With `stop`, some rank has had a signal: then exit."""
         is_last = stop or bool(engine.should_terminate)
         if scheduled or is_last:
             self._save(engine, place, wait=is_last or _ends_at(engine, place))
@@ -369,9 +371,8 @@ class AutoResume(Handler):
 
     def _ended(self, engine: Engine) -> None:
         self._left_at, self._left_unfinished = engine.state.iteration, not _is_finished(engine)
-        if (
-            self._is_past_end
-        ):  # what the script changes before that later `run` is in the checkpoint
+        if self._is_past_end:
+            # What the script changes before that later `run` is in the checkpoint.
             self._left_at = None
         self._position.release_iterator()
 

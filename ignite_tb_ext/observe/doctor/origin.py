@@ -62,6 +62,7 @@ class Tracer:
         self._weights: dict[Tensor, Tensor] = {}  # of those on the CPU
         self._downloaded: Callable[[], dict[Tensor, Tensor]] = dict
         self._weights_from = 0
+        self._devices: list[torch.device] = []  # those that the networks compute on
 
     def note_iteration(self, engine: Engine, examined: int) -> bool:
         """Keep references to the batch, with no tensor work. Returns whether to examine now."""
@@ -84,8 +85,8 @@ class Tracer:
         self._kept.append((iteration, given, size, version))
         self._bytes += size
         if self._room is None:
-            devices = (compute_device(network.model) for network in networks(engine))
-            self._room = min([self.max_bytes, *(spare_memory(device) / 4 for device in devices)])
+            self._devices = self._devices or [compute_device(n.model) for n in networks(engine)]
+            self._room = min([self.max_bytes, *(spare_memory(d) / 4 for d in self._devices)])
         while self._bytes > self._room and len(self._kept) > 1:
             self._bytes -= self._kept.popleft()[2]
         return hurry
@@ -93,7 +94,7 @@ class Tracer:
     def copy_weights(self, engine: Engine) -> None:
         """Copy the weights, and let go of the batches whose gradients are in them."""
         tensors = _tensors_of(engine)
-        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        size = sum(tensor.numel() * tensor.itemsize for tensor in tensors)
         fits = size <= self.max_bytes and not any(map(is_sharded, tensors))
         on_cpu = [tensor for tensor in tensors if fits and tensor.is_cpu]
         self._weights = {tensor: _room_for(tensor, self._weights.get(tensor)) for tensor in on_cpu}

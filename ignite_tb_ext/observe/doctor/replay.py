@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ignite_tb_ext._torch.autograd import nodes_behind
 from ignite_tb_ext._torch.batches import inputs_and_target
+from ignite_tb_ext._torch.devices import read_scalars
 from ignite_tb_ext._torch.distributed import local_part
 from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext._torch.kernels_compat import maxima_of_all
@@ -40,7 +41,7 @@ def any_non_finite(tensors: Iterable[Tensor], *, but_masks: bool = False) -> boo
     if not parts:
         return False
     ends = maxima_of_all(parts) + ([] if but_masks else [-part.amin() for part in parts])
-    return not torch.stack([end.to(ends[0].device) for end in ends]).max().item() < math.inf
+    return not all(end < math.inf for end in read_scalars(ends))
 
 
 def which_samples(values: Any) -> str:

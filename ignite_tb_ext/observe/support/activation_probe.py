@@ -1,8 +1,8 @@
 """Looking at a model's activations for one step, without changing what it computes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 from torch.utils.module_tracker import ModuleTracker
 
+from ignite_tb_ext._torch.devices import read_scalars
 from ignite_tb_ext._torch.distributed import local_part
 from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext._torch.modules import named_modules, named_parameters, unwrap
@@ -67,16 +68,18 @@ class _Site:
     position: int
     count: int
     samples: int
-    moments: Tensor  # the mean, the sum of squared deviations, and how many values are saturated
+    mean: Tensor
+    squares: Tensor  # the sum of the squared deviations
+    saturated: Tensor | None  # how many values are
     active: Tensor | None
 
     def add(self, other: "_Site") -> None:
-        count, shift = self.count + other.count, other.moments[0] - self.moments[0]
-        mean = self.moments[0] + shift * (other.count / count)
-        self.moments = self.moments + other.moments
-        self.moments[0] = mean
-        self.moments[1] += shift.square() * (self.count * other.count / count)
+        count, shift = self.count + other.count, other.mean - self.mean
+        self.mean += shift * (other.count / count)
+        self.squares += other.squares + shift.square() * (self.count * other.count / count)
         self.position, self.count = other.position, count
+        if self.saturated is not None and other.saturated is not None:
+            self.saturated += other.saturated
         if self.active is not None and other.active is not None:
             same = self.active.shape == other.active.shape
             self.active = self.active | other.active if same else other.active
@@ -97,7 +100,7 @@ class ActivationProbe:
         self._outputs = outputs
         self._modules = named_modules(model)
         self._names = {module: name for name, module in self._modules.items()}
-        self._owners = {weight: layer_of(name) for name, weight in named_parameters(model).items()}
+        self._model = model
         self._sites: dict[tuple[str | None, str | None, str], _Site] = {}  # module, after, kind
         self._layers_run = 0
         self._latest: str | None = None
@@ -122,16 +125,14 @@ class ActivationProbe:
         self.remove()
         if self._error is not None:
             raise self._error
-        if not self._sites:
-            return {}
-        sites, device = self._sites.values(), next(iter(self._sites.values())).moments.device
-        moments = torch.stack([site.moments.to(device) for site in sites]).tolist()
-        masks = [site.active.to(device) for site in sites if site.active is not None]
-        active = iter(torch.cat(masks).cpu().split([len(m) for m in masks]) if masks else ())
+        sites = self._sites.values()
+        scalars = (x for site in sites for x in (site.mean, site.squares, site.saturated))
+        numbers = iter(read_scalars([scalar for scalar in scalars if scalar is not None]))
+        active = iter(_on_cpu([site.active for site in sites if site.active is not None]))
         modules = [module for module, _, _ in self._sites]
         found = {}
-        for (key, site), (mean, squares, flat) in zip(self._sites.items(), moments, strict=True):
-            module, after, kind = key
+        for (module, after, kind), site in self._sites.items():
+            mean, squares = next(numbers), next(numbers)
             if module is not None and modules.count(module) == 1:
                 where = label = module
             else:
@@ -144,10 +145,14 @@ class ActivationProbe:
                 (squares / site.count) ** 0.5,
                 site.samples,
                 None if site.active is None else next(active),
-                flat / site.count if kind in ("tanh", "sigmoid") else None,
+                None if site.saturated is None else next(numbers) / site.count,
                 site.position < self._layers_run,
             )
         return found
+
+    @cached_property
+    def _owners(self) -> dict[Tensor, str]:
+        return {weight: layer_of(name) for name, weight in named_parameters(self._model).items()}
 
     def _call(self, action: Callable[..., None], *arguments: Any) -> None:
         """A hook that never raises into the forward pass."""
@@ -185,11 +190,10 @@ class ActivationProbe:
         if kind == "relu":
             others = self._other_dimensions(values, after)
             active = (values.amax(others) > 0) | (values.amin(others) < _FAINT)
-            active = active.reshape(-1)
+            active = active if active.ndim else active[None]
         for piece in pieces(values):  # a language model's logits take gigabytes
-            site = _Site(
-                self._layers_run, piece.numel(), len(values), _moments(piece, kind), active
-            )
+            moments = _moments(piece, kind)
+            site = _Site(self._layers_run, piece.numel(), values.shape[0], *moments, active)
             if self._sites.setdefault((module, after, kind), site) is not site:
                 self._sites[module, after, kind].add(site)
 
@@ -203,13 +207,20 @@ class ActivationProbe:
         return [dimension for dimension in range(values.ndim) if dimension != units]
 
 
-def _moments(values: Tensor, kind: str) -> Tensor:
+def _on_cpu(masks: list[Tensor]) -> Sequence[Tensor]:
+    """In one read, if they are on an accelerator."""
+    if all(mask.is_cpu for mask in masks):
+        return masks
+    joined = torch.cat([mask.to(masks[0].device) for mask in masks])
+    return torch.split(joined.cpu(), [len(mask) for mask in masks])
+
+
+def _moments(values: Tensor, kind: str) -> tuple[Tensor, Tensor, Tensor | None]:
     values = values.float()
-    mean = values.mean()
-    flat = torch.zeros_like(mean)
+    mean, flat = values.mean(), None
     if kind in ("tanh", "sigmoid"):
         flat = (values if kind == "tanh" else 2 * values - 1).abs().gt_(_FLAT).sum()
-    return torch.stack([mean, (values - mean).square_().sum(), flat])
+    return mean, (values - mean).square_().sum(), flat
 
 
 def layer_of(parameter: str) -> str:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from ignite_tb_ext._torch.distributed import ALONE, Group, local_part, shard_of
+from ignite_tb_ext._torch.devices import read_scalars
+from ignite_tb_ext._torch.distributed import Group, local_part, shard_of
 from ignite_tb_ext._torch.kernels_compat import copy_all, norms_of_all, subtract_all
 from ignite_tb_ext._torch.pieces import in_memory_order
 from ignite_tb_ext.functional.values import stored_part
@@ -22,10 +23,12 @@ def norms(tensors: Iterable[Tensor], groups: list[Group] | None = None) -> list[
         alike.setdefault(kind, {})[index] = values
     found: dict[int, float] = {}
     for (group, _, _), members in alike.items():
-        with torch.no_grad():
-            sizes = torch.stack(norms_of_all(list(members.values())))
-        sizes = sizes if group == ALONE else group.sum(sizes.square()).sqrt()
-        found.update(zip(members, sizes.tolist(), strict=True))
+        own = norms_of_all(list(members.values()))
+        if group.axes:
+            sizes = group.sum(torch.stack(own).square()).sqrt().tolist()
+        else:
+            sizes = read_scalars(own)
+        found.update(zip(members, sizes, strict=True))
     return [found[index] for index in range(len(found))]
 
 
@@ -68,7 +71,7 @@ class WeightsBefore:
             if gradient is not None and not gradient.is_sparse:
                 is_due = self._sampled(local_part(gradient)) != 0
                 counts.append(torch.stack([(is_due & (change == 0)).sum(), is_due.sum()]).cpu())
-        unchanged, due = sum(counts, torch.zeros(2)).tolist()
+        unchanged, due = torch.stack(counts).sum(0).tolist() if counts else (0, 0)
         return float(unchanged / due) if due else 0.0
 
     def _parts(self) -> list[Tensor]:
