@@ -141,11 +141,13 @@ def shard_of(tensor: Any) -> tuple[Tensor, Group]:
 
 
 def sharded_like(value: Any, model: Any) -> Any:
-    """A whole tensor, which every rank has, cut as `model` is. Anything else stays as it is."""
-    if not isinstance(value, Tensor) or is_sharded(value) or not is_sharded(model):
+    """A tensor of `model`'s shape, cut as that is. Every rank must call this, with its values."""
+    if not is_sharded(model) or not isinstance(value, Tensor) or value.shape != model.shape:
         return value
-    cut = sys.modules["torch.distributed.tensor"].distribute_tensor
-    return cut(value, model.device_mesh, model.placements) if value.shape == model.shape else value
+    layout = model.device_mesh, model.placements
+    if is_sharded(value) and (value.device_mesh, value.placements) == layout:  # type: ignore[attr-defined]
+        return value
+    return sys.modules["torch.distributed.tensor"].distribute_tensor(whole(value), *layout)
 
 
 def as_shard_of(local: Tensor, model: Any) -> Tensor:
