@@ -234,9 +234,7 @@ def little_memory(device, spare):
 
 
 @on_accelerators
-@pytest.mark.parametrize(
-    "kind", [tb.WeightHistograms, tb.GradientStats, tb.UpdateRatios, tb.LayerMaps]
-)
+@pytest.mark.parametrize("kind", [tb.WeightHistograms, tb.GradientStats])
 def test_running_out_of_memory_skips_one_record_with_a_warning(kind, device, sink):
     torch.cuda.empty_cache()
     engine = observed(nn.ParameterList([torch.randn(6 * MIB, device=device)]), kind(sink, every=1))
@@ -244,6 +242,79 @@ def test_running_out_of_memory_skips_one_record_with_a_warning(kind, device, sin
         engine.run([None])
     engine.run([None], max_epochs=2)
     assert ({record.step for record in sink.records}, sink.dropped) == ({2}, 1)
+
+
+@on_accelerators
+@pytest.mark.parametrize("kind", [tb.UpdateRatios, tb.LayerMaps])
+def test_a_copy_of_the_weights_that_does_not_fit_costs_no_record(kind, device, sink):
+    engine = observed(nn.ParameterList([torch.randn(6 * MIB, device=device)]), kind(sink, every=1))
+    with little_memory(device, 8 * MIB):
+        engine.run([None])
+    assert ({record.step for record in sink.records}, sink.dropped) == ({1}, 0)
+
+
+def deep_trainer(*handlers, make_optimizer=sgd):
+    """With 16 MiB of weights, on the simulated device, whose memory is counted exactly."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(16))).to("sim")
+    trainer = tb.create_trainer(model, make_optimizer(model), F.mse_loss, "sim")
+    for handler in handlers:
+        handler.attach(trainer)
+    return trainer, model, [(x, x) for x in torch.randn(4, 4, 512)]
+
+
+@pytest.mark.simulated
+def test_updates_are_measured_on_the_cpu_if_the_device_lacks_the_room():
+    def ratios(spare):
+        sink = tb.MemorySink()
+        handlers = tb.UpdateRatios(sink, every=2), tb.LayerMaps(sink, every=2)
+        trainer, _, data = deep_trainer(*handlers)
+        with little_memory("sim", spare):  # the gradients and the momentum take 32 MiB
+            trainer.run(data)
+        assert sink.dropped == 0
+        return [value for series in sink.scalars.values() for value in values(series)]
+
+    assert ratios(44 * MIB) == pytest.approx(ratios(200 * MIB), rel=1e-4)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("kind", [tb.UpdateRatios, tb.LayerMaps])
+def test_a_copy_of_the_weights_leaves_the_optimizer_the_memory_that_it_needs(kind, sink):
+    trainer, _, data = deep_trainer(
+        kind(sink, every=2),
+        make_optimizer=lambda model: torch.optim.AdamW(model.parameters(), foreach=True),
+    )
+    with little_memory("sim", 72 * MIB):  # the step takes 64
+        SIM.reset_peak_memory_stats()
+        assert (trainer.run(data).iteration, sink.dropped) == (4, 0)
+
+
+@pytest.mark.simulated
+def test_a_checkpoint_needs_no_room_for_a_second_average_or_open_window(tmp_path):
+    def handlers():
+        return tb.EMA(0.5), tb.GradientAccumulation(2), tb.AutoResume(tmp_path, every=3)
+
+    trainer, model, data = deep_trainer(*(first := handlers()))
+    with little_memory("sim", 60 * MIB):  # the average, the gradients and the momentum take 48
+        trainer.run(data)
+    (tmp_path / "checkpoint-000000004.pt").unlink()
+    trainer, resumed, _ = deep_trainer(*(second := handlers()))
+    steps = []
+    trainer.on(Events.ITERATION_STARTED)(lambda: steps.append(trainer.state.iteration))
+    trainer.run(data)
+    assert steps == [4]
+    assert_identical(resumed.state_dict(), model.state_dict())
+    assert_identical(second[0].state_dict(), first[0].state_dict())
+
+
+@pytest.mark.simulated
+def test_auto_needs_no_room_for_a_copy_of_an_open_windows_gradients():
+    trainer, model, data = deep_trainer(tb.GradientAccumulation(2), tb.Microbatches("auto"))
+    with little_memory("sim", 44 * MIB):
+        trainer.run(data)
+    trainer, plain, _ = deep_trainer(tb.GradientAccumulation(2))
+    trainer.run(data)
+    assert relative_error(model.state_dict(), plain.state_dict()) < 1e-6
 
 
 @on_accelerators

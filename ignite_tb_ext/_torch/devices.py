@@ -1,7 +1,7 @@
 """What an accelerator can do, and how to exchange values with it without waiting."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -67,6 +67,17 @@ def is_out_of_memory(error: BaseException) -> bool:
 def release_cached_memory() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+
+
+def copies_of(tensors: Mapping[str, Tensor], *, on_cpu: bool = False) -> dict[str, Tensor]:
+    """Each on its tensor's device; or all on the CPU, if a device lacks the room."""
+    try:
+        if not on_cpu:
+            return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

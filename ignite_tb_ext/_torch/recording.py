@@ -116,6 +116,7 @@ class Recording(TorchFunctionMode):
 
     Attributes:
         error: What ended the recording early, if anything did.
+        is_replay: Whether the model was called by this library, and so without its wrappers.
     """
 
     def __init__(
@@ -125,6 +126,7 @@ class Recording(TorchFunctionMode):
         self.calls: list[Call] = []
         self.forwards: dict[nn.Module, Forward] = {}
         self.error: Exception | None = None
+        self.is_replay = False
         self._models, self._measure = set(models), measure
         self._running: list[Call] = []
         self._open: dict[nn.Module, tuple[Forward, int]] = {}
@@ -148,11 +150,17 @@ class Recording(TorchFunctionMode):
         self._undo.close()
         self._thread = 0  # in case another mode has kept this one on the stack
 
+    def forget(self) -> None:
+        """Let go of all that has been noted, and go on."""
+        self.calls, self.forwards, self._running, self._open = [], {}, [], {}
+        self.error = None
+
     def named(self, *names: str) -> list[Call]:
         return [call for call in self.calls if call.name in names]
 
     def note_root(self, loss: Tensor) -> None:
-        """As if a backward pass had begun at this loss."""
+        """As if a backward pass had begun at this loss, in a step that was only replayed."""
+        self.is_replay = True
         self.calls.append(Call("backward", (_seen(loss),), {}, None, None))
 
     def __torch_function__(

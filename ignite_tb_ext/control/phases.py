@@ -10,6 +10,7 @@ from ignite.engine import Engine, Events
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ignite_tb_ext._torch.devices import copies_of
 from ignite_tb_ext._torch.ignite_compat import fire_event, is_running
 from ignite_tb_ext._torch.modules import named_parameters
 from ignite_tb_ext._torch.nested import leaves
@@ -93,7 +94,7 @@ class Phases(Control):
         return {
             "number": self._number,
             "optimizers": {key: idle.state_dict() for key, idle in self._idle_optimizers().items()},
-            "weights": {key: weight.clone() for key, weight in self._idle_weights().items()},
+            "weights": copies_of(self._idle_weights()),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

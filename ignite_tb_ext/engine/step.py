@@ -64,6 +64,8 @@ class Step:
         also_checked: More tensors for `check_finite` to cover. Read from a window's last step.
         finish_backward: Called after the loss's backward pass, for gradients that it does not
             reach.
+        is_retry: Whether `Microbatches("auto")` begins its batch again with this step, after
+            running out of memory. Let go of what you have kept of the failed attempt.
     """
 
     _network: Trainable
@@ -88,6 +90,7 @@ class Step:
     also_checked: Sequence[Tensor] = ()
     loss_terms: Mapping[str, Tensor] = field(default_factory=dict)
     finish_backward: Callable[[], None] | None = None
+    is_retry: bool = False
 
     @property
     def name(self) -> str:

@@ -86,6 +86,7 @@ class Stepper(Network):
         engine, window = self.require_engine(), self.window
         step = Step(self, engine.state.iteration, window.is_empty, inputs, target)
         step.loss_fn, self._pass = self.task.loss_fn, None
+        step.is_retry, window.is_retried = window.is_retried, False
         if needs_train_call(self.model):
             self.model.train()
         self.fire(engine, StepEvents.STEP_STARTED, step)

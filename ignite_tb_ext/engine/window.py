@@ -11,6 +11,8 @@ from torch import Tensor
 from ignite_tb_ext._torch import gradients
 from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight, as_precise
 from ignite_tb_ext._torch.batches import to_device
+from ignite_tb_ext._torch.devices import copies_of
+from ignite_tb_ext._torch.distributed import sharded_like
 from ignite_tb_ext._torch.modules import compute_device
 from ignite_tb_ext._torch.shapes import describe_mismatch
 from ignite_tb_ext.engine.network import Network
@@ -47,6 +49,7 @@ class Window:
         weights: Those of the batches' `losses`. None in a window from a checkpoint of format 1,
             which weighed batches without reading their graphs.
         closed: Of the latest window, if it was meant to have several batches.
+        is_retried: Whether the next pass begins a batch again.
     """
 
     network: Network
@@ -63,6 +66,7 @@ class Window:
     weights: list[Weight] | None = field(default_factory=list)
     parts: int = 0
     closed: Closed | None = None
+    is_retried: bool = False
 
     @property
     def is_empty(self) -> bool:
@@ -152,7 +156,7 @@ class Window:
 
     def state_dict(self) -> dict[str, Any]:
         parameters = self.network.parameters.items()
-        held = {name: p.grad.clone() for name, p in parameters if p.grad is not None}
+        held = copies_of({name: p.grad for name, p in parameters if p.grad is not None})
         settings = {name: getattr(self, name) for name in _SAVED}
         weights = None if self.weights is None else list(self.weights)
         return settings | {"losses": list(self.losses), "weights": weights, "gradients": held}
@@ -168,6 +172,7 @@ class Window:
         network.clear_gradients()
         for name, gradient in state["gradients"].items():
             parameter = parameters[name]
+            gradient = sharded_like(gradient, parameter)
             if parameter.grad is None:
                 parameter.grad = gradient.to(parameter.device, parameter.dtype, copy=True)
             else:

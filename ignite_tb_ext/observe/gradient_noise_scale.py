@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -64,6 +64,7 @@ class GradientNoiseScale(GradientObserver):
         self._open: dict[str, _Sums] = {}
         self._averages: dict[str, list[ExponentialAverage]] = {}
         self._before: dict[str, Tensor] = {}  # Σ weight · gradient, before the current batch
+        self._marked: tuple[int, _Sums] | None = None  # the sums as an iteration began
 
     def register(self, engine: Engine) -> None:
         def measuring(engine: Engine) -> bool:
@@ -93,7 +94,7 @@ class GradientNoiseScale(GradientObserver):
 
     def reset(self, engine: Engine) -> None:
         super().reset(engine)
-        self._open, self._averages, self._before = {}, {}, {}
+        self._open, self._averages, self._before, self._marked = {}, {}, {}, None
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
@@ -111,10 +112,12 @@ class GradientNoiseScale(GradientObserver):
 
     @side_effect_free
     def _begin(self, engine: Engine) -> None:
-        step = current_step(engine)
+        step, self._before = current_step(engine), {}
         if not step.opens_window:
+            self._mark_batch(step)
             return
-        self._open.pop(step.name, None)
+        if self._open.pop(step.name, None) is not None and step.is_retry:
+            self.due.add(step.name)
         if step.name not in self.due:
             return
         self.due.discard(step.name)
@@ -131,6 +134,15 @@ class GradientNoiseScale(GradientObserver):
                 f"GradientNoiseScale has nothing to compare: {step.name!r} updates after every "
                 "batch. Give it a GradientAccumulation of 2 or more.",
             )
+
+    def _mark_batch(self, step: Step) -> None:
+        """A batch that is tried again must not count twice."""
+        if step.name not in self._open:
+            return
+        if self._marked is None or self._marked[0] != step.iteration:
+            self._marked = step.iteration, replace(self._open[step.name])
+        elif step.is_retry:
+            self._open[step.name] = replace(self._marked[1])
 
     @side_effect_free
     def _give_up(self, engine: Engine) -> None:

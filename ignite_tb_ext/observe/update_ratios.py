@@ -14,7 +14,7 @@ class UpdateRatios(GradientObserver):
 
     The update is what really happened to the tensor, with momentum, clipping and weight decay.
     Around 1e-3 is usual. Tensors that have no gradient, or were all zeros, are left out. While an
-    update is measured, a copy of the weights is held on their device.
+    update is measured, a copy of the weights is held: on the CPU, if their device lacks the room.
 
     Args:
         sink: A sink, or a list of them.

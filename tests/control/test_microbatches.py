@@ -179,6 +179,69 @@ def test_auto_starts_over_when_a_later_micro_batch_fails():
     assert_identical(outcome("auto", 5, after=1), outcome(4, 100, after=0))
 
 
+@pytest.mark.parametrize("watcher", ["Doctor", "ActivationStats", "preflight"])
+def test_no_observer_keeps_a_failed_attempts_activations_alive(watcher, sink):
+    saved, alive = [], []
+
+    class Saving(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.kept = torch.ones(())
+            saved.extend([weakref.ref(context.kept)] * (len(x) > 4))
+            alive.extend(kept() is not None for kept in saved if len(x) <= 4)
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient
+
+    def tight(x):
+        if len(x) > 4:
+            raise torch.OutOfMemoryError
+        return x
+
+    model = nn.Sequential(nn.Linear(4, 4), Apply(Saving.apply), nn.ReLU(), Apply(tight), mlp())
+    trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+    tb.Microbatches("auto").attach(trainer)
+    if watcher == "preflight":
+        tb.preflight(trainer, batches(), verbose=False)
+    else:
+        getattr(tb, watcher)(sink, every=1).attach(trainer)
+        trainer.run(batches((8,)))
+    assert set(alive) == {False}
+    assert watcher != "ActivationStats" or any("/activations/" in tag for tag in sink.scalars)
+
+
+@pytest.mark.parametrize(("sizes", "after"), [((16, 16), 1), ((4, 16), 2)])
+def test_a_retry_leaves_the_noise_scale_as_if_the_size_had_been_known(sizes, after):
+    def outcome(size, limit):
+        model, splitter, sink = Limited(limit, after=after), tb.Microbatches(size), tb.MemorySink()
+        splitter.load_state_dict({"size": 8})
+        noise = tb.GradientNoiseScale(sink, every=1)
+        handlers = splitter, tb.GradientAccumulation(2), noise
+        train(model, F.cross_entropy, batches(sizes), *handlers)
+        return values(sink.scalars["model/gradient_noise/variance"])
+
+    assert outcome("auto", 5) == pytest.approx(outcome(4, 100))
+
+
+def test_predictions_survive_an_output_that_is_written_into_the_same_memory():
+    class Reusing(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return buffer.copy_(x).detach()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient
+
+    buffer, data = torch.zeros(2, 3), batches((8,))
+    model = nn.Sequential(mlp(), Apply(Reusing.apply))
+    options = {"output_transform": lambda x, y, prediction, loss: prediction}
+    trainer = train(model, F.cross_entropy, data, tb.Microbatches(2), **options)
+    torch.testing.assert_close(trainer.state.output, mlp()(data[0][0]))
+
+
 def test_auto_knows_the_cpu_allocators_own_error_and_lets_others_through():
     def greedy(x):
         torch.empty(2**60 if len(x) > 2 else 1, dtype=torch.uint8)
@@ -362,6 +425,11 @@ def on_two_ranks(rank, folder):
         train(wrap(model), tokens, data[rank::2], tb.Microbatches(size, gradient_cache=cache))
         found = {n: getattr(p, "full_tensor", p.detach)() for n, p in model.named_parameters()}
         assert relative_error(found, expected) < 1e-12, (wrap, size, cache)
+    # On rank 0 alone, a micro-batch has as many samples as the model has outputs.
+    model, plain, uneven = sharded(mlp()), mlp(), batches((9, 6))
+    train(model, F.cross_entropy, [uneven[rank]], tb.Microbatches(3, gradient_cache=True))
+    found = {name: weight.full_tensor() for name, weight in model.named_parameters()}
+    assert relative_error(found, reference(plain, F.cross_entropy, [joined(uneven)])[0]) < 1e-6
     with pytest.raises(ValueError, match="Pass a number"):
         train(sharded(tagger()), tokens, data[rank::2], tb.Microbatches("auto"))
 

@@ -7,9 +7,9 @@ import torch
 from ignite.engine import Engine
 from torch import nn
 
+from ignite_tb_ext._torch.devices import copies_of
 from ignite_tb_ext._torch.distributed import as_shard_of, local_part, sharded_like
 from ignite_tb_ext._torch.modules import named_buffers, named_parameters
-from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext._torch.shapes import describe_mismatch
 from ignite_tb_ext.control.averaging.averaged_weights import AveragedWeights
 from ignite_tb_ext.engine.control import Control
@@ -60,10 +60,8 @@ class Average(Control):
         mean = self._averaged()
         live = named_parameters(mean.network.model)
         return {
-            "weights": {
-                name: as_shard_of(w.clone(), live[name]) for name, w in mean.weights.items()
-            },
-            "buffers": map_tensors(mean.buffers, torch.clone),
+            "weights": copies_of({n: as_shard_of(w, live[n]) for n, w in mean.weights.items()}),
+            "buffers": copies_of(mean.buffers),
             "count": mean.count,
         }
 

@@ -32,10 +32,11 @@ class GradientCache:
         stepper: Whose model to run.
         edges: Where each micro-batch starts, and where the last one ends.
         verify: Whether to check the outputs of the passes, which reads from the device.
+        in_step: Whether the other ranks make each forward pass together with this one.
     """
 
-    def __init__(self, stepper: Stepper, edges: list[int], *, verify: bool) -> None:
-        self._stepper, self._edges, self._verify = stepper, edges, verify
+    def __init__(self, stepper: Stepper, edges: list[int], *, verify: bool, in_step: bool) -> None:
+        self._stepper, self._edges, self._verify, self._in_step = stepper, edges, verify, in_step
 
     def forward(self, step: Step) -> Any:
         """The model's output for the whole batch."""
@@ -49,6 +50,7 @@ class GradientCache:
             # Copies, since a view such as `hidden[:, 0]` would keep all activations behind it.
             outputs = [map_tensors(self._run(part), torch.clone) for part in self._parts]
         torch.clear_autocast_cache()  # it holds weights that were cast without a graph
+        self._fewer = self._shapes_for_fewer_samples() if self._verify and self._in_step else None
         columns = zip(*map(tensors_in, outputs), strict=True)
         self._leaves = [self._joined(column) for column in columns]
         step.finish_backward = self._backward
@@ -74,7 +76,8 @@ class GradientCache:
                 (n, *column[0].shape[1:]) for n in sizes
             ]
             if is_joinable and self._verify and sizes[0] > 1 and sizes[0] in column[0].shape[1:]:
-                is_joinable = column[0].shape[1:] in self._shapes_for_fewer_samples()
+                self._fewer = self._fewer or self._shapes_for_fewer_samples()
+                is_joinable = column[0].shape[1:] in self._fewer
         if not is_joinable:
             raise ValueError(
                 f"gradient_cache joins the model's outputs sample by sample, but for {sizes[0]} "
@@ -88,7 +91,7 @@ class GradientCache:
         """A matrix of similarities between samples shrinks in both dimensions."""
         size = self._edges[1]
         with preserve_state(self._stepper.model), torch.no_grad():
-            output = self._run(cut_batch((self._parts[0],), size, 0, size - 1)[0])
+            output = self._run(cut_batch((self._parts[0],), size, 0, max(size - 1, 1))[0])
         return [tensor.shape[1:] for tensor in tensors_in(output)]
 
     def _backward(self) -> None:

@@ -137,7 +137,8 @@ class Microbatches(Splitter):
                     _refuse_cuts_through_time(stepper.model, edges, hooks)
                 if self.gradient_cache:
                     stepper.window.parts = 1
-                    cache = GradientCache(stepper, edges, verify=not self._is_checked)
+                    verify = not self._is_checked
+                    cache = GradientCache(stepper, edges, verify=verify, in_step=self._in_step)
                     result = train_on(stepper, *batch, cache.forward)
                 else:
                     result = _train_on_parts(stepper, batch, edges, with_prediction)
@@ -179,7 +180,8 @@ def _train_on_parts(
     for start, stop in pairwise(edges):
         step, prediction = train_on(stepper, *cut_batch(batch, edges[-1], start, stop))
         steps.append(step)
-        predictions += [map_tensors(prediction, Tensor.detach)] if with_prediction else []
+        if with_prediction:  # a copy: a CUDA graph writes the next one into the same memory
+            predictions.append(map_tensors(prediction, lambda part: part.detach().clone()))
         step.given_weight, step.output, prediction = step.weight, None, None
     weights = [as_precise(step.weight) for step in steps]
     total = sum(weights)

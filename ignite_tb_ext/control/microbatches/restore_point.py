@@ -32,6 +32,7 @@ class RestorePoint:
         stepper.clear_gradients()
         if self._window is not None:
             window.load_state_dict(self._window)
+        window.is_retried = True
 
 
 def snapshot_of(*models: Any) -> ModelSnapshot:

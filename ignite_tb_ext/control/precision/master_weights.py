@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ignite_tb_ext._torch.devices import copies_of
 from ignite_tb_ext._torch.kernels_compat import copy_all
 from ignite_tb_ext._torch.optimizers import name_parameters
 from ignite_tb_ext._torch.shapes import describe_mismatch
@@ -112,7 +113,7 @@ class MasterWeights:
 
     def state_dict(self) -> dict[str, Tensor]:
         self._follow_model()
-        return {name: master.detach().clone() for name, master in self.parameters.items()}
+        return copies_of(self.parameters)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         if mismatch := describe_mismatch(state, self.parameters):

@@ -11,8 +11,9 @@ from torch.nn.parameter import is_lazy
 
 from ignite_tb_ext._torch.distributed import Group
 from ignite_tb_ext._torch.recording import Recording
-from ignite_tb_ext.core import Handler, Run, RunEvents, Stage, side_effect_free
+from ignite_tb_ext.core import Handler, Run, RunEvents, Stage, StepEvents, side_effect_free
 from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext.engine.step import current_step
 from ignite_tb_ext.observe.doctor.checker import Checker
 from ignite_tb_ext.observe.doctor.checks.learning import is_settled
 from ignite_tb_ext.observe.doctor.digest import Digest
@@ -77,6 +78,7 @@ class Inspector:
     def register(self, owner: Handler, engine: Engine) -> None:
         listen, is_due = partial(owner.listen, engine), lambda _: self._occasions
         listen(Events.ITERATION_STARTED, self._start_step, Stage.FLUSH, when=is_due)
+        listen(StepEvents.STEP_STARTED, self._follow_retry, when=is_due, optional=True)
         listen(Events.ITERATION_COMPLETED, self._end_step, Stage.PREPARE, when=is_due)
         listen(Events.TERMINATE | RunEvents.RETURNING, self._stop_recording, Stage.PREPARE)
         listen(RunEvents.EVALUATION_STARTED, self._start_evaluation, when=self._is_evaluating)
@@ -169,6 +171,12 @@ class Inspector:
             if network.latest_step and network.latest_step.iteration == engine.state.iteration - 1
         )
         self._recording = start_recording(networks(engine), is_eager=self.dry_run is not None)
+
+    @side_effect_free
+    def _follow_retry(self, engine: Engine) -> None:
+        """The recording holds the graph of the attempt that ran out of memory."""
+        if self._recording is not None and current_step(engine).is_retry:
+            self._recording.forget()
 
     @side_effect_free
     def _stop_recording(self, engine: Engine | None = None) -> None:

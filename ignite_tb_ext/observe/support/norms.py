@@ -1,14 +1,15 @@
 """The sizes of many tensors in one read, and of the updates to them."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
-from ignite_tb_ext._torch.devices import read_scalars
+from ignite_tb_ext._torch.devices import copies_of, read_scalars, spare_memory
 from ignite_tb_ext._torch.distributed import Group, local_part, shard_of
-from ignite_tb_ext._torch.kernels_compat import copy_all, norms_of_all, subtract_all
+from ignite_tb_ext._torch.kernels_compat import norms_of_all, subtract_all
 from ignite_tb_ext._torch.pieces import in_memory_order
 from ignite_tb_ext.functional.values import stored_part
 
@@ -35,6 +36,8 @@ def norms(tensors: Iterable[Tensor], groups: list[Group] | None = None) -> list[
 class WeightsBefore:
     """A copy of the weights from before an update, to measure that update by.
 
+    It is on their device if training has left that much to spare there, and else on the CPU.
+
     Args:
         parameters: The tensors, by name.
         max_bytes: If they take more than this, evenly spaced values stand for each large tensor.
@@ -53,13 +56,22 @@ class WeightsBefore:
         # Odd, so that it does not fall in step with a width that is a power of two.
         self._stride = int(total / max_bytes) * 2 + 1 if total > max_bytes else 1
         parts = self._parts()
-        self._copies = list(map(torch.empty_like, parts))
-        copy_all(self._copies, parts)
+        needed: Counter[torch.device] = Counter()
+        for part in parts.values():
+            needed[part.device] += part.nbytes
+        # The optimizer's step is yet to come, and must find the memory that it has always had.
+        is_tight = any(size > spare_memory(device) for device, size in needed.items())
+        self._copies = list(copies_of(parts, on_cpu=is_tight).values())
 
     def ratios(self) -> dict[str, float]:
         """By name, ‖change‖ / ‖weights before‖. A tensor that was all zeros has none."""
         sizes = norms(self._copies, self._groups)
-        subtract_all(self._copies, self._parts())
+        pairs = list(zip(self._copies, self._parts().values(), strict=True))
+        if all(copy.device == part.device for copy, part in pairs):
+            subtract_all(self._copies, [part for _, part in pairs])
+        else:
+            for copy, part in pairs:
+                copy.sub_(part.cpu())
         rows = zip(self._parameters, norms(self._copies, self._groups), sizes, strict=True)
         return {name: change / size for name, change, size in rows if size != 0}
 
@@ -69,13 +81,13 @@ class WeightsBefore:
         for change, parameter in zip(self._copies, self._parameters.values(), strict=True):
             gradient = parameter.grad if parameter.itemsize == 2 and parameter.ndim > 1 else None
             if gradient is not None and not gradient.is_sparse:
-                is_due = self._sampled(local_part(gradient)) != 0
+                is_due = (self._sampled(local_part(gradient)) != 0).to(change.device)
                 counts.append(torch.stack([(is_due & (change == 0)).sum(), is_due.sum()]).cpu())
         unchanged, due = torch.stack(counts).sum(0).tolist() if counts else (0, 0)
         return float(unchanged / due) if due else 0.0
 
-    def _parts(self) -> list[Tensor]:
-        return [self._sampled(local_part(p).detach()) for p in self._parameters.values()]
+    def _parts(self) -> dict[str, Tensor]:
+        return {n: self._sampled(local_part(p).detach()) for n, p in self._parameters.items()}
 
     def _sampled(self, values: Tensor) -> Tensor:
         if self._stride == 1 or values.numel() < 1024:

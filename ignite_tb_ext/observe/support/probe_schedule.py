@@ -7,6 +7,7 @@ from ignite.engine import Engine, Events
 
 from ignite_tb_ext.core import Handler, RunEvents, Stage, StepEvents, side_effect_free
 from ignite_tb_ext.engine.network import Network, current_network, networks
+from ignite_tb_ext.engine.step import current_step
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.observe.support.activation_probe import ActivationProbe, LayerStats
 
@@ -27,7 +28,8 @@ class Probes:
     def register(self, owner: Handler, engine: Engine) -> None:
         listen = partial(owner.listen, engine, optional=True)
         listen(Events.ITERATION_STARTED, self._hook_adapters, Stage.REPORT, when=lambda _: self.due)
-        listen(StepEvents.STEP_STARTED, self._hook_stepper, Stage.REPORT, when=lambda _: self.due)
+        starts = StepEvents.STEP_STARTED
+        listen(starts, self._hook_stepper, Stage.REPORT, when=lambda _: self.due or self._open)
         ends = StepEvents.LOSS_COMPLETED | Events.ITERATION_COMPLETED
         listen(ends, self._finish, Stage.PREPARE, when=lambda _: self._open)
         listen(Events.TERMINATE | RunEvents.RETURNING, self.remove, Stage.PREPARE)
@@ -45,7 +47,11 @@ class Probes:
 
     @side_effect_free
     def _hook_stepper(self, engine: Engine) -> None:
-        self._hook(current_network(engine))
+        network = current_network(engine)
+        if network in self._open and current_step(engine).is_retry:  # it holds the failed graph
+            self._open.pop(network).remove()
+            self.due.add(network.name)
+        self._hook(network)
 
     def _hook(self, network: Network) -> None:
         if network.name in self.due and network not in self._open:
