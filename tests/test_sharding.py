@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from ignite.engine import Events
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -20,12 +21,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ignite_tb_ext as tb
+from ignite_tb_ext._torch import lockstep
 from ignite_tb_ext._torch.distributed import whole
 from tests.functional.test_histograms import SHAPES, assert_exact
 from tests.functional.test_statistics import in_plain_torch
 from tests.observe.test_layer_maps import history_of
 from tests.processes import on_ranks
 from tests.support import batches, gradients_of, joined, mlp, relative_error, sgd, values
+from tests.test_unequal_ranks import warnings_given
 
 pytestmark = pytest.mark.slow
 DOUBLE = torch.float64
@@ -141,17 +144,26 @@ def test_updates_and_records_are_those_of_one_process(layout, reduction, tmp_pat
 
 
 def check_resume(rank, folder, layout):
-    def train(name, epochs):
-        model, place, count = layout(mlp(), rank)
-        trainer = tb.create_trainer(model, sgd(model), nn.CrossEntropyLoss())
-        tb.AutoResume(folder / name).attach(trainer)
-        trainer.run(
-            batches([4] * 8, seed=rank // 2 * (layout is two_trainings))[place::count], epochs
-        )
-        return {name: whole(weight) for name, weight in model.state_dict().items()}
+    """From the middle of a window, with Adam's moments and an average."""
 
-    train("parts", 1)
-    assert relative_error(train("parts", 2), train("whole", 2)) < 1e-6
+    def train(name, fails_at=100):
+        model, place, count = layout(mlp(), rank)
+        optimizer, average = torch.optim.Adam(model.parameters(), 0.01), tb.EMA(0.9)
+        trainer = tb.create_trainer(model, optimizer, nn.CrossEntropyLoss())
+        for handler in (average, tb.GradientAccumulation(2), tb.AutoResume(folder / name, every=3)):
+            handler.attach(trainer)
+        trainer.on(Events.ITERATION_COMPLETED(once=fails_at))(lambda: 1 / 0)
+        data = batches([4] * 6 * count, seed=rank // 2 * (layout is two_trainings))
+        with warnings_given() as messages:
+            trainer.run(data[place::count])
+        assert not [message for message in messages if "resumed run" in message]
+        live = {name: whole(weight).clone() for name, weight in model.state_dict().items()}
+        average.copy_to_model()
+        return live | {f"average {n}": whole(weight) for n, weight in model.state_dict().items()}
+
+    with pytest.raises(ZeroDivisionError):
+        train("parts", fails_at=5)
+    assert relative_error(train("parts"), train("whole")) < 1e-6
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -194,6 +206,33 @@ def watch_slices(rank, folder):
 
 def test_a_slice_of_a_layer_does_not_pass_for_the_whole(tmp_path):
     assert on_ranks(watch_slices, tmp_path) == [0, 0]
+
+
+def doctor_alone(rank, folder):
+    lockstep.GRACE = 0.2
+    model, _, _ = tensor_parallel(mlp(), rank)
+    trainer, doctor = tb.create_trainer(model, sgd(model), F.cross_entropy), tb.Doctor(every=2)
+    if rank == 0:
+        doctor.attach(trainer)
+    with warnings_given():
+        assert trainer.run(batches()).iteration == 4
+    assert not [why for why in doctor.cannot_run.values() if "raised" in why]
+
+
+def test_the_doctors_checks_need_no_other_rank_under_tensor_parallelism(tmp_path):
+    assert on_ranks(doctor_alone, tmp_path) == [0, 0]
+
+
+def slice_a_shard(rank, folder):
+    weight = distribute_tensor(torch.ones(8, 2), init_device_mesh("cpu", (2,)), [Shard(0)])
+    with lockstep.refusing_collectives():
+        assert (2 * weight).shape == (8, 2)
+        with pytest.raises(RuntimeError, match="needs the other ranks"):
+            weight[:3]
+
+
+def test_a_collective_that_a_sharded_tensor_hides_is_refused_too(tmp_path):
+    assert on_ranks(slice_a_shard, tmp_path) == [0, 0]
 
 
 def check_shards(rank, folder):

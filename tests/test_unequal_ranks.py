@@ -120,6 +120,19 @@ def test_a_handler_that_needs_every_rank_raises_and_names_the_fix(name, tmp_path
     assert on_ranks(refused_on_rank_0, tmp_path, name) == [0, 0]
 
 
+def dry_run_on_rank_0(rank, folder, function):
+    lockstep.GRACE = 0.2
+    trainer, _ = trainer_for(DistributedDataParallel)
+    with pytest.raises(RuntimeError, match=None if rank else f"{function.__name__} .* every rank"):
+        trainer.run(batches()) if rank else function(trainer, batches())
+    os._exit(0)  # which ends the other rank's collective
+
+
+@pytest.mark.parametrize("function", [tb.preflight, tb.lr_find])
+def test_a_dry_run_on_rank_0_alone_raises_and_names_the_fix(function, tmp_path):
+    assert on_ranks(dry_run_on_rank_0, tmp_path, function) == [0, 0]
+
+
 def slow_rank(rank, folder):
     lockstep.GRACE = 0.1
     (trainer, _), sink = trainer_for(DistributedDataParallel), tb.MemorySink()
@@ -380,3 +393,20 @@ def slow_upload(rank, folder, kind):
 @pytest.mark.parametrize("kind", ["dataset", "model"])
 def test_an_upload_may_outlast_the_process_groups_timeout(kind, tmp_path):
     assert on_ranks(slow_upload, tmp_path, kind) == [0, 0]
+
+
+def preflight_with_uneven_validation(rank, folder):
+    for wrap, lengths, message in (
+        (DistributedDataParallel, (2, 0), "Rank 1 has no validation batch"),
+        (sharded, (2, 1), "from 1 to 2 validation batches"),
+    ):
+        trainer, model = trainer_for(wrap)
+        evaluator = tb.create_evaluator(model, {"loss": tb.WeightedMean(F.cross_entropy)})
+        with pytest.raises(ValueError, match=message):
+            tb.preflight(
+                trainer, batches(), evaluator=evaluator, valid_data=batches([4] * lengths[rank])
+            )
+
+
+def test_preflight_refuses_validation_that_would_hang(tmp_path):
+    assert on_ranks(preflight_with_uneven_validation, tmp_path) == [0, 0]

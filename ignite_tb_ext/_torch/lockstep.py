@@ -83,12 +83,12 @@ class Attendance:
             f"ranks'. {ATTACH_EVERYWHERE}.",
         )
 
-    def require(self, axis: Any, *, at_start: bool) -> None:
+    def require(self, axis: Any, *, before_run: int | None) -> None:
         """Raise unless every rank has such a handler. One that is only slow is waited for.
 
         Args:
             axis: The process group.
-            at_start: Whether the run is yet to begin, so that a rank that has begun it lacks one.
+            before_run: The run that is yet to begin. A rank that has begun it lacks one.
         """
 
         def is_settled(waited: float) -> bool:
@@ -96,7 +96,7 @@ class Attendance:
             if not self._missing(axis) or not (missing := self._missing(axis, self._run)):
                 return True
             self._explain_wait(axis, waited)
-            own = runs_of(dist.get_rank()) if at_start and waited > GRACE else 0
+            own = before_run if waited > GRACE else None
             if waited > patience() or (own and any(runs_of(rank) >= own for rank in missing)):
                 raise RuntimeError(f"{self._absence(axis)}. {ATTACH_EVERYWHERE}.")
             return False
@@ -224,7 +224,7 @@ def any_collective_in_lockstep() -> AbstractContextManager[Any]:
 
 
 def refusing_collectives() -> AbstractContextManager[Any]:
-    """For a forward pass that the other ranks may not make: a collective in it raises."""
+    """For work that the other ranks may not do: a collective in it raises."""
     return _NoCollectives() if dist.is_available() and dist.is_initialized() else nullcontext()  # type: ignore[no-untyped-call]
 
 
@@ -232,8 +232,10 @@ class _NoCollectives(TorchDispatchMode):
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if "c10d" in function.namespace:
-            raise RuntimeError("the model's forward pass needs the other ranks")
+        if _has_shards(types):
+            return NotImplemented
+        if "c10d" in function.namespace and "wait_tensor" not in function.name():
+            raise RuntimeError("the model needs the other ranks for this")
         return function(*args, **(kwargs or {}))
 
 
@@ -247,11 +249,16 @@ class _Collectives(TorchDispatchMode):
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if any(kind.__name__ == "DTensor" for kind in types):
-            return NotImplemented  # it comes back as plain operations and collectives
+        if _has_shards(types):
+            return NotImplemented
         axis = process_group_of(function, args)
         with nullcontext() if axis is None else in_lockstep(axis, "collective"):
             return function(*args, **(kwargs or {}))
+
+
+def _has_shards(types: Any) -> bool:
+    """If a mode declines such a call, it comes back as plain operations and collectives."""
+    return any(kind.__name__ == "DTensor" for kind in types)
 
 
 def _ranks(axis: Any) -> tuple[int, ...]:

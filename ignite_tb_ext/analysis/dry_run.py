@@ -20,6 +20,8 @@ from ignite_tb_ext.core.listeners import listeners_of
 from ignite_tb_ext.core.order import USERS, rank_of
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.isolation.scratch import scratch_engine
+from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext.engine.ranks import require_call_on_all
 
 _REPLAY_BYTES = 256 << 20  # how much of a one-shot iterator is kept, in case it proves short
 
@@ -32,11 +34,14 @@ def inference(model: nn.Module, data: Any = None, *, grad: bool = False) -> Iter
         yield
 
 
-def prepare_step(trainer: Engine) -> None:
+def prepare_step(trainer: Engine, caller: str) -> None:
     """Finish the set-up that waits for a run: a Monitor's adapter, or late master weights."""
+    known = networks(trainer)
+    require_call_on_all(caller, known)  # first, since a stepper's set-up makes collectives
     for handler in Run(trainer).handlers(Handler):
         if handler.shapes_step or StepEvents.UPDATE_COMPLETED in handler.fires_events:
             handler.prepare_run(trainer)
+    require_call_on_all(caller, [network for network in networks(trainer) if network not in known])
 
 
 def dry_run(

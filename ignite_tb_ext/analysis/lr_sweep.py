@@ -83,7 +83,7 @@ def lr_find(
     if not isinstance(extra, Mapping) or not all(hasattr(v, "state_dict") for v in extra.values()):
         raise TypeError(f"extra must map names to objects with a state_dict, got {extra!r}.")
 
-    prepare_step(trainer)
+    prepare_step(trainer, "lr_find")
     network = _chosen(trainer, only)
     ranges = _ranges(network, start_lr, end_lr)
     if keep_ratios:

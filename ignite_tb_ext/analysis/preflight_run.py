@@ -22,6 +22,7 @@ from ignite_tb_ext.engine.isolation.plain_state import preserve_plain_state
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.isolation.scratch import scratch_engine
 from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext.engine.ranks import require_even_evaluation
 from ignite_tb_ext.observe.doctor.checks.schedule import schedulers_held_by, schedulers_of
 from ignite_tb_ext.observe.doctor.doctor import Doctor
 from ignite_tb_ext.observe.doctor.evidence import DryRun
@@ -99,12 +100,12 @@ def preflight(
         evaluates_training_data=valid_data is data or "train" in name,
     )
     counts = positive_int("steps", steps), positive_int("batches", batches)
-    flight = _Flight(known, evaluator, valid_data, *counts, ignored)
+    flight = Preflight(known, evaluator, valid_data, *counts, ignored)
     with ExitStack() as stack:
         if model is not None and optimizer is not None and not networks(trainer):
             (adapter := StepEventsAdapter(model, optimizer)).attach(trainer)
             stack.callback(adapter.detach, trainer)
-        prepare_step(trainer)
+        prepare_step(trainer, "preflight")
         if not networks(trainer):
             raise RuntimeError(
                 "preflight has to know what this engine trains. Pass model= and optimizer=, or "
@@ -120,7 +121,7 @@ def preflight(
     return findings
 
 
-class _Flight(Doctor):
+class Preflight(Doctor):
     """A doctor that watches every step, then the evaluator, and ends the run."""
 
     def __init__(
@@ -172,6 +173,7 @@ class _Flight(Doctor):
             return
         evaluator, data = self._validation
         if evaluator is not None and data is not None:
+            require_even_evaluation(self, evaluator, data)
             with (
                 preserve_state(engine, evaluator, data, evaluation=True),
                 scratch_engine(evaluator, ()),

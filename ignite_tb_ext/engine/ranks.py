@@ -12,12 +12,12 @@ from ignite.metrics import Metric
 
 from ignite_tb_ext._torch.distributed import ALONE, Group, rank, world_size
 from ignite_tb_ext._torch.ignite_compat import makes_collectives
-from ignite_tb_ext._torch.lockstep import ATTACH_EVERYWHERE, attendance_of
+from ignite_tb_ext._torch.lockstep import ATTACH_EVERYWHERE, Attendance, attendance_of, runs_of
 from ignite_tb_ext._torch.replicas import Replicas
 from ignite_tb_ext.core import Handler, Run
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.listeners import owners_of
-from ignite_tb_ext.engine.network import models_of, networks
+from ignite_tb_ext.engine.network import Network, models_of, networks
 
 
 def data_ranks(engine: Engine) -> Group:
@@ -44,7 +44,21 @@ def attending(handler: Handler, engine: Engine, step: int) -> AbstractContextMan
 def require_on_all(handler: Handler, engine: Engine, ranks: Group) -> None:
     """Raise unless all of these ranks have the handler."""
     for axis in ranks.axes:
-        attendance_of(handler).require(axis, at_start=attachments(engine).starting)
+        run = runs_of(rank()) if attachments(engine).starting else None
+        attendance_of(handler).require(axis, before_run=run)
+
+
+def require_call_on_all(name: str, trained: Iterable[Network]) -> None:
+    """Raise unless all ranks of these networks have called the function that is to train them."""
+    for network in trained:
+        for axis in network.replicas.everyone.axes:
+            try:
+                Attendance(name, None).require(axis, before_run=runs_of(rank()) + 1)
+            except RuntimeError as error:
+                raise RuntimeError(
+                    f"{name} trains the model, which needs all of its ranks, and not all have "
+                    "called it. Call it on every rank, with no `if rank == 0`."
+                ) from error
 
 
 def while_rank_zero_works(handler: Handler) -> AbstractContextManager[None]:

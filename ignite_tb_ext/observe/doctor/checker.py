@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import astuple
 from typing import Any
 
 import torch
 
+from ignite_tb_ext._torch.lockstep import refusing_collectives
 from ignite_tb_ext.observe.doctor.digest import Digest
 from ignite_tb_ext.observe.doctor.evidence import CannotRunError, Check, Evidence, Occasion, Sign
 from ignite_tb_ext.observe.doctor.rule import Finding
@@ -51,7 +53,9 @@ class Checker:
         return {self._checks[name].code: self._obstacles[name] for name in ordered}
 
     def run(self, evidence: Evidence, occasion: Occasion) -> None:
-        with torch.no_grad():
+        # Even a slice of a sharded tensor is a collective, which the other ranks may not come to.
+        is_sharded = any(network.replicas.sharded for network in evidence.networks)
+        with torch.no_grad(), refusing_collectives() if is_sharded else nullcontext():
             for name in self._names[occasion]:
                 for sign in () if name in self._failed else self._signs_of(name, evidence):
                     if evidence.is_first_for(sign):

@@ -59,3 +59,15 @@ def collective_in_forward(rank, folder):
 
 def test_a_probe_makes_no_collective_and_all_ranks_share_one_ranks_finding(tmp_path):
     assert on_ranks(collective_in_forward, tmp_path) == [0, 0]
+
+
+def replayed_steps(rank, folder):
+    """A step is replayed if the run is too short to have one watched, or the model is compiled."""
+    data = learnable(8, seed=rank)
+    assert codes(trainer_for(DistributedDataParallel(network())), data, every=25) == []
+    compiled = torch.compile(DistributedDataParallel(network()), backend="eager")
+    assert codes(trainer_for(compiled), data) == []
+
+
+def test_the_doctors_own_replay_does_not_pass_for_a_step_that_bypasses_ddp(tmp_path):
+    assert on_ranks(replayed_steps, tmp_path) == [0, 0]

@@ -132,6 +132,8 @@ def input_scale(evidence: Evidence) -> Iterator[Sign]:
         layer, x = forward.first_input or (None, None)
         if layer is None or x is None or not x.is_floating_point() or is_normalisation(layer):
             continue
+        if not x.numel():
+            continue
         spread, mean = torch.stack(torch.std_mean(x.float(), correction=0)).tolist()
         size = math.hypot(spread, mean)
         is_flat = 0 < spread < 0.01 and x.numel() > 256 and abs(mean) > 20 * spread

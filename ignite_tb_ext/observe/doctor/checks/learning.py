@@ -141,7 +141,7 @@ def _beats_guessing(loss: tuple[Call, Seen, Seen]) -> bool:
         return float(call.result.values.mean()) < 0.75 * math.log(
             output.shape[min(1, output.ndim - 1)]
         )
-    if output.shape != target.shape:
+    if output.shape != target.shape or target.numel() < 2:
         return False
     output = output.sigmoid() if call.name.endswith("logits") else output
     return float((output - target).float().square().mean()) < 0.75 * float(target.float().var())

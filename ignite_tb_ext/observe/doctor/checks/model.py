@@ -106,8 +106,9 @@ def no_activation(evidence: Evidence) -> Iterator[Sign]:
 def identical_units(evidence: Evidence) -> Iterator[Sign]:
     reached = set(map(leaf_of, evidence.reached))
     layers = [m for m in evidence.modules if isinstance(m, _DENSE)] if evidence.trained() else []
-    weights = {m: m.weight for m in layers if own_parameters(m).get("weight") in reached - {None}}
-    rows = {m: w.detach().flatten(1)[:8, :64] for m, w in weights.items() if len(w) > 2}
+    trained = [m for m in layers if own_parameters(m).get("weight") in reached - {None}]
+    weights = {m: local_part(m.weight.detach()) for m in trained}
+    rows = {m: w.flatten(1)[:8, :64] for m, w in weights.items() if len(w) > 2 and w.numel()}
     alike = [m for m, own in rows.items() if bool((own == own[0]).all())]
     # One layer of zeros is a usual start for a residual branch or an adapter.
     alike = [m for m in alike if len(alike) == len(rows) > 1 or bool(rows[m].any())]

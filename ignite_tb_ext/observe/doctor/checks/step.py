@@ -175,7 +175,8 @@ def bypassed_ddp(evidence: Evidence) -> Iterator[Sign]:
             and network.replicas.count > 1
             and not network.replicas.sharded
         )
-        if is_outermost and is_only_pass and not is_through and not by_hand:
+        is_users = evidence.recording is not None and not evidence.recording.is_replay
+        if is_users and is_outermost and is_only_pass and not is_through and not by_hand:
             yield Sign(
                 network.name,
                 "The step calls the model inside DistributedDataParallel, so the ranks never "
