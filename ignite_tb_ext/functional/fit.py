@@ -76,7 +76,7 @@ def _fit_from(agreements: Tensor) -> Fit | None:
         return None
     scores -= scores.mean(0)
     scores -= scores.mean(1, keepdims=True)
-    spread = math.sqrt(np.vdot(scores, scores) / scores.size)
+    spread = math.sqrt(np.square(scores).mean())
     return Fit(float(scores.trace()) / len(scores) / spread if spread > 1e-12 else 0.0, len(scores))
 
 
