@@ -318,6 +318,23 @@ def test_auto_needs_no_room_for_a_copy_of_an_open_windows_gradients():
 
 
 @on_accelerators
+def test_a_model_that_spans_the_cpu_and_the_device_is_averaged_and_measured(device):
+    def outcome(second):
+        first, activation, last = mlp()
+        model = nn.Sequential(first, activation, Apply(lambda x: x.to(second)), last.to(second))
+        trainer, sink = tb.create_trainer(model, sgd(model), F.cross_entropy), tb.MemorySink()
+        average = tb.EMA(0.5)
+        for handler in (average, tb.UpdateRatios(sink, every=2), tb.Doctor(sink, every=2)):
+            handler.attach(trainer)
+        trainer.run([(x, y.to(second)) for x, y in batches()])
+        assert sink.dropped == 0
+        weights = [w.cpu().flatten() for w in average.state_dict()["weights"].values()]
+        return torch.cat(weights).tolist() + [values(s)[-1] for s in sink.scalars.values()]
+
+    assert outcome(device) == pytest.approx(outcome("cpu"), rel=1e-3, abs=1e-6)
+
+
+@on_accelerators
 def test_the_doctor_goes_on_examining_without_room_to_measure_an_update(device):
     model, doctor = nn.ParameterList([torch.randn(6 * MIB, device=device)]), tb.Doctor(every=1)
     engine = observed(model, doctor)

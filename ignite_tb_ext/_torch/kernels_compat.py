@@ -15,7 +15,7 @@ def multiply_all(tensors: list[Tensor], factor: Tensor | float) -> None:
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy each source into its target, in few kernels."""
-    if targets and hasattr(torch, "_foreach_copy_"):
+    if _can_fuse("_foreach_copy_", targets):
         torch._foreach_copy_(targets, sources)
     else:
         for target, source in zip(targets, sources, strict=True):
@@ -24,7 +24,7 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 def lerp_all(targets: list[Tensor], ends: list[Tensor], share: float) -> None:
     """Move each target in place, by this share of the way to its end, in few kernels."""
-    if targets and hasattr(torch, "_foreach_lerp_"):
+    if _can_fuse("_foreach_lerp_", targets):
         torch._foreach_lerp_(targets, ends, share)
     else:
         for target, end in zip(targets, ends, strict=True):
@@ -33,7 +33,7 @@ def lerp_all(targets: list[Tensor], ends: list[Tensor], share: float) -> None:
 
 def subtract_all(targets: list[Tensor], others: list[Tensor]) -> None:
     """Subtract from each target in place, in few kernels."""
-    if targets and hasattr(torch, "_foreach_sub_"):
+    if _can_fuse("_foreach_sub_", targets):
         torch._foreach_sub_(targets, others)
     else:
         for target, other in zip(targets, others, strict=True):
@@ -50,7 +50,7 @@ def norms_of_all(tensors: list[Tensor]) -> list[Tensor]:
 
 def maxima_of_all(tensors: list[Tensor]) -> list[Tensor]:
     """The largest value, or NaN, of each of some tensors that are not empty, in few kernels."""
-    if hasattr(torch, "_foreach_max"):
+    if _can_fuse("_foreach_max", tensors):
         return list(torch._foreach_max(tensors))
     return [tensor.max() for tensor in tensors]
 
@@ -71,3 +71,8 @@ def assert_without_waiting(condition: Tensor, message: str) -> None:
         torch._assert_async(condition, message)
     elif not condition:
         raise RuntimeError(message)
+
+
+def _can_fuse(kernel: str, tensors: list[Tensor]) -> bool:
+    """A model may span devices, and not every back end takes such a list apart."""
+    return hasattr(torch, kernel) and len({tensor.device for tensor in tensors}) == 1
