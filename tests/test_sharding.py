@@ -15,7 +15,12 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -163,6 +168,8 @@ def check_resume(rank, folder, layout):
 
     with pytest.raises(ZeroDivisionError):
         train("parts", fails_at=5)
+    dist.barrier()  # rank 0 writes
+    assert (folder / "parts" / "checkpoint-000000003.pt").exists()
     assert relative_error(train("parts"), train("whole")) < 1e-6
 
 
@@ -170,6 +177,36 @@ def check_resume(rank, folder, layout):
 def test_each_layout_resumes(layout, tmp_path):
     count = LAYOUTS[layout]
     assert on_ranks(check_resume, tmp_path, layout, count=count) == [0] * count
+
+
+def resume_partial_sums(rank, folder):
+    """Under sequence parallelism, each rank has only a part of a norm's gradient."""
+
+    def train(name, fails_at=100):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4))
+        plan = {
+            "0": SequenceParallel(),
+            "1": ColwiseParallel(input_layouts=Shard(1), output_layouts=dist.tensor.Replicate()),
+        }
+        model = parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+        trainer = tb.create_trainer(model, sgd(model), F.mse_loss)
+        tb.GradientAccumulation(2).attach(trainer)
+        tb.AutoResume(folder / name, every=3).attach(trainer)
+        trainer.on(Events.ITERATION_COMPLETED(once=fails_at))(lambda: 1 / 0)
+        data = torch.randn(6, 2, 8, 4, generator=torch.Generator().manual_seed(0))
+        trainer.run([(x.chunk(2, 1)[rank], x.flip(2)) for x in data])
+        return {name: whole(weight) for name, weight in model.state_dict().items()}
+
+    with pytest.raises(ZeroDivisionError):
+        train("parts", fails_at=5)
+    dist.barrier()  # rank 0 writes
+    assert (folder / "parts" / "checkpoint-000000003.pt").exists()
+    assert relative_error(train("parts"), train("whole")) < 1e-6
+
+
+def test_an_open_window_of_partial_sums_resumes(tmp_path):
+    assert on_ranks(resume_partial_sums, tmp_path) == [0, 0]
 
 
 def count_samples_once(rank, folder):

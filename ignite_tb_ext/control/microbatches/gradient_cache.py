@@ -50,7 +50,7 @@ class GradientCache:
             # Copies, since a view such as `hidden[:, 0]` would keep all activations behind it.
             outputs = [map_tensors(self._run(part), torch.clone) for part in self._parts]
         torch.clear_autocast_cache()  # it holds weights that were cast without a graph
-        self._fewer = self._shapes_for_fewer_samples() if self._verify and self._in_step else None
+        self._fewer = self._shapes_for_fewer_samples() if self._needs_fewer(outputs[0]) else []
         columns = zip(*map(tensors_in, outputs), strict=True)
         self._leaves = [self._joined(column) for column in columns]
         step.finish_backward = self._backward
@@ -75,8 +75,7 @@ class GradientCache:
             is_joinable = [part.shape for part in column] == [
                 (n, *column[0].shape[1:]) for n in sizes
             ]
-            if is_joinable and self._verify and sizes[0] > 1 and sizes[0] in column[0].shape[1:]:
-                self._fewer = self._fewer or self._shapes_for_fewer_samples()
+            if is_joinable and self._fewer and self._is_ambiguous(column[0]):
                 is_joinable = column[0].shape[1:] in self._fewer
         if not is_joinable:
             raise ValueError(
@@ -86,6 +85,16 @@ class GradientCache:
             )
         joined = torch.cat(column) if column[0].ndim else column[0]
         return joined.requires_grad_(joined.is_floating_point() or joined.is_complex())
+
+    def _is_ambiguous(self, output: Tensor) -> bool:
+        """Whether another dimension of the first micro-batch's output may run over samples."""
+        return self._edges[1] > 1 and self._edges[1] in output.shape[1:]
+
+    def _needs_fewer(self, output: Any) -> bool:
+        if not self._verify:
+            return False
+        own = any(map(self._is_ambiguous, tensors_in(output)))
+        return any(self._stepper.replicas.everyone.gathered(own)) if self._in_step else own
 
     def _shapes_for_fewer_samples(self) -> list[torch.Size]:
         """A matrix of similarities between samples shrinks in both dimensions."""
