@@ -188,6 +188,7 @@ def fp16_overflows(setting, cause):
         tb.MixedPrecision().attach(run.trainer)
         start = onset(setting) - 60
         run.at(start, lambda: setattr(run.model, "middle", Apply(lambda x: 1e5 * x)))
+    tb.SkipNonFinite(patience=run.steps + 1).attach(run.trainer)  # or the run would raise
     run.trainer.on(tb.StepEvents.UPDATE_SKIPPED)(lambda: skips.append(1))
     return Case(run, lambda: len(skips) > run.steps / 2, "scale_collapse", "model", start)
 

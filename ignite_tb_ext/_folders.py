@@ -1,25 +1,35 @@
 """A folder on this machine, or behind an fsspec URL, in which files appear whole or not at all."""
 
-import importlib
+import copy
+import errno
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import fsspec
+
 from ignite_tb_ext._checks import checked_path
+from ignite_tb_ext._secrets import learn, redacted
 
 # On these an object appears only when its upload is complete, and renaming it would copy it.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "oss"}
-_PARTIAL = ".partial"
+_COPYING_MOVE = fsspec.AbstractFileSystem.mv
+_PAUSES = (0.2, 1.0, 4.0)  # seconds before each further attempt to reach a store
 
 
 class LocalFolder:
     def __init__(self, path: Path) -> None:
         self.location = path
+
+    def __str__(self) -> str:
+        return str(self.location)
 
     def address(self, name: str) -> str:
         return str(self.location / name)
@@ -38,15 +48,15 @@ class LocalFolder:
     def writing(self, name: str, *, durable: bool = True) -> Iterator[Path]:
         """Yields a path to write to. If the block succeeds, that file becomes `name`."""
         self.location.mkdir(parents=True, exist_ok=True)
-        partial = self.location / _PARTIAL
+        unfinished = self.location / _partial_name(name)
         try:
-            yield partial
+            yield unfinished
             if durable:
-                with partial.open("rb+") as file:
+                with unfinished.open("rb+") as file:
                     os.fsync(file.fileno())
-            partial.replace(self.location / name)
+            unfinished.replace(self.location / name)
         finally:
-            partial.unlink(missing_ok=True)
+            unfinished.unlink(missing_ok=True)
         if durable:  # the new name must be on disk before an old one goes
             with suppress(OSError):  # Windows, and some network file systems, cannot
                 descriptor = os.open(self.location, os.O_RDONLY)
@@ -67,31 +77,42 @@ class LocalFolder:
 
 
 class RemoteFolder:
-    """As `LocalFolder`. Files pass through this machine's temporary folder."""
+    """As `LocalFolder`. Files pass through this machine's temporary folder.
+
+    Only those of fsspec's methods are called that take a path literally: its `rm`, `mv` and `copy`
+    expand `[`, `]`, `*` and `?`. `location` may hold a password, and `str` and `address` do not.
+    """
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None = None) -> None:
-        self.location, self.storage_options = url.rstrip("/"), dict(storage_options or {})
+        self.location, self._options = url.rstrip("/"), dict(storage_options or {})
+        learn(self._options)
         try:
-            core = importlib.import_module("fsspec.core")
-            self._fs, root = core.url_to_fs(url, **self.storage_options)
+            self._fs, root = fsspec.url_to_fs(url, **self._options)
         except (ImportError, ValueError) as error:
             raise type(error)(
-                f"Cannot reach {url}: {str(error).rstrip('.')}. Install the fsspec package for its "
-                "protocol; for s3://, that is `pip install s3fs`, or the extra ignite_tb_ext[s3fs]."
-            ) from error
+                f"Cannot reach {self}: {redacted(str(error)).rstrip('.')}. Install the fsspec "
+                "package for its protocol; for s3://, that is `pip install s3fs`, or the extra "
+                "ignite_tb_ext[s3fs]."
+            ) from None
         self._root = root.rstrip("/")
         self._is_object_store = url.partition("://")[0] in _OBJECT_STORES
+        self._can_rename = not self._is_object_store and type(self._fs).mv is not _COPYING_MOVE
+
+    def __str__(self) -> str:
+        return str(redacted(self.location))
 
     def address(self, name: str) -> str:
-        return f"{self.location}/{name}"
+        return f"{self}/{name}"
 
     def inside(self, name: str) -> "RemoteFolder":
-        return RemoteFolder(self.address(name), self.storage_options)
+        inner = copy.copy(self)
+        vars(inner).update(location=f"{self.location}/{name}", _root=self._path(name))
+        return inner
 
     def names(self) -> list[str]:
         self._fs.invalidate_cache()
         try:
-            found = _asked(self._fs.ls, self._root, detail=False)
+            found = _asked(lambda: self._fs.ls(self._root, detail=False))
         except FileNotFoundError:
             return []
         return [path.rstrip("/").rpartition("/")[2] for path in found]
@@ -99,27 +120,59 @@ class RemoteFolder:
     @contextmanager
     def reading(self, name: str) -> Iterator[Path]:
         with tempfile.TemporaryDirectory() as folder:
-            _asked(self._fs.get_file, f"{self._root}/{name}", copy := os.path.join(folder, "file"))
-            yield Path(copy)
+            file = Path(folder, "file")
+            _asked(lambda: self._fs.get_file(self._path(name), str(file)))
+            yield file
 
     @contextmanager
     def writing(self, name: str, *, durable: bool = True) -> Iterator[Path]:
+        """A write that is not `durable` is tried only once."""
         with tempfile.TemporaryDirectory() as folder:
             yield (file := Path(folder, "file"))
-            if self._is_object_store:
-                _asked(self._fs.put_file, str(file), f"{self._root}/{name}")
-            else:
-                _asked(self._fs.makedirs, f"{self._root}/{name}".rpartition("/")[0], exist_ok=True)
-                _asked(self._fs.put_file, str(file), f"{self._root}/{_PARTIAL}")
-                self.rename(_PARTIAL, name)
+            _asked(lambda: self._upload(file, name), _PAUSES if durable else ())
 
     def rename(self, name: str, new_name: str) -> None:
-        old, new = (f"{self._root}/{part}" for part in (name, new_name))
-        _asked(self._fs.mv, old, new, recursive=self._fs.isdir(old))
+        _asked(lambda: self._move(name, new_name))
 
     def remove(self, name: str) -> None:
-        with suppress(FileNotFoundError):
-            _asked(self._fs.rm, f"{self._root}/{name}", recursive=True)
+        files = self._files_at(name)
+        for file in files:
+            with suppress(FileNotFoundError):
+                _asked(partial(self._fs.rm_file, file))
+        if files and files != [self._path(name)]:
+            with suppress(Exception):  # an object store has no folders
+                self._fs.rmdir(self._path(name))
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    def _files_at(self, name: str) -> list[str]:
+        self._fs.invalidate_cache()
+        return list(_asked(lambda: self._fs.find(self._path(name))))
+
+    def _move(self, name: str, new_name: str) -> None:
+        old, new = self._path(name), self._path(new_name)
+        if self._can_rename:
+            self._fs.mv(old, new)
+            return
+        for file in self._files_at(name):
+            self._fs.cp_file(file, new + file.partition(old)[2])
+        self.remove(name)
+
+    def _upload(self, file: Path, name: str) -> None:
+        target = self._path(name)
+        if self._is_object_store:
+            self._fs.put_file(str(file), target)
+            return
+        self._fs.makedirs(target.rpartition("/")[0], exist_ok=True)
+        unfinished = _partial_name(name)
+        try:
+            self._fs.put_file(str(file), self._path(unfinished))
+            self._move(unfinished, name)
+        except Exception:
+            with suppress(Exception):
+                self._fs.rm_file(self._path(unfinished))
+            raise
 
 
 Folder = LocalFolder | RemoteFolder
@@ -132,15 +185,39 @@ def folder_at(argument: str, given: Any, storage_options: Mapping[str, Any] | No
     if isinstance(given, str) and "://" in given:
         return RemoteFolder(given, storage_options)
     if isinstance(given, os.PathLike) and re.match(r"[a-z][a-z0-9]+:[/\\]", os.fsdecode(given)):
-        raise ValueError(f"{argument} is a Path that began as a URL, {given}. Pass it as a string.")
+        raise ValueError(f"{argument} is a Path that began as a URL. Pass it as a string.")
     return LocalFolder(checked_path(argument, given))
 
 
-def _asked(method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """A store's client has exceptions of its own, for no connection or no credentials."""
+def partial_prefix(name: str) -> str:
+    """What the unfinished copies of such files begin with. It has only the name's first word.
+
+    TensorBoard would read any file that has "tfevents" in its name.
+    """
+    return ".partial-" + re.split(r"\W", name)[0]
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether a read failed through no fault of the file. A truncated one may give `EINVAL`."""
+    is_the_files = (
+        isinstance(error, FileNotFoundError) or getattr(error, "errno", 0) == errno.EINVAL
+    )
+    return isinstance(error, OSError | MemoryError) and not is_the_files
+
+
+def _partial_name(name: str) -> str:
+    return f"{partial_prefix(name)}-{os.urandom(6).hex()}"
+
+
+def _asked(request: Callable[[], Any], pauses: Sequence[float] = _PAUSES) -> Any:
+    """Raises only `OSError`s: a store's client has exceptions of its own, which may quote a URL."""
     try:
-        return method(*arguments, **options)
-    except OSError:
-        raise
+        return request()
     except Exception as error:
-        raise OSError(f"{type(error).__name__}: {error}") from error
+        if not pauses or isinstance(error, FileNotFoundError | PermissionError):
+            if isinstance(error, OSError) and redacted(str(error)) == str(error):
+                raise
+            kind = FileNotFoundError if isinstance(error, FileNotFoundError) else OSError
+            raise kind(redacted(f"{type(error).__name__}: {error}")) from None
+    time.sleep(pauses[0])
+    return _asked(request, pauses[1:])

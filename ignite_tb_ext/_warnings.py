@@ -4,6 +4,8 @@ import logging
 import warnings
 from collections.abc import Hashable
 
+from ignite_tb_ext._secrets import redacted
+
 
 class WarnOnce:
     """Remembers what its owner has already warned about."""
@@ -15,6 +17,7 @@ class WarnOnce:
         if cause in self._seen:
             return
         self._seen.add(cause)
+        message = redacted(message)
         try:
             warnings.warn(message, stacklevel=2)
         except Warning:  # a filter has made it an error, but logging must not end a run

@@ -17,11 +17,8 @@ from dataclasses import dataclass, field
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
+from torch.utils import backend_registration  # only a recent torch lets Python add a device
 from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.backend_registration import (
-    _DummyBackendModule,
-    _setup_privateuseone_for_python_backend,
-)
 
 aten = torch.ops.aten
 _KEY, _CPU = "PrivateUse1", DispatchKeySet(DispatchKey.CPU)
@@ -42,7 +39,7 @@ class Usage:
     scratch_bytes: int = 0  # the peak, above what was allocated at the start
 
 
-class Accelerator(_DummyBackendModule):
+class Accelerator(getattr(backend_registration, "_DummyBackendModule", object)):
     """`torch.sim`, with the part of `torch.cuda`'s interface that other devices have too."""
 
     def __init__(self):
@@ -140,7 +137,7 @@ SIM = Accelerator()
 
 
 def install():
-    _setup_privateuseone_for_python_backend("sim", SIM)
+    backend_registration._setup_privateuseone_for_python_backend("sim", SIM)
     kernels, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _LIBRARIES.extend([kernels, fallbacks])
     fallbacks.fallback(_run, _KEY)

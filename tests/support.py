@@ -21,6 +21,10 @@ SIMULATED = pytest.param("sim", marks=pytest.mark.simulated)
 DEVICES = ["cpu", CUDA, SIMULATED]
 
 
+class Kill(BaseException):
+    """Ends a run as SIGKILL would, with no chance to save."""
+
+
 def mostly_slow(cases, *, quick):
     """For `parametrize`: plain `pytest` runs the `quick` ones of these cases, and tox runs all."""
     return [c if c in quick else pytest.param(c, marks=pytest.mark.slow) for c in cases]
@@ -118,6 +122,13 @@ def failing_on(*patterns):
             yield
     finally:
         logger.removeHandler(handler)
+
+
+def global_hooks():
+    """All of torch's tables of hooks on every module."""
+    return [
+        table for name, table in vars(nn.modules.module).items() if re.match("_global.*hooks", name)
+    ]
 
 
 def wait_for(path):

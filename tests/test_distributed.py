@@ -22,10 +22,10 @@ import ignite_tb_ext as tb
 from ignite_tb_ext._torch.distributed import whole
 from tests.contracts.scenario import Augmented, Scenario
 from tests.contracts.table import OBSERVERS
-from tests.contracts.test_resume import Crash
 from tests.functional.test_statistics import in_plain_torch
 from tests.processes import on_ranks
 from tests.support import (
+    Kill,
     assert_identical,
     batches,
     failing_on,
@@ -284,9 +284,9 @@ def check_resume(rank, folder, wrapper):
 
         @run.trainer.on(Events.ITERATION_STARTED(once=iteration + 1))
         def crash():
-            raise Crash
+            raise Kill
 
-        with pytest.raises(Crash):
+        with pytest.raises(Kill):
             run.run()
         run, trained = resumable(rank, folder / str(iteration), wrapper), []
         run.trainer.add_event_handler(Events.ITERATION_COMPLETED, note_statistics, run, trained)

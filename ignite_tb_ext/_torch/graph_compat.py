@@ -1,11 +1,13 @@
 """What an autograd node has saved, under torch's private names. `test_compat.py` checks each."""
 
 import ctypes
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ignite_tb_ext._torch.torch_compat import TorchDispatchMode
 
 # Their hooks give a saved tensor back with no side effect. Checkpointing's reruns a forward pass.
 _HARMLESS_HOOKS = ("torch.autograd.graph", "ignite_tb_ext")
@@ -19,13 +21,25 @@ class UnreadableError(Exception):
     """A saved tensor has been freed, or fetching it would run the user's code."""
 
 
+class _NoComputing(TorchDispatchMode):
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not function.is_view and function is not torch.ops.aten._to_copy.default:
+            raise UnreadableError
+        return function(*args, **(kwargs or {}))
+
+
 def saved(node: Any, name: str) -> Any:
     """An argument or a result that a node keeps for the backward pass. None if it has no such."""
-    hook = getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None)
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    hook = getattr(raw, "unpack_hook", None)
     if hook is not None and not str(getattr(hook, "__module__", "")).startswith(_HARMLESS_HOOKS):
         raise UnreadableError
     try:
-        value = getattr(node, f"_saved_{name}", None)
+        # Torch 2.6 does not show the hook, so it is stopped as soon as it computes.
+        with nullcontext() if raw is None or hasattr(raw, "unpack_hook") else _NoComputing():  # type: ignore[no-untyped-call]
+            value = getattr(node, f"_saved_{name}", None)
     except RuntimeError:
         raise UnreadableError from None
     if isinstance(value, Tensor):

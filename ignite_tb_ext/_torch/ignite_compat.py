@@ -1,7 +1,8 @@
 """Every use of a private name of Ignite. `tests/_torch/test_compat.py` checks each."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 from ignite.engine import Engine
@@ -103,6 +104,26 @@ def batches_already_done(engine: Engine) -> int:
 def best_saved(checkpoint: Checkpoint) -> Any:
     """Its best `(priority, filename)`: a new object after each saving, even of an equal one."""
     return checkpoint._saved[-1] if checkpoint._saved else None
+
+
+def saved_files(checkpoint: Checkpoint) -> list[tuple[Any, str]]:
+    """Its files as `(priority, name)`, the best last."""
+    return [(item.priority, item.filename) for item in checkpoint._saved]
+
+
+def set_saved_files(checkpoint: Checkpoint, files: Iterable[tuple[Any, str]]) -> None:
+    checkpoint._saved = [Checkpoint.Item(*file) for file in files]
+
+
+def is_engines_loop(frame: FrameType) -> bool:
+    """Whether this is a frame of Ignite's loop over the epochs, or over the batches."""
+    return frame.f_code.co_name.startswith(("_internal_run", "_run_once_on_dataset"))
+
+
+def handler_called_in(frame: FrameType) -> tuple[Any, Any]:
+    """If an engine is firing an event in this frame, the event and the handler. Else two Nones."""
+    names = frame.f_locals if frame.f_code is Engine._fire_event.__code__ else {}
+    return names.get("event_name"), names.get("func")
 
 
 def move_to_own_device(metric: Metric) -> None:

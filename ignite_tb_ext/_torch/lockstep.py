@@ -11,7 +11,16 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ignite_tb_ext._torch.store import meet, patience, read, store, wait_until
+from ignite_tb_ext._torch.store import (
+    count,
+    generation,
+    key_of,
+    meet,
+    patience,
+    read,
+    store,
+    wait_until,
+)
 from ignite_tb_ext._torch.torch_compat import TorchDispatchMode, process_group_of
 from ignite_tb_ext._warnings import WarnOnce
 
@@ -42,7 +51,7 @@ class Attendance:
     def __init__(self, name: str, cadence: object) -> None:
         self.name, self._key = name, f"{name}/{cadence}"
         self.leeway: Callable[[], float] = lambda: 1
-        self._number = store().add(f"{self._key}/count/{dist.get_rank()}", 1)
+        self._number = count(self._key)
         store().set(self._mark(dist.get_rank()), "")
         self._verdicts: dict[tuple[int, ...], bool] = {}
         self._has_met = self._was_left_alone = False
@@ -117,25 +126,28 @@ class Attendance:
     @contextmanager
     def while_rank_zero_works(self) -> Iterator[None]:
         """The others wait here for as long as it takes: in their next collective they time out."""
-        began, ended = (f"{self._key}/{moment}/" for moment in ("began", "ended"))
-        turn = store().add(f"{began}{dist.get_rank()}", 1)
+        turn = count(f"{self._key}/turn")
+
+        def key(moment: str) -> str:
+            return key_of(0, f"{self._key}/{moment}/{turn}")
 
         def is_over(waited: float) -> bool:
-            if store().add(f"{began}0", 0) >= turn:
-                return bool(store().add(f"{ended}0", 0) >= turn)
+            if store().check([key("began")]):
+                return bool(store().check([key("ended")]))
             return waited > (patience() if store().check([self._mark(0)]) else GRACE)
 
+        if dist.get_rank() == 0:
+            store().set(key("began"), "")
         try:
             yield
         finally:
-            store().add(f"{ended}{dist.get_rank()}", 1)
+            if dist.get_rank() == 0:
+                store().set(key("ended"), "")
         wait_until(is_over)
 
     def _meet(self, axis: Any, purpose: str, step: int | None) -> bool:
-        left = f"{self._key}/left/{self._number}"
-
         def gives_up(waited: float) -> bool:
-            failure = self._failure()
+            failure, left = self._failure(), f"{generation()}/{self._key}/left/{self._number}"
             # After a failure the ranks' states may differ, and with them what each comes for.
             if failure and (waited > GRACE or failure.startswith(f"{step} ")):
                 return True
@@ -195,11 +207,11 @@ def current_attendance() -> Attendance | None:
 
 def announce_run() -> None:
     """Count a run that all ranks of a model make together."""
-    store().add(f"runs/{dist.get_rank()}", 1)
+    count("runs")
 
 
 def runs_of(rank: int) -> int:
-    return int(store().add(f"runs/{rank}", 0))
+    return int(store().add(key_of(rank, "runs"), 0))
 
 
 @contextmanager

@@ -7,6 +7,7 @@ manual documents, is needed at import.
 import copy
 import sys
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -147,6 +148,13 @@ def tensor_version(tensor: Tensor) -> int:
         return 0
 
 
+def is_annotated(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that adds only attributes, as MONAI's `MetaTensor` does."""
+    is_subclass = type(tensor) is not Tensor and not isinstance(tensor, nn.Parameter)
+    has_own_kernels = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return is_subclass and not has_own_kernels and not nn.parameter.is_lazy(tensor)
+
+
 def is_fresh(result: Tensor) -> bool:
     """Whether it is known to have just been made, in memory of its own and of just its size."""
     is_usual = type(result.grad_fn).__name__ in _MAKE_FRESH_SCALARS and type(result) is Tensor
@@ -223,13 +231,16 @@ def has_accumulation_hook(parameter: Tensor) -> bool:
     return bool(getattr(parameter, "_post_accumulate_grad_hooks", None))
 
 
-def fsspec_storage(verb: str, url: str, options: dict[str, Any]) -> dict[str, Any]:
-    """The argument with which `torch.distributed.checkpoint` saves to a URL, or loads from it."""
-    from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+def default_store() -> Any:
+    """The key-value store of the default process group."""
+    return dist.distributed_c10d._get_default_store()
 
-    if verb == "save":
-        return {"storage_writer": FsspecWriter(url, sync_files=False, **options)}
-    return {"storage_reader": FsspecReader(url, **options)}
+
+def world_timeout() -> timedelta | None:
+    """How long the default process group waits in a collective, if its back end says."""
+    world: Any = dist.group.WORLD
+    options = (getattr(world._get_backend(kind), "options", None) for kind in world._device_types)
+    return max((found._timeout for found in options if found is not None), default=None)
 
 
 def has_compiled_code() -> bool:

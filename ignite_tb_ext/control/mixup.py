@@ -12,6 +12,7 @@ from torch import Tensor
 from ignite_tb_ext._checks import optional_function, positive_int, positive_number
 from ignite_tb_ext._torch.batch_weights import Weight
 from ignite_tb_ext._torch.batches import Keywords
+from ignite_tb_ext._torch.devices import upload
 from ignite_tb_ext._torch.kernels_compat import assert_without_waiting
 from ignite_tb_ext._torch.loss_functions import (
     LossFn,
@@ -110,7 +111,7 @@ class Mixup(Control):
         share = torch.maximum(share, 1 - share).float()
         order = torch.randperm(size)
         device = next(tensors_in((step.inputs, step.target))).device
-        share, order = share.to(device, non_blocking=True), order.to(device, non_blocking=True)
+        share, order = upload(share, device), upload(order, device)
 
         def partners(tensor: Tensor) -> Tensor:
             return tensor[order.to(tensor.device)] if tensor.ndim else tensor

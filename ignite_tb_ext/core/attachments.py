@@ -42,9 +42,10 @@ _KEY = "_ignite_tb_ext"
 
 
 class Failure(NamedTuple):
-    """The exception that is ending a run, and the sinks that have been told of it."""
+    """The exception that is ending a run, the last event, and the sinks that have been told."""
 
     error: BaseException
+    event: Any
     told: list[object]
 
 
@@ -272,17 +273,19 @@ class Attachments:
         arrange(engine, running=False)  # a profiler that is attached next finds each listener
 
     def _fail(self, engine: Engine) -> None:
-        forget_run(engine)  # the user will mend the cause, and run again
         if not self._has_failed:
-            error = sys.exc_info()[1]
+            self._has_failed, error = True, sys.exc_info()[1]
             # `SystemExit` is how a job stops on purpose.
             is_crash = isinstance(error, Exception | KeyboardInterrupt)
-            self.failure = Failure(error, []) if error and is_crash else None
-            try:
-                self._return(engine)
-            finally:
-                self.failure = None  # its traceback holds the step's tensors
-            self._has_failed = True
+            self.failure = (
+                Failure(error, engine.last_event_name, []) if error and is_crash else None
+            )
+            with ExitStack() as finish:
+                finish.callback(setattr, self, "failure", None)  # it holds the step's tensors
+                finish.callback(self._return, engine)
+                finish.callback(forget_run, engine)  # the user will mend the cause, and run again
+                announce(engine, RunEvents.FAILING)
+        forget_run(engine)
 
     def _tell_all(self, engine: Engine, event: RunEvents) -> None:
         for told in (*self.evaluators(engine, with_followers=True), engine):

@@ -62,6 +62,7 @@ class RunEvents(EventEnum):
         EVALUATION_COMPLETED: On a trainer, when one of its evaluators has completed.
         TRAINING_COMPLETED: On a trainer and on its evaluators, when training ends in any way but
             an exception.
+        FAILING: When an exception is about to end the engine's run.
         RETURNING: Last of all, whenever `run` returns or raises. A trainer's evaluators get its
             own too. Remove hooks here.
         STATE_PRESERVED: As a `preserve_state` block of this engine begins.
@@ -71,6 +72,7 @@ class RunEvents(EventEnum):
     TB_EXT_EVALUATION_STARTED = EVALUATION_STARTED = "tb_ext_evaluation_started"
     TB_EXT_EVALUATION_COMPLETED = EVALUATION_COMPLETED = "tb_ext_evaluation_completed"
     TB_EXT_TRAINING_COMPLETED = TRAINING_COMPLETED = "tb_ext_training_completed"
+    TB_EXT_FAILING = FAILING = "tb_ext_failing"
     TB_EXT_RETURNING = RETURNING = "tb_ext_returning"
     TB_EXT_STATE_PRESERVED = STATE_PRESERVED = "tb_ext_state_preserved"
     TB_EXT_METRICS_REPORTED = METRICS_REPORTED = "tb_ext_metrics_reported"

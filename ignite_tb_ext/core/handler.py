@@ -1,16 +1,20 @@
 """The base of every handler."""
 
 import inspect
+import numbers
+import os
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
+import torch
 from ignite.engine import Engine, EventsList
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ignite_tb_ext._secrets import redacted
 from ignite_tb_ext._torch.distributed import world_size
 from ignite_tb_ext._torch.ignite_compat import is_running
 from ignite_tb_ext._torch.lockstep import attendance_of
@@ -19,8 +23,11 @@ from ignite_tb_ext.core.attachments import attachments, install
 from ignite_tb_ext.core.listeners import Listener, arrange
 from ignite_tb_ext.core.order import Place, Stage, rank_of
 from ignite_tb_ext.core.reruns import make_way_for
+from ignite_tb_ext.core.settings import DATA_ARGUMENTS, is_built_in, outline
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_PLAIN = (numbers.Number, str, os.PathLike, set, frozenset, range, type, torch.dtype, type(None))
 
 
 class Handler:
@@ -154,11 +161,11 @@ class Handler:
     def __repr__(self) -> str:
         defaults = inspect.signature(type(self).__init__).parameters
         shown = [
-            f"{name}={_brief(value)}"
+            f"{name}={outline(value) if name in DATA_ARGUMENTS else _brief(value)}"
             for name, value in self.get_arguments().items()
             if name not in defaults or _brief(value) != _brief(defaults[name].default)
         ]
-        return f"{type(self).__name__}({', '.join(shown)})"
+        return str(redacted(f"{type(self).__name__}({', '.join(shown)})"))
 
     @cached_property
     def _warn_once(self) -> WarnOnce:
@@ -246,5 +253,7 @@ def _brief(value: Any) -> str:
         return ("[{}]" if isinstance(value, list) else "({})").format(", ".join(items))
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {_brief(item)}" for key, item in value.items()) + "}"
-    text = repr(value)
+    # Another object's own `repr` may show its keys.
+    is_plain = isinstance(value, _PLAIN) or is_built_in(value)
+    text = repr(value) if is_plain else type(value).__name__
     return type(value).__name__ if " at 0x" in text or len(text) > 200 else text

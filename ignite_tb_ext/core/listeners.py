@@ -2,16 +2,22 @@
 
 import inspect
 import math
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, groupby
+from itertools import chain, dropwhile, groupby
 from typing import Any
 
 from ignite.engine import Engine, Events
 from ignite.handlers import BasicTimeProfiler, HandlersTimeProfiler
 
-from ignite_tb_ext._torch.ignite_compat import HandlerEntry, fire_event, handler_lists
+from ignite_tb_ext._torch.ignite_compat import (
+    HandlerEntry,
+    handler_called_in,
+    handler_lists,
+    is_engines_loop,
+)
 from ignite_tb_ext.core.order import FIRST, Place, Stage, in_order
 
 _EACH_ITERATION = (
@@ -147,17 +153,19 @@ def arrange(engine: Engine, *, running: bool, first: Listener | None = None) -> 
             lists[event] = _sorted(entries, pinned)
 
 
-def fire_from(engine: Engine, event: Any, owner: object) -> None:
-    """Fire an event from this handler on. Listeners up to `Stage.WINDOW` bear repeating."""
-    entries, lists = entries_of(engine)[event], handler_lists(engine)
-    start = next((at for at, entry in enumerate(entries) if owner_of(entry) is owner), 0)
-    stages = (getattr(getattr(listener_in(e), "place", None), "stage", Stage.USER) for e in entries)
-    repeated = min(sum(stage <= Stage.WINDOW for stage in stages), start)
-    lists[event] = entries[:repeated] + entries[start:]
-    try:
-        fire_event(engine, event)
-    finally:
-        lists[event][repeated:repeated] = entries[repeated:start]
+def failed_entry(error: BaseException) -> tuple[Any, Any]:
+    """Of an exception that Ignite has just caught: the event and the function that it came from.
+
+    Both are None if it came from the step, or from the data.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # The first frames are those that have caught it, and raised it again.
+    at = next((at for at, frame in enumerate(frames) if is_engines_loop(frame)), len(frames))
+    called = list(dropwhile(is_engines_loop, frames[at:]))
+    event, function = handler_called_in(called[0]) if called else (None, None)
+    if isinstance(function, partial) and function.func is _call_each:
+        function = called[1].f_locals["listener"]
+    return event, function
 
 
 def let_exceptions_through(engine: Engine) -> None:

@@ -7,7 +7,7 @@ from ignite.engine import Engine, Events
 
 from ignite_tb_ext._torch.distributed import Group, rank
 from ignite_tb_ext._torch.lockstep import runs_of
-from ignite_tb_ext._torch.store import read, store, wait_until
+from ignite_tb_ext._torch.store import key_of, read, store, wait_until
 from ignite_tb_ext.core import Handler, Stage
 
 _EVEN_OUT = "Give every rank as many batches, as DistributedSampler does, or pass epoch_length="
@@ -76,4 +76,4 @@ class EvenEpochs:
         return {length for length in found.values() if length is not None}
 
     def _key(self, member: int) -> str:
-        return f"progress/{self._run}/{member}"
+        return key_of(member, f"progress/{self._run}")

@@ -81,8 +81,8 @@ def select(blocks: Blocks, ranks: Ranks) -> tuple[Tensor, Tensor]:
     digits = torch.arange(1, 257, dtype=keys.dtype, device=blocks.device)
     for shift in range(8 * dtype.itemsize - 16, -1, -8):
         prefix = _first_above(wanted, at_most, keys) >> (shift + 8) << (shift + 8)
-        # Two positions may have one prefix. `cummax` leaves its cuts to the first of them.
-        keys = (prefix[:, :, None] + ((digits << shift) - 1)).flatten(1).cummax(1).values
+        # Two positions may have one prefix. Its cuts must be in order all the same.
+        keys = (prefix[:, :, None] + ((digits << shift) - 1)).flatten(1).sort(1).values
         at_most = blocks.count_at_most(_floats(keys, dtype))
     found = _floats(_first_above(wanted, at_most, keys), dtype) + 0.0  # -0.0 becomes 0.0
     counts = torch.cat([start, stop - start, end - stop], 1)

@@ -27,7 +27,8 @@ class DatasetArtifact(Observer):
     """Records a folder as an input of the run, as training starts. Tag: `artifacts/dataset`.
 
     In W&B it is an artifact of type `dataset`, and training waits while W&B copies the files to
-    its staging folder. In TensorBoard it is a note of where they are.
+    its staging folder. In TensorBoard it is a note of where they are. Hidden files and folders,
+    such as `.env` and `.git`, stay out.
 
     Args:
         sink: A sink, or a list of them.
@@ -35,13 +36,13 @@ class DatasetArtifact(Observer):
         name: By default the folder's. It is made legal.
         metadata: Your own notes, as a dict.
         description: Free text.
-        exclude: Sub-folders and files to leave out, absolute or relative to `path`; None for none.
+        exclude: Sub-folders and files to leave out, absolute or relative to `path`.
 
     Examples:
         >>> import os
-        >>> os.makedirs("pets/models")
-        >>> torch.save([], "pets/train.pt"); torch.save([], "pets/models/best.pt")
-        >>> DatasetArtifact(sink, "pets").attach(trainer)
+        >>> os.makedirs("pets/cache")
+        >>> torch.save([], "pets/train.pt"); torch.save([], "pets/cache/resized.pt")
+        >>> DatasetArtifact(sink, "pets", exclude="cache").attach(trainer)
         >>> _ = trainer.run(loader)
         >>> [(_, artifact)] = sink.files["artifacts/dataset"]
         >>> artifact.name, list(artifact.files)
@@ -56,7 +57,7 @@ class DatasetArtifact(Observer):
         name: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         description: str | None = None,
-        exclude: StrPath | Iterable[StrPath] | None = ("models",),
+        exclude: StrPath | Iterable[StrPath] | None = None,
     ) -> None:
         super().__init__(sink)
         self.metadata = checked_labels(name, metadata, description)
@@ -96,7 +97,7 @@ def log_dataset(
     metadata: Mapping[str, Any] | None = None,
     description: str | None = None,
     *,
-    exclude: StrPath | Iterable[StrPath] | None = ("models",),
+    exclude: StrPath | Iterable[StrPath] | None = None,
     sink: Sinks | None = None,
 ) -> None:
     """What `DatasetArtifact` does, without a trainer. `sink` is by default the active W&B run.

@@ -24,7 +24,6 @@ from ignite_tb_ext.observe.support.table_rows import (
     Unbatcher,
     copied,
     count_samples,
-    is_loadable,
 )
 from ignite_tb_ext.sinks.records import Record, TableRecord
 from ignite_tb_ext.sinks.sink import Sinks
@@ -39,7 +38,7 @@ class PredictionTable(Observer):
     Its columns are `input`, `target`, `prediction`, any more that the views give, and the
     sample's `index`. The rows are copied from batches that pass anyway, and are read only when
     the table is made. By default there is one table, of the last evaluation, when the trainer
-    completes. An evaluation outside a trainer's run is logged at once.
+    completes or breaks off. An evaluation outside a trainer's run is logged at once.
 
     Args:
         sink: A sink, or a list of them.
@@ -111,6 +110,7 @@ class PredictionTable(Observer):
         ends = Events.ITERATION_COMPLETED
         self.listen(engine, ends, self._collect, Stage.MEASURE, when=lambda _: self._collecting)
         self.listen(engine, RunEvents.TRAINING_COMPLETED, self._log_waiting, Stage.REPORT)
+        self.listen(engine, RunEvents.RETURNING, self._log_early, Stage.REPORT)
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
@@ -128,8 +128,8 @@ class PredictionTable(Observer):
         self._log(self.iteration(engine), self._gathered(engine))
 
     def state_dict(self) -> dict[str, Any]:
-        """The rows that wait for the end of training, unless they hold objects of other types."""
-        return {"waiting": self._waiting if is_loadable(self._waiting) else None}
+        """The step of the table that waits for the end of training. Samples are not saved."""
+        return {"waiting": self._waiting and (self._waiting[0], {})}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._waiting = state["waiting"]
@@ -193,15 +193,28 @@ class PredictionTable(Observer):
         if self.each_evaluation or not Run(engine, self.trainer).is_mid_training:
             self._log(step, samples)
             return
-        self._waiting = step, samples
+        self._waiting = (step, samples) if samples else None
         if samples and not self._tried:
             self._tried = True
             self.sink.submit_copies(self._table_tag, [samples], self._try_views)
 
     def _log_waiting(self, engine: Engine) -> None:
         waiting, self._waiting = self._waiting, None
-        if waiting is not None:
-            self._log(*waiting)
+        if waiting is None:
+            return
+        if not waiting[1]:
+            self.warn_once(
+                "restart",
+                f"There has been no evaluation since the restart. {self._table_tag} of step "
+                f"{waiting[0]} is missing, unless the earlier start could log it as it stopped.",
+            )
+        self._log(*waiting)
+
+    @side_effect_free
+    def _log_early(self, engine: Engine) -> None:
+        """Training has broken off, and a checkpoint does not keep the rows."""
+        if self._waiting and self._waiting[1] and not Run(engine, self.trainer).is_mid_training:
+            self._log_waiting(engine)
 
     def _log(self, step: int, samples: Samples) -> None:
         if samples:

@@ -3,9 +3,8 @@
 import inspect
 import json
 import platform
-import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -13,11 +12,12 @@ from types import ModuleType
 from typing import Any
 
 from ignite.engine import Engine, Events
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import ConcatDataset, Subset
 
 from ignite_tb_ext._checks import optional_module
+from ignite_tb_ext._secrets import learn, redacted
 from ignite_tb_ext._torch.distributed import rank, world_size
 from ignite_tb_ext._torch.modules import device_of, named_modules, named_parameters, unwrap
 from ignite_tb_ext._torch.nested import tensors_in
@@ -25,14 +25,14 @@ from ignite_tb_ext._torch.optimizers import Optimizers, as_optimizers
 from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.core import Handler, Run, Stage, side_effect_free
 from ignite_tb_ext.core.listeners import owners_of
+from ignite_tb_ext.core.settings import call_of, settings_of
 from ignite_tb_ext.engine.network import current_inputs, models_of, networks
 from ignite_tb_ext.observe.support.observer import Observer
-from ignite_tb_ext.sinks.json_values import fields_of, name_of, plain
+from ignite_tb_ext.sinks.json_values import fields_of, plain
 from ignite_tb_ext.sinks.records import ConfigRecord
 from ignite_tb_ext.sinks.sink import Sinks
 
 _LIBRARIES = ("torch", "torchvision", "ignite", "numpy", "wandb")
-_LONGEST_ARGUMENT = 32  # items; a longer list is data, and is described by its length
 
 
 class RunConfig(Observer):
@@ -42,6 +42,9 @@ class RunConfig(Observer):
     optimizers and their groups), `input_shapes`, `batch_size`, `batches_per_epoch`, `max_epochs`,
     `device`, `world_size`, `dataset` with its transforms, and `versions`. It draws no batch. A
     value that cannot be serialised becomes its name. `Monitor` has one, which gives way to yours.
+
+    Keys, tokens and passwords become `***`. Of transforms, and of handlers that are not this
+    library's, only the class and the arguments that are plain numbers are recorded.
 
     Args:
         sink: A sink, or a list of them.
@@ -75,6 +78,7 @@ class RunConfig(Observer):
         if model is None and optimizer is not None:
             raise ValueError("RunConfig was given an optimizer without its model. Pass model= too.")
         self.config = config
+        learn({} if config is None else plain(config))  # for messages before it is logged
         self.model = optional_module("model", model)
         self.optimizer = None if optimizer is None else as_optimizers(optimizer)
         self._logged = False
@@ -96,7 +100,7 @@ class RunConfig(Observer):
         batch, self._first_batch = self._first_batch, None
         if self.sink.members and rank() == 0:
             config = self._described(engine, engine.state.batch if batch is None else batch)
-            record = ConfigRecord("config", self.iteration(engine), config)
+            record = ConfigRecord("config", self.iteration(engine), redacted(config))
             self.sink.submit(record.tag, lambda: [record])
 
     def schedule_observe(self, engine: Engine, event: Any) -> None:
@@ -170,19 +174,10 @@ def _optimizer(optimizer: Optimizer) -> dict[str, Any]:
 
 def _handlers(engine: Engine) -> dict[str, Any]:
     """By class, in an order that does not depend on how they were attached."""
-    found = [
-        (type(handler).__name__, handler.get_arguments())
-        for handler in Run(engine).handlers(Handler)
-        if not isinstance(handler, RunConfig)
-    ]
-    for other in _other_handlers(engine):
-        with suppress(TypeError, ValueError):  # a class of C's has no signature
-            names = inspect.signature(type(other)).parameters
-            given = {name: value for name, value in vars(other).items() if name in names}
-            found.append((type(other).__name__, given))
+    attached = [h for h in Run(engine).handlers(Handler) if not isinstance(h, RunConfig)]
     described = [
-        (name, {key: _argument(value) for key, value in arguments.items() if key != "sink"})
-        for name, arguments in found
+        (type(handler).__name__, plain(settings_of(handler)))
+        for handler in (*attached, *_other_handlers(engine))
     ]
     handlers: dict[str, Any] = {}
     for name, arguments in sorted(described, key=json.dumps):
@@ -199,17 +194,6 @@ def _other_handlers(engine: Engine) -> list[Any]:
         if not (inspect.isroutine(owner) or isinstance(owner, nn.Module | Engine | ModuleType))
         and not type(owner).__name__.startswith("_")
     ]
-
-
-def _argument(value: Any) -> Any:
-    """As `plain`, but data among a handler's arguments is neither read nor spelled out."""
-    if isinstance(value, Tensor):
-        return f"Tensor{list(value.shape)}"
-    if isinstance(value, Mapping | list | tuple) and len(value) > _LONGEST_ARGUMENT:
-        return f"{type(value).__name__} of {len(value)}"
-    if (fields := fields_of(value)) is not None:
-        return {str(key): _argument(item) for key, item in fields.items()}
-    return [_argument(item) for item in value] if isinstance(value, list | tuple) else plain(value)
 
 
 def _dataset(dataset: Any) -> dict[str, Any] | None:
@@ -246,8 +230,7 @@ def _transforms(transform: Any) -> list[str]:
     steps = transform.transforms if type(transform).__name__ == "Compose" else transform
     if isinstance(steps, list | tuple):
         return [text for step in steps for text in _transforms(step)]
-    text = " ".join(repr(transform).split())
-    return [name_of(transform) if re.search(r" at 0x[0-9a-fA-F]+", text) else text]
+    return [call_of(transform)]
 
 
 def _versions() -> dict[str, str]:

@@ -120,7 +120,7 @@ class Validate(Handler):
             self._on(engine, Events.EPOCH_COMPLETED, self._is_last_chance)
         if self.every_updates is not None:
             self._on(engine, Events.ITERATION_COMPLETED, lambda _: self._is_due)
-        # After a restart, these also make up for an evaluation that a signal has interrupted.
+        # After a restart, these also make up for an evaluation that had broken off.
         self._on(
             engine,
             Events.GET_BATCH_STARTED | Events.EPOCH_COMPLETED | Events.COMPLETED,
@@ -208,9 +208,6 @@ class Validate(Handler):
                 self._evaluate(trainer)
         except Preempted:
             return
-        except Exception:
-            self._is_due = False
-            raise
         self._is_due = False
 
     def _evaluate(self, trainer: Engine) -> None:

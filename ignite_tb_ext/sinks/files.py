@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ignite_tb_ext._checks import StrPath, checked_path
+from ignite_tb_ext._secrets import redacted
 from ignite_tb_ext.sinks.json_values import fields_of, plain
 
 
@@ -48,19 +49,19 @@ def checked_exclusions(exclude: StrPath | Iterable[StrPath] | None) -> list[str]
         return [os.fspath(path) for path in given]
     except TypeError:
         raise TypeError(
-            f"exclude must be paths, got {exclude!r}. Pass a list such as ['models']."
+            f"exclude must be paths, got {exclude!r}. Pass a list such as ['cache']."
         ) from None
 
 
 def files_in(path: Path, exclude: Collection[str] = ()) -> dict[str, Path]:
-    """The files in or at `path`, by relative name, without the paths in `exclude`."""
+    """The files in or at `path`, by relative name, without hidden ones and `exclude`."""
     left_out = {path / os.path.expanduser(name) for name in exclude}  # an absolute one stays
 
     def walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
         if folder.resolve() in above:  # a link back up
             return
         for entry in sorted(folder.iterdir()):
-            if entry in left_out:
+            if entry in left_out or entry.name.startswith("."):
                 continue
             if entry.is_dir():
                 yield from walk(entry, (*above, folder.resolve()))
@@ -71,7 +72,7 @@ def files_in(path: Path, exclude: Collection[str] = ()) -> dict[str, Path]:
         return {path.name: path}
     files = {file.relative_to(path).as_posix(): file for file in walk(path, ())}
     if not files:
-        besides = f", apart from {', '.join(exclude)}" if exclude and any(path.iterdir()) else ""
+        besides = ", apart from hidden or excluded ones" if any(path.iterdir()) else ""
         raise ValueError(f"{path} holds no files{besides}. Pass the folder that has them.")
     return files
 
@@ -84,4 +85,4 @@ def checked_labels(name: Any, metadata: Any, description: Any) -> dict[str, Any]
     fields = {} if metadata is None else fields_of(metadata)
     if fields is None:
         raise TypeError(f"metadata must be a dict, got {metadata!r}. Pass one such as {{'k': 1}}.")
-    return {str(key): plain(value) for key, value in fields.items()}
+    return dict(redacted({str(key): plain(value) for key, value in fields.items()}))

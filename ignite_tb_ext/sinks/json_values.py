@@ -3,7 +3,6 @@
 import argparse
 import datetime
 import enum
-import functools
 import math
 import numbers
 import os
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ignite_tb_ext._torch.nested import parts_of
-from ignite_tb_ext.views import View
+from ignite_tb_ext.core.settings import name_of
 
 _MOST_VALUES = 100  # of a tensor; a larger one is described by its shape
 
@@ -40,13 +39,6 @@ def plain(value: Any, _within: tuple[int, ...] = ()) -> Any:
         return name_of(value)
 
 
-def name_of(value: Any) -> str:
-    if isinstance(value, functools.partial):
-        return name_of(value.func)
-    name = getattr(value, "__name__", None) if callable(value) else None
-    return name if isinstance(name, str) else type(value).__name__
-
-
 def _plain(value: Any, within: tuple[int, ...]) -> Any:
     if isinstance(value, enum.Enum):
         return value.name
@@ -64,8 +56,6 @@ def _plain(value: Any, within: tuple[int, ...]) -> Any:
         return os.fsdecode(value).encode(errors="replace").decode()
     if isinstance(value, torch.device | torch.dtype | range | datetime.date | datetime.timedelta):
         return str(value)
-    if isinstance(value, View):
-        return repr(value)
     if id(value) in within:  # it holds itself
         return name_of(value)
     within = (*within, id(value))

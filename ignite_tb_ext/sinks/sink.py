@@ -1,7 +1,7 @@
 """What every sink is, and several sinks as one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -59,6 +59,9 @@ class Sink(Outlet, ABC):
 
     def release(self) -> None:
         """Give up files and connections. Called once, by `close`."""
+
+    def begin(self, step: int) -> None:
+        """A trainer's run starts at this iteration. Each of its observers calls this."""
 
     def rewind(self, step: int) -> None:
         """Take back what was logged after `step`, if that can be done. `AutoResume` calls this."""
@@ -131,10 +134,12 @@ class SinkGroup(Outlet, Queue):
         for sink in self.members:
             sink.flush()
 
-    def rewind(self, step: int) -> None:
-        self.flush()
+    def call_each(self, action: Callable[[Sink], None]) -> None:
+        """On rank 0, once all that was logged has reached the sinks. An exception is a warning."""
+        WORKER.wait()
         for sink in self.members if rank() == 0 else ():
-            sink.delivery.call(partial(sink.rewind, step))
+            sink.delivery.call(sink.commit)
+            sink.delivery.call(partial(action, sink))
 
     def __repr__(self) -> str:
         return repr(self.members[0] if len(self.members) == 1 else list(self.members) or None)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from ignite_tb_ext._torch import graph_compat, ignite_compat, kernels_compat, torch_compat
 from tests.processes import run_script
-from tests.support import assert_identical
+from tests.support import assert_identical, global_hooks
 
 
 def idle_engine():
@@ -189,15 +189,6 @@ def test_trace_graph():
     assert "aten::tanh" in [node.op for node in graph.node]
 
 
-def test_without_the_kernels_that_only_buy_speed_the_results_are_the_same(monkeypatch):
-    for name in ("mul_", "copy_"):
-        monkeypatch.delattr(torch, f"_foreach_{name}")
-    monkeypatch.delattr(torch, "_amp_foreach_non_finite_check_and_unscale_")
-    monkeypatch.delattr(torch, "_assert_async")
-    test_tensor_kernels("cpu")
-    test_assert_without_waiting()
-
-
 def test_without_a_loaders_private_names_a_batch_is_skipped_by_loading_it():
     iterator = iter(DataLoader(range(6), 2))
     iterator.__class__ = type("Renamed", (type(iterator),), {})
@@ -311,7 +302,7 @@ def test_needs_prediction_and_target():
 def test_a_global_hook_is_forgotten_with_its_flag():
     hooks = torch.nn.modules.module
     torch_compat.forget_hook(hooks.register_module_forward_hook(print, with_kwargs=True))
-    assert not hooks._has_any_global_hook()
+    assert not any(global_hooks())
 
 
 def test_the_innermost_function_mode_is_known():

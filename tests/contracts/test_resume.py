@@ -17,16 +17,12 @@ from ignite_tb_ext import (
 )
 from tests.contracts.scenario import EPOCH_LENGTH, EPOCHS, Scenario
 from tests.contracts.table import HANDLERS, TOGETHER, WITH_RIVALS
-from tests.support import assert_identical, mlp, mostly_slow, sgd
+from tests.support import Kill, assert_identical, mlp, mostly_slow, sgd
 
 pytestmark = pytest.mark.usefixtures("on_each_device")
 
 ROWS = [row for row in HANDLERS if row.name != "AutoResume"]
 PLACES = [5, EPOCH_LENGTH, 9]  # in an epoch, at its end, and in the next one
-
-
-class Crash(Exception):
-    pass
 
 
 def run_with(rows, folder, crash_after=None):
@@ -48,9 +44,9 @@ def run_with(rows, folder, crash_after=None):
 
         @run.trainer.on(Events.ITERATION_STARTED(once=crash_after + 1))
         def crash():
-            raise Crash
+            raise Kill
 
-        with pytest.raises(Crash):
+        with pytest.raises(Kill):
             run.run()
     points = [
         (tag, step, repr(value))

@@ -11,6 +11,7 @@ from ignite_tb_ext import (
     GradientAccumulation,
     MixedPrecision,
     Regularizer,
+    SkipNonFinite,
     StepEvents,
     WeightDecay,
     create_evaluator,
@@ -80,13 +81,52 @@ def test_the_scale_stops_at_its_ceiling():
     assert scales == [8, 16, 16, 16]
 
 
-def test_a_scale_that_keeps_falling_warns_once_and_has_a_floor():
+def test_a_scale_that_has_fallen_to_its_floor_raises_and_names_bf16():
     model, precision = mlp(), MixedPrecision(init_scale=8)
     scales = scales_of(precision, trainer := trainer_with(model, sgd(model), precision))
-    with pytest.warns(UserWarning, match="floor") as caught:
-        trainer.run(with_nan(batches([8] * 6), *range(6)))
-    assert scales == [4, 2, 1, 1, 1, 1]
-    assert len(caught) == 1
+    with pytest.raises(RuntimeError, match=r"iteration 5.*floor of 1.*bf16"):
+        trainer.run(with_nan(batches([8] * 6), *range(1, 6)))
+    assert scales == [8, 4, 2, 1]
+
+
+def test_with_skip_non_finite_its_patience_decides():
+    model, handlers = mlp(), (MixedPrecision(init_scale=2), SkipNonFinite(patience=5))
+    with pytest.raises(RuntimeError, match=r"5 times in a row.*bf16"):
+        trainer_with(model, sgd(model), *handlers).run(with_nan(batches([8] * 6), *range(6)))
+
+
+def test_a_short_run_that_has_skipped_every_update_does_not_complete():
+    trainer = trainer_with(model := mlp(), sgd(model), MixedPrecision())
+    with pytest.raises(RuntimeError, match=r"has made none.*bf16"):
+        trainer.run([(1e6 * x, y) for x, y in batches()])
+
+
+class Remembering(nn.Module):
+    """Buffers of the user's own: one is changed in place, one is replaced, and one holds -inf."""
+
+    def __init__(self):
+        super().__init__()
+        for name, value in {"total": 0.0, "latest": 0.0, "mask": -torch.inf}.items():
+            self.register_buffer(name, torch.tensor(value))
+
+    def forward(self, x):
+        self.total += x.detach().sum()
+        self.latest = x.detach().float().mean()
+        return x
+
+
+@pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.parametrize("guards", [[], [SkipNonFinite]], ids=["alone", "with SkipNonFinite"])
+def test_a_skipped_update_leaves_the_buffers_as_they_were(guards, window, device):
+    def train(data):
+        model = nn.Sequential(*mlp(), Remembering(), nn.BatchNorm1d(3)).to(device)
+        handlers = GradientAccumulation(window), MixedPrecision(loss_scale=4)
+        trainer_with(model, sgd(model), *handlers, *(guard() for guard in guards)).run(data)
+        return model
+
+    data = batches([8] * 6, device=device)
+    data[3][0][0, 0] = torch.nan
+    assert_identical(train(data), train(data[: 4 - window] + data[4:]))
 
 
 def test_a_static_scale_stays_and_still_skips():
@@ -97,11 +137,10 @@ def test_a_static_scale_stays_and_still_skips():
     assert all(parameter.isfinite().all() for parameter in model.parameters())
 
 
-def test_a_static_scale_that_is_too_high_warns_once():
+def test_a_static_scale_that_is_too_high_raises():
     trainer = trainer_with(model := mlp(), sgd(model), MixedPrecision(loss_scale=2**30))
-    with pytest.warns(UserWarning, match="Lower it") as caught:
+    with pytest.raises(RuntimeError, match=r"iteration 10.*not 'dynamic'"):
         trainer.run(batches([8] * 12))
-    assert len(caught) == 1
 
 
 def test_bf16_is_plain_autocast(device):

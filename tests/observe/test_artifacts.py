@@ -168,7 +168,10 @@ def test_a_model_that_cannot_be_found_is_refused(sink):
         trainer.run([0])
 
 
-def test_a_folder_is_an_input_of_the_run_without_its_models(pets, tmp_path):
+def test_a_folder_is_an_input_of_the_run_without_its_hidden_files(pets, tmp_path):
+    for name in (".env", ".git/config", "cats/.DS_Store"):
+        (pets / name).parent.mkdir(exist_ok=True)
+        (pets / name).write_text(name)
     (pets / "cats" / "loop").symlink_to(pets)
     training = Training()
     with offline_run(tmp_path):
@@ -180,7 +183,7 @@ def test_a_folder_is_an_input_of_the_run_without_its_models(pets, tmp_path):
 
     assert (artifact.name, artifact.type, artifact.is_input) == ("my-pets", "dataset", True)
     assert (artifact.metadata, artifact.description) == ({"v": 2}, "Pets")
-    expected = ["cats/1.png", "cats/models/2.png", "labels.csv"]
+    expected = ["cats/1.png", "cats/models/2.png", "labels.csv", "models/best.pt"]
     assert {name: file.read_text() for name, file in artifact.files.items()} == {
         name: name for name in expected
     }
@@ -190,7 +193,7 @@ def test_a_missing_or_empty_folder_raises_before_training_starts(pets, sink):
     with pytest.raises(FileNotFoundError, match="absent does not exist"):
         DatasetArtifact(sink, pets / "absent")
     for exclude, error, message in [
-        (["cats", "models", "labels.csv"], ValueError, "no files, apart from cats"),
+        (["cats", "models", "labels.csv"], ValueError, "no files, apart from hidden or excluded"),
         ("models", FileNotFoundError, "does not exist"),
     ]:
         training = Training()

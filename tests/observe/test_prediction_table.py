@@ -402,3 +402,22 @@ def test_on_two_ranks_tables_config_and_model_are_those_of_one_process(sink, tmp
     (artifact,) = saved.artifacts
     weights = torch.load(artifact.files["model.pt"], weights_only=True)
     torch.testing.assert_close(weights, mlp().state_dict(), rtol=0, atol=0)
+
+
+def test_a_run_that_breaks_off_logs_its_table_since_checkpoints_keep_no_samples(sink, tmp_path):
+    def go(to, breaks_off):
+        trainer = tb.create_trainer(model := mlp(), sgd(model), nn.CrossEntropyLoss())
+        evaluator = tb.create_evaluator(model)
+        tb.PredictionTable(to, tb.views.Tabular(), tb.views.Label(list("abc")), n=3).attach(
+            evaluator
+        )
+        tb.Validate(evaluator, batches(), every_epochs=2).attach(trainer)
+        tb.AutoResume(tmp_path).attach(trainer)
+        trainer.on(Events.ITERATION_STARTED(once=10))(lambda: 1 / (not breaks_off))
+        trainer.run(batches(), max_epochs=3)
+
+    with pytest.raises(ZeroDivisionError):
+        go(sink, True)
+    assert [(step, len(table.rows)) for step, table in sink.tables["valid/predictions"]] == [(8, 3)]
+    with pytest.warns(UserWarning, match="no evaluation since the restart"):
+        go(tb.MemorySink(), False)

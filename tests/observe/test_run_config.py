@@ -54,7 +54,7 @@ def test_the_run_is_described_alike_in_wandb_and_tensorboard(sink, tmp_path):
         RunConfig([sink, board, tb.WandbSink()], {"note": "<b>|`"}).attach(trainer)
         config = config_of(sink, trainer, DataLoader(data, 4))
 
-    assert read_run(tmp_path).config == config
+    assert read_run(tmp_path).config == config | {"set_by_ignite_tb_ext": sorted(config)}
     assert json.loads(page_of(tmp_path / "tb", "config/json").text) == config
     assert config["handlers"]["GradientClipping"]["max_norm"] == 1.5
     assert config["handlers"]["EarlyStopping"]["patience"] == 7
@@ -67,7 +67,7 @@ def test_the_run_is_described_alike_in_wandb_and_tensorboard(sink, tmp_path):
     assert config["dataset"] == {
         "class": "Subset",
         "size": 10,
-        "transforms": ["ToTensor()", "Normalize(mean=0.5, std=0.25)", "<lambda>"],
+        "transforms": ["ToTensor()", "Normalize(mean=0.5, std=0.25, inplace=False)", "<lambda>"],
     }
     keys = ("input_shapes", "batch_size", "batches_per_epoch", "device", "world_size", "note")
     assert [config[key] for key in keys] == [[[4, 3, 2, 2]], 4, 3, "cpu", 1, "<b>|`"]
@@ -165,8 +165,10 @@ def test_handlers_of_one_class_are_all_there_and_their_data_is_not_spelled_out(s
         tb.Validate(tb.create_evaluator(mlp()), data).attach(trainer)
     RunConfig(sink).attach(trainer)
     handlers = config_of(sink, trainer)["handlers"]
-    assert handlers["Validate"]["data"] == "list of 40"
-    assert handlers["Validate 2"]["data"] == [["Tensor[2, 4]", "Tensor[2]"]]
+    assert [handlers[key]["data"] for key in ("Validate", "Validate 2")] == [
+        "list of 1",
+        "list of 40",
+    ]
 
 
 def test_a_config_without_fields_is_refused(sink):
@@ -180,3 +182,21 @@ def test_the_users_settings_may_be_wandbs_own_config(sink, tmp_path):
         RunConfig([sink, tb.WandbSink()], run.config).attach(trainer)
         assert config_of(sink, trainer)["fold"] == 3
     assert "observed" not in read_run(tmp_path).config
+
+
+def test_a_resumed_wandb_run_has_the_settings_in_force(tmp_path):
+    """Online, it comes back with its earlier config, for which `config=` stands here."""
+
+    def start(name, earlier, max_norm, settings):
+        (tmp_path / name).mkdir()
+        with offline_run(tmp_path / name, config=earlier):
+            tb.GradientClipping(max_norm).attach(trainer := simple_trainer())
+            RunConfig(tb.WandbSink(), settings).attach(trainer)
+            trainer.run(batches())
+        return read_run(tmp_path / name).config
+
+    first = start("first", {"fold": 3}, 1.25, {"rate": 0.1, "batch_size": 64, "fold": 4})
+    second = start("second", first, 7.5, {"rate": 0.2})
+    assert first["observed"] == {"batch_size": 8, "fold": 4}
+    assert second["handlers"]["GradientClipping"]["max_norm"] == 7.5
+    assert [second[key] for key in ("rate", "batch_size", "fold", "observed")] == [0.2, 8, 3, None]

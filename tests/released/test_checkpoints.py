@@ -20,9 +20,10 @@ from ignite_tb_ext._torch.nested import leaves
 from ignite_tb_ext.control.resume import format
 from tests.contracts.scenario import Scenario
 from tests.contracts.table import RIVALS, TOGETHER
+from tests.contracts.test_nothing_leaks import Gate
 from tests.control.resume.test_found_state import Centres, crash
 from tests.engine.test_found_weights import padded, tagger, tokens
-from tests.support import assert_identical, batches, joined, mlp, relative_error
+from tests.support import assert_identical, batches, joined, mlp, relative_error, sgd
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TABLE = format.TRAINING_STATE | format.OBSERVER_STATE | format.INNER_STATE
@@ -61,6 +62,27 @@ def train(folder, stop_at=None, prepare=lambda trainer: None):
         trainer.on(Events.ITERATION_COMPLETED(once=stop_at))(lambda: trainer.terminate(True))
     trainer.run(DataLoader(TensorDataset(*joined(batches([8] * 6))), 8, shuffle=True))
     return trainer.state.step.parameters, sink.scalars
+
+
+def train_watched(folder, crash_at=99):
+    """With the doctor's and the maps' histories, and a control of the user's that has a key.
+
+    With `crash_at=13`, it wrote the fixtures.
+    """
+    trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    evaluator, sink = tb.create_evaluator(model), tb.MemorySink()
+    for handler in (
+        tb.AutoResume(folder, every=SAVED_AT),
+        tb.Validate(evaluator, batches(seed=2)),
+        tb.LayerMaps(sink, every=2),
+        doctor := tb.Doctor(every=2),
+        tb.GradientClipping(1.0),
+        Gate("MADEUP-KEY"),
+    ):
+        handler.attach(trainer)
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=crash_at), crash)
+    trainer.run(batches(), max_epochs=5)
+    return model.state_dict(), doctor.signals.main_loss().values, sink.images
 
 
 def train_with_more(folder, crash_at=99):
@@ -102,6 +124,21 @@ def test_it_resumes_into_the_uninterrupted_run(version, tmp_path):
     for tag in ("train/loss_smoothed", "train/running", "model/gradients/global_norm"):
         later = [(step, pytest.approx(v, rel=1e-2)) for step, v in expected[tag] if step > SAVED_AT]
         assert curves[tag] == later
+
+
+@pytest.mark.filterwarnings("error:A resumed run", "error:Skipping", "error:.*could not")
+@pytest.mark.parametrize("version", ["version-2-watched", "version-3-watched"])
+def test_histories_go_on_and_no_sample_or_key_passes_into_later_checkpoints(version, tmp_path):
+    folder = shutil.copytree(FIXTURES / version, tmp_path / "old")
+    needles = b"MADEUP-KEY", batches()[0][0][0].numpy().tobytes()
+    first = max(folder.glob("*.pt")).read_bytes()
+    assert [needle in first for needle in needles] == [version.startswith("version-2")] * 2
+    (weights, losses, maps), expected = train_watched(folder), train_watched(tmp_path / "new")
+    assert relative_error(weights, expected[0]) < 1e-5
+    assert losses == pytest.approx(expected[1], rel=1e-4)
+    for tag, series in expected[2].items():
+        assert (maps[tag][-1][1] != series[-1][1]).mean() < 0.01
+    assert not any(needle in max(folder.glob("*.pt")).read_bytes() for needle in needles)
 
 
 def test_a_window_of_version_1_is_finished_with_the_weights_that_it_began_with():
@@ -160,6 +197,9 @@ def test_every_key_and_value_of_the_fixture_is_consumed(tmp_path):
         assert_identical(handlers.pop(f"EndOfTraining/{second}/0"), handlers[key])
     assert len(handlers) == 15
     del handlers["Doctor/0"]["signals"]["validation"]  # None, until the doctor finds its evaluator
+    # Later versions have no use for the first, and do not save the second, which are samples.
+    del handlers["MixedPrecision/0"]["scales"]["model"]["warned"]
+    handlers["PredictionTable/0"]["waiting"][1].clear()
     lost = []
     for keys, value in leaves(old):
         if keys not in new or repr(new[keys]) != repr(value):
@@ -186,7 +226,7 @@ def test_the_table_has_every_name_in_the_fixture():
     handlers = saved_in(FIXTURES / "version-1")["ranks"][0]["handlers"]
     assert {key.partition("/")[0] for key in handlers} - TABLE.keys() == {"EndOfTraining"}
     for row, names in names_in(handlers).items():
-        assert names <= set(TABLE[row].split()), row
+        assert names - {"warned"} <= set(TABLE[row].split()), row
 
 
 def test_the_handlers_save_no_name_that_the_table_lacks(tmp_path):
@@ -238,7 +278,7 @@ def test_a_table_that_was_saved_only_under_its_second_key_comes_back(tmp_path):
         @trainer.on(Events.GET_BATCH_STARTED(once=SAVED_AT))
         def note():
             (table,) = tb.Run(tb.Run(trainer).evaluator).handlers(tb.PredictionTable)
-            seen.append(table.state_dict())
+            seen.append({"waiting": table._waiting})
 
     seen, expected = [], saved_in(FIXTURES / "version-1")["ranks"][0]["handlers"]
     train(

@@ -8,14 +8,14 @@ from ignite.engine import Events
 from ignite.handlers import TensorboardLogger
 
 import ignite_tb_ext as tb
-from tests.support import batches, mlp, read_scalars, sgd, steps
+from tests.support import Kill, batches, mlp, read_scalars, sgd, steps
 from tests.tensorboard_server import curve, serving, wait_until
 
-pytestmark = pytest.mark.filterwarnings("error:.*already holds", "error:.*another writer")
+pytestmark = pytest.mark.filterwarnings("error:.*another writer")
 
 
-class Crash(Exception):
-    pass
+def kill():
+    raise Kill
 
 
 def train(where, *handlers, crash_at=None, start=0, logger=tb.Monitor, **options):
@@ -24,10 +24,7 @@ def train(where, *handlers, crash_at=None, start=0, logger=tb.Monitor, **options
     trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
     trainer.load_state_dict({"iteration": start, "epoch_length": 4, "max_epochs": 2})
 
-    @trainer.on(Events.ITERATION_STARTED(once=crash_at or 99))
-    def crash():
-        raise Crash
-
+    trainer.on(Events.ITERATION_STARTED(once=crash_at or 99))(kill)
     with tb.TensorBoardSink(where, **options) as sink:
         every = {"loss_every" if logger is tb.Monitor else "every": 1}
         for handler in (logger(sink, **every), *handlers):
@@ -69,7 +66,7 @@ def test_a_live_server_follows_both_and_forgets_only_our_abandoned_points(loader
 
     with serving(tmp_path, loader) as address:
         log_and_see()
-        with pytest.raises(Crash):
+        with pytest.raises(Kill):
             train(theirs, tb.AutoResume(tmp_path / "saved", every=3), crash_at=6)
         wait_for_losses(5)
         log_and_see()
@@ -87,31 +84,100 @@ def test_a_writer_in_the_sinks_own_folder_is_named_and_never_purged(tmp_path):
     assert read_scalars(tmp_path)["mine"] == [(100, 1)]
 
 
+def losses_in(folder):
+    """As TensorBoard's reader has them, with or without `split`."""
+    is_split = (folder / "train").is_dir()
+    return (
+        read_scalars(folder / "train")["loss"] if is_split else read_scalars(folder)["train/loss"]
+    )
+
+
 @pytest.mark.parametrize("split", [False, True])
 @pytest.mark.parametrize("logger", [tb.Monitor, tb.LossLogger])
-def test_a_second_run_in_one_folder_gets_one_warning(logger, split, tmp_path):
+def test_each_further_run_in_one_folder_gets_a_sub_run(logger, split, tmp_path, capsys):
     train(tmp_path, logger=logger, split=split)
-    with pytest.warns(UserWarning, match="already holds a run.*folder of its own") as caught:
+    files = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    for _ in range(2):
         train(tmp_path, logger=logger, split=split)
-    assert len(caught) == 1
+    assert f"This one goes to {tmp_path / 'run-3'}" in capsys.readouterr().out
+    assert files == {
+        p: p.read_bytes() for p in tmp_path.rglob("*") if p.is_file() and "run-" not in str(p)
+    }
+    assert losses_in(tmp_path) == losses_in(tmp_path / "run-2") == losses_in(tmp_path / "run-3")
 
 
-def test_so_does_one_whose_checkpoints_are_elsewhere(tmp_path):
-    train(tmp_path, tb.AutoResume(tmp_path / "first"))
-    with pytest.warns(UserWarning, match="AutoResume has no checkpoint of it"):
-        train(tmp_path, tb.AutoResume(tmp_path / "second"))
-    assert steps(read_scalars(tmp_path)["train/loss"]) == list(range(1, 9))
+def test_a_resumed_run_goes_back_to_its_own_with_what_it_has_logged_before_it_started(tmp_path):
+    def go(name, crash_at=None):
+        trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+        trainer.on(Events.ITERATION_STARTED(once=crash_at or 99))(kill)
+        with tb.TensorBoardSink(tmp_path / "logs") as sink:
+            sink.scalar(f"before/{name}", crash_at or 0, 0)
+            sink.flush()
+            tb.LossLogger(sink, every=1).attach(trainer)
+            tb.AutoResume(tmp_path / name, every=3).attach(trainer)
+            trainer.run(batches(), max_epochs=2)
+
+    for name in "ab":
+        with pytest.raises(Kill):
+            go(name, crash_at=6)
+    go("a")
+    first, second = read_scalars(tmp_path / "logs"), read_scalars(tmp_path / "logs" / "run-2")
+    assert (steps(first["train/loss"]), steps(second["train/loss"])) == (
+        [*range(1, 9)],
+        [*range(1, 6)],
+    )
+    assert (first["before/a"], second["before/b"]) == ([(0, 6), (0, 0)], [(0, 6)])
+    assert ("before/b" in first, "before/a" in second) == (False, False)
 
 
-def test_so_does_a_second_run_into_one_sink(tmp_path):
-    with pytest.warns(UserWarning, match="a starts again at step 1"):  # noqa: SIM117, PT031
+def test_each_trainer_that_logs_to_one_sink_gets_a_run_and_a_restart_hides_neither(tmp_path):
+    for _ in range(2):
         with tb.TensorBoardSink(tmp_path) as sink:
-            for step in (1, 2, 1):
+            for epochs in (1, 2):
+                trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+                tb.LossLogger(sink, every=1).attach(trainer)
+                tb.ModelArtifact(sink).attach(trainer)
+                tb.AutoResume(tmp_path / f"stage-{epochs}").attach(trainer)
+                trainer.run(batches(), max_epochs=epochs)
+    assert [len(losses_in(folder)) for folder in (tmp_path, tmp_path / "run-2")] == [4, 8]
+    models = sorted(str(path.parent.relative_to(tmp_path)) for path in tmp_path.rglob("model.pt"))
+    assert models == ["artifacts/model-4", "run-2/artifacts/model-8"]
+
+
+def test_without_a_trainer_a_curve_that_starts_again_is_a_new_run(tmp_path):
+    for curve_steps in [(0, 1, 2, 1, 2), (0, 1, 2)]:
+        with tb.TensorBoardSink(tmp_path) as sink:
+            for step in curve_steps:
                 sink.scalar("a", 0, step)
+    found = [steps(read_scalars(tmp_path / name)["a"]) for name in ("", "run-2", "run-3")]
+    assert found == [[0, 1, 2], [1, 2], [0, 1, 2]]
 
 
-def test_a_resume_by_hand_and_a_later_evaluation_get_none(tmp_path):
-    with pytest.raises(Crash):
+@pytest.mark.slow
+@pytest.mark.parametrize("loader", ["--load_fast=true", "--load_fast=false"])
+def test_an_abandoned_point_is_hidden_even_if_its_tag_never_comes_again(loader, tmp_path):
+    with tb.TensorBoardSink(tmp_path) as sink:
+        for tag, step in ("alarm", 5), ("once", 12), ("alarm", 15), ("late", 8), ("loss", 15):
+            sink.scalar(tag, 1, step)
+    with tb.TensorBoardSink(tmp_path) as sink:
+        sink.rewind(10)
+        sink.scalar("loss", 1, 20)
+    with serving(tmp_path, loader) as address:
+        wait_until(lambda: steps(curve(address, ".", "loss")) == [20])
+        shown = [steps(curve(address, ".", tag)) for tag in ("alarm", "once", "late")]
+    assert shown == [[5], [], [8]]
+    (aside,) = tmp_path.glob("*abandoned*")
+    (tmp_path / "aside").mkdir()
+    aside.rename(tmp_path / "aside" / "events.out.tfevents.1")
+    assert read_scalars(tmp_path / "aside") == {
+        "once": [(12, 1)],
+        "alarm": [(15, 1)],
+        "loss": [(15, 1)],
+    }
+
+
+def test_a_resume_by_hand_and_a_later_evaluation_go_on_in_the_same_run(tmp_path):
+    with pytest.raises(Kill):
         train(tmp_path, crash_at=7)
     train(tmp_path, start=4)
     with tb.TensorBoardSink(tmp_path) as sink:

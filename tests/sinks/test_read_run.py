@@ -15,10 +15,10 @@ from ignite.metrics import Accuracy
 
 import ignite_tb_ext as tb
 from ignite_tb_ext.sinks.tensorboard import markdown
-from tests.sinks.test_neighbours import Crash, train
-from tests.support import batches, mlp, plain_loop, read_scalars, sgd, steps, values
+from tests.sinks.test_neighbours import train
+from tests.support import Kill, batches, mlp, plain_loop, read_scalars, sgd, steps, values
 
-pytestmark = pytest.mark.filterwarnings("error:This folder", "error:read_run", "error:.*damaged")
+pytestmark = pytest.mark.filterwarnings("error:read_run", "error:.*damaged")
 WRITERS = [tensorboardX.SummaryWriter, torch.utils.tensorboard.SummaryWriter]
 
 
@@ -59,7 +59,7 @@ def test_text_and_cells_come_back_as_typed(text):
 
 def test_an_abandoned_stretch_is_left_out_even_where_the_run_has_not_caught_up(tmp_path):
     for crash_at in (6, 5):
-        with pytest.raises(Crash):
+        with pytest.raises(Kill):
             train(tmp_path, tb.AutoResume(tmp_path / "saved", every=3), crash_at=crash_at)
     assert steps(tb.read_run(tmp_path).scalars["train/loss"]) == [1, 2, 3, 4]
 
@@ -154,13 +154,25 @@ def test_damage_in_the_middle_is_named(tmp_path):
         assert steps(tb.read_run(tmp_path).scalars["a"]) == [1]
 
 
-@pytest.mark.filterwarnings("ignore:.*already holds")
-def test_of_two_runs_in_one_folder_the_latest_is_read_with_a_warning(tmp_path):
+def test_of_two_runs_in_one_folder_the_latest_is_read_unless_another_is_named(tmp_path):
     three_points(tmp_path)
     with tb.TensorBoardSink(tmp_path) as sink:
         sink.scalar("a", 7, 1)
-    with pytest.warns(UserWarning, match="holds several runs"):
-        assert tb.read_run(tmp_path).scalars == {"a": [(1, 7)]}
+    assert tb.read_run(tmp_path).scalars == {"a": [(1, 7)]}
+    assert tb.read_run(tmp_path, number=1).scalars == {"a": [(1, 1), (2, 2), (3, 3)]}
+    with pytest.raises(ValueError, match="from 1 to 2"):
+        tb.read_run(tmp_path, number=3)
+
+
+@pytest.mark.parametrize("kind", [*WRITERS, tb.TensorBoardSink])
+@pytest.mark.parametrize("jobs", [[(1, 3, 2, 5, 6, 4, 0)], [(2,), (4,), (3,)]], ids=str)
+def test_points_whose_steps_are_out_of_order_are_all_read(jobs, kind, tmp_path):
+    for number, job in enumerate(jobs):
+        options = {"filename_suffix": str(number)} if kind in WRITERS else {}
+        with kind(str(tmp_path), **options) as writer:
+            for step in job:
+                (writer.add_scalar if kind in WRITERS else writer.scalar)("late", step, step)
+    assert tb.read_run(tmp_path).scalars == {"late": sorted((s, s) for job in jobs for s in job)}
 
 
 def test_a_folder_of_runs_or_of_nothing_is_refused(tmp_path):

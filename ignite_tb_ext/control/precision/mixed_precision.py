@@ -1,10 +1,9 @@
 """Mixed precision training, in fp16 or bf16."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal, NoReturn
 
 import torch
 from ignite.engine import Engine, Events
@@ -12,14 +11,16 @@ from ignite.engine import Engine, Events
 from ignite_tb_ext._checks import positive_int, positive_number
 from ignite_tb_ext.control.precision.holders import bypassed_hooks, refuse_other_holders
 from ignite_tb_ext.control.precision.master_weights import MasterWeights
-from ignite_tb_ext.core import RunEvents, StepEvents
+from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
+from ignite_tb_ext.control.support.buffer_backup import BufferBackup
+from ignite_tb_ext.core import Run, RunEvents, StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.evaluator import EvaluationStep
 from ignite_tb_ext.engine.network import current_network
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.stepper import Stepper
 
-_STATIC_PATIENCE = 10  # skips in a row under a static scale, before a warning
+_PATIENCE = 10  # skips in a row, under a scale that has had no room to fall
 
 
 @dataclass
@@ -27,7 +28,6 @@ class _Scale:
     value: float
     clean_updates: int = 0
     skips_in_a_row: int = 0
-    warned: bool = False
 
 
 class MixedPrecision(Control):
@@ -35,7 +35,8 @@ class MixedPrecision(Control):
 
     It works on the CPU or a GPU. The dynamic scale follows `torch.amp.GradScaler`, within a floor
     and a ceiling. Under gradient accumulation, an overflow in any micro-batch drops the whole
-    update. A dropped update fires `UPDATE_SKIPPED`. Each network has its own scale.
+    update. A dropped update leaves the buffers as they were, and fires `UPDATE_SKIPPED`. Each
+    network has its own scale.
 
     Attached to an evaluator from `create_evaluator`, it runs that under autocast, and gives the
     metrics fp32 predictions. One instance may serve a trainer and its evaluators.
@@ -46,7 +47,8 @@ class MixedPrecision(Control):
         init_scale: Where the dynamic scale starts. It is halved on overflow.
         growth_interval: Clean updates in a row after which it is doubled.
         max_scale: Its ceiling.
-        min_scale: Its floor, by default 1. Falling to it gives one warning.
+        min_scale: Its floor, by default 1. An update that is skipped there raises, unless
+            `SkipNonFinite` is attached, whose `patience` then decides.
         master_weights: In place of autocast alone, hold the model in `dtype` (normalisation layers
             stay in fp32) and give the optimizer fp32 copies. The model still takes and returns
             fp32. `detach` makes it an fp32 model with the copies' values.
@@ -105,6 +107,8 @@ class MixedPrecision(Control):
         self._masters: dict[str, MasterWeights] = {}
         self._loaded_masters: dict[str, Any] = {}  # for networks that are not converted yet
         self._unseen: list[torch.Tensor] = []
+        self._buffers = BufferBackup()
+        self._guarded: set[str] = set()  # the networks whose skips `SkipNonFinite` deals with
         self._trainer: Callable[[], Engine | None] = lambda: None
 
     @property
@@ -138,6 +142,7 @@ class MixedPrecision(Control):
         if self.dtype == torch.float16:
             self.on_step(engine, StepEvents.UPDATE_COMPLETED, self._grow)
             self.on_step(engine, StepEvents.UPDATE_SKIPPED, self._back_off)
+            self.listen(engine, Events.COMPLETED, self._require_an_update)
 
     def unregister(self, engine: Engine) -> None:
         if evaluation := EvaluationStep.of(engine):
@@ -150,6 +155,9 @@ class MixedPrecision(Control):
     def check(self, engine: Engine) -> None:
         if EvaluationStep.of(engine) is None:
             super().check(engine)
+            self._buffers.find(engine)
+            guards = Run(engine).handlers(SkipNonFinite)
+            self._guarded = {network.name for guard in guards for network in guard.networks(engine)}
         for stepper in self.steppers(engine):
             if self.dtype == torch.float16 and (name := _fp16_weight_of(stepper)):
                 self.warn_once(
@@ -171,14 +179,16 @@ class MixedPrecision(Control):
         self._load_masters()
 
     def state_dict(self) -> dict[str, Any]:
-        """The scales, and the master weights if there are any."""
+        """The scales, any master weights, and the buffers from before any open window."""
         masters = {name: weights.state_dict() for name, weights in self._masters.items()}
         scales = {name: asdict(scale) for name, scale in self._scales.items()}
-        return {"scales": scales, "masters": masters | self._loaded_masters}
+        before = dict(self._buffers.copies)
+        return {"scales": scales, "masters": masters | self._loaded_masters, "before": before}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._dynamic:
-            self._scales |= {name: _Scale(**saved) for name, saved in state["scales"].items()}
+        self._buffers.copies = dict(state.get("before", {}))
+        for name, saved in state["scales"].items() if self._dynamic else ():
+            self._scales[name] = _Scale(*(saved[field.name] for field in fields(_Scale)))
         if self.master_weights:
             self._loaded_masters = dict(state["masters"])
             self._load_masters()
@@ -216,32 +226,46 @@ class MixedPrecision(Control):
             step.loss_scale = self._scales[step.name].value
             step.can_lower_scale = self._dynamic and step.loss_scale > self.min_scale
             step.check_finite = True
+            if step.name not in self._guarded:
+                self._buffers.remember(step)
 
     def _grow(self, step: Step) -> None:
+        self._buffers.forget(step)
         scale = self._scales[step.name]
         scale.clean_updates, scale.skips_in_a_row = scale.clean_updates + 1, 0
         if self._dynamic and scale.clean_updates >= self.growth_interval:
             scale.value, scale.clean_updates = min(2 * scale.value, self.max_scale), 0
 
     def _back_off(self, step: Step) -> None:
+        if step.name not in self._guarded:
+            self._buffers.restore(step)
         if step.skip_reason == "incomplete":
             return
         scale = self._scales[step.name]
         scale.clean_updates, scale.skips_in_a_row = 0, scale.skips_in_a_row + 1
-        if self._dynamic:
+        if self._dynamic and scale.value > self.min_scale:
             scale.value = max(scale.value / 2, self.min_scale)
-            stuck = scale.value == self.min_scale
-            advice = (
-                f"has fallen to its floor of {scale.value:g}. Scaling cannot help: look for NaN in "
-                "the data or the loss, lower the learning rate, or use bfloat16"
-            )
-        else:
-            stuck = scale.skips_in_a_row >= _STATIC_PATIENCE
-            advice = f"is fixed at {scale.value:g}. Lower it, or pass loss_scale='dynamic'"
-        if stuck and not scale.warned:
-            scale.warned = True
-            trouble = f"Updates of {step.name!r} are being skipped, at iteration {step.iteration}"
-            warnings.warn(f"{trouble}, and the loss scale {advice}.", stacklevel=2)
+        elif step.name in self._guarded:
+            return
+        elif scale.value < self._first_scale or scale.skips_in_a_row >= _PATIENCE:
+            where = "is at its floor of" if self._dynamic else "is not 'dynamic', but fixed at"
+            _refuse(step, f"the loss scale {where} {scale.value:g}")
+
+    def _require_an_update(self, engine: Engine) -> None:
+        """A short run may end before its scale has fallen to the floor."""
+        for stepper in self.steppers(engine):
+            step = stepper.latest_step
+            if step is not None and step.skip_reason == "non_finite" and not stepper.updates:
+                _refuse(step, "the run has made none")
+
+
+def _refuse(step: Step, state: str) -> NoReturn:
+    raise RuntimeError(
+        f"An update of {step.name!r} contains NaN or Inf at iteration {step.iteration}, and "
+        f"{state}. If values pass fp16's limit of 65,504, use bf16, with "
+        "MixedPrecision(torch.bfloat16). Otherwise look for NaN in the data or the loss, or lower "
+        "the learning rate."
+    )
 
 
 def _fp16_weight_of(stepper: Stepper) -> str | None:

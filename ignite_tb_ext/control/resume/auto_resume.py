@@ -1,7 +1,9 @@
 """One line that makes a script restartable."""
 
 import copy
+import math
 import os
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal, NoReturn
@@ -15,21 +17,39 @@ from ignite_tb_ext._torch.distributed import Group, rank, world_size
 from ignite_tb_ext._torch.ignite_compat import data_iterator, fire_event, start_epoch_at
 from ignite_tb_ext._torch.rng import rng_state, set_rng_state
 from ignite_tb_ext.control.max_updates import MaxUpdates
+from ignite_tb_ext.control.resume.belongings import checkpoints_of
+from ignite_tb_ext.control.resume.best_files import BestFiles
+from ignite_tb_ext.control.resume.data_identity import DataIdentity
 from ignite_tb_ext.control.resume.data_position import DataPosition
-from ignite_tb_ext.control.resume.format import keyed, migrate
+from ignite_tb_ext.control.resume.format import migrate
+from ignite_tb_ext.control.resume.interruption import (
+    BEFORE_STEP,
+    Interruption,
+    call_on_reaching,
+    finish_epoch,
+    finish_iteration,
+    left_from,
+)
 from ignite_tb_ext.control.resume.limits import known_limits, unsaved_reason
 from ignite_tb_ext.control.resume.notes import Notes
 from ignite_tb_ext.control.resume.ranks import Ranks
-from ignite_tb_ext.control.resume.run_state import RunState, loggers_of, rest, sinks_of
+from ignite_tb_ext.control.resume.run_state import (
+    RunState,
+    log_positions,
+    loggers_of,
+    rest,
+    return_logs_to,
+    sinks_of,
+)
 from ignite_tb_ext.control.resume.saveable import as_saveable
 from ignite_tb_ext.control.resume.saver import Saver
-from ignite_tb_ext.control.resume.serialization import as_plain, require_saveable
+from ignite_tb_ext.control.resume.serialization import as_plain, require_saveable, require_writable
 from ignite_tb_ext.control.resume.signals import Signals
 from ignite_tb_ext.control.resume.store import Store
 from ignite_tb_ext.control.resume.world_size import ShorterEpochs, fit_to_this_world
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
 from ignite_tb_ext.core.attachments import attachments
-from ignite_tb_ext.core.listeners import fire_from, owners_of
+from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.engine.network import networks, require_networks
 from ignite_tb_ext.engine.preemption import Notice
 from ignite_tb_ext.engine.ranks import require_on_all
@@ -41,8 +61,10 @@ class AutoResume(Handler):
     """Saves the run, and at the start of a run continues from the newest valid checkpoint.
 
     The continued run is bit for bit the uninterrupted one, or a warning says why not. It also saves
-    when the run finishes or is terminated, and on SIGTERM, after which it exits with status 143.
-    Regular checkpoints are written in the background. All is on disk when `run` returns or raises.
+    when the run finishes or is terminated; on SIGTERM, after which it exits with status 143; on the
+    first Ctrl-C; after an exception outside the step; and when Ignite's `Checkpoint` has a new
+    best. Regular checkpoints are written in the background. All is on disk when `run` returns or
+    raises.
 
     Args:
         directory: Where the checkpoints go: a path, or an fsspec URL such as `s3://bucket/run`.
@@ -55,6 +77,8 @@ class AutoResume(Handler):
         sink: Sinks that only your own code logs to, so that their points after the checkpoint
             are hidden too.
         every_updates: Updates between checkpoints, in place of `every`.
+        every_seconds: The most time between checkpoints, beside `every`; None for no limit.
+        check_data: Whether to refuse the checkpoint of another data set or fold.
         prefer: Which wins if you have edited a rate, another setting of an optimizer or a
             scheduler, or what is frozen: the `"checkpoint"` or the `"script"`.
         signals: More to save and exit on, such as `signal.SIGUSR1`.
@@ -83,6 +107,8 @@ class AutoResume(Handler):
         keep: int = 3,
         sink: Sinks | None = None,
         every_updates: int | None = None,
+        every_seconds: float | None = 900,
+        check_data: bool = True,
         prefer: Literal["checkpoint", "script"] = "checkpoint",
         signals: Iterable[int | str] = (),
         trainable_only: bool = False,
@@ -98,6 +124,10 @@ class AutoResume(Handler):
         self.directory = folder.location
         self.every = positive_int("every", every)
         self.every_updates = optional_count("every_updates", every_updates)
+        self.every_seconds = every_seconds
+        if every_seconds is not None:
+            positive_number("every_seconds", every_seconds)
+        self.check_data = check_data
         self.extra = dict(extra or {})
         self.keep = positive_int("keep", keep)
         self.sink = None if sink is None else SinkGroup(sink)
@@ -112,11 +142,19 @@ class AutoResume(Handler):
         self._ranks = Ranks(Store(folder, self.keep))
         self._saver = Saver(self._ranks, self.max_background_bytes, self._warn_of_failure)
         self._position = DataPosition(self.every, self._warn_inexact)
+        self._interruption = Interruption(self._position)
+        self._best = BestFiles(
+            self._ranks, partial(self.warn_of_error, "The best score was not noted")
+        )
+        self._identity: DataIdentity
         self._shorter_epochs = ShorterEpochs()
         self._state: RunState
         self._given_epoch_length: int | None = None
         self._loaded: dict[str, Any] | None = None  # until the run is back where it was
         self._scheduled = False  # whether to save at the next opportunity
+        self._deadline = math.inf  # by `time.monotonic`, of the next checkpoint
+        self._is_tested = False  # whether the state could be saved after an iteration
+        self._has_begun = False  # whether a run has trained or resumed
         self._left_at: int | None = None  # the iteration at which the last run ended normally
         self._left_in_epoch = False  # as of the last checkpoint
         self._left_unfinished = False
@@ -142,7 +180,18 @@ class AutoResume(Handler):
         listen(new_pass, position.iter_is_next, last)
         listen(Events.GET_BATCH_STARTED, position.before_fetch, last)
         listen(Events.GET_BATCH_COMPLETED, position.after_fetch, first)
-        listen(Events.EPOCH_COMPLETED | Events.TERMINATE, position.end_fetch, first)
+        listen(
+            Events.GET_BATCH_COMPLETED,
+            self._note_first_batch,
+            first,
+            when=lambda _: self._identity.wants_batch,
+        )
+        marks = self._interruption
+        listen(Events.EPOCH_STARTED | Events.EPOCH_COMPLETED, marks.mark_each_handler, Stage.WINDOW)
+        listen(
+            Events.ITERATION_STARTED, marks.test_for_draws, last, when=lambda _: marks.is_testing
+        )
+        listen(RunEvents.FAILING, self._save_after_exception)
         listen(Events.ITERATION_COMPLETED, self._iteration_completed, Stage.SAVE)
         listen(Events.EPOCH_COMPLETED, self._epoch_completed, Stage.SAVE)
         if self.every_updates is not None:
@@ -155,9 +204,7 @@ class AutoResume(Handler):
 
     def unregister(self, engine: Engine) -> None:
         attachments(engine).notice = None
-        self._saver.background.close()
-        self._ranks.store.close()
-        self._signals.stop_watching()
+        self._release()
 
     def prepare_run(self, engine: Engine) -> None:
         """Ignite's learning rate finder runs the trainer itself, and then undoes that run."""
@@ -190,8 +237,10 @@ class AutoResume(Handler):
             wins = self.prefer == "script"
             self._state = RunState(engine, self.extra, wins, self.trainable_only)
         self._state.start_run()
+        self._interruption.start_run()
         self._position.start_run(engine)
         self._scheduled, self._is_exact, self._is_past_end = False, True, False
+        self._require_saveable()
         for reason in known_limits(engine, self._state.objects()):
             self._warn_inexact(reason)
 
@@ -201,10 +250,15 @@ class AutoResume(Handler):
         attachments(engine).notice = notice
         self._loaded, self._given_epoch_length = None, engine.state.epoch_length
         left_at, self._left_at, self._saver.notes = self._left_at, None, None
+        self._best.watch(checkpoints_of(engine, self.extra))
+        self._restart_clock()
+        if not self._has_begun:
+            self._identity = DataIdentity(engine.state.dataloader)
         if left_at == engine.state.iteration != 0 and not self._left_in_epoch:
             return  # Ignite goes on by itself
         parameters = [p for network in networks(engine) for p in network.model.parameters()]
         if saved := self._ranks.read_newest(parameters):
+            migrate(saved)
             if left_at and self._left_unfinished and not engine.state.iteration:
                 self.warn_once(
                     "reset",
@@ -225,11 +279,12 @@ class AutoResume(Handler):
                 "this one broke off before its first checkpoint, so Ignite goes on as best it can, "
                 "and skips batches. Make the model and the trainer anew, or lower every="
             )
-        sinks_of(engine).rewind(engine.state.iteration)
+        # Nothing of a finished run was abandoned, and later stages may have logged after it.
+        is_over = saved is not None and _is_finished(engine)
+        return_logs_to(engine, saved["own"]["logs"] if saved else {}, rewind=not is_over)
 
     def _adopt(self, engine: Engine, saved: dict[str, Any], *, keep_live: bool) -> None:
         state, reasons = engine.state, []
-        migrate(saved)
         if keep_live:  # this script goes on, and may have changed things on purpose meanwhile
             shared, own = copy.deepcopy(self._state.gather())
             saved |= shared
@@ -246,7 +301,13 @@ class AutoResume(Handler):
         if state.epoch_length not in (None, saved["given_epoch_length"], saved["epoch_length"]):
             lengths = saved["epoch_length"], state.epoch_length
             raise ValueError("its epochs had {} batches, and these have {}".format(*lengths))
+        with self._ranks.together(ValueError):
+            self._require_same_data(engine, saved, keep_live=keep_live)
         reasons += self._state.load_and_compare(saved, skip_script=keep_live)
+        if not self._best.read() and saved["format_version"] < 3:
+            reasons.append("its release did not keep the best score of Ignite's Checkpoint")
+        self._best.restore()
+        self._saver.written, self._has_begun = saved["iteration"], True
         in_epoch = saved["place"] != "between_epochs"
         state.epoch_length = state.epoch_length or saved["epoch_length"]
         state.iteration, state.epoch = saved["iteration"], saved["epoch"] - in_epoch
@@ -259,6 +320,32 @@ class AutoResume(Handler):
         for reason in reasons:
             self._warn_inexact(reason)
         self._announce(engine, saved["iteration"], keep_live=keep_live)
+
+    def _require_same_data(self, engine: Engine, saved: dict[str, Any], *, keep_live: bool) -> None:
+        """A script may give other data to a later `run`, unless that one would train nothing."""
+        state, identity = engine.state, saved["own"]["identity"]
+        is_idle = (
+            keep_live and saved["finished"] and saved["epoch"] >= (state.max_epochs or math.inf)
+        )
+        if not self.check_data or identity is None or saved["world_size"] != world_size():
+            return
+        if not self._has_begun or is_idle:
+            present = DataIdentity(state.dataloader) if is_idle else self._identity
+            if how := present.difference(state.dataloader, identity, is_finished=saved["finished"]):
+                raise ValueError(
+                    f"it was trained on other data: {how}. Each data set and fold needs its own "
+                    "directory, and a random split needs a seed. To go on with the new data on "
+                    "purpose, pass check_data=False"
+                )
+
+    def _require_saveable(self) -> None:
+        """As the run starts, and after an iteration, by when metrics and optimizers have state."""
+        with self._ranks.together(TypeError):
+            shared, own = self._state.gather()
+            require_writable("The state of this run", lambda: shared | own)
+
+    def _note_first_batch(self, engine: Engine) -> None:
+        self._identity.add_batch(engine.state.batch, self._position.beginning(engine))
 
     def _announce(self, engine: Engine, iteration: int, *, keep_live: bool) -> None:
         """Say what was resumed, and take up the notes on it."""
@@ -291,28 +378,35 @@ class AutoResume(Handler):
         elif self._state.has_stopped_early():
             engine.terminate()
         finished = bool(engine.should_terminate) or _is_finished(engine)
-        if saved is None or (saved["place"] == "in_epoch" and not finished):
+        if saved is None:
+            return
+        if saved["place"] == "in_epoch" and not finished:
+            record = saved["own"]["interrupted"]
+            if record and record["event"] == Events.EPOCH_STARTED.name:
+                call_on_reaching(engine, record, partial(self._return_to, engine, saved))
             return
         engine.state.epoch = saved["epoch"]
         if saved["place"] == "end_of_epoch":  # Ignite cannot go through an epoch without a batch
             fire_event(engine, Events.EPOCH_STARTED)
             start_epoch_at(engine, 0)
             self._scheduled = True
-            handler = keyed(Run(engine).handlers(Handler)).get(saved["next_handler"])
-            fire_from(engine, Events.EPOCH_COMPLETED, handler)
+            finish_epoch(engine, saved["own"]["interrupted"])
         else:
             self._return_to(engine, saved, with_data=not finished)
 
     def _epoch_started(self, engine: Engine) -> None:
         if self._loaded is not None:
-            self._return_to(engine, self._loaded, with_data=True)
+            self._return_to(engine, self._loaded)
+        elif engine.state.iteration == 0 and not self._has_begun:
+            self._identity.expect_batch(engine)
         if data_iterator(engine) is None:
             self._position.iter_is_next(engine)
+        self._interruption.mark(engine)
 
-    def _return_to(self, engine: Engine, saved: dict[str, Any], *, with_data: bool) -> None:
+    def _return_to(self, engine: Engine, saved: dict[str, Any], *, with_data: bool = True) -> None:
         """Handlers on `STARTED` and `EPOCH_STARTED` have run a second time, so load once more."""
         self._loaded = None
-        self._state.load(saved)
+        self._load_again(saved)
         self._state.belongings.changed_and_unsaved()
         found = self._ranks.gathered(self._state.verify(saved) if self._is_exact else (None, None))
         if reason := next(_faults_in(found), None):
@@ -320,6 +414,16 @@ class AutoResume(Handler):
         if with_data:
             self._position.restore(engine, saved["own"]["data"])
         set_rng_state(saved["own"]["random"], engine.state.dataloader)
+        record = saved["own"]["interrupted"]
+        if record and record["event"] == Events.ITERATION_COMPLETED.name:
+            for reason in finish_iteration(engine, record):
+                self._warn_inexact(reason)
+        elif record and Events[record["event"]] in BEFORE_STEP:
+            call_on_reaching(engine, record, partial(self._load_again, saved))
+
+    def _load_again(self, saved: dict[str, Any]) -> None:
+        self._state.load(saved)
+        self._best.restore()
 
     def _schedule(self, engine: Engine) -> None:
         self._scheduled = True
@@ -329,6 +433,11 @@ class AutoResume(Handler):
         if not self._signals.watching:  # `run` has returned from an interruption since it started
             self._signals.watch()
             self._ranks.from_first(self._ranks.store.lock)
+            self._best.watch(checkpoints_of(engine, self.extra))
+        if not self._is_tested:
+            self._require_saveable()
+            self._is_tested = self._has_begun = True
+        self._interruption.mark_iteration(engine)
         if notes is not None and notes.wants_losses:
             notes.add_losses(engine)
         is_due = state.iteration % self.every == 0 and self.every_updates is None
@@ -336,7 +445,7 @@ class AutoResume(Handler):
             self._scheduled = True
         if engine.should_terminate_single_epoch and not engine.should_terminate:
             return
-        stop = self._ranks.any(self._signals.received is not None)
+        stop = self._vote()
         if self._scheduled or stop or engine.should_terminate:
             at_end = Run(engine).batches_into_epoch == state.epoch_length
             # At an epoch's end, wait for its handlers, unless they are not going to run.
@@ -344,8 +453,18 @@ class AutoResume(Handler):
             self._save_if(self._scheduled and not at_end, engine, place, stop=stop)
 
     def _epoch_completed(self, engine: Engine) -> None:
-        stop = self._ranks.any(self._signals.received is not None)
+        stop = self._vote()
         self._save_if(self._scheduled or _is_finished(engine), engine, "between_epochs", stop=stop)
+
+    def _vote(self) -> bool:
+        """Schedule a checkpoint if any rank wants one. Returns whether any has had a signal."""
+        is_wanted = self._best.has_news or time.monotonic() >= self._deadline
+        highest = self._ranks.highest(2 if self._signals.received else int(is_wanted))
+        self._scheduled |= highest == 1
+        return highest == 2
+
+    def _restart_clock(self) -> None:
+        self._deadline = time.monotonic() + (self.every_seconds or math.inf)
 
     def _save_if(self, scheduled: bool, engine: Engine, place: str, *, stop: bool) -> None:
         """Also save if the run is stopping. With `stop`, some rank has had a signal: then exit."""
@@ -357,9 +476,18 @@ class AutoResume(Handler):
 
     def _leave_epoch(self, handler: Handler) -> NoReturn:
         engine = self.require_engine()
-        keys = {id(other): key for key, other in keyed(Run(engine).handlers(Handler)).items()}
-        self._save(engine, "end_of_epoch", next_handler=keys[id(handler)])
+        self._save(engine, "end_of_epoch", replaced={"interrupted": left_from(engine, handler)})
         self._signals.exit()
+
+    def _save_after_exception(self, engine: Engine) -> None:
+        failure = attachments(engine).failure
+        if failure is None or not isinstance(failure.error, Exception) or self._loaded is not None:
+            return
+        self._saver.background.wait()
+        with self._interruption.saveable(engine, failure) as found:
+            is_new = engine.state.iteration not in (0, self._saver.written)
+            if found is not None and self._ranks.from_first(lambda: is_new):
+                self._save(engine, found[0], replaced=found[1])
 
     def _completed(self, engine: Engine) -> None:
         if self._signals.received:  # during the last handlers; all is saved already
@@ -377,24 +505,21 @@ class AutoResume(Handler):
         self._position.release_iterator()
 
     def _leaving(self, engine: Engine) -> None:
-        """A signal to the whole job kills the loader's workers, and with them the next fetch."""
-        fetching, self._position.is_fetching = self._position.is_fetching, False
         self._shorter_epochs.undo(engine)
         rest(engine, [])
-        try:
-            if self._signals.received and fetching and world_size() == 1:
-                if Run(engine).batches_into_epoch:
-                    self._save(engine, "in_epoch")
-                self._signals.exit()
-        finally:
-            self._saver.background.close()
-            self._ranks.store.close()
-            self._signals.stop_watching()
+        self._release()
+        if self._signals.received:  # while the sinks were waited for, or as an exception came
+            self._signals.exit()
 
-    def _save(
-        self, engine: Engine, place: str, *, wait: bool = True, next_handler: str | None = None
-    ) -> None:
-        state, self._scheduled = engine.state, False
+    def _release(self) -> None:
+        self._best.stop_watching()
+        self._saver.background.close()
+        self._ranks.store.close()
+        self._signals.stop_watching()
+
+    def _save(self, engine: Engine, place: str, *, wait: bool = True, replaced: Any = None) -> None:
+        """`replaced` has entries for this rank's part, in place of those of the present moment."""
+        state, self._scheduled, self._best.has_news = engine.state, False, False
         if self._state.has_gained_groups():
             self._warn_inexact(
                 "an optimizer has gained a parameter group, and a restart without it will be "
@@ -410,16 +535,19 @@ class AutoResume(Handler):
                 "iteration": state.iteration,
                 "epoch": state.epoch,
                 "place": place,
-                "next_handler": next_handler,
                 "batches_into_epoch": Run(engine).batches_into_epoch,
                 "epoch_length": state.epoch_length,
                 "given_epoch_length": self._given_epoch_length,
                 "finished": _ends_at(engine, place),
             }
-            data = as_plain(self._position.state_dict(engine))
-            return shared, own | {"data": data, "random": rng_state(state.dataloader)}
+            moment = {"random": rng_state(state.dataloader), "interrupted": None} | (replaced or {})
+            if "data" not in moment:
+                moment["data"] = self._position.state_dict(engine)
+            moment |= {"identity": self._identity.state_dict(), "logs": log_positions(engine)}
+            return shared, own | as_plain(moment)
 
         self._saver.save(engine, gather, wait=wait)
+        self._restart_clock()
         self._left_in_epoch = place != "between_epochs" and self._saver.written == state.iteration
 
     def _warn_of_failure(self, iteration: int, error: Exception) -> None:

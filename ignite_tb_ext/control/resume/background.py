@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ignite_tb_ext._torch.devices import download
-from ignite_tb_ext._torch.kernels_compat import copy_all
+from ignite_tb_ext._torch.devices import copies_of
 from ignite_tb_ext._torch.nested import map_leaves, map_tensors
 from ignite_tb_ext.functional.values import Array, aligned_bytes
 
@@ -18,7 +17,7 @@ class Outline:
     """A state, taken apart into its distinct tensors and the containers around them."""
 
     def __init__(self, state: Any) -> None:
-        self.plain: dict[Any, Tensor] = {}  # dense, and on the CPU
+        self.plain: dict[Any, Tensor] = {}  # dense
         self.others: dict[Any, Tensor] = {}
         self._containers = map_tensors(state, self._take_out)
 
@@ -37,7 +36,7 @@ class Outline:
             self.others[id(tensor)] = tensor
             return _Place(id(tensor))
         key = (tensor.dtype, tensor.shape, tensor.stride()), tensor.device, tensor.data_ptr()
-        (self.plain if tensor.is_cpu and tensor.numel() else self.others)[key] = tensor
+        (self.plain if tensor.numel() else self.others)[key] = tensor
         return _Place(key)
 
 
@@ -69,16 +68,18 @@ class Background:
     def copy(self, outline: Outline) -> Callable[[], Any]:
         """Take the state as it is now. Returns the function that gives it, on the CPU.
 
-        The copy overwrites the last one, so the jobs so far are waited for.
+        The copy overwrites the last one, so the jobs so far are waited for. It also waits for the
+        device: a copy that does not is pinned, rounded up to a power of two, and never given back.
         """
         self.wait()
         plain, others = outline.plain, outline.others
         outline.plain, outline.others = {}, {}  # so that the write keeps no live tensor alive
         copies = dict(zip(plain, self._rooms_for(plain), strict=True))
         with torch.no_grad():
-            copy_all(list(copies.values()), list(plain.values()))
-        downloaded = download({key: tensor.detach() for key, tensor in others.items()})
-        return lambda: outline.filled(copies | downloaded())
+            for key, tensor in plain.items():
+                copies[key].copy_(tensor)
+        copies |= copies_of(others, on_cpu=True)
+        return lambda: outline.filled(copies)
 
     def _rooms_for(self, tensors: dict[Any, Tensor]) -> list[Tensor]:
         offsets = [0, *accumulate(-(-tensor.nbytes // 64) * 64 for tensor in tensors.values())]

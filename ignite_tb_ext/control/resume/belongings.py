@@ -147,6 +147,16 @@ def engines_used_by(trainer: Engine) -> list[Engine]:
     return list(dict.fromkeys([*engines_of(trainer), *others]))
 
 
+def checkpoints_of(trainer: Engine, extra: Mapping[str, Any]) -> list[Checkpoint]:
+    """Ignite's, if they go by a score or are in `extra`. A handler may call one itself."""
+    entries = [entry for engine in engines_used_by(trainer) for entry in _users_entries(engine)]
+    reached = reached_from(entries, (Handler, Listener, Outlet, Metric, BaseLogger))
+    scoring = (x for x in reached if issubclass(type(x), Checkpoint) and x.score_function)
+    return list(
+        dict.fromkeys([*scoring, *(x for x in extra.values() if isinstance(x, Checkpoint))])
+    )
+
+
 def _users_entries(engine: Engine) -> list[Any]:
     entries = chain.from_iterable(entries_of(engine).values())
     return [entry for entry in entries if listener_in(entry) is None]

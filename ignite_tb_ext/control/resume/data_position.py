@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -37,20 +38,18 @@ class DataPosition:
         self._iterator: Iterator[Any] | None = None
         self._announced: dict[str, Any] | None = None
         self._pass: dict[str, Any] = {}
-        self.is_fetching = False
 
     def start_run(self, engine: Engine) -> None:
         self._given, self._trouble = engine.state.dataloader, None
 
     def iter_is_next(self, engine: Engine) -> None:
-        data, self.is_fetching = engine.state.dataloader, False
+        data = engine.state.dataloader
         epochs = [getattr(part, "epoch", None) for part in epoch_takers(data)]
         epochs = [epoch if isinstance(epoch, int) else None for epoch in epochs]
         self._announced = {"at_iter": rng_state(data), "sampler_epochs": epochs}
 
     def before_fetch(self, engine: Engine) -> None:
         self._follow(engine)
-        self.is_fetching = True
         data, number = engine.state.dataloader, self._pass["taken"] + 1
         if self._trouble is not None and self._trouble[0] is data:  # else `set_data` has come since
             self._report(self._trouble[1])
@@ -65,30 +64,47 @@ class DataPosition:
 
     def after_fetch(self, engine: Engine) -> None:
         self._follow(engine)
-        self.is_fetching = False
         taken = self._pass["taken"] = self._pass["taken"] + 1
         rng = self._pass.pop("next_check", None)
         if taken == 1 or rng is not None:
             checksum = _checksum(engine.state.batch)
             self._pass["check"] = {"number": taken, "streams": rng, "checksum": checksum}
 
-    def end_fetch(self, engine: Engine) -> None:
-        """Note a fetch that gave no batch, since the data has ended or the run has."""
-        self.is_fetching = False
+    @property
+    def taken(self) -> int:
+        """The batches of this pass so far."""
+        return int(self._pass.get("taken", 0))
+
+    def beginning(self, engine: Engine) -> dict[str, Any] | None:
+        """What `same_pass` needs, if this pass is over the data that `run` was given."""
+        names = ("at_iter", "at_first", "sampler_epochs")
+        is_given = engine.state.dataloader is self._given and "at_first" in self._pass
+        return {name: self._pass[name] for name in names} if is_given else None
+
+    def mark(self, engine: Engine) -> dict[str, Any] | None:
+        """The present place, without a loader's own state. None before a pass has been begun."""
+        if engine.state.dataloader is None or data_iterator(engine) is None:
+            return None
+        self._follow(engine)
+        if not self._pass["taken"] and type(self._iterator) is type(iter(())):
+            return None  # as `Phases` leaves it, to have Ignite begin the next
+        return self._place(engine)
+
+    def rng_before_fetch(self, engine: Engine, mark: dict[str, Any] | None) -> dict[str, Any]:
+        """If only a new pass can have drawn random numbers since the mark."""
+        latest = self._announced or self._pass
+        is_new_pass = mark is not None and latest["at_iter"] is not mark["at_iter"]
+        return latest["at_iter"] if is_new_pass else rng_state(engine.state.dataloader)
 
     def release_iterator(self) -> None:
         """Drop the reference to the iterator, which would keep its worker processes alive."""
         self._iterator = None
 
     def state_dict(self, engine: Engine) -> dict[str, Any] | None:
-        data = engine.state.dataloader
-        if data is None:
+        if engine.state.dataloader is None:
             return None
         self._follow(engine)
-        state = {**self._pass, "replaced": data is not self._given}
-        if saves_itself(data):
-            state["loader"] = data.state_dict()  # type: ignore[attr-defined]
-        return state
+        return with_own_state(engine, self._place(engine))
 
     def restore(self, engine: Engine, saved: Mapping[str, Any] | None) -> None:
         """Give the engine an iterator in that place."""
@@ -115,6 +131,9 @@ class DataPosition:
             )
         self._trouble = None if trouble is None else (data, trouble)
 
+    def _place(self, engine: Engine) -> dict[str, Any]:
+        return {**self._pass, "replaced": engine.state.dataloader is not self._given}
+
     def _follow(self, engine: Engine) -> None:
         iterator = data_iterator(engine)
         if self._announced is None and iterator is self._iterator:
@@ -123,6 +142,12 @@ class DataPosition:
             self.iter_is_next(engine)
         self._pass = {**(self._announced or {}), "taken": 0, "check": None}
         self._iterator, self._announced = iterator, None
+
+
+def with_own_state(engine: Engine, place: dict[str, Any] | None) -> dict[str, Any] | None:
+    """With the present state of a loader that has one."""
+    data: Any = engine.state.dataloader
+    return {**place, "loader": data.state_dict()} if place and saves_itself(data) else place
 
 
 def position_after(data: Any, batches: int) -> dict[str, Any]:
@@ -142,33 +167,40 @@ def _is_used_up(data: Any, taken: int) -> bool:
     return sized and taken == len(data)
 
 
-def _replay(data: Any, saved: Mapping[str, Any]) -> tuple[Iterator[Any], str | None]:
+@contextmanager
+def same_pass(data: Any, saved: Mapping[str, Any]) -> Iterator[Iterator[Any]]:
+    """Yields an iterator at the start of a saved pass. It sets the RNG state."""
     samplers = zip(epoch_takers(data), saved["sampler_epochs"], strict=False)
-    rewound = [(part, then, part.epoch) for part, then in samplers if then is not None]
-    for part, then, _ in rewound:
-        part.set_epoch(then)
-    set_rng_state(saved["at_iter"], data)
-    iterator, trouble = iter(data), None
-    if "at_first" in saved:  # else the first batch followed `iter()` at once
-        set_rng_state(saved["at_first"], data)
-    check = saved["check"]
-    try:
-        for number in range(1, saved["taken"] + 1):
-            if number != check["number"]:
-                skip_batch(iterator)
-                continue
-            if check["streams"] is not None:
-                set_rng_state(check["streams"], data)
-            if _checksum(next(iterator)) != check["checksum"]:
-                trouble = (
-                    "replaying the data gave another batch than before. Either the data has "
-                    "changed, or it has randomness or state of its own; give such a loader "
-                    "state_dict() and load_state_dict()"
-                )
-    except StopIteration:
-        trouble = f"the data ends before the {saved['taken']} batches that had been taken from it"
-    for part, _, now in rewound:
-        part.set_epoch(now)
+    with ExitStack() as afterwards:
+        for part, then in samplers:
+            if then is not None:
+                afterwards.callback(part.set_epoch, part.epoch)
+                part.set_epoch(then)
+        set_rng_state(saved["at_iter"], data)
+        iterator = iter(data)
+        if "at_first" in saved:  # else the first batch followed `iter()` at once
+            set_rng_state(saved["at_first"], data)
+        yield iterator
+
+
+def _replay(data: Any, saved: Mapping[str, Any]) -> tuple[Iterator[Any], str | None]:
+    check, trouble = saved["check"], None
+    with same_pass(data, saved) as iterator:
+        try:
+            for number in range(1, saved["taken"] + 1):
+                if number != check["number"]:
+                    skip_batch(iterator)
+                    continue
+                if check["streams"] is not None:
+                    set_rng_state(check["streams"], data)
+                if _checksum(next(iterator)) != check["checksum"]:
+                    trouble = (
+                        "replaying the data gave another batch than before. Either the data has "
+                        "changed, or it has randomness or state of its own; give such a loader "
+                        "state_dict() and load_state_dict()"
+                    )
+        except StopIteration:
+            trouble = f"the data ends before the {saved['taken']} batches that had been taken"
     return iterator, trouble
 
 

@@ -13,10 +13,11 @@ from ignite_tb_ext._torch.modules import named_parameters
 from ignite_tb_ext.control.max_updates import MaxUpdates
 from ignite_tb_ext.control.one_cycle import OneCycle
 from ignite_tb_ext.control.resume.belongings import SCHEDULERS
-from ignite_tb_ext.control.resume.format import keyed
+from ignite_tb_ext.control.resume.format import UNKNOWN_ARGUMENTS, keyed
 from ignite_tb_ext.control.resume.saveable import as_saveable
 from ignite_tb_ext.control.schedule import Schedule
 from ignite_tb_ext.core import Run
+from ignite_tb_ext.core.settings import call_of, is_built_in
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.sinks.json_values import plain
@@ -77,7 +78,8 @@ class Script:
             if (setting := self._settings.get(label)) is None:
                 # What belongs to a thing that was added or removed is not listed too.
                 is_part = " of " in label and None in (before, now)
-                if before != now and label != _RATES and not is_part:
+                is_unknown = before == UNKNOWN_ARGUMENTS and now is not None
+                if before != now and label != _RATES and not (is_part or is_unknown):
                     edits.append(_fixed_edit(label, before, now))
                 continue
             in_force = setting.read()
@@ -105,7 +107,7 @@ class Script:
 def _fixed_parts(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """What a checkpoint cannot change: classes, and the arguments of handlers."""
     controls = [h for h in Run(engine).handlers(Control) if not isinstance(h, MaxUpdates)]
-    shown = [(type(handler).__name__, repr(handler)) for handler in controls]
+    shown = [(type(h).__name__, repr(h) if is_built_in(h) else call_of(h)) for h in controls]
     others = [
         x for key, x in objects.items() if not key.startswith("Schedule/") and _is_plain_setup(x)
     ]
@@ -187,6 +189,7 @@ def _state_setting(scheduler: Any, name: str) -> _Setting:
 def _fixed_edit(label: str, before: Any, now: Any) -> str:
     if label == CYCLE:
         return f"{label} was {before} and is {now}, so the rate will jump (the script won)"
+    before = label if before == UNKNOWN_ARGUMENTS else before
     if before is None or now is None:
         return f"{before or now} was {'added' if before is None else 'removed'} (the script won)"
     return f"{before} has become {now} (the script won)"

@@ -8,9 +8,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-# Version 2 adds the names that are marked. Each `load_state_dict` migrates the states that lack
+# A number marks the version that added a name. Each `load_state_dict` takes the states that lack
 # one, since Ignite's `Checkpoint` may hold those too.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+
+UNKNOWN_ARGUMENTS = "?"  # in `script`, for a handler that cannot be compared
 
 _NETWORK = "counts skipped scale"
 _GRADIENT_OBSERVER = "due served"
@@ -23,7 +25,7 @@ TRAINING_STATE = {
     "Schedule": "scheduler",  # 2
     "StepEventsAdapter": _NETWORK,
     "GradientAccumulation": "windows",
-    "MixedPrecision": "scales masters",
+    "MixedPrecision": "scales masters before",  # 3: before
     "Phases": "number optimizers weights",
     "SkipNonFinite": "in_a_row before",
     "WeightAveraging": "weights buffers count epoch refitted",
@@ -50,16 +52,13 @@ INNER_STATE = {
         "size loss_scale can_lower_scale check_finite batches total divisor losses gradients "
         "weights"  # 2
     ),
-    "MixedPrecision scales *": "value clean_updates skips_in_a_row warned",
+    "MixedPrecision scales *": "value clean_updates skips_in_a_row",
     "Doctor intake": "unread evaluations",
     "Doctor signals": (
         "iteration losses networks validation timings origin "
         "fits beats_guessing is_surrogate epochs is_final"  # 2
     ),
-    "Doctor inspector": "found memory training obstacles next",  # 2
-    "Doctor inspector training": (  # 2
-        "batches hashes labels moments features targets is_continuous dimensions target_values"
-    ),
+    "Doctor inspector": "found memory obstacles next",  # 2
     "Doctor signals losses *": (
         "iterations values sizes fresh count first early scale lowest changes"  # 2
     ),
@@ -77,6 +76,12 @@ INNER_STATE = {
 }
 # Some files hold the state of a handler on an evaluator under a second key, or only under that.
 _SECOND_KEY = re.compile(r"EndOfTraining/(\w+)")
+# The classes whose arguments version 2 shows in `script` as later versions do.
+_DESCRIBED_ALIKE = re.compile(
+    r"Gradient(Accumulation|Clipping)|MixedPrecision|SkipNonFinite|WeightDecay|OneCycle|Phases"
+    r"|Microbatches|Mixup|FreezeLayers|ResetState|Schedule|EMA|EarlyStopping|EMAHandler"
+    r"|\w+(Loss|LR|Scheduler)"
+)
 
 
 def migrate(saved: dict[str, Any]) -> None:
@@ -87,6 +92,24 @@ def migrate(saved: dict[str, Any]) -> None:
         saved["own"]["unreplicated"]["outside"] = {}
         for carried in saved["own"]["carried"].values():
             carried["off_cpu"] = []
+    if saved["format_version"] < 3:
+        _migrate_to_3(saved, saved["own"])
+
+
+def _migrate_to_3(saved: dict[str, Any], own: dict[str, Any]) -> None:
+    """Version 2 holds samples and may hold secrets, which must not pass into later checkpoints."""
+    own |= {"identity": None, "logs": {}, "interrupted": None}
+    if handler := saved.pop("next_handler"):
+        remaining = [f"{handler} {stage}" for stage in ("CONTROL", "MEASURE")]
+        own["interrupted"] = {"event": "EPOCH_COMPLETED", "remaining": remaining}
+    for key, state in own["handlers"].items():
+        if key.startswith("Doctor/") and (inspector := state.get("inspector")):
+            notes = inspector["memory"].items()
+            inspector["memory"] = {k: v for k, v in notes if not k.startswith("samples ")}
+    for label, text in (own["script"] or {}).items():
+        is_call = label.isidentifier() and isinstance(text, str)
+        if is_call and not _DESCRIBED_ALIKE.fullmatch(label):
+            own["script"][label] = UNKNOWN_ARGUMENTS
 
 
 def keyed(objects: Iterable[Any], *, named: bool = True) -> dict[str, Any]:

@@ -5,13 +5,10 @@ from typing import Any
 
 import torch
 from ignite.engine import Engine
-from ignite.handlers import Checkpoint
 from torch import nn
 
-from ignite_tb_ext.control.resume.belongings import engines_used_by
 from ignite_tb_ext.control.schedule import Schedule
 from ignite_tb_ext.core import Run
-from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.engine.network import networks
 
 
@@ -29,11 +26,6 @@ def known_limits(engine: Engine, saved: Mapping[str, Any]) -> Iterator[str]:
             "an optimizer has a scheduler that is not saved. Pass extra={'scheduler': scheduler}, "
             "or step it with Schedule(scheduler)"
         )
-    owners = (
-        owner for member in engines_used_by(engine) for owner in owners_of(member, Checkpoint)
-    )
-    if any(o.score_function and not any(o is x for x in saved.values()) for o in owners):
-        yield "a Checkpoint would forget its best score. Pass extra={'best': checkpoint}"
 
     if any(_drops_out_in_cudnn(m) for network in networks(engine) for m in network.model.modules()):
         yield (

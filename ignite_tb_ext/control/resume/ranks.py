@@ -1,22 +1,28 @@
 """One checkpoint from many processes, and back. Every rank makes the same calls."""
 
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from functools import cached_property
-from typing import Any
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ignite_tb_ext._folders import LocalFolder
 from ignite_tb_ext._torch.distributed import rank, world_size
 from ignite_tb_ext._torch.nested import map_tensors
+from ignite_tb_ext._torch.torch_compat import world_timeout
 from ignite_tb_ext.control.resume import shards
 from ignite_tb_ext.control.resume.store import DamagedError, Store, UnusableError
 
 _LAG = 3.0  # seconds that a network file system may take to show a new file
+_PIECE_BYTES = 64 << 20
+_NCCL_DEFAULT = timedelta(minutes=10)
 
 
 class Ranks:
@@ -31,11 +37,14 @@ class Ranks:
         self.blind: list[int] = []
 
     def any(self, flag: bool) -> bool:
+        return bool(self.highest(flag))
+
+    def highest(self, vote: int) -> int:
         if world_size() == 1:
-            return flag
-        votes = torch.tensor(int(flag))
-        dist.all_reduce(votes, group=self._group)
-        return bool(votes)
+            return vote
+        votes = torch.tensor(int(vote))
+        dist.all_reduce(votes, dist.ReduceOp.MAX, self._group)
+        return int(votes)
 
     def gathered(self, value: Any) -> list[Any]:
         values = [value] * world_size()
@@ -106,7 +115,7 @@ class Ranks:
                 warnings.warn(f"Skipping the damaged checkpoint {address} ({error}).", stacklevel=2)
         if iterations:
             raise RuntimeError(
-                f"None of the {len(iterations)} checkpoints in {self.store.folder.location} can be "
+                f"None of the {len(iterations)} checkpoints in {self.store.folder} can be "
                 "read, and they have been left as they are. To start over, move them away or use a "
                 "new directory."
             )
@@ -115,9 +124,9 @@ class Ranks:
     def _read(self, iteration: int, parameters: Sequence[Tensor]) -> dict[str, Any]:
         store, error = self.store, None
         saved: dict[str, Any] = {}
-        content = self.from_first(lambda: store.content(iteration)) if self.blind else None
         try:
-            saved = store.read(iteration) if content is None else store.load(iteration, content)
+            with self._opened(iteration) as file:
+                saved = store.load(iteration, file)
         except Exception as caught:
             error = caught
         outcomes = self.gathered(None if error is None else isinstance(error, DamagedError))
@@ -141,11 +150,33 @@ class Ranks:
             shards.transfer("load", sharded, store, iteration, self._group)
         return saved
 
+    @contextmanager
+    def _opened(self, iteration: int) -> Iterator[IO[bytes]]:
+        """Rank 0 hands the file on if it has to download it, or if others do not see it."""
+        store = self.store
+        if world_size() == 1 or (isinstance(store.folder, LocalFolder) and not self.blind):
+            with store.opened(iteration) as file:
+                yield file
+            return
+        with ExitStack() as stack:
+            # An open file cannot be sent, so only the outcome of opening it is.
+            files: list[IO[bytes]] = (
+                [] if rank() == 0 else [stack.enter_context(tempfile.TemporaryFile())]
+            )
+            self.from_first(lambda: files.append(stack.enter_context(store.opened(iteration))))
+            while piece := self.from_first(lambda: files[0].read(_PIECE_BYTES)):
+                with self.together(OSError):
+                    if rank() > 0:
+                        files[0].write(piece)
+            yield files[0]
+
     @cached_property
     def _group(self) -> Any:
         if world_size() == 1 or dist.get_backend() == "gloo":
             return None
-        return dist.new_group(backend="gloo")
+        # Rank 0 writes while the others wait, for which NCCL's default is rather short.
+        timeout = world_timeout()
+        return dist.new_group(backend="gloo", timeout=None if timeout == _NCCL_DEFAULT else timeout)
 
 
 def os_error_in(error: Exception) -> Exception:

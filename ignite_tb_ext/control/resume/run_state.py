@@ -1,5 +1,6 @@
 """All of a trainer's state but its place in the data: finding it, saving it and loading it."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -35,7 +36,8 @@ from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.engine.adapter import StepEventsAdapter
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Network, networks
-from ignite_tb_ext.sinks.sink import SinkGroup
+from ignite_tb_ext.sinks.sink import Sink, SinkGroup
+from ignite_tb_ext.sinks.tensorboard.sink import TensorBoardSink
 
 
 class RunState:
@@ -217,6 +219,27 @@ def sinks_of(engine: Engine) -> SinkGroup:
     return SinkGroup(found, optional=True)
 
 
+def log_positions(engine: Engine) -> dict[str, int]:
+    """By the name of its folder, which of the runs there each `TensorBoardSink` writes."""
+    boards = (sink for sink in sinks_of(engine).members if isinstance(sink, TensorBoardSink))
+    return {_name_of(sink): sink.run_number for sink in boards}
+
+
+def return_logs_to(engine: Engine, positions: Mapping[str, int], *, rewind: bool) -> None:
+    """Have the sinks go on from the trainer's iteration, in the runs that they wrote then."""
+
+    def go_back(sink: Sink) -> None:
+        if isinstance(sink, TensorBoardSink) and _name_of(sink) in positions:
+            sink.go_on_with(positions[_name_of(sink)])
+        (sink.rewind if rewind else sink.begin)(engine.state.iteration)
+
+    sinks_of(engine).call_each(go_back)
+
+
+def _name_of(sink: TensorBoardSink) -> str:
+    return os.path.basename(sink.log_dir)
+
+
 def loggers_of(engine: Engine) -> dict[str, Any]:
     """By key, the handlers that log for this run."""
     return keyed(h for h in _with_sinks(engine) if h.sink.members and not hasattr(h, "directory"))
@@ -234,7 +257,7 @@ def _with_sinks(engine: Engine) -> list[Any]:
 
 
 def _trained_state(found: list[Network], left_out: Mapping[str, Any]) -> dict[str, Any]:
-    models = {network.name: bare_state_dict(network.model) for network in found}
+    models = {network.name: as_plain(bare_state_dict(network.model)) for network in found}
     for name, state in models.items():
         for key in left_out.get(name, ()):
             del state[key]

@@ -26,7 +26,7 @@ class Saver:
 
     Attributes:
         notes: On rank 0, those on the latest checkpoint.
-        written: The iteration of the latest that did not fail.
+        written: The iteration of the latest that did not fail, or that was resumed from.
     """
 
     def __init__(self, ranks: Ranks, max_bytes: int, report: Callable[[int, Any], None]) -> None:

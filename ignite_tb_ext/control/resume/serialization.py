@@ -2,16 +2,22 @@
 
 import inspect
 import io
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from ignite.metrics import Metric
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from ignite_tb_ext._torch.distributed import is_sharded
 from ignite_tb_ext._torch.ignite_compat import move_to_own_device
 from ignite_tb_ext._torch.nested import OMIT, Keys, is_no_plain_container, leaves, map_leaves
+from ignite_tb_ext._torch.torch_compat import is_annotated
+
+_ALWAYS_SAFE = (Tensor, nn.Parameter, int, float, bool, str, type(None))
 
 
 def require_plain(file: Any) -> None:
@@ -35,27 +41,39 @@ def require_saveable(name: str, value: Any) -> None:
             "load_state_dict(). Pass objects that have both, or a generator of random numbers."
         )
     if not isinstance(value, nn.Module | Optimizer | Metric):
-        file = io.BytesIO()
-        try:
-            torch.save(as_plain(value.state_dict()), file)
-            file.seek(0)
-            require_plain(file)
-        except Exception as error:
-            raise TypeError(f"The state of extra[{name!r}] cannot be saved: {error}.") from error
+        require_writable(f"The state of extra[{name!r}]", value.state_dict)
+
+
+def require_writable(what: str, state: Callable[[], Any]) -> None:
+    """Try to save it, without the values of its plain tensors. The error names the part."""
+    keys: Keys = ()
+    try:
+        for keys, leaf in leaves(as_plain(state()), _is_leaf):
+            odd = [part for part in (*keys, leaf) if type(part) not in _ALWAYS_SAFE]
+            if odd and not (isinstance(leaf, Tensor) and (is_sharded(leaf) or is_lazy(leaf))):
+                torch.save(odd, file := io.BytesIO())
+                file.seek(0)
+                require_plain(file)
+    except Exception as error:
+        where = f" (at {'/'.join(map(str, keys))})" if keys else ""
+        raise TypeError(f"{what} cannot be saved{where}: {error}.") from error
 
 
 def as_plain(value: Any) -> Any:
-    """`value` with Python's numbers for numpy's, and without methods: a safe load refuses both."""
+    """`value` without numpy's numbers, methods and annotated tensors, which a safe load refuses."""
 
     def converted(leaf: Any, _: Keys) -> Any:
         if inspect.ismethod(leaf):  # Ignite's ReduceLROnPlateauScheduler has one in its state
             return OMIT
+        if isinstance(leaf, Tensor) and is_annotated(leaf):
+            return leaf.detach().as_subclass(Tensor)
         return leaf.item() if isinstance(leaf, np.generic) else leaf
 
-    def is_leaf(part: Any) -> bool:
-        return is_no_plain_container(part) and not isinstance(part, dict)
+    return map_leaves(value, converted, _is_leaf, plain=True, skip_builtins=True)
 
-    return map_leaves(value, converted, is_leaf, plain=True, skip_builtins=True)
+
+def _is_leaf(part: Any) -> bool:
+    return is_no_plain_container(part) and not isinstance(part, dict)
 
 
 def load_into(target: Any, state: Any) -> None:

@@ -2,14 +2,18 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from types import FrameType
 from typing import Any, NoReturn
 
+_SAVING = "AutoResume: finishing this iteration, and saving. Press Ctrl-C again to stop at once."
+
 
 class Signals:
-    """Catches SIGTERM, and any others that are named.
+    """Catches SIGTERM, the first Ctrl-C, and any others that are named.
 
     Attributes:
         received: The first that has come.
@@ -27,7 +31,10 @@ class Signals:
     def watch(self) -> None:
         """Catch each signal, unless it is ignored, handled from C, or this is no main thread."""
         self.watching = True
-        for number in {signal.SIGTERM, *self.others} - self._previous.keys():
+        # A script that has a handler of its own for Ctrl-C has other plans for it.
+        is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        numbers = {signal.SIGTERM, *self.others, *[signal.SIGINT] * is_usual}
+        for number in (number for number in numbers if _CAUGHT.get(number) is not self):
             current = signal.getsignal(number)
             ours_to_take = current is not None and current != signal.SIG_IGN
             if ours_to_take and threading.current_thread() is threading.main_thread():
@@ -36,14 +43,17 @@ class Signals:
 
     def stop_watching(self) -> None:
         self.watching = False
-        while self._previous:
-            number, previous = self._previous.popitem()
-            _CAUGHT.pop(number, None)
+        for number, previous in self._previous.items():
+            if _CAUGHT.get(number) is self:
+                del _CAUGHT[number]
             if signal.getsignal(number) == self._note:
                 signal.signal(number, previous)
 
     def exit(self) -> NoReturn:
-        """Call the earlier signal handler, and raise `SystemExit` so that `with` blocks close."""
+        """Call the earlier signal handler, and raise `SystemExit` so that `with` blocks close.
+
+        Python's own handler for Ctrl-C raises `KeyboardInterrupt`.
+        """
         received, self.received = self.received, None
         previous = None if received is None else self._previous.get(received)
         self.stop_watching()
@@ -52,10 +62,16 @@ class Signals:
         raise SystemExit(128 + (received or signal.SIGTERM))
 
     def _note(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and self.received is not None:
+            self.received = signal.SIGINT
+            self.exit()
         self.received = self.received or signal.Signals(number)
         # The loader's workers may have got it too, and torch would raise in mid-step when they die.
         if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        if number == signal.SIGINT:
+            with suppress(RuntimeError):  # the signal has interrupted another write
+                print(_SAVING, file=sys.stderr)
 
 
 def _checked(given: Any) -> signal.Signals:

@@ -1,23 +1,22 @@
 """A folder of checkpoints: written atomically, checked when read, and pruned with care."""
 
-import io
 import json
 import os
 import re
 import zipfile
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 
-from ignite_tb_ext._folders import Folder, LocalFolder
+from ignite_tb_ext._folders import Folder, LocalFolder, is_outage, partial_prefix
 from ignite_tb_ext.control.resume.format import FORMAT_VERSION
 from ignite_tb_ext.control.resume.lock import FolderLock
 from ignite_tb_ext.control.resume.serialization import require_plain
 
-_NAME = re.compile(r"checkpoint-(\d+)\.pt")
+_NAME = re.compile(r"checkpoint-(\d{9}|[1-9]\d{9,})\.pt")
 
 
 class DamagedError(Exception):
@@ -51,12 +50,15 @@ class Store:
             if isinstance(self.folder, LocalFolder):
                 self.folder.location.mkdir(parents=True, exist_ok=True)
             self.lock()
-            with self.folder.writing(mark, durable=False) as path:
+            with self.folder.writing(mark) as path:
                 path.write_text("?")
+            for name in self.folder.names():  # what a killed job has left
+                if name.startswith(partial_prefix(name_of(0))):
+                    self.folder.remove(name)
         except OSError as error:
             self.close()
             raise type(error)(
-                f"Cannot write checkpoints to {self.folder.location}: {error.strerror or error}. "
+                f"Cannot write checkpoints to {self.folder}: {error.strerror or error}. "
                 "Pass a directory that is writable, or can be made."
             ) from error
         return mark
@@ -69,24 +71,22 @@ class Store:
         if self._lock is not None:
             self._lock.release()
 
-    def read(self, iteration: int) -> dict[str, Any]:
+    @contextmanager
+    def opened(self, iteration: int) -> Iterator[IO[bytes]]:
         """A store that cannot be reached raises its own error, since the file may be sound."""
-        with self.folder.reading(name_of(iteration)) as path:
-            return self.load(iteration, path)
+        with self.folder.reading(name_of(iteration)) as path, path.open("rb") as file:
+            yield file
 
-    def content(self, iteration: int) -> io.BytesIO:
-        with self.folder.reading(name_of(iteration)) as path:
-            return io.BytesIO(path.read_bytes())
-
-    def load(self, iteration: int, file: Path | io.BytesIO) -> dict[str, Any]:
-        self._is_valid[iteration] = False
+    def load(self, iteration: int, file: IO[bytes]) -> dict[str, Any]:
         try:
             _verify(file)
+            file.seek(0)
             state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=True)
             version = state["format_version"]
-        except (PermissionError, FileNotFoundError, MemoryError):
-            raise
         except Exception as error:
+            if is_outage(error):
+                raise
+            self._is_valid[iteration] = False
             raise DamagedError(f"{type(error).__name__}: {error}") from error
         self._is_valid[iteration] = True
         if version > FORMAT_VERSION:
@@ -124,14 +124,22 @@ class Store:
 
     def read_notes(self, iteration: int) -> dict[str, Any]:
         """What was learnt after a checkpoint was written. A run resumes without them too."""
-        with suppress(OSError, ValueError), self.folder.reading(name_of(iteration, "json")) as path:
-            return dict(json.loads(path.read_text()))
+        with suppress(OSError):
+            return self.read_json(name_of(iteration, "json"))
         return {}
 
     def write_notes(self, iteration: int, notes: Mapping[str, Any]) -> None:
         if self._is_valid.get(iteration):
-            with self.folder.writing(name_of(iteration, "json"), durable=False) as path:
-                path.write_text(json.dumps(notes))
+            self.write_json(name_of(iteration, "json"), notes, durable=False)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        with suppress(FileNotFoundError, ValueError), self.folder.reading(name) as path:
+            return dict(json.loads(path.read_text()))
+        return {}
+
+    def write_json(self, name: str, value: Mapping[str, Any], *, durable: bool = True) -> None:
+        with self.folder.writing(name, durable=durable) as path:
+            path.write_text(json.dumps(value))
 
     def _checked(self, iteration: int) -> bool:
         """Whether it is valid. A remote one is not downloaded just to see."""
@@ -147,10 +155,8 @@ def name_of(iteration: int, suffix: str = "pt") -> str:
     return f"checkpoint-{iteration:09}.{suffix}"
 
 
-def _verify(file: Path | io.BytesIO) -> None:
+def _verify(file: Path | IO[bytes]) -> None:
     """`torch.load` ignores the archive's checksums, and takes flipped bits as weights."""
     with zipfile.ZipFile(file) as archive:
         if archive.testzip() is not None:
             raise zipfile.BadZipFile("a checksum does not match")
-    if isinstance(file, io.BytesIO):
-        file.seek(0)

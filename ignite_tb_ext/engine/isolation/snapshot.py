@@ -118,7 +118,7 @@ class ModelSnapshot(ExitStack):
         was_loaded = any(tensor_version(p) != self._weights[p][1] for p in weights)
         if not (self.keeps_decisions and was_loaded and isinstance(module, NormWithStatistics)):
             for tensor, value in values:
-                _put_back(tensor, value)
+                put_back(tensor, value)
 
     def _restore_references(self) -> None:
         for module, (_, attributes, buffers) in self.modules.items():
@@ -159,7 +159,7 @@ class Snapshot(ExitStack):
     def _add_one(self, value: Any) -> Iterable[Any]:
         """Remember `value` itself, and return what it holds."""
         if isinstance(value, Tensor):
-            self.callback(_put_back, value, _copy(value, "cpu"))
+            self.callback(put_back, value, _copy(value, "cpu"))
             if not value.is_leaf:
                 return ()
             self.callback(setattr, value, "grad", value.grad)
@@ -209,7 +209,7 @@ def _reshard(module: Any, error: type[BaseException] | None, *_: object) -> None
     module.reshard()
 
 
-def _put_back(tensor: Tensor, value: Tensor) -> None:
+def put_back(tensor: Tensor, value: Tensor) -> None:
     """Through `.data`, so that a graph that has saved the tensor stays valid."""
     target = local_part(tensor)
     if target.layout != torch.strided or target.shape != value.shape:

@@ -63,17 +63,17 @@ class Checker:
                         self.found.append(sign.as_finding(code, evidence.iteration))
 
     def state_dict(self) -> dict[str, Any]:
+        """Without digests, which hold samples, and hashes from which simple ones can be found."""
         return {
             "found": [astuple(finding) for finding in self.found],
             "memory": as_state(self.memory),
-            "training": as_state(self.training),
             "obstacles": dict(self._obstacles),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.found = [Finding(*fields) for fields in state["found"]]
         self.memory = as_state(state["memory"])
-        self.training = Digest(**as_state(state["training"]))
+        self.training = Digest()
         self._obstacles = {n: why for n, why in state["obstacles"].items() if n in self._checks}
 
     def _signs_of(self, name: str, evidence: Evidence) -> list[Sign]:

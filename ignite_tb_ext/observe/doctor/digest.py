@@ -1,4 +1,7 @@
-"""What the doctor remembers of early batches: hashes, labels, a few moments, and a small sample."""
+"""What the doctor remembers of early batches: hashes, labels, a few moments, and a small sample.
+
+It stays in memory, and is never saved.
+"""
 
 import zlib
 from dataclasses import dataclass, field
@@ -31,6 +34,7 @@ class Digest:
         is_continuous: Whether two samples could not be equal by chance.
         dimensions: Of the largest input.
         target_values: The first few different targets' hashes.
+        validation_hashes: Those of earlier evaluations' first samples, by their labels.
     """
 
     batches: int = 0
@@ -42,6 +46,7 @@ class Digest:
     is_continuous: bool = False
     dimensions: int = 0
     target_values: list[int] = field(default_factory=list)
+    validation_hashes: dict[tuple[int, ...], list[int]] = field(default_factory=dict)
 
     @property
     def may_be_sorted(self) -> bool:

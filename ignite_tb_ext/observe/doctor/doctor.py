@@ -169,7 +169,7 @@ class Doctor(Observer):
         self._inspector.schedule(engine)
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the timings, and the batches and weights that are kept for a replay."""
+        """All but the timings, what it knows of the samples, and the weights kept for a replay."""
         measurements, tracer = self._measurements, self._tracer
         return {
             "findings": [astuple(finding) for finding in (*self.findings, *self.notes)],

@@ -31,6 +31,7 @@ from ignite_tb_ext.observe.support.norms import norms
 
 _LONGEST_WINDOW = 130  # steps that are watched in a row, to see an update of accumulation by hand
 _ENOUGH, _MOST = 1500, 20_000  # training samples in the digest
+_FEWEST_BATCHES = 8
 _EACH_STEP: tuple[Occasion, ...] = ("order", "step")
 
 
@@ -155,12 +156,14 @@ class Inspector:
             self.checker.run(evidence, "evaluation")
 
     def state_dict(self) -> dict[str, Any]:
-        self.digest()
-        return self.checker.state_dict() | {"next": (self._occasions, self._is_holding)}
+        return self.checker.state_dict() | {"next": (self._occasions,)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The digest is not saved, and is made anew from the batches that follow."""
+        self.clear()
         self.checker.load_state_dict(state)
-        self._occasions, self._is_holding = state["next"]
+        self.checker.memory.pop("began", None)
+        self._occasions = state["next"][0]
 
     @side_effect_free
     def _start_step(self, engine: Engine) -> None:
@@ -218,7 +221,9 @@ class Inspector:
     @side_effect_free
     def _start_evaluation(self, engine: Engine) -> None:
         memory, iteration = self.checker.memory, engine.state.iteration
-        last = memory.get("validated", 0)
+        last, began = memory.get("validated", 0), memory.get("began", iteration)
+        if began and iteration - began < _FEWEST_BATCHES and self._is_holding:
+            return  # just after a restart, there is too little to compare the validation data with
         if self.evaluator and "watched" in memory and (iteration == last or iteration >= 2 * last):
             memory["evaluated"] = memory.get("evaluated") or not last
             memory["validated"] = iteration

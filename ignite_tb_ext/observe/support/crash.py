@@ -6,6 +6,7 @@ from typing import Any
 from ignite.engine import Engine
 from torch import Tensor
 
+from ignite_tb_ext._secrets import learn, redacted
 from ignite_tb_ext._torch.ignite_compat import enclosing_engines
 from ignite_tb_ext._torch.nested import leaves
 from ignite_tb_ext.core import Handler, Run
@@ -39,7 +40,11 @@ def _describe(engine: Engine, error: BaseException) -> str:
         f"{state.epoch}.",
         f"The batch: {_shapes(state.batch)}.",
     ]
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for frame in frames:  # the message may quote a secret that the failing code held
+        held = {name: getattr(value, "__dict__", None) for name, value in frame.f_locals.items()}
+        for names in (frame.f_locals, held, frame.f_globals):
+            learn(names, depth=1)
     running = (frame.f_locals["self"] for frame in frames if frame.f_code is Engine.run.__code__)
     if (evaluator := next((other for other in running if other is not engine), None)) is not None:
         batch = _shapes(evaluator.state.batch)
@@ -49,7 +54,7 @@ def _describe(engine: Engine, error: BaseException) -> str:
     lines += ["", "".join(traceback.format_exception(error)).rstrip()]
     for handler in Run(engine).handlers(Handler):
         lines += ["", handler.crash_report()] if hasattr(handler, "crash_report") else []
-    return "\n".join(lines)
+    return str(redacted("\n".join(lines)))
 
 
 def _shapes(batch: Any) -> str:

@@ -16,7 +16,7 @@ from ignite_tb_ext._torch.distributed import world_size
 from ignite_tb_ext._torch.lockstep import any_collective_in_lockstep
 from ignite_tb_ext._torch.rng import seed_everything
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage, side_effect_free
-from ignite_tb_ext.core.attachments import named_engine
+from ignite_tb_ext.core.attachments import attachments, named_engine
 from ignite_tb_ext.core.events import PER_BATCH
 from ignite_tb_ext.core.listeners import Listener
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
@@ -141,6 +141,12 @@ class Observer(Handler):
         )
 
     @side_effect_free
+    def _tell_sinks_of_start(self, engine: Engine) -> None:
+        is_long = (engine.state.max_epochs or 1) > 1 or engine.state.max_iters is not None
+        if (networks(engine) or is_long) and not attachments(engine).is_nested:
+            SinkGroup(self.sink).call_each(lambda sink: sink.begin(engine.state.iteration))
+
+    @side_effect_free
     def _flush(self, engine: Engine) -> None:
         self._models_in_use.pop(engine, None)
         log_crash(engine, SinkGroup(self.sink))
@@ -163,4 +169,5 @@ class Observer(Handler):
         self._needs_stepper = any(single in PER_BATCH for single in events)
         self.register(engine)
         self.schedule_observe(engine, event)
+        self.listen(engine, Events.STARTED, self._tell_sinks_of_start, Stage.WINDOW)
         self.listen(engine, RunEvents.RETURNING, self._flush, Stage.FLUSH)

@@ -12,8 +12,6 @@ from ignite_tb_ext._torch.devices import download
 from ignite_tb_ext._torch.distributed import Group, rank
 from ignite_tb_ext._torch.nested import (
     Keys,
-    is_no_plain_container,
-    leaves,
     map_leaves,
     parts_of,
 )
@@ -114,12 +112,6 @@ def copied(sample: Any) -> Any:
         return leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
 
     return map_leaves(sample, copy, plain=True)
-
-
-def is_loadable(sample: Any) -> bool:
-    """Whether `torch.load(weights_only=True)` would accept it."""
-    parts = (part for keys, leaf in leaves(sample, is_no_plain_container) for part in (*keys, leaf))
-    return all(part is None or type(part) in (Tensor, str, int, float, bool) for part in parts)
 
 
 def _length(value: Any) -> int | None:

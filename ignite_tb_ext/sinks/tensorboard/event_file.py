@@ -13,7 +13,7 @@ import socket
 import struct
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ from ignite_tb_ext._folders import Folder, RemoteFolder
 
 _UPLOAD_EVERY = 10.0  # seconds
 _LARGEST_FILE, _MOST_UNSENT = 4 << 20, 256 << 20  # bytes
+_MOST_RESENT = 8  # times a file's size
+_NAME = re.compile(r"events\.out\.tfevents\.\d+\.\d{9}\.(.*\.[0-9a-f]{6})")
 
 
 class EventFile:
@@ -35,6 +37,7 @@ class EventFile:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._writer = os.urandom(3).hex()
         self.names: list[str] = []
         self._file: io.FileIO | None = None
         self._has_events = False  # beside the header
@@ -43,7 +46,7 @@ class EventFile:
         """The current file. The first call, and the first after an error, starts a new one."""
         if self._file is None:
             self.folder.mkdir(parents=True, exist_ok=True)
-            self.names.append(_new_name())
+            self.names.append(_new_name(self._writer))
             self._file, self._has_events = io.FileIO(self.folder / self.names[-1], "x"), False
             self.append(file_version="brain.Event:2")
             self._has_events = False
@@ -93,11 +96,15 @@ class EventFile:
 
 
 class RemoteEventFile(EventFile):
-    """An object store cannot append, so the file is uploaded again as it grows, up to a size."""
+    """An object store cannot append, so the file is uploaded again as it grows.
+
+    The next file is begun when the uploads have come to several times its size.
+    """
 
     def __init__(self, remote: RemoteFolder) -> None:
         self._remote, self._file, self.names = remote, None, []
-        self._content, self._uploaded = bytearray(), 0
+        self._writer, self._content = os.urandom(3).hex(), bytearray()
+        self._uploaded = self._sent = 0
         self._tried_at = -math.inf
 
     def open(self) -> Any:
@@ -106,10 +113,10 @@ class RemoteEventFile(EventFile):
 
     def append_all(self, events: Iterable[Mapping[str, Any]]) -> None:
         if len(self._content) > _MOST_UNSENT:
-            raise OSError(f"{_MOST_UNSENT >> 20} MiB are waiting for {self._remote.location}")
+            raise OSError(f"{_MOST_UNSENT >> 20} MiB are waiting for {self._remote}")
         if not self._content:
-            self.names.append(_new_name())
-            self._uploaded = 0
+            self.names.append(_new_name(self._writer))
+            self._uploaded = self._sent = 0
             self._content += _framed({"file_version": "brain.Event:2"})
         self._content += b"".join(map(_framed, events))
 
@@ -118,13 +125,17 @@ class RemoteEventFile(EventFile):
         is_due = now or time.monotonic() - self._tried_at > _UPLOAD_EVERY
         if is_due and len(self._content) > self._uploaded:
             try:
-                with self._remote.writing(self.names[-1]) as path:
+                with self._remote.writing(self.names[-1], durable=False) as path:
                     path.write_bytes(self._content)
             finally:
                 self._tried_at = time.monotonic()
             self._uploaded = len(self._content)
-            if self._uploaded > _LARGEST_FILE:
-                self._content = bytearray()
+            self._sent += self._uploaded
+            if self._uploaded > _LARGEST_FILE or self._sent > _MOST_RESENT * self._uploaded:
+                self.close()
+
+    def close(self) -> None:
+        self._content, self._uploaded = bytearray(), 0
 
 
 class DamagedFileError(Exception):
@@ -138,7 +149,35 @@ def event_files(folder: Folder) -> list[str]:
 
 def is_ours(name: str) -> bool:
     """Whether an `EventFile` wrote the file of this name."""
-    return re.fullmatch(r"events\.out\.tfevents\.\d+\.\d{9}\..*\.[0-9a-f]{6}", name) is not None
+    return _NAME.fullmatch(name) is not None
+
+
+def writer_of(name: str) -> str:
+    """What the names of one writer's files have in common."""
+    return match[1] if (match := _NAME.fullmatch(name)) else name
+
+
+def set_aside_after(folder: Folder, step: int) -> bool:
+    """Move our events after `step` to files that TensorBoard does not read. Returns if any were.
+
+    Its default loader knows no other way to forget a point, unless that tag is logged again.
+    """
+    finished, has_moved = set(), False
+    for name in filter(is_ours, reversed(event_files(folder))):
+        if writer_of(name) in finished:
+            continue
+        with suppress(DamagedFileError):
+            if not any(event.step > step for event in events_in(folder, name)):
+                finished.add(writer_of(name))
+                continue
+            aside = f"{name.replace('tfevents', 'abandoned', 1)}.after-{step}"
+            with ExitStack() as stack:
+                paths = [stack.enter_context(folder.writing(target)) for target in (name, aside)]
+                kept, moved = (stack.enter_context(path.open("wb")) for path in paths)
+                for event in events_in(folder, name):
+                    (moved if event.step > step else kept).write(_with_checksums(event))
+            has_moved = True
+    return has_moved
 
 
 def events_in(folder: Folder, name: str) -> Iterator[Any]:
@@ -158,15 +197,19 @@ def events_in(folder: Folder, name: str) -> Iterator[Any]:
             yield Event.FromString(data)
 
 
-def _new_name() -> str:
+def _new_name(writer: str) -> str:
     """TensorBoard reads a folder's files in the order of their names."""
     seconds, nanoseconds = divmod(time.time_ns(), 10**9)
     name = f"events.out.tfevents.{seconds}.{nanoseconds:09}.{socket.gethostname()}"
-    return f"{name}.{os.getpid()}.{os.urandom(3).hex()}"
+    return f"{name}.{os.getpid()}.{writer}"
 
 
 def _framed(fields: Mapping[str, Any]) -> bytes:
-    data = Event(wall_time=time.time(), **fields).SerializeToString()
+    return _with_checksums(Event(wall_time=time.time(), **fields))
+
+
+def _with_checksums(event: Any) -> bytes:
+    data = event.SerializeToString()
     length = struct.pack("<Q", len(data))
     checks = [struct.pack("<I", masked_crc32c(part)) for part in (length, data)]
     return b"".join((length, checks[0], data, checks[1]))

@@ -4,7 +4,6 @@ import io
 import json
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from tensorboardX.proto.event_pb2 import SessionLog
 from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
 from tensorboardX.proto.types_pb2 import DT_DOUBLE
 
-from ignite_tb_ext._checks import StrPath
+from ignite_tb_ext._checks import StrPath, optional_count
 from ignite_tb_ext._folders import Folder, folder_at
 from ignite_tb_ext.functional import Histogram
 from ignite_tb_ext.sinks.memory import MemorySink
@@ -33,14 +32,18 @@ from ignite_tb_ext.sinks.tensorboard.event_file import (
     event_files,
     events_in,
     is_ours,
+    writer_of,
 )
 from ignite_tb_ext.sinks.tensorboard.overview import OVERVIEW
-from ignite_tb_ext.sinks.tensorboard.sink import BESIDE_WRITER, SPLITS
+from ignite_tb_ext.sinks.tensorboard.run_folder import LATER_RUN, SPLITS, latest_run, run_in
+from ignite_tb_ext.sinks.tensorboard.sink import BESIDE_WRITER
 from ignite_tb_ext.sinks.tensorboard.summaries import JSON_SUFFIX
 from ignite_tb_ext.views import Table
 
 
-def read_run(log_dir: StrPath, *, storage_options: Mapping[str, Any] | None = None) -> MemorySink:
+def read_run(
+    log_dir: StrPath, *, number: int | None = None, storage_options: Mapping[str, Any] | None = None
+) -> MemorySink:
     """Read a run's TensorBoard event files, without the stretches that a resume abandoned.
 
     It reads those of `TensorBoardSink`, of torch's and tensorboardX's `SummaryWriter`, and of
@@ -50,6 +53,8 @@ def read_run(log_dir: StrPath, *, storage_options: Mapping[str, Any] | None = No
     Args:
         log_dir: One run's folder, or an fsspec URL. The tags of a sub-run, as from `split=True`
             or from `add_scalars`, get its name as a prefix.
+        number: Which run to read, from 1, if `TensorBoardSink` has written several to the folder.
+            By default the latest.
         storage_options: For fsspec, such as `{"endpoint_url": ...}`.
 
     Examples:
@@ -63,13 +68,13 @@ def read_run(log_dir: StrPath, *, storage_options: Mapping[str, Any] | None = No
         runs = [root.address(name) for name in root.names() if event_files(root.inside(name))]
         example = f", such as {min(runs)!r}" if runs else " that TensorBoardSink was given"
         raise FileNotFoundError(
-            f"{root.location} holds no event files. Pass the folder of one run{example}."
+            f"{root} holds no event files. Pass the folder of one run{example}."
         )
-    reader, run = _Reader(), MemorySink()
-    for folder, prefix in _with_sub_runs(root):
+    reader, run, number = _Reader(), MemorySink(), optional_count("number", number)
+    for folder, prefix in _with_sub_runs(root, number):
         for name in event_files(folder):
             reader.read(folder, name, prefix)
-    records = (record for series in reader.series.values() for record in series.records)
+    records = (record for series in reader.series.values() for record, _ in series.points)
     for record in sorted(records, key=lambda record: record.step):
         run.write(record)
     for trouble in reader.troubles():
@@ -78,31 +83,46 @@ def read_run(log_dir: StrPath, *, storage_options: Mapping[str, Any] | None = No
 
 
 def _with_sub_runs(
-    folder: Folder, prefix: str = "", depth: int = 3
+    folder: Folder, number: int | None, prefix: str = "", depth: int = 3
 ) -> Iterator[tuple[Folder, str]]:
+    latest = latest_run(folder)
+    if not prefix and (number or 1) > latest and BESIDE_WRITER not in folder.names():
+        raise ValueError(f"{folder} has no run {number}. Pass a number from 1 to {latest}.")
+    folder = run_in(folder, min(number or latest, latest))
     yield folder, prefix
     for name in sorted(set(folder.names()) - set(event_files(folder))) if depth else ():
-        inner = prefix if name == BESIDE_WRITER else f"{prefix}{name}/"
-        yield from _with_sub_runs(folder.inside(name), inner, depth - 1)
+        if latest == 1 or not LATER_RUN.fullmatch(name):
+            inner = prefix if name == BESIDE_WRITER else f"{prefix}{name}/"
+            yield from _with_sub_runs(
+                folder.inside(name), number if not inner else None, inner, depth - 1
+            )
 
 
-@dataclass
 class _Series:
     """One tag's records in one folder, from this library's files or from other writers'."""
 
-    records: list[Record] = field(default_factory=list)
-    file: str = ""  # that the latest came from
+    def __init__(self) -> None:
+        self.points: list[tuple[Record, str]] = []  # each with its writer
+        self._writers: dict[int, str] = {}  # by step
 
-    def drop_from(self, step: int) -> None:
-        while self.records and self.records[-1].step >= step:
-            self.records.pop()
+    def add(self, record: Record, writer: str) -> None:
+        """A run that was resumed without a purge shows that by logging another's step again."""
+        if self._writers.get(record.step, writer) != writer:
+            self.drop_from(record.step, but=writer)
+        self.points.append((record, writer))
+        self._writers[record.step] = writer
+
+    def drop_from(self, step: int, but: str | None = None) -> None:
+        self.points = [
+            (record, by) for record, by in self.points if record.step < step or by == but
+        ]
+        self._writers = {record.step: by for record, by in self.points}
 
 
 class _Reader:
     def __init__(self) -> None:
         self.series: dict[tuple[str, bool, type[Record], str], _Series] = {}
         self._damage: list[str] = []
-        self._restarted: set[str] = set()
         self._unread: set[str] = set()
 
     def read(self, folder: Folder, name: str, prefix: str) -> None:
@@ -116,34 +136,17 @@ class _Reader:
                         series.drop_from(event.step)
                 for record in self._records(event, prefix, plugins, ours=ours):
                     key = (*writer, type(record), record.tag)
-                    self._add(self.series.setdefault(key, _Series()), record, name)
+                    self.series.setdefault(key, _Series()).add(record, writer_of(name))
         except DamagedFileError as error:
             self._damage.append(f"{error}. The rest of that file is left out.")
 
     def troubles(self) -> Iterator[str]:
         yield from self._damage
-        if self._restarted:
-            yield (
-                f"This folder holds several runs: {min(self._restarted)} starts again, and its "
-                "later points replace the earlier. Other tags may be a mix of the runs. Give each "
-                "run a folder of its own."
-            )
         if self._unread:
             yield (
                 f"read_run leaves out {len(self._unread)} tags, such as {min(self._unread)}. It "
                 "reads scalars, histograms, pictures, text and graphs."
             )
-
-    def _add(self, series: _Series, record: Record, file: str) -> None:
-        """A run that was resumed without a purge shows that by going back in time."""
-        latest = series.records[-1].step if series.records else None
-        if latest is not None and record.step < latest + (file != series.file):
-            series.drop_from(record.step)
-            # What a script logs once as it starts, at step 0, it logs again when it resumes.
-            if not series.records and latest > 0 and isinstance(record, ScalarRecord):
-                self._restarted.add(record.tag)
-        series.records.append(record)
-        series.file = file
 
     def _records(
         self, event: Any, prefix: str, plugins: dict[str, str], *, ours: bool

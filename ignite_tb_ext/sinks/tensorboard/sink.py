@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorboardX.proto.summary_pb2 import Summary
 
-from ignite_tb_ext._folders import Folder, RemoteFolder, folder_at
+from ignite_tb_ext._folders import RemoteFolder, folder_at
 from ignite_tb_ext._torch.distributed import rank
 from ignite_tb_ext.sinks.files import Artifact
 from ignite_tb_ext.sinks.records import (
@@ -19,18 +19,19 @@ from ignite_tb_ext.sinks.records import (
     ScalarRecord,
 )
 from ignite_tb_ext.sinks.sink import DEFAULT_PENDING_BYTES, Sink
-from ignite_tb_ext.sinks.tensorboard.event_file import EventFile, RemoteEventFile
-from ignite_tb_ext.sinks.tensorboard.occupants import Occupants
 from ignite_tb_ext.sinks.tensorboard.overview import OVERVIEW, Overview
+from ignite_tb_ext.sinks.tensorboard.run_folder import SPLITS, RunFolder
 from ignite_tb_ext.sinks.tensorboard.summaries import summary_values
 
-SPLITS = ("train", "valid")
 BESIDE_WRITER = "ignite_tb_ext"  # the sub-run for the folder of a user's writer
 _LONGEST_HOLD = 0.1  # seconds, while records keep coming
 
 
 class TensorBoardSink(Sink):
     """Writes TensorBoard event files. Tags are written as they are.
+
+    If the folder holds a run already and this is no resume of it, the sink writes to the sub-run
+    `run-2`, then `run-3` and so on.
 
     Args:
         log_dir: A folder, made if need be, or an fsspec URL such as `s3://bucket/run`. Or a
@@ -66,31 +67,38 @@ class TensorBoardSink(Sink):
         # TensorBoard follows one file in each folder, and what it purges there is everyone's.
         is_path = isinstance(log_dir, str | os.PathLike)
         own = self._folder if is_path else self._folder.inside(BESIDE_WRITER)
-        folders = {run: own.inside(run) for run in ("", *SPLITS)}
-        self._files = {run: _event_file(folder) for run, folder in folders.items()}
-        self._occupants = {
-            run: Occupants(folder, self._files[run], self.delivery.warnings)
-            for run, folder in folders.items()
-        }
+        self._run = RunFolder(own, self.delivery.warnings)
         self._has_curves = False
         self._held: dict[str, dict[int, list[Any]]] = {}  # scalars, by run and step
         self._held_since = 0.0
         if rank() == 0:
             try:
-                self._files[""].open()
+                self._run.open()
             except OSError as error:
                 raise type(error)(
-                    f"Cannot write logs to {self.log_dir}: {error.strerror or error}. Pass a "
+                    f"Cannot write logs to {self._folder}: {error.strerror or error}. Pass a "
                     "log_dir that is a writable folder, or can be made one."
                 ) from error
+
+    @property
+    def run_number(self) -> int:
+        """Which of the folder's runs is being written, counted from 1."""
+        return self._run.number
+
+    def go_on_with(self, run_number: int) -> None:
+        """Write to that one of the folder's runs. `AutoResume` calls this."""
+        self.commit()
+        self._run.move_to(run_number)
 
     def write(self, record: Record) -> None:
         run, _, tag = record.tag.partition("/")
         if not (self.split and run in SPLITS and tag):
             run, tag = "", record.tag
         self._has_curves |= record.step > 0
+        if self._run.starts_again(run, tag, record.step):
+            self.commit()
+            self._run.start_next()
         self._write(run, tag, record)
-        self._occupants[run].note(tag, record.step)
         for shown in self.overview.copies_after(record):
             self._write(run, OVERVIEW + shown.tag.removeprefix(f"{run}/"), shown)
 
@@ -99,7 +107,7 @@ class TensorBoardSink(Sink):
         for run, by_step in held.items():
             try:
                 events = [{"step": s, "summary": Summary(value=v)} for s, v in by_step.items()]
-                self._file(run).append_all(events)
+                self._run.append(run, events)
             except Exception as error:
                 self.dropped += sum(map(len, by_step.values()))
                 self.delivery.warnings.report(f"{self!r} could not write", error)
@@ -109,15 +117,17 @@ class TensorBoardSink(Sink):
         super().flush()
         self.delivery.call(lambda: self._sync(now=True))
 
+    def begin(self, step: int) -> None:
+        self.commit()
+        self._run.begin(step)
+
     def rewind(self, step: int) -> None:
-        if step == 0 and self._has_curves:  # an earlier trainer's, in this same script
-            return
-        for run, file in self._files.items():
-            if self._occupants[run].allow_purge(step):
-                file.purge_after(step)
+        self.begin(step)
+        if step > 0:
+            self._run.rewind(step)
 
     def release(self) -> None:
-        for file in self._files.values():
+        for file in self._run.files.values():
             file.close()
         if self._has_curves and (missing := self.overview.missing):
             self.delivery.warnings.warn(
@@ -127,7 +137,7 @@ class TensorBoardSink(Sink):
             )
 
     def __repr__(self) -> str:
-        return f"TensorBoardSink({str(self.log_dir)!r})"
+        return f"TensorBoardSink({str(self._folder)!r})"
 
     def _write(self, run: str, tag: str, record: Record) -> None:
         if isinstance(record, ScalarRecord):
@@ -137,12 +147,12 @@ class TensorBoardSink(Sink):
         if isinstance(record, FileRecord) and record.value.temporary:
             record = replace(record, value=self._kept(record.value, record.step))
         if isinstance(record, GraphRecord):
-            self._file(run).append(step=record.step, graph_def=record.value)
+            self._run.append(run, [{"step": record.step, "graph_def": record.value}])
         elif values := summary_values(tag, record):
-            self._file(run).append(step=record.step, summary=Summary(value=values))
+            self._run.append(run, [{"step": record.step, "summary": Summary(value=values)}])
 
     def _sync(self, *, now: bool) -> None:
-        for file in self._files.values():
+        for file in self._run.files.values():
             try:
                 file.sync(now=now)
             except Exception as error:
@@ -161,17 +171,10 @@ class TensorBoardSink(Sink):
     def _forget_held(self) -> None:
         self._held = {}
 
-    def _file(self, run: str) -> EventFile:
-        if self._files[run].was_deleted():
-            message = (
-                f"The logs in {self.log_dir} were deleted during the run. Logging goes on there."
-            )
-            self.delivery.warnings.warn("deleted", message)
-        return self._files[run]
-
     def _kept(self, artifact: Artifact, step: int) -> Artifact:
         """Files that exist nowhere else are copied into the log folder."""
-        inner = f"artifacts/{artifact.kind}-{step}"
+        later = f"run-{self.run_number}/" * (self.run_number > 1)
+        inner = f"{later}artifacts/{artifact.kind}-{step}"
         if isinstance(self._folder, RemoteFolder):
             for name, file in artifact.files.items():
                 with self._folder.writing(f"{inner}/{name}") as path:
@@ -183,12 +186,6 @@ class TensorBoardSink(Sink):
             name: shutil.copyfile(file, folder / name) for name, file in artifact.files.items()
         }
         return replace(artifact, path=folder, files=files, temporary=False)
-
-
-def _event_file(folder: Folder) -> EventFile:
-    return (
-        RemoteEventFile(folder) if isinstance(folder, RemoteFolder) else EventFile(folder.location)
-    )
 
 
 def _location_of(given: Any) -> Any:

@@ -24,6 +24,7 @@ from ignite_tb_ext.sinks.wandb.values import InHistory, artifact_of, bytes_in_ro
 
 _LONGEST_LINE = 10_383_360  # bytes; W&B does not upload a longer row or summary
 _HISTORY_KEY = "_ignite_tb_ext"
+_OUR_KEYS = "set_by_ignite_tb_ext"
 
 
 class WandbSink(Sink):
@@ -60,7 +61,6 @@ class WandbSink(Sink):
         self._row_step = 0
         self._row_bytes = self._summary_bytes = 0
         self._in_summary: set[str] = set()
-        self._configured: set[str] = set()
         if rank() != 0:
             return
         if run is None or compat.is_finished(run):
@@ -159,14 +159,19 @@ class WandbSink(Sink):
                     self.run.summary[key] = None  # in wandb 0.28, `del` leaves a histogram in place
 
     def _configure(self, config: Mapping[str, Any]) -> None:
-        """What `wandb.init(config=…)` or a sweep has set stays, and ours goes beside it."""
-        theirs = {k: v for k, v in dict(self.run.config).items() if k not in self._configured}
-        ours = {key: value for key, value in config.items() if key not in theirs}
+        """What `wandb.init(config=…)` or a sweep has set stays, and ours goes beside it.
+
+        A resumed run comes back with the earlier start's config, which therefore names our keys.
+        """
+        present = dict(self.run.config)
+        earlier = present.pop(_OUR_KEYS, [])
+        theirs = {key: value for key, value in present.items() if key not in earlier}
+        ours = {key: value for key, value in config.items() if key not in (*theirs, _OUR_KEYS)}
         differing = {key: value for key, value in config.items() if theirs.get(key, value) != value}
         if differing:
             ours["observed"] = {**differing, **ours.get("observed", {})}
-        self.run.config.update(ours, allow_val_change=True)
-        self._configured.update(ours)
+        ours = dict.fromkeys(earlier) | ours  # an entry cannot be removed
+        self.run.config.update({**ours, _OUR_KEYS: sorted(ours)}, allow_val_change=True)
 
     def _upload(self, artifact: Artifact) -> None:
         made = artifact_of(artifact, self.run.id)

@@ -20,10 +20,9 @@ from torch.nn.utils import parametrizations
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import ignite_tb_ext as tb
-from tests.contracts.test_resume import Crash
 from tests.control.resume.test_exactness import Stream
 from tests.control.resume.test_found_state import Centres
-from tests.support import assert_identical, batches, joined, mostly_slow
+from tests.support import Kill, assert_identical, batches, joined, mostly_slow
 
 CASES, EPOCHS, LENGTH = int(os.environ.get("RESUME_CASES", "120")), 3, 5
 
@@ -226,10 +225,10 @@ class Run:
             elif how == "SIGTERM":
                 signal.raise_signal(signal.SIGTERM)
             else:
-                raise Crash if how == "crash" else KeyboardInterrupt
+                raise Kill if how == "crash" else KeyboardInterrupt
 
         self.stopped_at = None
-        with suppress(Crash, KeyboardInterrupt, SystemExit):
+        with suppress(Kill, KeyboardInterrupt, SystemExit):
             self.go()
 
     def go(self):

@@ -3,8 +3,10 @@
 import multiprocessing
 import os
 import signal
+import threading
 import time
 import warnings
+from datetime import timedelta
 
 import pytest
 import torch
@@ -19,7 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import ignite_tb_ext as tb
 from ignite_tb_ext._torch.distributed import whole, world_size
 from tests.control.resume.test_files import train
-from tests.processes import CONTEXT, in_process, on_ranks
+from tests.processes import CONTEXT, in_process, in_processes, on_ranks
 from tests.support import (
     assert_identical,
     batches,
@@ -243,3 +245,53 @@ def test_another_world_size_goes_on_with_one_warning(sizes, wrapper, tmp_path):
             in_some_world(0, tmp_path, wrapper, is_first)
         else:
             assert on_ranks(in_some_world, tmp_path, wrapper, is_first, count=count) == [0] * count
+
+
+def beside_another_back_end(rank, folder):
+    """Any but plain gloo takes the branch that NCCL does."""
+    address, limit = (folder / "store").as_uri(), timedelta(hours=3)
+    dist.init_process_group("cpu:gloo", address, limit, world_size=2, rank=rank)
+    model = DistributedDataParallel(mlp())
+    trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+    (resume := tb.AutoResume(folder / "saved")).attach(trainer)
+    trainer.run(batches())
+    assert resume._ranks._group._get_backend(torch.device("cpu")).options._timeout == limit
+    dist.barrier()
+
+
+def test_the_ranks_wait_for_each_other_as_long_as_the_user_has_said(tmp_path):
+    assert in_processes([(beside_another_back_end, (rank, tmp_path)) for rank in (0, 1)]) == [0, 0]
+
+
+def in_a_lasting_store(rank, folder, attempt, dies):
+    """As under torchrun, whose store outlives the workers. Gloo's own keys are kept apart."""
+    lasting = dist.FileStore(str(folder / "store"), 99)
+    dist.init_process_group(
+        "gloo", store=dist.PrefixStore(str(attempt), lasting), rank=rank, world_size=2
+    )
+    model = DistributedDataParallel(mlp())
+    dist.distributed_c10d._get_default_store = lambda: lasting
+    lasting.set_timeout(timedelta(seconds=40))
+    trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+    sink = tb.MemorySink()
+    if (rank, dies) == (1, "before attaching"):
+        time.sleep(1), os._exit(9)
+    time.sleep(1 - rank if attempt else 0)  # rank 1 is the first to use the store
+    tb.LossLogger(sink, every=1).attach(trainer)
+    tb.ModelArtifact(sink).attach(trainer)
+    if dies == "in a meeting":
+        leave = threading.Timer(1, os._exit, [9]).start if rank == 0 else lambda: os._exit(9)
+        trainer.on(Events.ITERATION_COMPLETED(once=2))(leave)
+    elif dies:
+        os._exit(9)
+    with failing_on(".*rank"):
+        trainer.run(batches(seed=rank))
+    assert len(sink.scalars.get("train/loss", ())) == (4 if rank == 0 else 0)
+    dist.barrier()
+
+
+@pytest.mark.parametrize("dies", ["before attaching", "in a meeting"])
+def test_what_dead_workers_have_left_in_the_store_does_not_mislead_the_next(dies, tmp_path):
+    for attempt, (its_end, status) in enumerate([(dies, 9), (None, 0)]):
+        calls = [(in_a_lasting_store, (rank, tmp_path, attempt, its_end)) for rank in (0, 1)]
+        assert in_processes(calls) == [status] * 2

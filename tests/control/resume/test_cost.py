@@ -68,8 +68,11 @@ def test_above_the_bound_and_at_the_end_training_waits(bound, waits, tmp_path):
     def note():
         found.append(threading.current_thread() is threading.main_thread())
 
+    def arm(trainer, model, wire):
+        trainer.on(Events.ITERATION_STARTED(once=2))(lambda: setattr(wire, "is_armed", True))
+
     found = []
-    run_with(tmp_path, note, lambda *a: setattr(a[2], "is_armed", True), max_background_bytes=bound)
+    run_with(tmp_path, note, arm, max_background_bytes=bound)
     assert found == waits
 
 
@@ -99,7 +102,7 @@ def test_the_frozen_base_is_left_out_and_checked(tmp_path):
         model, _ = train(tmp_path / "small", epochs, adapted(), trainable_only=True)
     assert_identical(model, train(tmp_path / "all", 2, adapted())[0])
     small, full = (max(tmp_path.glob(f"{name}/*.pt")).stat().st_size for name in ("small", "all"))
-    assert small < full / 20
+    assert full - small >= sum(weight.nbytes for weight in model[0].parameters()) > 10 * small
 
     other = adapted()
     other[0][1].weight[7, 9] += 1e-6

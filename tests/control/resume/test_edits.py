@@ -11,9 +11,8 @@ from ignite.handlers import FastaiLRFinder
 from torch.optim.lr_scheduler import OneCycleLR, StepLR
 
 import ignite_tb_ext as tb
-from tests.contracts.test_resume import Crash
 from tests.control.resume.test_signals import crash_at
-from tests.support import assert_identical, batches, mlp, read_events, read_scalars, sgd
+from tests.support import Kill, assert_identical, batches, mlp, read_events, read_scalars, sgd
 
 pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
 
@@ -158,6 +157,6 @@ def test_a_script_with_two_stages_goes_on_in_the_right_one(crash, tmp_path):
         trainer.run(batches(), max_epochs=4)
         return model.state_dict(), optimizer.param_groups[0]["lr"], trainer.state.iteration
 
-    with suppress(Crash):
+    with suppress(Kill):
         script(tmp_path / "parts", crash)
     assert_identical(script(tmp_path / "parts"), script(tmp_path / "whole"))

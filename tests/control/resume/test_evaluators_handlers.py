@@ -5,7 +5,7 @@ from ignite.engine import Events
 from ignite.handlers import Checkpoint, EarlyStopping, ReduceLROnPlateauScheduler
 
 import ignite_tb_ext as tb
-from tests.control.resume.test_exactness import assert_resumes, go
+from tests.control.resume.test_exactness import assert_resumes
 
 pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
 
@@ -54,7 +54,10 @@ def test_left_out_of_extra_it_is_found(kind, by_hand, tmp_path):
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
-def test_a_scoring_checkpoint_that_is_left_out_is_named_once(by_hand, tmp_path):
-    with pytest.warns(UserWarning, match="Checkpoint.*Pass extra=") as caught:
-        go(tmp_path, lambda run: on_evaluator(run, "Checkpoint", by_hand) and None, max_epochs=1)
-    assert len(caught) == 1
+def test_so_is_a_scoring_checkpoint(by_hand, tmp_path):
+    def set_up(run):
+        made.append(on_evaluator(run, "Checkpoint", by_hand)["handler"])
+
+    made = []
+    assert_resumes(tmp_path, set_up, (7, 13), max_epochs=4)
+    assert made[-1].state_dict() == made[0].state_dict()

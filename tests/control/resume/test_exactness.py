@@ -14,14 +14,13 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ignite_tb_ext as tb
 from tests.contracts.scenario import Augmented, Scenario
-from tests.contracts.test_resume import Crash
-from tests.support import assert_identical, batches, mlp, sgd
+from tests.support import Kill, assert_identical, batches, mlp, sgd
 
 pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
 
 
 def crash(engine):
-    raise Crash
+    raise Kill
 
 
 def go(folder, set_up, stop=None, every=1, **length):
@@ -36,7 +35,7 @@ def go(folder, set_up, stop=None, every=1, **length):
         run.trainer.add_event_handler(*stop)
     try:
         run.trainer.run(run.loader, **(length or {"max_epochs": 3}))
-    except Crash:
+    except Kill:
         assert stop is not None
     return run.outcome(), seen
 
@@ -130,7 +129,7 @@ def test_a_loader_with_its_own_state_is_not_replayed(tmp_path):
     go(tmp_path, set_up, (Events.ITERATION_STARTED(once=5), crash), max_epochs=1)
     loaded.clear()
     go(tmp_path, set_up, max_epochs=1)
-    assert loaded == list(range(16, 24))
+    assert loaded == [*range(4), *range(16, 24)]  # the first batch tells that it is the same data
 
 
 @pytest.mark.parametrize("options", [{}, {"flat_master": True}], ids=str)
@@ -249,7 +248,7 @@ def test_a_gan(tmp_path, device):
         trainer.run(DataLoader(torch.randn(40, 4), 4, shuffle=True))
         return [*nets, *optimizers]
 
-    with pytest.raises(Crash):
+    with pytest.raises(Kill):
         run("parts", crash_at=4)
     assert_identical(run("parts"), run("whole"))
 
@@ -294,7 +293,7 @@ def test_the_users_tensors_come_back_on_their_device(kind, tmp_path, device):
         trainer.run(batches())
         return [state.metrics, average, state.total]
 
-    with pytest.raises(Crash):
+    with pytest.raises(Kill):
         run("parts", crash_at=3)
     assert_identical(run("parts"), run("whole"))
 

@@ -1,10 +1,12 @@
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from ignite.engine import Engine, Events
+from ignite.metrics import Average
 from torch import nn
 
 import ignite_tb_ext as tb
@@ -33,7 +35,7 @@ def test_the_last_few_are_kept_and_the_weights_are_easy_to_take_out(tmp_path):
     names = [f"checkpoint-00000000{i}.pt" for i in (4, 6, 8)]
     assert list(contents(tmp_path)) == [*names, "notes.txt"]
     saved = torch.load(tmp_path / names[-1], weights_only=True)
-    assert (saved["format_version"], saved["iteration"]) == (2, 8)
+    assert (saved["format_version"], saved["iteration"]) == (3, 8)
     assert_identical(saved["models"]["model"], model)
 
 
@@ -70,8 +72,8 @@ def test_if_none_can_be_read_it_raises_and_touches_nothing(tmp_path):
 
 def test_a_newer_format_is_refused_and_not_skipped(tmp_path):
     train(tmp_path)
-    torch.save({"format_version": 3}, tmp_path / "checkpoint-000000009.pt")
-    with pytest.raises(RuntimeError, match=r"format version 3.*Upgrade"):
+    torch.save({"format_version": 4}, tmp_path / "checkpoint-000000009.pt")
+    with pytest.raises(RuntimeError, match=r"format version 4.*Upgrade"):
         train(tmp_path)
 
 
@@ -112,7 +114,7 @@ def test_numpy_numbers_in_extra_are_saved(tmp_path):
 
 
 def test_a_state_that_turns_unloadable_is_a_failed_save_and_older_files_stay(tmp_path):
-    values = iter([1, 1, *[Path()] * 9])
+    values = iter([1] * 4 + [Path()] * 9)
     with pytest.warns(UserWarning, match=r"could not save iteration 4.*pathlib") as caught:
         _, trained = train(tmp_path, extra={"mine": Holder(lambda: next(values))})
     assert (len(caught), trained[-1]) == (1, 8)
@@ -142,3 +144,39 @@ def test_weights_that_turn_nan_do_not_push_the_sound_checkpoints_out(tmp_path):
     with pytest.warns(UserWarning, match=r"could not save iteration 4.*0\.weight.*NaN"):
         train(tmp_path, epochs=3, data=data)
     assert list(contents(tmp_path)) == ["checkpoint-000000002.pt"]
+
+
+@pytest.mark.parametrize(("good_calls", "iterations"), [(1, 0), (2, 1)])
+def test_what_cannot_be_saved_is_refused_as_the_run_starts(good_calls, iterations, tmp_path):
+    model, values = mlp(), iter([1] * good_calls + [Path()] * 9)
+    trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+    tb.AutoResume(tmp_path, extra={"mine": Holder(lambda: next(values))}).attach(trainer)
+    with pytest.raises(TypeError, match=r"cannot be saved \(at extra/mine/value\).*pathlib"):
+        trainer.run(batches())
+    assert trainer.state.iteration == iterations
+
+
+class Annotated(torch.Tensor):
+    """As MONAI's `MetaTensor`, which all that is computed from a batch becomes."""
+
+
+def test_a_metric_of_annotated_tensors_is_saved(tmp_path):
+    def go(folder, stop_at):
+        model = mlp()
+        trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+        Average(lambda loss: loss.as_subclass(Annotated)).attach(trainer, "mean")
+        tb.AutoResume(folder).attach(trainer)
+        trainer.on(Events.ITERATION_COMPLETED(once=stop_at))(lambda: trainer.terminate())
+        return trainer.run(batches()).metrics
+
+    go(tmp_path / "parts", 2)
+    assert list(contents(tmp_path / "parts")) == ["checkpoint-000000002.pt"]
+    assert go(tmp_path / "parts", 9) == go(tmp_path / "whole", 9)
+
+
+def test_files_of_the_users_own_are_left_alone_and_a_killed_jobs_remains_are_not(tmp_path):
+    own = {"checkpoint-2.pt": b"a", "checkpoint-0000000002.pt": b"b", ".partial-events-1": b"c"}
+    for name, content in {**own, ".partial-checkpoint-1": b"d"}.items():
+        (tmp_path / name).write_bytes(content)
+    assert train(tmp_path, keep=1)[1][0] == 1
+    assert contents(tmp_path) == own | {"checkpoint-000000008.pt": ANY}

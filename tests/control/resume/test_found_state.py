@@ -12,8 +12,7 @@ from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
 
 import ignite_tb_ext as tb
-from tests.contracts.test_resume import Crash
-from tests.support import assert_identical, batches, mlp
+from tests.support import Kill, assert_identical, batches, mlp
 
 pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
 
@@ -40,7 +39,7 @@ class Run:
     def go(self, crash_at=None):
         if crash_at is not None:
             self.trainer.add_event_handler(Events.ITERATION_STARTED(once=crash_at), crash)
-            with pytest.raises(Crash):
+            with pytest.raises(Kill):
                 self.go()
             return None
         self.trainer.run(batches(), max_epochs=4)
@@ -48,7 +47,7 @@ class Run:
 
 
 def crash():
-    raise Crash
+    raise Kill
 
 
 class Centres(nn.Module):

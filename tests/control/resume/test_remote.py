@@ -11,13 +11,12 @@ from torch.distributed.fsdp import fully_shard
 
 import ignite_tb_ext as tb
 from ignite_tb_ext._torch.distributed import whole
-from tests.contracts.test_resume import Crash
 from tests.control.resume.test_cost import adapted
 from tests.control.resume.test_files import train
 from tests.control.resume.test_signals import crash_at
 from tests.object_store import Relay, options_for, seaweed
 from tests.processes import on_ranks
-from tests.support import assert_identical, batches, failing_on, mlp, read_scalars, sgd, steps
+from tests.support import Kill, assert_identical, batches, failing_on, mlp, read_scalars, sgd, steps
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:A resumed run", "error:Skipping")]
 
@@ -53,7 +52,7 @@ def test_a_run_and_its_curves_go_on_from_the_store(port, tmp_path, monkeypatch):
         return model
 
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(Crash):
+    with pytest.raises(Kill):
         go("s3://runs/first", 9, storage_options=options_for(port))
     assert checkpoints_in("runs/first/saved", port) == [3, 6]
     model = go("s3://runs/first", storage_options=options_for(port))

@@ -9,8 +9,8 @@ from ignite.engine import Events
 import ignite_tb_ext as tb
 from tests.contracts.scenario import Scenario
 from tests.contracts.table import TOGETHER
-from tests.contracts.test_resume import ROWS, Crash
-from tests.support import assert_identical, mostly_slow
+from tests.contracts.test_resume import ROWS
+from tests.support import Kill, assert_identical, mostly_slow
 
 pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
 
@@ -53,7 +53,7 @@ def test_a_finished_run_says_that_it_trains_nothing_and_keeps_the_live_model(tmp
 
 
 def test_going_on_without_a_checkpoint_is_said_to_be_inexact(tmp_path):
-    run, crashes = Scenario(tmp_path), [Crash]
+    run, crashes = Scenario(tmp_path), [Kill]
     tb.AutoResume(tmp_path).attach(run.trainer)
 
     @run.trainer.on(Events.ITERATION_COMPLETED(once=4))
@@ -61,7 +61,7 @@ def test_going_on_without_a_checkpoint_is_said_to_be_inexact(tmp_path):
         if crashes:
             raise crashes.pop()
 
-    with pytest.raises(Crash):
+    with pytest.raises(Kill):
         run.run()
     with pytest.warns(UserWarning, match="before its first checkpoint"):
         run.run()

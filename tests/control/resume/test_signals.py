@@ -19,9 +19,8 @@ from torch.utils.data import DataLoader
 
 import ignite_tb_ext as tb
 from tests.contracts.scenario import EPOCH_LENGTH, Scenario
-from tests.contracts.test_resume import Crash
 from tests.processes import in_process
-from tests.support import assert_identical, read_events, read_scalars, steps, wait_for
+from tests.support import Kill, assert_identical, read_events, read_scalars, steps, wait_for
 
 EPOCHS = 30
 
@@ -89,13 +88,13 @@ def test_twenty_kills_end_with_the_uninterrupted_runs_weights_and_curves(tmp_pat
 def crash_at(trainer, iteration):
     @trainer.on(Events.ITERATION_STARTED(once=iteration))
     def crash():
-        raise Crash
+        raise Kill
 
 
 @pytest.mark.parametrize("crashes", [[4], [16], [4, 16, 17]])
 def test_the_servers_own_loader_shows_no_point_twice(crashes, tmp_path):
     for iteration in crashes:
-        with pytest.raises(Crash):
+        with pytest.raises(Kill):
             script(tmp_path, crash_at, iteration, epochs=3, every=10)
     script(tmp_path, epochs=3, every=10)
     server = plugin_event_accumulator.EventAccumulator(str(tmp_path / "logs" / "train")).Reload()
@@ -138,7 +137,7 @@ def test_the_earlier_signal_handler_is_put_back(fails, tmp_path):
 
     try:
         script(tmp_path, look, epochs=1)
-    except Crash:
+    except Kill:
         assert fails
     assert before not in during
     assert signal.getsignal(signal.SIGTERM) == before
@@ -202,7 +201,7 @@ def test_a_sink_that_only_the_user_logs_to_is_rewound_too(tmp_path):
             crash_at(run.trainer, crash)
             run.run()
 
-    with pytest.raises(Crash):
+    with pytest.raises(Kill):
         train(crash=9)
     train(crash=99)
     assert steps(read_scalars(tmp_path / "logs")["x"]) == list(range(1, 13))

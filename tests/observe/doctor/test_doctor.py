@@ -230,7 +230,11 @@ def test_a_resumed_doctor_finds_the_same(stop):
     trainer.load_state_dict({"iteration": stop, "epoch_length": 120, "max_epochs": 1})
     trainer.run(data[stop:])
     assert {code for code, _ in said(parts[2])} == {"loss_spike", "dead_units", "no_gradient"}
-    assert_identical(resumed[2], parts[2])
+    states = resumed[2].state_dict(), parts[2].state_dict()
+    for state in states:  # of the digest of the data, which is made anew
+        for note in ("began", "judged"):
+            state["inspector"]["memory"].pop(note, None)
+    assert_identical(*states)
 
 
 @pytest.mark.parametrize("doctor_first", [False, True])

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from ignite.engine import Engine, Events, create_supervised_trainer
 from ignite.metrics import Loss
 from torch import nn
-from torch.nn.modules.module import _has_any_global_hook
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -28,7 +27,7 @@ from tests.observe.doctor.support import (
     said,
     trainer_for,
 )
-from tests.support import CountOperations, assert_identical, joined, read_events
+from tests.support import CountOperations, assert_identical, global_hooks, joined, read_events
 
 pytestmark = QUIET
 
@@ -39,7 +38,7 @@ def with_softmax():
 
 def assert_nothing_is_watching():
     assert not torch.overrides._get_current_function_mode_stack()
-    assert not _has_any_global_hook()
+    assert not any(global_hooks())
 
 
 def test_a_finding_has_the_module_and_the_users_line():

@@ -2,7 +2,6 @@
 
 import linecache
 import math
-import zlib
 from collections.abc import Iterator
 from itertools import pairwise
 from statistics import fmean, pstdev
@@ -157,8 +156,8 @@ def augmented(evidence: Evidence) -> Iterator[Sign]:
     validation = _digests(evidence)[1]
     if len(set(validation.labels)) < 2 or validation.dimensions != 4:
         return
-    key = f"samples {zlib.crc32(repr(validation.labels).encode())}"
-    before = evidence.memory.setdefault(key, validation.hashes[:256])
+    earlier = evidence.training.validation_hashes
+    before = earlier.setdefault(tuple(validation.labels), validation.hashes[:256])
     changed = fmean(old != new for old, new in zip(before, validation.hashes, strict=False))
     if changed > 0.25 and not _is_training_data(evidence) and not _is_part_of_training(evidence):
         yield Sign(
