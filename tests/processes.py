@@ -1,14 +1,19 @@
 """Real processes that start quickly, since they fork from one that has imported torch."""
 
 import multiprocessing
+import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
+from tests import NO_FSDP
+
+_SKIPPED = 77
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["ignite_tb_ext", "torch._dynamo", "tests.support"])
 TIMEOUT = 300  # seconds; only a hang should reach it, also on a slow machine
@@ -37,14 +42,20 @@ def on_ranks(function, folder, *arguments, count=2):
     meeting = folder / f"meeting-{len(list(folder.glob('meeting-*')))}"
     meeting.mkdir()
     calls = [(_as_rank, (function, r, count, meeting, folder, arguments)) for r in range(count)]
-    return in_processes(calls)
+    statuses = in_processes(calls)
+    if _SKIPPED in statuses:
+        pytest.skip(NO_FSDP)
+    return statuses
 
 
 def _as_rank(function, rank, count, meeting, folder, arguments):
     torch.set_num_threads(1)
     store = (meeting / "store").as_uri()
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=count)
-    function(rank, folder, *arguments)
+    try:
+        function(rank, folder, *arguments)
+    except pytest.skip.Exception:
+        os._exit(_SKIPPED)
     dist.barrier()
     dist.destroy_process_group()
 

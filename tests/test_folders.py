@@ -8,7 +8,8 @@ import pytest
 import torch.distributed as dist
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import ignite_tb_ext as tb
@@ -108,12 +109,17 @@ def test_logs_are_uploaded_at_most_ten_times_over(scalars, tmp_path):
     assert tb.read_run(tmp_path).scalars["curve/0"] == [(step, step) for step in range(1, 301)]
 
 
+def split(model):
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    return parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+
+
 @failing_on("Skipping")
 def through_an_outage(rank, folder, ending):
     def go(epochs, failures):
         # Only rank 0 reads the file, and each rank its own shards.
         Disk.failures, Disk.fails_on = failures * (rank == (ending == ".distcp")), ending
-        return train(f"disk://{folder}/run=[1]", epochs, fully_shard(mlp()))[1][0]
+        return train(f"disk://{folder}/run=[1]", epochs, split(mlp()))[1][0]
 
     assert (go(1, 0), go(2, 1)) == (1, 5)
     with pytest.raises(OSError, match="connection reset"):

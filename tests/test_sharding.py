@@ -190,10 +190,12 @@ def resume_partial_sums(rank, folder):
             "1": ColwiseParallel(input_layouts=Shard(1), output_layouts=dist.tensor.Replicate()),
         }
         model = parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
-        trainer = tb.create_trainer(model, sgd(model), F.mse_loss)
+        # In torch 2.6, `mul_` leaves partial sums as they are, so SGD's momentum is wrong.
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9 * (torch.__version__ >= "2.7"))
+        trainer = tb.create_trainer(model, optimizer, F.mse_loss)
         tb.GradientAccumulation(2).attach(trainer)
         tb.AutoResume(folder / name, every=3).attach(trainer)
-        trainer.on(Events.ITERATION_COMPLETED(once=fails_at))(lambda: 1 / 0)
+        trainer.on(tb.StepEvents.STEP_STARTED(once=fails_at))(lambda: 1 / 0)
         data = torch.randn(6, 2, 8, 4, generator=torch.Generator().manual_seed(0))
         trainer.run([(x.chunk(2, 1)[rank], x.flip(2)) for x in data])
         return {name: whole(weight) for name, weight in model.state_dict().items()}

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
-from ignite_tb_ext._torch.torch_compat import TorchDispatchMode
+from torch.autograd.graph import disable_saved_tensors_hooks
 
 # Their hooks give a saved tensor back with no side effect. Checkpointing's reruns a forward pass.
 _HARMLESS_HOOKS = ("torch.autograd.graph", "ignite_tb_ext")
@@ -21,15 +20,6 @@ class UnreadableError(Exception):
     """A saved tensor has been freed, or fetching it would run the user's code."""
 
 
-class _NoComputing(TorchDispatchMode):
-    def __torch_dispatch__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if not function.is_view and function is not torch.ops.aten._to_copy.default:
-            raise UnreadableError
-        return function(*args, **(kwargs or {}))
-
-
 def saved(node: Any, name: str) -> Any:
     """An argument or a result that a node keeps for the backward pass. None if it has no such."""
     raw = getattr(node, f"_raw_saved_{name}", None)
@@ -37,8 +27,9 @@ def saved(node: Any, name: str) -> Any:
     if hook is not None and not str(getattr(hook, "__module__", "")).startswith(_HARMLESS_HOOKS):
         raise UnreadableError
     try:
-        # Torch 2.6 does not show the hook, so it is stopped as soon as it computes.
-        with nullcontext() if raw is None or hasattr(raw, "unpack_hook") else _NoComputing():  # type: ignore[no-untyped-call]
+        # Torch 2.6 does not show the hook. Checkpointing's sets hooks of its own before it reruns.
+        is_hidden = raw is not None and not hasattr(raw, "unpack_hook")
+        with disable_saved_tensors_hooks("unreadable") if is_hidden else nullcontext():
             value = getattr(node, f"_saved_{name}", None)
     except RuntimeError:
         raise UnreadableError from None

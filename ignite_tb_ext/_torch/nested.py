@@ -13,7 +13,6 @@ Keys = tuple[Any, ...]  # those that lead from the outermost container to a valu
 IsLeaf = Callable[[Any], bool] | None
 
 _BUILTINS = frozenset({int, float, bool, str, type(None)})
-_TENSOR = frozenset({Tensor})
 OMIT = object()  # returned to `map_leaves`, drops the item from its container
 
 
@@ -57,7 +56,7 @@ def map_leaves(
     skipped = _BUILTINS if skip_builtins else frozenset()
 
     def mapped(value: Any, keys: Keys, within: tuple[int, ...]) -> Any:
-        if skipped and type(value) in (tuple, list) and skipped.issuperset(map(type, value)):
+        if skipped and type(value) in (tuple, list) and set(map(type, value)) <= skipped:
             return value[:]
         parts = _parts_to_enter(value, is_leaf, within)
         if parts is None:
@@ -103,7 +102,7 @@ def is_no_plain_container(value: Any) -> bool:
 
 def _is_flat(value: Any) -> bool:
     """The usual batch, which is met on every iteration and needs no walk."""
-    return type(value) in (tuple, list) and _TENSOR.issuperset(map(type, value))
+    return type(value) in (tuple, list) and all(type(item) is Tensor for item in value)
 
 
 def _parts_to_enter(

@@ -1,7 +1,7 @@
 """The ready engine for generative adversarial networks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -130,7 +130,10 @@ def create_gan_trainer(
             with torch.no_grad():
                 fake = generate(source, real)
             real = real.detach().requires_grad_() if r1 else real
-            real_scores = first_item(score(source, real))
+            # After a synchronised pass, DDP overwrites buffers that this graph has saved.
+            unsynchronised = critic_stepper.replicas.unsynchronised
+            with unsynchronised():
+                real_scores = first_item(score(source, real))
             if not latest and isinstance(loss, str) and ends_in_sigmoid(real_scores):
                 critic_stepper.warn_once(
                     "sigmoid",
@@ -138,7 +141,8 @@ def create_gan_trainer(
                     "both networks will learn poorly. Remove the sigmoid, or pass a GanLoss of "
                     "your own.",
                 )
-            fake_scores = first_item(score(source, fake))
+            with unsynchronised() if losses.gradient_penalty else nullcontext():
+                fake_scores = first_item(score(source, fake))
             step.output = real_scores, fake_scores
             critic_loss = losses.critic(real_scores, fake_scores)
             if losses.gradient_penalty:

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import ignite_tb_ext as tb
 from ignite_tb_ext import analysis
 from ignite_tb_ext._torch.distributed import whole
+from tests import HAS_FSDP_ON_CPU
 from tests.support import assert_identical, batches, joined, mlp
 
 
@@ -35,7 +36,7 @@ def sweep(rank):
     together = [joined(data[at : at + 2]) for at in range(0, 8, 2)]
     expected = analysis.lr_find(trainer_for(mlp()), together, 1e-2, 1e3, 20)
     assert len(expected.lrs) < 20
-    for wrap in (DistributedDataParallel, sharded):
+    for wrap in (DistributedDataParallel, sharded)[: 1 + HAS_FSDP_ON_CPU]:
         swept, plain = wrap(mlp()), wrap(mlp())
         trainer = trainer_for(swept)
         curve = analysis.lr_find(trainer, data[rank::2], 1e-2, 1e3, 20)

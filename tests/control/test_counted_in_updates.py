@@ -191,6 +191,7 @@ SCHEDULERS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The epoch parameter")  # of SequentialLR, in torch 2.6
 @pytest.mark.parametrize("kind", SCHEDULERS)
 def test_a_scheduler_is_stepped_once_for_each_update_and_saved(kind, tmp_path):
     for epochs in (1, 4):

@@ -5,12 +5,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests import needs_fsdp
 from tests.control import recipes_on_two_ranks as script
 from tests.support import joined, mlp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp", marks=needs_fsdp)])
 def test_two_ranks_give_the_table_and_the_average_of_one_process(wrapper, tmp_path):
     processes = [
         subprocess.Popen(

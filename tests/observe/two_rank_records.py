@@ -9,15 +9,17 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import ignite_tb_ext as tb
-from tests import wandb_run
+from tests import HAS_FSDP_ON_CPU, wandb_run
 from tests.support import batches, mlp, sgd
 
 
 def main(folder, rank):
-    model = fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,)))
+    mesh = init_device_mesh("cpu", (2,))
+    model = fully_shard(mlp(), mesh=mesh) if HAS_FSDP_ON_CPU else DistributedDataParallel(mlp())
     trainer = tb.create_trainer(model, sgd(model, lr=0.0), nn.CrossEntropyLoss())
     data = TensorDataset(torch.arange(21.0), 10 * torch.arange(21.0))
     samplers = {

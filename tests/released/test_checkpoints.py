@@ -117,6 +117,8 @@ def test_what_version_2_has_added_resumes_too(tmp_path, capsys):
 @pytest.mark.parametrize("version", ["version-1", "version-2"])
 def test_it_resumes_into_the_uninterrupted_run(version, tmp_path):
     weights, curves = train(shutil.copytree(FIXTURES / version, tmp_path / "old"))
+    if torch.__version__ < "2.14":
+        pytest.skip("it resumes, but this torch may drop other units than the fixture's did")
     expected_weights, expected = train(tmp_path / "new")
 
     # Not bit for bit: the file comes from another machine.

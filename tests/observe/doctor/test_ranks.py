@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests import needs_fsdp
 from tests.observe.doctor.two_ranks import SIZES
 from tests.support import batches, joined, mlp, plain_loop
 
@@ -52,7 +53,7 @@ def gradient(batch):
     return found[0]
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", ["ddp", pytest.param("fsdp", marks=needs_fsdp)])
 def test_the_observers_measure_all_ranks_together(kind, ranks):
     def squared_norm(batch):
         return sum(float(each.square().sum()) for each in gradient(batch).values())

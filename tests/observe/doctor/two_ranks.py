@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import ignite_tb_ext as tb
+from tests import HAS_FSDP_ON_CPU
 from tests.observe.doctor.support import examined, learnable, network, trainer_for
 from tests.support import batches, mlp
 
@@ -19,6 +20,8 @@ SIZES = (3, 12, 5), (9, 4, 7)
 
 
 def sharded(model):
+    if not HAS_FSDP_ON_CPU:
+        return DistributedDataParallel(model)
     return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
 
 
