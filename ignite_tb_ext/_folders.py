@@ -13,14 +13,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import fsspec
-
 from ignite_tb_ext._checks import checked_path
 from ignite_tb_ext._secrets import learn, redacted
 
 # On these an object appears only when its upload is complete, and renaming it would copy it.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "az", "oss"}
-_COPYING_MOVE = fsspec.AbstractFileSystem.mv
 _PAUSES = (0.2, 1.0, 4.0)  # seconds before each further attempt to reach a store
 
 
@@ -84,6 +81,8 @@ class RemoteFolder:
     """
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None = None) -> None:
+        import fsspec  # slow to import
+
         self.location, self._options = url.rstrip("/"), dict(storage_options or {})
         learn(self._options)
         try:
@@ -96,7 +95,8 @@ class RemoteFolder:
             ) from None
         self._root = root.rstrip("/")
         self._is_object_store = url.partition("://")[0] in _OBJECT_STORES
-        self._can_rename = not self._is_object_store and type(self._fs).mv is not _COPYING_MOVE
+        is_copied = type(self._fs).mv is fsspec.AbstractFileSystem.mv
+        self._can_rename = not self._is_object_store and not is_copied
 
     def __str__(self) -> str:
         return str(redacted(self.location))

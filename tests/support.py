@@ -5,7 +5,7 @@ import logging
 import re
 import time
 import warnings
-from collections import Counter
+from collections import Counter, UserList
 from contextlib import contextmanager
 
 import numpy as np
@@ -218,3 +218,9 @@ class Apply(nn.Module):
 
     def forward(self, x):
         return self.function(x)
+
+
+class Log(UserList):
+    """A list that is out of the library's sight, so that no dry run or resume restores it."""
+
+    __module__ = "collections"

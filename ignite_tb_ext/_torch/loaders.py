@@ -1,9 +1,13 @@
 """The parts of a data loader that decide the order of its samples."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import IterableDataset
+from torch.utils.weak import WeakIdKeyDictionary
+
+_TOLD = WeakIdKeyDictionary()  # what `set_epoch` has last told each sampler
 
 
 class LoaderParts(NamedTuple):
@@ -48,3 +52,13 @@ def set_epoch(data: Any, epoch: int, *, spare: Any = None) -> None:
     for part in epoch_takers(data):
         if id(part) not in spared:
             part.set_epoch(epoch)
+            with suppress(TypeError):  # it has `__slots__`
+                _TOLD[part] = epoch
+
+
+def users_epoch(data: Any) -> int | None:
+    """The epoch that the script itself has passed to a sampler, if that can be told."""
+    for part in epoch_takers(data):
+        if type(epoch := getattr(part, "epoch", None)) is int and epoch != _TOLD.get(part, 0):
+            return epoch
+    return None

@@ -1,5 +1,7 @@
 """The one walk over nested containers: tuples, lists, mappings and dataclasses."""
 
+from __future__ import annotations  # torch 2.6 cannot compile those of inner functions
+
 import copy
 import dataclasses
 from collections import Counter, OrderedDict

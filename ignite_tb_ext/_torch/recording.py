@@ -76,7 +76,7 @@ class Call:
     @property
     def is_users(self) -> bool:
         """Whether the user's own code made it, and not a package that they called."""
-        return _is_users_module(self.origin)
+        return is_users_module(self.origin)
 
     def argument(self, index: int, name: str, default: Any = None) -> Any:
         return self.args[index] if index < len(self.args) else self.kwargs.get(name, default)
@@ -289,10 +289,10 @@ class Recording(TorchFunctionMode):
 
 def is_users(kind: Callable[..., Any]) -> bool:
     """Whether a class or function is defined in the user's own files, and not in a package."""
-    return _is_users_module(str(kind.__module__))
+    return is_users_module(str(kind.__module__))
 
 
-def _is_users_module(name: str) -> bool:
+def is_users_module(name: str) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None)
     return name.partition(".")[0] not in {*_FRAMEWORKS, "builtins"} and not _is_installed(
         file or ""

@@ -10,6 +10,28 @@ import torch
 from ignite_tb_ext._torch.loaders import generators_of
 from ignite_tb_ext._torch.nested import map_leaves
 
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+def generator_state(generator: Any) -> Any:
+    """Of any of the `GENERATORS`, in types that `torch.load(weights_only=True)` accepts."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, random.Random):
+        return None if isinstance(generator, random.SystemRandom) else generator.getstate()
+    is_new = isinstance(generator, np.random.Generator)
+    state = generator.bit_generator.state if is_new else generator.get_state(legacy=False)
+    return map_leaves(state, lambda x, _: x.tolist() if isinstance(x, np.ndarray) else x)
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif not isinstance(generator, random.Random):
+        generator.set_state(state)
+    elif state is not None:
+        generator.setstate(state)
+
 
 def seed_everything(seed: int, *, with_devices: bool = False) -> None:
     """Inside `preserve_state`: make what is drawn next the same in every run, resumed or not."""
@@ -28,10 +50,9 @@ def rng_state(data: Any = None) -> dict[str, Any]:
 
     It is in types that `torch.load(weights_only=True)` accepts.
     """
-    numpy = np.random.get_state(legacy=False)
     state = {
         "python": random.getstate(),
-        "numpy": map_leaves(numpy, lambda x, _: x.tolist() if isinstance(x, np.ndarray) else x),
+        "numpy": generator_state(np.random),
         "torch": torch.get_rng_state(),
     }
     if torch.cuda.is_initialized():

@@ -7,6 +7,7 @@ manual documents, is needed at import.
 import copy
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -64,6 +65,11 @@ def wrap_indices(iterator: Any, wrap: Callable[[Any], Any]) -> None:
     """If it is a loader's own and has no workers, have it take its indices through `wrap`."""
     if type(iterator).__name__ == "_SingleProcessDataLoaderIter":
         iterator._sampler_iter = wrap(iterator._sampler_iter)
+
+
+def has_live_workers(data: Any) -> bool:
+    """Whether it is a loader whose persistent workers have been started."""
+    return isinstance(data, DataLoader) and data.persistent_workers and data._iterator is not None
 
 
 def unshared_loader(data: Data) -> Data:
@@ -127,6 +133,12 @@ def own_children(module: nn.Module) -> dict[str, nn.Module]:
     return {name: child for name, child in table.items() if child is not None}
 
 
+def module_parts(module: nn.Module) -> dict[str, Any]:
+    """By name, its plain attributes, parameters, buffers and children."""
+    plain = {name: value for name, value in vars(module).items() if name not in MODULE_INTERNALS}
+    return plain | own_parameters(module) | own_buffers(module) | own_children(module)
+
+
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's buffers, empty slots included."""
     return dict(module._buffers.items())
@@ -146,6 +158,13 @@ def tensor_version(tensor: Tensor) -> int:
         return tensor._version
     except RuntimeError:  # made in inference mode
         return 0
+
+
+def same_version_afterwards(tensor: Tensor) -> AbstractContextManager[Any]:
+    """For a change that is undone, so that a graph which has saved the tensor stays valid."""
+    if tensor.is_inference():
+        return nullcontext()
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
 
 
 def is_annotated(tensor: Tensor) -> bool:

@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from ignite.engine import Engine
@@ -12,12 +12,10 @@ from torch import Tensor, nn
 from ignite_tb_ext._torch.ignite_compat import fire_event
 from ignite_tb_ext._torch.modules import eval_mode, reset_hidden_state
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
-from ignite_tb_ext._torch.references import held_by
 from ignite_tb_ext._torch.torch_compat import unshared_loader
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
 from ignite_tb_ext.core import Handler, Run, RunEvents, StepEvents
 from ignite_tb_ext.core.listeners import listeners_of
-from ignite_tb_ext.core.order import USERS, rank_of
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.isolation.scratch import scratch_engine
 from ignite_tb_ext.engine.network import networks
@@ -54,32 +52,22 @@ def dry_run(
     """Train on `data`, over and over, until `director` terminates the run. Then undo it all.
 
     Besides `director`, only the handlers that shape the step take part, and `also` these, which
-    were added in Ignite's way. The `extra` objects are restored through their `state_dict`.
+    were added in Ignite's way. The `extra` objects are restored too, through their `state_dict`.
     """
     shapers = [handler for handler in Run(trainer).handlers(Handler) if handler.shapes_step]
     callbacks = [ours.callback for _, ours in listeners_of(trainer) if ours.place.owner in shapers]
-    held = [found for found in held_by(*callbacks, *also) if not isinstance(found, Handler)]
-    # What a user's handler keeps in objects of other kinds, only its `state_dict` knows.
-    saving = [h for h in shapers if rank_of(h) == USERS and hasattr(h, "state_dict")]
     data = unshared_loader(data)
     with ExitStack() as stack:
         for stateful in extra:
-            _restore_later(stack, stateful)
-        for handler in saving:
-            with suppress(AttributeError):  # before its first `reset`, it may have no state
-                _restore_later(stack, handler)
-        stack.enter_context(preserve_state(data))
-        stack.enter_context(preserve_state(trainer, *shapers, held, weights=True))
+            stack.callback(stateful.load_state_dict, copy.deepcopy(stateful.state_dict()))
+        things = trainer, data, *shapers, *map(type, shapers), *callbacks, *also
+        stack.enter_context(preserve_state(*things, weights=True))
         stack.enter_context(scratch_engine(trainer, [*shapers, *also]))
         for handler in Run(trainer).handlers(SkipNonFinite):
             handler.patience = sys.maxsize  # here, diverging is the aim
         director.attach(trainer)
         batches = stack.enter_context(closing(_cycled(trainer, data)))
         Engine.run(trainer, batches, epoch_length=sys.maxsize)  # never cuts accumulation short
-
-
-def _restore_later(stack: ExitStack, stateful: Any) -> None:
-    stack.callback(stateful.load_state_dict, copy.deepcopy(stateful.state_dict()))
 
 
 def _cycled(trainer: Engine, data: Iterable[Any]) -> Generator[Any, None, None]:

@@ -18,7 +18,6 @@ from ignite_tb_ext.analysis.dry_run import dry_run, prepare_step
 from ignite_tb_ext.core import Handler, Run, Stage, StepEvents, side_effect_free
 from ignite_tb_ext.core.listeners import entries_of, listener_in, owner_of
 from ignite_tb_ext.engine.adapter import StepEventsAdapter
-from ignite_tb_ext.engine.isolation.plain_state import preserve_plain_state
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.isolation.scratch import scratch_engine
 from ignite_tb_ext.engine.network import networks
@@ -111,7 +110,6 @@ def preflight(
                 "preflight has to know what this engine trains. Pass model= and optimizer=, or "
                 "build the trainer with create_trainer()."
             )
-        stack.enter_context(preserve_plain_state(trainer, data, valid_data))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         dry_run(trainer, data, flight, (), also=stepping)
     findings = FindingList(flight.findings)

@@ -52,6 +52,11 @@ class MaxUpdates(Control):
         """How many of the updates have been made."""
         return updates_of(self.require_engine(), self.only)
 
+    @property
+    def sets_epochs(self) -> bool:
+        """Whether `max_epochs` is only this handler's estimate, and no limit of the user's."""
+        return self._max_epochs is not None
+
     def register(self, engine: Engine) -> None:
         ends = Events.STARTED | Events.EPOCH_COMPLETED | Events.TERMINATE_SINGLE_EPOCH
         self.listen(engine, ends, self._plan, Stage.WINDOW)

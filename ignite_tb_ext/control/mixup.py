@@ -248,8 +248,7 @@ def _compare_with_whole(mixed: _MixedLoss, prediction: Any, target: Any) -> None
     """Class weights or a mask inside a function of the user's are lost on single samples."""
     if type(mixed.loss_fn).__module__ == "torch.nn.modules.loss":
         return
-    modules = [mixed.loss_fn] if isinstance(mixed.loss_fn, torch.nn.Module) else []
-    with torch.no_grad(), preserve_state(*modules):
+    with torch.no_grad(), preserve_state(mixed.loss_fn, evaluation=True):
         whole = float(total_of(mixed.loss_fn(prediction, target)))
         parts = float(replace(mixed, second=target)(prediction, target))
     if abs(whole) < float("inf") and not abs(whole - parts) <= 0.01 * abs(whole) + 1e-6:

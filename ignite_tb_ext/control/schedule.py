@@ -99,10 +99,12 @@ class Schedule(Control):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scheduler": self.scheduler.state_dict()}
+        return {"scheduler": self.scheduler.state_dict(), "kind": type(self.scheduler).__name__}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.scheduler.load_state_dict(dict(state["scheduler"]))
+        """The state of a scheduler of another class is not taken."""
+        if state.get("kind") in (None, type(self.scheduler).__name__):
+            self.scheduler.load_state_dict(dict(state["scheduler"]))
 
     def _network(self, engine: Engine) -> Network | None:
         """None while its optimizer rests, in another phase."""

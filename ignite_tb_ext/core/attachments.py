@@ -22,6 +22,7 @@ from ignite_tb_ext._torch.ignite_compat import (
     on_failure,
 )
 from ignite_tb_ext._torch.lockstep import attendance_of
+from ignite_tb_ext._torch.torch_compat import tensor_version
 from ignite_tb_ext._warnings import WarnOnce
 from ignite_tb_ext.core.events import HOW_TO_GET, RunEvents, register_events
 from ignite_tb_ext.core.listeners import (
@@ -49,6 +50,11 @@ class Failure(NamedTuple):
     told: list[object]
 
 
+class Progress(NamedTuple):
+    iterations: int = 0
+    epochs: int = 0
+
+
 class Attachments:
     """The record behind `Run`. It is kept on the engine for as long as anything uses it.
 
@@ -64,6 +70,7 @@ class Attachments:
         latest_evaluator: The one that has most recently started or completed in this engine's run.
         notice: While `AutoResume` is on this trainer, how to learn that the job must stop.
         runs: How many runs have started.
+        earlier: The length of the earlier runs that this one continues from iteration 0.
         epoch_start: The iteration after which the current epoch's first batch came.
         starting: Whether the handlers are being checked.
         returning: Whether `run` is about to return or raise.
@@ -82,6 +89,8 @@ class Attachments:
         self.latest_evaluator: Engine | None = None
         self.notice: Any = None
         self.failure: Failure | None = None
+        self.earlier = Progress()
+        self._left: tuple[Progress, list[tuple[int, int]]] | None = None  # by the last run
         self._resting: list[object] = []
         self.runs = self.epoch_start = 0
         self.starting = self.returning = self.has_updated = self._has_failed = False
@@ -238,9 +247,20 @@ class Attachments:
             self.has_updated = next(enclosing_engines(), None) is engine()
 
     def _reset_new_run(self, engine: Engine) -> None:
+        left, self._left = self._left, None
         if engine.state.iteration == 0:
+            continues = left is not None and left[1] == self._weights() != []
+            self.earlier = left[0] if left and continues else Progress()
             for handler in self.handlers:
-                handler.reset(engine)
+                if not (continues and handler.spans_runs):
+                    handler.reset(engine)
+        for _, listener in listeners_of(engine):
+            listener.offset = self.earlier.iterations
+
+    def _weights(self) -> list[tuple[int, int]]:
+        """Changes if the script loads or initialises what this engine trains."""
+        models = (h.model for h in self.handlers if h.implies_trainer and hasattr(h, "model"))
+        return [(id(p), tensor_version(p)) for model in models for p in model.parameters()]
 
     def _start_epoch(self, engine: Engine) -> None:
         self.epoch_start = engine.state.iteration - batches_already_done(engine)
@@ -269,6 +289,8 @@ class Attachments:
             self._tell_all(engine, RunEvents.RETURNING)
         finally:
             self.returning = False
+        done = engine.state.iteration, engine.state.epoch
+        self._left = Progress(*map(sum, zip(self.earlier, done, strict=True))), self._weights()
         self._arranged = []
         arrange(engine, running=False)  # a profiler that is attached next finds each listener
 

@@ -93,6 +93,18 @@ HOW_TO_GET: dict[Any, str] = {
 # attributes is shared by the whole process, so all step events use one, set before each firing.
 STEP_COUNT = "step_event_count"
 
+# What this library keeps on `engine.state`.
+OWN_STATE = (
+    STEP_COUNT,
+    "step",
+    "inputs",
+    "model_output",
+    "phase",
+    "phase_number",
+    "max_updates",
+    "smoothed",
+)
+
 
 def register_events(engine: Engine) -> None:
     if not engine.has_registered_events(StepEvents.STEP_STARTED):

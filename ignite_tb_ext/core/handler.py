@@ -43,6 +43,8 @@ class Handler:
         shareable: Whether one instance may serve several engines: only if it keeps no state.
         shapes_step: Whether it is part of how a step is computed, and so takes part in `lr_find`.
         implies_trainer: Whether an engine that has it is a trainer.
+        spans_runs: Whether to leave `reset` out if `run` is called again on the weights that the
+            last run left, as in `for epoch in range(3): trainer.run(loader)`.
         fires_events: Those of this library's events that it gives to its engine.
         part_of: The handler that attached this one, for which it stands in `before=` and `after=`.
 
@@ -64,6 +66,7 @@ class Handler:
     shareable: ClassVar[bool] = False
     shapes_step: ClassVar[bool] = False
     implies_trainer: ClassVar[bool] = False
+    spans_runs: ClassVar[bool] = False
     fires_events: ClassVar[tuple[Any, ...]] = ()
 
     part_of: object = None

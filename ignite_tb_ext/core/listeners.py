@@ -36,6 +36,7 @@ class Listener:
     Attributes:
         on_error: Takes an exception in place of the engine.
         active: False once removed: Ignite finishes an event with the list that it began with.
+        offset: The iterations of the earlier runs that this one continues.
     """
 
     callback: Callable[[Engine], object]
@@ -45,6 +46,7 @@ class Listener:
     optional: bool = False
     on_error: Callable[[Engine, Exception], None] | None = None
     active: bool = True
+    offset: int = 0
 
     def __post_init__(self) -> None:
         # What Ignite's profilers show.
@@ -58,7 +60,7 @@ class Listener:
 def _call_each(listeners: Sequence[Listener], engine: Engine) -> None:
     iteration = engine.state.iteration
     for listener in listeners:
-        if iteration % listener.every or not listener.active:
+        if (iteration + listener.offset) % listener.every or not listener.active:
             continue
         try:
             if listener.when is None or listener.when(engine):
@@ -101,10 +103,15 @@ def listeners_of(engine: Engine) -> Iterator[tuple[Any, Listener]]:
         yield from ((event, listener) for listener in map(listener_in, entries) if listener)
 
 
+def users_entries(engine: Engine) -> list[HandlerEntry]:
+    """Those that were added in Ignite's way."""
+    entries = chain.from_iterable(entries_of(engine).values())
+    return [entry for entry in entries if listener_in(entry) is None]
+
+
 def owners_of(engine: Engine, kind: Any = object) -> list[Any]:
     """The handlers of a `kind` that were added in Ignite's way, such as metrics."""
-    entries = chain.from_iterable(entries_of(engine).values())
-    owners = (owner_of(entry) for entry in entries if listener_in(entry) is None)
+    owners = map(owner_of, users_entries(engine))
     return list({id(owner): owner for owner in owners if isinstance(owner, kind)}.values())
 
 
@@ -124,7 +131,7 @@ def has_listeners(engine: Engine, event: Any) -> bool:
         if not isinstance(function, Listener):
             return True
         try:
-            due = engine.state.iteration % function.every == 0
+            due = (engine.state.iteration + function.offset) % function.every == 0
             if due and (function.when is None or function.when(engine)):
                 return True
         except Exception:  # firing the event will deal with it

@@ -9,11 +9,11 @@ from ignite.metrics import RunningAverage
 from torch import nn
 
 from ignite_tb_ext._torch.ignite_compat import is_running, step_function
-from ignite_tb_ext._torch.references import held_by
 from ignite_tb_ext.core.attachments import announce, attachments, handlers_of, named_engine
 from ignite_tb_ext.core.events import RunEvents
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.core.order import rank_of
+from ignite_tb_ext.state.walk import find
 
 Kind = TypeVar("Kind")
 
@@ -60,7 +60,7 @@ class Run:
             return attached.has_updated and not attached.is_nested
         if attached.has_updated:
             return True
-        models = [m for m in held_by(step_function(engine), kind=nn.Module) if list(m.parameters())]
+        models = [m for m in find(step_function(engine), kind=nn.Module) if list(m.parameters())]
         if models and not any(model.training for model in models):
             return False
         attached.warnings.warn(
@@ -146,14 +146,23 @@ class Run:
 
     @property
     def iteration(self) -> int:
-        """The step to log at: the trainer's iteration, also on its evaluators."""
-        return (self.trainer or self.engine).state.iteration
+        """The step to log at: the trainer's iteration, also on its evaluators.
+
+        If `run` is called again on the weights that the last run left, the count goes on.
+        """
+        trainer = self.trainer or self.engine
+        return attachments(trainer).earlier.iterations + trainer.state.iteration
+
+    @property
+    def epoch(self) -> int:
+        """The engine's epoch, which goes on from run to run as `iteration` does."""
+        return attachments(self.engine).earlier.epochs + self.engine.state.epoch
 
     @property
     def evaluation_step(self) -> int:
         """The step for a whole evaluation: the trainer's iteration, or without one, `count`."""
         trainer = self._named_trainer or self.trainer
-        return self.count if trainer is None else trainer.state.iteration
+        return self.count if trainer is None else Run(trainer).iteration
 
     @property
     def evaluated_at(self) -> int | None:

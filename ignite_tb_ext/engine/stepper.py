@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight, checked_weight
 from ignite_tb_ext._torch.distributed import world_size
-from ignite_tb_ext._torch.loaders import set_epoch
+from ignite_tb_ext._torch.loaders import set_epoch, users_epoch
 from ignite_tb_ext._torch.loss_functions import checked_reduction
 from ignite_tb_ext._torch.optimizers import Optimizers, refuse_closures
 from ignite_tb_ext._torch.outputs import terms_of, total_of
 from ignite_tb_ext._torch.torch_compat import needs_train_call
 from ignite_tb_ext.core import Stage, StepEvents
-from ignite_tb_ext.core.attachments import handlers_of
+from ignite_tb_ext.core.attachments import attachments, handlers_of
 from ignite_tb_ext.engine.epoch_lengths import EvenEpochs
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.step import ForwardPass, Step, checked_scalar
@@ -68,6 +68,7 @@ class Stepper(Network):
         self.reduction = checked_reduction(reduction)
         self.window = Window(self, summed=reduction == "sum")
         self._pass: ForwardPass | None = None
+        self._first_epoch: int | None = None  # if the script has told the sampler one
         self._epochs = EvenEpochs(lambda: self.replicas.everyone)
         self._unit: float | None = None  # the items in a sample of the run's first batch
         self._proportions = Proportions(
@@ -156,13 +157,15 @@ class Stepper(Network):
     def register(self, engine: Engine) -> None:
         super().register(engine)
         # After `Phases` has chosen the data, and before a call of the user's own, which wins.
-        self.listen(engine, Events.EPOCH_STARTED, _set_sampler_epoch, Stage.MEASURE)
+        self.listen(engine, Events.EPOCH_STARTED, self._set_sampler_epoch, Stage.MEASURE)
         self.listen(engine, Events.EPOCH_COMPLETED | Events.COMPLETED, self._compare_terms)
         if world_size() > 1:
             self._epochs.register(self, engine)
 
     def prepare_run(self, engine: Engine) -> None:
         super().prepare_run(engine)
+        if not engine.state.iteration:
+            self._first_epoch = users_epoch(engine.state.dataloader)
         if world_size() > 1:
             self._epochs.shorten(engine)
 
@@ -204,6 +207,12 @@ class Stepper(Network):
                 "batch_weight= to keep averaging them.",
             )
 
+    def _set_sampler_epoch(self, engine: Engine) -> None:
+        first = (
+            attachments(engine).earlier.epochs if self._first_epoch is None else self._first_epoch
+        )
+        set_epoch(engine.state.dataloader, first + engine.state.epoch - 1)
+
     def _compare_terms(self, engine: Engine) -> None:
         self._proportions.check()
 
@@ -223,7 +232,3 @@ class Stepper(Network):
         if self.masters is not None:
             self.masters.update_model()
         self.fire(engine, StepEvents.UPDATE_COMPLETED, step)
-
-
-def _set_sampler_epoch(engine: Engine) -> None:
-    set_epoch(engine.state.dataloader, engine.state.epoch - 1)

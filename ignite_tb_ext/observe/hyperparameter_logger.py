@@ -57,7 +57,7 @@ class HyperparameterLogger(Observer):
         scalars: dict[str, Any] = {}
         if self._logs_epoch and engine.state.epoch_length:  # unknown in a stream's first pass
             done = Run(engine).batches_into_epoch / engine.state.epoch_length
-            scalars["train/epoch"] = max(engine.state.epoch - 1, 0) + done
+            scalars["train/epoch"] = max(Run(engine).epoch - 1, 0) + done
         for network in networks(engine, self.only):
             iteration, settings = self._used.pop(network.name, (None, {}))
             if iteration != engine.state.iteration:

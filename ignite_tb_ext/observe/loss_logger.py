@@ -42,7 +42,7 @@ class LossLogger(Observer):
         ['train/loss', 'train/loss_smoothed']
     """
 
-    implies_trainer = True
+    implies_trainer = spans_runs = True
     observe_stage = Stage.MEASURE  # before a user's checkpoint, which may hold this handler's state
 
     def __init__(
@@ -112,7 +112,7 @@ class LossLogger(Observer):
                 self._read(name, self.iteration(engine))
             elif self.losses.is_full(name):
                 self._read(name, None)
-        if self._updates_due and engine.state.iteration % (self.every or 1):
+        if self._updates_due and self.iteration(engine) % (self.every or 1):
             self._log_updates(engine)
 
     def _steppers(self) -> dict[str, Stepper]:

@@ -53,7 +53,9 @@ class MetricsLogger(Observer):
 
     def iteration(self, engine: Engine) -> int:
         run = Run(engine, self.trainer)
-        return engine.state.iteration if self._prefix(run) == "train" else run.evaluation_step
+        return (
+            Run(engine, engine).iteration if self._prefix(run) == "train" else run.evaluation_step
+        )
 
     @side_effect_free
     def observe(self, engine: Engine) -> None:

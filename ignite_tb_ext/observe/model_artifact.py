@@ -223,7 +223,7 @@ class ModelArtifact(Observer):
         artifact = Artifact(path, files, "model", self.name, metadata, self.description, temporary)
         if temporary:
             weakref.finalize(artifact, shutil.rmtree, path, ignore_errors=True)
-        self.sink.artifact(_TAG, artifact, self._trainer().state.iteration)
+        self.sink.artifact(_TAG, artifact, Run(self._trainer()).iteration)
 
 
 def log_model(

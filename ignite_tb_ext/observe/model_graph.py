@@ -104,7 +104,11 @@ class ModelGraph(Observer):
 def _trace(engine: Engine, model: nn.Module, inputs: Any) -> Any:
     arguments = inputs if type(inputs) is tuple else (inputs,)
     arguments = map_tensors(to_device(arguments, device_of(model)), Tensor.clone)
-    with preserve_state(engine, model), eval_mode(model), warnings.catch_warnings():
+    with (
+        preserve_state(engine, model, evaluation=True),
+        eval_mode(model),
+        warnings.catch_warnings(),
+    ):
         # The trace is only looked at, so it need not generalise to other inputs.
         warnings.filterwarnings("ignore", "(?s).*trace")
         return trace_graph(model, arguments)

@@ -61,6 +61,8 @@ class RunConfig(Observer):
         ('first try', [[8, 4]], 15)
     """
 
+    spans_runs = True
+
     def __init__(
         self,
         sink: Sinks,

@@ -16,13 +16,13 @@ from ignite_tb_ext import views
 from ignite_tb_ext._checks import checked_function, checked_tag, positive_int
 from ignite_tb_ext._torch.lockstep import any_collective_in_lockstep
 from ignite_tb_ext._torch.modules import eval_mode
-from ignite_tb_ext._torch.references import held_by
 from ignite_tb_ext._torch.rng import seed_everything
 from ignite_tb_ext.core import side_effect_free
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.queue import as_tensor
 from ignite_tb_ext.sinks.sink import Sinks
+from ignite_tb_ext.state.walk import find
 from ignite_tb_ext.views.images import checked_image_view
 
 
@@ -71,8 +71,8 @@ class Samples(Observer):
 
     @side_effect_free  # it preserves the state itself
     def observe(self, engine: Engine) -> None:
-        models = dict.fromkeys([*models_used_by(engine), *held_by(self.fn, kind=nn.Module)])
-        with preserve_state(engine, *models, evaluation=True), ExitStack() as stack:
+        models = dict.fromkeys([*models_used_by(engine), *find(self.fn, kind=nn.Module)])
+        with preserve_state(engine, *models), ExitStack() as stack:
             for model in models:
                 stack.enter_context(eval_mode(model))
             seed_everything(self.seed % 2**32, with_devices=True)

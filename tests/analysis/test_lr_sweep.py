@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import ignite_tb_ext as tb
 from ignite_tb_ext.analysis import LRCurve, lr_find
-from tests.support import batches, joined, mlp
+from tests.support import Log, batches, joined, mlp
 
 LOSS = nn.CrossEntropyLoss()
 
@@ -131,7 +131,7 @@ def test_an_adapters_loss_can_be_picked_from_the_output():
 
 
 def test_each_group_has_its_own_range():
-    model, seen = mlp(), []
+    model, seen = mlp(), Log()
     groups = [{"params": model[0].parameters()}, {"params": model[2].parameters()}]
     optimizer = Adam(groups, 0.1)
     optimizer.register_step_pre_hook(
@@ -147,7 +147,7 @@ def test_each_group_has_its_own_range():
 
 
 def test_groups_that_share_one_tensor_as_their_rate_can_differ():
-    model, seen = mlp(), []
+    model, seen = mlp(), Log()
     groups = [{"params": model[0].parameters()}, {"params": model[2].parameters()}]
     optimizer = Adam(groups, torch.tensor(0.5))
     optimizer.register_step_pre_hook(
@@ -161,7 +161,7 @@ def test_groups_that_share_one_tensor_as_their_rate_can_differ():
 def test_of_a_gan_one_network_is_swept():
     networks = nn.Linear(2, 4), nn.Linear(4, 1)
     optimizers = [Adam(network.parameters(), 0.01) for network in networks]
-    seen = {optimizer: [] for optimizer in optimizers}
+    seen = {optimizer: Log() for optimizer in optimizers}
     for optimizer in optimizers:
         optimizer.register_step_pre_hook(lambda o, *_: seen[o].append(o.param_groups[0]["lr"]))
     trainer = tb.create_gan_trainer(*networks, *optimizers, latent_dim=2, critic_steps=2)
@@ -216,7 +216,7 @@ def test_a_short_generator_is_cycled():
 
 
 def test_hidden_state_is_reset_for_each_pass():
-    model, events = mlp(), []
+    model, events = mlp(), Log()
     model.reset = lambda: events.append("reset")
     model.register_forward_hook(lambda *_: events.append("batch"))
     lr_find(trainer_for(model, tb.ResetState()), batches((8, 8)), steps=3)

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import ignite_tb_ext as tb
 from tests.support import assert_identical, batches, joined, mlp, relative_error, sgd, steps
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The epoch parameter")
 
 
 def make(*handlers, schedule=None):
@@ -191,7 +191,6 @@ SCHEDULERS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:The epoch parameter")  # of SequentialLR, in torch 2.6
 @pytest.mark.parametrize("kind", SCHEDULERS)
 def test_a_scheduler_is_stepped_once_for_each_update_and_saved(kind, tmp_path):
     for epochs in (1, 4):

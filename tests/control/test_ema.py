@@ -92,6 +92,7 @@ def test_a_frozen_weight_takes_no_memory_until_it_trains():
     assert_identical(ema.model[0], model[0])
 
     history.clear()
+    model.load_state_dict(mlp().state_dict())  # so that the average starts anew
     trainer.on(Events.ITERATION_STARTED(once=3))(lambda: model.requires_grad_())
     trainer.run(batches())
     assert relative_error(ema.model.state_dict(), averaged(history, [0.5] * 4)) < 1e-6

@@ -17,7 +17,7 @@ from ignite_tb_ext import (
     create_trainer,
 )
 from tests.control.test_mixed_precision import trainer_with
-from tests.support import assert_identical, batches, mlp, plain_loop, sgd
+from tests.support import Log, assert_identical, batches, mlp, plain_loop, sgd
 
 
 def layered():
@@ -76,7 +76,7 @@ class Recurrent(nn.Linear):
 
     def __init__(self):
         super().__init__(4, 3)
-        self.hidden, self.seen = torch.full((), 99), []
+        self.hidden, self.seen = torch.full((), 99), Log()
 
     def reset(self):
         self.hidden.zero_()

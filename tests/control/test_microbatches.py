@@ -1,3 +1,4 @@
+import itertools
 import weakref
 
 import pytest
@@ -343,8 +344,8 @@ def test_a_penalty_sees_the_whole_output_under_the_cache():
     assert relative_error(model.state_dict(), expected) < 1e-12
 
 
-def own_generator(generator=torch.Generator()):  # noqa: B008
-    return Apply(lambda x: x + torch.randn(x.shape, generator=generator))
+def own_generator(counts=itertools.count()):  # noqa: B008
+    return Apply(lambda x: x + next(counts))
 
 
 @pytest.mark.parametrize(

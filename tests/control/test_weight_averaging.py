@@ -143,10 +143,11 @@ def test_state_carries_the_average_into_a_new_run():
     torch.testing.assert_close(resumed.model.state_dict(), torchs(2, 5).state_dict())
 
 
-def test_a_second_run_starts_a_new_average():
+def test_a_second_run_on_other_weights_starts_a_new_average():
     run = Run()
     averaging = run.attach(tb.WeightAveraging(2))
     run.trainer.run(TRAIN, max_epochs=2)
+    nn.init.zeros_(next(run.model.parameters()))
     run.trainer.run(TRAIN, max_epochs=2)
     assert_identical(list(averaging.model.parameters()), list(run.model.parameters()))
 

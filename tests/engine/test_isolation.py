@@ -100,6 +100,11 @@ WATCHES = {
     "a layer by name": lambda model: model[0].forward(torch.randn(8, 4)),
     "backward alone": lambda model: model[2].weight.square().sum().backward(),
     "frozen": lambda model: model.requires_grad_(False)(torch.randn(8, 4)),
+    "sets a rate": lambda model: setattr(model[1], "p", 0.0),
+    "loads weights": lambda model: model[2].load_state_dict(mlp(seed=5)[0].state_dict()),
+    "writes through .data": lambda model: model[2].weight.data[0].zero_(),
+    "initialises": lambda model: nn.init.normal_(model[2].bias),
+    "clips gradients": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1e-3),
     "careful": swap_in_an_average,
     "guarded": guarded_inside,
 }

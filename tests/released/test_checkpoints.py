@@ -202,6 +202,10 @@ def test_every_key_and_value_of_the_fixture_is_consumed(tmp_path):
     # Later versions have no use for the first, and do not save the second, which are samples.
     del handlers["MixedPrecision/0"]["scales"]["model"]["warned"]
     handlers["PredictionTable/0"]["waiting"][1].clear()
+    # Each buffer is now under its path.
+    for name, buffer in old["ranks"][0]["carried"]["model"].pop("modules")["0"].items():
+        assert_identical(new["ranks", 0, "changes", f"model.0.{name}", 1, 1], buffer)
+    old["ranks"][0]["flags"] = old["ranks"][0].pop("carried")
     lost = []
     for keys, value in leaves(old):
         if keys not in new or repr(new[keys]) != repr(value):

@@ -22,6 +22,7 @@ class Average(Control):
     """Keeps an average of one network's weights, and evaluates it through the live model."""
 
     shapes_step = needs_every_rank = False
+    spans_runs = True
     metric_prefix: ClassVar[str]
     evaluator: Engine | None = None
 

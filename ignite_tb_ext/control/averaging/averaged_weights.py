@@ -13,9 +13,9 @@ from ignite_tb_ext._torch.kernels_compat import copy_all, lerp_all
 from ignite_tb_ext._torch.modules import flatten_recurrent, named_buffers, named_parameters, unwrap
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.pieces import pieces
-from ignite_tb_ext.engine.isolation.snapshot import module_state
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.task import ORIGINALS
+from ignite_tb_ext.state.walk import module_state
 
 
 class AveragedWeights:

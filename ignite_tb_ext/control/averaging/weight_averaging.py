@@ -98,7 +98,8 @@ class WeightAveraging(Average):
         super().check(engine)
         self._evaluation_data(engine)
         self._refit_source(engine)
-        if engine.state.max_iters is None and (engine.state.max_epochs or 1) < self.start_epoch:
+        # A run of one epoch may be the first of many.
+        if engine.state.max_iters is None and 1 < (engine.state.max_epochs or 1) < self.start_epoch:
             self._warn_of_no_average("will end")
 
     def reset(self, engine: Engine) -> None:
@@ -125,14 +126,14 @@ class WeightAveraging(Average):
             )
 
     def _end_epoch(self, engine: Engine) -> None:
-        state = engine.state
-        if state.epoch >= self.start_epoch and state.epoch > self._epoch:
+        state, epoch = engine.state, Run(engine).epoch
+        if epoch >= self.start_epoch and epoch > self._epoch:
             mean = self._averaged()
             mean.start(named_parameters(mean.network.model))
             mean.add(1 / (mean.count + 1))
-            self._epoch, self._refitted = state.epoch, False
+            self._epoch, self._refitted = epoch, False
         is_last = state.epoch == state.max_epochs or state.iteration == state.max_iters
-        if state.epoch == self._epoch and (is_last or state.epoch % self.every_epochs == 0):
+        if epoch == self._epoch and (is_last or epoch % self.every_epochs == 0):
             with interruptible(self, engine, ends_epoch=True):
                 self._refit_and_evaluate(engine)
 
@@ -151,7 +152,7 @@ class WeightAveraging(Average):
         with mean.in_live_model(), preserve_state(engine, model, source, data, evaluation=True):
             if source is not None:
                 with (
-                    preserve_state(engine, model, source),
+                    preserve_state(engine, model, source, evaluation=True),
                     attending(self, engine, engine.state.iteration),
                 ):
                     batches = self._one_epoch(engine, source)

@@ -13,10 +13,10 @@ from ignite_tb_ext._torch.outputs import without_cache
 from ignite_tb_ext._torch.rng import rng_state, set_rng_state
 from ignite_tb_ext._torch.samples import cut_batch
 from ignite_tb_ext._torch.torch_compat import BatchNorm
-from ignite_tb_ext.control.microbatches.restore_point import snapshot_of
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.state.snapshot import Snapshot
 
 _OTHERWISE = "or leave gradient_cache out"
 
@@ -44,7 +44,7 @@ class GradientCache:
         if len(edges) == 2:
             return stepper.task.model_fn(stepper.model, step.inputs)
         self._refuse_batch_norm()
-        self._step, self._rng, self._before = step, rng_state(), snapshot_of(stepper.model)
+        self._step, self._rng, self._before = step, rng_state(), Snapshot.of(stepper.model)
         self._parts = [cut_batch((step.inputs,), edges[-1], *ends)[0] for ends in pairwise(edges)]
         with torch.no_grad():
             # Copies, since a view such as `hidden[:, 0]` would keep all activations behind it.
@@ -99,7 +99,7 @@ class GradientCache:
     def _shapes_for_fewer_samples(self) -> list[torch.Size]:
         """A matrix of similarities between samples shrinks in both dimensions."""
         size = self._edges[1]
-        with preserve_state(self._stepper.model), torch.no_grad():
+        with preserve_state(self._stepper.model, evaluation=True), torch.no_grad():
             output = self._run(cut_batch((self._parts[0],), size, 0, max(size - 1, 1))[0])
         return [tensor.shape[1:] for tensor in tensors_in(output)]
 

@@ -1,13 +1,8 @@
 """The moment before a batch, to go back to when memory runs out."""
 
-from typing import Any
-
-from torch import nn
-
 from ignite_tb_ext._torch.rng import rng_state, set_rng_state
-from ignite_tb_ext._torch.torch_compat import all_modules
-from ignite_tb_ext.engine.isolation.snapshot import ModelSnapshot
 from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.state.snapshot import Snapshot
 
 
 class RestorePoint:
@@ -16,7 +11,7 @@ class RestorePoint:
     def __init__(self, stepper: Stepper) -> None:
         self._stepper, self._rng, self._counts = stepper, rng_state(), stepper.state_dict()
         self._window = None if stepper.window.is_empty else stepper.window.state_dict()
-        self._model = snapshot_of(stepper.model, stepper.task.loss_fn)
+        self._model = Snapshot.of(stepper.model, stepper.task.loss_fn)
 
     def restore(self) -> None:
         stepper, window = self._stepper, self._stepper.window
@@ -33,11 +28,3 @@ class RestorePoint:
         if self._window is not None:
             window.load_state_dict(self._window)
         window.is_retried = True
-
-
-def snapshot_of(*models: Any) -> ModelSnapshot:
-    """What a forward pass changes in those that are modules, apart from gradients."""
-    snapshot = ModelSnapshot(all_modules(m for m in models if isinstance(m, nn.Module)))
-    if not snapshot.has_lazy_layers:
-        snapshot.capture_values()
-    return snapshot

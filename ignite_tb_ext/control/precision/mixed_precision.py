@@ -254,7 +254,7 @@ class MixedPrecision(Control):
     def _require_an_update(self, engine: Engine) -> None:
         """A short run may end before its scale has fallen to the floor."""
         for stepper in self.steppers(engine):
-            step = stepper.latest_step
+            step = None if stepper.name in self._guarded else stepper.latest_step
             if step is not None and step.skip_reason == "non_finite" and not stepper.updates:
                 _refuse(step, "the run has made none")
 

@@ -15,13 +15,10 @@ from ignite_tb_ext._checks import optional_count, positive_int, positive_number
 from ignite_tb_ext._folders import folder_at
 from ignite_tb_ext._torch.distributed import Group, rank, world_size
 from ignite_tb_ext._torch.ignite_compat import data_iterator, fire_event, start_epoch_at
-from ignite_tb_ext._torch.rng import rng_state, set_rng_state
 from ignite_tb_ext.control.max_updates import MaxUpdates
-from ignite_tb_ext.control.resume.belongings import checkpoints_of
 from ignite_tb_ext.control.resume.best_files import BestFiles
 from ignite_tb_ext.control.resume.data_identity import DataIdentity
 from ignite_tb_ext.control.resume.data_position import DataPosition
-from ignite_tb_ext.control.resume.format import migrate
 from ignite_tb_ext.control.resume.interruption import (
     BEFORE_STEP,
     Interruption,
@@ -30,7 +27,8 @@ from ignite_tb_ext.control.resume.interruption import (
     finish_iteration,
     left_from,
 )
-from ignite_tb_ext.control.resume.limits import known_limits, unsaved_reason
+from ignite_tb_ext.control.resume.limits import known_limits
+from ignite_tb_ext.control.resume.migrations import migrate
 from ignite_tb_ext.control.resume.notes import Notes
 from ignite_tb_ext.control.resume.ranks import Ranks
 from ignite_tb_ext.control.resume.run_state import (
@@ -43,6 +41,7 @@ from ignite_tb_ext.control.resume.run_state import (
 )
 from ignite_tb_ext.control.resume.saveable import as_saveable
 from ignite_tb_ext.control.resume.saver import Saver
+from ignite_tb_ext.control.resume.search import checkpoints_of
 from ignite_tb_ext.control.resume.serialization import as_plain, require_saveable, require_writable
 from ignite_tb_ext.control.resume.signals import Signals
 from ignite_tb_ext.control.resume.store import Store
@@ -80,7 +79,8 @@ class AutoResume(Handler):
         every_seconds: The most time between checkpoints, beside `every`; None for no limit.
         check_data: Whether to refuse the checkpoint of another data set or fold.
         prefer: Which wins if you have edited a rate, another setting of an optimizer or a
-            scheduler, or what is frozen: the `"checkpoint"` or the `"script"`.
+            scheduler, or what is frozen: by default the script, or else the `"checkpoint"`. With
+            `"script"`, an optimizer that the saved state does not fit also starts afresh.
         signals: More to save and exit on, such as `signal.SIGUSR1`.
         trainable_only: Leave out the parameters that have been frozen all along, such as LoRA's
             base. A restart checks them against a checksum.
@@ -109,7 +109,7 @@ class AutoResume(Handler):
         every_updates: int | None = None,
         every_seconds: float | None = 900,
         check_data: bool = True,
-        prefer: Literal["checkpoint", "script"] = "checkpoint",
+        prefer: Literal["checkpoint", "script"] | None = None,
         signals: Iterable[int | str] = (),
         trainable_only: bool = False,
         max_background_bytes: int = 4 << 30,
@@ -117,7 +117,7 @@ class AutoResume(Handler):
     ) -> None:
         if not isinstance(extra, Mapping | None):
             raise TypeError("extra must be a dict, such as extra={'teacher': teacher}.")
-        if prefer not in ("checkpoint", "script"):
+        if prefer not in ("checkpoint", "script", None):
             raise ValueError(f"prefer must be 'checkpoint' or 'script', got {prefer!r}.")
         # The options are kept in no attribute, since they may hold keys, and those are logged.
         folder = folder_at("directory", directory, storage_options)
@@ -234,8 +234,7 @@ class AutoResume(Handler):
                 "sharded model. Use a folder that all ranks share, or a URL such as s3://.",
             )
         if Run(engine).count == 0 or "_state" not in vars(self):
-            wins = self.prefer == "script"
-            self._state = RunState(engine, self.extra, wins, self.trainable_only)
+            self._state = RunState(engine, self.extra, self.prefer, self.trainable_only)
         self._state.start_run()
         self._interruption.start_run()
         self._position.start_run(engine)
@@ -258,7 +257,7 @@ class AutoResume(Handler):
             return  # Ignite goes on by itself
         parameters = [p for network in networks(engine) for p in network.model.parameters()]
         if saved := self._ranks.read_newest(parameters):
-            migrate(saved)
+            migrate(saved, engine, self._state.search())
             if left_at and self._left_unfinished and not engine.state.iteration:
                 self.warn_once(
                     "reset",
@@ -373,13 +372,12 @@ class AutoResume(Handler):
 
     def _run_started(self, engine: Engine) -> None:
         saved = self._loaded
-        if saved is None:
-            self._state.belongings.changed_and_unsaved()  # to have something to compare with
-        elif self._state.has_stopped_early():
-            engine.terminate()
-        finished = bool(engine.should_terminate) or _is_finished(engine)
+        self._state.end_start()
         if saved is None:
             return
+        if self._state.has_stopped_early():
+            engine.terminate()
+        finished = bool(engine.should_terminate) or _is_finished(engine)
         if saved["place"] == "in_epoch" and not finished:
             record = saved["own"]["interrupted"]
             if record and record["event"] == Events.EPOCH_STARTED.name:
@@ -407,14 +405,23 @@ class AutoResume(Handler):
         """Handlers on `STARTED` and `EPOCH_STARTED` have run a second time, so load once more."""
         self._loaded = None
         self._load_again(saved)
-        self._state.belongings.changed_and_unsaved()
         found = self._ranks.gathered(self._state.verify(saved) if self._is_exact else (None, None))
         if reason := next(_faults_in(found), None):
             self._warn_inexact(reason)
         if with_data:
             self._position.restore(engine, saved["own"]["data"])
-        set_rng_state(saved["own"]["random"], engine.state.dataloader)
+        self._position.go_to(saved["own"]["random"], engine.state.dataloader)
+        # The data's replay may have changed an object that the step shares with it.
+        if missing := self._state.load_changes(saved):
+            more = f" and {len(missing) - 1} more" * (len(missing) > 1)
+            self._warn_inexact(
+                f"the checkpoint holds {missing[0]}{more}, for which this script has no place yet. "
+                "Make the objects that keep state before the run"
+            )
         record = saved["own"]["interrupted"]
+        if how := with_data and saved["own"]["ends_epoch"]:  # as `terminate_epoch` had asked
+            end_epoch = partial(engine.terminate_epoch, how == "skip_epoch_completed")
+            call_on_reaching(engine, {"event": "GET_BATCH_STARTED", "remaining": []}, end_epoch)
         if record and record["event"] == Events.ITERATION_COMPLETED.name:
             for reason in finish_iteration(engine, record):
                 self._warn_inexact(reason)
@@ -529,8 +536,6 @@ class AutoResume(Handler):
 
         def gather() -> tuple[dict[str, Any], dict[str, Any]]:
             shared, own = self._state.gather()
-            if own["unsaved"]:
-                self._warn_inexact(unsaved_reason(own["unsaved"]))
             shared |= {
                 "iteration": state.iteration,
                 "epoch": state.epoch,
@@ -540,9 +545,12 @@ class AutoResume(Handler):
                 "given_epoch_length": self._given_epoch_length,
                 "finished": _ends_at(engine, place),
             }
-            moment = {"random": rng_state(state.dataloader), "interrupted": None} | (replaced or {})
+            moment = {"random": self._position.moment(engine), "interrupted": None} | (
+                replaced or {}
+            )
             if "data" not in moment:
                 moment["data"] = self._position.state_dict(engine)
+            moment["ends_epoch"] = place == "in_epoch" and engine.should_terminate_single_epoch
             moment |= {"identity": self._identity.state_dict(), "logs": log_positions(engine)}
             return shared, own | as_plain(moment)
 
@@ -564,7 +572,7 @@ class AutoResume(Handler):
     def _warn_of_loss(self, difference: str) -> None:
         if self._is_exact:  # else a warning has given the cause already
             self._warn_inexact(
-                f"{difference}. Some state was not saved, such as a counter in a closure, or the "
+                f"{difference}. Some state was not saved, such as an iterator's place, or the "
                 "code or the data has changed. Give such state a state_dict, and pass it in extra="
             )
 
@@ -585,8 +593,9 @@ def _faults_in(verdicts: list[tuple[str | None, int | None]]) -> Iterator[str]:
 
 def _is_finished(engine: Engine) -> bool:
     state = engine.state
-    if any(limit.done >= limit.updates for limit in Run(engine).handlers(MaxUpdates)):
-        return True
+    for limit in Run(engine).handlers(MaxUpdates):
+        if limit.done >= limit.updates or limit.sets_epochs:
+            return limit.done >= limit.updates
     if state.max_iters is not None:
         return state.iteration >= state.max_iters
     return state.epoch >= (state.max_epochs or 0)

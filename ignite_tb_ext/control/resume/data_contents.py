@@ -16,10 +16,9 @@ from torch import Tensor, nn
 
 from ignite_tb_ext._torch.loaders import generators_of
 from ignite_tb_ext._torch.nested import parts_of
-from ignite_tb_ext._torch.references import GENERATORS
-from ignite_tb_ext.control.resume.fingerprints import fingerprint
-from ignite_tb_ext.control.resume.saveable import as_saveable
+from ignite_tb_ext._torch.rng import GENERATORS, generator_state
 from ignite_tb_ext.functional.values import Array
+from ignite_tb_ext.state.fingerprints import fingerprint
 
 FEWEST_VALUES = 8  # sums over fewer would come near to giving them back
 _DEEPEST, _MOST_PARTS = 8, 64  # a longer container has rows, not parts
@@ -52,14 +51,12 @@ class Contents:
         columns: By the path of attributes that leads to each. A random number generator or a seed
             is a column without rows, which only has an order.
         settings: The numbers and texts.
-        holders: The objects that hold all these, and the generators.
         is_read_once: Whether any of it is an iterator, which reading would use up.
     """
 
     def __init__(self, data: Any) -> None:
         self.columns: dict[str, Column] = {}
         self.settings: dict[str, Any] = {}
-        self.holders: list[Any] = []
         self.is_read_once = False
         seen = {id(generator): generator for generator in generators_of(data)}  # those are saved
         waiting = deque([("data", data, FEWEST_VALUES)])
@@ -82,8 +79,7 @@ class Contents:
     def _add(self, path: str, value: Any, samples: int) -> list[tuple[str, Any, int]]:
         """Returns the value's parts, each with the number of samples that its owner has."""
         if isinstance(value, GENERATORS):
-            self.holders.append(value)
-            self.columns[path] = Column(0, 0, fingerprint(as_saveable(value).state_dict()), False)
+            self.columns[path] = Column(0, 0, fingerprint(generator_state(value)), False)
             return []
         if _has_rows(value) or (path == "data" and isinstance(value, list | tuple)):
             values = values_of(value, every_row=True)
@@ -101,7 +97,6 @@ class Contents:
         self.is_read_once |= isinstance(value, Iterator)
         if isinstance(value, _NOT_ENTERED) or not hasattr(value, "__dict__"):
             return []
-        self.holders.append(value)
         with suppress(TypeError, NotImplementedError):
             samples = max(len(value), FEWEST_VALUES) if isinstance(value, Sized) else samples
         return [(f"{path}.{name}", part, samples) for name, part in vars(value).items()]

@@ -5,8 +5,8 @@ count as another: other rows in what it holds, and a first batch that repeatably
 """
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,13 @@ from ignite.metrics import Metric
 from torch.utils.data import DataLoader
 
 from ignite_tb_ext._torch.nested import leaves
-from ignite_tb_ext._torch.references import GENERATORS
-from ignite_tb_ext._torch.rng import rng_state, set_rng_state
 from ignite_tb_ext._torch.torch_compat import unshared_loader
 from ignite_tb_ext.control.resume.data_contents import FEWEST_VALUES, Column, Contents, values_of
 from ignite_tb_ext.control.resume.data_position import same_pass
+from ignite_tb_ext.control.resume.pipeline import Pipeline
 from ignite_tb_ext.core.listeners import entries_of, owner_of
 from ignite_tb_ext.core.settings import is_built_in
-from ignite_tb_ext.engine.isolation.snapshot import Snapshot
+from ignite_tb_ext.engine.isolation.preserve import preserve_state
 
 _STARTS = (Events.STARTED, Events.EPOCH_STARTED)
 
@@ -76,10 +75,10 @@ class DataIdentity:
 
     def _other_first_batch(self, data: Any, first: Any, is_finished: bool) -> str | None:
         def drawn(loader: Any) -> Measures:
-            with same_pass(loader, first["pass"]) as batches:
+            with same_pass(Pipeline(loader), first["pass"]) as batches:
                 return _measured(next(batches))
 
-        with self._preserved(data):
+        with preserve_state(data, weights=True):
             now = drawn(unshared_loader(data))
             other = _differing(now, first["measures"])
             # Workers all start from one copy of any generator, so only this process can tell.
@@ -90,21 +89,6 @@ class DataIdentity:
         if other - random and (is_finished or not same):
             return "its first batch is another, from the same RNG state"
         return None
-
-    @contextmanager
-    def _preserved(self, data: Any) -> Iterator[None]:
-        """A data set may count its passes, or open a file that forked workers must not share."""
-        holders, rng = self._contents.holders, rng_state(data)
-        attributes = [(vars(x), dict(vars(x))) for x in holders if not isinstance(x, GENERATORS)]
-        try:
-            with Snapshot() as snapshot:
-                snapshot.add(*(x for x in holders if isinstance(x, GENERATORS)))
-                yield
-        finally:
-            for present, before in attributes:
-                present.clear()
-                present.update(before)
-            set_rng_state(rng, data)
 
 
 def _without_workers(data: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,12 @@ from torch.utils.data import DataLoader, IterableDataset
 from ignite_tb_ext._torch.ignite_compat import data_iterator, set_data_iterator
 from ignite_tb_ext._torch.loaders import epoch_takers
 from ignite_tb_ext._torch.nested import leaves
-from ignite_tb_ext._torch.rng import rng_state, set_rng_state
-from ignite_tb_ext._torch.torch_compat import skip_batch
+from ignite_tb_ext._torch.rng import rng_state
+from ignite_tb_ext._torch.torch_compat import has_live_workers, skip_batch
+from ignite_tb_ext.control.resume.pipeline import Pipeline
 from ignite_tb_ext.control.resume.serialization import saves_itself
+from ignite_tb_ext.engine.isolation.preserve import preserve_state
+from ignite_tb_ext.state.fingerprints import fingerprint
 
 
 class DataPosition:
@@ -38,15 +41,24 @@ class DataPosition:
         self._iterator: Iterator[Any] | None = None
         self._announced: dict[str, Any] | None = None
         self._pass: dict[str, Any] = {}
+        self._pipelines: dict[int, Pipeline] = {}  # by the data's id
 
     def start_run(self, engine: Engine) -> None:
         self._given, self._trouble = engine.state.dataloader, None
+        self._pipelines = {id(self._given): self._pipeline(self._given)}
+
+    def moment(self, engine: Engine, *, brief: bool = False) -> dict[str, Any]:
+        return self._pipeline(engine.state.dataloader).moment(brief=brief)
+
+    def go_to(self, moment: Mapping[str, Any], data: Any) -> None:
+        self._pipeline(data).go_to(moment)
 
     def iter_is_next(self, engine: Engine) -> None:
         data = engine.state.dataloader
         epochs = [getattr(part, "epoch", None) for part in epoch_takers(data)]
         epochs = [epoch if isinstance(epoch, int) else None for epoch in epochs]
-        self._announced = {"at_iter": rng_state(data), "sampler_epochs": epochs}
+        self._announced = {"at_iter": self.moment(engine), "sampler_epochs": epochs}
+        self._announced["has_workers"] = has_live_workers(data)
 
     def before_fetch(self, engine: Engine) -> None:
         self._follow(engine)
@@ -57,10 +69,15 @@ class DataPosition:
         saved_next = (engine.state.iteration + 1) % self._save_every == 0
         # A signal gives no notice, and a stream may differ only later: check at powers of two.
         now_and_then = number & (number - 1) == 0 and not _is_indexed(data)
+        # A loader inside is about to shuffle again.
+        restarts = [n for n in self._pipeline(data).inner_lengths if (number - 1) % n == 0]
+        if restarts:
+            restart = number, self.moment(engine)
+            self._pass["inner"] = self._pass.get("inner", {}) | dict.fromkeys(restarts, restart)
         if number == 1:
-            self._pass["at_first"] = rng_state(data)
-        elif saved_next or now_and_then:
-            self._pass["next_check"] = rng_state(data)
+            self._pass["at_first"] = self.moment(engine, brief=True)
+        elif saved_next or now_and_then or restarts:
+            self._pass["next_check"] = self.moment(engine, brief=True)
 
     def after_fetch(self, engine: Engine) -> None:
         self._follow(engine)
@@ -94,7 +111,7 @@ class DataPosition:
         """If only a new pass can have drawn random numbers since the mark."""
         latest = self._announced or self._pass
         is_new_pass = mark is not None and latest["at_iter"] is not mark["at_iter"]
-        return latest["at_iter"] if is_new_pass else rng_state(engine.state.dataloader)
+        return latest["at_iter"] if is_new_pass else self.moment(engine)
 
     def release_iterator(self) -> None:
         """Drop the reference to the iterator, which would keep its worker processes alive."""
@@ -114,14 +131,19 @@ class DataPosition:
         self._pass = {key: value for key, value in saved.items() if key != "loader"}
         if "loader" in saved and saves_itself(data):
             data.load_state_dict(saved["loader"])
-            set_rng_state(saved["at_iter"], data)  # a sampler without state of its own draws again
+            self.go_to(saved["at_iter"], data)  # a sampler without state of its own draws again
             self._iterator, trouble = iter(data), None
             if getattr(data, "num_workers", 0) and not _is_used_up(data, saved["taken"]):
                 trouble = "if the loader's workers draw random numbers, its state_dict omits them"
         elif _is_used_up(data, saved["taken"]) and data.num_workers:
             self._iterator, trouble = iter(()), None
+            _start_workers(data)
         else:
-            self._iterator, trouble = _replay(data, saved)
+            self._iterator, trouble = _replay(self._pipeline(data), saved)
+        if has_live_workers(data) and (
+            saved.get("has_workers") or _is_used_up(data, saved["taken"])
+        ):
+            trouble = trouble or _draws_in_workers(data)
         self._announced = None
         set_data_iterator(engine, self._iterator)
         if saved.get("replaced") and data is self._given and (trouble or not saved["taken"]):
@@ -130,6 +152,9 @@ class DataPosition:
                 "it in a handler of every EPOCH_STARTED, since that event is fired again"
             )
         self._trouble = None if trouble is None else (data, trouble)
+
+    def _pipeline(self, data: Any) -> Pipeline:
+        return self._pipelines.get(id(data)) or self._pipelines.setdefault(id(data), Pipeline(data))
 
     def _place(self, engine: Engine) -> dict[str, Any]:
         return {**self._pass, "replaced": engine.state.dataloader is not self._given}
@@ -168,31 +193,58 @@ def _is_used_up(data: Any, taken: int) -> bool:
 
 
 @contextmanager
-def same_pass(data: Any, saved: Mapping[str, Any]) -> Iterator[Iterator[Any]]:
+def same_pass(pipeline: Pipeline, saved: Mapping[str, Any]) -> Iterator[Iterator[Any]]:
     """Yields an iterator at the start of a saved pass. It sets the RNG state."""
+    data = pipeline.data
+    if saved.get("has_workers"):
+        _start_workers(data)
     samplers = zip(epoch_takers(data), saved["sampler_epochs"], strict=False)
     with ExitStack() as afterwards:
         for part, then in samplers:
             if then is not None:
                 afterwards.callback(part.set_epoch, part.epoch)
                 part.set_epoch(then)
-        set_rng_state(saved["at_iter"], data)
+        pipeline.go_to(saved["at_iter"])
         iterator = iter(data)
         if "at_first" in saved:  # else the first batch followed `iter()` at once
-            set_rng_state(saved["at_first"], data)
+            pipeline.go_to(saved["at_first"])
         yield iterator
 
 
-def _replay(data: Any, saved: Mapping[str, Any]) -> tuple[Iterator[Any], str | None]:
-    check, trouble = saved["check"], None
-    with same_pass(data, saved) as iterator:
+def _start_workers(data: Any) -> None:
+    """A loader draws a seed as it starts persistent workers, and in no later pass."""
+    if getattr(data, "persistent_workers", False) and not has_live_workers(data):
+        iter(data)
+
+
+def _draws_in_workers(loader: DataLoader[Any]) -> str | None:
+    """Loads one sample in this process, to see whether that changes anything."""
+    with preserve_state(loader):
+        pipeline, dataset = Pipeline(loader), loader.dataset
+        before = fingerprint(pipeline.moment())
+        with suppress(Exception):  # a data set may load only in a worker, or have other keys
+            sample = next(iter(dataset)) if isinstance(dataset, IterableDataset) else dataset[0]
+            loader.collate_fn(sample if loader.batch_sampler is None else [sample])
+            if fingerprint(pipeline.moment()) == before:
+                return None
+    return (
+        "persistent workers keep an RNG state of their own, so the samples come in the same order, "
+        "but with other random numbers. Turn persistent_workers off"
+    )
+
+
+def _replay(pipeline: Pipeline, saved: Mapping[str, Any]) -> tuple[Iterator[Any], str | None]:
+    check, trouble, restarts = saved["check"], None, dict(saved.get("inner", {}).values())
+    with same_pass(pipeline, saved) as iterator:
         try:
             for number in range(1, saved["taken"] + 1):
+                if number in restarts:
+                    pipeline.go_to(restarts[number])
                 if number != check["number"]:
                     skip_batch(iterator)
                     continue
                 if check["streams"] is not None:
-                    set_rng_state(check["streams"], data)
+                    pipeline.go_to(check["streams"])
                 if _checksum(next(iterator)) != check["checksum"]:
                     trouble = (
                         "replaying the data gave another batch than before. Either the data has "

@@ -2,28 +2,39 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from ignite.engine import Engine
+from ignite.handlers import EMAHandler
+from ignite.handlers.param_scheduler import BaseParamScheduler
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ignite_tb_ext._torch.modules import named_parameters
+from ignite_tb_ext._torch.torch_compat import note_optimizer_step
 from ignite_tb_ext.control.max_updates import MaxUpdates
 from ignite_tb_ext.control.one_cycle import OneCycle
-from ignite_tb_ext.control.resume.belongings import SCHEDULERS
 from ignite_tb_ext.control.resume.format import UNKNOWN_ARGUMENTS, keyed
 from ignite_tb_ext.control.resume.saveable import as_saveable
 from ignite_tb_ext.control.schedule import Schedule
 from ignite_tb_ext.core import Run
+from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.core.settings import call_of, is_built_in
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.sinks.json_values import plain
+from ignite_tb_ext.state.walk import find
 
+SCHEDULERS = (LRScheduler, BaseParamScheduler)
 CYCLE = "the length of OneCycle"
 _RATES, _FROZEN = "what sets the learning rate", "frozen"
+_PARTS = ("_milestones", "_schedulers")  # the settings of torch's schedulers that hold others
+_SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas")
 _NO_SETTINGS = {"params", "param_names", "initial_lr"}  # the last is compared in place of `lr`
 
 
@@ -37,6 +48,25 @@ class _Setting(NamedTuple):
 
     read: Callable[[], Any]
     restore: Callable[[Any], None]
+
+
+class _Replay:
+    """A scheduler of torch's as the script has made it, with its optimizer's settings."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.scheduler, self.optimizer = scheduler, scheduler.optimizer
+        groups = [{k: g[k] for k in _SCHEDULED if k in g} for g in self.optimizer.param_groups]
+        self.groups, self.state = copy.deepcopy((groups, scheduler.state_dict()))
+        self._start = self._steps()
+
+    @property
+    def count(self) -> int:
+        """How often it has been stepped since."""
+        return self._steps() - self._start
+
+    def _steps(self) -> int:
+        parts = (self.scheduler, *_schedulers_in(self.scheduler))
+        return next(int(part.last_epoch) for part in parts if hasattr(part, "last_epoch"))
 
 
 class Script:
@@ -56,7 +86,12 @@ class Script:
         self._engine, self._wins = engine, wins
         schedulers = keyed((s.scheduler for s in Run(engine).handlers(Schedule)), named=False)
         objects = {**objects, **{f"Schedule/{key}": s for key, s in schedulers.items()}}
+        inner = [part for x in objects.values() for part in _schedulers_in(x)]
+        objects = {key: x for key, x in objects.items() if not any(x is part for part in inner)}
         self._settings = dict(_settings_of(engine, objects))
+        self._replays = {
+            key.removesuffix("/0"): _Replay(x) for key, x in objects.items() if _can_replay(x)
+        }
         self._own = dict(_fixed_parts(engine, objects))
         self._own |= {label: setting.read() for label, setting in self._settings.items()}
         self.described = dict(self._own)
@@ -71,7 +106,7 @@ class Script:
 
     def compare(self, earlier: Mapping[str, Any]) -> list[str]:
         """Call it once the checkpoint is loaded. Returns each difference, with its outcome."""
-        edits = []
+        edits, edited = [], set()
         rates_are_freed = bool(earlier.get(_RATES)) and not self._own.get(_RATES)
         for label in dict.fromkeys([*earlier, *self._own]):
             before, now = earlier.get(label), self._own.get(label)
@@ -93,6 +128,18 @@ class Script:
                 self.described[label] = before
             winner = "script" if self._wins else "checkpoint"
             edits.append(f"{_setting_edit(label, before, now)} (the {winner} won)")
+            edited.add(label.partition(" of ")[2])
+        known = {label.partition(" of ")[2] for label in earlier}
+        new = [key for key in self._replays if key not in known]
+        edits += [f"{key.rpartition('/')[2]} starts from its beginning" for key in new]
+        optimizers = {
+            replay.optimizer
+            for key, replay in self._replays.items()
+            if key in new or (key in edited and self._wins)
+        }
+        replays = [r for r in self._replays.values() if r.optimizer in optimizers]
+        if replays:
+            self._restores.append(partial(_replay_all, replays, [r.count for r in replays]))
         return edits
 
     def forget_edits(self) -> None:
@@ -104,10 +151,38 @@ class Script:
             restore()
 
 
+def _replay_all(replays: list[_Replay], counts: list[int]) -> None:
+    """Step the script's schedulers from their beginning, since each rate follows from the last."""
+    for replay in replays:
+        replay.scheduler.load_state_dict(copy.deepcopy(replay.state))
+        for group, settings in zip(replay.optimizer.param_groups, replay.groups, strict=False):
+            group.update(copy.deepcopy(settings))
+        note_optimizer_step(replay.optimizer)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for step in range(max(counts)):
+            for replay, count in zip(replays, counts, strict=True):
+                if step < count:
+                    replay.scheduler.step()
+
+
+def _can_replay(value: Any) -> bool:
+    return isinstance(value, LRScheduler) and not isinstance(value, ReduceLROnPlateau)
+
+
+def _schedulers_in(value: Any) -> list[Any]:
+    is_scheduler = isinstance(value, SCHEDULERS)
+    return (
+        find(vars(value), kind=SCHEDULERS, opaque=(Optimizer, FunctionType)) if is_scheduler else []
+    )
+
+
 def _fixed_parts(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """What a checkpoint cannot change: classes, and the arguments of handlers."""
     controls = [h for h in Run(engine).handlers(Control) if not isinstance(h, MaxUpdates)]
     shown = [(type(h).__name__, repr(h) if is_built_in(h) else call_of(h)) for h in controls]
+    losses = (network.task.loss_fn for network in networks(engine))
+    objects = {**objects, **keyed([*losses, *owners_of(engine, EMAHandler)], named=False)}
     others = [
         x for key, x in objects.items() if not key.startswith("Schedule/") and _is_plain_setup(x)
     ]
@@ -146,8 +221,9 @@ def _settings_of(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[s
         yield f"{_FROZEN} of {network.name!r}", _frozen_setting(network.model)
     for key, value in objects.items():
         state = as_saveable(value).state_dict() if isinstance(value, SCHEDULERS) else {}
-        for name in (name for name in state if not name.startswith("_")):
-            yield f"{name} of {key.removesuffix('/0')}", _state_setting(as_saveable(value), name)
+        for name in (name for name in state if not name.startswith("_") or name in _PARTS):
+            label = f"{name.lstrip('_')} of {key.removesuffix('/0')}"
+            yield label, _state_setting(as_saveable(value), name)
 
 
 def _group_setting(optimizer: Any, at: int, key: str) -> _Setting:
@@ -196,6 +272,8 @@ def _fixed_edit(label: str, before: Any, now: Any) -> str:
 
 
 def _setting_edit(label: str, before: Any, now: Any) -> str:
+    if label.startswith("schedulers of"):
+        return f"the {label} have other settings"
     if not label.startswith(_FROZEN):
         before, now = (f"{x:.4g}" if isinstance(x, float) else x for x in (before, now))
         return f"{label} is {before} in the checkpoint and {now} in the script"

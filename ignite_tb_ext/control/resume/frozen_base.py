@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ignite_tb_ext._torch.modules import bare_state_dict
 from ignite_tb_ext._torch.torch_compat import tensor_version
-from ignite_tb_ext.control.resume.fingerprints import checksum, fingerprint
+from ignite_tb_ext.state.fingerprints import checksum, fingerprint
 
 
 class FrozenBase:

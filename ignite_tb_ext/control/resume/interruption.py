@@ -16,10 +16,8 @@ from torch import Tensor
 from ignite_tb_ext._torch.distributed import world_size
 from ignite_tb_ext._torch.ignite_compat import HandlerEntry, fire_event, handler_lists
 from ignite_tb_ext._torch.nested import leaves
-from ignite_tb_ext._torch.rng import rng_state
 from ignite_tb_ext._torch.store import meet
 from ignite_tb_ext.control.resume.data_position import DataPosition, with_own_state
-from ignite_tb_ext.control.resume.fingerprints import fingerprint
 from ignite_tb_ext.control.resume.format import keyed
 from ignite_tb_ext.core import Handler, Run, Stage
 from ignite_tb_ext.core.attachments import Failure
@@ -33,6 +31,7 @@ from ignite_tb_ext.core.listeners import (
 )
 from ignite_tb_ext.core.order import Place
 from ignite_tb_ext.core.settings import is_built_in
+from ignite_tb_ext.state.fingerprints import fingerprint
 
 BEFORE_STEP = (Events.GET_BATCH_STARTED, Events.GET_BATCH_COMPLETED, Events.ITERATION_STARTED)
 _EPOCHS = (Events.EPOCH_STARTED, Events.EPOCH_COMPLETED)
@@ -61,8 +60,8 @@ class Interruption:
         self._mark, self._marks, self._draws, self.is_testing = None, 0, False, False
 
     def mark(self, engine: Engine) -> None:
-        state = engine.state
-        self._mark = Mark(state.iteration, self._position.mark(engine), rng_state(state.dataloader))
+        position = self._position
+        self._mark = Mark(engine.state.iteration, position.mark(engine), position.moment(engine))
 
     def mark_iteration(self, engine: Engine) -> None:
         """Reading the RNG state takes time, so ever more rarely it tests whether that is needed."""
@@ -71,14 +70,14 @@ class Interruption:
         is_new_pass = data is not None and not data["taken"]
         self.is_testing = not (self._draws or is_new_pass or self._marks & (self._marks - 1))
         is_needed = self._draws or self.is_testing or is_new_pass
-        rng = rng_state(engine.state.dataloader) if is_needed else None
+        rng = self._position.moment(engine, brief=True) if is_needed else None
         self._mark = Mark(engine.state.iteration, data, rng)
 
     def test_for_draws(self, engine: Engine) -> None:
         """Just before a step, while `is_testing`."""
         self.is_testing = False
         if self._mark is not None and self._position.taken > 1:  # else a new pass has drawn
-            now = rng_state(engine.state.dataloader)
+            now = self._position.moment(engine, brief=True)
             self._draws = fingerprint(now) != fingerprint(self._mark.random)
 
     def mark_each_handler(self, engine: Engine) -> None:

@@ -11,15 +11,22 @@ from ignite.metrics import Metric
 from torch import Tensor
 
 from ignite_tb_ext._torch.distributed import rank, world_size
-from ignite_tb_ext._torch.modules import bare_state_dict, named_parameters
+from ignite_tb_ext._torch.modules import (
+    bare_state_dict,
+    compute_device,
+    named_modules,
+    named_parameters,
+)
 from ignite_tb_ext.control.phases import Phases
-from ignite_tb_ext.control.resume.belongings import Belongings, engines_of
 from ignite_tb_ext.control.resume.edits import CYCLE, Script
-from ignite_tb_ext.control.resume.fingerprints import fingerprint, first_difference
-from ignite_tb_ext.control.resume.format import keyed, states_for, unused_keys
+from ignite_tb_ext.control.resume.format import keyed, unused_keys
 from ignite_tb_ext.control.resume.frozen_base import FrozenBase, require_same_base
-from ignite_tb_ext.control.resume.limits import unsaved_reason
-from ignite_tb_ext.control.resume.model_state import Carried, load_weights, require_match
+from ignite_tb_ext.control.resume.model_state import (
+    flags_of,
+    load_weights,
+    require_match,
+    set_flags,
+)
 from ignite_tb_ext.control.resume.optimizer_state import (
     adapter_state,
     load_adapter,
@@ -28,7 +35,8 @@ from ignite_tb_ext.control.resume.optimizer_state import (
     optimizer_state,
     outside_of,
 )
-from ignite_tb_ext.control.resume.saveable import ChangingModule, as_saveable
+from ignite_tb_ext.control.resume.saveable import Numbers, as_saveable
+from ignite_tb_ext.control.resume.search import covered_in, engines_of, state_of, stateful_in
 from ignite_tb_ext.control.resume.serialization import as_plain, load_into, placed_like
 from ignite_tb_ext.core import Handler, Run
 from ignite_tb_ext.core.attachments import attachments, named_engine
@@ -38,37 +46,47 @@ from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.sinks.sink import Sink, SinkGroup
 from ignite_tb_ext.sinks.tensorboard.sink import TensorBoardSink
+from ignite_tb_ext.state.fingerprints import fingerprint, first_difference
+from ignite_tb_ext.state.tracked import TrackedState
+from ignite_tb_ext.state.walk import Node
 
 
 class RunState:
     """Splits the state in two: what all ranks share, and what is each rank's own."""
 
     def __init__(
-        self, engine: Engine, extra: Mapping[str, Any], script_wins: bool, trainable_only: bool
+        self, engine: Engine, extra: Mapping[str, Any], prefer: str | None, trainable_only: bool
     ) -> None:
-        self._engine, self._given, self._script_wins = engine, extra, script_wins
-        self._extra = {name: as_saveable(value, engine) for name, value in extra.items()}
+        self._engine, self._given, self._prefer = engine, extra, prefer
+        self._extra = {name: as_saveable(value) for name, value in extra.items()}
         models = {network.name: network.model for network in networks(engine)}
-        self._carried = {name: Carried(model) for name, model in models.items()}
         self._bases = {name: FrozenBase(model) for name, model in models.items() if trainable_only}
         self._first_group_counts = self._group_counts()
-        self.belongings = Belongings(engine, extra)
-        self.belongings.find()
-        self._script = Script(engine, self.objects(), wins=script_wins)
+        modules = [module for model in models.values() for module in named_modules(model).values()]
+        self._tracked = TrackedState(self.search, lambda: covered_in(engine), modules)
+        self._stateful = stateful_in(self.search())
+        self._initial = {k: fingerprint(Numbers(v).state_dict()) for k, v in self._stateful.items()}
+        self._script = Script(engine, self.objects(), wins=prefer != "checkpoint")
         self._fresh_optimizers: list[str] = []  # the networks whose saved ones do not fit
 
+    def search(self) -> list[Node]:
+        return state_of(self._engine, self._given)
+
     def start_run(self) -> None:
-        if Run(self._engine).count:
-            self.belongings.find()
         self._script.note_length()
 
+    def end_start(self) -> None:
+        """What the first run's handlers of `STARTED` have set is part of the script."""
+        if Run(self._engine).count == 1:
+            self._tracked.restart_numbers()
+
     def objects(self) -> dict[str, Any]:
-        """All that is saved beside the networks and this library's handlers."""
-        return self.belongings.objects | {f"extra[{k!r}]": v for k, v in self._given.items()}
+        """All that has a `state_dict`, beside the networks and this library's handlers."""
+        return self._stateful | {f"extra[{k!r}]": v for k, v in self._given.items()}
 
     def has_stopped_early(self) -> bool:
         stoppers = (value for value in self.objects().values() if isinstance(value, EarlyStopping))
-        return any(stopper.counter >= stopper.patience for stopper in stoppers)
+        return any(s.counter >= s.patience for s in stoppers if s.trainer is self._engine)
 
     def has_gained_groups(self) -> bool:
         first, now = self._first_group_counts, self._group_counts()
@@ -89,7 +107,6 @@ class RunState:
             "user_keys": {key: getattr(engine.state, key) for key in engine.state_dict_user_keys},
             "frozen_base": left_out,
             "script": self._script.described,
-            "unsaved": self.belongings.changed_and_unsaved(),
         }
         return _trained_state(networks(engine), left_out), {k: as_plain(v) for k, v in own.items()}
 
@@ -116,47 +133,51 @@ class RunState:
             edits = self._script.compare(earlier)
             self._script.apply()
         edits += [f"the optimizer of {name!r} starts afresh" for name in self._fresh_optimizers]
-        reasons = [unsaved_reason(own["unsaved"])] if own["unsaved"] else []
-        if not edits:
-            return [*reasons, *self._differences(saved)]
-        can_choose = any(edit.endswith("checkpoint won)") for edit in edits)
-        advice = ". Pass AutoResume(prefer='script') to let the script win" if can_choose else ""
-        return [*reasons, f"the script has been edited: {'; '.join(edits)}{advice}"]
+        if edits:
+            return [f"the script has been edited: {'; '.join(edits)}"]
+        return list(self._differences(saved))
 
     def load(self, saved: Mapping[str, Any]) -> None:
         engine, own = self._engine, saved["own"]
-        handlers = self._handlers()
-        states = states_for(handlers, own["handlers"])
+        handlers, self._stateful = self._handlers(), stateful_in(self.search())
+        states = {key: own["handlers"][key] for key in handlers if key in own["handlers"]}
         for key in [key for key in states if isinstance(handlers[key], Phases)]:
             handlers[key].load_state_dict(states.pop(key))  # it decides what optimizers there are
         self._fresh_optimizers = []
         for network in networks(engine):
             name, trained = network.name, _trained_part(saved, network.name)
-            carried = self._carried[name], own["carried"][name]
-            load_weights(network.model, trained["models"][name], *carried)
+            load_weights(network.model, trained["models"][name])
+            set_flags(network.model, own["flags"][name])
             load_outside(network, trained["outside"].get(name, {}))
-            if not load_optimizers(network, trained["optimizers"][name], self._script_wins):
+            if not load_optimizers(network, trained["optimizers"][name], self._prefer == "script"):
                 self._fresh_optimizers.append(name)
         for key, state in states.items():
             handlers[key].load_state_dict(state)
         for adapter in Run(engine).handlers(StepEventsAdapter):
             load_adapter(adapter, own["adapters"].get(adapter.name, {}))
-        others = {"found": self.belongings.saved, "extra": self._extra, "metrics": self._metrics()}
+        found = {key: Numbers(value) for key, value in self._stateful.items()}
+        others = {"found": found, "extra": self._extra, "metrics": self._metrics()}
         for kind, objects in others.items():
             for key in filter(own[kind].__contains__, objects):
                 if saved["world_size"] == world_size() or not isinstance(objects[key], Metric):
                     load_into(objects[key], own[kind][key])
         for member, values in zip(engines_of(engine), own["metric_values"], strict=False):
             member.state.metrics.update(values)
+        self.load_changes(saved)
         vars(engine.state).update(placed_like(own["user_keys"], vars(engine.state)))
         self._script.apply()
+
+    def load_changes(self, saved: Mapping[str, Any]) -> list[str]:
+        """Part of `load`. Returns the paths of the values for which this script has no place."""
+        device = next((compute_device(network.model) for network in networks(self._engine)), None)
+        return self._tracked.load(saved["own"]["changes"], device)
 
     def verify(self, saved: Mapping[str, Any]) -> tuple[str | None, int | None]:
         """The first tensor that is not as it was saved, and a fingerprint of DDP's weights."""
         own, replicated = saved["own"], []
         controls: Any = {k: h for k, h in self._handlers().items() if isinstance(h, Control)}
         present = self._beside_handlers() | {k: h.state_dict() for k, h in controls.items()}
-        expected = {kind: own[kind] for kind in ("carried", "found", "extra")}
+        expected = {kind: own[kind] for kind in ("changes", "extra")}
         expected |= {key: own["handlers"].get(key) for key in controls}
         for network in networks(self._engine):
             name, trained = network.name, _trained_part(saved, network.name)
@@ -173,10 +194,13 @@ class RunState:
         return first_difference(expected, present), fingerprint(replicated) if replicated else None
 
     def _beside_handlers(self) -> dict[str, Any]:
+        self._stateful = stateful_in(self.search())
+        found = {key: Numbers(value).state_dict() for key, value in self._stateful.items()}
         return {
             "extra": {key: value.state_dict() for key, value in self._extra.items()},
-            "found": {key: value.state_dict() for key, value in self.belongings.saved.items()},
-            "carried": {name: carried.state_dict() for name, carried in self._carried.items()},
+            "found": {k: v for k, v in found.items() if self._initial.get(k) != fingerprint(v)},
+            "changes": self._tracked.changes(self._engine.state.batch),
+            "flags": {network.name: flags_of(network.model) for network in networks(self._engine)},
         }
 
     def _differences(self, saved: Mapping[str, Any]) -> Iterator[str]:
@@ -188,8 +212,8 @@ class RunState:
                 yield f"{type(handler).__name__} was not in the saved run"
         for key in unused_keys(self._handlers(), own["handlers"]):
             yield f"the checkpoint holds the state {key!r}, and no handler here takes it"
-        for key, value in self.belongings.saved.items():
-            if key not in own["found"] and not isinstance(value, ChangingModule):
+        for key in self._stateful if own["script"] is None else ():
+            if key not in own["found"]:
                 yield f"the checkpoint lacks the state of {key.partition('/')[0]}"
         for network in networks(self._engine):
             if outside_of(network) and network.name not in saved["outside"]:

@@ -1,58 +1,56 @@
 """A `state_dict` for things that have none, or none that a safe load accepts."""
 
-import random
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
-from ignite.engine import Engine
-from ignite.handlers import EMAHandler, StateParamScheduler
+from ignite.handlers import EMAHandler
 from ignite.handlers.param_scheduler import BaseParamScheduler
-from torch import Tensor, nn
+from torch import Tensor
 
-from ignite_tb_ext._torch.modules import bare_state_dict
-from ignite_tb_ext._torch.nested import OMIT, map_leaves
-from ignite_tb_ext._torch.references import GENERATORS
-from ignite_tb_ext.control.resume.fingerprints import fingerprint
-from ignite_tb_ext.control.resume.model_state import Carried, load_weights
-from ignite_tb_ext.engine.isolation.snapshot import module_state
+from ignite_tb_ext._torch.nested import leaves, map_leaves
+from ignite_tb_ext._torch.rng import GENERATORS, generator_state, set_generator_state
+from ignite_tb_ext.control.resume.serialization import load_into
 
-
-class Saveable(Protocol):
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any, /) -> Any: ...
+_SCRIPTS = "as in the script"
+_STORED = (int, float, type(None), Tensor, np.number, np.bool_, torch.dtype)
 
 
-def as_saveable(value: Any, engine: Engine | None = None) -> Any:
-    """The value itself if it needs no help, or cannot be helped."""
+def as_saveable(value: Any) -> Any:
+    """For what the user has handed over: the value itself, if it needs no help."""
     if isinstance(value, GENERATORS):
         return _Generator(value)
     if isinstance(value, BaseParamScheduler):
-        return _IgnitesScheduler(value, engine)
+        return Numbers(value)
     return value.ema_model if isinstance(value, EMAHandler) else value
 
 
-class ChangingModule:
-    """A module beside the networks. One that stays as the script made it is not saved."""
+class Numbers:
+    """The numbers and tensors in an object's state. Texts and functions stay the script's."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module, self._carried = module, Carried(module)
-        self._first = self._fingerprint()
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
 
-    def state_dict(self) -> dict[str, Any]:
-        if self._fingerprint() == self._first:
-            return {}
-        return {"weights": bare_state_dict(self._module), "carried": self._carried.state_dict()}
+    def state_dict(self) -> Any:
+        def stored(leaf: Any, _: object) -> Any:
+            if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+                return torch.tensor(leaf)
+            return leaf if isinstance(leaf, _STORED) else _SCRIPTS
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state:
-            load_weights(self._module, state["weights"], self._carried, state["carried"])
+        return map_leaves(self._owner.state_dict(), stored)
 
-    def _fingerprint(self) -> int:
-        modules = list(map(module_state, self._module.modules()))
-        return fingerprint([modules, list(self._module.parameters())])
+    def load_state_dict(self, saved: Any) -> None:
+        present = self._owner.state_dict()
+        own = dict(leaves(present))
+
+        def loaded(leaf: Any, keys: tuple[Any, ...]) -> Any:
+            if isinstance(leaf, Tensor) and isinstance(own.get(keys), np.ndarray):
+                return leaf.numpy().copy()
+            return own.get(keys) if isinstance(leaf, str) and leaf == _SCRIPTS else leaf
+
+        state = map_leaves(saved, loaded)
+        load_into(self._owner, {**present, **state} if isinstance(state, Mapping) else state)
 
 
 class _Generator:
@@ -60,46 +58,7 @@ class _Generator:
         self._generator = generator
 
     def state_dict(self) -> dict[str, Any]:
-        generator = self._generator
-        if isinstance(generator, torch.Generator):
-            state: Any = generator.get_state()
-        elif isinstance(generator, np.random.RandomState):
-            state = generator.get_state(legacy=False)
-        elif isinstance(generator, np.random.Generator):
-            state = generator.bit_generator.state
-        else:
-            state = None if isinstance(generator, random.SystemRandom) else generator.getstate()
-        return {"state": map_leaves(state, _listed, skip_builtins=True)}
+        return {"state": generator_state(self._generator)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        generator = self._generator
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = state["state"]
-        elif not isinstance(generator, random.Random):
-            generator.set_state(state["state"])
-        elif state["state"] is not None:
-            generator.setstate(state["state"])
-
-
-class _IgnitesScheduler:
-    """Its own state holds the user's functions, and lacks the value that it gave the engine."""
-
-    def __init__(self, scheduler: Any, engine: Engine | None) -> None:
-        self._scheduler = scheduler
-        self._engine = engine if isinstance(scheduler, StateParamScheduler) else None
-
-    def state_dict(self) -> dict[str, Any]:
-        state = map_leaves(self._scheduler.state_dict(), lambda x, _: OMIT if callable(x) else x)
-        if self._engine is not None:
-            value = getattr(self._engine.state, self._scheduler.param_name, None)
-            state["engine_value"] = value if isinstance(value, int | float | Tensor) else None
-        return dict(state)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._scheduler.load_state_dict({**self._scheduler.state_dict(), **state})
-        if self._engine is not None and state.get("engine_value") is not None:
-            setattr(self._engine.state, self._scheduler.param_name, state["engine_value"])
-
-
-def _listed(leaf: Any, _: object) -> Any:
-    return leaf.tolist() if isinstance(leaf, np.ndarray) else leaf
+        set_generator_state(self._generator, state["state"])

@@ -1,28 +1,29 @@
 """A block without side effects."""
 
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
 import torch
-from ignite.engine import Engine
+from ignite.engine import Engine, State
+from ignite.metrics import Metric
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
-from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from ignite_tb_ext._torch.ignite_compat import step_function
-from ignite_tb_ext._torch.loaders import generators_of
-from ignite_tb_ext._torch.nested import tensors_in
-from ignite_tb_ext._torch.references import held_by
-from ignite_tb_ext._torch.rng import rng_state, set_rng_state
-from ignite_tb_ext._torch.torch_compat import all_modules, is_compiled
+from ignite_tb_ext._torch.rng import GENERATORS, rng_state, set_rng_state
+from ignite_tb_ext._torch.torch_compat import has_compiled_code, is_compiled
 from ignite_tb_ext.core import Handler, RunEvents
-from ignite_tb_ext.core.attachments import announce
-from ignite_tb_ext.engine.isolation.snapshot import ModelSnapshot, Snapshot
+from ignite_tb_ext.core.attachments import announce, attachments
+from ignite_tb_ext.core.events import OWN_STATE
+from ignite_tb_ext.core.listeners import users_entries
 from ignite_tb_ext.engine.network import Network, models_of, networks
+from ignite_tb_ext.state.guard import CopyOnWrite, shield_gradients
+from ignite_tb_ext.state.snapshot import Snapshot
+from ignite_tb_ext.state.walk import Node, Scope, find, public_attributes, walk
+
+_NOT_USERS = {*vars(State()), *OWN_STATE}
 
 
 @contextmanager
@@ -31,21 +32,22 @@ def preserve_state(
 ) -> Iterator[None]:
     """Run a model or draw data inside this block, and training goes on as if you had not.
 
-    On leaving it restores the RNG state of torch, numpy and `random`, and of each module its mode,
-    buffers, gradients, generators and plain attributes, where recurrent models keep their hidden
-    state. It cannot undo what you write into a weight or a gradient in place.
+    On leaving it restores the RNG state of torch, numpy and `random`, and all that the models,
+    their losses and the loaders hold: modes, buffers, gradients, generators, counters and hidden
+    state. A weight or a gradient is copied when it is first written into, and is restored too.
+    Compiled code runs eagerly meanwhile.
 
     Args:
-        things: Engines, networks, modules, and loaders that may have generators of their own.
-            An engine stands for its loader and its networks. If you name no module, it also stands
-            for the others that its step function refers to, such as a teacher.
+        things: Engines, networks, modules and loaders. An engine stands for its loader, its
+            networks and their losses. If you name no module, it also stands for the others that
+            its step function refers to, such as a teacher.
         evaluation: For a block in which handlers may act on the results, as under `Validate`.
-            Weights that they load keep their running statistics, and what they freeze stays
-            frozen. Every `.grad` is None inside.
-        weights: Undo training too: weights, handlers among `things`, and the optimizers,
-            schedulers and other objects with a `state_dict` that are among them or that the step
-            function refers to. The copies wait on the CPU.
-        lazily: Copy no tensor until the block runs the model. This is what an `Observer` does.
+            Weights that they load stay, with their running statistics, and so does what they
+            freeze, and what they set outside the models. Every `.grad` is None inside, and
+            compiled code stays compiled.
+        weights: Undo training too: weights, optimizers, handlers among `things`, and all that the
+            step function refers to. The copies wait on the CPU.
+        lazily: Copy no tensor until the block uses one. This is what an `Observer` does.
 
     Examples:
         >>> before = torch.get_rng_state()
@@ -55,75 +57,84 @@ def preserve_state(
         (True, None, True)
     """
     engines = [thing for thing in things if isinstance(thing, Engine)]
-    named = [thing for thing in things if isinstance(thing, nn.Module)]
-    found = (models_of(engine).values() if named else models_used_by(engine) for engine in engines)
-    models = [*chain(*found), *named]
     trained = [t for t in chain(things, *map(networks, engines)) if isinstance(t, Network)]
-    # With master weights, the gradients that matter are not the model's.
-    updated = [p for n in trained for g in n.groups for p in (*g["params"], *n.members(g))]
-    modules = all_modules([*models, *(network.model for network in trained)])
-    with Snapshot() as undo:
-        undo.callback(set_rng_state, rng_state())
-        for data in (*things, *(engine.state.dataloader for engine in engines)):
-            undo.add(*() if isinstance(data, nn.Module) else generators_of(data))
-        snapshot = undo.enter_context(ModelSnapshot(modules, updated))
-        is_watched = lazily and not any(map(is_compiled, modules))  # nothing sees into those
-        snapshot.keeps_decisions = evaluation or is_watched
-        # A recurrent model is reset before it is called.
-        is_recurrent = any(hasattr(type(module), "reset") for module in modules)
-        if not is_watched or (is_recurrent and not snapshot.has_lazy_layers):
-            snapshot.capture(hide_gradients=evaluation)
-        if is_watched:
-            trigger = undo.enter_context(_CaptureOnUse(snapshot))
-            undo.enter_context(register_module_forward_pre_hook(trigger.before_module))
+    nodes = _state_of(things, engines, trained, evaluation=evaluation, weights=weights)
+    with Snapshot(nodes, whole=weights) as snapshot:
+        snapshot.keeps_decisions = evaluation
+        snapshot.callback(set_rng_state, rng_state())
+        # With master weights, the gradients that matter are not the model's.
+        updated = (p for n in trained for g in n.groups for p in (*g["params"], *n.members(g)))
+        gradients = {p: p.grad for p in chain(snapshot.weights, updated)}
+        snapshot.callback(_set_gradients, gradients)
+        is_guarded = not (evaluation or weights)
+        is_scripted = any(isinstance(m, torch.jit.ScriptModule) for m in snapshot.modules)
+        lazily &= is_guarded and not is_scripted  # a mode does not see into those
+        if not lazily:
+            snapshot.copy_state("cpu" if weights else None)
         if weights:
-            held = (found for engine in engines for found in _stateful_in(engine))
-            undo.add(*models, *held, *(vars(t) if isinstance(t, Handler) else t for t in things))
-        for engine in () if weights else engines:  # training keeps its hidden state
-            announce(engine, RunEvents.STATE_PRESERVED)
-        yield
+            snapshot.copy_weights()
+        elif evaluation:
+            _set_gradients(dict.fromkeys(gradients))
+        elif not lazily:
+            shield_gradients(snapshot, gradients)
+        if is_guarded and (has_compiled_code() or any(map(is_compiled, snapshot.modules))):
+            snapshot.enter_context(torch.compiler.set_stance("force_eager"))
+        with CopyOnWrite(snapshot, [*gradients], lazily=lazily) if is_guarded else nullcontext():
+            for engine in () if weights else engines:  # training keeps its hidden state
+                announce(engine, RunEvents.STATE_PRESERVED)
+            yield
 
 
 def models_used_by(engine: Engine) -> list[nn.Module]:
     """Its networks, and the other modules that its step function refers to."""
-    on_state = (value for value in vars(engine.state).values() if isinstance(value, nn.Module))
-    others = [*held_by(step_function(engine), kind=nn.Module), *on_state]
+    others = find(step_function(engine), *users_state(engine).values(), kind=nn.Module)
     return [
         *models_of(engine).values(),
         *(m for m in others if not any(map(is_lazy, m.parameters()))),
     ]
 
 
-def _stateful_in(engine: Engine) -> list[Any]:
-    """What the step function can reach, also through its `engine` argument and its optimizers."""
-    of_users = (value for name, value in vars(engine).items() if not name.startswith("_"))
-    return held_by(step_function(engine), *networks(engine), *of_users)
+def users_state(engine: Engine) -> dict[str, Any]:
+    """What the script keeps on `engine.state`."""
+    return {name: value for name, value in vars(engine.state).items() if name not in _NOT_USERS}
 
 
-class _CaptureOnUse(TorchFunctionMode):
-    """Captures before the first call of a module, use of a buffer, or backward pass."""
+def _state_of(
+    things: Any, engines: list[Engine], trained: list[Network], *, evaluation: bool, weights: bool
+) -> list[Node]:
+    named = [thing for thing in things if isinstance(thing, nn.Module)]
+    found = (models_of(engine).values() if named else models_used_by(engine) for engine in engines)
+    models = [*chain(*found), *named, *(network.model for network in trained)]
+    others = [thing for thing in things if not isinstance(thing, Engine | Handler | nn.Module)]
+    roots: dict[Scope, list[Any]] = {
+        Scope.MODEL: [*models, *(network.task.loss_fn for network in trained)],
+        Scope.DATA: [engine.state.dataloader for engine in engines],
+        Scope.STEP: [],
+    }
+    for thing in others:
+        roots[Scope.DATA if hasattr(type(thing), "__iter__") else Scope.STEP].append(thing)
+    for engine in engines if weights else ():
+        roots[Scope.STEP] += step_function(engine), users_state(engine), public_attributes(engine)
+    for handler in chain(things, trained) if weights else ():
+        if isinstance(handler, Handler):
+            roots[Scope.STEP].append(vars(handler))
+    nodes = walk({scope: enumerate(values) for scope, values in roots.items()})
+    return _without_decisions(nodes, engines, models) if evaluation else nodes
 
-    def __init__(self, snapshot: ModelSnapshot) -> None:
-        super().__init__()
-        self._snapshot, self._thread = snapshot, threading.get_ident()
-        self._buffers = set(map(id, snapshot.buffers))
 
-    def before_module(self, module: nn.Module, inputs: Any) -> None:
-        is_here = not torch.compiler.is_compiling() and threading.get_ident() == self._thread
-        if not is_here or module not in self._snapshot.modules:
-            return
-        self._snapshot.keeps_decisions = False  # what was changed was to run the model with
-        if not self._snapshot.is_captured and has_torch_function([module]):
-            # This mode would slow the capture down, but is off while it handles a call.
-            handle_torch_function(self._snapshot.capture, ())
-        elif not self._snapshot.is_captured:
-            self._snapshot.capture()
+def _without_decisions(nodes: list[Node], engines: list[Engine], models: list[Any]) -> list[Node]:
+    """Leave out what the user's handlers hold beside the models."""
+    members = [other for e in engines for other in (e, *attachments(e).evaluators(e))]
+    in_models = {id(module) for model in models for module in model.modules()}
+    held = walk(
+        {Scope.HANDLER: enumerate(chain(*map(users_entries, members)))},
+        lambda value: id(value) in in_models or issubclass(type(value), Metric),
+    )
+    spared = {node.identity for node in held if not isinstance(node.value, GENERATORS)}
+    return [node for node in nodes if node.identity not in spared]
 
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if not torch.compiler.is_compiling() and not self._snapshot.is_captured:
-            uses_buffer = not self._buffers.isdisjoint(map(id, tensors_in((args, kwargs))))
-            if uses_buffer or function in (Tensor.backward, torch.autograd.backward):
-                self._snapshot.capture()
-        return function(*args, **(kwargs or {}))
+
+def _set_gradients(gradients: dict[Tensor, Any]) -> None:
+    for parameter, gradient in gradients.items():
+        if parameter.grad is not gradient:
+            parameter.grad = gradient

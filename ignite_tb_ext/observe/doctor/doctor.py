@@ -253,7 +253,7 @@ class Doctor(Observer):
         self._examine(engine, is_final=True)
         self._tracer.release()
         self._inspector.release()
-        self.sink.text("doctor/report", self.report(), engine.state.iteration)
+        self.sink.text("doctor/report", self.report(), self.iteration(engine))
 
     @side_effect_free
     def _report_crash(self, engine: Engine) -> None:
@@ -261,7 +261,7 @@ class Doctor(Observer):
         if attachments(engine).failure is not None:
             self._findings.add(self._inspector.checker.found)
             self._inspector.release()
-            self.sink.text("doctor/report", self.report(), engine.state.iteration)
+            self.sink.text("doctor/report", self.report(), self.iteration(engine))
 
     def _examine(self, engine: Engine, *, is_final: bool = False) -> None:
         self._measurements.describe(engine)
@@ -284,7 +284,7 @@ class Doctor(Observer):
             ending = " The run stops here." if can_stop and finding.code in self.stop_on else ""
             self._warn(finding, f"Doctor: {finding}{ending}")
         for finding in new:
-            self.sink.text(f"doctor/{finding.code}", str(finding), engine.state.iteration)
+            self.sink.text(f"doctor/{finding.code}", str(finding), self.iteration(engine))
 
     def _apply(self, code: str) -> list[Finding]:
         try:

@@ -76,7 +76,7 @@ def replayed(network: Network) -> Recording | None:
     if loss_fn is None and not task.pass_targets:
         return None
     with ExitStack() as stack:
-        stack.enter_context(preserve_state(model))
+        stack.enter_context(preserve_state(network))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(refusing_collectives())
         stack.enter_context(light_graph())

@@ -144,7 +144,7 @@ class Observer(Handler):
     def _tell_sinks_of_start(self, engine: Engine) -> None:
         is_long = (engine.state.max_epochs or 1) > 1 or engine.state.max_iters is not None
         if (networks(engine) or is_long) and not attachments(engine).is_nested:
-            SinkGroup(self.sink).call_each(lambda sink: sink.begin(engine.state.iteration))
+            SinkGroup(self.sink).call_each(lambda sink: sink.begin(Run(engine).iteration))
 
     @side_effect_free
     def _flush(self, engine: Engine) -> None:

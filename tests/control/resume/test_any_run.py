@@ -217,9 +217,9 @@ class Run:
     def stop_at(self, how, event, iteration):
         @self.trainer.on(event)
         def stop(engine):
-            if engine.state.iteration < iteration or self.stopped_at is not None:
+            if engine.state.iteration < iteration or self.has_stopped:
                 return
-            self.stopped_at = engine.state.iteration
+            self.has_stopped = True
             if how == "terminate":
                 engine.terminate()
             elif how == "SIGTERM":
@@ -227,7 +227,7 @@ class Run:
             else:
                 raise Kill if how == "crash" else KeyboardInterrupt
 
-        self.stopped_at = None
+        self.has_stopped = False
         with suppress(Kill, KeyboardInterrupt, SystemExit):
             self.go()
 

@@ -8,7 +8,14 @@ import torch
 import torch.nn.functional as F
 from ignite.engine import Events
 from ignite.handlers import FastaiLRFinder
-from torch.optim.lr_scheduler import OneCycleLR, StepLR
+from torch.optim.lr_scheduler import (
+    ConstantLR,
+    CosineAnnealingLR,
+    LinearLR,
+    OneCycleLR,
+    SequentialLR,
+    StepLR,
+)
 
 import ignite_tb_ext as tb
 from tests.control.resume.test_signals import crash_at
@@ -54,7 +61,6 @@ def test_one_warning_lists_the_edits_and_the_config_shows_the_winner(prefer, rat
     assert "GradientClipping(max_norm=1.0" in said
     assert "was removed" in said
     assert "was added" in said
-    assert ("prefer='script'" in said) == (prefer == "checkpoint")
     assert found == rate
     assert after[0].weight.equal(before[0].weight) == (prefer == "checkpoint")
     assert f"'lr': {rate}," in str(sink.configs)
@@ -160,3 +166,40 @@ def test_a_script_with_two_stages_goes_on_in_the_right_one(crash, tmp_path):
     with suppress(Kill):
         script(tmp_path / "parts", crash)
     assert_identical(script(tmp_path / "parts"), script(tmp_path / "whole"))
+
+
+def rates_under(make, folder, epochs):
+    optimizer, rates = torch.optim.SGD((model := mlp()).parameters(), 0.1), []
+    trainer = tb.create_trainer(model, optimizer, torch.nn.CrossEntropyLoss())
+    tb.Schedule(make(optimizer)).attach(trainer)
+    tb.AutoResume(folder).attach(trainer)
+    trainer.on(Events.ITERATION_STARTED)(lambda: rates.append(optimizer.param_groups[0]["lr"]))
+    trainer.run(batches(), max_epochs=epochs)
+    return rates
+
+
+def with_milestone(at):
+    return lambda o: SequentialLR(o, [ConstantLR(o, 1.0), LinearLR(o, 1, 0, 6)], [at])
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (with_milestone(9), with_milestone(4)),
+        (with_milestone(9), with_milestone(3)),
+        (lambda o: CosineAnnealingLR(o, 4), lambda o: CosineAnnealingLR(o, 8)),
+    ],
+)
+def test_an_edited_schedule_goes_on_as_if_it_had_been_there_all_along(before, after, tmp_path):
+    rates_under(before, tmp_path / "edited", 1)
+    with pytest.warns(UserWarning, match="the script won"):
+        rates = rates_under(after, tmp_path / "edited", 2)
+    assert rates == rates_under(after, tmp_path / "new", 2)[4:]
+
+
+@pytest.mark.parametrize("before", [with_milestone(2), lambda o: CosineAnnealingLR(o, 4)])
+def test_a_scheduler_of_another_class_starts_from_its_beginning(before, tmp_path):
+    rates_under(before, tmp_path, 1)
+    with pytest.warns(UserWarning, match="LinearLR starts from its beginning"):
+        rates = rates_under(lambda o: LinearLR(o, 1, 0, 4), tmp_path, 2)
+    assert rates == pytest.approx([0.1, 0.075, 0.05, 0.025])

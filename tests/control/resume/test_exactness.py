@@ -129,7 +129,7 @@ def test_a_loader_with_its_own_state_is_not_replayed(tmp_path):
     go(tmp_path, set_up, (Events.ITERATION_STARTED(once=5), crash), max_epochs=1)
     loaded.clear()
     go(tmp_path, set_up, max_epochs=1)
-    assert loaded == [*range(4), *range(16, 24)]  # the first batch tells that it is the same data
+    assert loaded == [*range(16, 24)]
 
 
 @pytest.mark.parametrize("options", [{}, {"flat_master": True}], ids=str)

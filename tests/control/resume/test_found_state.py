@@ -1,4 +1,4 @@
-"""What is saved without being asked for, and what is named because it is not."""
+"""What is saved without being asked for, and how what is not shows."""
 
 import random
 
@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
 
 import ignite_tb_ext as tb
-from tests.support import Kill, assert_identical, batches, mlp
+from tests.support import Kill, Log, assert_identical, batches, mlp
 
 pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
 
@@ -170,32 +170,35 @@ def second_optimizer(run):
     return lambda trainer: trainer.on(Events.ITERATION_COMPLETED)(lambda: optimizer.step())
 
 
-@pytest.mark.parametrize(
-    ("set_up", "name"),
-    [(changing_module, "BatchNorm1d"), (own_generator, "Generator"), (second_optimizer, "RMSprop")],
-)
-def test_what_changes_and_is_not_saved_is_named_once_in_each_start(set_up, name, tmp_path):
-    for crash_at in (8, None):
-        with pytest.warns(UserWarning, match=f"is not saved: {name}. Pass each in extra") as caught:
-            Run(tmp_path, set_up).go(crash_at)
-        assert len(caught) == 1
-
-
 def counter_in_a_closure(run):
     def loss_fn(logits, y):
         nonlocal calls
         calls += 1
-        losses.append(F.cross_entropy(logits / (1 + calls / 10), y))
+        return F.cross_entropy(logits / (1 + calls / 10), y)
+
+    calls, run.loss_fn = 0, loss_fn
+
+
+@pytest.mark.parametrize(
+    "set_up", [changing_module, own_generator, second_optimizer, counter_in_a_closure]
+)
+def test_so_does_what_only_a_closure_holds(set_up, tmp_path):
+    test_it_resumes_exactly_and_silently(set_up, tmp_path)
+
+
+def iterator_in_a_closure(run):
+    def loss_fn(logits, y):
+        losses.append(F.cross_entropy(logits / (1 + next(calls) / 10), y))
         return losses[-1]
 
-    calls, losses, run.loss_fn = 0, [], loss_fn
+    calls, losses, run.loss_fn = iter(range(99)), Log(), loss_fn
     run.losses = losses
 
 
 def test_state_that_nobody_can_find_shows_in_the_losses(tmp_path):
-    (first := Run(tmp_path, counter_in_a_closure)).go(crash_at=9)
+    (first := Run(tmp_path, iterator_in_a_closure)).go(crash_at=9)
     with pytest.warns(UserWarning, match="Some state was not saved") as caught:
-        (second := Run(tmp_path, counter_in_a_closure)).go()
+        (second := Run(tmp_path, iterator_in_a_closure)).go()
     now, before = second.losses[0].item(), first.losses[5].item()
     (said,) = (str(each.message) for each in caught)
     assert (

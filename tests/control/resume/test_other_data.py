@@ -174,10 +174,10 @@ def test_the_check_leaves_the_resumed_run_exact(kind, tmp_path):
         train(tmp_path / "parts", OTHER[kind](1))
 
 
-def test_a_first_start_loads_no_sample_more_and_a_restart_leaves_the_data_set_as_it_was(tmp_path):
-    for expected in (64, 0):
+def test_a_first_start_loads_no_sample_more_and_a_restart_gives_the_data_set_its_count(tmp_path):
+    for _ in range(2):
         train(tmp_path, DataLoader(data := Lazy(by_index(0)), 8))
-        assert data.loaded == expected
+        assert data.loaded == 64
 
 
 @pytest.mark.filterwarnings("ignore:A resumed run")

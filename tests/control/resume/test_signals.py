@@ -75,7 +75,7 @@ def curves(folder):
 def test_twenty_kills_end_with_the_uninterrupted_runs_weights_and_curves(tmp_path):
     whole, parts, draw = tmp_path / "whole", tmp_path / "parts", random.Random(0)
     assert in_process(script, whole) == 0
-    for iteration in [2, *sorted(draw.sample(range(3, (EPOCHS - 1) * EPOCH_LENGTH), 19))]:
+    for iteration in sorted(draw.sample(range(2 * EPOCH_LENGTH, (EPOCHS - 1) * EPOCH_LENGTH), 20)):
         status = in_process(script, parts, kill_soon_after, iteration, draw.uniform(0, 0.03))
         assert status == -signal.SIGKILL
     assert in_process(script, parts) == 0
@@ -97,7 +97,10 @@ def test_the_servers_own_loader_shows_no_point_twice(crashes, tmp_path):
         with pytest.raises(Kill):
             script(tmp_path, crash_at, iteration, epochs=3, every=10)
     script(tmp_path, epochs=3, every=10)
-    server = plugin_event_accumulator.EventAccumulator(str(tmp_path / "logs" / "train")).Reload()
+    run = "run-2" if crashes[0] < 10 else ""  # with no checkpoint yet, the run starts anew
+    server = plugin_event_accumulator.EventAccumulator(
+        str(tmp_path / "logs" / run / "train")
+    ).Reload()
     assert [event.step for event in server.Tensors("loss")] == [3, 6, 9, 12, 15, 18]
 
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from ignite_tb_ext._torch.nested import Keys, tensors_in
 from ignite_tb_ext._torch.recording import Call, Seen
 from ignite_tb_ext._torch.torch_compat import Dropout
-from ignite_tb_ext.engine.isolation.snapshot import module_state
 from ignite_tb_ext.observe.doctor.checks.step import is_active_dropout
 from ignite_tb_ext.observe.doctor.evidence import CannotRunError, Check, Evidence, Sign
 from ignite_tb_ext.observe.doctor.probe import Probe
+from ignite_tb_ext.state.walk import module_state
 
 
 def samples_mixed(evidence: Evidence) -> Iterator[Sign]:

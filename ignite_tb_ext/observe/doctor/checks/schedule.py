@@ -21,12 +21,12 @@ from torch.optim.lr_scheduler import (
 
 from ignite_tb_ext._torch.ignite_compat import step_function
 from ignite_tb_ext._torch.nested import leaves
-from ignite_tb_ext._torch.references import held_by
 from ignite_tb_ext.core import Handler, Run
-from ignite_tb_ext.core.listeners import entries_of, listener_in
+from ignite_tb_ext.core.listeners import users_entries
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.observe.doctor.evidence import Check, Evidence, Sign
+from ignite_tb_ext.state.walk import find
 
 _FORECAST = 2000  # steps of a scheduler that are worked out ahead
 _SPENT = 0.01  # of the peak, a rate at which little is learnt
@@ -47,7 +47,7 @@ def scheduler_cadence(evidence: Evidence) -> Iterator[Sign]:
         own = own or _unreachable(network)
         is_stepped = any(scheduler.last_epoch for scheduler in own)
         troubles = [] if is_stepped else [_never_stepped(evidence, network, own, epochs_done)]
-        inner = {id(part) for s in own for part in held_by(*vars(s).values(), kind=LRScheduler)}
+        inner = {id(part) for s in own for part in find(*vars(s).values(), kind=LRScheduler)}
         troubles += [
             _of_scheduler(evidence, network, s) for s in own if s.last_epoch and id(s) not in inner
         ]
@@ -99,15 +99,14 @@ def rate_spent(evidence: Evidence) -> Iterator[Sign]:
 def schedulers_of(engine: Engine) -> list[Any]:
     """Those that the step function and the handlers refer to, an evaluator's included."""
     engines = [engine, *Run(engine).evaluators.values()]
-    entries = chain.from_iterable(chain.from_iterable(entries_of(e).values() for e in engines))
-    users = [entry for entry in entries if listener_in(entry) is None]
+    users = chain.from_iterable(map(users_entries, engines))
     ours = [getattr(handler, "scheduler", None) for handler in Run(engine).handlers(Handler)]
     return schedulers_held_by(step_function(engine), *users, *ours)
 
 
 def schedulers_held_by(*roots: Any) -> list[Any]:
     opaque = Handler, Metric, Optimizer, torch.nn.Module
-    return held_by(*roots, kind=LRScheduler | ReduceLROnPlateau, opaque=opaque)
+    return find(*roots, kind=LRScheduler | ReduceLROnPlateau, opaque=opaque)
 
 
 def _unreachable(network: Network) -> list[Any]:
@@ -243,7 +242,8 @@ def _forecast(scheduler: Any) -> list[float]:
         for group in scheduler.optimizer.param_groups
     ]
     # A function of the user's may be a method of something that holds the model.
-    parts = (leaf for s in schedulers_held_by(scheduler) for _, leaf in leaves(vars(s)))
+    inner = schedulers_held_by(vars(scheduler))
+    parts = (leaf for s in (scheduler, *inner) for _, leaf in leaves(vars(s)))
     shared = {id(part): part for part in parts if callable(part) or isinstance(part, Engine)}
     twin, rates = copy.deepcopy(scheduler, shared | {id(scheduler.optimizer): stand_in}), []
     with preserve_state(), warnings.catch_warnings():

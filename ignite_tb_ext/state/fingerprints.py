@@ -1,7 +1,6 @@
 """Telling whether state has changed, and whether it has come back as it was saved."""
 
 import zlib
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,25 +12,19 @@ from ignite_tb_ext._torch.nested import leaves
 from ignite_tb_ext._torch.pieces import pieces
 from ignite_tb_ext.functional.values import stored_part
 
-_SAMPLED = 64  # values of each tensor
+_SAMPLED = 8192  # values of each tensor
 
 
-def fingerprint(state: Any, ignored: Collection[int] = ()) -> int:
-    """Of the numbers in `state`. A tensor gives its sum and some values, so little is copied.
-
-    Args:
-        state: Any nesting of tensors and plain values.
-        ignored: The ids of tensors to leave out.
-    """
+def fingerprint(state: Any) -> int:
+    """Of the numbers in any nesting. A large tensor gives its sum and some values, not all."""
     found: list[Any] = []
     for _, leaf in leaves(state):
-        if isinstance(leaf, Tensor):
-            if id(leaf) not in ignored and not (is_lazy(leaf) or leaf.is_meta or leaf.is_quantized):
-                values = stored_part(local_part(leaf))[0].reshape(-1)
-                sample = values[:: len(values) // _SAMPLED + 1]
-                found += sample.tolist(), values.sum().item()
-        elif isinstance(leaf, int | float | str):
+        if isinstance(leaf, int | float | str):
             found.append(leaf)
+        elif isinstance(leaf, Tensor) and not (is_lazy(leaf) or leaf.is_meta or leaf.is_quantized):
+            values = stored_part(local_part(leaf))[0].reshape(-1)
+            found.append(checksum(values[:: len(values) // _SAMPLED + 1]))
+            found += [values.sum().item()] if len(values) >= _SAMPLED else []
     return zlib.crc32(repr(found).encode(errors="replace"))
 
 

@@ -1,0 +1,232 @@
+"""Copying state, and restoring it.
+
+A `state_dict` will not do: loading one replaces an optimizer's groups and tensors, which schedulers
+and master weights hold on to, and it leaves out gradients and hidden state. So everything is
+restored in place, into the very objects that held it.
+"""
+
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.utils.data import Sampler
+
+from ignite_tb_ext._torch.batches import Device
+from ignite_tb_ext._torch.distributed import local_part
+from ignite_tb_ext._torch.rng import GENERATORS, generator_state, set_generator_state
+from ignite_tb_ext._torch.torch_compat import (
+    MODULE_INTERNALS,
+    NormWithStatistics,
+    own_buffers,
+    own_parameters,
+    same_version_afterwards,
+    set_own_buffers,
+    tensor_version,
+)
+from ignite_tb_ext.state.walk import Node, Scope, Variable, assign, parts_in, refill, walk
+
+_MOST_FROZEN_BYTES = 1 << 20  # a smaller frozen parameter may serve as a buffer, as a codebook does
+_MOST_BYTES = 64 << 20  # a larger tensor that no model holds is taken for data, and is not copied
+
+
+class Snapshot(ExitStack):
+    """Remembers what these objects hold, and on `close` restores it.
+
+    Making one copies no tensor: see `copy_state` and `copy_weights`.
+
+    Args:
+        nodes: From `walk`.
+        whole: Also restore the containers of data sets, which may be caches, and the tables of
+            modules, such as their hooks.
+
+    Attributes:
+        weights: The parameters.
+        tensors: The other tensors, such as buffers and hidden state, with their nodes.
+        keeps_decisions: Whether what a handler does on purpose stays: freezing a parameter, and
+            loading weights, such as the best so far, with their running statistics.
+    """
+
+    def __init__(self, nodes: Iterable[Node], *, whole: bool = False) -> None:
+        super().__init__()
+        self.weights: list[Tensor] = []
+        self.tensors: list[Node] = []
+        self.modules: list[nn.Module] = []
+        self.keeps_decisions = False
+        self._whole = whole
+        for node in nodes:
+            self._add(node)
+        # A constraint may give a weight new data in the forward pass.
+        plain: list[Tensor] = [weight for weight in self.weights if type(weight) is nn.Parameter]
+        self._data = {p: (p.data, tensor_version(p), p.requires_grad) for p in plain}
+        self.callback(self._restore_weights)
+
+    @classmethod
+    def of(cls, *models: Any) -> "Snapshot":
+        """What a forward pass changes in these models and losses. It need not be closed."""
+        snapshot = cls(walk({Scope.MODEL: enumerate(models)}))
+        if snapshot.has_lazy_layers:
+            snapshot.pop_all()
+        else:
+            snapshot.copy_state()
+        return snapshot
+
+    @property
+    def has_lazy_layers(self) -> bool:
+        return any(map(is_lazy, (*self.weights, *(node.value for node in self.tensors))))
+
+    def copy_state(self, device: Device = None) -> None:
+        """Copy the values that a forward pass may change."""
+        if self.has_lazy_layers:
+            raise RuntimeError(
+                "The model has lazy layers, and initialising them cannot be undone. Call it on "
+                "one batch before training."
+            )
+        for module in self.modules:
+            if hasattr(type(module), "reshard"):  # FSDP keeps the root gathered after a forward
+                self.push(partial(_reshard, module))
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+                self.copy(module.weight, device)  # a lookup renormalises it, in eval mode too
+        for node in self.tensors:
+            if isinstance(owner := node.parent and node.parent.value, NormWithStatistics):
+                self._copy_unless_loaded(node.value, own_parameters(owner).values(), device)
+            else:
+                self._copy_or_check(node, device)
+        for weight in self._data:
+            if not weight.requires_grad and _size_of(weight) <= _MOST_FROZEN_BYTES:
+                self._copy_unless_loaded(weight, [weight], device)
+
+    def copy_weights(self) -> None:
+        """And their gradients, which are None meanwhile. The copies wait on the CPU."""
+        loose = (node.value for node in self.tensors)
+        for tensor in (*self.weights, *(t for t in loose if t.is_leaf and t.requires_grad)):
+            self.copy(tensor, "cpu")
+            self.callback(setattr, tensor, "grad", tensor.grad)
+            if tensor.grad is not None:
+                self.copy(tensor.grad, "cpu")
+            tensor.grad = None
+
+    def copy(self, tensor: Any, device: Device = None) -> None:
+        if isinstance(tensor, Tensor):
+            self.enter_context(same_version_afterwards(tensor))
+        self.callback(put_back, tensor, _copy(tensor, device))
+
+    def _add(self, node: Node) -> None:
+        value, is_content = node.value, node.scope is Scope.DATA and not _is_of_sampler(node)
+        if node.kind == "module":
+            self.modules.append(value)
+            tables = map(vars(value).get, MODULE_INTERNALS) if self._whole else ()
+            for table in (table for table in tables if isinstance(table, dict | set)):
+                self.callback(refill, table, table.copy())
+            self.callback(
+                _restore_module, value, vars(value).copy(), own_buffers(value), value.training
+            )
+        elif isinstance(value, GENERATORS):
+            self.callback(set_generator_state, value, generator_state(value))
+        elif isinstance(value, nn.Parameter):
+            self.weights.append(value)
+        elif node.kind == "leaf":
+            if node.is_own and not is_content and isinstance(value, np.ndarray):
+                self._copy_or_check(node, None)  # nothing says when numpy writes
+            elif node.is_own and not is_content and isinstance(value, Tensor):
+                self.tensors.append(node)
+        elif not node.is_own or node.kind == "code" or isinstance(value, tuple):
+            return
+        elif node.kind != "container":
+            self.callback(_restore_parts, value, parts_in(value))
+        elif self._whole or not is_content:
+            self.callback(refill, value, dict(value) if isinstance(value, dict) else list(value))
+
+    def _copy_or_check(self, node: Node, device: Device) -> None:
+        if node.scope is not Scope.MODEL and _size_of(node.value) > _MOST_BYTES:
+            self.callback(_require_unchanged, node, _sign_of(node.value))
+        else:
+            self.copy(node.value, device)
+
+    def _copy_unless_loaded(
+        self, tensor: Tensor, weights: Iterable[Tensor], device: Device
+    ) -> None:
+        def restore() -> None:
+            was_loaded = any(tensor_version(p) != self._data[p][1] for p in known)
+            if not (self.keeps_decisions and was_loaded):
+                put_back(tensor, value)
+
+        value, known = _copy(tensor, device), [p for p in weights if p in self._data]
+        self.callback(restore)
+
+    def _restore_weights(self) -> None:
+        for parameter, (data, _, requires_grad) in self._data.items():
+            if data.layout == torch.strided and parameter.data_ptr() != data.data_ptr():
+                parameter.data = data
+            if parameter.requires_grad != requires_grad and not self.keeps_decisions:
+                parameter.requires_grad_(requires_grad)
+
+
+def put_back(tensor: Any, value: Any) -> None:
+    """Through `.data`, so that a graph that has saved the tensor stays valid."""
+    if isinstance(tensor, np.ndarray):
+        if tensor.flags.writeable:
+            np.copyto(tensor, value)
+        return
+    target = local_part(tensor)
+    if target.layout != torch.strided or target.shape != value.shape:
+        target.data = value.to(target.device)
+    elif all(step or size <= 1 for step, size in zip(target.stride(), target.shape, strict=True)):
+        with torch.inference_mode(target.is_inference()):
+            target.data.copy_(value)
+
+
+def _copy(tensor: Any, device: Device) -> Any:
+    if isinstance(tensor, np.ndarray):
+        return tensor.copy()
+    return local_part(tensor).detach().to(tensor.device if tensor.is_meta else device, copy=True)
+
+
+def _is_of_sampler(node: Node) -> bool:
+    return node.parent is not None and isinstance(node.parent.value, Sampler)
+
+
+def _restore_module(
+    module: nn.Module, attributes: dict[str, Any], buffers: Any, mode: bool
+) -> None:
+    refill(vars(module), attributes)
+    if module.training != mode:  # a scripted module keeps it elsewhere
+        module.training = mode
+    set_own_buffers(module, buffers)
+
+
+def _restore_parts(holder: Any, before: dict[str, Any]) -> None:
+    now = parts_in(holder)
+    for name in () if type(holder) is Variable else now.keys() - before.keys():
+        (delattr if isinstance(holder, type) else object.__delattr__)(holder, name)
+    for name, part in before.items():
+        if now.get(name, now) is not part:
+            assign(holder, name, part)
+
+
+def _size_of(tensor: Any) -> int:
+    return int(tensor.itemsize * (tensor.numel() if isinstance(tensor, Tensor) else tensor.size))
+
+
+def _sign_of(tensor: Any) -> Any:
+    is_tensor = isinstance(tensor, Tensor)
+    return tensor_version(tensor) if is_tensor else tensor.flat[:: tensor.size >> 12].tobytes()
+
+
+def _require_unchanged(node: Node, sign: Any) -> None:
+    if _sign_of(node.value) != sign:
+        raise RuntimeError(
+            f"{node.key!r} was changed in place, and that cannot be undone: at over "
+            f"{_MOST_BYTES >> 20} MiB it was taken for data. Make it a buffer of a module."
+        )
+
+
+def _reshard(module: Any, error: type[BaseException] | None, *_: object) -> None:
+    if error is not None:  # it may have left a forward pass half done
+        with suppress(AttributeError, RuntimeError):  # an older torch, or not the root
+            module.reset_iter_state()
+    module.reshard()

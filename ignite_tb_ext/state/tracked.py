@@ -1,0 +1,261 @@
+"""What has changed in a run's objects since it began, and putting that into another start's."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Sampler
+
+from ignite_tb_ext._torch.distributed import is_sharded
+from ignite_tb_ext._torch.modules import unwrap
+from ignite_tb_ext._torch.nested import tensors_in
+from ignite_tb_ext._torch.rng import GENERATORS, generator_state, set_generator_state
+from ignite_tb_ext._torch.torch_compat import tensor_version
+from ignite_tb_ext.state.encoding import NUMBERS, NotStateError, decoded, encoded
+from ignite_tb_ext.state.fingerprints import fingerprint
+from ignite_tb_ext.state.walk import Node, Scope, assign, has_state_dict, parts_in
+
+_MOST_KEYS = 1000  # a longer dict is stored as a whole, as a list is
+# By path: the key in its holder, the encoded value, and whether more than handlers reach it.
+Changes = dict[str, tuple[Any, Any, bool]]
+
+
+class Slot(NamedTuple):
+    """An attribute, a variable or an item of a dict."""
+
+    holder: Node
+    key: Any
+    value: Any
+
+
+class _Initial(NamedTuple):
+    """A slot as the run began."""
+
+    mark: Any
+    objects: dict[int, Callable[[], Any]]  # the tensors and containers in it, by their ids
+    size: int | None = None
+
+
+class TrackedState:
+    """Compares numbers, tensors and containers of those with how they were when this was made.
+
+    Texts, and things that have not changed, are not stored, so an edit to them takes effect.
+    Generators always are, since a script may not seed them.
+
+    Args:
+        search: Gives the objects. It must not enter those that have a `state_dict`.
+        covered: Gives the ids of tensors and containers that are stored in another way, or are
+            data. Whatever holds one of them is left alone.
+        models: The modules whose tensors are stored even if they are unchanged.
+    """
+
+    def __init__(
+        self,
+        search: Callable[[], list[Node]],
+        covered: Callable[[], Collection[int]] = tuple,
+        models: Collection[nn.Module] = (),
+    ) -> None:
+        self._search, self._covered, self._models = search, covered, set(models)
+        self._loaded: set[str] = set()
+        slots, ids = _slots_of(paths_of(search())), covered()
+        self._initial = {path: self._as_it_is(slot, ids) for path, slot in slots.items()}
+
+    def restart_numbers(self) -> None:
+        """Take the script's numbers as they are now for the initial ones: a start time, say."""
+        for path, slot in _slots_of(paths_of(self._search())).items():
+            is_scripts = slot.holder.scope in (Scope.STEP, Scope.HANDLER)
+            if is_scripts and type(slot.value) in NUMBERS and path not in self._loaded:
+                self._initial[path] = self._as_it_is(slot, ())
+
+    def changes(self, batch: Any = None, *, only_numbers: bool = False) -> Changes:
+        """Tensors are not copied. What looks like a part of the `batch` is left out."""
+        nodes, covered = paths_of(self._search()), self._covered()
+        found: Changes = {
+            path: (None, ("generator", generator_state(node.value), True), _is_needed(node))
+            for path, node in nodes.items()
+            if isinstance(node.value, GENERATORS)
+        }
+        slots, samples, torn = _slots_of(nodes), list(tensors_in(batch)), set()
+        for path, slot in slots.items():
+            initial = self._initial.get(path)
+            is_wanted = type(slot.value) in NUMBERS or not only_numbers or _is_content(slot)
+            if not is_wanted or (
+                path not in self._loaded and self._is_unchanged(slot, initial, covered)
+            ):
+                continue
+            try:
+                stored = _stored(slot, initial, covered, samples)
+                found[path] = _name_of(slot.key), stored, _is_needed(slot.holder)
+            except NotStateError:
+                torn.add(slot.holder)
+        # A data set's numbers may describe its contents, as that of the shard that it has loaded.
+        torn = {holder for holder in torn if holder.scope is Scope.DATA}
+        return {p: new for p, new in found.items() if p not in slots or slots[p].holder not in torn}
+
+    def load(self, changes: Mapping[str, Any], device: torch.device | None = None) -> list[str]:
+        """Returns the paths that have no place here, unless only handlers had them."""
+        nodes, missing = paths_of(self._search()), []
+        slots = _slots_of(nodes)
+        self._loaded |= changes.keys()
+        for path, (key, saved, is_needed) in changes.items():
+            if type(saved) is tuple and saved[0] == "generator":
+                if path in nodes and isinstance(nodes[path].value, GENERATORS):
+                    set_generator_state(nodes[path].value, saved[1])
+                    continue
+            elif path in slots or (key is not None and path.removesuffix(f".{key}") in nodes):
+                new = Slot(nodes.get(path.removesuffix(f".{key}")), key, None)  # type: ignore[arg-type]
+                holder, key, present = slots.get(path, new)
+                if (value := decoded(saved, present, device)) is not present or path not in slots:
+                    assign(holder.value, key, value)
+                continue
+            if is_needed and not any(path.startswith(f"{other}.") for other in changes):
+                missing.append(path)
+        return missing
+
+    def rewind(self, changes: Mapping[str, Any]) -> None:
+        """As `load`, and the numbers that had not changed by then go back to their beginning."""
+        for path, slot in _slots_of(paths_of(self._search())).items():
+            initial = self._initial.get(path)
+            is_number = initial and {type(slot.value), type(initial.mark)} <= NUMBERS
+            if initial and is_number and initial.mark != slot.value:
+                assign(slot.holder.value, slot.key, initial.mark)
+        self.load(changes)
+
+    def _as_it_is(self, slot: Slot, covered: Collection[int]) -> _Initial:
+        value, objects = slot.value, {}
+        if type(value) in NUMBERS:
+            return _Initial(value, {})
+        size = len(value) if isinstance(value, list | dict | set) else None
+        if _is_content(slot) or _is_holder(value):
+            return _Initial((id(value),), {id(value): _reference(value)}, size)
+        tensors: list[Tensor] = []
+
+        def note(part: Any) -> bool:
+            if id(part) in covered:
+                raise NotStateError
+            objects[id(part)] = _reference(part)
+            tensors.extend([part] if isinstance(part, Tensor) else ())
+            return True
+
+        try:
+            state = encoded(value, note)
+            is_models = slot.holder.kind == "module" and slot.holder.value in self._models
+            # Ranks must agree on what is stored, and one may hold no part of a sharded tensor.
+            if (tensors and is_models) or any(map(is_sharded, tensors)):
+                return _Initial(object(), objects, size)
+            return _Initial((fingerprint(state), *map(tensor_version, tensors)), objects, size)
+        except (NotStateError, RuntimeError):  # the second for a type of tensor without kernels
+            return _Initial((id(value),), {}, size)
+
+    def _is_unchanged(self, slot: Slot, initial: _Initial | None, covered: Collection[int]) -> bool:
+        if initial is None:
+            return False
+        now = self._as_it_is(slot, covered)
+        # A dict's items are slots themselves, so it has changed only if it has lost some.
+        has_shrunk = _is_holder(slot.value) and len(slot.value) < (initial.size or 0)
+        return type(now.mark) is type(initial.mark) and now.mark == initial.mark and not has_shrunk
+
+
+def paths_of(nodes: list[Node]) -> dict[str, Node]:
+    """By names such as `model.1.queue`, which begin at a root or at a variable."""
+    paths: dict[Node | None, str] = {}
+    counts: Counter[str] = Counter()
+    for node in nodes:
+        parent = node.parent
+        if parent is not None and parent.kind == "variable":
+            paths[node] = paths[parent]
+            continue
+        is_first = parent is None or node.kind == "variable"
+        counts[path := f"{node.key}" if is_first else f"{paths[parent]}.{_name_of(node.key)}"] += 1
+        paths[node] = path + f"#{counts[path]}" * (counts[path] > 1)
+    return {
+        f"{path}=" if node.kind == "variable" else path: node
+        for node, path in paths.items()
+        if node is not None
+    }
+
+
+def _slots_of(nodes: Mapping[str, Node]) -> dict[str, Slot]:
+    return {path: slot for at, node in nodes.items() for path, slot in _slots_in(at, node)}
+
+
+def _slots_in(path: str, node: Node) -> Iterator[tuple[str, Slot]]:
+    value = node.value
+    if node.kind == "module":
+        is_holder = unwrap(value) is value
+    elif node.kind == "object":
+        is_holder = node.scope is Scope.DATA or not has_state_dict(value)
+        is_holder &= not type(value).__module__.startswith("ignite_tb_ext.")
+    else:
+        is_holder = node.kind in ("class", "variable") or _is_holder(value)
+        is_holder &= node.kind != "container" or node.scope is not Scope.DATA
+    for at, (key, part) in enumerate(parts_in(value).items() if is_holder and node.is_own else ()):
+        name = at if _name_of(key) is None else key
+        if node.kind == "variable":
+            yield path.removesuffix("="), Slot(node, key, part)
+        elif not str(name).startswith("__"):
+            yield f"{path}.{name}", Slot(node, key, part)
+
+
+def _stored(slot: Slot, initial: _Initial | None, covered: Collection[int], batch: Any) -> Any:
+    """The encoded value of a slot that has changed, if it is state."""
+    holder, value = slot.holder, slot.value
+    known = initial.objects if initial else {}
+    if holder.scope is Scope.HANDLER:  # which fill logs
+        is_log = id(value) in known and initial and initial.size != _length(value)
+        if is_log or (initial is None and holder.kind == "container"):
+            raise NotStateError
+    # A flag may ask the run to stop, which a restart must not do again.
+    is_flag = type(value) is bool and (holder.scope is Scope.HANDLER or holder.kind == "variable")
+    if is_flag or _is_content(slot):
+        raise NotStateError
+
+    def is_original(part: Any) -> bool:
+        is_new = not known or isinstance(value, list)
+        if id(part) in covered or (is_new and _looks_like_samples(part, batch, holder.scope)):
+            raise NotStateError
+        return id(part) in known and known[id(part)]() is part
+
+    return encoded(value, is_original)
+
+
+def _looks_like_samples(part: Any, batch: list[Tensor], scope: Scope) -> bool:
+    if scope is Scope.MODEL or not isinstance(part, Tensor | np.ndarray) or not part.ndim:
+        return False
+    shape = tuple(part.shape)
+    rows = [x.shape[1:] for x in batch if x.ndim > 1 and scope is Scope.HANDLER]
+    return any(x.shape == shape for x in batch) or shape in rows or shape[1:] in rows
+
+
+def _is_content(slot: Slot) -> bool:
+    """In a data pipeline, only a sampler's containers are sure to hold no sample."""
+    is_data = slot.holder.scope is Scope.DATA and not isinstance(slot.holder.value, Sampler)
+    return is_data and type(slot.value) not in NUMBERS
+
+
+def _is_needed(node: Node) -> bool:
+    return node.scope is not Scope.HANDLER
+
+
+def _is_holder(value: Any) -> bool:
+    return isinstance(value, dict) and len(value) <= _MOST_KEYS
+
+
+def _name_of(key: Any) -> str | int | None:
+    return key if type(key) in (str, int) else None
+
+
+def _length(value: Any) -> int | None:
+    return len(value) if isinstance(value, list | dict | set) else None
+
+
+def _reference(value: Any) -> Callable[[], Any]:
+    """A weak one where there can be, so that a tensor which is replaced is freed."""
+    with suppress(TypeError):
+        return weakref.ref(value)
+    return lambda: value

@@ -1,0 +1,282 @@
+"""The one search for state: through attributes, containers, closures and global variables."""
+
+import dataclasses
+import sys
+import weakref
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, Literal
+
+import numpy as np
+from ignite.engine import Engine, State
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from ignite_tb_ext._torch.recording import is_users, is_users_module
+from ignite_tb_ext._torch.rng import GENERATORS
+from ignite_tb_ext._torch.torch_compat import MODULE_INTERNALS, module_parts
+
+ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
+CONTAINERS = (dict, list, deque, set, tuple)
+_LIBRARIES = sys.stdlib_module_names | {"torch", "ignite", "ignite_tb_ext", "numpy"}
+_MOST_PARTS = 1000  # in a data set, a longer container of other things holds its samples
+
+Kind = Literal["leaf", "opaque", "container", "code", "class", "variable", "module", "object"]
+
+
+class Scope(Enum):
+    """What something belongs to. The values are in the order of searching."""
+
+    MODEL, DATA, STEP, HANDLER = range(4)
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Variable:
+    """A variable of a function's. Its home is a closure's cell, or a Python module's globals."""
+
+    name: str
+    home: Any
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    """One object that has been found.
+
+    Attributes:
+        is_own: Whether its numbers and containers belong to the run, and not to a library that
+            the script only uses, such as a progress bar.
+        parent: The node through which it was first found, under `key`.
+        identity: Is the same in every walk that finds the object.
+    """
+
+    value: Any
+    kind: Kind
+    scope: Scope
+    is_own: bool
+    parent: "Node | None"
+    key: Any
+    identity: Any = None
+
+
+def walk(
+    roots: Mapping[Scope, Iterable[tuple[Any, Any]]],
+    skip: Callable[[Any], bool] | None = None,
+    stop: Callable[[Any], bool] | None = None,
+) -> list[Node]:
+    """Every object that these reach, once, at any depth. A data set's samples are left out.
+
+    Args:
+        roots: By scope, pairs of a name and an object.
+        skip: Says which objects to leave out, with what only they lead to.
+        stop: Says which to give, but not to enter.
+    """
+    nodes: list[Node] = []
+    seen: dict[Any, Any] = {}  # keeps each alive, so that its id stays its own
+
+    def visit(parent: Node | None, scope: Scope, parts: Iterable[tuple[Any, Any]]) -> None:
+        for key, value in parts:
+            if type(value) in ATOMS:
+                continue
+            identity = (id(value.home), value.name) if type(value) is Variable else id(value)
+            if identity not in seen and (kind := kind_of(type(value))) != "opaque":
+                seen[identity] = value
+                if skip is None or not skip(value):
+                    nodes.append(_node(value, kind, scope, parent, key))
+                    nodes[-1].identity = identity
+
+    for scope, named in roots.items():
+        at = len(nodes)
+        visit(None, scope, named)
+        while at < len(nodes):
+            node, at = nodes[at], at + 1
+            if node.kind != "leaf" and (stop is None or not stop(node.value)):
+                visit(node, node.scope, _children(node))
+    return nodes
+
+
+def find(*roots: Any, kind: Any, opaque: tuple[type, ...] = ()) -> list[Any]:
+    """The outermost objects of a `kind` that these reach, but not through data or the `opaque`."""
+    opaque = (*opaque, DataLoader, Dataset)
+    nodes = walk(
+        {Scope.STEP: enumerate(roots)},
+        lambda value: issubclass(type(value), opaque),
+        lambda value: issubclass(type(value), kind),
+    )
+    return [node.value for node in nodes if issubclass(type(node.value), kind)]
+
+
+def parts_in(holder: Any) -> dict[Any, Any]:
+    """What a dict, an object, a class or a variable holds, by name."""
+    if isinstance(holder, dict):
+        return dict(holder)
+    if isinstance(holder, nn.Module):
+        return module_parts(holder)
+    if type(holder) is Variable:
+        with suppress(KeyError, ValueError):  # it is not assigned yet
+            home = holder.home
+            return {holder.name: home[holder.name] if type(home) is dict else home.cell_contents}
+        return {}
+    slots = (name for base in type(holder).__mro__ for name in vars(base).get("__slots__", ()))
+    parts = {name: getattr(holder, name) for name in slots if hasattr(holder, name)}
+    parts |= vars(holder) if type(holder).__dictoffset__ else {}
+    return {name: part for name, part in parts.items() if name not in ("__dict__", "__weakref__")}
+
+
+def assign(holder: Any, key: Any, value: Any) -> None:
+    if type(holder) is Variable and type(holder.home) is not dict:
+        holder.home.cell_contents = value
+    elif isinstance(holder, Variable | dict):
+        (holder if isinstance(holder, dict) else holder.home)[key] = value
+    else:  # a dataclass may be frozen
+        (setattr if isinstance(holder, nn.Module | type) else object.__setattr__)(
+            holder, key, value
+        )
+
+
+def refill(container: Any, items: Any) -> None:
+    """Give a list, dict, set or deque these items, in place."""
+    container.clear()
+    if isinstance(items, Mapping):
+        for key, item in items.items():  # a Counter's `update` would add
+            container[key] = item
+    else:
+        (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def has_state_dict(value: Any) -> bool:
+    return hasattr(type(value), "state_dict") and not issubclass(type(value), Engine)
+
+
+_KINDS: weakref.WeakKeyDictionary[type, Kind] = weakref.WeakKeyDictionary()
+
+
+def kind_of(cls: type) -> Kind:
+    """By the class, since `isinstance` would make a lazy proxy load what it stands for."""
+    return _KINDS.get(cls) or _KINDS.setdefault(cls, _classified(cls))
+
+
+def _classified(cls: type) -> Kind:
+    if issubclass(cls, np.memmap | State):
+        return "opaque"
+    table: list[tuple[Any, Kind]] = [
+        ((Tensor, np.ndarray, Engine, *GENERATORS), "leaf"),
+        (CONTAINERS, "container"),
+        ((FunctionType, MethodType, partial, GeneratorType, staticmethod, classmethod), "code"),
+        (type, "class"),
+        (Variable, "variable"),
+        (nn.Module, "module"),
+        ((SimpleNamespace, Namespace, DataLoader, Dataset, Sampler), "object"),
+    ]
+    for classes, kind in table:
+        if issubclass(cls, classes):
+            return kind
+    packages = [str(base.__module__).partition(".")[0] for base in cls.__mro__]
+    if "ignite_tb_ext" in packages:  # handlers and sinks look after their own state
+        is_part = hasattr(cls, "state_dict") and not hasattr(cls, "attach")
+        return "object" if is_part or dataclasses.is_dataclass(cls) else "opaque"
+    if hasattr(cls, "state_dict") or packages[0] == "ignite":
+        return "object"
+    is_value = hasattr(cls, "__array__") or hasattr(cls, "__array_interface__")
+    return "opaque" if is_value or packages[0] in _LIBRARIES or "enum" in packages else "object"
+
+
+def _node(value: Any, kind: Kind, scope: Scope, parent: Node | None, key: Any) -> Node:
+    is_own = parent is None or parent.is_own
+    if kind == "module":
+        scope, is_own = Scope.MODEL, True
+    elif kind == "variable":
+        scope = Scope.STEP if scope is Scope.MODEL else scope
+    elif kind == "class" or type(value) is FunctionType:
+        is_own = is_users(value) or (scope is Scope.MODEL and not _is_library(value))
+    elif kind == "object":
+        scope = Scope.DATA if isinstance(value, DataLoader | Dataset | Sampler) else scope
+        is_record = type(value) in (SimpleNamespace, Namespace) or dataclasses.is_dataclass(value)
+        is_inside = scope in (Scope.MODEL, Scope.DATA) or has_state_dict(value)
+        is_own = is_inside or (is_record and is_own) or is_users(type(value))
+    return Node(value, kind, scope, is_own, parent, key)
+
+
+def _children(node: Node) -> Iterable[tuple[Any, Any]]:
+    value = node.value
+    if node.kind == "container":
+        return _items(value, node.scope)
+    if node.kind == "code":
+        return _references(value)
+    if node.kind == "class":
+        own = vars(value).items() if is_users(value) else ()
+        parts = [item for item in own if callable(item[1]) or not item[0].startswith("__")]
+        return [*parts, *enumerate(value.__bases__ if parts else ())]
+    parts = list(parts_in(value).items())
+    if node.kind == "variable" or _is_library(type(value)):
+        return parts
+    return [*parts, (type(value).__name__, type(value))]
+
+
+def _items(container: Any, scope: Scope) -> Iterable[tuple[Any, Any]]:
+    values = container.values() if isinstance(container, dict) else container
+    if scope is Scope.DATA and len(values) > _MOST_PARTS and not _is_no_sample(next(iter(values))):
+        return ()
+    if ATOMS.issuperset(map(type, values)):
+        return ()
+    items = list(container.items() if isinstance(container, dict) else enumerate(container))
+    return [item for item in items if scope is not Scope.DATA or _is_no_sample(item[1])]
+
+
+def _is_no_sample(value: Any) -> bool:
+    return callable(value) or isinstance(value, (DataLoader, Dataset, Sampler, *GENERATORS))
+
+
+def _references(code: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(code, partial):
+        return [("func", code.func), *enumerate(code.args), *code.keywords.items()]
+    if isinstance(code, GeneratorType):
+        return list(code.gi_frame.f_locals.items()) if code.gi_frame else ()
+    if not isinstance(code, FunctionType):
+        owner = getattr(code, "__self__", None)
+        # A subclass of Engine may hold the model.
+        held = public_attributes(owner) if isinstance(owner, Engine) else {}
+        return [(type(owner).__name__, owner), ("func", code.__func__), *held.items()]
+    variables = list(map(Variable, code.__code__.co_freevars, code.__closure__ or ()))
+    names = () if _is_library(code) else _names_in(code.__code__)
+    homes = [code.__globals__]
+    for home in homes:  # the list grows by the user's own modules, as in `config.steps`
+        variables += [Variable(name, home) for name in names if name in home]
+        for module in (home[name] for name in names if type(home.get(name)) is ModuleType):
+            is_new = not any(vars(module) is known for known in homes)
+            if (
+                is_new
+                and not _is_library_name(module.__name__)
+                and is_users_module(module.__name__)
+            ):
+                homes.append(vars(module))
+    defaults = [*enumerate(code.__defaults__ or ()), *(code.__kwdefaults__ or {}).items()]
+    return [*((variable.name, variable) for variable in variables), *defaults]
+
+
+def public_attributes(engine: Engine) -> dict[str, Any]:
+    return {k: v for k, v in vars(engine).items() if not k.startswith("_") and k != "state"}
+
+
+def module_state(module: nn.Module) -> dict[str, Any]:
+    """All that one module carries beside its weights: plain attributes, and buffers."""
+    plain = {name: value for name, value in vars(module).items() if name not in MODULE_INTERNALS}
+    return plain | dict(module.named_buffers(recurse=False))
+
+
+def _is_library(defined: Any) -> bool:
+    return _is_library_name(str(defined.__module__))
+
+
+def _is_library_name(module: str) -> bool:
+    return module.partition(".")[0] in _LIBRARIES
+
+
+@lru_cache(maxsize=4096)
+def _names_in(code: CodeType) -> tuple[str, ...]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return (*code.co_names, *(name for function in inner for name in _names_in(function)))

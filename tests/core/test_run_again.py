@@ -1,0 +1,44 @@
+"""`for epoch in range(3): trainer.run(loader)` is one run."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+import ignite_tb_ext as tb
+from tests.support import assert_identical, batches, joined, mlp, sgd, steps
+
+
+def script(sink, model):
+    data = TensorDataset(*joined(batches()))
+    loader = DataLoader(data, 8, sampler=DistributedSampler(data, 1, 0))
+    trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+    evaluator = tb.create_evaluator(model, {"loss": tb.WeightedMean(F.cross_entropy)})
+    averages = tb.EMA(0.9), tb.WeightAveraging(2)
+    monitor = tb.Monitor(sink, evaluator=evaluator, loss_every=5, stats_every=3)
+    for handler in (monitor, tb.Validate(evaluator, batches()), *averages):
+        handler.attach(trainer)
+    return trainer, loader, averages
+
+
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_it_gives_the_logs_and_the_averages_of_one_run(sets_epoch):
+    outcomes = []
+    for runs, epochs in ((1, 3), (3, 1)):
+        trainer, loader, averages = script(sink := tb.MemorySink(), mlp())
+        for epoch in range(runs):
+            if sets_epoch:
+                loader.sampler.set_epoch(7 + epoch)
+            trainer.run(loader, max_epochs=epochs)
+        assert loader.sampler.epoch == 2 + 7 * sets_epoch
+        curves = {tag: s for tag, s in sink.scalars.items() if not tag.startswith("throughput")}
+        outcomes.append([curves, [average.model for average in averages]])
+    assert_identical(*outcomes)
+
+
+def test_on_other_weights_it_is_a_new_run(sink):
+    trainer, loader, _ = script(sink, model := mlp())
+    for _ in range(2):
+        torch.nn.init.zeros_(model[0].bias)
+        trainer.run(loader, max_epochs=2)
+    assert steps(sink.scalars["valid/loss"]) == [4, 8, 4, 8]

@@ -1,0 +1,188 @@
+"""Where the line runs between state and what only looks like it."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from ignite.engine import Engine, Events
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import ignite_tb_ext as tb
+from tests.support import Log, assert_identical, batches, joined, mlp, sgd
+
+pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
+
+
+def trainer_in(folder, stop_at=99, model=None):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Dropout(), mlp()) if model is None else model
+    trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+    tb.AutoResume(folder).attach(trainer)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=stop_at), trainer.terminate)
+    return trainer, model
+
+
+def test_a_handlers_numbers_come_back_but_not_its_log_its_flag_or_its_start_time(tmp_path):
+    def start(now):
+        trainer, log, own = trainer_in(tmp_path)[0], [], {"best": 0, "stop": False, "began": 0}
+        trainer.on(Events.STARTED)(lambda: own.update(began=now))
+
+        @trainer.on(Events.ITERATION_COMPLETED)
+        def note(engine):
+            log.append(engine.state.iteration)
+            own["best"] += 1
+            own["stop"] |= engine.state.iteration == 2
+            if own["stop"]:
+                engine.terminate()
+
+        trainer.run(batches())
+        return log, own
+
+    start(now=100)
+    assert start(now=200) == ([3, 4], {"best": 4, "stop": False, "began": 200})
+
+
+def test_no_batch_that_the_script_keeps_and_no_text_is_stored(tmp_path):
+    model, data, kept = mlp(), batches(), {"word": ""}
+    stepper = tb.Stepper(model, sgd(model))
+    steps, shown = [], None
+
+    def step(engine, batch):
+        steps.append(batch[0].clone())
+        engine.state.latest, kept["word"] = batch[0].clone(), "MADEUP-WORD"
+        with stepper.forward():
+            loss = F.cross_entropy(model(batch[0]), batch[1])
+        stepper.backward(loss)
+
+    def keep_one(engine):
+        nonlocal shown
+        shown = engine.state.batch[0][0]
+
+    stepper.attach(trainer := Engine(step))
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, keep_one)
+    tb.AutoResume(tmp_path).attach(trainer)
+    trainer.run(data)
+    stored = max(tmp_path.glob("*.pt")).read_bytes()
+    assert model[0].weight.detach().numpy().tobytes() in stored
+    assert not any(x[0].numpy().tobytes() in stored for x, _ in data)
+    assert b"MADEUP-WORD" not in stored
+
+
+def test_a_list_of_the_weights_still_holds_the_weights(tmp_path):
+    for stop_at in (2, 99):
+        trainer, model = trainer_in(tmp_path, stop_at)
+        weights = list(model.parameters())
+        trainer.on(Events.ITERATION_STARTED)(lambda _, own=weights: len(own))
+        trainer.run(batches())
+    assert list(map(id, weights)) == list(map(id, model.parameters()))
+
+
+class Shards(Dataset):
+    """Its number says which shard it has loaded."""
+
+    number, shard = None, None
+
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        if self.number != index // 16:
+            self.number, self.shard = index // 16, batches([16, 16])[index // 16]
+        return self.shard[0][index % 16], self.shard[1][index % 16]
+
+
+def forever(loader):
+    while True:
+        yield from loader
+
+
+def shuffled(**options):
+    return DataLoader(TensorDataset(*joined(batches([4] * 5))), 4, shuffle=True, **options)
+
+
+DATA = {
+    "shards": lambda: DataLoader(Shards(), 4),
+    "endless": lambda: forever(shuffled()),
+    "persistent": lambda: shuffled(num_workers=1, persistent_workers=True),
+}
+
+
+@pytest.mark.parametrize("stop_at", [3, 5, 7, 12])
+@pytest.mark.parametrize("kind", DATA)
+def test_the_data_goes_on_in_the_same_order(kind, stop_at, tmp_path):
+    def go(folder, stop_at=99):
+        trainer, model = trainer_in(folder, stop_at)
+        trainer.run(DATA[kind](), max_epochs=3, epoch_length=5)
+        return model
+
+    go(tmp_path / "parts", stop_at)
+    assert_identical(go(tmp_path / "parts"), go(tmp_path / "whole"))
+
+
+class Noisy(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + torch.rand(()), y
+
+
+def test_persistent_workers_that_draw_are_named_at_the_restart(tmp_path):
+    def go(stop_at):
+        loader = DataLoader(Noisy(*joined(batches())), 8, num_workers=1, persistent_workers=True)
+        trainer_in(tmp_path, stop_at)[0].run(loader, max_epochs=2)
+
+    go(4)
+    with pytest.warns(UserWarning, match="persistent workers keep an RNG state"):
+        go(99)
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_an_epoch_that_was_ended_with_the_run_stays_ended(skip, tmp_path):
+    def go(folder, stop_at=99):
+        (trainer, model), ends = trainer_in(folder, stop_at), Log()
+        trainer.on(Events.ITERATION_COMPLETED(once=3))(lambda: trainer.terminate_epoch(skip))
+        trainer.on(Events.EPOCH_COMPLETED)(lambda: ends.append(trainer.state.iteration))
+        trainer.run(shuffled(), max_epochs=2)
+        return model, list(ends)
+
+    go(tmp_path / "parts", 3)
+    assert_identical(go(tmp_path / "parts"), go(tmp_path / "whole"))
+
+
+def test_state_that_has_no_place_at_the_restart_is_named(tmp_path):
+    class Counter:
+        count = 0
+
+    class Late(nn.Linear):
+        def forward(self, x):
+            vars(self).setdefault("counter", Counter()).count += 1
+            return super().forward(x)
+
+    trainer_in(tmp_path, 2, Late(4, 3))[0].run(batches())
+    with pytest.warns(UserWarning, match=r"holds model\.counter\.count"):
+        trainer_in(tmp_path, 99, Late(4, 3))[0].run(batches())
+
+
+def test_a_large_array_that_a_dry_run_changes_is_an_error():
+    model, large = mlp(), np.zeros(17 << 20, np.float32)
+
+    def loss_fn(logits, y):
+        large[:] += 1
+        return F.cross_entropy(logits, y)
+
+    with pytest.raises(RuntimeError, match="'large' was changed in place"):
+        tb.lr_find(tb.create_trainer(model, sgd(model), loss_fn), batches(), steps=2)
+
+
+def test_what_an_evaluators_handler_sets_outside_the_model_stays():
+    model, loss_fn, settings = mlp(), nn.CrossEntropyLoss(), {"best": 0}
+    model.settings = settings
+    trainer, evaluator = tb.create_trainer(model, sgd(model), loss_fn), tb.create_evaluator(model)
+    tb.Validate(evaluator, batches()).attach(trainer)
+
+    @evaluator.on(Events.COMPLETED)
+    def decide():
+        settings["best"], loss_fn.label_smoothing = 1, 0.5
+
+    trainer.run(batches())
+    assert (settings["best"], loss_fn.label_smoothing) == (1, 0.5)
