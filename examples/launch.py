@@ -4,7 +4,6 @@ import argparse
 import os
 import shlex
 import time
-import zipfile
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -50,7 +49,6 @@ def launched(name, args):
         idist.initialize("nccl" if torch.cuda.is_available() else "gloo")
     folder = str(_make_folder(args.log_dir, name)) if idist.get_rank() == 0 else ""
     args.log_dir = Path(idist.broadcast(folder, src=0))
-    _refuse_earlier_gan(args.log_dir)
     seed_ranks(args.seed)
     yield
     say(f"To see the run:\n  tensorboard --logdir {shlex.quote(str(args.log_dir))}")
@@ -129,19 +127,6 @@ def _new_folder(parent, stem):
             break
         folder = parent / f"{stem}-{attempt}"
     return folder
-
-
-def _refuse_earlier_gan(log_dir):
-    """An earlier `gan.py` had other networks, and a layer named `starts` in its generator."""
-    for path in sorted(log_dir.glob("checkpoints/*.pt"))[-1:]:
-        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as file:
-            index = b"".join(file.read(name) for name in file.namelist() if name.endswith(".pkl"))
-            if b"starts.weight" in index and b"generator" in index:
-                raise SystemExit(
-                    f"{log_dir} holds a run of an earlier gan.py, with other networks, so it "
-                    "cannot be resumed. TensorBoard still shows it. Pass another --log-dir, or "
-                    "leave that out."
-                )
 
 
 def _start_wandb(log_dir):

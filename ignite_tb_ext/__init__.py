@@ -22,7 +22,7 @@ from ignite_tb_ext.control.mixup import Mixup
 from ignite_tb_ext.control.one_cycle import OneCycle
 from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.control.precision.mixed_precision import MixedPrecision
-from ignite_tb_ext.control.regularizer import Regularizer, where_defined
+from ignite_tb_ext.control.regularizer import Regularizer
 from ignite_tb_ext.control.reset_state import ResetState
 from ignite_tb_ext.control.resume.auto_resume import AutoResume
 from ignite_tb_ext.control.schedule import Schedule
@@ -37,7 +37,6 @@ from ignite_tb_ext.core import (
     StepEvents,
     side_effect_free,
 )
-from ignite_tb_ext.core.order import BUILT_IN
 from ignite_tb_ext.engine.adapter import StepEventsAdapter
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.evaluator import create_evaluator
@@ -220,16 +219,4 @@ __all__ = [
     "views",
 ]
 
-# Within a stage no built-in handler depends on another, so any order will do that stays the same.
-# It is that of this list. Several of one class go by a key, or else by the order of attaching.
-_BASES = (Handler, Control, Observer, GradientObserver)
-BUILT_IN.update(
-    {
-        kind: None
-        for kind in map(globals().get, __all__)
-        if isinstance(kind, type) and issubclass(kind, Handler) and kind not in _BASES
-    }
-)
-BUILT_IN.update({Network: lambda network: network.name, Regularizer: where_defined})
-BUILT_IN.update(dict.fromkeys((PredictionTable, Samples), lambda handler: handler.tag))
 register_pickled_names()

@@ -21,10 +21,13 @@ _HARMLESS_VALUES = {
     "token": re.compile(r"[<\[].*[>\]]|.{0,2}"),
     "key": re.compile(r"[a-z_/ ]{0,24}"),
 }
+_OF_A_VOCABULARY = re.compile(
+    r"(^|_)(pad|mask|[be]os|unk|sep|cls|class|start|end|stop|special|new|placeholder)_token$"
+)
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]+")
 
 _BY_PLACE = re.compile(
-    r"(://[^\s/:@]*:)[^\s/]+(?=@)"  # user:password@host
+    r"(://[^\s/:@]*:)(?!\d+[/?#])[^\s'\"]+(?=@)"  # user:password@host
     r"|(https?://)[^\s/:@]+(?=@)"  # token@host
     r"|(\bBearer )[\w.~+/=-]{8,}"
     r"|(://hooks\.slack\.com/|/api/webhooks/|://api\.telegram\.org/bot)[\w/:-]+"
@@ -42,14 +45,22 @@ _known: set[str] = set()
 def is_secret(name: object, value: object) -> bool:
     if value is None or isinstance(value, bool) or not isinstance(name, str):
         return False
+    if isinstance(value, str) and value.lower() in ("", "none"):
+        return False
     name = _WORD_BREAK.sub("_", name).lower()
     if _SECRET_NAME.search(name):
         return not isinstance(value, float)
     if _SECRET_UNLESS_NUMBER.search(name):
         return not isinstance(value, int | float)
-    return isinstance(value, str) and any(
-        name.endswith(ending) and not harmless.fullmatch(value)
-        for ending, harmless in _HARMLESS_VALUES.items()
+    if isinstance(value, list | tuple):
+        return any(is_secret(name.removesuffix("s"), item) for item in value)
+    return (
+        isinstance(value, str)
+        and not _OF_A_VOCABULARY.search(name)
+        and any(
+            name.endswith(ending) and not harmless.fullmatch(value)
+            for ending, harmless in _HARMLESS_VALUES.items()
+        )
     )
 
 

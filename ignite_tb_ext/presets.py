@@ -169,9 +169,10 @@ class Monitor(Handler):
         validation = (main and Run(main, engine).name) or "valid"
         pictures = [samples.tag for samples in run.handlers(Samples)]
         pictures = pictures or [grids.tag for grids in run.handlers(ImageGrids)]
+        outputs = [logger.losses for logger in run.handlers(LossLogger)]
         for sink in SinkGroup(self.sink).members:
             if isinstance(sink, TensorBoardSink):
-                sink.overview.choose(validation, run.metric_prefixes, pictures)
+                sink.overview.choose(validation, run.metric_prefixes, pictures, outputs)
 
     def _loss_transform(self) -> Callable[[Any], Any] | None:
         transform, name = self.output_transform, self.name

@@ -5,7 +5,7 @@ import logging
 import re
 import time
 import warnings
-from collections import Counter, UserList
+from collections import Counter, UserDict, UserList
 from contextlib import contextmanager
 
 import numpy as np
@@ -222,5 +222,11 @@ class Apply(nn.Module):
 
 class Log(UserList):
     """A list that is out of the library's sight, so that no dry run or resume restores it."""
+
+    __module__ = "collections"
+
+
+class Notes(UserDict):
+    """A dict of the same kind."""
 
     __module__ = "collections"

@@ -26,6 +26,7 @@ from tests.functional.test_statistics import in_plain_torch
 from tests.processes import on_ranks
 from tests.support import (
     Kill,
+    Log,
     assert_identical,
     batches,
     failing_on,
@@ -288,7 +289,7 @@ def check_resume(rank, folder, wrapper):
 
         with pytest.raises(Kill):
             run.run()
-        run, trained = resumable(rank, folder / str(iteration), wrapper), []
+        run, trained = resumable(rank, folder / str(iteration), wrapper), Log()
         run.trainer.add_event_handler(Events.ITERATION_COMPLETED, note_statistics, run, trained)
         assert_identical(outcome_of(run.run()), expected)
         assert_identical(trained, statistics[iteration:])

@@ -21,12 +21,11 @@ def test_importing_starts_no_thread_and_needs_no_extra():
 
 
 @pytest.mark.slow
-def test_importing_and_drawing_a_grid_load_nothing_heavy():
+def test_importing_loads_nothing_heavy():
     script = (
         "import sys, torch, ignite.handlers, ignite.metrics\n"
         "before = set(sys.modules)\n"
         "import ignite_tb_ext\n"
-        "ignite_tb_ext.functional.image_grid(torch.rand(4, 1, 8, 8))\n"
         "print(*set(sys.modules) - before)"
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())

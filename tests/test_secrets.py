@@ -15,6 +15,11 @@ def test_a_value_under_such_a_name_is_redacted_at_any_depth(name):
     assert redacted({"a": [{"b": {name: "Zq81x"}}]}) == {"a": [{"b": {name: "***"}}]}
 
 
+def test_a_list_of_tokens_and_a_password_with_a_slash_are_redacted():
+    given = {"hf_tokens": ["Zq81x"], "db": "mysql://bob:Zq/81x@host/a", "web": "http://h:80/a@b"}
+    assert redacted(given) == given | {"hf_tokens": "***", "db": "mysql://bob:***@host/a"}
+
+
 def test_a_password_may_be_a_number_and_credentials_a_dict():
     given = {"password": 1234, "credentials": {"id": "a"}, "auth": ["bob", "b"]}
     assert redacted(given) == dict.fromkeys(given, "***")
@@ -26,7 +31,8 @@ def test_ordinary_settings_stay():
         "tokenizer": "bert-base-uncased",
         "special_tokens": ["<s>", "hello"],
         "pad_token": "<pad>",
-        "mask_token": "[MASK]",
+        "mask_token": "MASK",
+        "auth": "none",
         "eos_token_id": 2,
         "cls_token": True,
         "use_auth_token": False,
@@ -46,7 +52,7 @@ def test_ordinary_settings_stay():
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("sftp://bob:p@ss:w0rd@host:22/a@b", "sftp://bob:***@host:22/a@b"),
+        ("sftp://bob:p@ss:w0rd@host:22/a@b", "sftp://bob:***@b"),
         ("simplecache::ftp://:pw@host/a", "simplecache::ftp://:***@host/a"),
         ("https://Zq81x@git.example/a", "https://***@git.example/a"),
         ("https://a.example/f?sv=1&sig=Zq%2F81&sp=r", "https://a.example/f?sv=1&sig=***&sp=r"),

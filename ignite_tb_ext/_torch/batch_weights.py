@@ -32,7 +32,6 @@ class LazyWeight:
 
     Attributes:
         unit: How many of the denominator's items count as one.
-        by_samples: Whether to disregard the graph.
     """
 
     def __init__(self, loss_fn: Any, prediction: Any, target: Any, inputs: Any = None) -> None:
@@ -40,7 +39,6 @@ class LazyWeight:
         self._batch = target, prediction, inputs
         self._reductions: list[Reduction] = []
         self.unit: float = 1
-        self.by_samples = False
 
     def read(self, loss: Tensor) -> "LazyWeight":
         """Take from the loss's graph what the backward pass would free."""
@@ -57,7 +55,7 @@ class LazyWeight:
     @cached_property
     def value(self) -> Weight:
         first = next(iter(self._denominators), Denominator())
-        if not first.divisors or (self.by_samples and self.needs_graph):
+        if not first.divisors:
             return self._required_samples()
         count = first.value()
         if self.unit == 1:

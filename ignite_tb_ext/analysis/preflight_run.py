@@ -1,5 +1,6 @@
 """The doctor's checks, in a few steps before training."""
 
+import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import islice
@@ -9,6 +10,7 @@ import torch
 from ignite.engine import Engine, Events
 from ignite.metrics import Metric
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ignite_tb_ext._checks import checked_engine, optional_engine, positive_int
 from ignite_tb_ext._torch.distributed import rank
@@ -50,8 +52,8 @@ def preflight(
 ) -> list[Finding]:
     """Train for a few steps under the `Doctor`'s checks, undo it all, and return the findings.
 
-    As in `lr_find`, only the handlers that shape the step take part, with those of yours that do
-    nothing but step a scheduler. Afterwards training goes bit for bit as it would have without
+    As in `lr_find`, only the handlers that shape the step take part, with those of yours that refer
+    to nothing but a scheduler. Afterwards training goes bit for bit as it would have without
     this, unless the step draws from an iterator, or fills a replay buffer or a file. Compiled code
     is run eagerly. With several ranks, call it on all of them.
 
@@ -206,12 +208,12 @@ def _may_set_modes(engine: Engine) -> bool:
 
 
 def _stepping_schedulers(trainer: Engine) -> list[Any]:
-    """The user's handlers that are no more than `scheduler.step()`, at each iteration."""
+    """The user's handlers of each iteration that refer to schedulers, and to nothing else."""
     events = Events.ITERATION_STARTED, Events.ITERATION_COMPLETED, StepEvents.UPDATE_COMPLETED
     found = []
-    for handler in _users_handlers(trainer, *events):
-        names = set(getattr(getattr(handler, "__code__", None), "co_names", ()))
-        is_short = "step" in names and len(names - {"step", "state", "output"}) <= 1
-        if is_short and "print" not in names and schedulers_held_by(handler):
+    for handler in filter(inspect.isfunction, _users_handlers(trainer, *events)):
+        names = inspect.getclosurevars(handler)
+        held = [*names.nonlocals.values(), *names.globals.values(), *names.builtins.values()]
+        if held and all(isinstance(value, LRScheduler | ReduceLROnPlateau) for value in held):
             found.append(handler)
     return found

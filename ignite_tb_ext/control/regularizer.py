@@ -59,8 +59,8 @@ class Regularizer(Control):
         if self.name is not None:
             step.add_term(self.name, 0.0 if penalty is None else penalty)
 
-
-def where_defined(regularizer: Regularizer) -> str:
-    """The key that orders several regularizers, since a sum of floats depends on the order."""
-    code = getattr(regularizer.fn, "__code__", None)
-    return repr(regularizer) if code is None else str((code.co_name, code.co_firstlineno))
+    @property
+    def order_key(self) -> str:
+        """Where its function is defined, since a sum of floats depends on the order."""
+        code = getattr(self.fn, "__code__", None)
+        return repr(self) if code is None else str((code.co_name, code.co_firstlineno))

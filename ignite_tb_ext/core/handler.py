@@ -4,7 +4,7 @@ import inspect
 import numbers
 import os
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
@@ -28,6 +28,8 @@ from ignite_tb_ext.core.settings import DATA_ARGUMENTS, is_built_in, outline
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PLAIN = (numbers.Number, str, os.PathLike, set, frozenset, range, type, torch.dtype, type(None))
+
+_PARAMETERS: weakref.WeakKeyDictionary[type, Mapping[str, Any]] = weakref.WeakKeyDictionary()
 
 
 class Handler:
@@ -63,6 +65,7 @@ class Handler:
         4
     """
 
+    is_base = True  # subclasses are the user's, unless they are of a built-in handler too
     shareable: ClassVar[bool] = False
     shapes_step: ClassVar[bool] = False
     implies_trainer: ClassVar[bool] = False
@@ -158,11 +161,11 @@ class Handler:
 
     def get_arguments(self) -> dict[str, Any]:
         """The constructor's arguments, for `repr` and the logged config."""
-        names = list(inspect.signature(type(self).__init__).parameters)[1:]
+        names = list(_parameters_of(type(self)))[1:]
         return {name: getattr(self, name) for name in names if hasattr(self, name)}
 
     def __repr__(self) -> str:
-        defaults = inspect.signature(type(self).__init__).parameters
+        defaults = _parameters_of(type(self))
         shown = [
             f"{name}={outline(value) if name in DATA_ARGUMENTS else _brief(value)}"
             for name, value in self.get_arguments().items()
@@ -231,6 +234,12 @@ def side_effect_free(callback: Function) -> Function:
     """
     vars(callback)["is_side_effect_free"] = True
     return callback
+
+
+def _parameters_of(kind: Any) -> Mapping[str, inspect.Parameter]:
+    if kind not in _PARAMETERS:
+        _PARAMETERS[kind] = inspect.signature(kind.__init__).parameters
+    return _PARAMETERS[kind]
 
 
 def _checked_anchors(name: str, given: object) -> tuple[object, ...]:

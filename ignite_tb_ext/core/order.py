@@ -2,13 +2,10 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from itertools import pairwise
 from typing import Any, NamedTuple
-
-# The built-in handlers in their order, each with a key that orders several of its kind.
-BUILT_IN: dict[type, Callable[[Any], str] | None] = {}
 
 Rank = tuple[float, str]
 FIRST: Rank = (-math.inf, "")
@@ -60,11 +57,14 @@ class Place(NamedTuple):
         return any(isinstance(o, kinds) or any(o is anchor for anchor in anchors) for o in owners)
 
 
-def rank_of(handler: object) -> Rank:
-    """A subclass of a built-in handler takes that handler's place."""
-    for index, (kind, key) in enumerate(BUILT_IN.items()):
-        if isinstance(handler, kind):
-            return index, "" if key is None else key(handler)
+def rank_of(handler: Any) -> Rank:
+    """Within a stage no built-in handler depends on another, so they go by their names.
+
+    A subclass of one takes its place. Several of one class go by their `order_key`.
+    """
+    for kind in type(handler).__mro__:
+        if kind.__module__.startswith("ignite_tb_ext.") and not vars(kind).get("is_base"):
+            return 0, f"{kind.__name__} {getattr(handler, 'order_key', '')}"
     return USERS
 
 

@@ -44,7 +44,7 @@ class Control(Handler):
         True
     """
 
-    shapes_step = True
+    is_base = shapes_step = True
     decides: ClassVar[str | None] = None
     needs_every_rank: ClassVar[bool] = True
     only: str | None = None

@@ -89,7 +89,7 @@ class Network(Handler):
         self.model = checked_module("model", model)
         refuse_fsdp1(model)
         self.optimizers = as_optimizers(optimizer)
-        self.name = name
+        self.name = self.order_key = name
         self.task = task or Task()
         self.latest_step: Step | None = None
         self.masters: Masters | None = None

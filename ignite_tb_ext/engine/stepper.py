@@ -193,7 +193,7 @@ class Stepper(Network):
             # So that a mean over pixels counts in samples. Any unit will do that all ranks share.
             self._unit = self.replicas.data.gathered(given.items_per_sample if is_found else 1)[0]
         if is_found:
-            given.unit, given.by_samples = self._unit, self.window.weights is None
+            given.unit = self._unit
         return weight
 
     def _note_weight(self, weight: LazyWeight, step: Step) -> None:

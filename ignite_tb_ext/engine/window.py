@@ -46,8 +46,7 @@ class Window:
         batches: How many have been added.
         parts: While a batch is added in several passes, how many. The caller counts the batch, and
             closes the window. Those passes make no collective under DDP, so ranks may differ in it.
-        weights: Those of the batches' `losses`. None in a window from a checkpoint of format 1,
-            which weighed batches without reading their graphs.
+        weights: Those of the batches' `losses`.
         closed: Of the latest window, if it was meant to have several batches.
         is_retried: Whether the next pass begins a batch again.
     """
@@ -63,7 +62,7 @@ class Window:
     total: Weight = 0
     divisor: Weight = 0
     losses: list[Tensor] = field(default_factory=list)
-    weights: list[Weight] | None = field(default_factory=list)
+    weights: list[Weight] = field(default_factory=list)
     parts: int = 0
     closed: Closed | None = None
     is_retried: bool = False
@@ -128,8 +127,7 @@ class Window:
             gradients.own_memory(network.parameters.values())
         self.batches += not self.parts
         self.losses.append(loss)
-        if self.weights is not None:
-            self.weights.append(step.weight if step.weighted else 1)
+        self.weights.append(step.weight if step.weighted else 1)
         return loss
 
     def close(self, iteration: int, also_checked: Sequence[Tensor] = ()) -> SkipReason | None:
@@ -143,8 +141,7 @@ class Window:
             reason = self._unscale_and_check(also_checked)
         elif self.loss_scale != 1:
             gradients.multiply(network.parameters.values(), 1 / self.loss_scale)
-        is_known = self.size > 1 and self.weights is not None
-        self.closed = Closed(iteration, self.losses, self.weights or []) if is_known else None
+        self.closed = Closed(iteration, self.losses, self.weights) if self.size > 1 else None
         self.discard()
         return reason
 
@@ -158,8 +155,11 @@ class Window:
         parameters = self.network.parameters.items()
         held = copies_of({name: p.grad for name, p in parameters if p.grad is not None})
         settings = {name: getattr(self, name) for name in _SAVED}
-        weights = None if self.weights is None else list(self.weights)
-        return settings | {"losses": list(self.losses), "weights": weights, "gradients": held}
+        return settings | {
+            "losses": list(self.losses),
+            "weights": list(self.weights),
+            "gradients": held,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         network, parameters = self.network, self.network.parameters
@@ -180,7 +180,7 @@ class Window:
         if network.masters is None and not self.parts:
             network.replicas.mark_as_used(present.values())
         saved = {name: state[name] for name in (*_SAVED, "losses")}
-        saved["weights"] = state.get("weights")
+        saved["weights"] = state.get("weights") or [1] * len(saved["losses"])  # only for the logs
         vars(self).update(to_device(saved, compute_device(network.model)), is_open=True)
 
     def _make_room(self, weight: Weight) -> Weight:

@@ -1,10 +1,11 @@
 """From tensors to pictures."""
 
+import importlib
 import math
+from typing import Any
 
 import PIL.Image
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ignite_tb_ext.functional.values import Array
@@ -63,6 +64,11 @@ def to_pixels(images: Tensor, value_range: Range | None = None) -> Tensor:
     return unit.nan_to_num(0.0).clamp(0, 1).mul(255).round().to(torch.uint8)
 
 
+def grid_maker() -> Any:
+    """Torchvision's `make_grid`. It is slow to import, and the worker thread must not do that."""
+    return importlib.import_module("torchvision.utils").make_grid
+
+
 def image_grid(
     images: Tensor, *, value_range: Range | None = None, columns: int | None = None
 ) -> Tensor:
@@ -91,7 +97,9 @@ def image_grid(
     factor = math.ceil(_SMALLEST_SIDE / max(pixels.shape[-2:]))
     if factor > 1:
         pixels = pixels.repeat_interleave(factor, -2).repeat_interleave(factor, -1)
-    return _tiled(pixels.expand(-1, 3, -1, -1), columns or math.ceil(math.sqrt(len(images))))
+    columns = columns or math.ceil(math.sqrt(len(images)))
+    grid: Tensor = grid_maker()(pixels.expand(-1, 3, -1, -1), columns, _GAP, pad_value=_GAP_GREY)
+    return grid.contiguous()
 
 
 def scaled_picture(pixels: Array, smallest: int, largest: int) -> PIL.Image.Image:
@@ -102,17 +110,6 @@ def scaled_picture(pixels: Array, smallest: int, largest: int) -> PIL.Image.Imag
     picture = picture.resize(size, PIL.Image.Resampling.NEAREST)
     picture.thumbnail((largest, largest))
     return picture
-
-
-def _tiled(pixels: Tensor, columns: int) -> Tensor:
-    """What torchvision's `make_grid` gives, without the seconds that importing it takes."""
-    if len(pixels) == 1:
-        return pixels[0].contiguous()
-    columns = min(columns, len(pixels))
-    empty_cells = -len(pixels) % columns
-    cells = F.pad(pixels, (_GAP, 0, _GAP, 0, 0, 0, 0, empty_cells), value=_GAP_GREY)
-    rows = [torch.cat(row.unbind(), dim=2) for row in cells.split(columns)]
-    return F.pad(torch.cat(rows, dim=1), (0, _GAP, 0, _GAP), value=_GAP_GREY)
 
 
 def _spread(values: Tensor) -> float:

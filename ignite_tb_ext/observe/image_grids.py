@@ -20,7 +20,7 @@ from ignite_tb_ext.core import side_effect_free
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.phase import Phase, current_phase
 from ignite_tb_ext.engine.task import Task
-from ignite_tb_ext.functional.images import brightness_range, is_image_batch
+from ignite_tb_ext.functional.images import brightness_range, grid_maker, is_image_batch
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.queue import grid_record
 from ignite_tb_ext.sinks.records import Record
@@ -79,6 +79,7 @@ class ImageGrids(Observer):
         self._phase: Phase | None = None
         self._phase_batches: dict[str, tuple[Any, Any]] = {}
         self.set_data(data)
+        grid_maker()
 
     def set_data(self, data: Any) -> None:
         """Show other batches from now on. `data` is as for the constructor."""

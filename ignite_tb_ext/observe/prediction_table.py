@@ -88,7 +88,7 @@ class PredictionTable(Observer):
         self.seed = operator.index(seed)
         self.each_evaluation = each_evaluation
         self.indices = None if indices is None else _checked_indices(indices)
-        self.tag = checked_tag(tag)
+        self.tag = self.order_key = checked_tag(tag)
         self._table_tag = f"{tag}/predictions"
         self.batch_transform = optional_function(
             "batch_transform", batch_transform, "lambda batch: batch['image']"

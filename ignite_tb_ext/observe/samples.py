@@ -65,7 +65,7 @@ class Samples(Observer):
     ) -> None:
         super().__init__(sink, every=positive_int("every", every))
         self.fn = checked_function("fn", fn, "lambda: generator(torch.randn(16, 64))")
-        self.tag = checked_tag(tag)
+        self.tag = self.order_key = checked_tag(tag)
         self.seed = operator.index(seed)
         self.view = checked_image_view(view)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ignite_tb_ext._checks import StrPath
 from ignite_tb_ext._torch.distributed import rank
-from ignite_tb_ext.functional.images import Range, is_image_batch
+from ignite_tb_ext.functional.images import Range, grid_maker, is_image_batch
 from ignite_tb_ext.sinks.files import Artifact, checked_labels, existing, files_in
 from ignite_tb_ext.sinks.queue import Queue, as_tensor, checked_address, grid_record
 from ignite_tb_ext.sinks.records import TableRecord, TextRecord
@@ -36,6 +36,7 @@ class Outlet:
             step: The trainer's iteration.
             value_range: As for `functional.image_grid`.
         """
+        grid_maker()
         step = checked_address([tag], step)
         images = as_tensor(image)
         shape = list(images.shape)

@@ -6,18 +6,18 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils.data import Sampler
 
 from ignite_tb_ext._torch.distributed import is_sharded
 from ignite_tb_ext._torch.modules import unwrap
-from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.rng import GENERATORS, generator_state, set_generator_state
-from ignite_tb_ext._torch.torch_compat import tensor_version
+from ignite_tb_ext._torch.torch_compat import own_parameters, tensor_version
 from ignite_tb_ext.state.encoding import NUMBERS, NotStateError, decoded, encoded
 from ignite_tb_ext.state.fingerprints import fingerprint
+from ignite_tb_ext.state.samples import SampleTest
 from ignite_tb_ext.state.walk import Node, Scope, assign, has_state_dict, parts_in
 
 _MOST_KEYS = 1000  # a longer dict is stored as a whole, as a list is
@@ -61,8 +61,16 @@ class TrackedState:
         models: Collection[nn.Module] = (),
     ) -> None:
         self._search, self._covered, self._models = search, covered, set(models)
+        self._weights = {
+            tuple(p.shape)
+            for m in models
+            for p in own_parameters(m).values()
+            if not is_lazy(p) and p.ndim > 1
+        }
         self._loaded: set[str] = set()
-        slots, ids = _slots_of(paths_of(search())), covered()
+        self._torn: set[Node] = set()
+        self._nodes = paths_of(search())
+        slots, ids = _slots_of(self._nodes), covered()
         self._initial = {path: self._as_it_is(slot, ids) for path, slot in slots.items()}
 
     def restart_numbers(self) -> None:
@@ -72,38 +80,55 @@ class TrackedState:
             if is_scripts and type(slot.value) in NUMBERS and path not in self._loaded:
                 self._initial[path] = self._as_it_is(slot, ())
 
+    def flags(self) -> dict[str, Slot]:
+        """The slots of the script's own that hold True or False."""
+        slots = _slots_of(self._nodes).items()
+        own = ((p, s) for p, s in slots if s.holder.scope in (Scope.STEP, Scope.HANDLER))
+        return {path: slot for path, slot in own if type(slot.value) is bool}
+
     def changes(self, batch: Any = None, *, only_numbers: bool = False) -> Changes:
-        """Tensors are not copied. What looks like a part of the `batch` is left out."""
-        nodes, covered = paths_of(self._search()), self._covered()
+        """Tensors are not copied. What looks like a part of the `batch` is left out.
+
+        With `only_numbers`, and generators, it looks only at the objects that it found last time.
+        """
+        self._nodes = nodes = self._nodes if only_numbers else paths_of(self._search())
+        covered = self._covered()
         found: Changes = {
             path: (None, ("generator", generator_state(node.value), True), _is_needed(node))
             for path, node in nodes.items()
             if isinstance(node.value, GENERATORS)
         }
-        slots, samples, torn = _slots_of(nodes), list(tensors_in(batch)), set()
+        slots, samples = _slots_of(nodes), SampleTest(batch, self._weights)
+        torn = self._torn = self._torn if only_numbers else set()
         for path, slot in slots.items():
             initial = self._initial.get(path)
-            is_wanted = type(slot.value) in NUMBERS or not only_numbers or _is_content(slot)
+            is_wanted = type(slot.value) in NUMBERS or not only_numbers
             if not is_wanted or (
                 path not in self._loaded and self._is_unchanged(slot, initial, covered)
             ):
                 continue
             try:
-                stored = _stored(slot, initial, covered, samples)
-                found[path] = _name_of(slot.key), stored, _is_needed(slot.holder)
+                stored = _stored(slot, initial, covered)
             except NotStateError:
-                torn.add(slot.holder)
+                torn |= {slot.holder} if slot.holder.scope is Scope.DATA else set()
+                continue
+            is_scripts = slot.holder.scope in (Scope.STEP, Scope.HANDLER) and type(stored) is tuple
+            verdict = samples.verdict(stored) if is_scripts else None
+            had_a_tensor = initial and initial.objects and initial.size is None
+            if verdict is None or (verdict == "shape" and had_a_tensor):
+                found[path] = _name_of(slot.key), stored, _is_needed(slot.holder)
+            elif verdict == "shape" and _is_needed(slot.holder):
+                found[path] = None, ("left out", None, False), True
         # A data set's numbers may describe its contents, as that of the shard that it has loaded.
-        torn = {holder for holder in torn if holder.scope is Scope.DATA}
         return {p: new for p, new in found.items() if p not in slots or slots[p].holder not in torn}
 
     def load(self, changes: Mapping[str, Any], device: torch.device | None = None) -> list[str]:
-        """Returns the paths that have no place here, unless only handlers had them."""
+        """Returns the paths that were left out or have no place, unless only handlers had them."""
         nodes, missing = paths_of(self._search()), []
         slots = _slots_of(nodes)
         self._loaded |= changes.keys()
         for path, (key, saved, is_needed) in changes.items():
-            if type(saved) is tuple and saved[0] == "generator":
+            if type(saved) is tuple and saved[0] in ("generator", "left out"):
                 if path in nodes and isinstance(nodes[path].value, GENERATORS):
                     set_generator_state(nodes[path].value, saved[1])
                     continue
@@ -202,34 +227,18 @@ def _slots_in(path: str, node: Node) -> Iterator[tuple[str, Slot]]:
             yield f"{path}.{name}", Slot(node, key, part)
 
 
-def _stored(slot: Slot, initial: _Initial | None, covered: Collection[int], batch: Any) -> Any:
-    """The encoded value of a slot that has changed, if it is state."""
-    holder, value = slot.holder, slot.value
+def _stored(slot: Slot, initial: _Initial | None, covered: Collection[int]) -> Any:
+    """The encoded value of a slot that has changed."""
     known = initial.objects if initial else {}
-    if holder.scope is Scope.HANDLER:  # which fill logs
-        is_log = id(value) in known and initial and initial.size != _length(value)
-        if is_log or (initial is None and holder.kind == "container"):
-            raise NotStateError
-    # A flag may ask the run to stop, which a restart must not do again.
-    is_flag = type(value) is bool and (holder.scope is Scope.HANDLER or holder.kind == "variable")
-    if is_flag or _is_content(slot):
+    if _is_content(slot):
         raise NotStateError
 
     def is_original(part: Any) -> bool:
-        is_new = not known or isinstance(value, list)
-        if id(part) in covered or (is_new and _looks_like_samples(part, batch, holder.scope)):
+        if id(part) in covered:
             raise NotStateError
         return id(part) in known and known[id(part)]() is part
 
-    return encoded(value, is_original)
-
-
-def _looks_like_samples(part: Any, batch: list[Tensor], scope: Scope) -> bool:
-    if scope is Scope.MODEL or not isinstance(part, Tensor | np.ndarray) or not part.ndim:
-        return False
-    shape = tuple(part.shape)
-    rows = [x.shape[1:] for x in batch if x.ndim > 1 and scope is Scope.HANDLER]
-    return any(x.shape == shape for x in batch) or shape in rows or shape[1:] in rows
+    return encoded(slot.value, is_original)
 
 
 def _is_content(slot: Slot) -> bool:
@@ -248,10 +257,6 @@ def _is_holder(value: Any) -> bool:
 
 def _name_of(key: Any) -> str | int | None:
     return key if type(key) in (str, int) else None
-
-
-def _length(value: Any) -> int | None:
-    return len(value) if isinstance(value, list | dict | set) else None
 
 
 def _reference(value: Any) -> Callable[[], Any]:

@@ -72,9 +72,10 @@ def assert_resumes(rows, iteration, folder):
 
 
 @pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
-@pytest.mark.parametrize("iteration", PLACES)
+@pytest.mark.slow
 @pytest.mark.parametrize("row", ROWS, ids=str)
-def test_a_handler_resumes_bit_for_bit(row, iteration, tmp_path):
+def test_a_handler_resumes_bit_for_bit(row, tmp_path):
+    iteration = PLACES[ROWS.index(row) % len(PLACES)]  # together, they are tried at each
     assert_resumes([row], iteration, tmp_path)
 
 

@@ -11,14 +11,14 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
 import ignite_tb_ext as tb
-from tests.support import assert_identical, batches, joined, mlp, relative_error, sgd, steps
+from tests.support import Log, assert_identical, batches, joined, mlp, relative_error, sgd, steps
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The epoch parameter")
 
 
 def make(*handlers, schedule=None):
     """The trainer, its model, and the list that gets `(iteration, rate)` for each update."""
-    model, seen = mlp(dtype=torch.float64), []
+    model, seen = mlp(dtype=torch.float64), Log()
     trainer = tb.create_trainer(model, optimizer := sgd(model), F.cross_entropy)
     for handler in (*handlers, *([schedule(optimizer)] if schedule else [])):
         handler.attach(trainer)

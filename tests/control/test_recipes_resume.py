@@ -9,13 +9,13 @@ from torch.utils.data import DataLoader
 
 import ignite_tb_ext as tb
 from tests.contracts.scenario import Augmented, Scenario
-from tests.support import assert_identical
+from tests.support import Notes, assert_identical
 
 ITERATIONS = 6 + 3 + 2 + 3 + 3
 
 
 def trained(folder, precision, stop_at=None):
-    run, batch_losses = Scenario(folder), {}
+    run, batch_losses = Scenario(folder), Notes()
     head = torch.optim.SGD(run.model.head.parameters(), lr=0.1, momentum=0.9)
     other, valid = (DataLoader(Augmented(size), 4, shuffle=True) for size in (12, 7))
     phases = [tb.Phase(1), tb.Phase(1.6, other, head, valid_data=valid), *[tb.Phase(0.5)] * 2]

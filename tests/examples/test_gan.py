@@ -1,15 +1,11 @@
 import re
-from argparse import Namespace
-from collections import OrderedDict
 
 import numpy as np
 import PIL.Image
 import pytest
 import torch
 from sklearn.svm import SVC
-from torch import nn
 
-from ignite_tb_ext import AutoResume, create_gan_trainer
 from tests.examples import scripts
 from tests.support import decode_png, read_events, read_scalars, steps, values
 from tests.wandb_run import read_run
@@ -81,22 +77,6 @@ def test_a_few_unlabelled_pictures_will_do_and_each_run_gets_its_own_folder(tmp_
     assert values(first) != values(second)
     sheet = scripts.tiles(np.array(PIL.Image.open(folders[0] / "samples.png")), side=32)
     assert len(np.unique(sheet, axis=0)) == 100
-
-
-def test_the_folder_of_an_earlier_gan_is_refused_and_left_as_it_is(tmp_path):
-    generator = nn.Sequential(OrderedDict(starts=nn.Linear(2, 4)))
-    networks = generator, nn.Linear(4, 1)
-    optimizers = [torch.optim.Adam(network.parameters()) for network in networks]
-    trainer = create_gan_trainer(*networks, *optimizers, latent_dim=2)
-    AutoResume(tmp_path / "checkpoints").attach(trainer)
-    trainer.run([torch.randn(8, 4)])
-    files = sorted(tmp_path.rglob("*"))
-
-    message = r"holds a run of an earlier gan\.py.* Pass another --log-dir"
-    launched = scripts.module("launch").launched("gan", Namespace(log_dir=tmp_path, seed=0))
-    with pytest.raises(SystemExit, match=message), launched:
-        pass
-    assert sorted(tmp_path.rglob("*")) == files
 
 
 def test_two_ranks_share_one_folder_and_one_wandb_run(tmp_path):

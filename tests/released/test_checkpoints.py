@@ -22,7 +22,6 @@ from tests.contracts.scenario import Scenario
 from tests.contracts.table import RIVALS, TOGETHER
 from tests.contracts.test_nothing_leaks import Gate
 from tests.control.resume.test_found_state import Centres, crash
-from tests.engine.test_found_weights import padded, tagger, tokens
 from tests.support import assert_identical, batches, joined, mlp, relative_error, sgd
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -141,24 +140,6 @@ def test_histories_go_on_and_no_sample_or_key_passes_into_later_checkpoints(vers
     for tag, series in expected[2].items():
         assert (maps[tag][-1][1] != series[-1][1]).mean() < 0.01
     assert not any(needle in max(folder.glob("*.pt")).read_bytes() for needle in needles)
-
-
-def test_a_window_of_version_1_is_finished_with_the_weights_that_it_began_with():
-    """That release counted a loss of the user's by samples, and this one counts its tokens."""
-    model, data = tagger(), padded((4, 3, 5, 2))
-    trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters(), 0), tokens)
-    (accumulation := tb.GradientAccumulation(2)).attach(trainer)
-    weights = []
-    trainer.on(tb.StepEvents.BATCH_ACCUMULATED)(lambda e: weights.append(e.state.step.weight))
-
-    @trainer.on(Events.ITERATION_COMPLETED(once=1))
-    def as_version_1():
-        state = accumulation.state_dict()
-        del state["windows"]["model"]["weights"]
-        accumulation.load_state_dict(state)
-
-    trainer.run(data)
-    assert weights[1:] == [3, *((y >= 0).sum() for _, y in data[2:])]
 
 
 def test_a_model_that_was_pickled_with_our_hooks_on_it_still_opens():

@@ -1,45 +1,22 @@
-"""A program that was written against a released version keeps working."""
+"""A program that follows the released docs keeps working."""
+
+from pathlib import Path
 
 import pytest
 
-from tests.released.surface import TAGS, names, pinned_names, tags
+from tests.released.surface import TAGS, tags
+from tests.test_docs import run, snippets
+from tests.test_docstrings import namespace
+
+PAGES = sorted(Path(__file__).with_name("snippets").iterdir())
 
 
-def accepts_old_calls(old, new):
-    """Old parameters keep their places and defaults, and new ones can be left out."""
-    new = [bare if (bare := parameter.partition("=")[0]) in old else parameter for parameter in new]
-    by_position = [parameter for parameter in old if "!" not in parameter and "**" not in parameter]
-    added = [parameter for parameter in new if parameter not in old]
-    return (
-        new[: len(by_position)] == by_position
-        and set(old) <= set(new)
-        and all("=" in parameter or "*" in parameter for parameter in added)
-    )
-
-
-def test_every_released_name_is_there_and_takes_the_same_calls():
-    now = names()
-    broken = {
-        name: (old, now.get(name))
-        for name, old in pinned_names().items()
-        if name not in now or not accepts_old_calls(old, now[name])
-    }
-    assert broken == {}
-
-
-@pytest.mark.parametrize(
-    ("new", "is_compatible"),
-    [
-        ("x y=1 z=2 k!=0 j!=1", True),
-        ("x=0 y=1 k!=0", True),
-        ("y=1 x k!=0", False),
-        ("x y=2 k!=0", False),
-        ("x y=1", False),
-        ("x y=1 k!=0 j!", False),
-    ],
-)
-def test_the_comparison_notices_a_break(new, is_compatible):
-    assert accepts_old_calls(["x", "y=1", "k!=0"], new.split()) == is_compatible
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_snippets_of_a_released_page_still_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    given = namespace() if page.name == "README.md" else {}
+    run(page, snippets(page), given | {"__name__": "__main__"})
 
 
 def test_every_released_tag_is_still_logged(tmp_path):

@@ -225,8 +225,8 @@ def test_an_engine_that_runs_twice_logs_each_run_once(sink):
     tb.Monitor(sink, model, optimizer, loss_every=3, stats_every=3).attach(trainer)
     for _ in range(2):
         trainer.run(batches())
-    assert steps(sink.scalars["train/loss"]) == [3, 3]
-    assert steps(sink.scalars["model/gradients/avg_norm"]) == [3, 3]
+    assert steps(sink.scalars["train/loss"]) == [3, 6]
+    assert steps(sink.scalars["model/gradients/avg_norm"]) == [3, 6]
     assert not optimizer._optimizer_step_pre_hooks
 
 

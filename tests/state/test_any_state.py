@@ -105,8 +105,6 @@ def drawn(seed):
     places = {place: draw.choice(kinds) for place in draw.sample(PLACES, draw.randint(1, 4))}
     for place in places.keys() & IN_DATA:
         places[place] = random.Random(f"{seed} {place}").choice(kinds[:7])
-    if places.get("handler") in ("deque", "list"):  # which is a log
-        places["handler"] = "counter"
     moment = draw.choice(["crash", "terminate", "SIGTERM"]), draw.randint(2, EPOCHS * LENGTH - 1)
     return {"places": places, "stop": moment, "every": draw.randint(1, 4)}
 

@@ -1,5 +1,10 @@
 """Where the line runs between state and what only looks like it."""
 
+import copy
+import signal
+import struct
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -23,15 +28,17 @@ def trainer_in(folder, stop_at=99, model=None):
     return trainer, model
 
 
-def test_a_handlers_numbers_come_back_but_not_its_log_its_flag_or_its_start_time(tmp_path):
+def test_a_handlers_state_comes_back_but_not_its_start_time_or_the_flag_that_stopped_it(tmp_path):
     def start(now):
-        trainer, log, own = trainer_in(tmp_path)[0], [], {"best": 0, "stop": False, "began": 0}
+        (trainer, model), log = trainer_in(tmp_path), []
+        own = {"best": None, "decayed": False, "stop": False, "began": 0}
         trainer.on(Events.STARTED)(lambda: own.update(began=now))
 
         @trainer.on(Events.ITERATION_COMPLETED)
         def note(engine):
             log.append(engine.state.iteration)
-            own["best"] += 1
+            if engine.state.iteration == 1:
+                own.update(best=copy.deepcopy(model.state_dict()), decayed=True)
             own["stop"] |= engine.state.iteration == 2
             if own["stop"]:
                 engine.terminate()
@@ -39,17 +46,41 @@ def test_a_handlers_numbers_come_back_but_not_its_log_its_flag_or_its_start_time
         trainer.run(batches())
         return log, own
 
-    start(now=100)
-    assert start(now=200) == ([3, 4], {"best": 4, "stop": False, "began": 200})
+    best = dict(start(now=100)[1]["best"])
+    expected = {"best": best, "decayed": True, "stop": False, "began": 200}
+    assert_identical(start(now=200), ([1, 2, 3, 4], expected))
+
+
+def test_a_flag_that_a_signal_has_set_is_not_saved(tmp_path):
+    def start():
+        trainer, asked = trainer_in(tmp_path)[0], SimpleNamespace(to_stop=False)
+        signal.signal(signal.SIGUSR2, lambda *_: setattr(asked, "to_stop", True))
+        trainer.on(Events.ITERATION_STARTED(once=1))(lambda: signal.raise_signal(signal.SIGUSR2))
+        trainer.on(Events.EPOCH_COMPLETED)(lambda: asked.to_stop and trainer.terminate())
+        return trainer.run(batches(), max_epochs=3).iteration
+
+    try:
+        assert (start(), start()) == (4, 12)
+    finally:
+        signal.signal(signal.SIGUSR2, signal.SIG_DFL)
+
+
+def test_a_loop_of_runs_that_would_train_nothing_is_refused(tmp_path):
+    trainer = trainer_in(tmp_path)[0]
+    trainer.run(batches())
+    with pytest.raises(RuntimeError, match=r"max_epochs=epoch \+ 1"):
+        trainer.run(batches())
 
 
 def test_no_batch_that_the_script_keeps_and_no_text_is_stored(tmp_path):
     model, data, kept = mlp(), batches(), {"word": ""}
     stepper = tb.Stepper(model, sgd(model))
-    steps, shown = [], None
+    steps, rows, values, shown = [], [], [], None
 
     def step(engine, batch):
-        steps.append(batch[0].clone())
+        steps.append(batch[0].clone()), rows.append(batch[0][0].clone())
+        values.extend(batch[0].flatten().tolist())
+        kept.setdefault("first", batch[0][0].clone())
         engine.state.latest, kept["word"] = batch[0].clone(), "MADEUP-WORD"
         with stepper.forward():
             loss = F.cross_entropy(model(batch[0]), batch[1])
@@ -66,6 +97,7 @@ def test_no_batch_that_the_script_keeps_and_no_text_is_stored(tmp_path):
     stored = max(tmp_path.glob("*.pt")).read_bytes()
     assert model[0].weight.detach().numpy().tobytes() in stored
     assert not any(x[0].numpy().tobytes() in stored for x, _ in data)
+    assert struct.pack(">d", data[0][0][0, 0]) not in stored
     assert b"MADEUP-WORD" not in stored
 
 
@@ -159,7 +191,7 @@ def test_state_that_has_no_place_at_the_restart_is_named(tmp_path):
             return super().forward(x)
 
     trainer_in(tmp_path, 2, Late(4, 3))[0].run(batches())
-    with pytest.warns(UserWarning, match=r"holds model\.counter\.count"):
+    with pytest.warns(UserWarning, match=r"model\.counter\.count.* did not come back"):
         trainer_in(tmp_path, 99, Late(4, 3))[0].run(batches())
 
 

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import signal
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -244,6 +245,7 @@ class AutoResume(Handler):
             self._warn_inexact(reason)
 
     def _load(self, engine: Engine) -> None:
+        self._state.on_signals = list(map(signal.getsignal, signal.valid_signals()))
         self._signals.watch()
         notice = Notice(lambda: bool(self._signals.received), self._ranks.any, self._leave_epoch)
         attachments(engine).notice = notice
@@ -354,6 +356,11 @@ class AutoResume(Handler):
             loggers = loggers_of(engine)
             done = loggers if self._is_past_end else known.get("completed", ())
             rest(engine, [loggers[key] for key in done if key in loggers])
+        if keep_live and is_over and engine.state.max_epochs == 1 and not self._is_past_end:
+            raise RuntimeError(
+                f"This run() would train nothing: the run in {self.directory} has had its one "
+                "epoch. In a loop, count the epochs: trainer.run(data, max_epochs=epoch + 1)."
+            )
         if keep_live and is_over:
             self.warn_once(
                 "finished",
@@ -415,8 +422,8 @@ class AutoResume(Handler):
         if missing := self._state.load_changes(saved):
             more = f" and {len(missing) - 1} more" * (len(missing) > 1)
             self._warn_inexact(
-                f"the checkpoint holds {missing[0]}{more}, for which this script has no place yet. "
-                "Make the objects that keep state before the run"
+                f"{missing[0]}{more} did not come back, since it has no place in this script yet, "
+                "or has the shape of a sample. Give it its first value before the run"
             )
         record = saved["own"]["interrupted"]
         if how := with_data and saved["own"]["ends_epoch"]:  # as `terminate_epoch` had asked
@@ -458,6 +465,7 @@ class AutoResume(Handler):
             # At an epoch's end, wait for its handlers, unless they are not going to run.
             place = "end_of_epoch" if at_end else "in_epoch"
             self._save_if(self._scheduled and not at_end, engine, place, stop=stop)
+        self._state.note_flags()
 
     def _epoch_completed(self, engine: Engine) -> None:
         stop = self._vote()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ignite.engine import Engine
 from ignite.handlers import EMAHandler
-from ignite.handlers.param_scheduler import BaseParamScheduler
+from ignite.handlers.param_scheduler import BaseParamScheduler, ConcatScheduler, ParamGroupScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -51,22 +51,21 @@ class _Setting(NamedTuple):
 
 
 class _Replay:
-    """A scheduler of torch's as the script has made it, with its optimizer's settings."""
+    """A scheduler as the script has made it, with its optimizer's settings."""
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler, self.optimizer = scheduler, scheduler.optimizer
         groups = [{k: g[k] for k in _SCHEDULED if k in g} for g in self.optimizer.param_groups]
         self.groups, self.state = copy.deepcopy((groups, scheduler.state_dict()))
-        self._start = self._steps()
+        self._start = _steps_of(self.scheduler)
 
     @property
     def count(self) -> int:
         """How often it has been stepped since."""
-        return self._steps() - self._start
+        return _steps_of(self.scheduler) - self._start
 
-    def _steps(self) -> int:
-        parts = (self.scheduler, *_schedulers_in(self.scheduler))
-        return next(int(part.last_epoch) for part in parts if hasattr(part, "last_epoch"))
+    def step(self) -> None:
+        _ = self.scheduler.step() if hasattr(self.scheduler, "step") else self.scheduler(None)
 
 
 class Script:
@@ -163,18 +162,27 @@ def _replay_all(replays: list[_Replay], counts: list[int]) -> None:
         for step in range(max(counts)):
             for replay, count in zip(replays, counts, strict=True):
                 if step < count:
-                    replay.scheduler.step()
+                    replay.step()
+
+
+def _steps_of(scheduler: Any) -> int:
+    for name in ("last_epoch", "event_index"):
+        if hasattr(scheduler, name) and not isinstance(scheduler, ConcatScheduler):
+            return int(getattr(scheduler, name))
+    combined = sum if isinstance(scheduler, ConcatScheduler) else max  # in turn, or side by side
+    return int(combined(map(_steps_of, _schedulers_in(scheduler))))
 
 
 def _can_replay(value: Any) -> bool:
-    return isinstance(value, LRScheduler) and not isinstance(value, ReduceLROnPlateau)
+    return isinstance(value, LRScheduler | ConcatScheduler) and not isinstance(
+        value, ReduceLROnPlateau
+    )
 
 
 def _schedulers_in(value: Any) -> list[Any]:
-    is_scheduler = isinstance(value, SCHEDULERS)
-    return (
-        find(vars(value), kind=SCHEDULERS, opaque=(Optimizer, FunctionType)) if is_scheduler else []
-    )
+    kinds = (*SCHEDULERS, ParamGroupScheduler)
+    is_scheduler = isinstance(value, kinds)
+    return find(vars(value), kind=kinds, opaque=(Optimizer, FunctionType)) if is_scheduler else []
 
 
 def _fixed_parts(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

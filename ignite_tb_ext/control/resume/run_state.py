@@ -47,8 +47,8 @@ from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.sinks.sink import Sink, SinkGroup
 from ignite_tb_ext.sinks.tensorboard.sink import TensorBoardSink
 from ignite_tb_ext.state.fingerprints import fingerprint, first_difference
-from ignite_tb_ext.state.tracked import TrackedState
-from ignite_tb_ext.state.walk import Node
+from ignite_tb_ext.state.tracked import Slot, TrackedState
+from ignite_tb_ext.state.walk import Node, Scope, parts_in, walk
 
 
 class RunState:
@@ -64,6 +64,8 @@ class RunState:
         self._first_group_counts = self._group_counts()
         modules = [module for model in models.values() for module in named_modules(model).values()]
         self._tracked = TrackedState(self.search, lambda: covered_in(engine), modules)
+        self._flags = self._tracked.flags()
+        self.on_signals: list[Any] = []  # the script's own handlers of signals
         self._stateful = stateful_in(self.search())
         self._initial = {k: fingerprint(Numbers(v).state_dict()) for k, v in self._stateful.items()}
         self._script = Script(engine, self.objects(), wins=prefer != "checkpoint")
@@ -79,6 +81,11 @@ class RunState:
         """What the first run's handlers of `STARTED` have set is part of the script."""
         if Run(self._engine).count == 1:
             self._tracked.restart_numbers()
+
+    def note_flags(self) -> None:
+        """After each iteration that does not end the run."""
+        for path, (holder, key, _) in self._flags.items():
+            self._flags[path] = Slot(holder, key, parts_in(holder.value).get(key))
 
     def objects(self) -> dict[str, Any]:
         """All that has a `state_dict`, beside the networks and this library's handlers."""
@@ -199,9 +206,19 @@ class RunState:
         return {
             "extra": {key: value.state_dict() for key, value in self._extra.items()},
             "found": {k: v for k, v in found.items() if self._initial.get(k) != fingerprint(v)},
-            "changes": self._tracked.changes(self._engine.state.batch),
+            "changes": self._without_stop_flags(self._tracked.changes(self._engine.state.batch)),
             "flags": {network.name: flags_of(network.model) for network in networks(self._engine)},
         }
+
+    def _without_stop_flags(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """A flag that has asked the run to stop must not stop the restart too."""
+        now = self._tracked.flags()
+        of_signals = {node.identity for node in walk({Scope.HANDLER: enumerate(self.on_signals)})}
+        for path, slot in now.items():
+            is_news = path in self._flags and self._flags[path].value != slot.value
+            if slot.holder.identity in of_signals or (is_news and self._engine.should_terminate):
+                changes.pop(path, None)
+        return changes
 
     def _differences(self, saved: Mapping[str, Any]) -> Iterator[str]:
         own = saved["own"]

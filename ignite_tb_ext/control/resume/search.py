@@ -117,14 +117,13 @@ def _roots(trainer: Engine) -> dict[Scope, list[tuple[str, Any]]]:
             name = getattr(owner, "__name__", type(owner).__name__)
             name += f" of {owner.param_name}" if hasattr(owner, "param_name") else ""
             roots[Scope.HANDLER] += (name, owner), (f"arguments of {name}", entry[1:])
+        listeners = [listener for _, listener in listeners_of(engine)]
         for handler in Run(engine).handlers(Handler):
-            own, name = roots[Scope.STEP if isinstance(handler, Control) else Scope.HANDLER], ""
+            own = roots[Scope.STEP if isinstance(handler, Control) else Scope.HANDLER]
             if is_built_in(handler):
                 own += [item for item in handler.get_arguments().items() if callable(item[1])]
             elif not hasattr(handler, "state_dict"):
-                ours = (
-                    one.callback for _, one in listeners_of(engine) if one.place.owner is handler
-                )
+                ours = (one.callback for one in listeners if one.place.owner is handler)
                 own.append((name := type(handler).__name__, _Attributes(handler, vars(handler))))
                 own.append((f"callbacks of {name}", tuple(ours)))
     return roots

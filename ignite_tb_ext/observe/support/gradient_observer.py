@@ -40,7 +40,7 @@ class GradientObserver(Observer):
         [2, 4]
     """
 
-    spans_runs = True
+    is_base = spans_runs = True
     observe_event = Events.ITERATION_STARTED
     observe_stage = Stage.CONTROL  # in time for a `BACKWARD_COMPLETED` that is its own event
 

@@ -55,6 +55,7 @@ class Observer(Handler):
         [2, 4]
     """
 
+    is_base = True
     observe_event: ClassVar[Any] = None
     observe_stage: ClassVar[Stage] = Stage.REPORT
     sink_is_optional: ClassVar[bool] = False

@@ -1,13 +1,13 @@
 """The few charts that TensorBoard opens on."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ignite_tb_ext.sinks.records import ImageRecord, Record, ScalarRecord
 
 OVERVIEW = "0_overview/"  # TensorBoard sorts its groups by name
 
-_MOST = {"loss": 3, "other output": 3, "validation loss": 1, "metric": 1, "picture": 1}
+_MOST = {"loss": 3, "validation loss": 1, "metric": 1, "picture": 1}
 _LOSS = re.compile("loss|nll|err|cost", re.IGNORECASE)
 
 
@@ -27,8 +27,7 @@ class Overview:
         self._validation: str | None = None
         self._other_weights: tuple[str, ...] = ()
         self._pictures: tuple[str, ...] = ()
-        self._previous: Record | None = None
-        self._doubtful: dict[str, Record] = {}  # the first points of outputs that may be no loss
+        self._outputs: Sequence[Iterable[str]] = ()
 
     @property
     def missing(self) -> list[str]:
@@ -36,7 +35,11 @@ class Overview:
         return [tag for tag in self._kinds if tag not in self._seen]
 
     def choose(
-        self, validation: str, other_weights: Sequence[str], pictures: Sequence[str]
+        self,
+        validation: str,
+        other_weights: Sequence[str],
+        pictures: Sequence[str],
+        outputs: Sequence[Iterable[str]],
     ) -> None:
         """Choose the tags from now on, unless they were given.
 
@@ -44,43 +47,30 @@ class Overview:
             validation: The prefix of the main evaluator's tags.
             other_weights: The prefixes of metrics that are not of the live model.
             pictures: The tags of the handlers that draw the model's output.
+            outputs: The names that each `LossLogger` has come to log.
         """
         if not self._is_given:
             self._other_weights, self._pictures = tuple(other_weights), tuple(pictures)
-            self._validation = validation
+            self._validation, self._outputs = validation, outputs
 
-    def copies_after(self, record: Record) -> list[Record]:
-        """The records to repeat, now that this one has been written."""
+    def shows(self, record: Record) -> bool:
+        """Whether to repeat this record, which has just been written."""
         if not isinstance(record, ScalarRecord | ImageRecord):
-            return []
-        previous, self._previous, copies = self._previous, record, []
-        if self._validation is not None and record.tag not in self._seen:
-            # What `LossLogger` logs is known by the smoothed value that follows it.
-            if previous is None or record.tag != f"{previous.tag}_smoothed":
-                self._admit(record.tag, self._kind_of(record))
-            elif not _LOSS.search(previous.tag):
-                self._doubtful[previous.tag] = previous
-            elif self._admit(previous.tag, "loss"):
-                copies.append(previous)
+            return False
+        is_open = self._validation is not None and record.tag not in self._seen
+        kind = self._kind_of(record) if is_open else None
+        if kind is not None and list(self._kinds.values()).count(kind) < _MOST[kind]:
+            self._kinds[record.tag] = kind
         self._seen.add(record.tag)
-        # By its second point it is known whether any output has the name of a loss.
-        first = self._doubtful.pop(record.tag, None)
-        if first and "loss" not in self._kinds.values() and self._admit(first.tag, "other output"):
-            copies.append(first)
-        return [*copies, record] if record.tag in self._kinds else copies
-
-    def _admit(self, tag: str, kind: str | None) -> bool:
-        has_room = kind is not None and list(self._kinds.values()).count(kind) < _MOST[kind]
-        if is_new := has_room and tag not in self._kinds:
-            self._kinds[tag] = str(kind)
-        return is_new
+        return record.tag in self._kinds
 
     def _kind_of(self, record: Record) -> str | None:
         if isinstance(record, ImageRecord):
             is_output = not record.tag.endswith(("/input", "/target"))
             is_drawn = any(f"{record.tag}/".startswith(f"{tag}/") for tag in self._pictures)
             return "picture" if is_output and is_drawn else None
-        if record.tag == "train/loss":  # a NaN has no smoothed value
+        outputs = [f"train/{name}" for names in self._outputs for name in list(names)]
+        if record.tag in (list(filter(_LOSS.search, outputs)) or outputs):
             return "loss"
         name = record.tag.removeprefix(f"{self._validation}/")
         if name == record.tag or "/" in name or name.startswith(("batch_", *self._other_weights)):

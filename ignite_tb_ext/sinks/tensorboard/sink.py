@@ -99,8 +99,8 @@ class TensorBoardSink(Sink):
             self.commit()
             self._run.start_next()
         self._write(run, tag, record)
-        for shown in self.overview.copies_after(record):
-            self._write(run, OVERVIEW + shown.tag.removeprefix(f"{run}/"), shown)
+        if self.overview.shows(record):
+            self._write(run, OVERVIEW + record.tag.removeprefix(f"{run}/"), record)
 
     def commit(self) -> None:
         held, self._held = self._held, {}

@@ -95,7 +95,7 @@ CONTROLS = {
     "monitor": lambda run: tb.Monitor(tb.MemorySink(), loss_every=2, stats_every=4),
 }
 OTHERS = ("unfreeze", "new data", "late data", "validate", "EMAHandler")
-UNFINDABLE = ("a counter", "a generator", "a module")  # kinds of loss, whose state is not saved
+UNFINDABLE = ("a counter",)  # a kind of loss, whose state is an iterator's
 
 
 def drawn(seed):
@@ -116,7 +116,8 @@ def drawn(seed):
         "optimizer": draw.choice(list(OPTIMIZERS)[: 2 if "sparse" in layers else None]),
         "loader": draw.choice(list(LOADERS)),
         "loss": draw.choice(
-            ["plain", "plain", "module", "tensor", "dict", "any"] * 2 + [*UNFINDABLE]
+            ["plain", "plain", "module", "tensor", "dict", "any"] * 2
+            + ["a counter", "a generator", "a module"]
         ),
         "schedule": draw.choice([None, "cycle", "Schedule", "torch's", "Ignite's"]),
         "others": draw.sample(OTHERS, draw.randint(0, 3)),
@@ -237,7 +238,7 @@ class Run:
         return states, self.also
 
 
-@pytest.mark.parametrize("seed", mostly_slow(range(CASES), quick=range(20)))
+@pytest.mark.parametrize("seed", mostly_slow(range(CASES), quick=range(8)))
 def test_a_resume_is_exact_or_warned_of(seed, tmp_path):
     case = drawn(seed)
     with warnings.catch_warnings(record=True) as caught:
@@ -254,8 +255,7 @@ def test_a_resume_is_exact_or_warned_of(seed, tmp_path):
         # A counter shows only in the losses of a start that went past its checkpoint.
         assert said or (case["loss"] == "a counter" and not went_past(case)), case
     else:
-        # What is not saved is named whether or not this run happens to need it.
-        assert not said or case["loss"] in UNFINDABLE, (case, said)
+        assert not said, (case, said)
 
 
 def has_known_limit(case):

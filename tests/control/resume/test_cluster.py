@@ -23,6 +23,7 @@ from ignite_tb_ext._torch.distributed import whole, world_size
 from tests.control.resume.test_files import train
 from tests.processes import CONTEXT, in_process, in_processes, on_ranks
 from tests.support import (
+    Log,
     assert_identical,
     batches,
     failing_on,
@@ -225,7 +226,7 @@ def in_some_world(rank, folder, wrapper, is_first):
         trainer.run(loader, max_epochs=3)
         torch.save(present(), folder / f"left-{rank}.pt")
         return
-    seen, epochs = [], []
+    seen, epochs = Log(), Log()
     trainer.on(Events.GET_BATCH_STARTED)(lambda: seen.append(present()))
     trainer.on(Events.ITERATION_STARTED)(lambda e: epochs.append(e.state.epoch))
     with pytest.warns(UserWarning, match="not be exactly.*world size of") as caught:

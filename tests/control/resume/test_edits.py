@@ -19,7 +19,7 @@ from torch.optim.lr_scheduler import (
 
 import ignite_tb_ext as tb
 from tests.control.resume.test_signals import crash_at
-from tests.support import Kill, assert_identical, batches, mlp, read_events, read_scalars, sgd
+from tests.support import Kill, Log, assert_identical, batches, mlp, read_events, read_scalars, sgd
 
 pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
 
@@ -169,7 +169,7 @@ def test_a_script_with_two_stages_goes_on_in_the_right_one(crash, tmp_path):
 
 
 def rates_under(make, folder, epochs):
-    optimizer, rates = torch.optim.SGD((model := mlp()).parameters(), 0.1), []
+    optimizer, rates = torch.optim.SGD((model := mlp()).parameters(), 0.1), Log()
     trainer = tb.create_trainer(model, optimizer, torch.nn.CrossEntropyLoss())
     tb.Schedule(make(optimizer)).attach(trainer)
     tb.AutoResume(folder).attach(trainer)

@@ -14,7 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ignite_tb_ext as tb
 from tests.contracts.scenario import Augmented, Scenario
-from tests.support import Kill, assert_identical, batches, mlp, sgd
+from tests.support import Kill, Log, assert_identical, batches, mlp, mostly_slow, sgd
 
 pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
 
@@ -25,7 +25,7 @@ def crash(engine):
 
 def go(folder, set_up, stop=None, every=1, **length):
     """`set_up(run)` changes the scenario, and may return `extra`. `stop` is `(event, action)`."""
-    run, seen = Scenario(folder), []
+    run, seen = Scenario(folder), Log()
     tb.AutoResume(folder, every=every, extra=set_up(run)).attach(run.trainer)
     run.trainer.on(Events.ITERATION_COMPLETED)(
         lambda e: seen.append((e.state.epoch, e.state.iteration))
@@ -37,7 +37,7 @@ def go(folder, set_up, stop=None, every=1, **length):
         run.trainer.run(run.loader, **(length or {"max_epochs": 3}))
     except Kill:
         assert stop is not None
-    return run.outcome(), seen
+    return run.outcome(), list(seen)
 
 
 def assert_resumes(folder, set_up, iterations=(1, 4, 6, 7, 12, 17), **length):
@@ -94,7 +94,7 @@ LOADERS = {
 @pytest.mark.parametrize(
     "length", [{"max_epochs": 3}, {"max_epochs": 5, "epoch_length": 4}], ids=str
 )
-@pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.parametrize("kind", mostly_slow(LOADERS, quick=["shuffled"]))
 def test_kinds_of_data(kind, length, tmp_path):
     assert_resumes(tmp_path, with_loader(LOADERS[kind]), **length)
 

@@ -10,12 +10,12 @@ from ignite.metrics import Average
 from torch import nn
 
 import ignite_tb_ext as tb
-from tests.support import assert_identical, batches, mlp, sgd
+from tests.support import Log, assert_identical, batches, mlp, sgd
 
 
 def train(folder, epochs=2, model=None, make_optimizer=sgd, data=None, **options):
     """Returns the model, and the iterations that were trained."""
-    model, trained = model or mlp(), []
+    model, trained = model or mlp(), Log()
     trainer = tb.create_trainer(model, make_optimizer(model), F.cross_entropy)
     tb.AutoResume(folder, **{"every": 2} | options).attach(trainer)
     trainer.on(Events.ITERATION_COMPLETED)(lambda engine: trained.append(engine.state.iteration))

@@ -20,7 +20,7 @@ from tests.contracts.scenario import Augmented, Scenario
 from tests.contracts.table import TOGETHER, WITH_RIVALS
 from tests.contracts.test_resume import ROWS
 from tests.processes import in_process, on_ranks
-from tests.support import assert_identical, batches, failing_on, mlp, mostly_slow, sgd
+from tests.support import Log, assert_identical, batches, failing_on, mlp, mostly_slow, sgd
 
 pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
 
@@ -130,7 +130,7 @@ def test_so_it_is_where_only_a_new_pass_draws_random_numbers(count, length, tmp_
 def with_a_metric(rank, folder, cadence, wrap):
     def go(name, is_mended):
         trainer, model = simple(folder / name, wrap)
-        seen, target = [], (lambda y: y) if is_mended else (lambda y: y[:, None, None])
+        seen, target = Log(), (lambda y: y) if is_mended else (lambda y: y[:, None, None])
         evaluator = tb.create_evaluator(model, {"a": Accuracy(lambda o: (o[0], target(o[1])))})
         evaluator.on(Events.COMPLETED)(lambda: seen.append(trainer.state.iteration))
         tb.Validate(evaluator, DataLoader(batches(), None), **cadence).attach(trainer)

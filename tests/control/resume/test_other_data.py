@@ -21,7 +21,7 @@ from torch.utils.data import (
 import ignite_tb_ext as tb
 from tests.control.resume.test_files import contents
 from tests.processes import on_ranks
-from tests.support import assert_identical, mlp, sgd
+from tests.support import Log, assert_identical, mlp, sgd
 
 SHARED_GENERATOR = np.random.default_rng()
 
@@ -134,7 +134,7 @@ SAME = {
 
 
 def train(folder, data, epochs=2, stop_at=None, prepare=lambda trainer: None, **options):
-    model, trained = mlp(), []
+    model, trained = mlp(), Log()
     trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
     tb.AutoResume(folder, **options).attach(trainer)
     trainer.on(Events.ITERATION_COMPLETED)(lambda e: trained.append(e.state.iteration))

@@ -1,6 +1,5 @@
 """Whether validation measures the model that is being trained, on data that are like its own."""
 
-import linecache
 import math
 from collections.abc import Iterator
 from itertools import pairwise
@@ -51,7 +50,7 @@ def validating_in_train_mode(evidence: Evidence) -> Iterator[Sign]:
                 f"F.{dropouts[0].name} stays on in eval mode.",
                 "Pass training=self.training, or use an nn.Dropout.",
                 dropouts[0].line,
-                harmless=is_meant or "True" in _source(dropouts[0].line),
+                harmless=is_meant,
             )
 
 
@@ -203,11 +202,6 @@ def _moments(digest: Digest, factor: float, offset: float) -> tuple[float, float
     means, sizes = zip(*digest.moments, strict=True)
     size = math.hypot(math.sqrt(fmean(size**2 for size in sizes)), pstdev(means))
     return fmean(means) * factor + offset, size * factor, pstdev(means) * factor
-
-
-def _source(line: str | None) -> str:
-    file, _, number = (line or ":0").rpartition(":")
-    return linecache.getline(file, int(number))
 
 
 CHECKS = (
