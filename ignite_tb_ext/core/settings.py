@@ -22,7 +22,8 @@ _MOST_NUMBERS = 4  # in one argument of another library's object: a size, or a m
 
 
 def is_built_in(value: object) -> bool:
-    return type(value).__module__.startswith("ignite_tb_ext.")
+    defined = value if inspect.isfunction(value) else type(value)
+    return str(defined.__module__).startswith("ignite_tb_ext.")
 
 
 def settings_of(owner: Any) -> dict[str, Any]:

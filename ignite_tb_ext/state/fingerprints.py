@@ -18,14 +18,18 @@ _SAMPLED = 8192  # values of each tensor
 def fingerprint(state: Any) -> int:
     """Of the numbers in any nesting. A large tensor gives its sum and some values, not all."""
     found: list[Any] = []
-    for _, leaf in leaves(state):
-        if isinstance(leaf, int | float | str):
+    for _, leaf in leaves(state, _is_all_numbers):
+        if isinstance(leaf, int | float | str | list | tuple):
             found.append(leaf)
         elif isinstance(leaf, Tensor) and not (is_lazy(leaf) or leaf.is_meta or leaf.is_quantized):
             values = stored_part(local_part(leaf))[0].reshape(-1)
             found.append(checksum(values[:: len(values) // _SAMPLED + 1]))
             found += [values.sum().item()] if len(values) >= _SAMPLED else []
     return zlib.crc32(repr(found).encode(errors="replace"))
+
+
+def _is_all_numbers(value: Any) -> bool:
+    return type(value) in (list, tuple) and {*map(type, value)} <= {int, float}
 
 
 def checksum(tensor: Tensor) -> int:

@@ -18,7 +18,7 @@ from ignite_tb_ext._torch.torch_compat import own_parameters, tensor_version
 from ignite_tb_ext.state.encoding import NUMBERS, NotStateError, decoded, encoded
 from ignite_tb_ext.state.fingerprints import fingerprint
 from ignite_tb_ext.state.samples import SampleTest
-from ignite_tb_ext.state.walk import Node, Scope, assign, has_state_dict, parts_in
+from ignite_tb_ext.state.walk import ATOMS, Node, Scope, assign, has_state_dict, parts_in
 
 _MOST_KEYS = 1000  # a longer dict is stored as a whole, as a list is
 # By path: the key in its holder, the encoded value, and whether more than handlers reach it.
@@ -31,6 +31,12 @@ class Slot(NamedTuple):
     holder: Node
     key: Any
     value: Any
+
+    def as_it_is_now(self) -> "Slot":
+        holder = self.holder.value
+        is_table = self.holder.kind in ("container", "variable")
+        now = parts_in(holder).get(self.key) if is_table else getattr(holder, self.key, None)
+        return Slot(self.holder, self.key, now)
 
 
 class _Initial(NamedTuple):
@@ -52,6 +58,9 @@ class TrackedState:
         covered: Gives the ids of tensors and containers that are stored in another way, or are
             data. Whatever holds one of them is left alone.
         models: The modules whose tensors are stored even if they are unchanged.
+
+    Attributes:
+        nodes: By their paths, as of the latest `changes`.
     """
 
     def __init__(
@@ -69,9 +78,9 @@ class TrackedState:
         }
         self._loaded: set[str] = set()
         self._torn: set[Node] = set()
-        self._nodes = paths_of(search())
-        slots, ids = _slots_of(self._nodes), covered()
-        self._initial = {path: self._as_it_is(slot, ids) for path, slot in slots.items()}
+        self.nodes = paths_of(search())
+        self._slots, ids = _slots_of(self.nodes), covered()
+        self._initial = {path: self._as_it_is(slot, ids) for path, slot in self._slots.items()}
 
     def restart_numbers(self) -> None:
         """Take the script's numbers as they are now for the initial ones: a start time, say."""
@@ -82,7 +91,7 @@ class TrackedState:
 
     def flags(self) -> dict[str, Slot]:
         """The slots of the script's own that hold True or False."""
-        slots = _slots_of(self._nodes).items()
+        slots = self._slots.items()
         own = ((p, s) for p, s in slots if s.holder.scope in (Scope.STEP, Scope.HANDLER))
         return {path: slot for path, slot in own if type(slot.value) is bool}
 
@@ -91,14 +100,19 @@ class TrackedState:
 
         With `only_numbers`, and generators, it looks only at the objects that it found last time.
         """
-        self._nodes = nodes = self._nodes if only_numbers else paths_of(self._search())
+        self.nodes = nodes = self.nodes if only_numbers else paths_of(self._search())
         covered = self._covered()
         found: Changes = {
             path: (None, ("generator", generator_state(node.value), True), _is_needed(node))
             for path, node in nodes.items()
             if isinstance(node.value, GENERATORS)
         }
-        slots, samples = _slots_of(nodes), SampleTest(batch, self._weights)
+        if only_numbers:
+            numbers = ((p, s) for p, s in self._slots.items() if type(s.value) in NUMBERS)
+            slots = {path: slot.as_it_is_now() for path, slot in numbers}
+        else:
+            self._slots = slots = _slots_of(nodes)
+        samples = SampleTest(batch, self._weights)
         torn = self._torn = self._torn if only_numbers else set()
         for path, slot in slots.items():
             initial = self._initial.get(path)
@@ -155,6 +169,8 @@ class TrackedState:
         value, objects = slot.value, {}
         if type(value) in NUMBERS:
             return _Initial(value, {})
+        if type(value) in ATOMS or (type(value) is tuple and ATOMS.issuperset(map(type, value))):
+            return _Initial((value,), {})
         size = len(value) if isinstance(value, list | dict | set) else None
         if _is_content(slot) or _is_holder(value):
             return _Initial((id(value),), {id(value): _reference(value)}, size)
@@ -180,6 +196,10 @@ class TrackedState:
     def _is_unchanged(self, slot: Slot, initial: _Initial | None, covered: Collection[int]) -> bool:
         if initial is None:
             return False
+        if type(initial.mark) is object:  # it is always stored
+            return False
+        if type(slot.value) in NUMBERS:
+            return type(slot.value) is type(initial.mark) and bool(slot.value == initial.mark)
         now = self._as_it_is(slot, covered)
         # A dict's items are slots themselves, so it has changed only if it has lost some.
         has_shrunk = _is_holder(slot.value) and len(slot.value) < (initial.size or 0)

@@ -219,16 +219,17 @@ def _children(node: Node) -> Iterable[tuple[Any, Any]]:
 
 def _items(container: Any, scope: Scope) -> Iterable[tuple[Any, Any]]:
     values = container.values() if isinstance(container, dict) else container
-    if scope is Scope.DATA and len(values) > _MOST_PARTS and not _is_no_sample(next(iter(values))):
+    is_long = scope is Scope.DATA and len(values) > _MOST_PARTS
+    if is_long and not _is_no_sample(type(next(iter(values)))):
         return ()
-    if ATOMS.issuperset(map(type, values)):
-        return ()
-    items = list(container.items() if isinstance(container, dict) else enumerate(container))
-    return [item for item in items if scope is not Scope.DATA or _is_no_sample(item[1])]
+    wanted = set(map(type, values)) - ATOMS
+    wanted = set(filter(_is_no_sample, wanted)) if scope is Scope.DATA else wanted
+    items = container.items() if isinstance(container, dict) else enumerate(container)
+    return [item for item in list(items) if type(item[1]) in wanted] if wanted else ()
 
 
-def _is_no_sample(value: Any) -> bool:
-    return callable(value) or isinstance(value, (DataLoader, Dataset, Sampler, *GENERATORS))
+def _is_no_sample(cls: type) -> bool:
+    return issubclass(cls, (Callable, DataLoader, Dataset, Sampler, *GENERATORS))  # type: ignore[arg-type]
 
 
 def _references(code: Any) -> Iterable[tuple[Any, Any]]:

@@ -45,34 +45,6 @@ OBSERVER_STATE = {
     "UpdateRatios": _GRADIENT_OBSERVER,
     "Validate": "passes batches phase due",  # 2: due
 }
-# The keys of the records inside those, by where they are. `*` is any name or index.
-INNER_STATE = {
-    "GradientAccumulation windows *": (
-        "size loss_scale can_lower_scale check_finite batches total divisor losses gradients "
-        "weights"  # 2
-    ),
-    "MixedPrecision scales *": "value clean_updates skips_in_a_row",
-    "Doctor intake": "unread evaluations",
-    "Doctor signals": (
-        "iteration losses networks validation timings origin "
-        "fits beats_guessing is_surrogate epochs is_final"  # 2
-    ),
-    "Doctor inspector": "found memory obstacles next",  # 2
-    "Doctor signals losses *": (
-        "iterations values sizes fresh count first early scale lowest changes"  # 2
-    ),
-    "Doctor signals networks *": (
-        "name prefix dimensions updates activations attempts variety peak_learning_rate "
-        "without_gradient with_gradient compiled flat "
-        "idle unchanged"  # 2
-    ),
-    "EpochTable curves *": "total count unread iterations",
-    "GradientNoiseScale open *": "squares weight batches window_weight",
-    "GradientNoiseScale averages * *": "decay total count",
-    "LayerMaps histories *": "layers ends columns stride count",  # 2
-    "LivePlot curves *": "total count unread iterations",
-    "LossLogger curves *": "total count unread iteration due",
-}
 
 
 def keyed(objects: Iterable[Any], *, named: bool = True) -> dict[str, Any]:

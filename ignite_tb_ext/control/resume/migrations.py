@@ -84,7 +84,7 @@ def _name_by_paths(own: dict[str, Any], engine: Engine, nodes: list[Node]) -> No
             changes |= dict(_changes_of(module, paths, weights, state.get("carried")))
     seen: Counter[str] = Counter()
     own["found"] = {}
-    for key, value in stateful_in(nodes).items():
+    for key, value in stateful_in(paths_of(nodes)).items():
         seen[kind := type(value).__name__] += 1
         if (state := found.get(f"{kind}/{seen[kind] - 1}")) is not None:
             own["found"][key] = state

@@ -47,8 +47,8 @@ from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.sinks.sink import Sink, SinkGroup
 from ignite_tb_ext.sinks.tensorboard.sink import TensorBoardSink
 from ignite_tb_ext.state.fingerprints import fingerprint, first_difference
-from ignite_tb_ext.state.tracked import Slot, TrackedState
-from ignite_tb_ext.state.walk import Node, Scope, parts_in, walk
+from ignite_tb_ext.state.tracked import TrackedState, paths_of
+from ignite_tb_ext.state.walk import Node, Scope, walk
 
 
 class RunState:
@@ -66,7 +66,7 @@ class RunState:
         self._tracked = TrackedState(self.search, lambda: covered_in(engine), modules)
         self._flags = self._tracked.flags()
         self.on_signals: list[Any] = []  # the script's own handlers of signals
-        self._stateful = stateful_in(self.search())
+        self._stateful = stateful_in(self._tracked.nodes)
         self._initial = {k: fingerprint(Numbers(v).state_dict()) for k, v in self._stateful.items()}
         self._script = Script(engine, self.objects(), wins=prefer != "checkpoint")
         self._fresh_optimizers: list[str] = []  # the networks whose saved ones do not fit
@@ -84,8 +84,7 @@ class RunState:
 
     def note_flags(self) -> None:
         """After each iteration that does not end the run."""
-        for path, (holder, key, _) in self._flags.items():
-            self._flags[path] = Slot(holder, key, parts_in(holder.value).get(key))
+        self._flags = {path: slot.as_it_is_now() for path, slot in self._flags.items()}
 
     def objects(self) -> dict[str, Any]:
         """All that has a `state_dict`, beside the networks and this library's handlers."""
@@ -146,7 +145,7 @@ class RunState:
 
     def load(self, saved: Mapping[str, Any]) -> None:
         engine, own = self._engine, saved["own"]
-        handlers, self._stateful = self._handlers(), stateful_in(self.search())
+        handlers, self._stateful = self._handlers(), stateful_in(paths_of(self.search()))
         states = {key: own["handlers"][key] for key in handlers if key in own["handlers"]}
         for key in [key for key in states if isinstance(handlers[key], Phases)]:
             handlers[key].load_state_dict(states.pop(key))  # it decides what optimizers there are
@@ -201,12 +200,13 @@ class RunState:
         return first_difference(expected, present), fingerprint(replicated) if replicated else None
 
     def _beside_handlers(self) -> dict[str, Any]:
-        self._stateful = stateful_in(self.search())
+        changes = self._tracked.changes(self._engine.state.batch)
+        self._stateful = stateful_in(self._tracked.nodes)
         found = {key: Numbers(value).state_dict() for key, value in self._stateful.items()}
         return {
             "extra": {key: value.state_dict() for key, value in self._extra.items()},
             "found": {k: v for k, v in found.items() if self._initial.get(k) != fingerprint(v)},
-            "changes": self._without_stop_flags(self._tracked.changes(self._engine.state.batch)),
+            "changes": self._without_stop_flags(changes),
             "flags": {network.name: flags_of(network.model) for network in networks(self._engine)},
         }
 

@@ -29,7 +29,6 @@ from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.isolation.preserve import users_state
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.task import ORIGINALS
-from ignite_tb_ext.state.tracked import paths_of
 from ignite_tb_ext.state.walk import Node, Scope, find, has_state_dict, public_attributes, walk
 
 _NOT_ENTERED = (Metric, BaseLogger, Checkpoint)
@@ -61,10 +60,10 @@ def state_of(trainer: Engine, extra: Mapping[str, Any]) -> list[Node]:
     return walk(_roots(trainer), is_skipped, _has_own_state)
 
 
-def stateful_in(nodes: list[Node]) -> dict[str, Any]:
+def stateful_in(nodes: Mapping[str, Node]) -> dict[str, Any]:
     """The objects that have a `state_dict`: as `<class>/0`, or with a path if there are several."""
     found = {}
-    for path, node in paths_of(nodes).items():
+    for path, node in nodes.items():
         if node.scope is not Scope.DATA and _has_own_state(node.value) and saves_itself(node.value):
             with suppress(Exception):  # a `state_dict` of another kind may need arguments
                 node.value.state_dict()
