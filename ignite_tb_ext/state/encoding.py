@@ -5,7 +5,7 @@ whether it is still the object that the run began with. Such an object is loaded
 others may hold it too. Any other is replaced, since it may have begun as an alias of something.
 """
 
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +20,7 @@ from ignite_tb_ext.state.snapshot import put_back
 from ignite_tb_ext.state.walk import ATOMS, refill
 
 NUMBERS = frozenset({int, float, bool, type(None)})
-_BUILDERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "dict": dict}
+_BUILDERS: dict[str, Any] = {cls.__name__: cls for cls in (list, tuple, set, dict, int, float)}
 
 
 class NotStateError(Exception):
@@ -46,7 +46,9 @@ def encoded(value: Any, is_original: Callable[[Any], bool], within: tuple[int, .
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         return kind, torch.from_numpy(np.array(value)), original
     if isinstance(value, dict) and {*map(type, value)} <= {str, int}:
-        return "dict", {k: encoded(v, is_original, within) for k, v in value.items()}, original
+        factory = getattr(value, "default_factory", int if isinstance(value, Counter) else None)
+        kind = f"dict {factory.__name__}" if factory in _BUILDERS.values() else "dict"  # type: ignore[union-attr]
+        return kind, {k: encoded(v, is_original, within) for k, v in value.items()}, original
     if type(value) in (list, tuple, set, deque):
         kind = f"deque {value.maxlen or ''}" if type(value) is deque else type(value).__name__
         return kind, [encoded(item, is_original, within) for item in value], original
@@ -60,7 +62,7 @@ def decoded(saved: Any, present: Any, device: torch.device | None) -> Any:
     kind, contents, is_original = saved
     if isinstance(contents, Tensor):
         return _tensor(kind, contents, is_original, present, device)
-    if kind == "dict":
+    if isinstance(contents, dict):
         known = present if isinstance(present, dict) else {}
         items: Any = {key: decoded(item, known.get(key), device) for key, item in contents.items()}
     else:
@@ -69,9 +71,11 @@ def decoded(saved: Any, present: Any, device: torch.device | None) -> Any:
     if is_original and isinstance(present, list | dict | set | deque):
         refill(present, items)
         return present
-    kind, _, length = kind.partition(" ")
+    kind, _, option = kind.partition(" ")
+    if kind == "dict" and option:
+        return defaultdict(_BUILDERS[option], items)
     return (
-        deque(items, int(length) if length else None) if kind == "deque" else _BUILDERS[kind](items)
+        deque(items, int(option) if option else None) if kind == "deque" else _BUILDERS[kind](items)
     )
 
 

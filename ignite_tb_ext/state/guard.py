@@ -43,7 +43,9 @@ class CopyOnWrite(TorchFunctionMode):
         if not torch.compiler.is_compiling() and name != "__get__":
             if self._is_lazy and (name in ("backward", "embedding") or self._uses(args, kwargs)):
                 self._copy_state()
-            is_in_place = name in _WRITERS or (name.endswith("_") and not name.endswith("__"))
+            is_in_place = name in _WRITERS or (
+                name.endswith("_") and not name.endswith(("__", "grad_"))
+            )
             if is_in_place or kwargs.get("inplace") or "out" in kwargs:
                 self._before_writing(kwargs.get("out", args[:1] or kwargs))
         return function(*args, **kwargs)

@@ -34,8 +34,8 @@ class Slot(NamedTuple):
 
     def as_it_is_now(self) -> "Slot":
         holder = self.holder.value
-        is_table = self.holder.kind in ("container", "variable")
-        now = parts_in(holder).get(self.key) if is_table else getattr(holder, self.key, None)
+        holder = parts_in(holder) if self.holder.kind == "variable" else holder
+        now = holder.get(self.key) if isinstance(holder, dict) else getattr(holder, self.key, None)
         return Slot(self.holder, self.key, now)
 
 
@@ -82,12 +82,12 @@ class TrackedState:
         self._slots, ids = _slots_of(self.nodes), covered()
         self._initial = {path: self._as_it_is(slot, ids) for path, slot in self._slots.items()}
 
-    def restart_numbers(self) -> None:
-        """Take the script's numbers as they are now for the initial ones: a start time, say."""
-        for path, slot in _slots_of(paths_of(self._search())).items():
-            is_scripts = slot.holder.scope in (Scope.STEP, Scope.HANDLER)
-            if is_scripts and type(slot.value) in NUMBERS and path not in self._loaded:
-                self._initial[path] = self._as_it_is(slot, ())
+    def begin_anew(self) -> None:
+        """Take the script's own values as they are now for the initial ones: a start time, say."""
+        self._slots, covered = _slots_of(paths_of(self._search())), self._covered()
+        for path, slot in self._slots.items():
+            if slot.holder.scope in (Scope.STEP, Scope.HANDLER):
+                self._initial[path] = self._as_it_is(slot, covered)
 
     def flags(self) -> dict[str, Slot]:
         """The slots of the script's own that hold True or False."""
@@ -136,7 +136,13 @@ class TrackedState:
         # A data set's numbers may describe its contents, as that of the shard that it has loaded.
         return {p: new for p, new in found.items() if p not in slots or slots[p].holder not in torn}
 
-    def load(self, changes: Mapping[str, Any], device: torch.device | None = None) -> list[str]:
+    def load(
+        self,
+        changes: Mapping[str, Any],
+        device: torch.device | None = None,
+        *,
+        variables: bool = True,
+    ) -> list[str]:
         """Returns the paths that were left out or have no place, unless only handlers had them."""
         nodes, missing = paths_of(self._search()), []
         slots = _slots_of(nodes)
@@ -149,6 +155,8 @@ class TrackedState:
             elif path in slots or (key is not None and path.removesuffix(f".{key}") in nodes):
                 new = Slot(nodes.get(path.removesuffix(f".{key}")), key, None)  # type: ignore[arg-type]
                 holder, key, present = slots.get(path, new)
+                if holder.kind == "variable" and not variables:
+                    continue
                 if (value := decoded(saved, present, device)) is not present or path not in slots:
                     assign(holder.value, key, value)
                 continue

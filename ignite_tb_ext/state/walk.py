@@ -1,6 +1,7 @@
 """The one search for state: through attributes, containers, closures and global variables."""
 
 import dataclasses
+import operator
 import sys
 import weakref
 from argparse import Namespace
@@ -140,6 +141,9 @@ def assign(holder: Any, key: Any, value: Any) -> None:
 
 def refill(container: Any, items: Any) -> None:
     """Give a list, dict, set or deque these items, in place."""
+    now, then = ([*x, *x.values()] if isinstance(x, Mapping) else x for x in (container, items))
+    if len(now) == len(then) and all(map(operator.is_, now, then)):
+        return  # it may be frozen, or be in use
     container.clear()
     if isinstance(items, Mapping):
         for key, item in items.items():  # a Counter's `update` would add

@@ -3,6 +3,7 @@
 import copy
 import signal
 import struct
+from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
@@ -218,3 +219,39 @@ def test_what_an_evaluators_handler_sets_outside_the_model_stays():
 
     trainer.run(batches())
     assert (settings["best"], loss_fn.label_smoothing) == (1, 0.5)
+
+
+def test_a_run_that_is_skipped_leaves_the_counter_of_the_scripts_loop_alone(tmp_path):
+    def script(stop_at):
+        trainer, stage = trainer_in(tmp_path, stop_at)[0], 0
+        trainer.on(Events.EPOCH_STARTED)(lambda: stage)
+        while stage < 3 and trainer.state.iteration != stop_at:
+            trainer.run(batches(), max_epochs=stage + 1)
+            stage += 1
+        return trainer.state.iteration
+
+    assert (script(10), script(99)) == (10, 12)
+
+
+@pytest.mark.parametrize("event", [Events.STARTED, Events.ITERATION_STARTED(once=1)])
+def test_a_history_that_a_handler_makes_comes_back_as_it_was(event, tmp_path):
+    for stop_at in (2, 99):
+        trainer = trainer_in(tmp_path, stop_at)[0]
+        trainer.on(event)(lambda e: setattr(e.state, "history", defaultdict(list)))
+        trainer.on(Events.ITERATION_COMPLETED)(
+            lambda e: e.state.history[e.state.iteration // 3].append(e.state.iteration)
+        )
+        trainer.run(batches())
+    assert trainer.state.history == {0: [1, 2], 1: [3, 4]}
+
+
+def test_a_frozen_config_is_not_written_to():
+    class Frozen(dict):
+        def clear(self):
+            raise TypeError
+
+    model = mlp()
+    model.config = Frozen(size=3)
+    with tb.preserve_state(model):
+        model(torch.ones(4))
+    assert model.config == {"size": 3}

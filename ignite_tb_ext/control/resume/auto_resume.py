@@ -304,6 +304,11 @@ class AutoResume(Handler):
             raise ValueError("its epochs had {} batches, and these have {}".format(*lengths))
         with self._ranks.together(ValueError):
             self._require_same_data(engine, saved, keep_live=keep_live)
+        if state.max_iters is not None:
+            self._is_past_end = saved["iteration"] > state.max_iters
+        elif not Run(engine).handlers(MaxUpdates):
+            self._is_past_end = saved["epoch"] > (state.max_epochs or 0)
+        saved["is_ahead"], saved["is_live"] = self._is_past_end, keep_live
         reasons += self._state.load_and_compare(saved, skip_script=keep_live)
         if not self._best.read() and saved["format_version"] < 3:
             reasons.append("its release did not keep the best score of Ignite's Checkpoint")
@@ -314,10 +319,6 @@ class AutoResume(Handler):
         state.iteration, state.epoch = saved["iteration"], saved["epoch"] - in_epoch
         start_epoch_at(engine, saved["batches_into_epoch"] if in_epoch else 0)
         self._loaded = saved
-        if state.max_iters is not None:
-            self._is_past_end = state.iteration > state.max_iters
-        elif not Run(engine).handlers(MaxUpdates):
-            self._is_past_end = saved["epoch"] > (state.max_epochs or 0)
         for reason in reasons:
             self._warn_inexact(reason)
         self._announce(engine, saved["iteration"], keep_live=keep_live)
@@ -419,7 +420,8 @@ class AutoResume(Handler):
             self._position.restore(engine, saved["own"]["data"])
         self._position.go_to(saved["own"]["random"], engine.state.dataloader)
         # The data's replay may have changed an object that the step shares with it.
-        if missing := self._state.load_changes(saved):
+        missing = self._state.load_changes(saved)
+        if missing and not saved["is_live"] and not self._is_past_end:
             more = f" and {len(missing) - 1} more" * (len(missing) > 1)
             self._warn_inexact(
                 f"{missing[0]}{more} did not come back, since it has no place in this script yet, "
@@ -521,6 +523,8 @@ class AutoResume(Handler):
 
     def _leaving(self, engine: Engine) -> None:
         self._shorter_epochs.undo(engine)
+        if self._is_past_end:  # or Ignite would refuse the next `run`, if that is over too
+            engine.state.max_epochs = engine.state.max_iters = None
         rest(engine, [])
         self._release()
         if self._signals.received:  # while the sinks were waited for, or as an exception came

@@ -80,7 +80,8 @@ class RunState:
     def end_start(self) -> None:
         """What the first run's handlers of `STARTED` have set is part of the script."""
         if Run(self._engine).count == 1:
-            self._tracked.restart_numbers()
+            self._tracked.begin_anew()
+            self._flags = self._tracked.flags()
 
     def note_flags(self) -> None:
         """After each iteration that does not end the run."""
@@ -176,7 +177,12 @@ class RunState:
     def load_changes(self, saved: Mapping[str, Any]) -> list[str]:
         """Part of `load`. Returns the paths of the values for which this script has no place."""
         device = next((compute_device(network.model) for network in networks(self._engine)), None)
-        return self._tracked.load(saved["own"]["changes"], device)
+        # A `run` that is skipped must leave the counter of the script's loop alone.
+        missing = self._tracked.load(
+            saved["own"]["changes"], device, variables=not saved["is_ahead"]
+        )
+        self.note_flags()
+        return missing
 
     def verify(self, saved: Mapping[str, Any]) -> tuple[str | None, int | None]:
         """The first tensor that is not as it was saved, and a fingerprint of DDP's weights."""

@@ -46,6 +46,9 @@ class _Attributes(dict[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         vars(self.owner)[name] = value
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return vars(self.owner).get(name, default)
+
 
 def state_of(trainer: Engine, extra: Mapping[str, Any]) -> list[Node]:
     """What the networks, the losses, the steps and the user's handlers reach."""
