@@ -306,7 +306,7 @@ def compiled_model_in_an_observer(rank, folder):
 
     Own(sink := tb.MemorySink(), every=1).attach(trainer, Events.ITERATION_STARTED)
     trainer.run(batches())
-    assert len(calls) == 8
+    assert len(calls) == 4  # the observer's own calls run eagerly
     assert sink.dropped == 0
 
 

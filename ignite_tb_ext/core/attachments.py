@@ -90,7 +90,7 @@ class Attachments:
         self.notice: Any = None
         self.failure: Failure | None = None
         self.earlier = Progress()
-        self._left: tuple[Progress, list[tuple[int, int]]] | None = None  # by the last run
+        self.left: tuple[Progress, list[tuple[int, int]]] | None = None  # by the last run
         self._resting: list[object] = []
         self.runs = self.epoch_start = 0
         self.starting = self.returning = self.has_updated = self._has_failed = False
@@ -247,7 +247,7 @@ class Attachments:
             self.has_updated = next(enclosing_engines(), None) is engine()
 
     def _reset_new_run(self, engine: Engine) -> None:
-        left, self._left = self._left, None
+        left, self.left = self.left, None
         if engine.state.iteration == 0:
             continues = left is not None and left[1] == self._weights() != []
             self.earlier = left[0] if left and continues else Progress()
@@ -290,7 +290,7 @@ class Attachments:
         finally:
             self.returning = False
         done = engine.state.iteration, engine.state.epoch
-        self._left = Progress(*map(sum, zip(self.earlier, done, strict=True))), self._weights()
+        self.left = Progress(*map(sum, zip(self.earlier, done, strict=True))), self._weights()
         self._arranged = []
         arrange(engine, running=False)  # a profiler that is attached next finds each listener
 

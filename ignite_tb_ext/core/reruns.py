@@ -34,6 +34,7 @@ def make_way_for(handler: Any, engine: Engine) -> None:
     for other in list(attachments(engine).handlers):
         if _repeats(handler, origin, other):
             other.detach(engine)
+            attachments(engine).left = None  # the cell's next run is no continuation of its last
     before = handler.attached_engine  # the cell may have built its engine afresh
     if before is not None and not handler.shareable and _repeats(handler, origin, handler):
         handler.detach(before)

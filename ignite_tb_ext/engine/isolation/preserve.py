@@ -67,8 +67,7 @@ def preserve_state(
         gradients = {p: p.grad for p in chain(snapshot.weights, updated)}
         snapshot.callback(_set_gradients, gradients)
         is_guarded = not (evaluation or weights)
-        is_scripted = any(isinstance(m, torch.jit.ScriptModule) for m in snapshot.modules)
-        lazily &= is_guarded and not is_scripted  # a mode does not see into those
+        lazily &= is_guarded and not any(map(_hides_its_state, snapshot.modules))
         if not lazily:
             snapshot.copy_state("cpu" if weights else None)
         if weights:
@@ -132,6 +131,11 @@ def _without_decisions(nodes: list[Node], engines: list[Engine], models: list[An
     )
     spared = {node.identity for node in held if not isinstance(node.value, GENERATORS)}
     return [node for node in nodes if node.identity not in spared]
+
+
+def _hides_its_state(module: nn.Module) -> bool:
+    """A function mode sees neither into TorchScript, nor what FSDP gathers."""
+    return isinstance(module, torch.jit.ScriptModule) or hasattr(type(module), "reshard")
 
 
 def _set_gradients(gradients: dict[Tensor, Any]) -> None:

@@ -48,7 +48,7 @@ def validated(rank, folder, signalled, cadence):
     evaluator = tb.create_evaluator(model, {"loss": tb.WeightedMean(F.cross_entropy)})
     valid = TensorDataset(*joined(batches([8] * 5)))
     loader = DataLoader(valid, 2, num_workers=1, multiprocessing_context="fork")
-    epochs = []
+    epochs = Log()
     trainer.on(Events.EPOCH_COMPLETED)(lambda e: epochs.append(e.state.epoch))
 
     @evaluator.on(Events.ITERATION_COMPLETED)
@@ -68,7 +68,7 @@ def validated(rank, folder, signalled, cadence):
         ):
             handler.attach(trainer)
         trainer.run(batches(seed=rank), max_epochs=3)
-    torch.save([model.state_dict(), epochs], folder / f"final-{rank}.pt")
+    torch.save([model.state_dict(), list(epochs)], folder / f"final-{rank}.pt")
 
 
 @pytest.mark.parametrize("cadence", [{}, {"every_updates": 3}], ids=["epochs", "updates"])

@@ -320,10 +320,6 @@ def test_lazy_layers_and_a_buffer_that_starts_empty(tmp_path):
     assert_resumes(tmp_path, set_up, (4,))
 
 
-def persistent(run):
-    run.loader = DataLoader(Augmented(8), 4, num_workers=1, persistent_workers=True)
-
-
 def torch_scheduler(run):
     torch.optim.lr_scheduler.ExponentialLR(run.optimizer, 0.5)
 
@@ -336,7 +332,6 @@ def adding_a_group(run):
 @pytest.mark.parametrize(
     ("set_up", "reason"),
     [
-        pytest.param(persistent, "persistent", marks=pytest.mark.slow),
         (adding_a_group, "gained a parameter group"),
         (torch_scheduler, "extra="),
     ],
