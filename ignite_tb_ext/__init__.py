@@ -8,7 +8,6 @@ from ignite_tb_ext.analysis import (
     MultiLabelInterpretation,
     lr_find,
     predict,
-    preflight,
     summary,
 )
 from ignite_tb_ext.control.averaging.ema import EMA
@@ -37,6 +36,26 @@ from ignite_tb_ext.core import (
     StepEvents,
     side_effect_free,
 )
+from ignite_tb_ext.doctor.doctor import Doctor
+from ignite_tb_ext.doctor.preflight_run import preflight
+from ignite_tb_ext.doctor.rule import Finding, Rule
+from ignite_tb_ext.doctor.rules.curves import (
+    DivergingRule,
+    LossSpikeRule,
+    NonFiniteRule,
+    OverfittingRule,
+)
+from ignite_tb_ext.doctor.rules.gan import CriticDominatesRule, ModeCollapseRule
+from ignite_tb_ext.doctor.rules.gradients import (
+    NoGradientRule,
+    NotInOptimizerRule,
+    ScaleCollapseRule,
+    TinyUpdatesRule,
+    VanishingGradientsRule,
+)
+from ignite_tb_ext.doctor.rules.speed import DataStarvedRule
+from ignite_tb_ext.doctor.rules.units import DeadUnitsRule, SaturatedUnitsRule
+from ignite_tb_ext.doctor.signals import Signals
 from ignite_tb_ext.engine.adapter import StepEventsAdapter
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.evaluator import create_evaluator
@@ -53,23 +72,6 @@ from ignite_tb_ext.engine.trainer import create_trainer
 from ignite_tb_ext.engine.weighted_mean import WeightedMean
 from ignite_tb_ext.observe.activations import ActivationStats
 from ignite_tb_ext.observe.dataset_artifact import DatasetArtifact, log_dataset
-from ignite_tb_ext.observe.doctor.doctor import Doctor
-from ignite_tb_ext.observe.doctor.rule import Finding, Rule
-from ignite_tb_ext.observe.doctor.rules.critic_dominates import CriticDominatesRule
-from ignite_tb_ext.observe.doctor.rules.data_starved import DataStarvedRule
-from ignite_tb_ext.observe.doctor.rules.dead_units import DeadUnitsRule
-from ignite_tb_ext.observe.doctor.rules.diverging import DivergingRule
-from ignite_tb_ext.observe.doctor.rules.loss_spike import LossSpikeRule
-from ignite_tb_ext.observe.doctor.rules.mode_collapse import ModeCollapseRule
-from ignite_tb_ext.observe.doctor.rules.no_gradient import NoGradientRule
-from ignite_tb_ext.observe.doctor.rules.non_finite import NonFiniteRule
-from ignite_tb_ext.observe.doctor.rules.not_in_optimizer import NotInOptimizerRule
-from ignite_tb_ext.observe.doctor.rules.overfitting import OverfittingRule
-from ignite_tb_ext.observe.doctor.rules.saturated_units import SaturatedUnitsRule
-from ignite_tb_ext.observe.doctor.rules.scale_collapse import ScaleCollapseRule
-from ignite_tb_ext.observe.doctor.rules.tiny_updates import TinyUpdatesRule
-from ignite_tb_ext.observe.doctor.rules.vanishing_gradients import VanishingGradientsRule
-from ignite_tb_ext.observe.doctor.signals import Signals
 from ignite_tb_ext.observe.epoch_table import EpochTable
 from ignite_tb_ext.observe.gradient_histograms import GradientHistograms
 from ignite_tb_ext.observe.gradient_noise_scale import GradientNoiseScale

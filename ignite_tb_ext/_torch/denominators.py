@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ignite_tb_ext._torch.autograd import leaf_of, nodes_behind
 from ignite_tb_ext._torch.devices import widest_float
 from ignite_tb_ext._torch.distributed import whole
-from ignite_tb_ext._torch.graph_compat import UnreadableError, output_shape, saved
+from ignite_tb_ext._torch.graph_compat import UnreadableError, output_shape, saved_in
 from ignite_tb_ext._torch.reductions import Divisor, Reduction, operation_of
 
 # A count that is made on the device stays there, unread.
@@ -116,7 +116,7 @@ def _is_of_one_sample(term: Reduction, samples: int) -> bool:
 
 
 def _picks_one_sample(node: Any, samples: int) -> bool:
-    if operation_of(node) not in _PICKS or saved(node, "dim") != 0:
+    if operation_of(node) not in _PICKS or saved_in(node, "dim") != 0:
         return False
     given = _shape_of(*node.next_functions[0])
     shapes = [given[1:], (1, *given[1:])] if samples > 1 else [given[1:]]

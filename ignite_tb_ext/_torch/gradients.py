@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ignite_tb_ext._torch.autograd import leaf_of, nodes_behind
-from ignite_tb_ext._torch.batch_weights import Weight
+from ignite_tb_ext._torch.denominators import Weight
 from ignite_tb_ext._torch.distributed import Group, is_sharded, local_part, settled, shard_of
 from ignite_tb_ext._torch.kernels_compat import multiply_all, norms_of_all, unscale_and_check
 

@@ -20,7 +20,7 @@ class UnreadableError(Exception):
     """A saved tensor has been freed, or fetching it would run the user's code."""
 
 
-def saved(node: Any, name: str) -> Any:
+def saved_in(node: Any, name: str) -> Any:
     """An argument or a result that a node keeps for the backward pass. None if it has no such."""
     raw = getattr(node, f"_raw_saved_{name}", None)
     hook = getattr(raw, "unpack_hook", None)
@@ -41,7 +41,7 @@ def saved(node: Any, name: str) -> Any:
 def saved_result(node: Any) -> Tensor | None:
     """The output that a node keeps for the backward pass, if fetching it has no side effect."""
     with suppress(UnreadableError):
-        return saved(node, "result")  # type: ignore[no-any-return]
+        return saved_in(node, "result")  # type: ignore[no-any-return]
     return None
 
 

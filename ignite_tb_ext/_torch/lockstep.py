@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any
 
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from ignite_tb_ext._torch.store import (
     count,
@@ -21,7 +22,7 @@ from ignite_tb_ext._torch.store import (
     store,
     wait_until,
 )
-from ignite_tb_ext._torch.torch_compat import TorchDispatchMode, process_group_of
+from ignite_tb_ext._torch.torch_compat import process_group_of
 from ignite_tb_ext._warnings import WarnOnce
 
 ATTACH_EVERYWHERE = "Attach it on every rank, with no `if rank == 0`: only rank 0 writes anyway"

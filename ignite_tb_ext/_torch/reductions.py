@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from ignite_tb_ext._torch.graph_compat import UnreadableError, output_shape, saved
+from ignite_tb_ext._torch.graph_compat import UnreadableError, output_shape, saved_in
 from ignite_tb_ext._torch.loss_functions import counted_classes
 
 Edge = tuple[Any, int]  # a node, and which of its outputs
@@ -153,14 +153,16 @@ def _as_reduction(node: Any, above: Above) -> Reduction | None:
     if isinstance(node, BackwardCFunction):
         raise UnreadableError
     operation = operation_of(node)
-    kind = {"Mean": _MEAN, "Sum": _SUM, "Nansum": _SUM}.get(operation) or saved(node, "reduction")
+    kind = {"Mean": _MEAN, "Sum": _SUM, "Nansum": _SUM}.get(operation) or saved_in(
+        node, "reduction"
+    )
     if kind not in (_MEAN, _SUM):  # such as a dot product: what it is divided by may still tell
         is_counted = any(not divisor.is_number for divisor in above)
         return Reduction(node, above, is_summed=True) if is_counted else None
     reduction = Reduction(node, above, is_summed=kind == _SUM)
     if kind == _MEAN and operation in ("NllLoss", "NllLoss2D"):
         # Not its `total_weight`, which has the logits' type: in bf16, 1,001 is 1,000.
-        target, weights, ignored = (saved(node, n) for n in ("target", "weight", "ignore_index"))
+        target, weights, ignored = (saved_in(node, n) for n in ("target", "weight", "ignore_index"))
         reduction.own.append(Divisor(node, partial(_class_total, target, weights, ignored)))
         reduction.safe_when_zero = weights is None
     elif kind == _MEAN:
@@ -195,7 +197,7 @@ def _add_earlier_divisors(reduction: Reduction) -> None:
         if operation == "Div" and not is_stacked:
             pending += _scalar_divisor(node, most_dimensions=0)  # not a batch of one's own
         elif operation in ("Sum", "Mean"):
-            if not (dimensions := saved(node, "dim")):  # a scalar that is broadcast
+            if not (dimensions := saved_in(node, "dim")):  # a scalar that is broadcast
                 break
             shape = input_shape(node)
             if 0 in dimensions or -len(shape) in dimensions:
@@ -220,7 +222,7 @@ def _has_constant(node: Any) -> bool:
 
 
 def _scalar_divisor(node: Any, most_dimensions: int = 1) -> list[Divisor]:
-    value = saved(node, "other")
+    value = saved_in(node, "other")
     if isinstance(value, Tensor):
         is_scalar = value.numel() == 1 and value.ndim <= most_dimensions
         return [Divisor(node, value.detach().reshape(()))] if is_scalar else []
@@ -231,7 +233,7 @@ def _constant_factor(node: Any) -> Any:
     """Of a product, the factor that has no gradient. None if both have one."""
     if not _has_constant(node):
         return None
-    return saved(node, "self" if node.next_functions[0][0] is None else "other")
+    return saved_in(node, "self" if node.next_functions[0][0] is None else "other")
 
 
 def _reciprocal(node: Any, factor: Any) -> list[Divisor]:

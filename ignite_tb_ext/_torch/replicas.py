@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ignite_tb_ext._torch.batch_weights import Weight, as_precise
+from ignite_tb_ext._torch.batch_weights import as_precise
+from ignite_tb_ext._torch.denominators import Weight
 from ignite_tb_ext._torch.devices import widest_float
 from ignite_tb_ext._torch.distributed import ALONE, Group, is_sharded
 from ignite_tb_ext._torch.modules import compute_device

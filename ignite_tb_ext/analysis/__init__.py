@@ -8,7 +8,6 @@ from ignite_tb_ext.analysis.lr_sweep import lr_find
 from ignite_tb_ext.analysis.model_summary import LayerSummary, ModelSummary, summary
 from ignite_tb_ext.analysis.multi_label import MultiLabelInterpretation
 from ignite_tb_ext.analysis.prediction import predict
-from ignite_tb_ext.analysis.preflight_run import preflight
 
 __all__ = [
     "ClassificationInterpretation",
@@ -21,6 +20,5 @@ __all__ = [
     "lr_find",
     "num_features",
     "predict",
-    "preflight",
     "summary",
 ]

@@ -103,7 +103,4 @@ def batches_per_update(engine: Engine, network: Network) -> tuple[int, bool]:
 
 
 def _ends_epoch(engine: Engine) -> bool:
-    state = engine.state
-    return (
-        Run(engine).batches_into_epoch == state.epoch_length or state.iteration == state.max_iters
-    )
+    return Run(engine).ends_epoch or Run(engine).plan.is_last_iteration

@@ -6,11 +6,10 @@ from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import positive_int
 from ignite_tb_ext.control.gradient_accumulation import batches_per_update
-from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.core import Run, RunEvents, Stage, StepEvents
+from ignite_tb_ext.engine.cadence import updates_of
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.step import Step
-from ignite_tb_ext.engine.updates import updates_of
 
 _MOST_SKIPS = 100  # in a row; halving any loss scale down to its floor takes fewer
 
@@ -52,11 +51,6 @@ class MaxUpdates(Control):
         """How many of the updates have been made."""
         return updates_of(self.require_engine(), self.only)
 
-    @property
-    def sets_epochs(self) -> bool:
-        """Whether `max_epochs` is only this handler's estimate, and no limit of the user's."""
-        return self._max_epochs is not None
-
     def register(self, engine: Engine) -> None:
         ends = Events.STARTED | Events.EPOCH_COMPLETED | Events.TERMINATE_SINGLE_EPOCH
         self.listen(engine, ends, self._plan, Stage.WINDOW)
@@ -65,22 +59,19 @@ class MaxUpdates(Control):
         self.listen(engine, RunEvents.RETURNING, self._hand_back, Stage.FLUSH)
 
     def unregister(self, engine: Engine) -> None:
-        vars(engine.state).pop("max_updates", None)
+        Run(engine).plan.max_updates, Run(engine).plan.estimates_epochs = None, False
 
     def prepare_run(self, engine: Engine) -> None:
-        state = engine.state
-        vars(state)["max_updates"] = self.updates
+        state, plan = engine.state, Run(engine).plan
+        plan.max_updates, plan.updates_done = self.updates, lambda: self.done
         is_ours = state.max_iters is None and state.max_epochs in (1, self._max_epochs)
-        self._max_epochs, self._ended_at, self._skips = (
-            state.max_epochs if is_ours else None,
-            None,
-            0,
-        )
+        plan.estimates_epochs, self._max_epochs = is_ours, state.max_epochs if is_ours else None
+        self._ended_at, self._skips = None, 0
         self._set_epochs(engine, self.updates - (self.done if state.iteration else 0))
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
-        if Run(engine).handlers(Phases) or len(Run(engine).handlers(MaxUpdates)) > 1:
+        if Run(engine).plan.phases or len(Run(engine).handlers(MaxUpdates)) > 1:
             raise ValueError(
                 "Phases or another MaxUpdates sets the length of this run too. Attach one of them."
             )

@@ -12,10 +12,8 @@ from torch.optim import Optimizer, RMSprop
 
 from ignite_tb_ext._checks import positive_int, positive_number
 from ignite_tb_ext.control.gradient_accumulation import batches_per_update
-from ignite_tb_ext.control.max_updates import MaxUpdates
-from ignite_tb_ext.control.phases import planned_epochs
-from ignite_tb_ext.control.support.epoch_plan import EpochPlan, Stretch
 from ignite_tb_ext.core import Run
+from ignite_tb_ext.core.epochs import EpochPlan, Stretch
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Network
 
@@ -107,7 +105,7 @@ class OneCycle(Control):
     def check(self, engine: Engine) -> None:
         super().check(engine)
         self._is_starting = True
-        if not Run(engine).handlers(MaxUpdates):
+        if Run(engine).plan.max_updates is None:
             self._lay_out(engine)
         elif self.total_epochs or self.start_epoch > 1:
             raise ValueError(
@@ -118,8 +116,13 @@ class OneCycle(Control):
             _unshare_tensors(network.groups)
 
     def _lay_out(self, engine: Engine) -> None:
-        state, plan = engine.state, _plan_of(engine)
-        self._run_length, self._epoch_length = state.max_iters or state.max_epochs, plan[0].length
+        state, plan = engine.state, Run(engine).plan.epochs
+        if not plan:
+            raise ValueError(
+                "OneCycle needs the length of the run, and the data has none. Pass epoch_length= "
+                "or max_iters= to run(), or attach MaxUpdates."
+            )
+        self._run_length, self._epoch_length = Run(engine).plan.limit, plan[0].length
         if state.epoch_length is None and (self.total_epochs or self.start_epoch > 1):
             raise ValueError(
                 "total_epochs and start_epoch need an epoch's length, and the data has none. "
@@ -142,10 +145,10 @@ class OneCycle(Control):
 
     def _place(self, engine: Engine, network: Network) -> tuple[int, int]:
         """The number of the network's next update, from 0, and how many the cycle has."""
-        for limit in Run(engine).handlers(MaxUpdates):
-            return limit.done, limit.updates
-        state = engine.state
-        if self._run_length != (state.max_iters or state.max_epochs):  # it has been prolonged
+        state, plan = engine.state, Run(engine).plan
+        if plan.max_updates is not None:
+            return plan.updates_done(), plan.max_updates
+        if self._run_length != plan.limit:  # it has been prolonged
             self._lay_out(engine)
         if state.max_iters is None:
             epoch, batch = state.epoch - 1, Run(engine).batches_into_epoch - 1
@@ -153,7 +156,7 @@ class OneCycle(Control):
             epoch, batch = divmod(state.iteration - 1, self._epoch_length)
         cycle, batches = self._cycles[network.name]
         position = cycle.index_of(epoch + self.start_epoch - 1, batch // batches)
-        return position, cycle.start_of(cycle.epochs)
+        return position, cycle.total
 
     def _warn_of_jump(self, before: float, rate: float, peak: float) -> None:
         if math.isclose(before, peak / self.final_div, rel_tol=1e-4) and rate > 1.01 * before:
@@ -200,20 +203,6 @@ class OneCycle(Control):
             f"OneCycle has {len(peaks)} rates, but {network.name!r} has {count} parameter groups. "
             "Pass one rate, a list with one for each group, or a tuple (low, high) above zero."
         )
-
-
-def _plan_of(engine: Engine) -> EpochPlan:
-    state = engine.state
-    if planned := planned_epochs(engine):
-        return planned
-    if state.max_iters is not None:
-        return EpochPlan().add_batches(state.max_iters, state.epoch_length or state.max_iters)
-    if state.epoch_length is None:
-        raise ValueError(
-            "OneCycle needs the length of the run, and the data has none. Pass epoch_length= or "
-            "max_iters= to run(), or attach MaxUpdates."
-        )
-    return EpochPlan([Stretch(state.max_epochs or 1, state.epoch_length)])
 
 
 def _unshare_tensors(groups: list[dict[str, Any]]) -> None:

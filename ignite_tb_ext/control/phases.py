@@ -15,8 +15,8 @@ from ignite_tb_ext._torch.ignite_compat import fire_event, is_running
 from ignite_tb_ext._torch.modules import named_parameters
 from ignite_tb_ext._torch.nested import leaves
 from ignite_tb_ext._torch.optimizers import as_optimizers, refuse_closures
-from ignite_tb_ext.control.support.epoch_plan import EpochPlan
 from ignite_tb_ext.core import PhaseEvents, Run, Stage
+from ignite_tb_ext.core.epochs import EpochPlan
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.phase import Phase
@@ -78,7 +78,7 @@ class Phases(Control):
 
     def unregister(self, engine: Engine) -> None:
         self.reset(engine)
-        self._optimizers = {}
+        self._optimizers, Run(engine).plan.phases = {}, EpochPlan()
         if not is_running(engine):
             engine.state.epoch_length = None
 
@@ -137,7 +137,7 @@ class Phases(Control):
         self._data = state.dataloader
         for network in networks(engine):
             self._optimizers.setdefault(network.name, network.optimizers)
-        self.plan = EpochPlan()
+        self.plan = Run(engine).plan.phases = EpochPlan()
         for number, phase in enumerate(self.phases, 1):
             length = self._length_of(number)
             self.plan.add_batches(max(math.floor(phase.epochs * length + 0.5), 1), length, number)
@@ -260,11 +260,6 @@ class Phases(Control):
             for name, parameter in named_parameters(network.model).items()
             if parameter in wanted and parameter in network.masters.exact_values()
         }
-
-
-def planned_epochs(engine: Engine) -> EpochPlan:
-    """The epochs of a run that has phases; else none."""
-    return next((phases.plan for phases in Run(engine).handlers(Phases)), EpochPlan())
 
 
 @contextmanager

@@ -36,6 +36,7 @@ from ignite_tb_ext.core.listeners import (
     remove_listeners,
 )
 from ignite_tb_ext.core.order import FIRST, LAST, Place, Stage
+from ignite_tb_ext.core.plan import Plan
 
 Kind = TypeVar("Kind")
 
@@ -69,6 +70,7 @@ class Attachments:
         is_borrowed: Whether that was a trainer that does not know this evaluator.
         latest_evaluator: The one that has most recently started or completed in this engine's run.
         notice: While `AutoResume` is on this trainer, how to learn that the job must stop.
+        plan: The latest run's, once somebody has asked for it.
         runs: How many runs have started.
         earlier: The length of the earlier runs that this one continues from iteration 0.
         epoch_start: The iteration after which the current epoch's first batch came.
@@ -88,6 +90,7 @@ class Attachments:
         self.called_at: int | None = None
         self.latest_evaluator: Engine | None = None
         self.notice: Any = None
+        self.plan: Plan | None = None
         self.failure: Failure | None = None
         self.earlier = Progress()
         self.left: tuple[Progress, list[tuple[int, int]]] | None = None  # by the last run
@@ -215,7 +218,7 @@ class Attachments:
         return self.caller in (None, trainer) and not self.is_borrowed
 
     def _start_run(self, engine: Engine) -> None:
-        self._has_failed = False
+        self._has_failed, self.plan = False, None
         self._find_caller(engine)
         self.called_at = None if self.caller is None else self.caller.state.iteration
         let_exceptions_through(engine)

@@ -101,7 +101,6 @@ OWN_STATE = (
     "model_output",
     "phase",
     "phase_number",
-    "max_updates",
     "smoothed",
 )
 

@@ -24,6 +24,7 @@ from ignite_tb_ext.core.listeners import Listener, arrange
 from ignite_tb_ext.core.order import Place, Stage, rank_of
 from ignite_tb_ext.core.reruns import make_way_for
 from ignite_tb_ext.core.settings import DATA_ARGUMENTS, is_built_in, outline
+from ignite_tb_ext.state.fields import clear_fields
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -118,6 +119,7 @@ class Handler:
 
     def reset(self, engine: Engine) -> None:
         """Forget the last run. Called when a run starts from iteration 0."""
+        clear_fields(self)
 
     def listen(
         self,

@@ -13,6 +13,7 @@ from ignite_tb_ext.core.attachments import announce, attachments, handlers_of, n
 from ignite_tb_ext.core.events import RunEvents
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.core.order import rank_of
+from ignite_tb_ext.core.plan import Plan
 from ignite_tb_ext.state.walk import find
 
 Kind = TypeVar("Kind")
@@ -178,6 +179,18 @@ class Run:
     def batches_into_epoch(self) -> int:
         """How many batches of the current epoch have been started."""
         return self.engine.state.iteration - attachments(self.engine).epoch_start
+
+    @property
+    def ends_epoch(self) -> bool:
+        """Whether the latest batch is known to be the last of its epoch."""
+        return self.batches_into_epoch == self.engine.state.epoch_length
+
+    @property
+    def plan(self) -> Plan:
+        """How long the run is. It is complete once the run has started."""
+        attached = attachments(self.engine)
+        attached.plan = attached.plan or Plan(self.engine.state)
+        return attached.plan
 
     @property
     def is_running(self) -> bool:

@@ -22,7 +22,7 @@ _MOST_NUMBERS = 4  # in one argument of another library's object: a size, or a m
 
 
 def is_built_in(value: object) -> bool:
-    defined = value if inspect.isfunction(value) else type(value)
+    defined = value if inspect.isfunction(value) or inspect.ismethod(value) else type(value)
     return str(defined.__module__).startswith("ignite_tb_ext.")
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Se
 from ignite_tb_ext._torch.ignite_compat import data_iterator
 from ignite_tb_ext._torch.loaders import sampler_of
 from ignite_tb_ext._torch.torch_compat import index_sampler, set_index_sampler, wrap_indices
-from ignite_tb_ext.core import Handler, RunEvents, Stage, side_effect_free
+from ignite_tb_ext.core import Handler, RunEvents, Stage
 
 
 class DatasetIndices:
@@ -66,7 +66,6 @@ class DatasetIndices:
             indices = indices[: max(real - self._given, 0)]
         return indices.astype(np.int64)
 
-    @side_effect_free
     def _tap(self, engine: Engine) -> None:
         self._untap(engine)
         loader: Any = engine.state.dataloader
@@ -74,7 +73,6 @@ class DatasetIndices:
             self._tapped = loader
             set_index_sampler(loader, _Recorder(index_sampler(loader), self._start_pass))
 
-    @side_effect_free
     def _untap(self, engine: Engine) -> None:
         loader, self._tapped = self._tapped, None
         while loader is not None and isinstance(recorder := index_sampler(loader), _Recorder):
@@ -82,7 +80,6 @@ class DatasetIndices:
         if self._is_new and (iterator := data_iterator(engine)) is not None:
             self._iterator, self._is_new = weakref.ref(iterator), False
 
-    @side_effect_free
     def _catch_up(self, engine: Engine) -> None:
         """After `set_data`. Workers have been sent their indices by now, and cannot be followed."""
         iterator = data_iterator(engine)
@@ -94,7 +91,6 @@ class DatasetIndices:
         self._drawn, self._latest, self._given, self._is_new = deque(), None, 0, True
         return self._drawn
 
-    @side_effect_free
     def _advance(self, engine: Engine) -> None:
         self._untap(engine)
         self._given += len(self._latest) if isinstance(self._latest, list) else 0

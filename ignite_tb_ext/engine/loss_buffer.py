@@ -12,7 +12,8 @@ from ignite.engine import Engine
 from torch import Tensor
 
 from ignite_tb_ext._checks import optional_function
-from ignite_tb_ext._torch.batch_weights import Weight, as_precise
+from ignite_tb_ext._torch.batch_weights import as_precise
+from ignite_tb_ext._torch.denominators import Weight
 from ignite_tb_ext._torch.devices import download, upload, widest_float
 from ignite_tb_ext._torch.distributed import Group, whole
 from ignite_tb_ext.core.attachments import handlers_of

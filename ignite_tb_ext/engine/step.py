@@ -10,7 +10,8 @@ from ignite.engine import Engine
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight
+from ignite_tb_ext._torch.batch_weights import LazyWeight
+from ignite_tb_ext._torch.denominators import Weight
 from ignite_tb_ext._torch.distributed import whole
 from ignite_tb_ext._torch.modules import compute_device
 from ignite_tb_ext._torch.torch_compat import is_fresh

@@ -7,7 +7,8 @@ from typing import Any, Literal
 from ignite.engine import Engine, Events
 from torch import Tensor, nn
 
-from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight, checked_weight
+from ignite_tb_ext._torch.batch_weights import LazyWeight, checked_weight
+from ignite_tb_ext._torch.denominators import Weight
 from ignite_tb_ext._torch.distributed import world_size
 from ignite_tb_ext._torch.loaders import set_epoch, users_epoch
 from ignite_tb_ext._torch.loss_functions import checked_reduction

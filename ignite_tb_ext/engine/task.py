@@ -9,8 +9,9 @@ import torch
 from ignite.engine import Engine
 from torch import Tensor, nn
 
-from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight
+from ignite_tb_ext._torch.batch_weights import LazyWeight
 from ignite_tb_ext._torch.batches import Device, Keywords, call_model, inputs_and_target, to_device
+from ignite_tb_ext._torch.denominators import Weight
 from ignite_tb_ext._torch.loss_functions import LossFn, is_torchs
 from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext._torch.outputs import first_item, logits_in, prediction_beside_loss

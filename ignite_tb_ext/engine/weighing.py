@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
-from ignite_tb_ext._torch.batch_weights import Doubt, LazyWeight, Weight
+from ignite_tb_ext._torch.batch_weights import Doubt, LazyWeight
+from ignite_tb_ext._torch.denominators import Weight
 from ignite_tb_ext._torch.devices import download
 from ignite_tb_ext._torch.distributed import ALONE, Group
 from ignite_tb_ext._warnings import WarnOnce

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from ignite_tb_ext._checks import optional_function
 from ignite_tb_ext._torch.autograd import light_graph
-from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight, as_precise, checked_weight
+from ignite_tb_ext._torch.batch_weights import LazyWeight, as_precise, checked_weight
+from ignite_tb_ext._torch.denominators import Weight
 from ignite_tb_ext._torch.loss_functions import is_torchs, reduction_of
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.outputs import describe_output, logits_in, loss_in, total_of

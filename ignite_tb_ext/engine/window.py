@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ignite_tb_ext._torch import gradients
-from ignite_tb_ext._torch.batch_weights import LazyWeight, Weight, as_precise
+from ignite_tb_ext._torch.batch_weights import LazyWeight, as_precise
 from ignite_tb_ext._torch.batches import to_device
+from ignite_tb_ext._torch.denominators import Weight
 from ignite_tb_ext._torch.devices import copies_of
 from ignite_tb_ext._torch.distributed import sharded_like
 from ignite_tb_ext._torch.modules import compute_device

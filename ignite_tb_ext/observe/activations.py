@@ -1,24 +1,22 @@
 """Statistics of each layer's activations."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import positive_int
 from ignite_tb_ext._torch.distributed import rank
 from ignite_tb_ext._torch.modules import named_modules
-from ignite_tb_ext.core import Stage, side_effect_free
+from ignite_tb_ext.core import Stage
 from ignite_tb_ext.engine.network import Network, networks, require_networks
 from ignite_tb_ext.observe.support.activation_probe import LayerStats, compiled_parts
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.observe.support.probe_schedule import Probes
 from ignite_tb_ext.sinks.sink import Sinks
+from ignite_tb_ext.state.fields import Stateful, saved
 
-__all__ = ["ActivationStats", "LayerStats"]
 
-
-class ActivationStats(Observer):
+class ActivationStats(Observer, Stateful):
     """Logs `<name>/activations/<layer>/mean` and `/std`, from the training step's own forward pass.
 
     Layers are those with weights, and activations. A rectifier (ReLU, GELU and their kin) also gets
@@ -32,6 +30,7 @@ class ActivationStats(Observer):
     Args:
         sink: A sink, or a list of them.
         every: Iterations between statistics. Each network is logged at its next step.
+        every_updates: Updates in place of iterations.
         layers: Names of modules, as in `model.named_modules()`: log only these and what is in them.
 
     Examples:
@@ -46,15 +45,22 @@ class ActivationStats(Observer):
     observe_event = Events.ITERATION_STARTED
     observe_stage = Stage.CONTROL
 
+    _due: set[str] = saved(set())
+
     def __init__(
-        self, sink: Sinks, *, every: int = 100, layers: str | Iterable[str] | None = None
+        self,
+        sink: Sinks,
+        *,
+        every: int = 100,
+        every_updates: int | None = None,
+        layers: str | Iterable[str] | None = None,
     ) -> None:
-        super().__init__(sink, every=positive_int("every", every))
+        super().__init__(sink, every=positive_int("every", every), every_updates=every_updates)
         layers = [layers] if isinstance(layers, str) else layers
         self.layers = None if layers is None else list(layers)
         if self.layers is not None and set(map(type, self.layers)) != {str}:
             raise TypeError("layers must be names of modules, such as ['encoder', 'head.1'].")
-        self._probes = Probes(self._log, outputs=True)
+        self._probes = Probes(lambda: self._due, self._log, outputs=True)
 
     def register(self, engine: Engine) -> None:
         self._probes.register(self, engine)
@@ -72,19 +78,9 @@ class ActivationStats(Observer):
                 )
         super().check(engine)
 
-    def reset(self, engine: Engine) -> None:
-        self._probes.due.clear()
-
-    @side_effect_free
     def observe(self, engine: Engine) -> None:
         if rank() == 0:
-            self._probes.due.update(network.name for network in networks(engine))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"due": sorted(self._probes.due)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._probes.due = set(state["due"])
+            self._due.update(network.name for network in networks(engine))
 
     def _log(self, engine: Engine, network: Network, layers: dict[str, LayerStats]) -> None:
         if not layers:

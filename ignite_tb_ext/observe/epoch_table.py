@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 from ignite.engine import Engine
 
-from ignite_tb_ext.core.notebook import LiveOutput, in_notebook
+from ignite_tb_ext.core.notebook import in_notebook
 from ignite_tb_ext.observe.support.epoch_history import EpochHistory
 from ignite_tb_ext.views.html import html_table
 
@@ -57,14 +57,13 @@ class EpochTable(EpochHistory):
         self.marks = marks
         self.file = file
         self._header: list[str] | None = None  # the columns, as last printed
-        self._output = LiveOutput()
 
     def unregister(self, engine: Engine) -> None:
         vars(engine.state).pop("smoothed", None)
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
-        self._header, self._output = None, LiveOutput()  # a new run may be in another cell
+        self._header = None
         vars(engine.state)["smoothed"] = self.losses
 
     def show(self) -> None:
@@ -81,7 +80,7 @@ class EpochTable(EpochHistory):
         caption = f"The last {len(rows)} of {len(self.history):,} epochs." if first else ""
         text = "\n".join(self._line(cells, columns) for cells in (header, *rows))
         table = html_table(header, rows, caption=caption, right=header)
-        self._output.show({"text/plain": text, "text/html": table})
+        self.output.show({"text/plain": text, "text/html": table})
 
     def _print(self, file: TextIO) -> None:
         columns, rows = _columns([*(self._header or ()), *self.history[-1]]), []

@@ -1,6 +1,5 @@
 """Histograms of the gradients."""
 
-from ignite_tb_ext.core import side_effect_free
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.observe.support.gradient_observer import GradientObserver
 from ignite_tb_ext.sinks.sink import Sinks
@@ -12,6 +11,7 @@ class GradientHistograms(GradientObserver):
     Args:
         sink: A sink, or a list of them.
         every: Iterations between histograms. Each network is logged at its next update.
+        every_updates: Updates in place of iterations.
 
     Examples:
         >>> GradientHistograms(sink, every=4).attach(trainer)
@@ -20,10 +20,9 @@ class GradientHistograms(GradientObserver):
         ['model/gradient_histograms/bias', 'model/gradient_histograms/weight']
     """
 
-    def __init__(self, sink: Sinks, *, every: int = 500) -> None:
-        super().__init__(sink, every=every)
+    def __init__(self, sink: Sinks, *, every: int = 500, every_updates: int | None = None) -> None:
+        super().__init__(sink, every=every, every_updates=every_updates)
 
-    @side_effect_free
     def observe_gradients(self, step: Step, iteration: int) -> None:
         gradients = {
             f"{step.name}/gradient_histograms/{name}": parameter.grad

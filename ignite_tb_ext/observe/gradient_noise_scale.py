@@ -1,16 +1,14 @@
 """How large a batch is worth using."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import torch
 from ignite.engine import Engine
 from torch import Tensor
 
 from ignite_tb_ext._checks import positive_number
-from ignite_tb_ext.core import Run, Stage, StepEvents, side_effect_free
+from ignite_tb_ext.core import Run, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import current_network
 from ignite_tb_ext.engine.step import Step, current_step
@@ -20,6 +18,7 @@ from ignite_tb_ext.functional.smoothing import ExponentialAverage
 from ignite_tb_ext.observe.support.gradient_observer import GradientObserver
 from ignite_tb_ext.observe.support.norms import norms
 from ignite_tb_ext.sinks.sink import Sinks
+from ignite_tb_ext.state.fields import saved, unsaved
 
 
 @dataclass
@@ -46,6 +45,7 @@ class GradientNoiseScale(GradientObserver):
     Args:
         sink: A sink, or a list of them.
         every: Iterations between estimates. Each network is measured over its next whole update.
+        every_updates: Updates in place of iterations.
         decay: Of the exponential averages, per estimate.
 
     Examples:
@@ -56,15 +56,18 @@ class GradientNoiseScale(GradientObserver):
         [4, 8]
     """
 
-    def __init__(self, sink: Sinks, *, every: int = 25, decay: float = 0.95) -> None:
-        super().__init__(sink, every=every)
+    _open: dict[str, _Sums] = saved({})
+    _averages: dict[str, list[ExponentialAverage]] = saved({})
+    _before: dict[str, Tensor] = unsaved({})  # Σ weight · gradient, before the current batch
+    _marked: tuple[int, _Sums] | None = unsaved(None)  # the sums as an iteration began
+
+    def __init__(
+        self, sink: Sinks, *, every: int = 25, every_updates: int | None = None, decay: float = 0.95
+    ) -> None:
+        super().__init__(sink, every=every, every_updates=every_updates)
         self.decay = positive_number("decay", decay, or_zero=True)
         if self.decay >= 1:
             raise ValueError(f"decay must be below 1, got {decay}. Pass one such as 0.95.")
-        self._open: dict[str, _Sums] = {}
-        self._averages: dict[str, list[ExponentialAverage]] = {}
-        self._before: dict[str, Tensor] = {}  # Σ weight · gradient, before the current batch
-        self._marked: tuple[int, _Sums] | None = None  # the sums as an iteration began
 
     def register(self, engine: Engine) -> None:
         def measuring(engine: Engine) -> bool:
@@ -92,25 +95,6 @@ class GradientNoiseScale(GradientObserver):
             )
         super().check(engine)
 
-    def reset(self, engine: Engine) -> None:
-        super().reset(engine)
-        self._open, self._averages, self._before, self._marked = {}, {}, {}, None
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
-            "open": {name: asdict(sums) for name, sums in self._open.items()},
-            "averages": {name: list(map(asdict, both)) for name, both in self._averages.items()},
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._open = {name: _Sums(**sums) for name, sums in state["open"].items()}
-        self._averages = {
-            name: [ExponentialAverage(**fields) for fields in both]
-            for name, both in state["averages"].items()
-        }
-
-    @side_effect_free
     def _begin(self, engine: Engine) -> None:
         step, self._before = current_step(engine), {}
         if not step.opens_window:
@@ -122,11 +106,7 @@ class GradientNoiseScale(GradientObserver):
             return
         self.due.discard(step.name)
         window = _window(engine)
-        if (
-            step.window_size > 1
-            or window.parts > 1
-            or (window.parts and window.network.replicas.count > 1)
-        ):
+        if step.window_size > 1 or window.parts * window.network.replicas.count > 1:
             self._open[step.name] = _Sums()
         else:
             self.warn_once(
@@ -144,13 +124,11 @@ class GradientNoiseScale(GradientObserver):
         elif step.is_retry:
             self._open[step.name] = replace(self._marked[1])
 
-    @side_effect_free
     def _give_up(self, engine: Engine) -> None:
         name = current_step(engine).name
         del self._open[name]
         self.due.add(name)
 
-    @side_effect_free
     def _remember(self, engine: Engine) -> None:
         step, window = current_step(engine), _window(engine)
         self._before = {}
@@ -158,7 +136,6 @@ class GradientNoiseScale(GradientObserver):
             factor = window.factor_to_sum()
             self._before = {name: gradient * factor for name, gradient in _gradients(step).items()}
 
-    @side_effect_free
     def _add_batch(self, engine: Engine) -> None:
         step, window = current_step(engine), _window(engine)
         before, self._before = self._before, {}
@@ -177,7 +154,6 @@ class GradientNoiseScale(GradientObserver):
         sums.weight += weight
         sums.batches += 1
 
-    @side_effect_free
     def _estimate(self, engine: Engine) -> None:
         step = current_step(engine)
         sums, replicas = self._open.pop(step.name), current_network(engine).replicas

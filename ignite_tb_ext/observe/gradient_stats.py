@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from ignite_tb_ext.core import side_effect_free
 from ignite_tb_ext.engine.network import Names
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.functional.statistics import SUMMARY, TensorSummary, combine
@@ -21,6 +20,7 @@ class GradientStats(GradientObserver):
     Args:
         sink: A sink, or a list of them.
         every: Iterations between statistics. Each network is logged at its next update.
+        every_updates: Updates in place of iterations.
         per_layer: Also log each tensor's norm, as `<name>/gradient_norms/<parameter>`.
         only: The name of the one network to log, or several names.
 
@@ -32,12 +32,17 @@ class GradientStats(GradientObserver):
     """
 
     def __init__(
-        self, sink: Sinks, *, every: int = 100, per_layer: bool = False, only: Names | None = None
+        self,
+        sink: Sinks,
+        *,
+        every: int = 100,
+        every_updates: int | None = None,
+        per_layer: bool = False,
+        only: Names | None = None,
     ) -> None:
-        super().__init__(sink, every=every, only=only)
+        super().__init__(sink, every=every, every_updates=every_updates, only=only)
         self.per_layer = per_layer
 
-    @side_effect_free
     def observe_gradients(self, step: Step, iteration: int) -> None:
         network, per_layer = step.name, self.per_layer
         gradients = {

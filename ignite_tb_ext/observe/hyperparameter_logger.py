@@ -6,12 +6,12 @@ from typing import Any
 from ignite.engine import Engine
 from torch import Tensor
 
-from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext.core import Run, Stage, StepEvents, side_effect_free
+from ignite_tb_ext.core import Run, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Names, Network, current_network, networks, require_networks
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.sink import Sinks
+from ignite_tb_ext.state.fields import unsaved
 
 
 class HyperparameterLogger(Observer):
@@ -26,6 +26,7 @@ class HyperparameterLogger(Observer):
     Args:
         sink: A sink, or a list of them.
         every: Iterations between points.
+        every_updates: Updates in place of iterations.
         only: The name of the one network to log, or several names.
 
     Examples:
@@ -35,11 +36,19 @@ class HyperparameterLogger(Observer):
         ([(2, 0.1), (4, 0.1)], [(2, 0.5), (4, 1.0)])
     """
 
-    def __init__(self, sink: Sinks, *, every: int = 25, only: Names | None = None) -> None:
-        super().__init__(sink, every=positive_int("every", every))
+    _used: dict[str, tuple[int, dict[str, Any]]] = unsaved({})
+
+    def __init__(
+        self,
+        sink: Sinks,
+        *,
+        every: int = 25,
+        every_updates: int | None = None,
+        only: Names | None = None,
+    ) -> None:
+        super().__init__(sink, every=every, every_updates=every_updates)
         self.only = only
         self._logs_epoch = True
-        self._used: dict[str, tuple[int, dict[str, Any]]] = {}
 
     def check(self, engine: Engine) -> None:
         require_networks(engine, self, self.only)
@@ -49,10 +58,6 @@ class HyperparameterLogger(Observer):
         first = next((h for h in alike if set(h.sink.members) >= set(self.sink.members)), self)
         self._logs_epoch = self.only is None or first is self
 
-    def reset(self, engine: Engine) -> None:
-        self._used.clear()
-
-    @side_effect_free
     def observe(self, engine: Engine) -> None:
         scalars: dict[str, Any] = {}
         if self._logs_epoch and engine.state.epoch_length:  # unknown in a stream's first pass
@@ -68,11 +73,10 @@ class HyperparameterLogger(Observer):
 
     def schedule_observe(self, engine: Engine, event: Any) -> None:
         # By the end of the iteration, a scheduler may have moved on to the next rate.
-        every = self.every if event is None and self.every else 1
+        every = self.every if event is None and self.every and not self.every_updates else 1
         self.listen(engine, StepEvents.UPDATE_STARTED, self._remember, Stage.REPORT, every=every)
         super().schedule_observe(engine, event)
 
-    @side_effect_free
     def _remember(self, engine: Engine) -> None:
         network = current_network(engine)
         self._used[network.name] = engine.state.iteration, dict(_settings(engine, network))

@@ -16,7 +16,6 @@ from ignite_tb_ext._torch.modules import device_of, eval_mode, unwrap
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.rng import seed_everything
 from ignite_tb_ext._torch.torch_compat import unshared_loader
-from ignite_tb_ext.core import side_effect_free
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.phase import Phase, current_phase
 from ignite_tb_ext.engine.task import Task
@@ -46,6 +45,7 @@ class ImageGrids(Observer):
             `valid`. Or a dict of those, by split. For a noise-to-image GAN: `(noise, real)`;
             with `create_gan_trainer`, its own `(real, label)` batches will do.
         every: Iterations between grids.
+        every_updates: Updates in place of iterations.
         view: A `views.Image`, to undo the normalisation.
         max_images: How many of a batch to show.
         tag: The prefix, in place of `images`: to show an `EMA`'s model beside the live one, say.
@@ -65,11 +65,12 @@ class ImageGrids(Observer):
         data: Any,
         *,
         every: int = 100,
+        every_updates: int | None = None,
         view: views.Image | None = None,
         max_images: int = 64,
         tag: str = "images",
     ) -> None:
-        super().__init__(sink, every=positive_int("every", every))
+        super().__init__(sink, every=every, every_updates=every_updates)
         self.model = checked_module("model", model)
         self.view = checked_image_view(view)
         self.tag = checked_tag(tag)
@@ -101,7 +102,6 @@ class ImageGrids(Observer):
         super().check(engine)
         self._fetch(engine)
 
-    @side_effect_free  # it preserves the state itself
     def observe(self, engine: Engine) -> None:
         self._fetch(engine)
         self._follow(engine)

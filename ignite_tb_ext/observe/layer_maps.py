@@ -4,22 +4,22 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
-from typing import Any
 
 from ignite.engine import Engine
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from ignite_tb_ext._torch.modules import named_modules, named_parameters
-from ignite_tb_ext.core import RunEvents, Stage, StepEvents, side_effect_free
+from ignite_tb_ext.core import RunEvents, Stage
 from ignite_tb_ext.engine.network import Names
-from ignite_tb_ext.engine.step import Step, current_step
+from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.functional.heat_map import heat_map
 from ignite_tb_ext.observe.support.gradient_observer import GradientObserver
 from ignite_tb_ext.observe.support.layer_history import LayerHistory
 from ignite_tb_ext.observe.support.norms import WeightsBefore, norms
 from ignite_tb_ext.sinks.records import ImageRecord, Record
 from ignite_tb_ext.sinks.sink import Sinks
+from ignite_tb_ext.state.fields import saved
 
 # By tag: the picture's title, and what a cell without a value means.
 _QUANTITIES = {
@@ -48,6 +48,7 @@ class LayerMaps(GradientObserver):
     Args:
         sink: A sink, or a list of them.
         every: Iterations between observations. Each network is observed at its next update.
+        every_updates: Updates in place of iterations.
         only: The name of the one network to show, or several names.
 
     Examples:
@@ -57,49 +58,43 @@ class LayerMaps(GradientObserver):
         [2, 4]
     """
 
-    def __init__(self, sink: Sinks, every: int = 100, *, only: Names | None = None) -> None:
-        super().__init__(sink, every=every, only=only)
-        self._histories: dict[str, LayerHistory] = {}
-        self._measured: dict[str, _Measurement] = {}  # from the backward pass until the update
+    _histories: dict[str, LayerHistory] = saved({})
+
+    def __init__(
+        self,
+        sink: Sinks,
+        every: int = 100,
+        *,
+        every_updates: int | None = None,
+        only: Names | None = None,
+    ) -> None:
+        super().__init__(sink, every=every, every_updates=every_updates, only=only)
 
     def register(self, engine: Engine) -> None:
-        updated = StepEvents.UPDATE_COMPLETED
-        self.listen(engine, updated, self._add, Stage.MEASURE, when=lambda _: self._measured)
         self.listen(engine, RunEvents.TRAINING_COMPLETED, self._draw_rest, Stage.REPORT)
 
-    def check(self, engine: Engine) -> None:
-        super().check(engine)
-        self._measured.clear()  # of an update that an exception cut short
+    def observe_gradients(self, step: Step, iteration: int) -> Iterator[None]:
+        everything = named_parameters(step.model) | step.parameters
+        weights = {name: tensor for name, tensor in everything.items() if _has_values(tensor)}
+        updated = {n: p for n, p in step.parameters.items() if n in weights and p.grad is not None}
+        layers = _layers(step.model, weights, updated)
+        found = iter(norms([*weights.values(), *(p.grad for p in updated.values())]))  # type: ignore[list-item]
+        sizes, gradients = ({name: next(found) for name in names} for names in (weights, updated))
+        before = WeightsBefore(updated, _COPIED_BYTES)
+        yield
+        changes = _by_layer(layers, {name: r * sizes[name] for name, r in before.ratios().items()})
+        sizes = _by_layer(layers, sizes)
+        counts = {layer: sum(weights[n].numel() for n in own) for layer, own in layers.items()}
+        quantities = [  # in the order of `_QUANTITIES`
+            _by_layer(layers, gradients),
+            {layer: change / sizes[layer] for layer, change in changes.items() if sizes[layer]},
+            {layer: size / math.sqrt(counts[layer]) for layer, size in sizes.items()},
+        ]
+        history = self._histories.setdefault(step.name, LayerHistory())
+        history.add(iteration, list(layers), quantities)
+        if history.is_column_full:
+            self._draw(step.name, iteration)
 
-    def reset(self, engine: Engine) -> None:
-        super().reset(engine)
-        self._histories = {}
-
-    @side_effect_free
-    def observe_gradients(self, step: Step, iteration: int) -> None:
-        self._measured[step.name] = _Measurement(step)
-
-    def state_dict(self) -> dict[str, Any]:
-        histories = {name: history.state_dict() for name, history in self._histories.items()}
-        return super().state_dict() | {"histories": histories}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._histories = {name: LayerHistory() for name in state["histories"]}
-        for name, history in self._histories.items():
-            history.load_state_dict(state["histories"][name])
-
-    @side_effect_free
-    def _add(self, engine: Engine) -> None:
-        network = current_step(engine).name
-        if (measured := self._measured.pop(network, None)) is not None:
-            quantities = measured.quantities()
-            history = self._histories.setdefault(network, LayerHistory())
-            history.add(self.iteration(engine), list(measured.layers), quantities)
-            if history.is_column_full:
-                self._draw(network, self.iteration(engine))
-
-    @side_effect_free
     def _draw_rest(self, engine: Engine) -> None:
         for network, history in self._histories.items():
             if not history.is_column_full:
@@ -119,39 +114,10 @@ class LayerMaps(GradientObserver):
         self.sink.submit(f"{network}/layer_maps", make, size=logs.nbytes)
 
 
-class _Measurement:
-    """One update of one network, by layer. Made before the update, and read after it."""
-
-    def __init__(self, step: Step) -> None:
-        everything = named_parameters(step.model) | step.parameters
-        weights = {name: tensor for name, tensor in everything.items() if _has_values(tensor)}
-        gradients = {
-            name: parameter.grad
-            for name, parameter in step.parameters.items()
-            if name in weights and parameter.grad is not None
-        }
-        self.layers = _layers(step.model, weights, gradients)
-        found = norms([*weights.values(), *gradients.values()])
-        self._counts = {name: tensor.numel() for name, tensor in weights.items()}
-        self._sizes = dict(zip(weights, found[: len(weights)], strict=True))
-        self._gradients = dict(zip(gradients, found[len(weights) :], strict=True))
-        self._before = WeightsBefore({name: weights[name] for name in gradients}, _COPIED_BYTES)
-
-    def quantities(self) -> list[dict[str, float]]:
-        """In the order of `_QUANTITIES`."""
-        sizes, ratios = self._by_layer(self._sizes), self._before.ratios()
-        changes = self._by_layer({name: r * self._sizes[name] for name, r in ratios.items()})
-        counts = {layer: sum(map(self._counts.__getitem__, n)) for layer, n in self.layers.items()}
-        return [
-            self._by_layer(self._gradients),
-            {layer: change / sizes[layer] for layer, change in changes.items() if sizes[layer]},
-            {layer: size / math.sqrt(counts[layer]) for layer, size in sizes.items()},
-        ]
-
-    def _by_layer(self, sizes: Mapping[str, float]) -> dict[str, float]:
-        """The norms of the layers that have any of these tensors' norms."""
-        parts = {layer: [sizes[n] for n in own if n in sizes] for layer, own in self.layers.items()}
-        return {layer: math.hypot(*own) for layer, own in parts.items() if own}
+def _by_layer(layers: Mapping[str, list[str]], sizes: Mapping[str, float]) -> dict[str, float]:
+    """The norms of the layers that have any of these tensors' norms."""
+    parts = {layer: [sizes[name] for name in own if name in sizes] for layer, own in layers.items()}
+    return {layer: math.hypot(*own) for layer, own in parts.items() if own}
 
 
 def _layers(

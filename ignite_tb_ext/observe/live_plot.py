@@ -2,19 +2,20 @@
 
 import base64
 import io
-import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ignite.engine import Engine
 
 from ignite_tb_ext._checks import checked_path, import_extra
+from ignite_tb_ext._folders import LocalFolder
 from ignite_tb_ext._torch.distributed import rank
 from ignite_tb_ext.core import Run
-from ignite_tb_ext.core.notebook import LiveOutput, in_notebook
+from ignite_tb_ext.core.notebook import in_notebook
 from ignite_tb_ext.observe.support.epoch_history import EpochHistory
+from ignite_tb_ext.state.fields import saved
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -45,6 +46,9 @@ class LivePlot(EpochHistory):
         ['train_loss', 'valid_loss']
     """
 
+    _points: dict[str, list[tuple[int, float]]] = saved({})
+    _stride: int = saved(1)  # iterations from one kept point to the next
+
     def __init__(
         self,
         path: str | os.PathLike[str] | None = None,
@@ -60,28 +64,11 @@ class LivePlot(EpochHistory):
             raise ValueError(f"LivePlot writes a PNG file, but path is {path}. End it in .png.")
         self.path = path
         self.figure: Figure | None = None
-        self._points: dict[str, list[tuple[int, float]]] = {}
-        self._stride = 1  # iterations from one kept point to the next
-        self._output = LiveOutput()
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
-        self._output = LiveOutput()  # a new run may be in another cell
         if self.path is not None and rank() == 0:
             checked_path("path", self.path).parent.mkdir(parents=True, exist_ok=True)
-
-    def reset(self, engine: Engine) -> None:
-        super().reset(engine)
-        self._points, self._stride = {}, 1
-
-    def state_dict(self) -> dict[str, Any]:
-        points = {name: list(curve) for name, curve in self._points.items()}
-        return super().state_dict() | {"points": points, "stride": self._stride}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._points = {name: list(curve) for name, curve in state["points"].items()}
-        self._stride = state["stride"]
 
     def note_point(self, column: str, iteration: int, value: float) -> None:
         points = self._points.setdefault(column, [])
@@ -97,12 +84,11 @@ class LivePlot(EpochHistory):
         notebook = in_notebook()
         if notebook:
             encoded = base64.b64encode(png.getvalue()).decode()
-            self._output.show({"text/plain": "<loss curves>", "image/png": encoded})
+            self.output.show({"text/plain": "<loss curves>", "image/png": encoded})
         if self.path is not None or not notebook:
             path = checked_path("path", self.path or "losses.png")
-            partial = path.with_name(f".{path.name}.part")  # a viewer never sees half a picture
-            partial.write_bytes(png.getvalue())
-            partial.replace(path)
+            with LocalFolder(path.parent).writing(path.name, durable=False) as partial:
+                partial.write_bytes(png.getvalue())  # a viewer never sees half a picture
 
     def _draw(self) -> "Figure":
         from matplotlib.figure import Figure
@@ -120,11 +106,10 @@ class LivePlot(EpochHistory):
             points = [(int(row["iteration"]), row[name]) for row in self.history if name in row]
             marker = "o" if len(points) <= 50 else ""
             axes.plot(*zip(*points, strict=True), label=name, marker=marker, markersize=4)
-        epoch = self.history[-1]["epoch"]
+        epoch, reached = self.history[-1]["epoch"], self.history[-1]["iteration"]
         total = engine.state.max_epochs if engine.state.max_iters is None else None
         # The axis spans the whole run from the start, so that the curves grow into it.
-        reached = self.history[-1]["iteration"]
-        end = engine.state.max_iters or math.ceil(reached * (total or epoch) / epoch)
+        end = Run(engine).plan.iterations or 0
         axes.set(xlabel="iteration", ylabel="loss", xlim=(0, 1.02 * max(end, reached, 1)))
         axes.set_title(f"epoch {epoch}" + (f" of {total}" if total else ""), fontsize="medium")
         axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))

@@ -7,8 +7,7 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
-from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext.core import Run, Stage, side_effect_free
+from ignite_tb_ext.core import Run, Stage
 from ignite_tb_ext.engine.loss_buffer import Loss, loss_name, weighted_means
 from ignite_tb_ext.engine.ranks import attending, data_ranks
 from ignite_tb_ext.engine.stepper import Stepper
@@ -32,6 +31,7 @@ class LossLogger(Observer):
     Args:
         sink: A sink, or a list of them.
         every: Iterations between points.
+        every_updates: Updates in place of iterations.
         output_transform: Picks the loss out of `state.output`; a dict gives `train/<key>` for each
             number in it. On an engine with no `Stepper`, the default is the output as it is.
 
@@ -50,9 +50,10 @@ class LossLogger(Observer):
         sink: Sinks,
         *,
         every: int = 25,
+        every_updates: int | None = None,
         output_transform: Callable[[Any], Any] | None = None,
     ) -> None:
-        super().__init__(sink, every=positive_int("every", every))
+        super().__init__(sink, every=every, every_updates=every_updates)
         self.output_transform = output_transform
         self.losses = SmoothedLosses(output_transform)  # the worker moves its averages
         self._latest: dict[str, int] = {}  # the iteration of each loss's latest value
@@ -67,7 +68,6 @@ class LossLogger(Observer):
     def reset(self, engine: Engine) -> None:
         self.load_state_dict({"curves": {}, "all_due": False})
 
-    @side_effect_free
     def observe(self, engine: Engine) -> None:
         self._all_due = True
         for name, iteration in self._latest.items():
@@ -103,7 +103,6 @@ class LossLogger(Observer):
             {name: c | {"iterations": [c["iteration"]] * len(c["unread"])} for name, c in curves}
         )
 
-    @side_effect_free
     def _collect(self, engine: Engine) -> None:
         for name in self.losses.collect(engine):
             is_due = name in self._due if name in self._latest else self._all_due
@@ -120,7 +119,6 @@ class LossLogger(Observer):
         engine = None if self.output_transform else self.attached_engine
         return {loss_name(s.name): s for s in (Run(engine).handlers(Stepper) if engine else ())}
 
-    @side_effect_free
     def _log_updates(self, engine: Engine) -> None:
         for name, stepper in sorted(self._steppers().items()):
             closed = stepper.window.closed

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ignite_tb_ext._checks import checked_tag
 from ignite_tb_ext._torch.nested import Keys, leaves, map_leaves
-from ignite_tb_ext.core import Run, RunEvents, Stage, side_effect_free
+from ignite_tb_ext.core import Run, RunEvents, Stage
 from ignite_tb_ext.observe.loss_logger import LossLogger
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.sink import Sinks
@@ -57,7 +57,6 @@ class MetricsLogger(Observer):
             Run(engine, engine).iteration if self._prefix(run) == "train" else run.evaluation_step
         )
 
-    @side_effect_free
     def observe(self, engine: Engine) -> None:
         run = Run(engine, self.trainer)
         prefix = self.tag or run.name or self._prefix(run)

@@ -16,9 +16,11 @@ from torch import Tensor, nn
 
 from ignite_tb_ext._checks import StrPath, optional_engine
 from ignite_tb_ext._torch.distributed import rank, whole
+from ignite_tb_ext._torch.lockstep import any_collective_in_lockstep
 from ignite_tb_ext._torch.modules import bare_state_dict, named_models
 from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext.core import Run, RunEvents, Stage
+from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.network import models_of
 from ignite_tb_ext.engine.ranks import while_rank_zero_works
 from ignite_tb_ext.observe.support.checkpoint_watch import CheckpointWatch
@@ -205,7 +207,8 @@ class ModelArtifact(Observer):
             self._record(path, self._moment, temporary=False)
 
     def _save(self) -> None:
-        states = {name: _state_of(model) for name, model in self._models().items()}
+        with preserve_state(*self._models().values()), any_collective_in_lockstep():
+            states = {name: _state_of(model) for name, model in self._models().items()}
         if rank() != 0:
             return
         folder = Path(tempfile.mkdtemp(prefix="ignite_tb_ext-"))

@@ -13,7 +13,7 @@ from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext._torch.modules import device_of, eval_mode, unwrap
 from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext._torch.torch_compat import trace_graph
-from ignite_tb_ext.core import RunEvents, Stage, side_effect_free
+from ignite_tb_ext.core import RunEvents, Stage
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.network import models_of
 from ignite_tb_ext.observe.support.observer import Observer
@@ -65,7 +65,6 @@ class ModelGraph(Observer):
         if count == 0 or (count > 1 and self.inputs is not None):
             raise RuntimeError("ModelGraph cannot tell which model to trace. Pass model=model.")
 
-    @side_effect_free
     def observe(self, engine: Engine) -> None:
         self._logged = True
         seen, self._seen = self._seen, {}

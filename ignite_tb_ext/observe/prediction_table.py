@@ -13,7 +13,7 @@ from ignite_tb_ext._checks import checked_tag, optional_function, positive_int
 from ignite_tb_ext._torch.distributed import rank
 from ignite_tb_ext._torch.loaders import sampler_of
 from ignite_tb_ext._torch.outputs import without_cache
-from ignite_tb_ext.core import Run, RunEvents, Stage, side_effect_free
+from ignite_tb_ext.core import Run, RunEvents, Stage
 from ignite_tb_ext.engine.dataset_indices import DatasetIndices, can_follow
 from ignite_tb_ext.engine.evaluator import prediction_and_target
 from ignite_tb_ext.engine.network import current_inputs, networks
@@ -152,7 +152,6 @@ class PredictionTable(Observer):
                 "each time. Pass shuffle=False, and no sampler.",
             )
 
-    @side_effect_free
     def _collect(self, engine: Engine) -> None:
         # After an exception this evaluation has no table, rather than part of one.
         samples, self._samples, self._collecting = self._samples, {}, False
@@ -210,7 +209,6 @@ class PredictionTable(Observer):
             )
         self._log(*waiting)
 
-    @side_effect_free
     def _log_early(self, engine: Engine) -> None:
         """Training has broken off, and a checkpoint does not keep the rows."""
         if self._waiting and self._waiting[1] and not Run(engine, self.trainer).is_mid_training:

@@ -23,7 +23,7 @@ from ignite_tb_ext._torch.modules import device_of, named_modules, named_paramet
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.optimizers import Optimizers, as_optimizers
 from ignite_tb_ext._torch.samples import batch_size
-from ignite_tb_ext.core import Handler, Run, Stage, side_effect_free
+from ignite_tb_ext.core import Handler, Run, Stage
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.core.settings import call_of, settings_of
 from ignite_tb_ext.engine.network import current_inputs, models_of, networks
@@ -31,6 +31,7 @@ from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.json_values import fields_of, plain
 from ignite_tb_ext.sinks.records import ConfigRecord
 from ignite_tb_ext.sinks.sink import Sinks
+from ignite_tb_ext.state.fields import unsaved
 
 _LIBRARIES = ("torch", "torchvision", "ignite", "numpy", "wandb")
 
@@ -63,6 +64,10 @@ class RunConfig(Observer):
 
     spans_runs = True
 
+    _logged: bool = unsaved(False)
+    _first_groups: dict[str, Any] | None = unsaved(None)
+    _first_batch: Any = unsaved(None)
+
     def __init__(
         self,
         sink: Sinks,
@@ -83,9 +88,6 @@ class RunConfig(Observer):
         learn({} if config is None else plain(config))  # for messages before it is logged
         self.model = optional_module("model", model)
         self.optimizer = None if optimizer is None else as_optimizers(optimizer)
-        self._logged = False
-        self._first_groups: dict[str, Any] | None = None
-        self._first_batch: Any = None
 
     def register(self, engine: Engine) -> None:
         def is_first(engine: Engine) -> bool:
@@ -93,10 +95,6 @@ class RunConfig(Observer):
 
         self.listen(engine, Events.ITERATION_STARTED, self._note_start, Stage.REPORT, when=is_first)
 
-    def reset(self, engine: Engine) -> None:
-        self._logged, self._first_groups = False, None
-
-    @side_effect_free
     def observe(self, engine: Engine) -> None:
         self._logged = True
         batch, self._first_batch = self._first_batch, None
@@ -109,7 +107,6 @@ class RunConfig(Observer):
         event = event or Events.ITERATION_COMPLETED
         self.listen(engine, event, self.observe, Stage.REPORT, when=lambda _: not self._logged)
 
-    @side_effect_free
     def _note_start(self, engine: Engine) -> None:
         """Before the first update, since a scheduler changes the rates after it."""
         self._first_batch = engine.state.batch  # MONAI takes it apart during the iteration

@@ -13,11 +13,10 @@ from ignite.engine import Engine
 from torch import Tensor, nn
 
 from ignite_tb_ext import views
-from ignite_tb_ext._checks import checked_function, checked_tag, positive_int
+from ignite_tb_ext._checks import checked_function, checked_tag
 from ignite_tb_ext._torch.lockstep import any_collective_in_lockstep
 from ignite_tb_ext._torch.modules import eval_mode
 from ignite_tb_ext._torch.rng import seed_everything
-from ignite_tb_ext.core import side_effect_free
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.queue import as_tensor
@@ -40,6 +39,7 @@ class Samples(Observer):
             dict of those is logged as `<tag>/<key>`, pictures of several sizes as `<tag>/<number>`,
             and None not at all.
         every: Iterations between samples.
+        every_updates: Updates in place of iterations.
         tag: What to log them as.
         seed: For torch, numpy and `random`.
         view: A `views.Image`, to undo the normalisation of tensors and arrays.
@@ -61,15 +61,15 @@ class Samples(Observer):
         tag: str = "samples",
         *,
         seed: int = 0,
+        every_updates: int | None = None,
         view: views.Image | None = None,
     ) -> None:
-        super().__init__(sink, every=positive_int("every", every))
+        super().__init__(sink, every=every, every_updates=every_updates)
         self.fn = checked_function("fn", fn, "lambda: generator(torch.randn(16, 64))")
         self.tag = self.order_key = checked_tag(tag)
         self.seed = operator.index(seed)
         self.view = checked_image_view(view)
 
-    @side_effect_free  # it preserves the state itself
     def observe(self, engine: Engine) -> None:
         models = dict.fromkeys([*models_used_by(engine), *find(self.fn, kind=nn.Module)])
         with preserve_state(engine, *models), ExitStack() as stack:

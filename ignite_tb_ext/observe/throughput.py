@@ -4,17 +4,15 @@ import math
 from collections.abc import Iterator
 
 import torch
-from ignite.engine import Engine, Events
+from ignite.engine import Engine
 
-from ignite_tb_ext._checks import positive_int
 from ignite_tb_ext._torch.devices import download, peak_memory
-from ignite_tb_ext._torch.samples import batch_size
-from ignite_tb_ext.core import Stage, side_effect_free
 from ignite_tb_ext.engine.ranks import data_ranks
 from ignite_tb_ext.observe.support.observer import Observer
-from ignite_tb_ext.observe.support.step_clock import StepClock
+from ignite_tb_ext.observe.support.step_clock import Interval, StepClock
 from ignite_tb_ext.sinks.records import Record, ScalarRecord
 from ignite_tb_ext.sinks.sink import Sinks
+from ignite_tb_ext.state.fields import unsaved
 
 _TAGS = ("samples_per_second", "data_wait_share", "peak_memory_gib")
 
@@ -33,6 +31,7 @@ class Throughput(Observer):
     Args:
         sink: A sink, or a list of them.
         every: Iterations between points.
+        every_updates: Updates in place of iterations.
 
     Examples:
         >>> Throughput(sink, every=4).attach(trainer)
@@ -41,25 +40,19 @@ class Throughput(Observer):
         ['throughput/data_wait_share', 'throughput/samples_per_second']
     """
 
-    def __init__(self, sink: Sinks, *, every: int = 25) -> None:
-        super().__init__(sink, every=positive_int("every", every))
+    _intervals: list[Interval] = unsaved([])  # since the last point
+
+    def __init__(self, sink: Sinks, *, every: int = 25, every_updates: int | None = None) -> None:
+        super().__init__(sink, every=every, every_updates=every_updates)
         self._clock = StepClock()
-        self._samples, self._seconds, self._waiting = 0, 0.0, 0.0
 
     def register(self, engine: Engine) -> None:
-        self.listen(engine, Events.GET_BATCH_STARTED, self._fetch_starts, Stage.FLUSH)
-        self.listen(engine, Events.GET_BATCH_COMPLETED, self._fetch_ends, Stage.PREPARE)
-        self.listen(engine, Events.EPOCH_COMPLETED | Events.INTERRUPT, self._pause, Stage.PREPARE)
+        self._clock.register(self, engine)
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
         self._clock.start(engine)
 
-    def reset(self, engine: Engine) -> None:
-        self._clock.take()
-        self._samples, self._seconds, self._waiting = 0, 0.0, 0.0
-
-    @side_effect_free
     def observe(self, engine: Engine) -> None:
         if engine.state.dataloader is None:
             self.warn_once("data", "Throughput has nothing to count: run() got no data.")
@@ -85,24 +78,11 @@ class Throughput(Observer):
     def _measure(self) -> list[float]:
         """The rate and the share; NaN if no batch has been finished since the last point."""
         self._clock.mark(self._clock.activity)
-        for activity, samples, seconds, _ in self._clock.take():
-            self._samples += samples
-            self._seconds += seconds
-            self._waiting += seconds if activity == "fetch" else 0
-        if not self._samples or not self._seconds:
+        self._intervals += self._clock.take()
+        samples = sum(interval.samples for interval in self._intervals)
+        seconds = sum(interval.seconds for interval in self._intervals)
+        if not samples or not seconds:
             return [math.nan, math.nan]
-        values = [self._samples / self._seconds, self._waiting / self._seconds]
-        self._samples, self._seconds, self._waiting = 0, 0.0, 0.0
-        return values
-
-    @side_effect_free
-    def _fetch_starts(self, engine: Engine) -> None:
-        self._clock.mark("fetch")
-
-    @side_effect_free
-    def _fetch_ends(self, engine: Engine) -> None:
-        self._clock.mark("work", batch_size(engine.state.batch) or 1)
-
-    @side_effect_free
-    def _pause(self, engine: Engine) -> None:
-        self._clock.mark("pause")
+        waits = [interval.seconds for interval in self._intervals if interval.activity == "fetch"]
+        self._intervals = []
+        return [samples / seconds, sum(waits) / seconds]

@@ -21,13 +21,13 @@ from ignite_tb_ext._torch.modules import named_models
 from ignite_tb_ext._torch.rng import seed_everything
 from ignite_tb_ext._torch.torch_compat import unshared_loader
 from ignite_tb_ext.core import Handler, Run, Stage
+from ignite_tb_ext.engine.cadence import listen_to_updates
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
 from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
 from ignite_tb_ext.engine.network import models_of, require_networks
 from ignite_tb_ext.engine.phase import current_phase
 from ignite_tb_ext.engine.preemption import Preempted, heeding_signals, interruptible
 from ignite_tb_ext.engine.ranks import require_even_evaluation
-from ignite_tb_ext.engine.updates import has_reached_max_updates, listen_to_updates
 
 
 class Validate(Handler):
@@ -192,11 +192,11 @@ class Validate(Handler):
 
     def _is_last_chance(self, trainer: Engine) -> bool:
         """Whether `MaxUpdates` ends the run here, with final weights that are not evaluated yet."""
-        return has_reached_max_updates(trainer) and self._validated_at != trainer.state.iteration
+        plan, is_new = Run(trainer).plan, self._validated_at != trainer.state.iteration
+        return plan.max_updates is not None and plan.is_last_iteration and is_new
 
     def _is_cut_short(self, trainer: Engine) -> bool:
-        length = trainer.state.epoch_length
-        return self._is_last_chance(trainer) and Run(trainer).batches_into_epoch != length
+        return self._is_last_chance(trainer) and not Run(trainer).ends_epoch
 
     def _validate_epoch(self, trainer: Engine) -> None:
         self._validate(trainer, ends_epoch=True)

@@ -5,9 +5,7 @@ from collections.abc import Mapping
 from ignite.engine import Engine
 from torch import nn
 
-from ignite_tb_ext._checks import positive_int
 from ignite_tb_ext._torch.modules import named_models, named_parameters
-from ignite_tb_ext.core import side_effect_free
 from ignite_tb_ext.engine.network import Names, models_of, require_networks
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.sink import Sinks
@@ -20,6 +18,7 @@ class WeightHistograms(Observer):
         sink: A sink, or a list of them.
         models: A module, or a dict of them by name. By default the engine's networks.
         every: Iterations between histograms.
+        every_updates: Updates in place of iterations.
         only: The name of the one network to log, or several names.
 
     Examples:
@@ -37,9 +36,10 @@ class WeightHistograms(Observer):
         models: nn.Module | Mapping[str, nn.Module] | None = None,
         *,
         every: int = 500,
+        every_updates: int | None = None,
         only: Names | None = None,
     ) -> None:
-        super().__init__(sink, every=positive_int("every", every))
+        super().__init__(sink, every=every, every_updates=every_updates)
         self.models = None if models is None else named_models(models)
         self.only = only
 
@@ -53,7 +53,6 @@ class WeightHistograms(Observer):
                 "trainer with create_trainer(), or attach StepEventsAdapter(model, optimizer)."
             )
 
-    @side_effect_free
     def observe(self, engine: Engine) -> None:
         weights = {
             f"{network}/weights/{name}": parameter

@@ -262,13 +262,13 @@ def test_metrics_that_reduce_over_ranks_are_told_from_those_that_do_not():
 
 def test_what_a_node_has_saved_is_read_without_running_the_users_code():
     x = torch.ones(2, 3, requires_grad=True)
-    assert graph_compat.saved(x.mean(-1).grad_fn, "dim") == (-1,)
-    assert repr(graph_compat.saved((x / 2.5).grad_fn, "other")) == "2.5"
-    assert graph_compat.saved(x.sum().grad_fn, "other") is None
+    assert graph_compat.saved_in(x.mean(-1).grad_fn, "dim") == (-1,)
+    assert repr(graph_compat.saved_in((x / 2.5).grad_fn, "other")) == "2.5"
+    assert graph_compat.saved_in(x.sum().grad_fn, "other") is None
     assert graph_compat.output_shape(x.sum(0).grad_fn) == (3,)
     rerun = torch.utils.checkpoint.checkpoint(torch.exp, x, use_reentrant=False)
     with pytest.raises(graph_compat.UnreadableError):
-        graph_compat.saved(rerun.grad_fn, "result")
+        graph_compat.saved_in(rerun.grad_fn, "result")
 
 
 def test_a_loaders_indices_can_be_read_replaced_and_wrapped():

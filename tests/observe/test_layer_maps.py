@@ -12,6 +12,7 @@ from torch import nn
 import ignite_tb_ext as tb
 from ignite_tb_ext.functional.heat_map import _rows_to_name, heat_map
 from ignite_tb_ext.observe.support.layer_history import LayerHistory
+from ignite_tb_ext.state.fields import rebuilt
 from tests.support import assert_identical, batches, joined, mlp, sgd, steps
 
 GREY, BLACK, RED = (200, 200, 200), (0, 0, 0), (235, 40, 40)
@@ -19,9 +20,7 @@ TAG = "model/layer_maps/gradient_norm"
 
 
 def history_of(maps, network="model"):
-    history = LayerHistory()
-    history.load_state_dict(maps.state_dict()["histories"][network])
-    return history
+    return rebuilt(LayerHistory, maps.state_dict()["histories"][network])
 
 
 def watched(model, *others, every=1, device=None):

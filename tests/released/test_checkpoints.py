@@ -37,7 +37,9 @@ INNER_STATE = {
         "iteration losses networks validation timings origin "
         "fits beats_guessing is_surrogate epochs is_final"  # 2
     ),
-    "Doctor inspector": "found memory obstacles next",  # 2
+    "Doctor inspector": "found memory obstacles occasions",  # 2; 3: occasions, in place of next
+    "Doctor due": "examination updates activations",  # 3: a tuple before
+    "Doctor suspicions": "bad_gradient bad_update hurried",  # 3: a tuple before
     "Doctor signals losses *": (
         "iterations values sizes fresh count first early scale lowest changes"  # 2
     ),
@@ -211,6 +213,10 @@ def test_every_key_and_value_of_the_fixture_is_consumed(tmp_path):
     # Later versions have no use for the first, and do not save the second, which are samples.
     del handlers["MixedPrecision/0"]["scales"]["model"]["warned"]
     handlers["PredictionTable/0"]["waiting"][1].clear()
+    # These tuples are now dicts, in the same order.
+    for part in ("due", "suspicions"):
+        now = saved_in(folder)["ranks"][0]["handlers"]["Doctor/0"][part]
+        assert tuple(now.values()) == handlers["Doctor/0"].pop(part)
     # Each buffer is now under its path.
     for name, buffer in old["ranks"][0]["carried"]["model"].pop("modules")["0"].items():
         assert_identical(new["ranks", 0, "changes", f"model.0.{name}", 1, 1], buffer)
@@ -241,7 +247,7 @@ def test_the_table_has_every_name_in_the_fixture():
     handlers = saved_in(FIXTURES / "version-1")["ranks"][0]["handlers"]
     assert {key.partition("/")[0] for key in handlers} - TABLE.keys() == {"EndOfTraining"}
     for row, names in names_in(handlers).items():
-        assert names - {"warned"} <= set(TABLE[row].split()), row
+        assert {n for n in names if not n.isdigit()} - {"warned"} <= set(TABLE[row].split()), row
 
 
 def test_the_handlers_save_no_name_that_the_table_lacks(tmp_path):

@@ -15,7 +15,6 @@ from ignite_tb_ext._torch.modules import named_buffers, named_parameters
 from ignite_tb_ext._torch.torch_compat import BatchNorm, unshared_loader
 from ignite_tb_ext.control.averaging.average import Average
 from ignite_tb_ext.control.averaging.batch_norm import refit_batch_norm
-from ignite_tb_ext.control.phases import planned_epochs
 from ignite_tb_ext.core import Run, Stage
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.preemption import interruptible
@@ -132,7 +131,7 @@ class WeightAveraging(Average):
             mean.start(named_parameters(mean.network.model))
             mean.add(1 / (mean.count + 1))
             self._epoch, self._refitted = epoch, False
-        is_last = state.epoch == state.max_epochs or state.iteration == state.max_iters
+        is_last = state.epoch == state.max_epochs or Run(engine).plan.is_last_iteration
         if epoch == self._epoch and (is_last or epoch % self.every_epochs == 0):
             with interruptible(self, engine, ends_epoch=True):
                 self._refit_and_evaluate(engine)
@@ -171,7 +170,7 @@ class WeightAveraging(Average):
         if self.refit_data is not None:
             return batches
         # The trainer's data may be endless.
-        return islice(batches, planned_epochs(engine).longest or engine.state.epoch_length)
+        return islice(batches, Run(engine).plan.phases.longest or engine.state.epoch_length)
 
     def _refit_source(self, engine: Engine) -> Iterable[Any] | None:
         """None if the model has no batch norm to refit."""

@@ -11,7 +11,8 @@ from ignite.engine import Engine
 from torch import Tensor, nn
 
 from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext._torch.batch_weights import Weight, as_precise
+from ignite_tb_ext._torch.batch_weights import as_precise
+from ignite_tb_ext._torch.denominators import Weight
 from ignite_tb_ext._torch.devices import is_out_of_memory, release_cached_memory
 from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext._torch.nested import map_tensors

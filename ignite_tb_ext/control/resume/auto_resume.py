@@ -16,7 +16,6 @@ from ignite_tb_ext._checks import optional_count, positive_int, positive_number
 from ignite_tb_ext._folders import folder_at
 from ignite_tb_ext._torch.distributed import Group, rank, world_size
 from ignite_tb_ext._torch.ignite_compat import data_iterator, fire_event, start_epoch_at
-from ignite_tb_ext.control.max_updates import MaxUpdates
 from ignite_tb_ext.control.resume.best_files import BestFiles
 from ignite_tb_ext.control.resume.data_identity import DataIdentity
 from ignite_tb_ext.control.resume.data_position import DataPosition
@@ -44,16 +43,16 @@ from ignite_tb_ext.control.resume.saveable import as_saveable
 from ignite_tb_ext.control.resume.saver import Saver
 from ignite_tb_ext.control.resume.search import checkpoints_of
 from ignite_tb_ext.control.resume.serialization import as_plain, require_saveable, require_writable
-from ignite_tb_ext.control.resume.signals import Signals
+from ignite_tb_ext.control.resume.signals import SignalCatcher
 from ignite_tb_ext.control.resume.store import Store
 from ignite_tb_ext.control.resume.world_size import ShorterEpochs, fit_to_this_world
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.listeners import owners_of
+from ignite_tb_ext.engine.cadence import listen_to_updates
 from ignite_tb_ext.engine.network import networks, require_networks
 from ignite_tb_ext.engine.preemption import Notice
 from ignite_tb_ext.engine.ranks import require_on_all
-from ignite_tb_ext.engine.updates import listen_to_updates
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
 
 
@@ -138,7 +137,7 @@ class AutoResume(Handler):
         self.max_background_bytes = int(bound)
         for name, value in self.extra.items():
             require_saveable(name, as_saveable(value))
-        self._signals = Signals(signals)
+        self._signals = SignalCatcher(signals)
         self.signals = self._signals.others
         self._ranks = Ranks(Store(folder, self.keep))
         self._saver = Saver(self._ranks, self.max_background_bytes, self._warn_of_failure)
@@ -281,7 +280,7 @@ class AutoResume(Handler):
                 "and skips batches. Make the model and the trainer anew, or lower every="
             )
         # Nothing of a finished run was abandoned, and later stages may have logged after it.
-        is_over = saved is not None and _is_finished(engine)
+        is_over = saved is not None and Run(engine).plan.is_finished
         return_logs_to(engine, saved["own"]["logs"] if saved else {}, rewind=not is_over)
 
     def _adopt(self, engine: Engine, saved: dict[str, Any], *, keep_live: bool) -> None:
@@ -304,10 +303,7 @@ class AutoResume(Handler):
             raise ValueError("its epochs had {} batches, and these have {}".format(*lengths))
         with self._ranks.together(ValueError):
             self._require_same_data(engine, saved, keep_live=keep_live)
-        if state.max_iters is not None:
-            self._is_past_end = saved["iteration"] > state.max_iters
-        elif not Run(engine).handlers(MaxUpdates):
-            self._is_past_end = saved["epoch"] > (state.max_epochs or 0)
+        self._is_past_end = Run(engine).plan.is_before(saved["iteration"], saved["epoch"])
         saved["is_ahead"], saved["is_live"] = self._is_past_end, keep_live
         reasons += self._state.load_and_compare(saved, skip_script=keep_live)
         if not self._best.read() and saved["format_version"] < 3:
@@ -351,7 +347,10 @@ class AutoResume(Handler):
 
     def _announce(self, engine: Engine, iteration: int, *, keep_live: bool) -> None:
         """Say what was resumed, and take up the notes on it."""
-        store, is_over = self._ranks.store, _is_finished(engine) or self._state.has_stopped_early()
+        store, is_over = (
+            self._ranks.store,
+            Run(engine).plan.is_finished or self._state.has_stopped_early(),
+        )
         known = self._ranks.from_first(lambda: store.read_notes(iteration))
         if is_over:
             loggers = loggers_of(engine)
@@ -385,7 +384,7 @@ class AutoResume(Handler):
             return
         if self._state.has_stopped_early():
             engine.terminate()
-        finished = bool(engine.should_terminate) or _is_finished(engine)
+        finished = bool(engine.should_terminate) or Run(engine).plan.is_finished
         if saved["place"] == "in_epoch" and not finished:
             record = saved["own"]["interrupted"]
             if record and record["event"] == Events.EPOCH_STARTED.name:
@@ -463,7 +462,7 @@ class AutoResume(Handler):
             return
         stop = self._vote()
         if self._scheduled or stop or engine.should_terminate:
-            at_end = Run(engine).batches_into_epoch == state.epoch_length
+            at_end = Run(engine).ends_epoch
             # At an epoch's end, wait for its handlers, unless they are not going to run.
             place = "end_of_epoch" if at_end else "in_epoch"
             self._save_if(self._scheduled and not at_end, engine, place, stop=stop)
@@ -471,7 +470,9 @@ class AutoResume(Handler):
 
     def _epoch_completed(self, engine: Engine) -> None:
         stop = self._vote()
-        self._save_if(self._scheduled or _is_finished(engine), engine, "between_epochs", stop=stop)
+        self._save_if(
+            self._scheduled or Run(engine).plan.is_finished, engine, "between_epochs", stop=stop
+        )
 
     def _vote(self) -> bool:
         """Schedule a checkpoint if any rank wants one. Returns whether any has had a signal."""
@@ -515,7 +516,10 @@ class AutoResume(Handler):
             notes.add_completion(list(loggers_of(engine)))
 
     def _ended(self, engine: Engine) -> None:
-        self._left_at, self._left_unfinished = engine.state.iteration, not _is_finished(engine)
+        self._left_at, self._left_unfinished = (
+            engine.state.iteration,
+            not Run(engine).plan.is_finished,
+        )
         if self._is_past_end:
             # What the script changes before that later `run` is in the checkpoint.
             self._left_at = None
@@ -603,18 +607,6 @@ def _faults_in(verdicts: list[tuple[str | None, int | None]]) -> Iterator[str]:
             yield f"{where}the weights are not rank 0's"
 
 
-def _is_finished(engine: Engine) -> bool:
-    state = engine.state
-    for limit in Run(engine).handlers(MaxUpdates):
-        if limit.done >= limit.updates or limit.sets_epochs:
-            return limit.done >= limit.updates
-    if state.max_iters is not None:
-        return state.iteration >= state.max_iters
-    return state.epoch >= (state.max_epochs or 0)
-
-
 def _ends_at(engine: Engine, place: str) -> bool:
-    state = engine.state
-    return state.iteration == state.max_iters or (
-        place == "between_epochs" and _is_finished(engine)
-    )
+    plan = Run(engine).plan
+    return plan.is_last_iteration or (place == "between_epochs" and plan.is_finished)

@@ -98,10 +98,8 @@ class Script:
 
     def note_length(self) -> None:
         """As each run starts, since it is given to `run`."""
-        state = self._engine.state
-        length = getattr(state, "max_updates", None) or state.max_iters or state.max_epochs
         if any(cycle.total_epochs is None for cycle in Run(self._engine).handlers(OneCycle)):
-            self._own[CYCLE] = self.described[CYCLE] = length
+            self._own[CYCLE] = self.described[CYCLE] = Run(self._engine).plan.limit
 
     def compare(self, earlier: Mapping[str, Any]) -> list[str]:
         """Call it once the checkpoint is loaded. Returns each difference, with its outcome."""

@@ -31,7 +31,7 @@ TRAINING_STATE = {
 }
 OBSERVER_STATE = {
     "ActivationStats": "due",
-    "Doctor": "findings signals intake due suspicions inspector",  # 2: inspector
+    "Doctor": "findings signals intake due suspicions inspector examined_at",  # 2, 3: the last two
     "EpochTable": "history curves",
     "GradientHistograms": _GRADIENT_OBSERVER,
     "GradientNoiseScale": f"{_GRADIENT_OBSERVER} open averages",

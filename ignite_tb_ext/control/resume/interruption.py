@@ -111,8 +111,7 @@ class Interruption:
         record = {"event": event.name, "remaining": list(left), "output": None, "has_drawn": False}
         if event == Events.ITERATION_COMPLETED:
             record |= _finish_iteration(engine, left, failure.error)
-            at_end = Run(engine).batches_into_epoch == state.epoch_length
-            yield "end_of_epoch" if at_end else "in_epoch", {"interrupted": record}
+            yield "end_of_epoch" if Run(engine).ends_epoch else "in_epoch", {"interrupted": record}
             return
         iteration, data, rng = self._mark
         own: dict[str, Any] = {

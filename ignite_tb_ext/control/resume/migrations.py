@@ -59,14 +59,25 @@ def _to_version_3(saved: dict[str, Any], own: dict[str, Any]) -> None:
     schedulers = [label.split("/")[1] for label in script if label.startswith("last_epoch of Sch")]
     for key, state in own["handlers"].items():
         if key.startswith("Doctor/") and (inspector := state.get("inspector")):
-            notes = inspector["memory"].items()
-            inspector["memory"] = {k: v for k, v in notes if not k.startswith("samples ")}
+            inspector |= {"memory": _typed(inspector["memory"]), "occasions": inspector["next"][0]}
         elif key.startswith("Schedule/") and len(set(schedulers)) == 1:
             state["kind"] = schedulers[0]
     for label, text in script.items():
         is_call = label.isidentifier() and isinstance(text, str)
         if is_call and not _DESCRIBED_ALIKE.fullmatch(label):
             script[label] = UNKNOWN_ARGUMENTS
+
+
+def _typed(notes: dict[str, Any]) -> dict[str, Any]:
+    """The doctor's memory had keys such as `"lags critic"` and `"scale differs"`."""
+    memory: dict[str, Any] = {}
+    for key, value in notes.items():
+        kind, _, network = key.partition(" ")
+        if kind in ("schedule", "waiting", "lags", "trained"):
+            memory.setdefault(kind, {})[network] = value
+        elif kind != "samples":
+            memory[key.replace(" ", "_")] = value
+    return memory
 
 
 def _name_by_paths(own: dict[str, Any], engine: Engine, nodes: list[Node]) -> None:

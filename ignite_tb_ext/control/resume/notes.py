@@ -12,9 +12,9 @@ from ignite_tb_ext._torch.devices import download
 from ignite_tb_ext._torch.modules import compute_device
 from ignite_tb_ext.control.resume.background import Background
 from ignite_tb_ext.control.resume.store import Store
+from ignite_tb_ext.engine.cadence import updates_of
 from ignite_tb_ext.engine.loss_buffer import losses_of
 from ignite_tb_ext.engine.network import networks
-from ignite_tb_ext.engine.updates import updates_of
 
 # Losses are kept for so many iterations, and then until two updates have shown their effect.
 _FEWEST, _MOST = 10, 100

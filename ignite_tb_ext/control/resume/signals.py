@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 _SAVING = "AutoResume: finishing this iteration, and saving. Press Ctrl-C again to stop at once."
 
 
-class Signals:
+class SignalCatcher:
     """Catches SIGTERM, the first Ctrl-C, and any others that are named.
 
     Attributes:
@@ -89,7 +89,7 @@ def _checked(given: Any) -> signal.Signals:
 
 # A forked child would inherit the handlers, and `Pool.terminate` would wait for it for ever. The
 # signals are blocked during the fork, since Python drops one that comes before the child is set up.
-_CAUGHT: dict[signal.Signals, Signals] = {}
+_CAUGHT: dict[signal.Signals, SignalCatcher] = {}
 _FORKING = threading.local()
 
 

@@ -11,16 +11,20 @@ from torch import Tensor
 
 from ignite_tb_ext._checks import optional_engine
 from ignite_tb_ext._torch.distributed import rank
-from ignite_tb_ext.core import Run, Stage, side_effect_free
+from ignite_tb_ext.core import Run, Stage
+from ignite_tb_ext.core.notebook import LiveOutput
 from ignite_tb_ext.engine.network import models_of, networks
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.observe.support.smoothed_losses import SmoothedLosses
+from ignite_tb_ext.state.fields import Stateful, saved
 
 
-class EpochHistory(Observer):
+class EpochHistory(Observer, Stateful):
     """Adds a row to `history` as each epoch ends, and then has rank 0 `show` it."""
 
     sink_is_optional = True
+
+    history: list[dict[str, float]] = saved([])
 
     def __init__(
         self, evaluator: Engine | None, output_transform: Callable[[Any], Any] | None
@@ -28,7 +32,6 @@ class EpochHistory(Observer):
         super().__init__(None)
         self.evaluator = optional_engine("evaluator", evaluator)
         self.output_transform = output_transform
-        self.history: list[dict[str, float]] = []
         self.losses = SmoothedLosses(output_transform)
         self._counts: dict[Engine, int] = {}  # of each evaluator's runs, as the epoch started
         self._started = perf_counter()
@@ -48,12 +51,19 @@ class EpochHistory(Observer):
         if engine is self.evaluator or (models_of(engine) and not networks(engine)):
             raise ValueError(f"Attach {type(self).__name__} to the trainer, not to the evaluator.")
         self._start_epoch(engine)
+        self.output = LiveOutput()  # a new run may be in another cell
 
     def reset(self, engine: Engine) -> None:
-        self.history = []
+        super().reset(engine)
         self.losses.load_state_dict({})
 
-    @side_effect_free
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"curves": self.losses.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.losses.load_state_dict(state["curves"])
+
     def observe(self, engine: Engine) -> None:
         row: dict[str, float] = {"epoch": engine.state.epoch, "iteration": engine.state.iteration}
         row |= {_column(name): self._read(name) for name in self.losses}
@@ -64,22 +74,13 @@ class EpochHistory(Observer):
         if rank() == 0:
             self.show()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"history": [dict(row) for row in self.history], "curves": self.losses.state_dict()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.history = [dict(row) for row in state["history"]]
-        self.losses.load_state_dict(state["curves"])
-
     def evaluators(self, engine: Engine) -> dict[str, Engine]:
         return Run(engine).evaluators if self.evaluator is None else {"valid": self.evaluator}
 
-    @side_effect_free
     def _start_epoch(self, engine: Engine) -> None:
         self._started = perf_counter()
         self._counts = {other: Run(other).count for other in self.evaluators(engine).values()}
 
-    @side_effect_free
     def _collect(self, engine: Engine) -> None:
         for name in filter(self.losses.is_full, self.losses.collect(engine)):
             self._read(name)
@@ -95,11 +96,10 @@ class EpochHistory(Observer):
 
     def _complete_last_row(self, engine: Engine) -> None:
         """`max_iters` fires no `EPOCH_COMPLETED`, and after an early stop an average comes late."""
-        state, prefixes = engine.state, Run(engine).metric_prefixes
-        has_row = self.history and self.history[-1]["iteration"] == state.iteration
-        if state.iteration == state.max_iters and not has_row:
+        has_row = self.history and self.history[-1]["iteration"] == engine.state.iteration
+        if Run(engine).plan.is_last_iteration and not has_row:
             self.observe(engine)
-        elif self.history and prefixes:
+        elif self.history and Run(engine).metric_prefixes:
             row, now = self.history[-1], self._add_metrics(engine, {}, only_prefixed=True)
             late = {name: value for name, value in now.items() if name not in row}
             row |= late

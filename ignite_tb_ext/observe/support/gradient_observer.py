@@ -1,20 +1,22 @@
 """The base of observers that read gradients."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from functools import wraps
 from typing import Any
 
 from ignite.engine import Engine, Events, EventsList
 
 from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext.core import Stage, StepEvents, side_effect_free
+from ignite_tb_ext.core import Stage, StepEvents
+from ignite_tb_ext.engine.cadence import listen_to_next_update
 from ignite_tb_ext.engine.network import Names, networks, require_networks
 from ignite_tb_ext.engine.step import Step, current_step
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.sink import Sinks
+from ignite_tb_ext.state.fields import Stateful, saved
 
 
-class GradientObserver(Observer):
+class GradientObserver(Observer, Stateful):
     """An observer of the true gradients. A subclass implements `observe_gradients`.
 
     Once due, it waits for each network's next `BACKWARD_COMPLETED`. So under gradient accumulation,
@@ -23,6 +25,7 @@ class GradientObserver(Observer):
     Args:
         sink: A sink, or a list of them.
         every: Iterations between observations. Each network is observed at its next update.
+        every_updates: Updates in place of iterations.
         only: The name of the one network to observe, or several names.
 
     Attributes:
@@ -44,32 +47,33 @@ class GradientObserver(Observer):
     observe_event = Events.ITERATION_STARTED
     observe_stage = Stage.CONTROL  # in time for a `BACKWARD_COMPLETED` that is its own event
 
-    def __init__(self, sink: Sinks, *, every: int = 100, only: Names | None = None) -> None:
-        super().__init__(sink, every=positive_int("every", every))
-        self.only = only
-        self.due: set[str] = set()
-        self._served = False
+    due: set[str] = saved(set())
+    _served: bool = saved(False)
 
-    def observe_gradients(self, step: Step, iteration: int) -> None:
-        """Log what you read in the `.grad` of `step.parameters`, at `iteration`."""
+    def __init__(
+        self,
+        sink: Sinks,
+        *,
+        every: int = 100,
+        every_updates: int | None = None,
+        only: Names | None = None,
+    ) -> None:
+        super().__init__(sink, every=positive_int("every", every), every_updates=every_updates)
+        self.only = only
+
+    def observe_gradients(self, step: Step, iteration: int) -> Iterator[None] | None:
+        """Log what you read in the `.grad` of `step.parameters`, at `iteration`.
+
+        To see the update too, `yield` once: the rest of the method runs after `optimizer.step()`.
+        """
         raise NotImplementedError
 
-    @side_effect_free
     def observe(self, engine: Engine) -> None:
         self.due.update(network.name for network in networks(engine, self.only))
 
     def check(self, engine: Engine) -> None:
         require_networks(engine, self, self.only)
         super().check(engine)
-
-    def reset(self, engine: Engine) -> None:
-        self.due.clear()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"due": sorted(self.due), "served": self._served}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.due, self._served = set(state["due"]), state["served"]
 
     def schedule_observe(self, engine: Engine, event: Any) -> None:
         for single in event if isinstance(event, EventsList) else [event]:
@@ -83,22 +87,16 @@ class GradientObserver(Observer):
         """Have `observe_gradients` called at the next update of each network that is `due`."""
 
         @wraps(self.observe_gradients)  # with its name, and its mark if it is `side_effect_free`
-        def observe(engine: Engine) -> None:
-            step, self._served = current_step(engine), True
-            self.due.discard(step.name)
-            self.observe_gradients(step, self.iteration(engine))
+        def observe(step: Step) -> Iterator[None] | None:
+            self._served = True
+            return self.observe_gradients(step, self.iteration(engine))
 
-        def is_due(engine: Engine) -> bool:
-            return bool(self.due) and current_step(engine).name in self.due
-
-        self.listen(engine, StepEvents.BACKWARD_COMPLETED, observe, Stage.MEASURE, when=is_due)
+        listen_to_next_update(self, engine, lambda: self.due, observe)
         self.listen(engine, Events.COMPLETED, self._warn_if_never_served, Stage.REPORT)
 
-    @side_effect_free
     def _schedule_network(self, engine: Engine) -> None:
         self.due.update({current_step(engine).name} & {n.name for n in networks(engine, self.only)})
 
-    @side_effect_free
     def _warn_if_never_served(self, engine: Engine) -> None:
         if self.due and not self._served:
             self.warn_once(

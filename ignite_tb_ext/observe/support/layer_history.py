@@ -3,10 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-import torch
 
 from ignite_tb_ext.functional.heat_map import ABSENT, NOT_FINITE
 from ignite_tb_ext.functional.values import Array
@@ -64,15 +62,6 @@ class LayerHistory:
         sums, positives, zeros = np.stack(self.columns, axis=-1)
         cases = [np.isnan(sums), positives > 0, zeros > 0]
         return np.select(cases, [NOT_FINITE, sums / np.maximum(positives, 1), -math.inf], ABSENT)
-
-    def state_dict(self) -> dict[str, Any]:
-        copies = {"layers": list(self.layers), "ends": list(self.ends)}
-        return vars(self) | copies | {"columns": torch.from_numpy(np.stack(self.columns))}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.layers, self.ends = list(state["layers"]), list(state["ends"])
-        self.columns = list(state["columns"].cpu().numpy().copy())
-        self.stride, self.count = state["stride"], state["count"]
 
     def _include(self, layers: Sequence[str]) -> None:
         """A model may gain layers during a run. They take their place in its order."""

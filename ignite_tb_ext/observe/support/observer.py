@@ -11,16 +11,18 @@ import torch
 from ignite.engine import CallableEventWithFilter, Engine, Events, EventsList
 from torch import nn
 
-from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext._checks import optional_count
 from ignite_tb_ext._torch.distributed import world_size
 from ignite_tb_ext._torch.lockstep import any_collective_in_lockstep
 from ignite_tb_ext._torch.rng import seed_everything
-from ignite_tb_ext.core import Handler, Run, RunEvents, Stage, side_effect_free
+from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
 from ignite_tb_ext.core.attachments import attachments, named_engine
 from ignite_tb_ext.core.events import PER_BATCH
 from ignite_tb_ext.core.listeners import Listener
+from ignite_tb_ext.core.settings import is_built_in
+from ignite_tb_ext.engine.cadence import listen_to_updates
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
-from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext.engine.network import networks, require_networks
 from ignite_tb_ext.engine.ranks import attending
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.observe.support.crash import log_crash
@@ -38,6 +40,7 @@ class Observer(Handler):
     Args:
         sink: A sink, or a list of them. `self.sink` logs to them all.
         every: Iterations from one `observe` to the next; None for each end of an epoch.
+        every_updates: Updates from one `observe` to the next, in place of `every`.
 
     Attributes:
         observe_event: Where `observe` is called by default, if not at the end of an iteration or
@@ -60,9 +63,12 @@ class Observer(Handler):
     observe_stage: ClassVar[Stage] = Stage.REPORT
     sink_is_optional: ClassVar[bool] = False
 
-    def __init__(self, sink: Sinks | None, *, every: int | None = None) -> None:
+    def __init__(
+        self, sink: Sinks | None, *, every: int | None = None, every_updates: int | None = None
+    ) -> None:
         self.sink = SinkGroup(sink, optional=self.sink_is_optional)
-        self.every = None if every is None else positive_int("every", every)
+        self.every = optional_count("every", every)
+        self.every_updates = optional_count("every_updates", every_updates)
         self._needs_stepper = False
         self._first_trainer: weakref.ref[Engine] | None = None
         # The models that the engine's step function uses, found once for each of its runs.
@@ -89,6 +95,8 @@ class Observer(Handler):
         is_reused = self._first_trainer is not None and self._first_trainer() is not run.trainer
         if not run.is_mid_training and not is_reused:
             self.sink.require_open()
+        if self.every_updates is not None:
+            require_networks(engine, f"{type(self).__name__}(every_updates=)")
         if self._needs_stepper and not run.handlers(Stepper):
             raise RuntimeError(
                 f"{type(self).__name__} is attached to an event that only a Stepper fires. Build "
@@ -100,6 +108,11 @@ class Observer(Handler):
         every, kind = 1, type(self)
         if kind.observe is Observer.observe and kind.register is not Handler.register:
             return  # it has only callbacks of its own
+        if event is None and self.every_updates is not None:
+            ahead = self.observe_event == Events.ITERATION_STARTED  # it prepares for the step
+            stage = Stage.REPORT if ahead else self.observe_stage
+            listen_to_updates(self, engine, self.every_updates, self.observe, stage, ahead=ahead)
+            return
         if event is None:
             usual = Events.EPOCH_COMPLETED if self.every is None else Events.ITERATION_COMPLETED
             event, every = self.observe_event or usual, self.every or 1
@@ -110,7 +123,7 @@ class Observer(Handler):
 
     def _add_listener(self, engine: Engine, event: Any, listener: Listener) -> None:
         callback = listener.callback
-        if not getattr(callback, "is_side_effect_free", False):
+        if not (is_built_in(callback) or getattr(callback, "is_side_effect_free", False)):
             callback = wraps(callback, updated=())(partial(self._call_preserved, callback))
         if world_size() > 1:
             callback = wraps(callback, updated=())(partial(self._call_in_lockstep, callback))
@@ -141,13 +154,11 @@ class Observer(Handler):
             f"{type(self).__name__} could not log at step {self.iteration(engine)}", error
         )
 
-    @side_effect_free
     def _tell_sinks_of_start(self, engine: Engine) -> None:
         is_long = (engine.state.max_epochs or 1) > 1 or engine.state.max_iters is not None
         if (networks(engine) or is_long) and not attachments(engine).is_nested:
             SinkGroup(self.sink).call_each(lambda sink: sink.begin(Run(engine).iteration))
 
-    @side_effect_free
     def _flush(self, engine: Engine) -> None:
         self._models_in_use.pop(engine, None)
         log_crash(engine, SinkGroup(self.sink))

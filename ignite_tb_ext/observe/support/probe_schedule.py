@@ -5,7 +5,7 @@ from functools import partial
 
 from ignite.engine import Engine, Events
 
-from ignite_tb_ext.core import Handler, RunEvents, Stage, StepEvents, side_effect_free
+from ignite_tb_ext.core import Handler, RunEvents, Stage, StepEvents
 from ignite_tb_ext.engine.network import Network, current_network, networks
 from ignite_tb_ext.engine.step import current_step
 from ignite_tb_ext.engine.stepper import Stepper
@@ -20,45 +20,42 @@ class Probes:
     That is a stepper's `forward` block. Under an adapter it is a whole iteration.
     """
 
-    def __init__(self, deliver: Deliver, *, outputs: bool) -> None:
-        self.due: set[str] = set()
-        self._deliver, self._outputs = deliver, outputs
+    def __init__(self, due: Callable[[], set[str]], deliver: Deliver, *, outputs: bool) -> None:
+        self._due, self._deliver, self._outputs = due, deliver, outputs
         self._open: dict[Network, ActivationProbe] = {}
 
     def register(self, owner: Handler, engine: Engine) -> None:
         listen = partial(owner.listen, engine, optional=True)
-        listen(Events.ITERATION_STARTED, self._hook_adapters, Stage.REPORT, when=lambda _: self.due)
+        listen(
+            Events.ITERATION_STARTED, self._hook_adapters, Stage.REPORT, when=lambda _: self._due()
+        )
         starts = StepEvents.STEP_STARTED
-        listen(starts, self._hook_stepper, Stage.REPORT, when=lambda _: self.due or self._open)
+        listen(starts, self._hook_stepper, Stage.REPORT, when=lambda _: self._due() or self._open)
         ends = StepEvents.LOSS_COMPLETED | Events.ITERATION_COMPLETED
         listen(ends, self._finish, Stage.PREPARE, when=lambda _: self._open)
         listen(Events.TERMINATE | RunEvents.RETURNING, self.remove, Stage.PREPARE)
 
-    @side_effect_free
     def remove(self, engine: Engine | None = None) -> None:
         while self._open:
             self._open.popitem()[1].remove()
 
-    @side_effect_free
     def _hook_adapters(self, engine: Engine) -> None:
         for network in networks(engine):
             if not isinstance(network, Stepper):
                 self._hook(network)
 
-    @side_effect_free
     def _hook_stepper(self, engine: Engine) -> None:
         network = current_network(engine)
         if network in self._open and current_step(engine).is_retry:  # it holds the failed graph
             self._open.pop(network).remove()
-            self.due.add(network.name)
+            self._due().add(network.name)
         self._hook(network)
 
     def _hook(self, network: Network) -> None:
-        if network.name in self.due and network not in self._open:
-            self.due.discard(network.name)
+        if network.name in self._due() and network not in self._open:
+            self._due().discard(network.name)
             self._open[network] = ActivationProbe(network.model, outputs=self._outputs)
 
-    @side_effect_free
     def _finish(self, engine: Engine) -> None:
         ended = engine.last_event_name == Events.ITERATION_COMPLETED
         for network in list(self._open):

@@ -1,21 +1,32 @@
 """Where the time of a run goes, by the clock of the device that computes."""
 
 from collections import deque
+from functools import partial
 from time import perf_counter, thread_time
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 
 from ignite_tb_ext._torch.devices import has_events, record_event
 from ignite_tb_ext._torch.modules import compute_device
+from ignite_tb_ext._torch.samples import batch_size
+from ignite_tb_ext.core.handler import Handler
+from ignite_tb_ext.core.order import Stage
 from ignite_tb_ext.engine.network import models_of
 
 Activity = Literal["fetch", "work", "pause"]
-# From one mark to the next: the samples, the seconds, and those in which the CPU or the device ran.
-Stretch = tuple[Activity, int, float, float]
 
 _MOST_MARKS = 1024
+
+
+class Interval(NamedTuple):
+    """The time from one mark to the next. The CPU or the device ran for `busy` seconds of it."""
+
+    activity: Activity
+    samples: int
+    seconds: float
+    busy: float
 
 
 class StepClock:
@@ -30,14 +41,22 @@ class StepClock:
         self._with_cpu_time = with_cpu_time  # which costs a system call
         self._timed: torch.device | None = None  # the device, if it has a clock
         self._marks: deque[tuple[Activity, int, Any, float]] = deque()
-        self._finished: list[Stretch] = []
+        self._finished: list[Interval] = []
+
+    def register(self, owner: Handler, engine: Engine) -> None:
+        """Have the engine's events make the marks."""
+        listen = partial(owner.listen, engine)
+        listen(Events.GET_BATCH_STARTED, lambda _: self.mark("fetch"), Stage.FLUSH)
+        listen(Events.GET_BATCH_COMPLETED, self._start_work, Stage.PREPARE)
+        pauses = Events.EPOCH_COMPLETED | Events.INTERRUPT | Events.TERMINATE
+        listen(pauses, lambda _: self.mark("pause"), Stage.PREPARE)
 
     def start(self, engine: Engine) -> None:
         """As a run starts, or goes on."""
         devices = map(compute_device, models_of(engine).values())
         self.device = next((device for device in devices if device.type != "cpu"), None)
         self._timed = self.device if self.device and has_events(self.device) else None
-        self._marks.clear()
+        self._marks, self._finished = deque(), []
 
     def mark(self, activity: Activity, samples: int = 0) -> None:
         """From now on the engine does this, on so many samples."""
@@ -51,9 +70,9 @@ class StepClock:
     def activity(self) -> Activity:
         return self._marks[-1][0] if self._marks else "pause"
 
-    def take(self) -> list[Stretch]:
+    def take(self) -> list[Interval]:
         """Those that have ended since the last call. The device may still be in the latest ones."""
-        stretches, self._finished, marks = self._finished, [], self._marks
+        intervals, self._finished, marks = self._finished, [], self._marks
         while len(marks) > 1 and (self._timed is None or marks[1][2].query()):
             (activity, samples, start, cpu), (_, _, end, cpu_at_end) = marks.popleft(), marks[0]
             if self._timed is not None:
@@ -61,5 +80,8 @@ class StepClock:
             else:
                 seconds, busy = end - start, cpu_at_end - cpu
             if activity != "pause":
-                stretches.append((activity, samples, seconds, busy))
-        return stretches
+                intervals.append(Interval(activity, samples, seconds, busy))
+        return intervals
+
+    def _start_work(self, engine: Engine) -> None:
+        self.mark("work", batch_size(engine.state.batch) or 1)

@@ -1,0 +1,1 @@
+"""The doctor: it gathers `Signals`, and each of the `rules` reads them."""

@@ -1,0 +1,259 @@
+"""The handler that says what is wrong with a run, and where."""
+
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
+from typing import Any
+
+from ignite.engine import Engine, Events
+
+from ignite_tb_ext._checks import optional_engine, positive_int
+from ignite_tb_ext._torch.distributed import rank
+from ignite_tb_ext.core import Run, RunEvents, Stage
+from ignite_tb_ext.core.attachments import attachments
+from ignite_tb_ext.core.notebook import in_notebook
+from ignite_tb_ext.doctor.collector import Collector
+from ignite_tb_ext.doctor.findings import add_findings, causes_first
+from ignite_tb_ext.doctor.inspector import Inspector
+from ignite_tb_ext.doctor.measurements import Measurements
+from ignite_tb_ext.doctor.origin import Tracer, has_non_finite_weights
+from ignite_tb_ext.doctor.report import FindingList, Report
+from ignite_tb_ext.doctor.rule import Finding, Rule
+from ignite_tb_ext.doctor.rules import CODES, checked_codes, chosen_rules
+from ignite_tb_ext.doctor.series import MEMORY
+from ignite_tb_ext.doctor.signals import Signals
+from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext.engine.ranks import model_ranks
+from ignite_tb_ext.observe.support.observer import Observer
+from ignite_tb_ext.sinks.sink import Sinks
+from ignite_tb_ext.state.fields import Stateful, clear_fields, saved
+
+
+class Doctor(Observer, Stateful):
+    """Says what is wrong with a run, where, on what evidence, and what to try.
+
+    It watches a few steps and probes one batch for causes, such as a softmax before cross-entropy,
+    and reads the curves for symptoms. Each finding is given once: as a warning, in `findings`, and
+    as the text `doctor/<code>`. When the run ends or crashes, `report()` is logged as
+    `doctor/report`. A healthy run should get none. With several ranks, all have the same findings
+    and stop together, and rank 0 warns.
+
+    Args:
+        sink: A sink, or a list of them, if you want the findings there too.
+        evaluator: The engine that validates; `overfitting` needs a metric named `loss` on it. By
+            default the trainer's main one. The doctor only listens.
+        every: Iterations between examinations. In between, no tensor is touched, except up to the
+            next update, and in a few evaluations.
+        every_updates: Updates in place of iterations.
+        stop_on: Codes on which to end the run, as `engine.terminate()` does.
+        rules: Rules of your own. One that has a built-in rule's code replaces it.
+        ignore: Codes not to look for.
+        output_transform: Picks the loss out of `state.output`, as for `LossLogger`.
+        max_kept_bytes: To trace a NaN, the doctor keeps the batches since its last examination
+            and a copy of the weights from then, each only up to this size. A quarter of it bounds
+            the batches that wait to be hashed.
+
+    Attributes:
+        signals: What the rules read.
+
+    Examples:
+        >>> doctor = Doctor(stop_on={"non_finite"})
+        >>> doctor.attach(trainer)
+        >>> _ = trainer.run([*loader, (torch.full((2, 4), torch.nan), torch.tensor([0, 1]))])
+        >>> [(finding.code, finding.iteration, finding.where) for finding in doctor.findings]
+        [('non_finite', 5, 'input')]
+    """
+
+    observe_event = Events.ITERATION_STARTED
+    observe_stage = Stage.CONTROL
+    sink_is_optional = True
+
+    signals: Signals = saved(Signals())
+    _findings: list[Finding] = saved([])
+    _examined_at: int = saved(0)
+
+    def __init__(
+        self,
+        sink: Sinks | None = None,
+        *,
+        evaluator: Engine | None = None,
+        every: int = 25,
+        every_updates: int | None = None,
+        stop_on: str | Iterable[str] = (),
+        rules: Iterable[Rule] = (),
+        ignore: str | Iterable[str] = (),
+        output_transform: Callable[[Any], Any] | None = None,
+        max_kept_bytes: int = 256 << 20,
+    ) -> None:
+        super().__init__(sink, every=positive_int("every", every), every_updates=every_updates)
+        self.evaluator = optional_engine("evaluator", evaluator)
+        self.rules = [rules] if isinstance(rules, Rule) else list(rules)
+        known = chosen_rules(self.rules)
+        codes = list(dict.fromkeys([*CODES, *(rule.code for rule in known)]))
+        self.ignore = checked_codes("ignore", ignore, codes)
+        self.stop_on = checked_codes("stop_on", stop_on, [c for c in codes if c not in self.ignore])
+        self.output_transform = output_transform
+        self.max_kept_bytes = positive_int("max_kept_bytes", max_kept_bytes)
+        self._collector = Collector(output_transform)
+        self._tracer = Tracer(self.max_kept_bytes)
+        self._measurements = Measurements(lambda: self.signals, self._tracer)
+        rules = [rule for rule in known if rule.code not in self.ignore]
+        self._inspector = Inspector(
+            rules, lambda: self.signals, self.warn_of_error, max_bytes=self.max_kept_bytes // 4
+        )
+        self._parts: dict[str, Stateful] = {
+            "intake": self._collector,
+            "due": self._measurements,
+            "suspicions": self._tracer,
+            "inspector": self._inspector,
+        }
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The run's `Finding`s so far, each with `code`, `iteration`, `where` and `message`."""
+        return FindingList(finding for finding in self._findings if not finding.harmless)
+
+    @property
+    def notes(self) -> list[Finding]:
+        """What is true but probably meant, such as a layer that is not used. It gets no warning."""
+        return FindingList(finding for finding in self._findings if finding.harmless)
+
+    @property
+    def cannot_run(self) -> dict[str, str]:
+        """By code, why a rule cannot run on this engine, or can only in part."""
+        return self._inspector.cannot_run
+
+    def report(self) -> str:
+        """The findings, causes first; the notes; and what could not run.
+
+        It is text, which a notebook shows as tables.
+        """
+        findings = causes_first(self.findings)
+        report = Report.of(findings, self.notes, self.cannot_run, self.signals.iteration)
+        return report if in_notebook() else str(report)  # a safe `torch.load` refuses a subclass
+
+    def crash_report(self) -> str:
+        """The report, for the text `crash`."""
+        return f"The doctor: {self.report()}"
+
+    def register(self, engine: Engine) -> None:
+        if engine is self.evaluator:
+            raise ValueError("Attach the Doctor to the trainer, not to its evaluator.")
+        self._measurements.register(self, engine)
+        self._inspector.register(self, engine)
+        self._collector.clock.register(self, engine)
+        self.listen(engine, Events.STARTED, self._start, Stage.REPORT)
+        self.listen(engine, Events.ITERATION_COMPLETED, self._collector.note_losses, Stage.WINDOW)
+        self.listen(engine, Events.ITERATION_COMPLETED, self._after_iteration, Stage.MEASURE)
+        self.listen(engine, Events.TERMINATE, self._conclude, Stage.MEASURE)
+        self.listen(engine, Events.COMPLETED, self._conclude, Stage.MEASURE, when=_ran_to_end)
+        self.listen(engine, RunEvents.EVALUATION_COMPLETED, self._note_evaluation)
+        self.listen(engine, RunEvents.RETURNING, self._report_crash, Stage.REPORT)
+
+    def unregister(self, engine: Engine) -> None:
+        self._measurements.probes.remove()
+        self._tracer.release()
+        self._inspector.release()
+
+    def prepare_run(self, engine: Engine) -> None:
+        self._inspector.evaluator = self.evaluator or Run(engine).evaluator
+
+    def check(self, engine: Engine) -> None:
+        super().check(engine)
+        self._collector.clock.start(engine)
+
+    def reset(self, engine: Engine) -> None:
+        self.load_state_dict({})
+        if engine.state.iteration:  # attached in the middle of a run
+            self._start(engine)
+
+    def observe(self, engine: Engine) -> None:
+        self._measurements.schedule(engine)
+        self._inspector.schedule(engine)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the timings, what it knows of the samples, and the weights kept for a replay."""
+        state = super().state_dict() | {k: part.state_dict() for k, part in self._parts.items()}
+        state["signals"]["timings"] = []
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._inspector.release()
+        for key, part in self._parts.items():
+            clear_fields(part)
+            part.load_state_dict(state.get(key, {}))
+
+    @property
+    def _is_tracing(self) -> bool:
+        return self.signals.origin is None and "non_finite" not in self.ignore
+
+    def _start(self, engine: Engine) -> None:
+        self._measurements.describe(engine)
+        if self._is_tracing and not has_non_finite_weights(engine):
+            self._tracer.copy_weights(engine)
+
+    def _note_evaluation(self, engine: Engine) -> None:
+        evaluator = self._inspector.evaluator
+        if evaluator is None or Run(engine).latest_evaluator is not evaluator:
+            return
+        state = evaluator.state
+        if "loss" in state.metrics:
+            noted = engine.state.iteration, state.epoch_length or 0, float(state.metrics["loss"])
+            self._collector.evaluations.append(noted)
+            return
+        self._inspector.failures["overfitting"] = why = "the evaluator has no metric named 'loss'"
+        if self.evaluator is not None:
+            self._warn("loss", f"The Doctor cannot look for overfitting: {why}. Attach one.")
+
+    def _after_iteration(self, engine: Engine) -> None:
+        hurry = self._is_tracing and self._tracer.note_iteration(engine, self._examined_at)
+        self._inspector.hold(engine)
+        is_late = engine.state.iteration - self._examined_at >= MEMORY
+        due = self._measurements
+        if due.examination or hurry or (is_late and self._collector.is_full):
+            self._tracer.hurried, due.examination = not due.examination, False
+            self._examine(engine)
+
+    def _conclude(self, engine: Engine) -> None:
+        self._examine(engine, is_final=True)
+        self.unregister(engine)
+        self.sink.text("doctor/report", self.report(), self.iteration(engine))
+
+    def _report_crash(self, engine: Engine) -> None:
+        """Without an examination: the other ranks would not come to it."""
+        if attachments(engine).failure is not None:
+            add_findings(self._findings, self._inspector.found)
+            self._inspector.release()
+            self.sink.text("doctor/report", self.report(), self.iteration(engine))
+
+    def _examine(self, engine: Engine, *, is_final: bool = False) -> None:
+        self._measurements.describe(engine)
+        if any(network.replicas.splits_layers for network in networks(engine)):
+            why = "under tensor parallelism a rank sees only a slice of a layer"
+            self._inspector.failures |= dict.fromkeys(("dead_units", "saturated_units"), why)
+        if self._inspector.evaluator is not None and self.signals.validation is None:
+            self.signals.validation = {}
+        ranks = model_ranks(engine).present()
+        # The ranks without a doctor would go on.
+        can_stop, self.signals.is_final = ranks == model_ranks(engine) and not is_final, is_final
+        self._examined_at = engine.state.iteration
+        bad_loss = self._collector.read_into(self.signals, engine)
+        if self._is_tracing:
+            self.signals.origin = self._tracer.examine(engine, self.signals, bad_loss, ranks)
+        found = self._inspector.examine(engine, ranks, is_final=is_final)
+        new = add_findings(self._findings, chain(*ranks.gathered(found)))
+        if can_stop and any(finding.code in self.stop_on for finding in new):
+            engine.terminate()
+        for finding in new:
+            ending = " The run stops here." if can_stop and finding.code in self.stop_on else ""
+            self._warn(finding, f"Doctor: {finding}{ending}")
+        for finding in new:
+            self.sink.text(f"doctor/{finding.code}", str(finding), self.iteration(engine))
+
+    def _warn(self, cause: Any, message: str) -> None:
+        if rank() == 0:
+            self.warn_once((Run(self.require_engine()).count, cause), message)
+
+
+def _ran_to_end(engine: Engine) -> bool:
+    return not engine.should_terminate

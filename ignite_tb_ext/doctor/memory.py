@@ -1,0 +1,59 @@
+"""What the doctor and its rules keep from one turn to the next."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Memory:
+    """It is saved with the doctor, so it holds plain types, and nothing that gives a sample back.
+
+    Attributes:
+        own: Whatever your own rules put here.
+        began: The iteration before the first batch that the digest has.
+        watched: The iteration of the latest step that was watched in its turn.
+        validated: The iteration of the latest evaluation that was watched.
+        evaluated: Whether the step after the first evaluation is yet to be watched.
+        order: The steps that were watched for their order; and whether they have shown an update,
+            and the backward pass after one.
+        judged: How many batches the digest had when the rules last saw it.
+        metrics: The first evaluations' metrics, for a scheduler that goes by one.
+        generalises: For each of the latest evaluations, its iteration and how well it fits.
+        overlaps: For each of those, its iteration, whether it leaks, whether that is meant, and how
+            many of how many samples are training samples.
+        neighbours: The digest's size, and how well neighbours predict its targets.
+        preparation: The factor and offset by which the trainer, and the evaluator, scale a batch.
+        terms: By line of code, the constants that the latest watched step added to its loss.
+        outside: The sums of the weights of modules that are in no network.
+        rng: A checksum of the RNG state after a step, and that step's place in its epoch.
+        paired: The iteration at which schedulers were matched with their optimizers.
+        schedule: By network, the epochs that had ended when its scheduler was last judged.
+        waiting: By network, the iteration whose gradients no optimizer has used yet.
+        lags: By network, how far its optimizer's count has been behind the run's.
+        trained: By network, whether it has trained in train mode.
+    """
+
+    own: dict[str, Any] = field(default_factory=dict)
+    began: int | None = None
+    watched: int = 0
+    validated: int = 0
+    evaluated: bool = False
+    order: tuple[int, bool, bool] = (0, False, False)
+    examinations: int = 0
+    judged: int = -1
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    generalises: list[tuple[int, float]] = field(default_factory=list)
+    overlaps: list[tuple[int, bool, bool, int, int]] = field(default_factory=list)
+    neighbours: list[Any] = field(default_factory=list)
+    preparation: list[tuple[float, float] | None] = field(default_factory=lambda: [None, None])
+    terms: dict[str, float] = field(default_factory=dict)
+    outside: dict[str, float] = field(default_factory=dict)
+    rng: tuple[int, int] | None = None
+    paired: int = 0
+    schedule: dict[str, int] = field(default_factory=dict)
+    waiting: dict[str, int] = field(default_factory=dict)
+    lags: dict[str, list[int]] = field(default_factory=dict)
+    trained: dict[str, bool] = field(default_factory=dict)
+    constant_targets: bool = False
+    scale_differs: bool = False
+    other_optimizers: bool = False

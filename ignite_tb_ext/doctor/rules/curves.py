@@ -1,0 +1,273 @@
+"""The loss curves: rises, jumps, NaN, and a validation loss that leaves the training loss."""
+
+import math
+from collections.abc import Iterator
+from statistics import median, quantiles
+
+from ignite_tb_ext._checks import positive_int, positive_number
+from ignite_tb_ext.doctor.rule import Finding, Rule, lacks_loss, lacks_networks
+from ignite_tb_ext.doctor.series import BLOCK, FOLLOWING, INPUT, LossCurve
+from ignite_tb_ext.doctor.signals import Signals
+
+_ADVICE = (
+    "Clean or drop that sample, and look for a division by zero in the preprocessing.",
+    "Look there for a log, a root or a division of zero, or an exp that overflows.",
+    "Look in it for the log of zero, or a mean over nothing; prefer losses that take logits.",
+    "Look there for a root, a norm or a power at zero, or a branch of torch.where that is NaN.",
+    "To locate it, run again with Doctor(every=1) or with SkipNonFinite: the batch is then "
+    "replayed on the very weights that it met.",
+)  # for each stage of an `Origin`
+
+
+class NonFiniteRule(Rule):
+    """`non_finite`: NaN or infinity, and whether it began in the input, a module or a gradient.
+
+    An fp16 overflow that the loss scale absorbs is not one. Only a run's first is traced.
+
+    Args:
+        growth: If the loss had grown so many times before, the learning rate gets the blame.
+    """
+
+    code = "non_finite"
+
+    def __init__(self, *, growth: float = 100.0) -> None:
+        self.growth = positive_number("growth", growth)
+
+    def examine(self, signals: Signals) -> Iterator[Finding]:
+        origin = signals.origin
+        if origin is None:
+            return
+        advice = _ADVICE[origin.stage]
+        for curve in signals.descending().values():
+            last = curve.latest(len(curve.values))[-1:]
+            if origin.where != "input" and last and last[0] > self.growth * abs(curve.first) > 0:
+                advice = (
+                    f"The loss had grown from {curve.first:.3g} to {last[0]:.3g} by then: lower "
+                    "the learning rate, or clip the gradients."
+                )
+        message = f"NaN or infinity has appeared. {origin.evidence} {advice}"
+        is_own_cause = origin.stage == INPUT
+        yield Finding(
+            self.code, origin.iteration, origin.where, message, advice * (not is_own_cause)
+        )
+
+    def obstacle(self, signals: Signals) -> str | None:
+        return None if signals.networks or signals.losses else lacks_networks(signals)
+
+
+class DivergingRule(Rule):
+    """`diverging`: the loss has risen and stays up, or it exploded on its way to infinity.
+
+    A rise does not count if it came in one step as an epoch began, or if the outputs still fit
+    their targets well: then it is the data that have changed.
+
+    Args:
+        steps: How many losses in a row must be up, bar a few.
+        rise: By how much of its lowest level.
+        setback: And by how much of the progress that it had made.
+        explosion: Growth by this factor counts at once, if the loss is then no longer finite.
+    """
+
+    code = "diverging"
+    _obstacles = (lacks_loss,)
+
+    def __init__(
+        self, *, steps: int = 75, rise: float = 0.5, setback: float = 0.5, explosion: float = 100.0
+    ) -> None:
+        self.steps = positive_int("steps", steps)
+        self.rise = positive_number("rise", rise)
+        self.setback = positive_number("setback", setback)
+        self.explosion = positive_number("explosion", explosion)
+
+    def examine(self, signals: Signals) -> Iterator[Finding]:
+        for name, curve in signals.descending().items():
+            evidence = self._exploded(curve)
+            # A curriculum, or targets that grow, raise the loss of a model that is doing well.
+            is_harder = signals.beats_guessing and signals.fits_well(signals.iteration - self.steps)
+            is_new = curve.changes and signals.iteration - curve.changes[-1] < self.steps + BLOCK
+            if not evidence and not is_harder and not is_new:
+                evidence = (
+                    self._stays_up(curve) or (not curve.changes and self._wrecked(curve)) or None
+                )
+            if evidence:
+                advice = "The learning rate is probably too high: try a tenth of it, or a warm-up."
+                yield Finding.of(name, evidence, advice)
+
+    def _exploded(self, curve: LossCurve) -> str | None:
+        if not curve.values or math.isfinite(curve.values[-1]):
+            return None
+        last = curve.latest(len(curve.values))[-1:]
+        if not last or not last[0] > self.explosion * abs(curve.first) > 0:
+            return None
+        return f"The loss grew from {curve.first:.3g} to {last[0]:.3g}, and then was not finite."
+
+    def _stays_up(self, curve: LossCurve) -> str | None:
+        values = curve.latest(self.steps)
+        if curve.count <= self.steps or len(values) < max(self.steps // 2, 2):
+            return None
+        best = min(curve.lowest, curve.first)
+        if best > 0 and max(values) - best <= self.rise * best:
+            return None
+        floor = quantiles(values, n=10, method="inclusive")[0]
+        # A rate that is far too high ruins the very first update, so that only the first loss is
+        # low. But one batch may be lucky: it must lie far below the spread of the latest.
+        lowest = curve.lowest
+        if floor > 0 and curve.first < min(*values, floor * (floor / median(values)) ** 1.5):
+            lowest = min(lowest, curve.first)
+        progress = max(curve.first - lowest, 0)
+        if floor - lowest <= max(self.rise * abs(lowest), self.setback * progress):
+            return None
+        return (
+            f"The loss has risen from {lowest:.3g} to about {median(values):.4g}, and has stayed "
+            f"up for {self.steps} steps."
+        )
+
+    def _wrecked(self, curve: LossCurve) -> str | None:
+        """A classifier that has blown up often ends by guessing, at the loss that it began with."""
+        values = curve.latest(self.steps)
+        if not 0.85 * curve.first < min(values, default=0) < 2 * curve.first:
+            return None
+        earlier, high = curve.latest(len(curve.values))[: -self.steps], 5 * curve.first
+        if not earlier or median(values) > 1.5 * min(values):  # noisy, after a lucky first loss
+            return None
+        was_high = max(earlier) > high and sum(value > high for value in earlier) >= 3
+        has_start = curve.count == len(curve.values)
+        if not was_high and not (has_start and _began_badly(earlier[: self.steps], values)):
+            return None
+        return (
+            f"The loss rose from {curve.first:.3g} to {max(earlier + values):.3g}, and for the "
+            f"last {self.steps} steps has been no better than where it began."
+        )
+
+
+def _began_badly(start: list[float], latest: list[float]) -> bool:
+    """Whether the first updates made it worse. Later on, one high loss may be one bad batch."""
+    level, opening = median(latest), max(start[:3])
+    blew_up = max(start) > 1.5 * max(latest) and level > start[0]
+    is_above = len(start) >= 3 and sorted(latest)[len(latest) // 10] > opening
+    return blew_up or (is_above and level > 1.1 * opening)
+
+
+class LossSpikeRule(Rule):
+    """`loss_spike`: one loss far outside the spread of those before it.
+
+    Only the first is reported. The jump at a schedule's warm restart is intended, and is not one.
+    Nor is one to a new level, as when the task changes.
+
+    Args:
+        steps: How many earlier losses it is compared with. Half as many must have been seen.
+        factor: How many times further above their median it is than the highest of them. Where
+            the highest is many times the median, that multiple applies, up to four times this.
+        least: The smallest jump, as a share of the first losses: near zero, all is spiky.
+        samples: The jump must be more than so many samples could add to their batch's mean, each
+            with such a loss: in a tiny batch, one hard sample is no spike.
+    """
+
+    code = "loss_spike"
+    _obstacles = (lacks_loss,)
+
+    def __init__(
+        self, *, steps: int = 50, factor: float = 3.0, least: float = 0.25, samples: float = 12.0
+    ) -> None:
+        self.steps = positive_int("steps", steps)
+        self.factor = positive_number("factor", factor)
+        self.least = positive_number("least", least, or_zero=True)
+        self.samples = positive_number("samples", samples, or_zero=True)
+
+    def examine(self, signals: Signals) -> Iterator[Finding]:
+        for name, curve in signals.descending().items():
+            count = len(curve.values)
+            # What follows a jump tells whether it is a spike, so the latest losses have to wait.
+            start = max(count - curve.fresh - FOLLOWING, (self.steps + 1) // 2)
+            stop = count if signals.is_final else count - FOLLOWING
+            lowest = min(curve.values[max(start - self.steps, 0) :], default=0)
+            for index in range(start, stop):
+                value = curve.values[index]
+                if value - lowest <= curve.scale * self.least:
+                    continue
+                before = curve.values[max(index - self.steps, 0) : index]
+                if value <= max(before) or not math.isfinite(value + sum(before)):
+                    continue
+                level, highest = median(before), max(before)
+                tail = min(highest / level, 4 * self.factor) if level > 0 else 0
+                least = curve.scale * max(self.least, self.samples / curve.sizes[index])
+                jumped = value - level > max(max(self.factor, tail) * (highest - level), least)
+                if jumped and not _is_meant(signals, curve, index, level):
+                    yield Finding.of(
+                        name,
+                        f"The loss jumped to {value:.3g}; the {len(before)} before it lay between "
+                        f"{min(before):.3g} and {highest:.3g}.",
+                        "Look at that iteration's batch and learning rate, and clip the gradients.",
+                        iteration=curve.iterations[index],
+                    )
+
+
+def _is_meant(signals: Signals, curve: LossCurve, index: int, level: float) -> bool:
+    """Whether the data have changed, so that the loss goes on at its new level; or the rate."""
+    iteration, jump = curve.iterations[index], curve.values[index] - level
+    following = curve.values[index + 1 : index + FOLLOWING]
+    stays = bool(following) and all(
+        level + jump / 3 < value < level + 2 * jump for value in following
+    )
+    is_new_task = any(0 <= iteration - start < BLOCK for start in curve.changes)
+    return stays or is_new_task or _has_restarted(signals, iteration)
+
+
+def _has_restarted(signals: Signals, iteration: int) -> bool:
+    """Whether a learning rate has just gone back up, to about where it has been before."""
+    for network in signals.networks.values():
+        before = [update.learning_rate for at, update in network.updates if at < iteration]
+        if len(before) > 1:
+            now = max(before[-1], network.updates[-1][1].learning_rate)
+            if 2 * min(before[-2:]) < now <= 2 * max(before[:-1]):
+                return True
+    return False
+
+
+class OverfittingRule(Rule):
+    """`overfitting`: the validation loss has left its best behind, and the training loss falls on.
+
+    Args:
+        evaluations: How many in a row must be up by half the rise, the latest the highest.
+        rise: How far up the latest must be, as a share of the best validation loss.
+        least: And as a share of the first training losses: near zero, any rise is a large share.
+        fall: How much of the training loss must have gone since the best evaluation.
+    """
+
+    code = "overfitting"
+
+    def __init__(
+        self, *, evaluations: int = 3, rise: float = 0.15, least: float = 0.04, fall: float = 0.1
+    ) -> None:
+        self.evaluations = positive_int("evaluations", evaluations)
+        self.rise = positive_number("rise", rise)
+        self.least = positive_number("least", least, or_zero=True)
+        self.fall = positive_number("fall", fall, or_zero=True)
+
+    def examine(self, signals: Signals) -> Iterator[Finding]:
+        curve = signals.main_loss() or LossCurve()
+        for series in (signals.validation or {}).values():
+            best_at, best, training_then = min(series, key=lambda row: row[1])
+            latest = [row for row in series[-self.evaluations :] if row[0] > best_at]
+            if len(latest) < self.evaluations:
+                continue
+            at, loss, training = latest[-1]
+            margin = max(self.rise * abs(best), self.least * (curve.scale or abs(series[0][2])))
+            rises = [row[1] - best for row in latest]
+            is_up = min(rises) > margin / 2 and rises[-1] == max(rises) > margin
+            falls = training_then - training > self.fall * abs(training_then)
+            has_blown_up = training > 10 * curve.first > 0
+            if is_up and falls and not has_blown_up:
+                yield Finding.of(
+                    next(iter(signals.networks), "model"),
+                    f"Since iteration {best_at} the validation loss has risen from {best:.3g} to "
+                    f"{loss:.3g}, while the training loss fell from {training_then:.3g} to "
+                    f"{training:.3g}.",
+                    "Stop early, or add data, augmentation or regularisation.",
+                    iteration=at,
+                )
+
+    def obstacle(self, signals: Signals) -> str | None:
+        if signals.validation is None:
+            return "no evaluator was given, and Validate runs none or several: pass evaluator="
+        return lacks_loss(signals) or (None if signals.validation else "the evaluator has not run")

@@ -1,0 +1,84 @@
+"""What the doctor knows about a run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ignite_tb_ext.doctor.live_signals import LiveSignals
+from ignite_tb_ext.doctor.series import LossCurve, NetworkSignals, Origin, Series
+from ignite_tb_ext.functional.fit import Fit
+
+_PLAYERS = {"generator", "critic", "discriminator"}
+
+
+@dataclass
+class Signals(LiveSignals):
+    """All that a `Rule` has to go by. Apart from `memory`, a rule may change none of it.
+
+    These attributes last, and are on no device. While a rule examines, it also has `LiveSignals`.
+
+    Attributes:
+        iteration: The trainer's, when the rules were last called.
+        losses: A `LossCurve` for `"loss"`, or for each `"<network>_loss"`.
+        networks: `NetworkSignals` by name. Empty on an engine without step events.
+        validation: For each data set that the evaluator has run on, by its number of batches:
+            `(iteration, validation loss, training loss)`. None without an evaluator.
+        timings: Seconds of the latest iterations: waiting for data, working, and the training
+            thread's CPU time while working. On a GPU, by its clock, and the last two are equal.
+        origin: Where NaN or infinity began, once it has.
+        fits: Of watched steps, how much better the outputs fit their own targets than other
+            samples', in standard deviations; and the number of samples.
+        beats_guessing: Whether the latest had a far lower loss than a constant output would.
+        is_surrogate: Whether the loss is a policy gradient's, whose value says nothing.
+        epochs: The trainer's epoch, and its last, if that is known.
+        is_final: Whether this is the run's last examination.
+
+    Examples:
+        >>> doctor = Doctor(every=2)
+        >>> doctor.attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> doctor.signals.losses["loss"].iterations
+        [1, 2, 3, 4]
+    """
+
+    iteration: int = 0
+    losses: dict[str, LossCurve] = field(default_factory=dict)
+    networks: dict[str, NetworkSignals] = field(default_factory=dict)
+    validation: dict[int, list[tuple[int, float, float]]] | None = None
+    timings: list[tuple[float, float, float]] = field(default_factory=list)
+    origin: Origin | None = None
+    fits: Series[tuple[float, int]] = field(default_factory=list)
+    beats_guessing: bool = False
+    is_surrogate: bool = False
+    epochs: tuple[int, int | None] = (0, None)
+    is_final: bool = False
+
+    def descending(self) -> dict[str, LossCurve]:
+        """The losses that ought to fall, by their network's name: not a GAN's, nor a policy's."""
+        if self.is_surrogate:
+            return {}
+        named = {_network_of(name): curve for name, curve in self.losses.items()}
+        players = _PLAYERS & (named.keys() | self.networks.keys())
+        if len(players) > 1:
+            return {name: c for name, c in named.items() if name in self.networks.keys() - players}
+        return named
+
+    def main_loss(self) -> LossCurve | None:
+        """The loss that an evaluator's is taken to be the counterpart of."""
+        curves = self.descending()
+        return curves.get("model", next(iter(curves.values()), None))
+
+    def fits_well(self, since: int = 0) -> bool:
+        """Whether a step has been watched `since` then, and the latest one's outputs did."""
+        fits = [Fit(*fit) for at, fit in self.fits[-1:] if at >= since]
+        return any(fit.strength >= 0.5 and fit.z >= 3 for fit in fits)
+
+    def recent(self, series: Series[Any], iterations: int, *, at_least: int = 3) -> list[Any]:
+        """The latest samples that span so many iterations. Empty until there are enough."""
+        for start in range(len(series) - at_least, -1, -1):
+            if series[-1][0] - series[start][0] >= iterations:
+                return [value for _, value in series[start:]]
+        return []
+
+
+def _network_of(loss: str) -> str:
+    return "model" if loss == "loss" else loss.removesuffix("_loss")

@@ -1,0 +1,90 @@
+"""What a rule can ask about the step that is being watched."""
+
+from functools import cached_property
+from typing import Any
+
+from ignite_tb_ext._torch.autograd import nodes_behind
+from ignite_tb_ext._torch.nested import leaves
+from ignite_tb_ext._torch.recording import DROPOUTS, LOSSES, Call, Recording, Seen
+
+_RESHAPING = (
+    "View",
+    "UnsafeView",
+    "Reshape",
+    "Squeeze",
+    "Unsqueeze",
+    "Permute",
+    "Transpose",
+    "TBackward",
+    "ToCopy",
+    "Clone",
+    "Slice",
+    "Select",
+    "Alias",
+)
+_MILD = DROPOUTS | {"clamp", "clip"}
+
+
+class CannotRunError(Exception):
+    """A rule lacks something. It is listed in `cannot_run`, and tried again at its next turn."""
+
+
+class WatchedStep:
+    """The torch calls of the step that is being watched, and its autograd graph.
+
+    Without such a step these raise, and the rule is listed in `Doctor.cannot_run`.
+    """
+
+    recording: Recording | None = None
+
+    @property
+    def calls(self) -> list[Call]:
+        if self.recording is None:
+            raise CannotRunError(
+                "the step was not watched, being compiled or too early; preflight() can"
+            )
+        if self.recording.error is not None:
+            raise CannotRunError(f"watching the step raised {type(self.recording.error).__name__}")
+        return self.recording.calls
+
+    def named(self, *names: str) -> list[Call]:
+        return [call for call in self.calls if call.name in names]
+
+    @cached_property
+    def reached(self) -> set[Any]:
+        """The autograd nodes that the backward passes went through."""
+        roots = (call.args[:1] for call in self.named("backward", "grad"))
+        seen = (leaf for _, leaf in leaves([*roots], lambda value: isinstance(value, Seen)))
+        return set(nodes_behind(leaf.node for leaf in seen if isinstance(leaf, Seen)))
+
+    def trains_on(self, call: Call) -> bool:
+        """Whether the call's result is part of a loss that was differentiated."""
+        return isinstance(call.result, Seen) and call.result.node in self.reached
+
+    @cached_property
+    def loss_calls(self) -> list[tuple[Call, Seen, Seen]]:
+        """The calls of torch's loss functions that were trained on, with input and target."""
+        calls = filter(self.trains_on, self.named(*LOSSES))
+        rows = ((c, c.argument(0, "input"), c.argument(1, "target")) for c in calls)
+        return [row for row in rows if isinstance(row[1], Seen) and isinstance(row[2], Seen)]
+
+    @cached_property
+    def _made_by(self) -> dict[Any, Call]:
+        calls = (c for c in reversed(self.calls) if c.name != "forward")
+        return {c.result.node: c for c in calls if isinstance(c.result, Seen) and c.result.node}
+
+    def last_call(self, tensor: Seen) -> Call | None:
+        return self._made_by.get(tensor.node)
+
+    def producer(self, tensor: Seen) -> tuple[str, Call | None]:
+        """The operation that gave a tensor its values, such as `"Softmax"`, and the call of it."""
+        node = tensor.node
+        while node is not None:
+            call = self._made_by.get(node)
+            if type(node).__name__.startswith(_RESHAPING):
+                node = node.next_functions[0][0]
+            elif call and call.name in _MILD and call.args[0].node is not node:
+                node = call.args[0].node
+            else:
+                break
+        return type(node).__name__.partition("Backward")[0], self._made_by.get(node)

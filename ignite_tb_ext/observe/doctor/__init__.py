@@ -1,1 +1,0 @@
-"""The doctor: `intake` gathers `Signals`, and each of the `rules` reads them."""
