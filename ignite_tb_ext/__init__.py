@@ -23,7 +23,6 @@ from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.control.precision.mixed_precision import MixedPrecision
 from ignite_tb_ext.control.regularizer import Regularizer
 from ignite_tb_ext.control.reset_state import ResetState
-from ignite_tb_ext.control.resume.auto_resume import AutoResume
 from ignite_tb_ext.control.schedule import Schedule
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
 from ignite_tb_ext.control.weight_decay import WeightDecay
@@ -94,6 +93,7 @@ from ignite_tb_ext.observe.update_ratios import UpdateRatios
 from ignite_tb_ext.observe.validate import Validate
 from ignite_tb_ext.observe.weight_histograms import WeightHistograms
 from ignite_tb_ext.presets import Monitor
+from ignite_tb_ext.resume.auto_resume import AutoResume
 from ignite_tb_ext.sinks.files import Artifact
 from ignite_tb_ext.sinks.memory import MemorySink
 from ignite_tb_ext.sinks.records import (

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ignite_tb_ext import MemorySink
-from ignite_tb_ext._torch.torch_compat import has_compiled_code
+from ignite_tb_ext._compat.torch_compat import has_compiled_code
 from tests import accelerator
 from tests.support import DEVICES, failing_on
 

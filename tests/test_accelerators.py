@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import ignite_tb_ext as tb
+from ignite_tb_ext._distributed.groups import Group
 from ignite_tb_ext._torch.devices import download, widest_float
-from ignite_tb_ext._torch.distributed import Group
 from tests.accelerator import SIM
 from tests.contracts.scenario import Scenario
 from tests.contracts.table import CONTROLS, OBSERVERS

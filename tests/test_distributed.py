@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
 import ignite_tb_ext as tb
-from ignite_tb_ext._torch.distributed import whole
+from ignite_tb_ext._distributed.shards import whole
 from tests.contracts.scenario import Augmented, Scenario
 from tests.contracts.table import OBSERVERS
 from tests.functional.test_statistics import in_plain_torch

@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ignite_tb_ext as tb
 from ignite_tb_ext._folders import folder_at
-from tests.control.resume.test_files import train
 from tests.processes import on_ranks
+from tests.resume.test_files import train
 from tests.support import assert_identical, batches, failing_on, mlp
 
 pytestmark = pytest.mark.filterwarnings("error:AutoResume", "error:Skipping", "error:.*could not")

@@ -26,8 +26,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ignite_tb_ext as tb
-from ignite_tb_ext._torch import lockstep
-from ignite_tb_ext._torch.distributed import whole
+from ignite_tb_ext._distributed import lockstep
+from ignite_tb_ext._distributed.shards import whole
 from tests.functional.test_histograms import SHAPES, assert_exact
 from tests.functional.test_statistics import in_plain_torch
 from tests.observe.test_layer_maps import history_of

@@ -14,7 +14,7 @@ from ignite.engine import Events, create_supervised_trainer
 from torch.nn.parallel import DistributedDataParallel
 
 import ignite_tb_ext as tb
-from ignite_tb_ext._torch import lockstep
+from ignite_tb_ext._distributed import lockstep
 from tests.contracts.table import CONTROLS, OBSERVERS
 from tests.processes import on_ranks
 from tests.support import assert_identical, batches, mlp, plain_loop, sgd, steps, values

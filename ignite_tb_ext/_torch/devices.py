@@ -11,6 +11,8 @@ from torch import Tensor
 
 from ignite_tb_ext._torch.nested import map_tensors
 
+Weight = float | Tensor  # what a loss is a mean over; a tensor if reading it would stall a GPU
+
 
 @cache
 def widest_float(device: torch.device) -> torch.dtype:
@@ -128,3 +130,10 @@ def any_order() -> Iterator[None]:
     finally:
         if was_on:
             torch.set_deterministic_debug_mode(1 if only_warns else 2)
+
+
+def as_precise(weight: Weight) -> Weight:
+    """`weight` in the widest floating type that its device has."""
+    if not isinstance(weight, Tensor):
+        return weight
+    return weight.to(widest_float(weight.device))

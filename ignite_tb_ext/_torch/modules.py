@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ignite_tb_ext._torch.distributed import device_in_use
-from ignite_tb_ext._torch.torch_compat import (
+from ignite_tb_ext._compat.torch_compat import (
     COMPILED_PREFIX,
     NormWithStatistics,
     execution_device,
@@ -19,6 +18,7 @@ from ignite_tb_ext._torch.torch_compat import (
     own_parameters,
     wrapped_module,
 )
+from ignite_tb_ext._torch.dtensors import device_in_use
 
 _NORMALISATION = (
     NormWithStatistics,

@@ -9,10 +9,10 @@ from typing import Any
 from ignite.engine import Engine
 from torch import Tensor, nn
 
-from ignite_tb_ext._torch.ignite_compat import fire_event
+from ignite_tb_ext._compat.ignite_compat import fire_event
+from ignite_tb_ext._compat.torch_compat import unshared_loader
 from ignite_tb_ext._torch.modules import eval_mode, reset_hidden_state
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
-from ignite_tb_ext._torch.torch_compat import unshared_loader
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
 from ignite_tb_ext.core import Handler, Run, RunEvents, StepEvents
 from ignite_tb_ext.core.listeners import listeners_of

@@ -19,8 +19,8 @@ from ignite_tb_ext._checks import (
     optional_function,
     positive_int,
 )
+from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._torch.devices import at_least_fp32
-from ignite_tb_ext._torch.distributed import rank
 from ignite_tb_ext._torch.loss_functions import LossFn, is_torchs, losses_by_sample
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.outputs import logits_in, without_cache
@@ -30,7 +30,7 @@ from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
 from ignite_tb_ext.engine.dataset_indices import DatasetIndices
 from ignite_tb_ext.engine.evaluator import prediction_and_target
 from ignite_tb_ext.engine.network import current_inputs
-from ignite_tb_ext.engine.ranks import attending, data_ranks
+from ignite_tb_ext.engine.ranks import data_ranks, with_all_ranks
 from ignite_tb_ext.functional.images import is_image_batch
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
 from ignite_tb_ext.views.html import html_table
@@ -249,7 +249,7 @@ class Interpretation(Handler):
         run = Run(engine, self.trainer)
         self._step = run.evaluation_step
         self._prefix = (self.tag == "valid" and run.name) or self.tag
-        with attending(self, engine, self._step):
+        with with_all_ranks(self, engine, self._step):
             ranks = data_ranks(engine).present()
         tally, *others = ranks.gathered(self._open)
         for other in others:

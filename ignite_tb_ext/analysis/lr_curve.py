@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ignite_tb_ext._checks import import_extra
-from ignite_tb_ext._torch.distributed import rank
+from ignite_tb_ext._distributed.groups import rank
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -13,15 +13,15 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import Dataset, DistributedSampler, IterableDataset
 
 from ignite_tb_ext._checks import checked_module, checked_path
+from ignite_tb_ext._compat.torch_compat import unshared_loader
+from ignite_tb_ext._distributed.groups import Group, rank
+from ignite_tb_ext._distributed.replicas import Replicas
 from ignite_tb_ext._torch.batches import Device, call_model, inputs_and_target, to_device
-from ignite_tb_ext._torch.distributed import Group, rank
 from ignite_tb_ext._torch.loaders import sampler_of
 from ignite_tb_ext._torch.modules import device_of, unwrap
 from ignite_tb_ext._torch.nested import is_packed, map_leaves, map_tensors, tensors_in
 from ignite_tb_ext._torch.outputs import without_cache
-from ignite_tb_ext._torch.replicas import Replicas
 from ignite_tb_ext._torch.samples import batch_size, is_list_of_samples
-from ignite_tb_ext._torch.torch_compat import unshared_loader
 from ignite_tb_ext.analysis.columns import Items, join_batches, parts_by_keys, with_parts
 from ignite_tb_ext.analysis.dry_run import inference
 

@@ -7,9 +7,9 @@ import torch
 from ignite.engine import Engine, Events
 from torch import Tensor, nn
 
+from ignite_tb_ext._compat.torch_compat import Dropout, NormWithStatistics
 from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext._torch.modules import is_normalisation, named_modules
-from ignite_tb_ext._torch.torch_compat import Dropout, NormWithStatistics
 from ignite_tb_ext.core import RunEvents, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.step import Step

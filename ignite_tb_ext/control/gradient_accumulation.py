@@ -6,7 +6,7 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext._torch.ignite_compat import is_running
+from ignite_tb_ext._compat.ignite_compat import is_running
 from ignite_tb_ext.core import Run, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Network

@@ -4,9 +4,9 @@ import torch
 from ignite.engine import Engine
 
 from ignite_tb_ext._checks import positive_number
-from ignite_tb_ext._torch import gradients
-from ignite_tb_ext._torch.distributed import local_part
+from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext.core import StepEvents
+from ignite_tb_ext.engine import gradients
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.step import Step
 

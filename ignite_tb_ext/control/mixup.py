@@ -10,10 +10,9 @@ from ignite.engine import Engine
 from torch import Tensor
 
 from ignite_tb_ext._checks import optional_function, positive_int, positive_number
+from ignite_tb_ext._compat.kernels_compat import assert_without_waiting
 from ignite_tb_ext._torch.batches import Keywords
-from ignite_tb_ext._torch.denominators import Weight
-from ignite_tb_ext._torch.devices import upload
-from ignite_tb_ext._torch.kernels_compat import assert_without_waiting
+from ignite_tb_ext._torch.devices import Weight, upload
 from ignite_tb_ext._torch.loss_functions import (
     LossFn,
     class_counts,

@@ -10,8 +10,8 @@ from ignite.engine import Engine, Events
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ignite_tb_ext._compat.ignite_compat import fire_event, is_running
 from ignite_tb_ext._torch.devices import copies_of
-from ignite_tb_ext._torch.ignite_compat import fire_event, is_running
 from ignite_tb_ext._torch.modules import named_parameters
 from ignite_tb_ext._torch.nested import leaves
 from ignite_tb_ext._torch.optimizers import as_optimizers, refuse_closures

@@ -8,7 +8,7 @@ from ignite.engine import Engine, Events
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ignite_tb_ext._checks import optional_engine
-from ignite_tb_ext._torch.torch_compat import note_optimizer_step
+from ignite_tb_ext._compat.torch_compat import note_optimizer_step
 from ignite_tb_ext.control.one_cycle import OneCycle
 from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.core import Run, RunEvents, Stage, StepEvents

@@ -7,7 +7,7 @@ import torch
 from ignite.engine import Engine
 
 from ignite_tb_ext._checks import positive_number
-from ignite_tb_ext._torch.kernels_compat import multiply_all
+from ignite_tb_ext._compat.kernels_compat import multiply_all
 from ignite_tb_ext._torch.modules import is_normalisation, named_modules
 from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.engine.control import Control

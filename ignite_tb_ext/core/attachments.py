@@ -11,8 +11,7 @@ from ignite.engine import Engine, Events
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ignite_tb_ext._torch.distributed import world_size
-from ignite_tb_ext._torch.ignite_compat import (
+from ignite_tb_ext._compat.ignite_compat import (
     batches_already_done,
     enclosing_engines,
     fire_event,
@@ -21,8 +20,9 @@ from ignite_tb_ext._torch.ignite_compat import (
     is_running,
     on_failure,
 )
-from ignite_tb_ext._torch.lockstep import attendance_of
-from ignite_tb_ext._torch.torch_compat import tensor_version
+from ignite_tb_ext._compat.torch_compat import tensor_version
+from ignite_tb_ext._distributed.groups import world_size
+from ignite_tb_ext._distributed.lockstep import barrier_of
 from ignite_tb_ext._warnings import WarnOnce
 from ignite_tb_ext.core.events import HOW_TO_GET, RunEvents, register_events
 from ignite_tb_ext.core.listeners import (
@@ -69,7 +69,7 @@ class Attachments:
         is_nested: Whether the latest run was inside another engine's.
         is_borrowed: Whether that was a trainer that does not know this evaluator.
         latest_evaluator: The one that has most recently started or completed in this engine's run.
-        notice: While `AutoResume` is on this trainer, how to learn that the job must stop.
+        preemption: While `AutoResume` is on this trainer, how to learn that the job must stop.
         plan: The latest run's, once somebody has asked for it.
         runs: How many runs have started.
         earlier: The length of the earlier runs that this one continues from iteration 0.
@@ -89,12 +89,12 @@ class Attachments:
         self.caller: Engine | None = None
         self.called_at: int | None = None
         self.latest_evaluator: Engine | None = None
-        self.notice: Any = None
+        self.preemption: Any = None
         self.plan: Plan | None = None
         self.failure: Failure | None = None
         self.earlier = Progress()
         self.left: tuple[Progress, list[tuple[int, int]]] | None = None  # by the last run
-        self._resting: list[object] = []
+        self._disabled: list[object] = []
         self.runs = self.epoch_start = 0
         self.starting = self.returning = self.has_updated = self._has_failed = False
         self.is_nested = self.is_borrowed = False
@@ -116,7 +116,7 @@ class Attachments:
         """Introduce the engine to the one that a new handler names."""
         evaluator, trainer = named_engine(handler, "evaluator"), named_engine(handler, "trainer")
         if evaluator not in (None, engine):
-            install(evaluator).serve(evaluator, engine)
+            install(evaluator).set_caller(evaluator, engine)
         if trainer not in (None, engine):
             install(trainer).followers.append((handler, engine))
 
@@ -137,17 +137,17 @@ class Attachments:
             return None
         return caller if _knows(caller, engine, with_followers=with_followers) else None
 
-    def serve(self, engine: Engine, trainer: Engine | None, *, borrowed: bool = False) -> None:
-        """Work for `trainer`. The handlers that were made for another one rest meanwhile."""
+    def set_caller(self, engine: Engine, trainer: Engine | None, *, borrowed: bool = False) -> None:
+        """Work for `trainer`. Handlers whose `trainer` is another engine are disabled."""
         self.caller, self.is_borrowed = trainer, borrowed
         for _, listener in listeners_of(engine):
             listener.active = self._is_needed(engine, listener.place.owner)
 
-    def rest(self, engine: Engine, handlers: list[object]) -> None:
+    def disable(self, engine: Engine, handlers: list[object]) -> None:
         """Have these handlers do nothing, until this is called again."""
-        if handlers or self._resting:
-            self._resting = handlers
-            self.serve(engine, self.caller, borrowed=self.is_borrowed)
+        if handlers or self._disabled:
+            self._disabled = handlers
+            self.set_caller(engine, self.caller, borrowed=self.is_borrowed)
 
     def check(self, engine: Engine) -> None:
         """Let the handlers finish setting up, and then have each check the whole."""
@@ -156,13 +156,13 @@ class Attachments:
             for handler in self.handlers:  # the list may grow meanwhile
                 handler.prepare_run(engine)
             for handler in self.handlers if world_size() > 1 else ():
-                attendance_of(handler).start_run()
+                barrier_of(handler).start_run()
             for handler in self.handlers:
                 if self._is_needed(engine, handler):
                     handler.check(engine)
             for evaluator in self.evaluators(engine, with_followers=True):
                 if not (of_evaluator := install(evaluator)).starting and not is_running(evaluator):
-                    of_evaluator.serve(evaluator, engine)
+                    of_evaluator.set_caller(evaluator, engine)
                     of_evaluator.check(evaluator)
             self.warn_of_unfired_events(engine)
         finally:
@@ -211,7 +211,7 @@ class Attachments:
 
     def _is_needed(self, engine: Engine, handler: object) -> bool:
         trainer = named_engine(handler, "trainer")
-        if handler in self._resting:
+        if handler in self._disabled:
             return False
         if trainer in (None, engine) or is_running(trainer):
             return True
@@ -235,12 +235,12 @@ class Attachments:
         known = next((other for other in outer if _knows(other, engine, with_followers=True)), None)
         trains = any(h.implies_trainer for other in outer for h in attachments(other).handlers)
         self.is_nested = bool(outer)
-        self.serve(engine, known or self.caller, borrowed=trains and known is None)
-        resting = [type(h).__name__ for h in self.handlers if not self._is_needed(engine, h)]
-        if self.is_borrowed and resting:
+        self.set_caller(engine, known or self.caller, borrowed=trains and known is None)
+        disabled = [type(h).__name__ for h in self.handlers if not self._is_needed(engine, h)]
+        if self.is_borrowed and disabled:
             self.warnings.warn(
                 "borrowed",
-                f"A trainer that does not know this evaluator is running it, so its {resting[0]}, "
+                f"A trainer that does not know this evaluator is running it, so its {disabled[0]}, "
                 "which was made for another trainer, logs nothing meanwhile. To log here too, pass "
                 "Monitor(sink, evaluator=evaluator) or MetricsLogger(sink, trainer).",
             )

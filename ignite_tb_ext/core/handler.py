@@ -14,10 +14,10 @@ from ignite.engine import Engine, EventsList
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ignite_tb_ext._compat.ignite_compat import is_running
+from ignite_tb_ext._distributed.groups import world_size
+from ignite_tb_ext._distributed.lockstep import barrier_of
 from ignite_tb_ext._secrets import redacted
-from ignite_tb_ext._torch.distributed import world_size
-from ignite_tb_ext._torch.ignite_compat import is_running
-from ignite_tb_ext._torch.lockstep import attendance_of
 from ignite_tb_ext._warnings import WarnOnce
 from ignite_tb_ext.core.attachments import attachments, install
 from ignite_tb_ext.core.listeners import Listener, arrange
@@ -190,7 +190,7 @@ class Handler:
         self._engines = (*self._engines, weakref.ref(engine))
         attached.add(self)
         if world_size() > 1:
-            attendance_of(self)
+            barrier_of(self)
         try:
             register(engine)
             attached.link(engine, self)

@@ -12,7 +12,7 @@ from typing import Any
 from ignite.engine import Engine, Events
 from ignite.handlers import BasicTimeProfiler, HandlersTimeProfiler
 
-from ignite_tb_ext._torch.ignite_compat import (
+from ignite_tb_ext._compat.ignite_compat import (
     HandlerEntry,
     handler_called_in,
     handler_lists,

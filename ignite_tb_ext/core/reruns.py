@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ignite.engine import Engine
 
-from ignite_tb_ext._torch.ignite_compat import enclosing_engines
+from ignite_tb_ext._compat.ignite_compat import enclosing_engines
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.notebook import Cell, running_cell, running_statement
 

@@ -8,7 +8,7 @@ from ignite.engine import Engine
 from ignite.metrics import RunningAverage
 from torch import nn
 
-from ignite_tb_ext._torch.ignite_compat import is_running, step_function
+from ignite_tb_ext._compat.ignite_compat import is_running, step_function
 from ignite_tb_ext.core.attachments import announce, attachments, handlers_of, named_engine
 from ignite_tb_ext.core.events import RunEvents
 from ignite_tb_ext.core.listeners import owners_of
@@ -138,7 +138,7 @@ class Run:
     def report(self, evaluator: Engine, metrics: dict[str, Any]) -> None:
         """Have an evaluator's `MetricsLogger`s log these metrics, at this trainer's iteration."""
         if attachments(evaluator).caller is not self.engine:
-            attachments(evaluator).serve(evaluator, self.engine)
+            attachments(evaluator).set_caller(evaluator, self.engine)
         own, evaluator.state.metrics = evaluator.state.metrics, metrics
         try:
             announce(evaluator, RunEvents.METRICS_REPORTED)

@@ -7,7 +7,7 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import optional_engine, positive_int
-from ignite_tb_ext._torch.distributed import rank
+from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext.core import Run, RunEvents, Stage
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.notebook import in_notebook

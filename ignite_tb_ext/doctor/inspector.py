@@ -9,11 +9,11 @@ from typing import Any
 from ignite.engine import Engine, Events
 from torch.nn.parameter import is_lazy
 
-from ignite_tb_ext._torch.distributed import Group
-from ignite_tb_ext._torch.recording import Recording
+from ignite_tb_ext._distributed.groups import Group
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage, StepEvents
 from ignite_tb_ext.doctor.digest import Digest
 from ignite_tb_ext.doctor.live_signals import Occasion
+from ignite_tb_ext.doctor.recording import Recording
 from ignite_tb_ext.doctor.rule import Finding
 from ignite_tb_ext.doctor.rulebook import Rulebook
 from ignite_tb_ext.doctor.rules.learning import is_settled

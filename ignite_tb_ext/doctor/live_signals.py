@@ -9,11 +9,11 @@ from ignite.engine import Engine
 from torch import Tensor, nn
 
 from ignite_tb_ext._torch.modules import named_modules, unwrap
-from ignite_tb_ext._torch.recording import Call, Forward
 from ignite_tb_ext.core.run import Run
 from ignite_tb_ext.doctor.digest import Digest
 from ignite_tb_ext.doctor.memory import Memory
 from ignite_tb_ext.doctor.probe import Probe
+from ignite_tb_ext.doctor.recording import Call, Forward
 from ignite_tb_ext.doctor.series import NetworkSignals
 from ignite_tb_ext.doctor.watched_step import CannotRunError, WatchedStep
 from ignite_tb_ext.engine.network import Network, networks

@@ -9,18 +9,19 @@ import torch
 from ignite.engine import Engine
 from torch import Tensor, nn
 
-from ignite_tb_ext._torch.devices import download, spare_memory
-from ignite_tb_ext._torch.distributed import ALONE, Group, is_sharded, rank, world_size
-from ignite_tb_ext._torch.kernels_compat import copy_all
-from ignite_tb_ext._torch.lockstep import any_collective_in_lockstep
-from ignite_tb_ext._torch.modules import compute_device, named_parameters
-from ignite_tb_ext._torch.nested import tensors_in
-from ignite_tb_ext._torch.torch_compat import (
+from ignite_tb_ext._compat.kernels_compat import copy_all
+from ignite_tb_ext._compat.torch_compat import (
     all_modules,
     own_buffers,
     own_parameters,
     tensor_version,
 )
+from ignite_tb_ext._distributed.groups import ALONE, Group, rank, world_size
+from ignite_tb_ext._distributed.lockstep import any_collective_in_lockstep
+from ignite_tb_ext._torch.devices import download, spare_memory
+from ignite_tb_ext._torch.dtensors import is_sharded
+from ignite_tb_ext._torch.modules import compute_device, named_parameters
+from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext.doctor.replay import Given, Replay, any_non_finite, which_samples
 from ignite_tb_ext.doctor.series import GRADIENT, INPUT, UNKNOWN, Origin
 from ignite_tb_ext.doctor.signals import Signals

@@ -13,9 +13,9 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ignite_tb_ext._checks import checked_data, checked_engine, optional_engine, positive_int
-from ignite_tb_ext._torch.distributed import rank
+from ignite_tb_ext._compat.torch_compat import unshared_loader
+from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._torch.optimizers import Optimizers
-from ignite_tb_ext._torch.torch_compat import unshared_loader
 from ignite_tb_ext.analysis.dry_run import dry_run, prepare_step
 from ignite_tb_ext.core import Handler, Run, Stage, StepEvents
 from ignite_tb_ext.core.listeners import entries_of, listener_in, owner_of

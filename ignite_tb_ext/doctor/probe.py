@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.backends import mha
 
-from ignite_tb_ext._torch.lockstep import refusing_collectives
+from ignite_tb_ext._distributed.lockstep import refusing_collectives
 from ignite_tb_ext._torch.modules import eval_mode
 from ignite_tb_ext._torch.nested import Keys, is_packed, leaves, map_leaves
-from ignite_tb_ext._torch.recording import Forward
+from ignite_tb_ext.doctor.recording import Forward
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 
 _MOST_VALUES = 1 << 22  # of an output; beyond that, part of its last dimension stands for it

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ignite_tb_ext._compat.kernels_compat import maxima_of_all
 from ignite_tb_ext._torch.autograd import nodes_behind
 from ignite_tb_ext._torch.batches import inputs_and_target
 from ignite_tb_ext._torch.devices import read_scalars
-from ignite_tb_ext._torch.distributed import local_part
+from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.hooks import Hooks
-from ignite_tb_ext._torch.kernels_compat import maxima_of_all
 from ignite_tb_ext._torch.modules import compute_device, device_of, named_modules, unwrap
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.outputs import loss_in, total_of

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from ignite.engine import Engine
 
-from ignite_tb_ext._torch.distributed import rank
-from ignite_tb_ext._torch.lockstep import refusing_collectives
+from ignite_tb_ext._distributed.groups import rank
+from ignite_tb_ext._distributed.lockstep import refusing_collectives
 from ignite_tb_ext._torch.nested import parts_of
 from ignite_tb_ext.core.settings import is_built_in
 from ignite_tb_ext.doctor.digest import Digest

@@ -8,15 +8,15 @@ import torch
 from ignite.engine import Engine, Events
 from torch import Tensor
 
+from ignite_tb_ext._compat.torch_compat import all_modules, has_compiled_code, is_compiled
+from ignite_tb_ext._distributed.lockstep import refusing_collectives
 from ignite_tb_ext._torch.autograd import light_graph
-from ignite_tb_ext._torch.distributed import local_part
-from ignite_tb_ext._torch.lockstep import refusing_collectives
+from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.outputs import loss_in, total_of
-from ignite_tb_ext._torch.recording import Recording
-from ignite_tb_ext._torch.torch_compat import all_modules, has_compiled_code, is_compiled
 from ignite_tb_ext.core import Handler, RunEvents, Stage
+from ignite_tb_ext.doctor.recording import Recording
 from ignite_tb_ext.engine.evaluator import prediction_and_target
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.network import Network

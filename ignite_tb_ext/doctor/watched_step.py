@@ -5,7 +5,7 @@ from typing import Any
 
 from ignite_tb_ext._torch.autograd import nodes_behind
 from ignite_tb_ext._torch.nested import leaves
-from ignite_tb_ext._torch.recording import DROPOUTS, LOSSES, Call, Recording, Seen
+from ignite_tb_ext.doctor.recording import DROPOUTS, LOSSES, Call, Recording, Seen
 
 _RESHAPING = (
     "View",

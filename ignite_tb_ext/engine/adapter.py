@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from ignite_tb_ext._torch.ignite_compat import is_running
+from ignite_tb_ext._compat.ignite_compat import is_running
 from ignite_tb_ext._torch.optimizers import Optimizers
 from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.core.events import PER_UPDATE

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from ignite.engine import Engine
 
-from ignite_tb_ext._torch.distributed import world_size
+from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext.core import Handler, Run, StepEvents
 from ignite_tb_ext.core.events import PER_BATCH
 from ignite_tb_ext.core.listeners import Listener, listeners_of

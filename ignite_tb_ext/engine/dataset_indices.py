@@ -11,9 +11,9 @@ from ignite.engine import Engine, Events
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
-from ignite_tb_ext._torch.ignite_compat import data_iterator
+from ignite_tb_ext._compat.ignite_compat import data_iterator
+from ignite_tb_ext._compat.torch_compat import index_sampler, set_index_sampler, wrap_indices
 from ignite_tb_ext._torch.loaders import sampler_of
-from ignite_tb_ext._torch.torch_compat import index_sampler, set_index_sampler, wrap_indices
 from ignite_tb_ext.core import Handler, RunEvents, Stage
 
 

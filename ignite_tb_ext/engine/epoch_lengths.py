@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from ignite.engine import Engine, Events
 
-from ignite_tb_ext._torch.distributed import Group, rank
-from ignite_tb_ext._torch.lockstep import runs_of
-from ignite_tb_ext._torch.store import key_of, read, store, wait_until
+from ignite_tb_ext._distributed.groups import Group, rank
+from ignite_tb_ext._distributed.lockstep import runs_of
+from ignite_tb_ext._distributed.store import key_of, read, store, wait_until
 from ignite_tb_ext.core import Handler, Stage
 
 _EVEN_OUT = "Give every rank as many batches, as DistributedSampler does, or pass epoch_length="

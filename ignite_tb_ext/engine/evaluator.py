@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ignite_tb_ext._checks import checked_module
+from ignite_tb_ext._compat.ignite_compat import step_function
+from ignite_tb_ext._compat.torch_compat import is_compiled
 from ignite_tb_ext._torch.autograd import light_graph
 from ignite_tb_ext._torch.batches import Device, Keywords, call_model, split_batch
 from ignite_tb_ext._torch.devices import at_least_fp32
-from ignite_tb_ext._torch.ignite_compat import step_function
 from ignite_tb_ext._torch.modules import compute_device, eval_mode
 from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext._torch.outputs import first_item
-from ignite_tb_ext._torch.torch_compat import is_compiled
 from ignite_tb_ext.core.attachments import install
 from ignite_tb_ext.engine.task import Task
 

@@ -12,10 +12,9 @@ from ignite.engine import Engine
 from torch import Tensor
 
 from ignite_tb_ext._checks import optional_function
-from ignite_tb_ext._torch.batch_weights import as_precise
-from ignite_tb_ext._torch.denominators import Weight
-from ignite_tb_ext._torch.devices import download, upload, widest_float
-from ignite_tb_ext._torch.distributed import Group, whole
+from ignite_tb_ext._distributed.groups import Group
+from ignite_tb_ext._distributed.shards import whole
+from ignite_tb_ext._torch.devices import Weight, as_precise, download, upload, widest_float
 from ignite_tb_ext.core.attachments import handlers_of
 from ignite_tb_ext.engine.ranks import data_ranks
 from ignite_tb_ext.engine.stepper import Stepper

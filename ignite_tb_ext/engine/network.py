@@ -13,18 +13,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ignite_tb_ext._checks import checked_module
-from ignite_tb_ext._torch import gradients
+from ignite_tb_ext._compat.ignite_compat import fire_event
+from ignite_tb_ext._distributed.groups import world_size
+from ignite_tb_ext._distributed.lockstep import announce_run
+from ignite_tb_ext._distributed.replicas import Replicas
 from ignite_tb_ext._torch.batches import Keywords, inputs_and_target
-from ignite_tb_ext._torch.distributed import is_sharded, world_size
-from ignite_tb_ext._torch.ignite_compat import fire_event
-from ignite_tb_ext._torch.lockstep import announce_run
+from ignite_tb_ext._torch.dtensors import is_sharded
 from ignite_tb_ext._torch.modules import refuse_fsdp1
 from ignite_tb_ext._torch.optimizers import Optimizers, as_optimizers, name_parameters
-from ignite_tb_ext._torch.replicas import Replicas
 from ignite_tb_ext.core import Handler, StepEvents
 from ignite_tb_ext.core.attachments import attachments, handlers_of
 from ignite_tb_ext.core.events import HOW_TO_GET, PER_BATCH, PER_UPDATE, STEP_COUNT
 from ignite_tb_ext.core.listeners import has_listeners
+from ignite_tb_ext.engine import gradients
 from ignite_tb_ext.engine.step import SkipReason, Step, current_step
 from ignite_tb_ext.engine.task import Task
 

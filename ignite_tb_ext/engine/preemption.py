@@ -7,9 +7,9 @@ from typing import NamedTuple, NoReturn
 
 from ignite.engine import Engine, Events
 
-from ignite_tb_ext._torch.distributed import Group
-from ignite_tb_ext._torch.lockstep import attendance_of
-from ignite_tb_ext._torch.replicas import Replicas
+from ignite_tb_ext._distributed.groups import Group
+from ignite_tb_ext._distributed.lockstep import barrier_of
+from ignite_tb_ext._distributed.replicas import Replicas
 from ignite_tb_ext.core import Handler, Stage
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.listeners import Listener, arrange, remove_listeners
@@ -17,8 +17,8 @@ from ignite_tb_ext.core.order import FIRST, Place
 from ignite_tb_ext.engine.network import networks
 
 
-class Notice(NamedTuple):
-    """What `AutoResume` keeps in a trainer's `Attachments.notice`.
+class Preemption(NamedTuple):
+    """What `AutoResume` keeps in a trainer's `Attachments.preemption`.
 
     Attributes:
         is_received: Whether this process has got the signal.
@@ -46,16 +46,16 @@ def interruptible(handler: Handler, trainer: Engine, *, ends_epoch: bool) -> Ite
     If the handler is one of an epoch's end, the run is then saved, and exits. Otherwise this raises
     `Preempted`. Either way the block must have left no trace, and be fit to be repeated.
     """
-    notice = attachments(trainer).notice
-    axes = () if notice is None else Group.world().axes
-    is_everywhere = all(attendance_of(handler).is_complete(axis) for axis in axes)
-    token = _TRAINER.set(trainer if notice is not None and is_everywhere else None)
+    preemption = attachments(trainer).preemption
+    axes = () if preemption is None else Group.world().axes
+    is_everywhere = all(barrier_of(handler).is_complete(axis) for axis in axes)
+    token = _TRAINER.set(trainer if preemption is not None and is_everywhere else None)
     try:
         yield
     except Preempted:
         if not ends_epoch:
             raise
-        notice.leave_epoch(handler)
+        preemption.leave_epoch(handler)
     finally:
         _TRAINER.reset(token)
 
@@ -70,17 +70,17 @@ def heeding_signals(evaluator: Engine) -> Iterator[None]:
     if (trainer := _TRAINER.get()) is None:
         yield
         return
-    notice: Notice = attachments(trainer).notice
+    preemption: Preemption = attachments(trainer).preemption
     replicas: list[Replicas] = [network.replicas for network in networks(trainer)]
     is_sharded = any(ranks.sharded for ranks in replicas)
     is_decided = False
 
     def vote() -> None:
-        if notice.on_any_rank(notice.is_received()):
+        if preemption.on_any_rank(preemption.is_received()):
             raise Preempted
 
     def after_fetch(engine: Engine) -> None:
-        if notice.is_received() or is_sharded or engine.state.iteration == 0:
+        if preemption.is_received() or is_sharded or engine.state.iteration == 0:
             vote()
 
     def after_data(engine: Engine) -> None:
@@ -97,7 +97,7 @@ def heeding_signals(evaluator: Engine) -> Iterator[None]:
     try:
         yield
     except Exception:
-        if notice.is_received() and not is_decided:  # it has killed the loader's workers too
+        if preemption.is_received() and not is_decided:  # it has killed the loader's workers too
             vote()
         raise
     finally:

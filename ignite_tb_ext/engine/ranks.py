@@ -10,10 +10,10 @@ from typing import Any
 from ignite.engine import Engine
 from ignite.metrics import Metric
 
-from ignite_tb_ext._torch.distributed import ALONE, Group, rank, world_size
-from ignite_tb_ext._torch.ignite_compat import makes_collectives
-from ignite_tb_ext._torch.lockstep import ATTACH_EVERYWHERE, Attendance, attendance_of, runs_of
-from ignite_tb_ext._torch.replicas import Replicas
+from ignite_tb_ext._compat.ignite_compat import makes_collectives
+from ignite_tb_ext._distributed.groups import ALONE, Group, rank, world_size
+from ignite_tb_ext._distributed.lockstep import ATTACH_EVERYWHERE, RankBarrier, barrier_of, runs_of
+from ignite_tb_ext._distributed.replicas import Replicas
 from ignite_tb_ext.core import Handler, Run
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.listeners import owners_of
@@ -32,20 +32,20 @@ def model_ranks(engine: Engine) -> Group:
     return Group.world() if replicas is None else replicas.everyone
 
 
-def attending(handler: Handler, engine: Engine, step: int) -> AbstractContextManager[None]:
+def with_all_ranks(handler: Handler, engine: Engine, step: int) -> AbstractContextManager[None]:
     """Inside, each of this library's collectives is made by all of its ranks or by none."""
     if world_size() == 1:
         return nullcontext()
-    attendance = attendance_of(handler)
-    attendance.leeway = partial(_leeway, weakref.ref(engine))
-    return attendance.at(step)
+    barrier = barrier_of(handler)
+    barrier.grace_factor = partial(_grace_factor, weakref.ref(engine))
+    return barrier.at(step)
 
 
 def require_on_all(handler: Handler, engine: Engine, ranks: Group) -> None:
     """Raise unless all of these ranks have the handler."""
     for axis in ranks.axes:
         run = runs_of(rank()) if attachments(engine).starting else None
-        attendance_of(handler).require(axis, before_run=run)
+        barrier_of(handler).require(axis, before_run=run)
 
 
 def require_call_on_all(name: str, trained: Iterable[Network]) -> None:
@@ -53,7 +53,7 @@ def require_call_on_all(name: str, trained: Iterable[Network]) -> None:
     for network in trained:
         for axis in network.replicas.everyone.axes:
             try:
-                Attendance(name, None).require(axis, before_run=runs_of(rank()) + 1)
+                RankBarrier(name, None).require(axis, before_run=runs_of(rank()) + 1)
             except RuntimeError as error:
                 raise RuntimeError(
                     f"{name} trains the model, which needs all of its ranks, and not all have "
@@ -63,7 +63,7 @@ def require_call_on_all(name: str, trained: Iterable[Network]) -> None:
 
 def while_rank_zero_works(handler: Handler) -> AbstractContextManager[None]:
     """For work on rank 0 that may outlast the timeout of the other ranks' next collective."""
-    return attendance_of(handler).while_rank_zero_works() if world_size() > 1 else nullcontext()
+    return barrier_of(handler).while_rank_zero_works() if world_size() > 1 else nullcontext()
 
 
 def require_even_evaluation(handler: Handler, evaluator: Engine, data: Iterable[Any]) -> None:
@@ -78,7 +78,7 @@ def require_even_evaluation(handler: Handler, evaluator: Engine, data: Iterable[
         group = model_ranks(evaluator) if any(m.forward_is_collective for m in models) else ALONE
     if _replicas_of(evaluator) is None:  # then no step has shown that the others have begun
         require_on_all(handler, evaluator, group)
-    if not all(map(attendance_of(handler).is_complete, group.axes)):
+    if not all(map(barrier_of(handler).is_complete, group.axes)):
         raise RuntimeError(
             f"{type(handler).__name__} is not attached on every rank, but its evaluator needs them "
             f"all, for its metrics or its model's forward pass. {ATTACH_EVERYWHERE}."
@@ -97,7 +97,7 @@ def require_even_evaluation(handler: Handler, evaluator: Engine, data: Iterable[
         )
 
 
-def _leeway(reference: "weakref.ref[Engine]") -> float:
+def _grace_factor(reference: "weakref.ref[Engine]") -> float:
     """Ranks that train one model have all begun the run. Others may be any distance apart."""
     engine = reference()
     assert engine is not None

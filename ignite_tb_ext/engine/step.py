@@ -10,11 +10,11 @@ from ignite.engine import Engine
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ignite_tb_ext._torch.batch_weights import LazyWeight
-from ignite_tb_ext._torch.denominators import Weight
-from ignite_tb_ext._torch.distributed import whole
+from ignite_tb_ext._compat.torch_compat import is_fresh
+from ignite_tb_ext._distributed.shards import whole
+from ignite_tb_ext._torch.devices import Weight
 from ignite_tb_ext._torch.modules import compute_device
-from ignite_tb_ext._torch.torch_compat import is_fresh
+from ignite_tb_ext.engine.weights.batch_weights import LazyWeight
 
 SkipReason = Literal["overflow", "non_finite", "incomplete"]
 

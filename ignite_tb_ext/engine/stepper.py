@@ -7,21 +7,21 @@ from typing import Any, Literal
 from ignite.engine import Engine, Events
 from torch import Tensor, nn
 
-from ignite_tb_ext._torch.batch_weights import LazyWeight, checked_weight
-from ignite_tb_ext._torch.denominators import Weight
-from ignite_tb_ext._torch.distributed import world_size
+from ignite_tb_ext._compat.torch_compat import needs_train_call
+from ignite_tb_ext._distributed.groups import world_size
+from ignite_tb_ext._torch.devices import Weight
 from ignite_tb_ext._torch.loaders import set_epoch, users_epoch
 from ignite_tb_ext._torch.loss_functions import checked_reduction
 from ignite_tb_ext._torch.optimizers import Optimizers, refuse_closures
 from ignite_tb_ext._torch.outputs import terms_of, total_of
-from ignite_tb_ext._torch.torch_compat import needs_train_call
 from ignite_tb_ext.core import Stage, StepEvents
 from ignite_tb_ext.core.attachments import attachments, handlers_of
 from ignite_tb_ext.engine.epoch_lengths import EvenEpochs
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.step import ForwardPass, Step, checked_scalar
 from ignite_tb_ext.engine.task import Task
-from ignite_tb_ext.engine.weighing import Proportions
+from ignite_tb_ext.engine.weights.batch_weights import LazyWeight, checked_weight
+from ignite_tb_ext.engine.weights.weighing import Proportions
 from ignite_tb_ext.engine.window import Window
 
 

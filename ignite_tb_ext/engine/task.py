@@ -9,14 +9,14 @@ import torch
 from ignite.engine import Engine
 from torch import Tensor, nn
 
-from ignite_tb_ext._torch.batch_weights import LazyWeight
 from ignite_tb_ext._torch.batches import Device, Keywords, call_model, inputs_and_target, to_device
-from ignite_tb_ext._torch.denominators import Weight
+from ignite_tb_ext._torch.devices import Weight
 from ignite_tb_ext._torch.loss_functions import LossFn, is_torchs
 from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext._torch.outputs import first_item, logits_in, prediction_beside_loss
 from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.core.attachments import attachments
+from ignite_tb_ext.engine.weights.batch_weights import LazyWeight
 
 # Of each averaged copy of a model, the model. They are called in the same way.
 ORIGINALS: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()

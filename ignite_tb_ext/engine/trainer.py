@@ -8,9 +8,9 @@ from ignite.metrics import Metric
 from torch import Tensor, nn
 
 from ignite_tb_ext._checks import checked_loss, optional_function
+from ignite_tb_ext._compat.ignite_compat import needs_prediction_and_target, step_function
 from ignite_tb_ext._torch.batches import Device, call_model, split_batch
-from ignite_tb_ext._torch.denominators import Weight
-from ignite_tb_ext._torch.ignite_compat import needs_prediction_and_target, step_function
+from ignite_tb_ext._torch.devices import Weight
 from ignite_tb_ext._torch.loss_functions import LossFn, is_torchs, reduction_of
 from ignite_tb_ext._torch.optimizers import Optimizers
 from ignite_tb_ext._torch.outputs import describe_output, first_item, loss_in

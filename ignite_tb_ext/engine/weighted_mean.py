@@ -15,13 +15,13 @@ from torch import Tensor, nn
 
 from ignite_tb_ext._checks import optional_function
 from ignite_tb_ext._torch.autograd import light_graph
-from ignite_tb_ext._torch.batch_weights import LazyWeight, as_precise, checked_weight
-from ignite_tb_ext._torch.denominators import Weight
+from ignite_tb_ext._torch.devices import Weight, as_precise
 from ignite_tb_ext._torch.loss_functions import is_torchs, reduction_of
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.outputs import describe_output, logits_in, loss_in, total_of
 from ignite_tb_ext.engine.evaluator import EvaluationStep
-from ignite_tb_ext.engine.weighing import Proportions
+from ignite_tb_ext.engine.weights.batch_weights import LazyWeight, checked_weight
+from ignite_tb_ext.engine.weights.weighing import Proportions
 
 
 class WeightedMean(Metric):

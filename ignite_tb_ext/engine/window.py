@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ignite_tb_ext._torch import gradients
-from ignite_tb_ext._torch.batch_weights import LazyWeight, as_precise
+from ignite_tb_ext._distributed.shards import sharded_like
 from ignite_tb_ext._torch.batches import to_device
-from ignite_tb_ext._torch.denominators import Weight
-from ignite_tb_ext._torch.devices import copies_of
-from ignite_tb_ext._torch.distributed import sharded_like
+from ignite_tb_ext._torch.devices import Weight, as_precise, copies_of
 from ignite_tb_ext._torch.modules import compute_device
 from ignite_tb_ext._torch.shapes import describe_mismatch
+from ignite_tb_ext.engine import gradients
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.step import SkipReason, Step, kept_loss
+from ignite_tb_ext.engine.weights.batch_weights import LazyWeight
 
 ACCUMULATION = "the window"  # what a `Control` that sets `window_size` decides
 SPLITTING = "the splitting of batches"  # and one that sets `parts`

@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ignite_tb_ext._distributed.groups import Group
+from ignite_tb_ext._distributed.shards import shard_of
 from ignite_tb_ext._torch.devices import any_order, upload, widest_float
-from ignite_tb_ext._torch.distributed import Group, device_in_use, shard_of
+from ignite_tb_ext._torch.dtensors import device_in_use
 from ignite_tb_ext._torch.pieces import PIECE, in_memory_order, pieces
 from ignite_tb_ext.functional.values import stored_part, working_dtype
 

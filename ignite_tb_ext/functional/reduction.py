@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from ignite_tb_ext._torch.distributed import is_sharded
+from ignite_tb_ext._torch.dtensors import is_sharded
 from ignite_tb_ext.functional.blocks import Blocks, in_blocks
 from ignite_tb_ext.functional.values import Values
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext._torch.distributed import rank
+from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._torch.modules import named_modules
 from ignite_tb_ext.core import Stage
 from ignite_tb_ext.engine.network import Network, networks, require_networks

@@ -6,7 +6,7 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import StrPath
-from ignite_tb_ext._torch.distributed import rank
+from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext.core import Stage
 from ignite_tb_ext.engine.ranks import while_rank_zero_works
 from ignite_tb_ext.observe.support.observer import Observer

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from ignite_tb_ext import views
 from ignite_tb_ext._checks import checked_module, checked_tag, positive_int
+from ignite_tb_ext._compat.torch_compat import unshared_loader
+from ignite_tb_ext._distributed.lockstep import any_collective_in_lockstep
 from ignite_tb_ext._torch.batches import split_batch, to_device
-from ignite_tb_ext._torch.lockstep import any_collective_in_lockstep
 from ignite_tb_ext._torch.modules import device_of, eval_mode, unwrap
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.rng import seed_everything
-from ignite_tb_ext._torch.torch_compat import unshared_loader
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.phase import Phase, current_phase
 from ignite_tb_ext.engine.task import Task

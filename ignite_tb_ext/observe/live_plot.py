@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from ignite.engine import Engine
 
 from ignite_tb_ext._checks import checked_path, import_extra
+from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._folders import LocalFolder
-from ignite_tb_ext._torch.distributed import rank
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.notebook import in_notebook
 from ignite_tb_ext.observe.support.epoch_history import EpochHistory

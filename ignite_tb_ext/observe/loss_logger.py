@@ -9,7 +9,7 @@ from ignite.engine import Engine, Events
 
 from ignite_tb_ext.core import Run, Stage
 from ignite_tb_ext.engine.loss_buffer import Loss, loss_name, weighted_means
-from ignite_tb_ext.engine.ranks import attending, data_ranks
+from ignite_tb_ext.engine.ranks import data_ranks, with_all_ranks
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.observe.support.smoothed_losses import SmoothedLosses
@@ -80,7 +80,11 @@ class LossLogger(Observer):
 
     def state_dict(self) -> dict[str, Any]:
         engine = self.attached_engine
-        with nullcontext() if engine is None else attending(self, engine, engine.state.iteration):
+        with (
+            nullcontext()
+            if engine is None
+            else with_all_ranks(self, engine, engine.state.iteration)
+        ):
             for name in self._latest:
                 self._read(name, None)
         self.sink.flush()

@@ -15,8 +15,9 @@ from ignite.handlers import Checkpoint
 from torch import Tensor, nn
 
 from ignite_tb_ext._checks import StrPath, optional_engine
-from ignite_tb_ext._torch.distributed import rank, whole
-from ignite_tb_ext._torch.lockstep import any_collective_in_lockstep
+from ignite_tb_ext._distributed.groups import rank
+from ignite_tb_ext._distributed.lockstep import any_collective_in_lockstep
+from ignite_tb_ext._distributed.shards import whole
 from ignite_tb_ext._torch.modules import bare_state_dict, named_models
 from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext.core import Run, RunEvents, Stage

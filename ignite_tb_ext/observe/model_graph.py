@@ -8,11 +8,11 @@ from ignite.engine import Engine, Events
 from torch import Tensor, nn
 
 from ignite_tb_ext._checks import import_extra, optional_module
+from ignite_tb_ext._compat.torch_compat import trace_graph
 from ignite_tb_ext._torch.batches import to_device
 from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext._torch.modules import device_of, eval_mode, unwrap
 from ignite_tb_ext._torch.nested import map_tensors
-from ignite_tb_ext._torch.torch_compat import trace_graph
 from ignite_tb_ext.core import RunEvents, Stage
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.network import models_of

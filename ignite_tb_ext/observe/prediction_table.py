@@ -10,7 +10,7 @@ from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomS
 
 from ignite_tb_ext import views
 from ignite_tb_ext._checks import checked_tag, optional_function, positive_int
-from ignite_tb_ext._torch.distributed import rank
+from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._torch.loaders import sampler_of
 from ignite_tb_ext._torch.outputs import without_cache
 from ignite_tb_ext.core import Run, RunEvents, Stage

@@ -17,8 +17,8 @@ from torch.optim import Optimizer
 from torch.utils.data import ConcatDataset, Subset
 
 from ignite_tb_ext._checks import optional_module
+from ignite_tb_ext._distributed.groups import rank, world_size
 from ignite_tb_ext._secrets import learn, redacted
-from ignite_tb_ext._torch.distributed import rank, world_size
 from ignite_tb_ext._torch.modules import device_of, named_modules, named_parameters, unwrap
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.optimizers import Optimizers, as_optimizers

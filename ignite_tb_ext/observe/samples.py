@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ignite_tb_ext import views
 from ignite_tb_ext._checks import checked_function, checked_tag
-from ignite_tb_ext._torch.lockstep import any_collective_in_lockstep
+from ignite_tb_ext._distributed.lockstep import any_collective_in_lockstep
 from ignite_tb_ext._torch.modules import eval_mode
 from ignite_tb_ext._torch.rng import seed_everything
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state

@@ -14,12 +14,12 @@ from ignite_tb_ext._checks import (
     optional_count,
     positive_int,
 )
-from ignite_tb_ext._torch.distributed import world_size
-from ignite_tb_ext._torch.ignite_compat import forget_run
+from ignite_tb_ext._compat.ignite_compat import forget_run
+from ignite_tb_ext._compat.torch_compat import unshared_loader
+from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext._torch.loaders import set_epoch
 from ignite_tb_ext._torch.modules import named_models
 from ignite_tb_ext._torch.rng import seed_everything
-from ignite_tb_ext._torch.torch_compat import unshared_loader
 from ignite_tb_ext.core import Handler, Run, Stage
 from ignite_tb_ext.engine.cadence import listen_to_updates
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state

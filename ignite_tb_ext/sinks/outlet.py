@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ignite_tb_ext._checks import StrPath
-from ignite_tb_ext._torch.distributed import rank
+from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext.functional.images import Range, grid_maker, is_image_batch
 from ignite_tb_ext.sinks.files import Artifact, checked_labels, existing, files_in
 from ignite_tb_ext.sinks.queue import Queue, as_tensor, checked_address, grid_record

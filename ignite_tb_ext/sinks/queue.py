@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ignite_tb_ext._distributed.groups import rank
+from ignite_tb_ext._distributed.shards import whole
 from ignite_tb_ext._torch.devices import download
-from ignite_tb_ext._torch.distributed import is_sharded, rank, whole
+from ignite_tb_ext._torch.dtensors import is_sharded
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._warnings import WarnOnce
 from ignite_tb_ext.functional.histograms import HISTOGRAM, Histogram
@@ -26,7 +28,7 @@ from ignite_tb_ext.sinks.records import (
     Record,
     ScalarRecord,
 )
-from ignite_tb_ext.sinks.snapshots import Snapshot, in_groups
+from ignite_tb_ext.sinks.snapshots import HostCopy, in_groups
 from ignite_tb_ext.sinks.worker import WORKER, MakeRecords
 
 _RESULT_BYTES = 8 << 10  # about what the counts of one tensor take
@@ -117,7 +119,7 @@ class Queue:
         with WORKER.held_back():
             for group, size in in_groups(on_host, bound):
                 with WORKER.job(sinks, label, size) as job:
-                    snapshot = Snapshot(group, size, spare=bound - WORKER.pending_bytes)
+                    snapshot = HostCopy(group, size, spare=bound - WORKER.pending_bytes)
                     job.make = partial(records, partial(snapshot.reduced, reduction.of_values))
 
     def _open_sinks(self) -> tuple[Delivery, ...]:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext._torch.distributed import rank
+from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext.sinks.delivery import Delivery
 from ignite_tb_ext.sinks.outlet import Outlet
 from ignite_tb_ext.sinks.queue import Queue

@@ -62,7 +62,7 @@ class BufferPool:
 POOL = BufferPool()
 
 
-class Snapshot:
+class HostCopy:
     """The values of tensors on the CPU, at one moment."""
 
     def __init__(self, tensors: Mapping[str, Tensor], size: int, spare: int) -> None:

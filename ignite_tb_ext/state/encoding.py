@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ignite_tb_ext._torch.distributed import is_sharded, sharded_like
-from ignite_tb_ext._torch.torch_compat import is_annotated
+from ignite_tb_ext._compat.torch_compat import is_annotated
+from ignite_tb_ext._distributed.shards import sharded_like
+from ignite_tb_ext._torch.dtensors import is_sharded
 from ignite_tb_ext.state.snapshot import put_back
 from ignite_tb_ext.state.walk import ATOMS, refill
 

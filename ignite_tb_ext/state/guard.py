@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import unserializable_hook
 
-from ignite_tb_ext._torch.distributed import is_sharded, local_part
+from ignite_tb_ext._torch.dtensors import is_sharded, local_part
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext.state.snapshot import Snapshot
 

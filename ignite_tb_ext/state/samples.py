@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ignite_tb_ext._torch.distributed import is_sharded
+from ignite_tb_ext._torch.dtensors import is_sharded
 from ignite_tb_ext._torch.nested import leaves, tensors_in
 
 _FEWEST = 4  # fewer values may be equal by chance

@@ -16,10 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import Sampler
 
-from ignite_tb_ext._torch.batches import Device
-from ignite_tb_ext._torch.distributed import local_part
-from ignite_tb_ext._torch.rng import GENERATORS, generator_state, set_generator_state
-from ignite_tb_ext._torch.torch_compat import (
+from ignite_tb_ext._compat.torch_compat import (
     MODULE_INTERNALS,
     NormWithStatistics,
     own_buffers,
@@ -28,6 +25,9 @@ from ignite_tb_ext._torch.torch_compat import (
     set_own_buffers,
     tensor_version,
 )
+from ignite_tb_ext._torch.batches import Device
+from ignite_tb_ext._torch.dtensors import local_part
+from ignite_tb_ext._torch.rng import GENERATORS, generator_state, set_generator_state
 from ignite_tb_ext.state.walk import Node, Scope, Variable, assign, parts_in, refill, walk
 
 _MOST_FROZEN_BYTES = 1 << 20  # a smaller frozen parameter may serve as a buffer, as a codebook does

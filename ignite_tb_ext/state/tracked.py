@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.data import Sampler
 
-from ignite_tb_ext._torch.distributed import is_sharded
+from ignite_tb_ext._compat.torch_compat import own_parameters, tensor_version
+from ignite_tb_ext._torch.dtensors import is_sharded
 from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext._torch.rng import GENERATORS, generator_state, set_generator_state
-from ignite_tb_ext._torch.torch_compat import own_parameters, tensor_version
 from ignite_tb_ext.state.encoding import NUMBERS, NotStateError, decoded, encoded
 from ignite_tb_ext.state.fingerprints import fingerprint
 from ignite_tb_ext.state.samples import SampleTest

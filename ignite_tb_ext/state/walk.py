@@ -18,9 +18,9 @@ from ignite.engine import Engine, State
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from ignite_tb_ext._torch.recording import is_users, is_users_module
+from ignite_tb_ext._compat.torch_compat import MODULE_INTERNALS, module_parts
 from ignite_tb_ext._torch.rng import GENERATORS
-from ignite_tb_ext._torch.torch_compat import MODULE_INTERNALS, module_parts
+from ignite_tb_ext._torch.users_code import is_users, is_users_module
 
 ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 CONTAINERS = (dict, list, deque, set, tuple)

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import ignite_tb_ext as tb
 from ignite_tb_ext import analysis
-from ignite_tb_ext._torch.distributed import whole
+from ignite_tb_ext._distributed.shards import whole
 from tests import HAS_FSDP_ON_CPU
 from tests.support import assert_identical, batches, joined, mlp
 

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import ignite_tb_ext as tb
-from ignite_tb_ext._torch.distributed import whole
+from ignite_tb_ext._distributed.shards import whole
 from tests.support import batches, mlp
 
 WINDOWS = [batches((5, 3), seed=seed) for seed in range(3)]  # a batch for each rank

@@ -1,4 +1,4 @@
-"""A quick part of `benchmarks/doctor.py`: a fault for each code, and the trickiest healthy runs."""
+"""A quick part of the `faults` benchmark: a fault for each code, and the trickiest healthy runs."""
 
 import importlib
 from pathlib import Path
@@ -36,9 +36,10 @@ CASES = [
 
 @pytest.fixture
 def benchmark(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
     models, runs, healthy, sick = (
-        importlib.import_module(f"doctor_{part}") for part in ("models", "runs", "healthy", "sick")
+        importlib.import_module(f"benchmarks.doctor.{part}")
+        for part in ("models", "runs", "healthy", "sick")
     )
     setting = models.Setting("digits", width=32, depth=2, batch=32, seed=0)
     return lambda name, **more: runs.judge((healthy.HEALTHY | sick.SICK)[name](setting), **more)

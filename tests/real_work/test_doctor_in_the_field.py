@@ -1,4 +1,4 @@
-"""A quick part of `benchmarks/doctor_field.py`: ready models, and the trickiest scripts."""
+"""A quick part of `benchmarks/doctor/bugs.py`: ready models, and the trickiest scripts."""
 
 import importlib
 from pathlib import Path
@@ -43,8 +43,8 @@ BUGS = [
 
 @pytest.fixture
 def benchmark(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    return importlib.import_module("doctor_field")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    return importlib.import_module("benchmarks.doctor.bugs")
 
 
 @pytest.mark.parametrize("name", HEALTHY)

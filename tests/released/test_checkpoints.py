@@ -17,11 +17,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import ignite_tb_ext as tb
 from ignite_tb_ext._torch.nested import leaves
-from ignite_tb_ext.control.resume import format
+from ignite_tb_ext.resume import format
 from tests.contracts.scenario import Scenario
 from tests.contracts.table import RIVALS, TOGETHER
 from tests.contracts.test_nothing_leaks import Gate
-from tests.control.resume.test_found_state import Centres, crash
+from tests.resume.test_found_state import Centres, crash
 from tests.support import assert_identical, batches, joined, mlp, relative_error, sgd
 
 FIXTURES = Path(__file__).parent / "fixtures"

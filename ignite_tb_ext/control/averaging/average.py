@@ -7,8 +7,9 @@ import torch
 from ignite.engine import Engine
 from torch import nn
 
+from ignite_tb_ext._distributed.shards import sharded_like
 from ignite_tb_ext._torch.devices import copies_of
-from ignite_tb_ext._torch.distributed import as_shard_of, local_part, sharded_like
+from ignite_tb_ext._torch.dtensors import as_shard_of, local_part
 from ignite_tb_ext._torch.modules import named_buffers, named_parameters
 from ignite_tb_ext._torch.shapes import describe_mismatch
 from ignite_tb_ext.control.averaging.averaged_weights import AveragedWeights

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ignite_tb_ext._compat.kernels_compat import copy_all, lerp_all
 from ignite_tb_ext._torch.devices import at_least_fp32
-from ignite_tb_ext._torch.distributed import is_sharded, local_part
-from ignite_tb_ext._torch.kernels_compat import copy_all, lerp_all
+from ignite_tb_ext._torch.dtensors import is_sharded, local_part
 from ignite_tb_ext._torch.modules import flatten_recurrent, named_buffers, named_parameters, unwrap
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.pieces import pieces

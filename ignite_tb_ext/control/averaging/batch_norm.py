@@ -6,9 +6,9 @@ from typing import Any
 from ignite.engine import Engine
 from torch import Tensor
 
+from ignite_tb_ext._compat.torch_compat import BatchNorm
 from ignite_tb_ext._torch.batches import to_device
 from ignite_tb_ext._torch.modules import device_of, eval_mode
-from ignite_tb_ext._torch.torch_compat import BatchNorm
 from ignite_tb_ext.control.freeze_layers import FreezeLayers
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.engine.isolation.scratch import dry_evaluation

@@ -6,7 +6,7 @@ from itertools import islice
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import optional_engine, positive_number
-from ignite_tb_ext._torch.torch_compat import unshared_loader
+from ignite_tb_ext._compat.torch_compat import unshared_loader
 from ignite_tb_ext.control.averaging.average import Average
 from ignite_tb_ext.core import Run, RunEvents, Stage, StepEvents
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state

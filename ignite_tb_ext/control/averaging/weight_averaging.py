@@ -9,16 +9,16 @@ from ignite.engine import Engine, Events
 from torch import nn
 
 from ignite_tb_ext._checks import checked_data, optional_engine, positive_int
-from ignite_tb_ext._torch.distributed import rank
-from ignite_tb_ext._torch.ignite_compat import is_running
+from ignite_tb_ext._compat.ignite_compat import is_running
+from ignite_tb_ext._compat.torch_compat import BatchNorm, unshared_loader
+from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._torch.modules import named_buffers, named_parameters
-from ignite_tb_ext._torch.torch_compat import BatchNorm, unshared_loader
 from ignite_tb_ext.control.averaging.average import Average
 from ignite_tb_ext.control.averaging.batch_norm import refit_batch_norm
 from ignite_tb_ext.core import Run, Stage
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.preemption import interruptible
-from ignite_tb_ext.engine.ranks import attending, require_even_evaluation
+from ignite_tb_ext.engine.ranks import require_even_evaluation, with_all_ranks
 
 
 class WeightAveraging(Average):
@@ -152,7 +152,7 @@ class WeightAveraging(Average):
             if source is not None:
                 with (
                     preserve_state(engine, model, source, evaluation=True),
-                    attending(self, engine, engine.state.iteration),
+                    with_all_ranks(self, engine, engine.state.iteration),
                 ):
                     batches = self._one_epoch(engine, source)
                     refit_batch_norm(engine, mean.network, batches, evaluator)

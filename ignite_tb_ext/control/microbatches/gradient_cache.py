@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ignite_tb_ext._compat.torch_compat import BatchNorm
 from ignite_tb_ext._torch.modules import named_modules
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.outputs import without_cache
 from ignite_tb_ext._torch.rng import rng_state, set_rng_state
 from ignite_tb_ext._torch.samples import cut_batch
-from ignite_tb_ext._torch.torch_compat import BatchNorm
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.stepper import Stepper

@@ -11,13 +11,11 @@ from ignite.engine import Engine
 from torch import Tensor, nn
 
 from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext._torch.batch_weights import as_precise
-from ignite_tb_ext._torch.denominators import Weight
-from ignite_tb_ext._torch.devices import is_out_of_memory, release_cached_memory
+from ignite_tb_ext._compat.torch_compat import BatchNorm
+from ignite_tb_ext._torch.devices import Weight, as_precise, is_out_of_memory, release_cached_memory
 from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext._torch.samples import batch_size, cut_batch, joined_batches
-from ignite_tb_ext._torch.torch_compat import BatchNorm
 from ignite_tb_ext.control.microbatches.gradient_cache import GradientCache
 from ignite_tb_ext.control.microbatches.restore_point import RestorePoint
 from ignite_tb_ext.engine.step import Step

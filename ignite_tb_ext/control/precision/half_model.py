@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ignite_tb_ext._compat.torch_compat import BatchNorm
 from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext._torch.modules import device_of, flatten_recurrent, is_normalisation, unwrap
 from ignite_tb_ext._torch.nested import map_tensors
-from ignite_tb_ext._torch.torch_compat import BatchNorm
 from ignite_tb_ext.engine.network import IS_HALVED
 
 

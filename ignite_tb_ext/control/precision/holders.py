@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ignite_tb_ext._torch.torch_compat import has_accumulation_hook, has_communication_hook
+from ignite_tb_ext._compat.torch_compat import has_accumulation_hook, has_communication_hook
 from ignite_tb_ext.engine.network import refuse_halved
 from ignite_tb_ext.engine.stepper import Stepper
 

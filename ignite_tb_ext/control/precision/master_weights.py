@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ignite_tb_ext._compat.kernels_compat import copy_all
+from ignite_tb_ext._compat.torch_compat import tensor_version
 from ignite_tb_ext._torch.devices import copies_of
-from ignite_tb_ext._torch.kernels_compat import copy_all
 from ignite_tb_ext._torch.optimizers import name_parameters
 from ignite_tb_ext._torch.shapes import describe_mismatch
-from ignite_tb_ext._torch.torch_compat import tensor_version
 from ignite_tb_ext.control.precision.half_model import HalfModel, reconciled
 from ignite_tb_ext.control.precision.holders import refuse_unsuitable
 from ignite_tb_ext.engine.network import IS_MASTER

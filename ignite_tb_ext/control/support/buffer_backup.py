@@ -7,10 +7,10 @@ from ignite.engine import Engine
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ignite_tb_ext._torch.distributed import local_part
-from ignite_tb_ext._torch.kernels_compat import copy_all
+from ignite_tb_ext._compat.kernels_compat import copy_all
+from ignite_tb_ext._compat.torch_compat import NormWithStatistics, all_modules, own_buffers
+from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.modules import reset_hidden_state
-from ignite_tb_ext._torch.torch_compat import NormWithStatistics, all_modules, own_buffers
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.state.snapshot import put_back

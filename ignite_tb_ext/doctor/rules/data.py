@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from ignite_tb_ext._torch.loaders import sampler_of
 from ignite_tb_ext._torch.modules import is_normalisation
-from ignite_tb_ext._torch.recording import REGRESSION_LOSSES
 from ignite_tb_ext.doctor.digest import Digest
+from ignite_tb_ext.doctor.recording import REGRESSION_LOSSES
 from ignite_tb_ext.doctor.rule import Finding, rule
 from ignite_tb_ext.doctor.signals import Signals
 from ignite_tb_ext.doctor.watched_step import CannotRunError

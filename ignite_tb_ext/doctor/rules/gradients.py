@@ -8,7 +8,7 @@ from torch import nn
 
 from ignite_tb_ext._checks import positive_int, positive_number
 from ignite_tb_ext._torch.modules import named_modules, named_parameters
-from ignite_tb_ext._torch.recording import is_users
+from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.doctor.rule import (
     Finding,
     Rule,

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ignite_tb_ext._torch.autograd import nodes_behind
 from ignite_tb_ext._torch.nested import tensors_in
-from ignite_tb_ext._torch.recording import CLASS_LOSSES, Call, Seen
 from ignite_tb_ext.doctor.digest import SAMPLED, Digest, inputs_and_targets
+from ignite_tb_ext.doctor.recording import CLASS_LOSSES, Call, Seen
 from ignite_tb_ext.doctor.rule import Finding, rule
 from ignite_tb_ext.doctor.series import BLOCK, remember
 from ignite_tb_ext.doctor.signals import Signals

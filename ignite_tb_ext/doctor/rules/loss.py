@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ignite_tb_ext._torch.autograd import leaf_of
-from ignite_tb_ext._torch.recording import BINARY_LOSSES, REGRESSION_LOSSES, Call, Seen
 from ignite_tb_ext.doctor.digest import inputs_and_targets
+from ignite_tb_ext.doctor.recording import BINARY_LOSSES, REGRESSION_LOSSES, Call, Seen
 from ignite_tb_ext.doctor.rule import Finding, rule
 from ignite_tb_ext.doctor.signals import Signals
 

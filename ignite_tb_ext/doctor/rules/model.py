@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from ignite_tb_ext._compat.torch_compat import BatchNorm, Dropout, own_children, own_parameters
 from ignite_tb_ext._torch.autograd import leaf_of, nodes_behind
-from ignite_tb_ext._torch.distributed import local_part
+from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.modules import named_parameters
 from ignite_tb_ext._torch.nested import tensors_in
-from ignite_tb_ext._torch.recording import is_users
-from ignite_tb_ext._torch.torch_compat import BatchNorm, Dropout, own_children, own_parameters
+from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.doctor.rule import Finding, rule
 from ignite_tb_ext.doctor.signals import Signals
 

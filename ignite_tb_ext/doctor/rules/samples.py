@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
+from ignite_tb_ext._compat.torch_compat import Dropout
 from ignite_tb_ext._torch.nested import Keys, tensors_in
-from ignite_tb_ext._torch.recording import Call, Seen
-from ignite_tb_ext._torch.torch_compat import Dropout
 from ignite_tb_ext.doctor.probe import Probe
+from ignite_tb_ext.doctor.recording import Call, Seen
 from ignite_tb_ext.doctor.rule import Finding, rule
 from ignite_tb_ext.doctor.rules.step import is_active_dropout
 from ignite_tb_ext.doctor.signals import Signals

@@ -19,7 +19,7 @@ from torch.optim.lr_scheduler import (
     ReduceLROnPlateau,
 )
 
-from ignite_tb_ext._torch.ignite_compat import step_function
+from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._torch.nested import leaves
 from ignite_tb_ext.core import Handler, Run
 from ignite_tb_ext.core.listeners import users_entries

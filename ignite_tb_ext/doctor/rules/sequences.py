@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ignite_tb_ext._torch.nested import Keys, tensors_in
-from ignite_tb_ext._torch.recording import CLASS_LOSSES, Call, Seen
 from ignite_tb_ext.doctor.probe import Probe
+from ignite_tb_ext.doctor.recording import CLASS_LOSSES, Call, Seen
 from ignite_tb_ext.doctor.rule import Finding, rule
 from ignite_tb_ext.doctor.rules.samples import main_input, sample_axes
 from ignite_tb_ext.doctor.signals import Signals

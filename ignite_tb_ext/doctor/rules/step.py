@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ignite_tb_ext._compat.torch_compat import BatchNorm, Dropout
 from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext._torch.nested import tensors_in
-from ignite_tb_ext._torch.recording import DROPOUTS, LOSSES, Call
 from ignite_tb_ext._torch.rng import rng_state
-from ignite_tb_ext._torch.torch_compat import BatchNorm, Dropout
+from ignite_tb_ext.doctor.recording import DROPOUTS, LOSSES, Call
 from ignite_tb_ext.doctor.rule import Finding, rule
 from ignite_tb_ext.doctor.signals import Signals
 from ignite_tb_ext.engine.network import Network

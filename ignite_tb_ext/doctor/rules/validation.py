@@ -8,8 +8,8 @@ from statistics import fmean, pstdev
 import torch
 from torch import Tensor
 
+from ignite_tb_ext._compat.torch_compat import Dropout
 from ignite_tb_ext._torch.nested import tensors_in
-from ignite_tb_ext._torch.torch_compat import Dropout
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.doctor.digest import Digest, inputs_and_targets
 from ignite_tb_ext.doctor.rule import Finding, rule

@@ -11,9 +11,9 @@ from ignite.metrics import Metric
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ignite_tb_ext._torch.ignite_compat import step_function
+from ignite_tb_ext._compat.ignite_compat import step_function
+from ignite_tb_ext._compat.torch_compat import has_compiled_code, is_compiled
 from ignite_tb_ext._torch.rng import GENERATORS, rng_state, set_rng_state
-from ignite_tb_ext._torch.torch_compat import has_compiled_code, is_compiled
 from ignite_tb_ext.core import Handler, RunEvents
 from ignite_tb_ext.core.attachments import announce, attachments
 from ignite_tb_ext.core.events import OWN_STATE

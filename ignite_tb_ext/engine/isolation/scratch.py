@@ -10,7 +10,7 @@ from typing import Any
 from ignite.engine import Engine
 from ignite.metrics import Metric
 
-from ignite_tb_ext._torch.ignite_compat import HandlerEntry, start_over
+from ignite_tb_ext._compat.ignite_compat import HandlerEntry, start_over
 from ignite_tb_ext.core import RunEvents
 from ignite_tb_ext.core.attachments import announce, attachments, forget_attachments, install
 from ignite_tb_ext.core.listeners import entries_of, owner_of, owners_of

@@ -10,19 +10,19 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 from torch.utils.module_tracker import ModuleTracker
 
-from ignite_tb_ext._torch.devices import read_scalars
-from ignite_tb_ext._torch.distributed import local_part
-from ignite_tb_ext._torch.hooks import Hooks
-from ignite_tb_ext._torch.modules import named_modules, named_parameters, unwrap
-from ignite_tb_ext._torch.nested import tensors_in
-from ignite_tb_ext._torch.pieces import pieces
-from ignite_tb_ext._torch.torch_compat import (
+from ignite_tb_ext._compat.torch_compat import (
     NormWithStatistics,
     all_modules,
     is_compiled,
     own_children,
     own_parameters,
 )
+from ignite_tb_ext._torch.devices import read_scalars
+from ignite_tb_ext._torch.dtensors import local_part
+from ignite_tb_ext._torch.hooks import Hooks
+from ignite_tb_ext._torch.modules import named_modules, named_parameters, unwrap
+from ignite_tb_ext._torch.nested import tensors_in
+from ignite_tb_ext._torch.pieces import pieces
 from ignite_tb_ext.observe.support.functional_activations import activations_behind
 
 _RECTIFIERS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish)

@@ -9,7 +9,7 @@ from typing import Any
 from ignite.engine import Engine
 from ignite.handlers import Checkpoint, DiskSaver
 
-from ignite_tb_ext._torch.ignite_compat import best_saved
+from ignite_tb_ext._compat.ignite_compat import best_saved
 from ignite_tb_ext.sinks.json_values import plain
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from ignite.engine import Engine
 from torch import Tensor
 
+from ignite_tb_ext._compat.ignite_compat import enclosing_engines
 from ignite_tb_ext._secrets import learn, redacted
-from ignite_tb_ext._torch.ignite_compat import enclosing_engines
 from ignite_tb_ext._torch.nested import leaves
 from ignite_tb_ext.core import Handler, Run
 from ignite_tb_ext.core.attachments import attachments

@@ -10,7 +10,7 @@ from ignite.engine import Engine, Events
 from torch import Tensor
 
 from ignite_tb_ext._checks import optional_engine
-from ignite_tb_ext._torch.distributed import rank
+from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext.core import Run, Stage
 from ignite_tb_ext.core.notebook import LiveOutput
 from ignite_tb_ext.engine.network import models_of, networks

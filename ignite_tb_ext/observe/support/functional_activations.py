@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ignite_tb_ext._compat.graph_compat import saved_result
 from ignite_tb_ext._torch.autograd import leaf_of, nodes_behind
-from ignite_tb_ext._torch.graph_compat import saved_result
 from ignite_tb_ext._torch.nested import tensors_in
 
 _KINDS = {"ReluBackward0": "relu", "TanhBackward0": "tanh", "SigmoidBackward0": "sigmoid"}

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from ignite_tb_ext._compat.kernels_compat import norms_of_all, subtract_all
+from ignite_tb_ext._distributed.groups import Group
+from ignite_tb_ext._distributed.shards import shard_of
 from ignite_tb_ext._torch.devices import copies_of, read_scalars, spare_memory
-from ignite_tb_ext._torch.distributed import Group, local_part, shard_of
-from ignite_tb_ext._torch.kernels_compat import norms_of_all, subtract_all
+from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.pieces import in_memory_order
 from ignite_tb_ext.functional.values import stored_part
 

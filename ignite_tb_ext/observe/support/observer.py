@@ -12,8 +12,8 @@ from ignite.engine import CallableEventWithFilter, Engine, Events, EventsList
 from torch import nn
 
 from ignite_tb_ext._checks import optional_count
-from ignite_tb_ext._torch.distributed import world_size
-from ignite_tb_ext._torch.lockstep import any_collective_in_lockstep
+from ignite_tb_ext._distributed.groups import world_size
+from ignite_tb_ext._distributed.lockstep import any_collective_in_lockstep
 from ignite_tb_ext._torch.rng import seed_everything
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
 from ignite_tb_ext.core.attachments import attachments, named_engine
@@ -23,7 +23,7 @@ from ignite_tb_ext.core.settings import is_built_in
 from ignite_tb_ext.engine.cadence import listen_to_updates
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
 from ignite_tb_ext.engine.network import networks, require_networks
-from ignite_tb_ext.engine.ranks import attending
+from ignite_tb_ext.engine.ranks import with_all_ranks
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.observe.support.crash import log_crash
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
@@ -131,7 +131,7 @@ class Observer(Handler):
         super()._add_listener(engine, event, listener)
 
     def _call_in_lockstep(self, callback: Callable[[Engine], object], engine: Engine) -> None:
-        with attending(self, engine, self.iteration(engine)):
+        with with_all_ranks(self, engine, self.iteration(engine)):
             callback(engine)
 
     def _call_preserved(self, callback: Callable[[Engine], object], engine: Engine) -> None:

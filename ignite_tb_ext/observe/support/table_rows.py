@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, unpack_sequence
 
+from ignite_tb_ext._distributed.groups import Group, rank
 from ignite_tb_ext._torch.devices import download
-from ignite_tb_ext._torch.distributed import Group, rank
 from ignite_tb_ext._torch.nested import (
     Keys,
     map_leaves,

@@ -9,8 +9,8 @@ from typing import Any
 
 from tensorboardX.proto.summary_pb2 import Summary
 
+from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._folders import RemoteFolder, folder_at
-from ignite_tb_ext._torch.distributed import rank
 from ignite_tb_ext.sinks.files import Artifact
 from ignite_tb_ext.sinks.records import (
     FileRecord,

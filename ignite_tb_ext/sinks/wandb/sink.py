@@ -7,7 +7,7 @@ from typing import Any
 from ignite.handlers.wandb_logger import WandBLogger
 
 from ignite_tb_ext._checks import import_extra
-from ignite_tb_ext._torch.distributed import rank
+from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext.sinks.files import Artifact
 from ignite_tb_ext.sinks.records import (
     ConfigRecord,

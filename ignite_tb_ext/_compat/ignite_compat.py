@@ -1,0 +1,146 @@
+"""Every use of a private name of Ignite. `tests/_torch/test_compat.py` checks each."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+from ignite.engine import Engine
+from ignite.handlers import Checkpoint
+from ignite.metrics import Metric
+
+HandlerEntry = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+
+def handler_lists(engine: Engine) -> dict[Any, list[HandlerEntry]]:
+    """The engine's live lists of handlers, by event, in the order in which they run."""
+    return engine._event_handlers
+
+
+def fire_event(engine: Engine, event: Any) -> None:
+    """`engine.fire_event` without its linear search of the registered events."""
+    getattr(engine, "_fire_event", engine.fire_event)(event)
+
+
+def is_running(engine: Engine) -> bool:
+    """Whether the caller is inside `engine.run`."""
+    if not engine.interrupt_resume_enabled:
+        return engine._dataloader_iter is not None
+    return bool(getattr(engine._internal_run_generator, "gi_running", False))
+
+
+def enclosing_engines() -> Iterator[Engine]:
+    """The engines whose `run` this thread is inside, innermost first."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is Engine.run.__code__:
+            yield frame.f_locals["self"]
+        frame = frame.f_back
+
+
+def forget_run(engine: Engine) -> None:
+    """Let the next `run` do its work. After an exception, Ignite's would return at once."""
+    engine._internal_run_generator = None
+
+
+def step_function(engine: Engine) -> Callable[[Engine, Any], Any]:
+    return engine._process_function
+
+
+def start_over(engine: Engine, handlers: dict[Any, list[HandlerEntry]]) -> None:
+    """Give the engine other handlers, and have it forget a run that is open or interrupted."""
+    engine._event_handlers = handlers
+    engine._internal_run_generator = engine._dataloader_iter = engine._init_iter = None
+
+
+def on_failure(engine: Engine, action: Callable[[Engine], None] | None) -> None:
+    """Call `action` when an exception is about to end `run`, maybe twice. None undoes this.
+
+    A handler on `EXCEPTION_RAISED` cannot serve: once there has been one, Ignite swallows them all.
+    """
+    vars(engine).pop("_handle_exception", None)
+    if action is None:
+        return
+    handle = engine._handle_exception
+
+    def handle_and_clean_up(error: BaseException) -> None:
+        try:
+            handle(error)
+        except BaseException:
+            action(engine)
+            raise
+        if engine._dataloader_iter is None:  # the user's handler has taken it, but the run is over
+            action(engine)
+
+    vars(engine)["_handle_exception"] = handle_and_clean_up
+
+
+def data_iterator(engine: Engine) -> Iterator[Any] | None:
+    """The iterator that the engine draws from. None until the run has made one."""
+    return engine._dataloader_iter
+
+
+def set_data_iterator(engine: Engine, iterator: Iterator[Any]) -> None:
+    engine._dataloader_iter = iterator
+
+
+def start_epoch_at(engine: Engine, batches_done: int) -> None:
+    """Have the engine count its next epoch from `batches_done`."""
+    engine._init_iter = batches_done
+
+
+def batches_already_done(engine: Engine) -> int:
+    """At `EPOCH_STARTED`: how far into the epoch Ignite takes a resumed run to be."""
+    if engine._init_iter is not None:
+        return engine._init_iter
+    if engine._dataloader_iter is None and engine.state.epoch_length:
+        return engine.state.iteration % engine.state.epoch_length
+    return 0
+
+
+def best_saved(checkpoint: Checkpoint) -> Any:
+    """Its best `(priority, filename)`: a new object after each saving, even of an equal one."""
+    return checkpoint._saved[-1] if checkpoint._saved else None
+
+
+def saved_files(checkpoint: Checkpoint) -> list[tuple[Any, str]]:
+    """Its files as `(priority, name)`, the best last."""
+    return [(item.priority, item.filename) for item in checkpoint._saved]
+
+
+def set_saved_files(checkpoint: Checkpoint, files: Iterable[tuple[Any, str]]) -> None:
+    checkpoint._saved = [Checkpoint.Item(*file) for file in files]
+
+
+def is_engines_loop(frame: FrameType) -> bool:
+    """Whether this is a frame of Ignite's loop over the epochs, or over the batches."""
+    return frame.f_code.co_name.startswith(("_internal_run", "_run_once_on_dataset"))
+
+
+def handler_called_in(frame: FrameType) -> tuple[Any, Any]:
+    """If an engine is firing an event in this frame, the event and the handler. Else two Nones."""
+    names = frame.f_locals if frame.f_code is Engine._fire_event.__code__ else {}
+    return names.get("event_name"), names.get("func")
+
+
+def sums_of(metric: Metric) -> tuple[Iterable[str], Any]:
+    """The names of the attributes that a metric saves, and the device that it adds them up on."""
+    return metric._state_dict_all_req_keys, metric._device
+
+
+def makes_collectives(metric: Metric) -> bool:
+    """Whether its `compute` is under `sync_all_reduce`, or uses `ignite.distributed` itself."""
+    return "idist" in getattr(getattr(metric.compute, "__code__", None), "co_names", ())
+
+
+def needs_prediction_and_target(metric: Metric) -> bool:
+    """Whether it is one of Ignite's own, and takes an engine's output for `(y_pred, y)`."""
+    kind, transform = type(metric), metric._output_transform
+    is_ignites = all(
+        str(getattr(x, "__module__", "")).startswith("ignite.") for x in (kind, transform)
+    )
+    is_default = getattr(transform, "__name__", "") == "<lambda>"
+    wants_pair = tuple(metric.required_output_keys or ())[:2] == ("y_pred", "y")
+    return (
+        is_ignites and is_default and wants_pair and kind.__name__ not in ("Frequency", "GpuInfo")
+    )

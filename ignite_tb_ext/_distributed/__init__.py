@@ -1,0 +1,1 @@
+"""Groups of ranks, shards, and collectives that no rank may skip."""

@@ -1,0 +1,1 @@
+"""How many items a loss is a mean over, which is its weight among other batches."""

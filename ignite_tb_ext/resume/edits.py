@@ -1,0 +1,291 @@
+"""How the script differs from the one that saved a checkpoint."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from ignite.engine import Engine
+from ignite.handlers import EMAHandler
+from ignite.handlers.param_scheduler import BaseParamScheduler, ConcatScheduler, ParamGroupScheduler
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from ignite_tb_ext._compat.torch_compat import note_optimizer_step
+from ignite_tb_ext._torch.modules import named_parameters
+from ignite_tb_ext.control.max_updates import MaxUpdates
+from ignite_tb_ext.control.one_cycle import OneCycle
+from ignite_tb_ext.control.schedule import Schedule
+from ignite_tb_ext.core import Run
+from ignite_tb_ext.core.listeners import owners_of
+from ignite_tb_ext.core.settings import call_of, is_built_in
+from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext.resume.format import UNKNOWN_ARGUMENTS, keyed
+from ignite_tb_ext.resume.saveable import as_saveable
+from ignite_tb_ext.sinks.json_values import plain
+from ignite_tb_ext.state.walk import find
+
+SCHEDULERS = (LRScheduler, BaseParamScheduler)
+CYCLE = "the length of OneCycle"
+_RATES, _FROZEN = "what sets the learning rate", "frozen"
+_PARTS = ("_milestones", "_schedulers")  # the settings of torch's schedulers that hold others
+_SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas")
+_NO_SETTINGS = {"params", "param_names", "initial_lr"}  # the last is compared in place of `lr`
+
+
+class _Setting(NamedTuple):
+    """One that loading a checkpoint overwrites.
+
+    Attributes:
+        read: Gives its present value, in plain types.
+        restore: Gives it the script's value again. It is told the earlier script's.
+    """
+
+    read: Callable[[], Any]
+    restore: Callable[[Any], None]
+
+
+class _Replay:
+    """A scheduler as the script has made it, with its optimizer's settings."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self.scheduler, self.optimizer = scheduler, scheduler.optimizer
+        groups = [{k: g[k] for k in _SCHEDULED if k in g} for g in self.optimizer.param_groups]
+        self.groups, self.state = copy.deepcopy((groups, scheduler.state_dict()))
+        self._start = _steps_of(self.scheduler)
+
+    @property
+    def count(self) -> int:
+        """How often it has been stepped since."""
+        return _steps_of(self.scheduler) - self._start
+
+    def step(self) -> None:
+        _ = self.scheduler.step() if hasattr(self.scheduler, "step") else self.scheduler(None)
+
+
+class Script:
+    """What the script has set up, as it was before anything was loaded or trained.
+
+    Args:
+        engine: The trainer.
+        objects: By key, the schedulers, losses and handlers of Ignite's that are saved.
+        wins: Whether an edited setting replaces the checkpoint's.
+
+    Attributes:
+        described: By label, for the checkpoint. Where a checkpoint has won, it has that one's
+            value.
+    """
+
+    def __init__(self, engine: Engine, objects: Mapping[str, Any], *, wins: bool) -> None:
+        self._engine, self._wins = engine, wins
+        schedulers = keyed((s.scheduler for s in Run(engine).handlers(Schedule)), named=False)
+        objects = {**objects, **{f"Schedule/{key}": s for key, s in schedulers.items()}}
+        inner = [part for x in objects.values() for part in _schedulers_in(x)]
+        objects = {key: x for key, x in objects.items() if not any(x is part for part in inner)}
+        self._settings = dict(_settings_of(engine, objects))
+        self._replays = {
+            key.removesuffix("/0"): _Replay(x) for key, x in objects.items() if _can_replay(x)
+        }
+        self._own = dict(_fixed_parts(engine, objects))
+        self._own |= {label: setting.read() for label, setting in self._settings.items()}
+        self.described = dict(self._own)
+        self._restores: list[Callable[[], None]] = []
+
+    def note_length(self) -> None:
+        """As each run starts, since it is given to `run`."""
+        if any(cycle.total_epochs is None for cycle in Run(self._engine).handlers(OneCycle)):
+            self._own[CYCLE] = self.described[CYCLE] = Run(self._engine).plan.limit
+
+    def compare(self, earlier: Mapping[str, Any]) -> list[str]:
+        """Call it once the checkpoint is loaded. Returns each difference, with its outcome."""
+        edits, edited = [], set()
+        rates_are_freed = bool(earlier.get(_RATES)) and not self._own.get(_RATES)
+        for label in dict.fromkeys([*earlier, *self._own]):
+            before, now = earlier.get(label), self._own.get(label)
+            if (setting := self._settings.get(label)) is None:
+                # What belongs to a thing that was added or removed is not listed too.
+                is_part = " of " in label and None in (before, now)
+                is_unknown = before == UNKNOWN_ARGUMENTS and now is not None
+                if before != now and label != _RATES and not (is_part or is_unknown):
+                    edits.append(_fixed_edit(label, before, now))
+                continue
+            in_force = setting.read()
+            if rates_are_freed and label in earlier:  # they would stay where the schedule left them
+                before = in_force
+            if label not in earlier or now in (before, in_force):
+                continue
+            if self._wins:
+                self._restores.append(partial(setting.restore, None if rates_are_freed else before))
+            else:
+                self.described[label] = before
+            winner = "script" if self._wins else "checkpoint"
+            edits.append(f"{_setting_edit(label, before, now)} (the {winner} won)")
+            edited.add(label.partition(" of ")[2])
+        known = {label.partition(" of ")[2] for label in earlier}
+        new = [key for key in self._replays if key not in known]
+        edits += [f"{key.rpartition('/')[2]} starts from its beginning" for key in new]
+        optimizers = {
+            replay.optimizer
+            for key, replay in self._replays.items()
+            if key in new or (key in edited and self._wins)
+        }
+        replays = [r for r in self._replays.values() if r.optimizer in optimizers]
+        if replays:
+            self._restores.append(partial(_replay_all, replays, [r.count for r in replays]))
+        return edits
+
+    def forget_edits(self) -> None:
+        self._restores = []
+
+    def apply(self) -> None:
+        """After each loading, put back the settings in which the script has won."""
+        for restore in self._restores:
+            restore()
+
+
+def _replay_all(replays: list[_Replay], counts: list[int]) -> None:
+    """Step the script's schedulers from their beginning, since each rate follows from the last."""
+    for replay in replays:
+        replay.scheduler.load_state_dict(copy.deepcopy(replay.state))
+        for group, settings in zip(replay.optimizer.param_groups, replay.groups, strict=False):
+            group.update(copy.deepcopy(settings))
+        note_optimizer_step(replay.optimizer)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for step in range(max(counts)):
+            for replay, count in zip(replays, counts, strict=True):
+                if step < count:
+                    replay.step()
+
+
+def _steps_of(scheduler: Any) -> int:
+    for name in ("last_epoch", "event_index"):
+        if hasattr(scheduler, name) and not isinstance(scheduler, ConcatScheduler):
+            return int(getattr(scheduler, name))
+    combined = sum if isinstance(scheduler, ConcatScheduler) else max  # in turn, or side by side
+    return int(combined(map(_steps_of, _schedulers_in(scheduler))))
+
+
+def _can_replay(value: Any) -> bool:
+    return isinstance(value, LRScheduler | ConcatScheduler) and not isinstance(
+        value, ReduceLROnPlateau
+    )
+
+
+def _schedulers_in(value: Any) -> list[Any]:
+    kinds = (*SCHEDULERS, ParamGroupScheduler)
+    is_scheduler = isinstance(value, kinds)
+    return find(vars(value), kind=kinds, opaque=(Optimizer, FunctionType)) if is_scheduler else []
+
+
+def _fixed_parts(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """What a checkpoint cannot change: classes, and the arguments of handlers."""
+    controls = [h for h in Run(engine).handlers(Control) if not isinstance(h, MaxUpdates)]
+    shown = [(type(h).__name__, repr(h) if is_built_in(h) else call_of(h)) for h in controls]
+    losses = (network.task.loss_fn for network in networks(engine))
+    objects = {**objects, **keyed([*losses, *owners_of(engine, EMAHandler)], named=False)}
+    others = [
+        x for key, x in objects.items() if not key.startswith("Schedule/") and _is_plain_setup(x)
+    ]
+    shown += [(type(x).__name__, _call_of(x)) for x in others]
+    for kind in sorted({kind for kind, _ in shown}):
+        yield kind, " and ".join(sorted(text for its, text in shown if its == kind))
+    for network in networks(engine):
+        kinds = (type(optimizer).__name__ for optimizer in network.optimizers)
+        yield f"the optimizer of {network.name!r}", " and ".join(kinds)
+    setters = [x for x in objects.values() if isinstance(x, SCHEDULERS) and hasattr(x, "optimizer")]
+    yield _RATES, len(setters) + len(Run(engine).handlers(OneCycle))
+
+
+def _is_plain_setup(value: Any) -> bool:
+    """Of an object of the user's, an attribute with an argument's name may be its state."""
+    return isinstance(value, SCHEDULERS) or type(value).__module__.startswith(
+        ("ignite.h", "torch.nn.modules.loss")
+    )
+
+
+def _call_of(value: Any) -> str:
+    """A scheduler's arguments are in its state, and are compared there."""
+    names = () if isinstance(value, SCHEDULERS) else inspect.signature(type(value)).parameters
+    numbers = {k: v for k, v in vars(value).items() if k in names and isinstance(v, int | float)}
+    return f"{type(value).__name__}({', '.join(f'{k}={v}' for k, v in numbers.items())})"
+
+
+def _settings_of(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[str, _Setting]]:
+    for network in networks(engine):
+        # By position, since loading replaces an optimizer's groups.
+        places = [(o, at) for o in network.optimizers for at in range(len(o.param_groups))]
+        for number, (optimizer, at) in enumerate(places):
+            where = repr(network.name) + (f", group {number}" if len(places) > 1 else "")
+            for key in sorted(optimizer.param_groups[at].keys() - _NO_SETTINGS):
+                yield f"{key} of {where}", _group_setting(optimizer, at, key)
+        yield f"{_FROZEN} of {network.name!r}", _frozen_setting(network.model)
+    for key, value in objects.items():
+        state = as_saveable(value).state_dict() if isinstance(value, SCHEDULERS) else {}
+        for name in (name for name in state if not name.startswith("_") or name in _PARTS):
+            label = f"{name.lstrip('_')} of {key.removesuffix('/0')}"
+            yield label, _state_setting(as_saveable(value), name)
+
+
+def _group_setting(optimizer: Any, at: int, key: str) -> _Setting:
+    own = copy.deepcopy({k: v for k, v in optimizer.param_groups[at].items() if k != "params"})
+    base = "initial_lr" if key == "lr" and "initial_lr" in own else key
+
+    def restore(before: Any) -> None:
+        group = optimizer.param_groups[at]
+        if base != key and before:  # the schedule goes on from where it was, at another height
+            group[key] = group[key] * (own[base] / before)
+        elif base != key:
+            group[key] = copy.copy(own[key])
+        group[base] = copy.copy(own[base])
+
+    return _Setting(lambda: plain(optimizer.param_groups[at].get(base)), restore)
+
+
+def _frozen_setting(model: nn.Module) -> _Setting:
+    def read() -> list[str]:
+        return [name for name, p in named_parameters(model).items() if not p.requires_grad]
+
+    def restore(before: list[str] | None) -> None:
+        parameters: dict[str, Tensor] = named_parameters(model)
+        for name in own ^ set(read() if before is None else before):
+            parameters[name].requires_grad_(name not in own)
+
+    own = set(read())
+    return _Setting(read, restore)
+
+
+def _state_setting(scheduler: Any, name: str) -> _Setting:
+    own = copy.deepcopy(scheduler.state_dict()[name])
+    return _Setting(
+        lambda: plain(scheduler.state_dict().get(name)),
+        lambda _: scheduler.load_state_dict({**scheduler.state_dict(), name: copy.deepcopy(own)}),
+    )
+
+
+def _fixed_edit(label: str, before: Any, now: Any) -> str:
+    if label == CYCLE:
+        return f"{label} was {before} and is {now}, so the rate will jump (the script won)"
+    before = label if before == UNKNOWN_ARGUMENTS else before
+    if before is None or now is None:
+        return f"{before or now} was {'added' if before is None else 'removed'} (the script won)"
+    return f"{before} has become {now} (the script won)"
+
+
+def _setting_edit(label: str, before: Any, now: Any) -> str:
+    if label.startswith("schedulers of"):
+        return f"the {label} have other settings"
+    if not label.startswith(_FROZEN):
+        before, now = (f"{x:.4g}" if isinstance(x, float) else x for x in (before, now))
+        return f"{label} is {before} in the checkpoint and {now} in the script"
+    changes = []
+    for verb, one, other in (("unfreezes", before, now), ("freezes", now, before)):
+        if names := [name for name in one if name not in other]:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            changes.append(f"{verb} {', '.join(names[:3])}{more}")
+    return f"the script {' and '.join(changes)}{label.removeprefix(_FROZEN)}"

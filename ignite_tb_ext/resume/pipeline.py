@@ -1,0 +1,50 @@
+"""The state of a data set, its samplers, its `collate_fn` and the wrappers around its loader."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from ignite_tb_ext._torch.rng import rng_state, set_rng_state
+from ignite_tb_ext.resume.serialization import saves_itself
+from ignite_tb_ext.state.tracked import TrackedState
+from ignite_tb_ext.state.walk import Node, Scope, has_state_dict, walk
+
+
+class Pipeline:
+    """All that decides which batch some data gives next, apart from its iterator.
+
+    Attributes:
+        inner_lengths: Those of the loaders that the data wraps, as `while True: yield from` does.
+    """
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+        self._tracked = TrackedState(self._search)
+        self.inner_lengths: list[int] = []
+        for node in self._search()[1:]:
+            with suppress(TypeError):  # a loader of a stream has no length
+                is_loader = issubclass(type(node.value), DataLoader) and len(node.value)
+                self.inner_lengths += [len(node.value)] if is_loader else []
+
+    def moment(self, *, brief: bool = False) -> dict[str, Any]:
+        """With the RNG state. A `brief` one leaves out a sampler's lists, which may be long."""
+        return rng_state(self.data) | {"pipeline": self._tracked.changes(only_numbers=brief)}
+
+    def go_to(self, moment: Mapping[str, Any]) -> None:
+        if "pipeline" in moment:
+            self._tracked.rewind(moment["pipeline"])
+        set_rng_state(moment, self.data)
+
+    def _search(self) -> list[Node]:
+        return walk({Scope.DATA: [("data", self.data)]}, self._is_saved_elsewhere)
+
+    def _is_saved_elsewhere(self, value: Any) -> bool:
+        """A loader's `state_dict` has those of its parts. A `collate_fn` may lead to the model."""
+        if value is self.data or not has_state_dict(value):
+            return False
+        if isinstance(value, nn.Module):
+            return any(True for _ in value.parameters())
+        return saves_itself(self.data) or not isinstance(value, DataLoader | Dataset | Sampler)

@@ -1,0 +1,335 @@
+"""All of a trainer's state but its place in the data: finding it, saving it and loading it."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ignite.engine import Engine
+from ignite.handlers import EarlyStopping
+from ignite.metrics import Metric
+from torch import Tensor
+
+from ignite_tb_ext._distributed.groups import rank, world_size
+from ignite_tb_ext._torch.modules import (
+    bare_state_dict,
+    compute_device,
+    named_modules,
+    named_parameters,
+)
+from ignite_tb_ext.control.phases import Phases
+from ignite_tb_ext.core import Handler, Run
+from ignite_tb_ext.core.attachments import attachments, named_engine
+from ignite_tb_ext.core.listeners import owners_of
+from ignite_tb_ext.engine.adapter import StepEventsAdapter
+from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.network import Network, networks
+from ignite_tb_ext.resume.edits import CYCLE, Script
+from ignite_tb_ext.resume.format import keyed, unused_keys
+from ignite_tb_ext.resume.frozen_base import FrozenBase, require_same_base
+from ignite_tb_ext.resume.model_state import (
+    flags_of,
+    load_weights,
+    require_match,
+    set_flags,
+)
+from ignite_tb_ext.resume.optimizer_state import (
+    adapter_state,
+    load_adapter,
+    load_optimizers,
+    load_outside,
+    optimizer_state,
+    outside_of,
+)
+from ignite_tb_ext.resume.saveable import Numbers, as_saveable
+from ignite_tb_ext.resume.search import covered_in, engines_of, state_of, stateful_in
+from ignite_tb_ext.resume.serialization import as_plain, load_into, placed_like
+from ignite_tb_ext.sinks.sink import Sink, SinkGroup
+from ignite_tb_ext.sinks.tensorboard.sink import TensorBoardSink
+from ignite_tb_ext.state.fingerprints import fingerprint, first_difference
+from ignite_tb_ext.state.tracked import TrackedState, paths_of
+from ignite_tb_ext.state.walk import Node, Scope, walk
+
+
+class RunState:
+    """Splits the state in two: what all ranks share, and what is each rank's own."""
+
+    def __init__(
+        self, engine: Engine, extra: Mapping[str, Any], prefer: str | None, trainable_only: bool
+    ) -> None:
+        self._engine, self._given, self._prefer = engine, extra, prefer
+        self._extra = {name: as_saveable(value) for name, value in extra.items()}
+        models = {network.name: network.model for network in networks(engine)}
+        self._bases = {name: FrozenBase(model) for name, model in models.items() if trainable_only}
+        self._first_group_counts = self._group_counts()
+        modules = [module for model in models.values() for module in named_modules(model).values()]
+        self._tracked = TrackedState(self.search, lambda: covered_in(engine), modules)
+        self._flags = self._tracked.flags()
+        self.on_signals: list[Any] = []  # the script's own handlers of signals
+        self._stateful = stateful_in(self._tracked.nodes)
+        self._initial = {k: fingerprint(Numbers(v).state_dict()) for k, v in self._stateful.items()}
+        self._script = Script(engine, self.objects(), wins=prefer != "checkpoint")
+        self._fresh_optimizers: list[str] = []  # the networks whose saved ones do not fit
+
+    def search(self) -> list[Node]:
+        return state_of(self._engine, self._given)
+
+    def start_run(self) -> None:
+        self._script.note_length()
+
+    def end_start(self) -> None:
+        """What the first run's handlers of `STARTED` have set is part of the script."""
+        if Run(self._engine).count == 1:
+            self._tracked.begin_anew()
+            self._flags = self._tracked.flags()
+
+    def note_flags(self) -> None:
+        """After each iteration that does not end the run."""
+        self._flags = {path: slot.as_it_is_now() for path, slot in self._flags.items()}
+
+    def objects(self) -> dict[str, Any]:
+        """All that has a `state_dict`, beside the networks and this library's handlers."""
+        return self._stateful | {f"extra[{k!r}]": v for k, v in self._given.items()}
+
+    def has_stopped_early(self) -> bool:
+        stoppers = (value for value in self.objects().values() if isinstance(value, EarlyStopping))
+        return any(s.counter >= s.patience for s in stoppers if s.trainer is self._engine)
+
+    def has_gained_groups(self) -> bool:
+        first, now = self._first_group_counts, self._group_counts()
+        return any(first[optimizer] != now[optimizer] for optimizer in first.keys() & now.keys())
+
+    def gather(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The shared state, and this rank's own. Tensors are not copied."""
+        engine = self._engine
+        left_out = {name: base.checksums() for name, base in self._bases.items()}
+        unreplicated = list(filter(_is_this_ranks_own, networks(engine)))
+        own = {
+            "handlers": {key: handler.state_dict() for key, handler in self._handlers().items()},
+            **self._beside_handlers(),
+            "unreplicated": _trained_state(unreplicated, left_out),
+            "adapters": {a.name: adapter_state(a) for a in Run(engine).handlers(StepEventsAdapter)},
+            "metrics": dict(_metric_states(self._metrics())),
+            "metric_values": list(map(_metric_values, engines_of(engine))),
+            "user_keys": {key: getattr(engine.state, key) for key in engine.state_dict_user_keys},
+            "frozen_base": left_out,
+            "script": self._script.described,
+        }
+        return _trained_state(networks(engine), left_out), {k: as_plain(v) for k, v in own.items()}
+
+    def require_match(self, saved: dict[str, Any]) -> None:
+        """Raise `ValueError` if this is another run's state, before anything is changed."""
+        found = {network.name: network.model for network in networks(self._engine)}
+        if found.keys() != saved["models"].keys():
+            raise ValueError(f"it has the networks {list(saved['models'])}, not {list(found)}")
+        for name, model in found.items():
+            left_out = saved["own"]["frozen_base"].get(name, {})
+            require_match(name, model, saved["models"][name], left_out)
+            require_same_base(name, model, {k: c for k, c in left_out.items() if c is not None})
+
+    def load_and_compare(self, saved: Mapping[str, Any], *, skip_script: bool) -> list[str]:
+        """Load it. Returns the reasons why the loaded run is not exactly the saved one."""
+        own, edits = saved["own"], []
+        self._script.forget_edits()
+        self.load(saved)
+        if own["script"] is not None and not skip_script:
+            # `OneCycle` itself speaks up if a finished cycle is prolonged.
+            earlier = {
+                k: v for k, v in own["script"].items() if k != CYCLE or not saved["finished"]
+            }
+            edits = self._script.compare(earlier)
+            self._script.apply()
+        edits += [f"the optimizer of {name!r} starts afresh" for name in self._fresh_optimizers]
+        if edits:
+            return [f"the script has been edited: {'; '.join(edits)}"]
+        return list(self._differences(saved))
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        engine, own = self._engine, saved["own"]
+        handlers, self._stateful = self._handlers(), stateful_in(paths_of(self.search()))
+        states = {key: own["handlers"][key] for key in handlers if key in own["handlers"]}
+        for key in [key for key in states if isinstance(handlers[key], Phases)]:
+            handlers[key].load_state_dict(states.pop(key))  # it decides what optimizers there are
+        self._fresh_optimizers = []
+        for network in networks(engine):
+            name, trained = network.name, _trained_part(saved, network.name)
+            load_weights(network.model, trained["models"][name])
+            set_flags(network.model, own["flags"][name])
+            load_outside(network, trained["outside"].get(name, {}))
+            if not load_optimizers(network, trained["optimizers"][name], self._prefer == "script"):
+                self._fresh_optimizers.append(name)
+        for key, state in states.items():
+            handlers[key].load_state_dict(state)
+        for adapter in Run(engine).handlers(StepEventsAdapter):
+            load_adapter(adapter, own["adapters"].get(adapter.name, {}))
+        found = {key: Numbers(value) for key, value in self._stateful.items()}
+        others = {"found": found, "extra": self._extra, "metrics": self._metrics()}
+        for kind, objects in others.items():
+            for key in filter(own[kind].__contains__, objects):
+                if saved["world_size"] == world_size() or not isinstance(objects[key], Metric):
+                    load_into(objects[key], own[kind][key])
+        for member, values in zip(engines_of(engine), own["metric_values"], strict=False):
+            member.state.metrics.update(values)
+        self.load_changes(saved)
+        vars(engine.state).update(placed_like(own["user_keys"], vars(engine.state)))
+        self._script.apply()
+
+    def load_changes(self, saved: Mapping[str, Any]) -> list[str]:
+        """Part of `load`. Returns the paths of the values for which this script has no place."""
+        device = next((compute_device(network.model) for network in networks(self._engine)), None)
+        # A `run` that is skipped must leave the counter of the script's loop alone.
+        missing = self._tracked.load(
+            saved["own"]["changes"], device, variables=not saved["is_ahead"]
+        )
+        self.note_flags()
+        return missing
+
+    def verify(self, saved: Mapping[str, Any]) -> tuple[str | None, int | None]:
+        """The first tensor that is not as it was saved, and a fingerprint of DDP's weights."""
+        own, replicated = saved["own"], []
+        controls: Any = {k: h for k, h in self._handlers().items() if isinstance(h, Control)}
+        present = self._beside_handlers() | {k: h.state_dict() for k, h in controls.items()}
+        expected = {kind: own[kind] for kind in ("changes", "extra")}
+        expected |= {key: own["handlers"].get(key) for key in controls}
+        for network in networks(self._engine):
+            name, trained = network.name, _trained_part(saved, network.name)
+            weights = named_parameters(network.model) | outside_of(network)
+            before = {**trained["models"][name], **trained["outside"].get(name, {})}
+            present[name] = weights
+            expected[name] = {key: before[key] for key in weights if key in before}
+            for at, optimizer in enumerate(network.optimizers):
+                if not hasattr(optimizer, "consolidate_state_dict"):  # ZeRO has only its share
+                    present[f"optimizer of {name}/{at}"] = optimizer.state_dict()
+                    expected[f"optimizer of {name}/{at}"] = trained["optimizers"][name][at]
+            if network.replicas.count == world_size() > 1 and not network.replicas.sharded:
+                replicated.append(named_parameters(network.model))
+        return first_difference(expected, present), fingerprint(replicated) if replicated else None
+
+    def _beside_handlers(self) -> dict[str, Any]:
+        changes = self._tracked.changes(self._engine.state.batch)
+        self._stateful = stateful_in(self._tracked.nodes)
+        found = {key: Numbers(value).state_dict() for key, value in self._stateful.items()}
+        return {
+            "extra": {key: value.state_dict() for key, value in self._extra.items()},
+            "found": {k: v for k, v in found.items() if self._initial.get(k) != fingerprint(v)},
+            "changes": self._without_stop_flags(changes),
+            "flags": {network.name: flags_of(network.model) for network in networks(self._engine)},
+        }
+
+    def _without_stop_flags(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """A flag that has asked the run to stop must not stop the restart too."""
+        now = self._tracked.flags()
+        of_signals = {node.identity for node in walk({Scope.HANDLER: enumerate(self.on_signals)})}
+        for path, slot in now.items():
+            is_news = path in self._flags and self._flags[path].value != slot.value
+            if slot.holder.identity in of_signals or (is_news and self._engine.should_terminate):
+                changes.pop(path, None)
+        return changes
+
+    def _differences(self, saved: Mapping[str, Any]) -> Iterator[str]:
+        own = saved["own"]
+        for key in sorted(self._extra.keys() ^ own["extra"].keys()):
+            yield f"extra[{key!r}] is in only one of the script and the checkpoint"
+        for key, handler in self._handlers().items():
+            if isinstance(handler, Control) and key not in own["handlers"]:
+                yield f"{type(handler).__name__} was not in the saved run"
+        for key in unused_keys(self._handlers(), own["handlers"]):
+            yield f"the checkpoint holds the state {key!r}, and no handler here takes it"
+        for key in self._stateful if own["script"] is None else ():
+            if key not in own["found"]:
+                yield f"the checkpoint lacks the state of {key.partition('/')[0]}"
+        for network in networks(self._engine):
+            if outside_of(network) and network.name not in saved["outside"]:
+                yield f"the checkpoint lacks what is trained beside the model {network.name!r}"
+
+    def _group_counts(self) -> dict[Any, int]:
+        return {o: len(o.param_groups) for net in networks(self._engine) for o in net.optimizers}
+
+    def _handlers(self) -> dict[str, Any]:
+        """Those with state, on the trainer and on its evaluators, under stable keys."""
+        return keyed(h for h in all_handlers(self._engine) if hasattr(h, "state_dict"))
+
+    def _metrics(self) -> dict[str, Any]:
+        """Ignite's metrics on the trainer, whose running sums must go on after resuming."""
+        return keyed(owners_of(self._engine, Metric), named=False)
+
+
+def all_handlers(engine: Engine) -> list[Handler]:
+    """This library's handlers on a trainer, and on the evaluators that those work with."""
+    found = (handler for member in engines_of(engine) for handler in Run(member).handlers(Handler))
+    return list(dict.fromkeys(found))
+
+
+def sinks_of(engine: Engine) -> SinkGroup:
+    """Those that this run logs to. A shared evaluator may have another trainer's too."""
+    found = [sink for handler in _with_sinks(engine) for sink in handler.sink.members]
+    return SinkGroup(found, optional=True)
+
+
+def log_positions(engine: Engine) -> dict[str, int]:
+    """By the name of its folder, which of the runs there each `TensorBoardSink` writes."""
+    boards = (sink for sink in sinks_of(engine).members if isinstance(sink, TensorBoardSink))
+    return {_name_of(sink): sink.run_number for sink in boards}
+
+
+def return_logs_to(engine: Engine, positions: Mapping[str, int], *, rewind: bool) -> None:
+    """Have the sinks go on from the trainer's iteration, in the runs that they wrote then."""
+
+    def go_back(sink: Sink) -> None:
+        if isinstance(sink, TensorBoardSink) and _name_of(sink) in positions:
+            sink.go_on_with(positions[_name_of(sink)])
+        (sink.rewind if rewind else sink.begin)(engine.state.iteration)
+
+    sinks_of(engine).call_each(go_back)
+
+
+def _name_of(sink: TensorBoardSink) -> str:
+    return os.path.basename(sink.log_dir)
+
+
+def loggers_of(engine: Engine) -> dict[str, Any]:
+    """By key, the handlers that log for this run."""
+    return keyed(h for h in _with_sinks(engine) if h.sink.members and not hasattr(h, "directory"))
+
+
+def disable(engine: Engine, handlers: list[Any]) -> None:
+    """Disable these handlers, and no others, for the trainer's run."""
+    for member in engines_of(engine):
+        attachments(member).disable(member, handlers)
+
+
+def _with_sinks(engine: Engine) -> list[Any]:
+    ours = (h for h in all_handlers(engine) if named_engine(h, "trainer") in (None, engine))
+    return [handler for handler in ours if isinstance(getattr(handler, "sink", None), SinkGroup)]
+
+
+def _trained_state(found: list[Network], left_out: Mapping[str, Any]) -> dict[str, Any]:
+    models = {network.name: as_plain(bare_state_dict(network.model)) for network in found}
+    for name, state in models.items():
+        for key in left_out.get(name, ()):
+            del state[key]
+    return {
+        "models": models,
+        "optimizers": {net.name: list(map(optimizer_state, net.optimizers)) for net in found},
+        "outside": {net.name: {k: t.detach() for k, t in outside_of(net).items()} for net in found},
+    }
+
+
+def _trained_part(saved: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    own: Mapping[str, Any] = saved["own"]["unreplicated"]
+    return own if name in own["models"] else saved
+
+
+def _is_this_ranks_own(network: Network) -> bool:
+    return rank() > 0 and network.replicas.everyone.size < world_size()
+
+
+def _metric_values(engine: Engine) -> dict[str, Any]:
+    return {k: v for k, v in engine.state.metrics.items() if isinstance(v, int | float | Tensor)}
+
+
+def _metric_states(metrics: Mapping[str, Metric]) -> Iterator[tuple[str, Any]]:
+    for key, metric in metrics.items():
+        # One that Ignite cannot save starts its sums again, which is no reason to lose the run.
+        with suppress(TypeError, ValueError):
+            yield key, metric.state_dict()

@@ -1,0 +1,64 @@
+"""A `state_dict` for things that have none, or none that a safe load accepts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.handlers import EMAHandler
+from ignite.handlers.param_scheduler import BaseParamScheduler
+from torch import Tensor
+
+from ignite_tb_ext._torch.nested import leaves, map_leaves
+from ignite_tb_ext._torch.rng import GENERATORS, generator_state, set_generator_state
+from ignite_tb_ext.resume.serialization import load_into
+
+_SCRIPTS = "as in the script"
+_STORED = (int, float, type(None), Tensor, np.number, np.bool_, torch.dtype)
+
+
+def as_saveable(value: Any) -> Any:
+    """For what the user has handed over: the value itself, if it needs no help."""
+    if isinstance(value, GENERATORS):
+        return _Generator(value)
+    if isinstance(value, BaseParamScheduler):
+        return Numbers(value)
+    return value.ema_model if isinstance(value, EMAHandler) else value
+
+
+class Numbers:
+    """The numbers and tensors in an object's state. Texts and functions stay the script's."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def state_dict(self) -> Any:
+        def stored(leaf: Any, _: object) -> Any:
+            if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+                return torch.tensor(leaf)
+            return leaf if isinstance(leaf, _STORED) else _SCRIPTS
+
+        return map_leaves(self._owner.state_dict(), stored)
+
+    def load_state_dict(self, saved: Any) -> None:
+        present = self._owner.state_dict()
+        own = dict(leaves(present))
+
+        def loaded(leaf: Any, keys: tuple[Any, ...]) -> Any:
+            if isinstance(leaf, Tensor) and isinstance(own.get(keys), np.ndarray):
+                return leaf.numpy().copy()
+            return own.get(keys) if isinstance(leaf, str) and leaf == _SCRIPTS else leaf
+
+        state = map_leaves(saved, loaded)
+        load_into(self._owner, {**present, **state} if isinstance(state, Mapping) else state)
+
+
+class _Generator:
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"state": generator_state(self._generator)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        set_generator_state(self._generator, state["state"])

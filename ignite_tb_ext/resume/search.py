@@ -1,0 +1,146 @@
+"""Where a trainer's state is, beside its networks and the handlers that save themselves."""
+
+import random
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Engine
+from ignite.handlers import Checkpoint
+from ignite.handlers.base_logger import BaseLogger
+from ignite.metrics import Metric
+from torch import nn
+
+from ignite_tb_ext._compat.ignite_compat import step_function
+from ignite_tb_ext._torch.loaders import LoaderParts
+from ignite_tb_ext._torch.modules import named_modules
+from ignite_tb_ext.control.phases import Phases
+from ignite_tb_ext.control.schedule import Schedule
+from ignite_tb_ext.core import Handler, Run
+from ignite_tb_ext.core.attachments import attachments
+from ignite_tb_ext.core.listeners import listeners_of, owner_of, users_entries
+from ignite_tb_ext.core.settings import is_built_in
+from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.isolation.preserve import users_state
+from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext.engine.task import ORIGINALS
+from ignite_tb_ext.resume.serialization import saves_itself
+from ignite_tb_ext.state.walk import Node, Scope, find, has_state_dict, public_attributes, walk
+
+_NOT_ENTERED = (Metric, BaseLogger, Checkpoint)
+_DRAWS: tuple[Any, ...] = (np.random.rand, random.random)
+_GLOBAL_GENERATORS = (torch.default_generator, *(draw.__self__ for draw in _DRAWS))
+
+
+class _Attributes(dict[str, Any]):
+    """Some attributes of an object. Setting one sets the object's."""
+
+    def __init__(self, owner: Any, attributes: Mapping[str, Any]) -> None:
+        super().__init__(attributes)
+        self.owner = owner
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        vars(self.owner)[name] = value
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return vars(self.owner).get(name, default)
+
+
+def state_of(trainer: Engine, extra: Mapping[str, Any]) -> list[Node]:
+    """What the networks, the losses, the steps and the user's handlers reach."""
+    data = trainer.state.dataloader  # which `Pipeline` has
+    elsewhere = set(map(id, (*LoaderParts.of(data), getattr(data, "dataset", None))))
+    elsewhere |= set(map(id, _saved_elsewhere(trainer, extra)))
+
+    def is_skipped(value: Any) -> bool:
+        is_average = issubclass(type(value), nn.Module) and value in ORIGINALS
+        return id(value) in elsewhere or is_average or issubclass(type(value), _NOT_ENTERED)
+
+    return walk(_roots(trainer), is_skipped, _has_own_state)
+
+
+def stateful_in(nodes: Mapping[str, Node]) -> dict[str, Any]:
+    """The objects that have a `state_dict`: as `<class>/0`, or with a path if there are several."""
+    found = {}
+    for path, node in nodes.items():
+        if node.scope is not Scope.DATA and _has_own_state(node.value) and saves_itself(node.value):
+            with suppress(Exception):  # a `state_dict` of another kind may need arguments
+                node.value.state_dict()
+                found[path] = node.value
+    counts = Counter(type(value).__name__ for value in found.values())
+    return {
+        f"{(kind := type(value).__name__)}/{path if counts[kind] > 1 else 0}": value
+        for path, value in found.items()
+    }
+
+
+def covered_in(trainer: Engine) -> set[int]:
+    """The ids of the training data, and of the tensors that the networks' state has."""
+    found = networks(trainer)
+    weights = (p for n in found for p in (*n.model.parameters(), *n.parameters.values()))
+    return {id(trainer.state.dataloader), *map(id, weights)}
+
+
+def engines_of(trainer: Engine) -> list[Engine]:
+    """The trainer and all that evaluate for it, in the order that a checkpoint's lists have."""
+    return [trainer, *attachments(trainer).evaluators(trainer, with_followers=True)]
+
+
+def engines_used_by(trainer: Engine) -> list[Engine]:
+    """Those, and the evaluators that the user's own handlers on the trainer refer to."""
+    others = find(*users_entries(trainer), kind=Engine, opaque=_NOT_ENTERED)
+    return list(dict.fromkeys([*engines_of(trainer), *(x for x in others if not networks(x))]))
+
+
+def checkpoints_of(trainer: Engine, extra: Mapping[str, Any]) -> list[Checkpoint]:
+    """Ignite's, if they go by a score or are in `extra`. A handler may call one itself."""
+    entries = chain.from_iterable(map(users_entries, engines_used_by(trainer)))
+    found = [x for x in find(*entries, kind=Checkpoint, opaque=(Metric,)) if x.score_function]
+    return list(dict.fromkeys([*found, *(x for x in extra.values() if isinstance(x, Checkpoint))]))
+
+
+def _roots(trainer: Engine) -> dict[Scope, list[tuple[str, Any]]]:
+    roots: dict[Scope, list[tuple[str, Any]]] = {scope: [] for scope in Scope}
+    for network in networks(trainer):
+        modules = named_modules(network.model).items()
+        roots[Scope.MODEL] += [(f"{network.name}.{name}".rstrip("."), m) for name, m in modules]
+        roots[Scope.MODEL].append((f"loss of {network.name}", network.task.loss_fn))
+        roots[Scope.STEP].append((f"task of {network.name}", network.task))
+    for engine in engines_used_by(trainer):
+        own = roots[Scope.STEP if engine is trainer else Scope.HANDLER]
+        own += ("step", step_function(engine)), ("engine", public_attributes(engine))
+        own.append(("state", _Attributes(engine.state, users_state(engine))))
+        for entry in users_entries(engine):
+            owner = owner_of(entry)
+            name = getattr(owner, "__name__", type(owner).__name__)
+            name += f" of {owner.param_name}" if hasattr(owner, "param_name") else ""
+            roots[Scope.HANDLER] += (name, owner), (f"arguments of {name}", entry[1:])
+        listeners = [listener for _, listener in listeners_of(engine)]
+        for handler in Run(engine).handlers(Handler):
+            own = roots[Scope.STEP if isinstance(handler, Control) else Scope.HANDLER]
+            if is_built_in(handler):
+                own += [item for item in handler.get_arguments().items() if callable(item[1])]
+            elif not hasattr(handler, "state_dict"):
+                ours = (one.callback for one in listeners if one.place.owner is handler)
+                own.append((name := type(handler).__name__, _Attributes(handler, vars(handler))))
+                own.append((f"callbacks of {name}", tuple(ours)))
+    return roots
+
+
+def _saved_elsewhere(trainer: Engine, extra: Mapping[str, Any]) -> list[Any]:
+    run = Run(trainer)
+    return [
+        *extra.values(),
+        *(schedule.scheduler for schedule in run.handlers(Schedule)),
+        *(optimizer for phases in run.handlers(Phases) for optimizer in phases.all_optimizers()),
+        *(x for n in networks(trainer) for x in (*n.optimizers, getattr(n, "scaler", None))),
+        *_GLOBAL_GENERATORS,
+    ]
+
+
+def _has_own_state(value: Any) -> bool:
+    return has_state_dict(value) and not issubclass(type(value), nn.Module)
