@@ -74,7 +74,9 @@ class LocalFolder:
 
 
 class RemoteFolder:
-    """As `LocalFolder`. Files pass through this machine's temporary folder.
+    """A `LocalFolder`'s counterpart behind a URL.
+
+    Files pass through this machine's temporary folder.
 
     Only those of fsspec's methods are called that take a path literally: its `rm`, `mv` and `copy`
     expand `[`, `]`, `*` and `?`. `location` may hold a password, and `str` and `address` do not.

@@ -46,7 +46,7 @@ def saved_result(node: Any) -> Tensor | None:
 
 
 def output_shape(node: Any, index: int = 0) -> tuple[int, ...]:
-    """That of a tensor which the node's forward operation returned."""
+    """The shape of a tensor that the node's forward operation returned."""
     try:
         return tuple(node._input_metadata[index].shape)
     except (AttributeError, IndexError, RuntimeError):  # a nested tensor has no shape

@@ -90,7 +90,7 @@ def start_epoch_at(engine: Engine, batches_done: int) -> None:
 
 
 def batches_already_done(engine: Engine) -> int:
-    """At `EPOCH_STARTED`: how far into the epoch Ignite takes a resumed run to be."""
+    """The batches of the epoch that Ignite, at `EPOCH_STARTED`, takes to be done already."""
     if engine._init_iter is not None:
         return engine._init_iter
     if engine._dataloader_iter is None and engine.state.epoch_length:
@@ -99,12 +99,15 @@ def batches_already_done(engine: Engine) -> int:
 
 
 def best_saved(checkpoint: Checkpoint) -> Any:
-    """Its best `(priority, filename)`: a new object after each saving, even of an equal one."""
+    """The checkpoint's best `(priority, filename)`.
+
+    It is a new object after each saving, even of an equal one.
+    """
     return checkpoint._saved[-1] if checkpoint._saved else None
 
 
 def saved_files(checkpoint: Checkpoint) -> list[tuple[Any, str]]:
-    """Its files as `(priority, name)`, the best last."""
+    """The checkpoint's files as `(priority, name)`, the best last."""
     return [(item.priority, item.filename) for item in checkpoint._saved]
 
 
@@ -118,7 +121,7 @@ def is_engines_loop(frame: FrameType) -> bool:
 
 
 def handler_called_in(frame: FrameType) -> tuple[Any, Any]:
-    """If an engine is firing an event in this frame, the event and the handler. Else two Nones."""
+    """The event and the handler that an engine is calling in this frame, or two Nones."""
     names = frame.f_locals if frame.f_code is Engine._fire_event.__code__ else {}
     return names.get("event_name"), names.get("func")
 

@@ -55,14 +55,14 @@ def index_sampler(loader: DataLoader[Any]) -> Any:
 
 
 def set_index_sampler(loader: DataLoader[Any], sampler: Any) -> None:
-    """For the next `iter(loader)`, also if that reuses persistent workers."""
+    """Set the sampler of the next `iter(loader)`, also if that reuses persistent workers."""
     vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = sampler
     if loader._iterator is not None:
         loader._iterator._index_sampler = sampler
 
 
 def wrap_indices(iterator: Any, wrap: Callable[[Any], Any]) -> None:
-    """If it is a loader's own and has no workers, have it take its indices through `wrap`."""
+    """Pass the indices of a `DataLoader`'s iterator through `wrap`, unless it has workers."""
     if type(iterator).__name__ == "_SingleProcessDataLoaderIter":
         iterator._sampler_iter = wrap(iterator._sampler_iter)
 
@@ -134,7 +134,7 @@ def own_children(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def module_parts(module: nn.Module) -> dict[str, Any]:
-    """By name, its plain attributes, parameters, buffers and children."""
+    """The module's plain attributes, parameters, buffers and children, by name."""
     plain = {name: value for name, value in vars(module).items() if name not in MODULE_INTERNALS}
     return plain | own_parameters(module) | own_buffers(module) | own_children(module)
 
@@ -161,7 +161,7 @@ def tensor_version(tensor: Tensor) -> int:
 
 
 def same_version_afterwards(tensor: Tensor) -> AbstractContextManager[Any]:
-    """For a change that is undone, so that a graph which has saved the tensor stays valid."""
+    """Restore a tensor's version afterwards, so that a graph which has saved it stays valid."""
     if tensor.is_inference():
         return nullcontext()
     return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
@@ -200,7 +200,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def fsdp_process_groups(module: nn.Module) -> list[Any]:
-    """Those over which FSDP2 averages the gradients of the module's own parameters, if it does."""
+    """The groups, if any, over which FSDP2 averages the module's own gradients."""
     if not hasattr(type(module), "reshard"):
         return []
     state = module._get_fsdp_state()  # type: ignore[operator]
@@ -211,7 +211,7 @@ def fsdp_process_groups(module: nn.Module) -> list[Any]:
 
 
 def process_group_of(operator: Any, arguments: tuple[Any, ...]) -> Any:
-    """If this call of an operator is a collective, its process group; else None."""
+    """The process group of an operator's call, or None if it is no collective."""
     library, _, name = operator.name().partition("::")
     if library == "c10d" and not name.startswith(("send", "recv")):
         boxed = next(value for value in arguments if isinstance(value, torch.ScriptObject))

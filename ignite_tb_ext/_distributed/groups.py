@@ -56,7 +56,7 @@ class Group:
         return math.prod(axis.size() for axis in self.axes)
 
     def present(self) -> "Group":
-        """In a handler that some of these ranks lack, this rank alone, with a warning."""
+        """This group; or, with a warning, this rank alone if some lack the current handler."""
         barrier = current_barrier()
         for axis in self.axes:
             if barrier is not None and not barrier.is_complete(axis):
@@ -65,7 +65,7 @@ class Group:
         return self
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """On the device that the back end works on. A GPU is not waited for."""
+        """The sum over the ranks, on the back end's device. A GPU is not waited for."""
         return self._reduced(tensor, "SUM")
 
     def maximum(self, tensor: Tensor) -> Tensor:

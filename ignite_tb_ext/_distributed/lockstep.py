@@ -67,7 +67,7 @@ class RankBarrier:
 
     @contextmanager
     def at(self, step: int) -> Iterator[None]:
-        """Inside, collectives are this handler's, and an exception is made known to the others."""
+        """Run a block whose collectives are this handler's, and tell the others if it raises."""
         outer = _current.barrier, _current.step
         _current.barrier, _current.step, self._has_met = self, step, False
         try:
@@ -194,7 +194,10 @@ class RankBarrier:
 
 
 def barrier_of(handler: object) -> RankBarrier:
-    """With several ranks only. The first call tells the others that this rank has the handler."""
+    """The handler's barrier, which needs several ranks.
+
+    The first call tells the others that this rank has the handler.
+    """
     if "_barrier" not in vars(handler):
         cadence = getattr(handler, "every", None)
         vars(handler)["_barrier"] = RankBarrier(type(handler).__name__, cadence)
@@ -217,7 +220,7 @@ def runs_of(rank: int) -> int:
 
 @contextmanager
 def in_lockstep(axis: Any, purpose: str) -> Iterator[None]:
-    """For one collective. Within `RankBarrier.at`, it is made by all of the ranks or by none."""
+    """Wrap one collective. Within `RankBarrier.at`, it is made by all of the ranks or by none."""
     barrier = _current.barrier
     if barrier is not None:
         barrier.wait_for_all(axis, purpose)
@@ -229,7 +232,7 @@ def in_lockstep(axis: Any, purpose: str) -> Iterator[None]:
 
 
 def any_collective_in_lockstep() -> AbstractContextManager[Any]:
-    """For code that is not ours, such as a user's observer or a sharded model's forward pass."""
+    """Put in lockstep the collectives of a user's observer, or of a sharded forward pass."""
     # In a torch without this, a model that is called under the mode is never compiled again.
     if _current.barrier is None or not hasattr(TorchDispatchMode, "ignore_compile_internals"):
         return nullcontext()
@@ -237,7 +240,7 @@ def any_collective_in_lockstep() -> AbstractContextManager[Any]:
 
 
 def refusing_collectives() -> AbstractContextManager[Any]:
-    """For work that the other ranks may not do: a collective in it raises."""
+    """Make any collective raise, in work that the other ranks may not do."""
     return _NoCollectives() if dist.is_available() and dist.is_initialized() else nullcontext()  # type: ignore[no-untyped-call]
 
 
@@ -270,7 +273,10 @@ class _Collectives(TorchDispatchMode):
 
 
 def _has_shards(types: Any) -> bool:
-    """If a mode declines such a call, it comes back as plain operations and collectives."""
+    """Whether a call has a `DTensor`.
+
+    If a mode declines it, it comes back as plain operations and collectives.
+    """
     return any(kind.__name__ == "DTensor" for kind in types)
 
 

@@ -69,12 +69,12 @@ class Replicas:
             yield
 
     def broadcast_buffers_now(self) -> None:
-        """If DDP is due to, so that no forward pass does: ranks may differ in their number."""
+        """Make DDP's pending broadcast of buffers now: ranks may differ in their passes."""
         for wrapper in self._wrappers:
             broadcast_buffers(wrapper)
 
     def broadcast_buffers_next(self) -> None:
-        """As after a backward pass in which DDP has averaged the gradients."""
+        """Have DDP broadcast the buffers at the next forward pass, as it does after averaging."""
         for wrapper in self._wrappers:
             wrapper.require_forward_param_sync = True
 

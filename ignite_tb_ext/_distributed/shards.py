@@ -11,7 +11,10 @@ from ignite_tb_ext._torch.dtensors import is_sharded, local_part
 
 
 def settled(tensor: Any) -> Tensor:
-    """With its partial sums added up. Tensor parallelism leaves them in some gradients."""
+    """The tensor with its partial sums added up.
+
+    Tensor parallelism leaves them in some gradients.
+    """
     if not is_sharded(tensor) or not any(place.is_partial() for place in tensor.placements):
         return tensor  # type: ignore[no-any-return]
     replicate = sys.modules["torch.distributed.tensor"].Replicate()

@@ -41,7 +41,7 @@ def key_of(rank: int, key: str) -> str:
 
 
 def generation() -> int:
-    """It stays the same once every rank has used the store."""
+    """The store's generation, which stays the same once every rank has used the store."""
     return int(store().add("generation", 0))
 
 

@@ -53,7 +53,9 @@ def split_batch(batch: Any, device: Device = None, non_blocking: bool = False) -
 
 
 def inputs_and_target(batch: Any, *, pass_targets: bool = False) -> tuple[Any, Any]:
-    """As `split_batch`, but a batch of any other form is all inputs, and its target is None.
+    """The parts that `split_batch` gives.
+
+    A batch of any other form is all inputs, and its target is None.
 
     With `pass_targets`, the inputs are the whole batch.
     """

@@ -72,7 +72,7 @@ def release_cached_memory() -> None:
 
 
 def copies_of(tensors: Mapping[str, Tensor], *, on_cpu: bool = False) -> dict[str, Tensor]:
-    """Each on its tensor's device; or all on the CPU, if a device lacks the room."""
+    """Copies of the tensors on their devices; or all on the CPU, if a device lacks the room."""
     try:
         if not on_cpu:
             return {name: tensor.detach().clone() for name, tensor in tensors.items()}
@@ -111,7 +111,10 @@ def download(value: Any) -> Callable[[], Any]:
 
 
 def read_scalars(scalars: Sequence[Tensor]) -> list[Any]:
-    """Their values. An accelerator is waited for once; on the CPU, stacking would take longer."""
+    """The scalars' values.
+
+    An accelerator is waited for once; on the CPU, stacking would take longer.
+    """
     if not scalars or scalars[0].is_cpu:
         return [scalar.tolist() for scalar in scalars]
     device = scalars[0].device
@@ -120,7 +123,10 @@ def read_scalars(scalars: Sequence[Tensor]) -> list[Any]:
 
 @contextmanager
 def any_order() -> Iterator[None]:
-    """For adding whole numbers, whose sum has no order. Deterministic kernels would sort them."""
+    """Allow any order of adding whole numbers, whose sum has no order.
+
+    Deterministic kernels would sort them.
+    """
     was_on = torch.are_deterministic_algorithms_enabled()
     only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
     if was_on:

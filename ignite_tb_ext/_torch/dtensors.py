@@ -27,7 +27,7 @@ def local_part(tensor: Tensor) -> Tensor:
 
 
 def device_in_use(tensor: Any) -> torch.device:
-    """Where it is computed with. FSDP2 may keep a shard on the CPU until then."""
+    """The device that computes with a tensor. FSDP2 may keep a shard on the CPU until then."""
     is_offloaded = tensor.is_cpu and is_sharded(tensor)
     return torch.device(tensor.device_mesh.device_type if is_offloaded else tensor.device)
 

@@ -11,7 +11,7 @@ _TOLD = WeakIdKeyDictionary()  # what `set_epoch` has last told each sampler
 
 
 class LoaderParts(NamedTuple):
-    """Each is None where `data` has no such part."""
+    """The parts of a loader. Each is None where `data` has no such part."""
 
     data: Any
     sampler: Any

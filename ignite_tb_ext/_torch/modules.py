@@ -124,7 +124,7 @@ def resettable(model: nn.Module) -> list[nn.Module]:
 
 
 def flatten_recurrent(model: nn.Module) -> None:
-    """After weights got new `.data`: cuDNN wants each recurrent layer's in one block of memory."""
+    """Put each recurrent layer's weights in one block again, as cuDNN needs after new `.data`."""
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
@@ -163,7 +163,10 @@ def named_models(models: nn.Module | Mapping[str, nn.Module]) -> dict[str, nn.Mo
 
 
 def refuse_fsdp1(model: nn.Module) -> None:
-    """Its parameters are plain tensors that hold one rank's shard, and nothing says so."""
+    """Raise for FSDP1.
+
+    Its parameters are plain tensors that hold one rank's shard, and nothing says so.
+    """
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp and any(isinstance(m, fsdp.FullyShardedDataParallel) for m in model.modules()):
         raise TypeError(

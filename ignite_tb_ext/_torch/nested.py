@@ -98,7 +98,7 @@ def is_packed(value: Any) -> bool:
 
 
 def is_no_plain_container(value: Any) -> bool:
-    """As `is_leaf`, keeps to the containers that `torch.load(weights_only=True)` accepts."""
+    """Whether a value is none of the containers that `torch.load(weights_only=True)` accepts."""
     return type(value) not in (tuple, list, dict)
 
 

@@ -16,13 +16,13 @@ def first_item(output: Any) -> Any:
 
 
 def logits_in(output: Any) -> Any:
-    """Its `.logits` or `["logits"]`, if it has them; else the output itself."""
+    """The output's `.logits` or `["logits"]`, if it has them; else the output itself."""
     logits = _named(output, "logits")
     return output if logits is None else logits
 
 
 def prediction_beside_loss(output: Any) -> Any:
-    """As `first_item`, for a model that may return its loss too."""
+    """The `first_item` of the output of a model that may return its loss too."""
     if _named(output, "logits") is None and type(output) is tuple:
         return next((item for item in output if not _is_scalar(item)), first_item(output))
     return first_item(logits_in(output))
@@ -50,7 +50,10 @@ def loss_in(output: Any) -> Any:
 
 
 def total_of(loss: Any) -> Any:
-    """Of a dict of terms, their sum, or the item that is it. Anything else is returned as is."""
+    """The sum of a dict of terms, or the item that is their total.
+
+    Anything else is returned as is.
+    """
     if not isinstance(loss, Mapping) or not loss:
         return loss
     return sum(loss.values()) if (key := _key_of_total(loss)) is None else loss[key]

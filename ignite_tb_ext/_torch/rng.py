@@ -14,7 +14,7 @@ GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rando
 
 
 def generator_state(generator: Any) -> Any:
-    """Of any of the `GENERATORS`, in types that `torch.load(weights_only=True)` accepts."""
+    """A generator's state, in types that `torch.load(weights_only=True)` accepts."""
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if isinstance(generator, random.Random):
@@ -34,7 +34,7 @@ def set_generator_state(generator: Any, state: Any) -> None:
 
 
 def seed_everything(seed: int, *, with_devices: bool = False) -> None:
-    """Inside `preserve_state`: make what is drawn next the same in every run, resumed or not."""
+    """Seed all generators inside `preserve_state`, so that a resumed run draws the same numbers."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -46,7 +46,7 @@ def seed_everything(seed: int, *, with_devices: bool = False) -> None:
 
 
 def rng_state(data: Any = None) -> dict[str, Any]:
-    """That of every global generator, and of those that the loader `data` has of its own.
+    """The state of every global generator, and of those that the loader `data` has of its own.
 
     It is in types that `torch.load(weights_only=True)` accepts.
     """

@@ -43,7 +43,10 @@ def is_list_of_samples(value: Any, size: int | None = None) -> bool:
 
 
 def cut_batch(batch: tuple[Any, ...], size: int, start: int, stop: int) -> tuple[Any, ...]:
-    """Those samples of each part of a batch of `size`. What has no length is shared by all."""
+    """The samples from `start` to `stop` of a batch of `size`.
+
+    What has no length is shared by all.
+    """
 
     def is_cut(value: Any) -> bool:
         return is_packed(value) or hasattr(value, "shape") or is_list_of_samples(value, size)
@@ -83,7 +86,7 @@ def joined_batches(batches: Sequence[Any], edges: Sequence[int]) -> Any:
 
 
 def _readings(value: Any) -> Iterator[Sequence[int]]:
-    """For each tensor and list in `value`, the numbers of samples that it may have, best first."""
+    """The numbers of samples that each tensor and list in `value` may have, best first."""
     if is_packed(value) or hasattr(value, "shape"):
         yield from ([length] for length in _lengths(value))
     elif type(value) in (tuple, list):

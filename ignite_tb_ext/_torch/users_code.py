@@ -24,7 +24,7 @@ def is_users_module(name: str) -> bool:
 
 
 def users_line(frame: FrameType | None) -> str | None:
-    """Not beyond the engine: the line that calls `run` says nothing."""
+    """The user's innermost `file:line` on the stack, short of the one that calls `run`."""
     while frame is not None:
         name, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
         if name == "ignite.engine.engine":

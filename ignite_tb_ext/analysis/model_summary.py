@@ -29,8 +29,8 @@ class LayerSummary:
     Attributes:
         name: As in `model.named_modules()`.
         kind: The name of its class.
-        input_shapes: Of the tensors that it got. None if it was not called.
-        output_shapes: Of those that it returned. Likewise.
+        input_shapes: The shapes of the tensors that it got. None if it was not called.
+        output_shapes: The shapes of those that it returned, or None.
         parameters: How many numbers it has that no earlier row has counted.
         shared_parameters: How many an earlier row has counted: tied, or from an earlier call.
         trainable_parameters: How many of `parameters` require a gradient.

@@ -86,7 +86,7 @@ class MultiLabelInterpretation(Interpretation):
     def top_losses(
         self, k: int | None = None, largest: bool = True, *, label: Any = None
     ) -> tuple[Tensor, Tensor]:
-        """As for `Interpretation`; with a `label`, by that class's loss alone, up to `keep`."""
+        """The extreme losses and their positions; with a `label`, up to `keep` of that class's."""
         if label is None:
             return super().top_losses(k, largest)
         tally = self._results()
@@ -195,7 +195,7 @@ class MultiLabelInterpretation(Interpretation):
 
 
 def _binary_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
-    """On the CPU, three times as fast as torch's own."""
+    """Binary cross-entropy on logits, which on the CPU is three times as fast as torch's own."""
     return F.softplus(logits).addcmul_(logits, target, value=-1).clamp_min_(0)
 
 

@@ -73,7 +73,7 @@ class FreezeLayers(Control):
         }
 
     def frozen_layers(self) -> set[nn.Module]:
-        """Those that are to be in eval mode now."""
+        """The layers that are to be in eval mode now."""
         wholes = (inner for inner, weights in self._wholes if not _any_trains(weights))
         return set(self._named).union(*wholes) | {
             module

@@ -95,7 +95,7 @@ class GradientAccumulation(Control):
 
 
 def batches_per_update(engine: Engine, network: Network) -> tuple[int, bool]:
-    """As far as that is known ahead; and whether an epoch's short window is dropped."""
+    """The batches of one update, if known ahead, and whether an epoch's short window is dropped."""
     for accumulation in Run(engine).handlers(GradientAccumulation):
         if accumulation.acts_on(network.name) and isinstance(accumulation.batches, int):
             return accumulation.batches, accumulation.drop_last

@@ -77,7 +77,7 @@ class MaxUpdates(Control):
             )
 
     def _plan(self, engine: Engine) -> None:
-        """As the run starts, this follows `AutoResume`, which restores the networks' counts."""
+        """Plan the run, after `AutoResume` has restored the networks' counts."""
         is_uncounted = not any(network.attempted_updates for network in self.networks(engine))
         if is_uncounted and engine.state.epoch and engine.last_event_name == Events.STARTED:
             self.warn_once(
@@ -125,7 +125,7 @@ class MaxUpdates(Control):
             )
 
     def _hand_back(self, engine: Engine) -> None:
-        """So that the next `run` is a new one, whatever length it is given."""
+        """Restore the engine's length, so that the next `run` of any length is a new one."""
         state = engine.state
         if self._ended_at is not None and engine.last_event_name != Events.INTERRUPT:
             state.max_iters = self._ended_at = None

@@ -250,7 +250,7 @@ class Phases(Control):
         return idle
 
     def _idle_weights(self) -> dict[str, Tensor]:
-        """Under master weights, the fp32 values of what only the idle optimizers train."""
+        """The fp32 master weights that only the idle optimizers train."""
         groups = [group for idle in self._idle_optimizers().values() for group in idle.param_groups]
         wanted = {parameter for group in groups for parameter in group["params"]}
         return {

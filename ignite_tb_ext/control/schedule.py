@@ -107,7 +107,7 @@ class Schedule(Control):
             self.scheduler.load_state_dict(dict(state["scheduler"]))
 
     def _network(self, engine: Engine) -> Network | None:
-        """None while its optimizer rests, in another phase."""
+        """The scheduler's network, or None while another phase's optimizer is in use."""
         return next((n for n in networks(engine) if self.scheduler.optimizer in n.optimizers), None)
 
     def _after_update(self, step: Step) -> None:

@@ -62,7 +62,7 @@ class Attachments:
     Attributes:
         handlers: The attached handlers, in the order of attaching.
         model: On an evaluator from `create_evaluator`: its model.
-        task: Likewise, its `Task`.
+        task: That evaluator's `Task`.
         followers: The handlers on other engines that have this one as their `trainer`, and where.
         caller: Of the trainers that know this evaluator, the one that it works for at present.
         called_at: That trainer's iteration, when this engine last started.
@@ -103,7 +103,7 @@ class Attachments:
         self._arranged: list[int] = []
 
     def evaluators(self, engine: Engine, *, with_followers: bool = False) -> list[Engine]:
-        """Those that the handlers name, in the order of attaching."""
+        """The evaluators that the handlers name, in the order of attaching."""
         found = [named_engine(handler, "evaluator") for handler in self.handlers]
         found += [evaluator for _, evaluator in self.followers] if with_followers else []
         return [other for other in dict.fromkeys(found) if other not in (None, engine)]
@@ -331,7 +331,7 @@ def install(engine: Engine) -> Attachments:
 
 
 def forget_attachments(engine: Engine) -> None:
-    """For a scratch engine, which has other lists of handlers."""
+    """Drop the record of a scratch engine, which has other lists of handlers."""
     vars(engine).pop(_KEY, None)
     on_failure(engine, None)
 

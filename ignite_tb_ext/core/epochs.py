@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Stretch(NamedTuple):
-    """So many epochs in a row of one length, in one phase."""
+    """Consecutive epochs of one length, in one phase."""
 
     epochs: int
     length: int

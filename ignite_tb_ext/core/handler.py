@@ -145,7 +145,7 @@ class Handler:
             when: Only if `when(engine)` is true.
             before: A handler, a class of them, or a tuple of those. Wherever they listen to the
                 same event, come before them, whatever the stages.
-            after: Likewise, to come after them.
+            after: Handlers or classes that this one is to come after.
             optional: Give no warning if nothing on the engine fires this event.
         """
         anchors = _checked_anchors("before", before), _checked_anchors("after", after)

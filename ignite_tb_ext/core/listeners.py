@@ -98,13 +98,13 @@ def entries_of(engine: Engine) -> dict[Any, list[HandlerEntry]]:
 
 
 def listeners_of(engine: Engine) -> Iterator[tuple[Any, Listener]]:
-    """Each of ours, after its event."""
+    """Each of this library's listeners, after its event."""
     for event, entries in entries_of(engine).items():
         yield from ((event, listener) for listener in map(listener_in, entries) if listener)
 
 
 def users_entries(engine: Engine) -> list[HandlerEntry]:
-    """Those that were added in Ignite's way."""
+    """The handlers that were added in Ignite's way."""
     entries = chain.from_iterable(entries_of(engine).values())
     return [entry for entry in entries if listener_in(entry) is None]
 
@@ -161,7 +161,7 @@ def arrange(engine: Engine, *, running: bool, first: Listener | None = None) -> 
 
 
 def failed_entry(error: BaseException) -> tuple[Any, Any]:
-    """Of an exception that Ignite has just caught: the event and the function that it came from.
+    """The event and the function that raised an exception which Ignite has just caught.
 
     Both are None if it came from the step, or from the data.
     """

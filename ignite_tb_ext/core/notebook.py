@@ -46,7 +46,7 @@ def in_notebook() -> bool:
 
 
 def running_cell() -> Cell | None:
-    """None in a script, and in a widget's callback."""
+    """The cell that is running. None in a script, and in a widget's callback."""
     request = getattr(_shell(), "parent_header", None) or {}
     if "code" not in request.get("content", {}):
         return None

@@ -72,5 +72,5 @@ def _is_alike(new: Any, old: Any) -> bool:
 
 
 def _class_of(value: object) -> tuple[str, str]:
-    """By name, since the cell may define it again."""
+    """A value's class, by name, since the cell may define it again."""
     return type(value).__module__, type(value).__qualname__

@@ -74,7 +74,7 @@ class Run:
 
     @property
     def trainer(self) -> Engine | None:
-        """Of an evaluator: the trainer that is running it, or that last did. Else None."""
+        """The trainer that is running this evaluator, or that last did. Else None."""
         trainer = self._named_trainer or attachments(self.engine).trainer(self.engine)
         return None if trainer is self.engine else trainer
 
@@ -95,7 +95,7 @@ class Run:
 
     @property
     def name(self) -> str | None:
-        """Of an evaluator: the `name` that its trainer's `Validate` was given, if any."""
+        """The `name` of the `Validate` that runs this evaluator, if any."""
         trainer = self.trainer
         return None if trainer is None else Run(trainer)._given_names().get(self.engine)  # noqa: SLF001
 
@@ -118,7 +118,7 @@ class Run:
 
     @property
     def latest_evaluator(self) -> Engine | None:
-        """At `RunEvents.EVALUATION_STARTED` and `EVALUATION_COMPLETED`, the one in question."""
+        """The evaluator that `RunEvents.EVALUATION_STARTED` or `EVALUATION_COMPLETED` is about."""
         return attachments(self.engine).latest_evaluator
 
     def evaluation_data(self, evaluator: Engine) -> Iterable[Any] | None:
@@ -128,7 +128,7 @@ class Run:
 
     @property
     def metric_prefixes(self) -> tuple[str, ...]:
-        """Those of the metrics of other weights than the live ones, such as an average.
+        """The prefixes of the metrics of other weights than the live ones, such as an average.
 
         A handler that adds such metrics to its evaluator's declares its `metric_prefix`.
         """
@@ -167,7 +167,7 @@ class Run:
 
     @property
     def evaluated_at(self) -> int | None:
-        """Of an evaluator: its trainer's iteration when it last started."""
+        """The trainer's iteration when this evaluator last started."""
         return attachments(self.engine).called_at
 
     @property

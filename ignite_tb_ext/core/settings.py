@@ -85,7 +85,7 @@ def _setting(value: Any) -> Any:
 
 
 def outline(value: Any) -> str | None:
-    """Its kind and its size."""
+    """A value's kind and size."""
     if isinstance(value, Tensor | np.ndarray):
         return f"{type(value).__name__}{list(value.shape)}"
     if isinstance(value, list | tuple | dict):

@@ -128,7 +128,7 @@ def _thinned(rows: Any, width: int) -> Any:
 
 
 def _classes(targets: Any, is_float: bool) -> list[int]:
-    """Of class indices, of a column of zeros and ones, or of one-hot rows."""
+    """The classes in class indices, in a column of zeros and ones, or in one-hot rows."""
     is_binary = bool(np.isin(targets, (0, 1)).all())
     if targets.shape[1] == 1 and (is_binary or not is_float):
         return targets[:, 0].astype(int).tolist()  # type: ignore[no-any-return]

@@ -119,7 +119,7 @@ class Doctor(Observer, Stateful):
 
     @property
     def cannot_run(self) -> dict[str, str]:
-        """By code, why a rule cannot run on this engine, or can only in part."""
+        """The reason, by code, why a rule cannot run on this engine, or can only in part."""
         return self._inspector.cannot_run
 
     def report(self) -> str:
@@ -171,7 +171,7 @@ class Doctor(Observer, Stateful):
         self._inspector.schedule(engine)
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the timings, what it knows of the samples, and the weights kept for a replay."""
+        """The state, without the timings, what is known of samples, and the replay's weights."""
         state = super().state_dict() | {k: part.state_dict() for k, part in self._parts.items()}
         state["signals"]["timings"] = []
         return state
@@ -220,7 +220,7 @@ class Doctor(Observer, Stateful):
         self.sink.text("doctor/report", self.report(), self.iteration(engine))
 
     def _report_crash(self, engine: Engine) -> None:
-        """Without an examination: the other ranks would not come to it."""
+        """Log the report without an examination: the other ranks would not come to it."""
         if attachments(engine).failure is not None:
             add_findings(self._findings, self._inspector.found)
             self._inspector.release()

@@ -79,7 +79,7 @@ class Inspector(Rulebook):
         listen(RunEvents.EVALUATION_COMPLETED, self._end_evaluation, when=self._is_evaluating)
 
     def schedule(self, engine: Engine) -> None:
-        """Before a step that is due: decide whether to watch it."""
+        """Decide whether to watch the step that is due."""
         memory, iteration = self.memory, engine.state.iteration or 1
         is_first = not memory.watched and not self.dry_run
         is_turn, memory.evaluated = memory.evaluated or iteration >= 2 * memory.watched, False
@@ -102,7 +102,7 @@ class Inspector(Rulebook):
                 self._held.offer(state.batch)
 
     def digest(self, more: Iterable[Any] = ()) -> None:
-        """Of the batches that are held, and these."""
+        """Add the batches that are held, and `more`, to the digest."""
         batches, self._held = [*self._held, *more], Held(self._max_bytes)
         if batches:
             digest = self.training_data
@@ -112,7 +112,7 @@ class Inspector(Rulebook):
             self._is_holding &= is_added and wants_more and count < _MOST
 
     def examine(self, engine: Engine, ranks: Group, *, is_final: bool) -> list[Finding]:
-        """All that has been found since the last time. Every rank must call this."""
+        """The findings since the last time. Every rank must call this."""
         memory, peers = self.memory, []
         if is_final and not memory.watched and engine.state.iteration and networks(engine):
             self._judge_step(engine, None, ("step", "probe"))  # the run was too short for one

@@ -96,7 +96,7 @@ class LiveSignals(WatchedStep):
 
     @cached_property
     def modules(self) -> dict[nn.Module, str]:
-        """Those of the networks, each with its name as findings give it."""
+        """The networks' modules, each with its name as findings give it."""
         return {
             module: self.networks[network.name].where(name)
             for network in reversed(self.live_networks)

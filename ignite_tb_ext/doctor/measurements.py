@@ -140,7 +140,10 @@ def _strays(engine: Engine, step: Step) -> dict[str, tuple[float, float]]:
 
 
 def _variety(fake: object, real: object) -> float:
-    """By the nearest neighbour, so that a few modes far apart do not pass for variety."""
+    """The variety of generated samples.
+
+    It goes by the nearest neighbour, so that a few modes far apart do not pass for variety.
+    """
     if not isinstance(fake, Tensor) or not isinstance(real, Tensor) or fake.shape != real.shape:
         return math.nan
     if fake.ndim == 0 or len(fake) < 4:

@@ -6,7 +6,9 @@ from typing import Any
 
 @dataclass
 class Memory:
-    """It is saved with the doctor, so it holds plain types, and nothing that gives a sample back.
+    """The rules' notes.
+
+    They are saved with the doctor, so this holds plain types, and nothing that gives a sample back.
 
     Attributes:
         own: Whatever your own rules put here.

@@ -156,7 +156,7 @@ class Preflight(Doctor):
             self._inspector.digest([batch])
 
     def _probe_last_step(self, engine: Engine) -> None:
-        """By then, layers that begin as zeros have moved."""
+        """Probe the last step. By then, layers that begin as zeros have moved."""
         if engine.state.iteration == self._steps:
             self._inspector.probe_this_step()
 

@@ -156,7 +156,7 @@ class Recording(TorchFunctionMode):
         return [call for call in self.calls if call.name in names]
 
     def note_root(self, loss: Tensor) -> None:
-        """As if a backward pass had begun at this loss, in a step that was only replayed."""
+        """Record a backward pass from this loss, in a step that was only replayed."""
         self.is_replay = True
         self.calls.append(Call("backward", (_seen(loss),), {}, None, None))
 
@@ -256,7 +256,7 @@ class Recording(TorchFunctionMode):
         self._open[model] = forward, len(self.calls)
 
     def _leave(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
-        """After an exception, torch leaves out `kwargs`."""
+        """Record the end of a module's call. After an exception, torch leaves out `kwargs`."""
         if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
             return
         if self._paused_by is module:

@@ -34,7 +34,10 @@ class Given(NamedTuple):
 
 
 def any_non_finite(tensors: Iterable[Tensor], *, but_masks: bool = False) -> bool:
-    """One read, and no copy of a tensor. With `but_masks`, minus infinity passes."""
+    """Whether any tensor contains NaN or Inf.
+
+    It takes one read, and no copy. With `but_masks`, minus infinity passes.
+    """
     inexact = (tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex())
     parts = [stored_part(local_part(tensor))[0] for tensor in inexact]
     parts = [part for part in parts if part.numel() and not part.is_meta]
@@ -45,7 +48,7 @@ def any_non_finite(tensors: Iterable[Tensor], *, but_masks: bool = False) -> boo
 
 
 def which_samples(values: Any) -> str:
-    """Those that contain NaN or Inf, as the end of a sentence. Empty if it cannot be told."""
+    """The samples that contain NaN or Inf, as the end of a sentence. Empty if it cannot be told."""
     tensors = [t for t in tensors_in(values) if t.ndim and t.layout == torch.strided]
     bad = next((t for t in tensors if t.is_floating_point() and any_non_finite([t])), None)
     if bad is None or len(bad) != batch_size(values):

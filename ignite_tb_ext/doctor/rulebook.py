@@ -120,7 +120,10 @@ class Rulebook(Stateful):
 
 
 def _is_first(finding: Finding, rule: Rule, signals: Signals, blamed: set[str]) -> bool:
-    """One line of the user's gets one cause, and so does a layer without a line."""
+    """Whether a finding is the first for its place.
+
+    One line of the user's gets one cause, and so does a layer without a line.
+    """
     if finding.harmless or not isinstance(rule, FunctionRule):
         return True
     is_layer = finding.where in signals.modules.values() and finding.where not in signals.networks

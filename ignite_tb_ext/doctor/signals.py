@@ -12,7 +12,7 @@ _PLAYERS = {"generator", "critic", "discriminator"}
 
 @dataclass
 class Signals(LiveSignals):
-    """All that a `Rule` has to go by. Apart from `memory`, a rule may change none of it.
+    """The evidence that a `Rule` examines. Apart from `memory`, a rule may change none of it.
 
     These attributes last, and are on no device. While a rule examines, it also has `LiveSignals`.
 

@@ -48,7 +48,10 @@ def is_hand_written(networks: list[Network]) -> bool:
 
 
 def start_recording(networks: list[Network], *, is_eager: bool = False) -> Recording | None:
-    """None if some code may be compiled: a mode would have it compiled again."""
+    """A new recording, or None if some code may be compiled.
+
+    A mode would have it compiled again.
+    """
     modules = all_modules(network.model for network in networks)
     is_dynamo = (is_compiled(m) and not isinstance(m, torch.jit.ScriptModule) for m in modules)
     if not is_eager and (has_compiled_code() or any(is_dynamo)):

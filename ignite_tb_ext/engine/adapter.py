@@ -113,7 +113,7 @@ class StepEventsAdapter(Network):
 
     @contextmanager
     def _around_scaler_step(self, optimizer: Optimizer) -> Iterator[None]:
-        """On overflow the scaler calls no optimizer, so no hook fires."""
+        """Notice a skipped update. On overflow the scaler calls no optimizer, so no hook fires."""
         engine, before = self.attached_engine, self.latest_step
         yield
         is_skipped = optimizer in self.optimizers and self.latest_step is before

@@ -58,7 +58,7 @@ class Control(Handler):
         return self.only is None or self.only == name
 
     def networks(self, engine: Engine) -> list[Network]:
-        """Those that this handler acts on, in the order of their names."""
+        """The networks that this handler acts on, in the order of their names."""
         return networks(engine, self.only)
 
     def steppers(self, engine: Engine) -> list[Stepper]:
@@ -67,7 +67,7 @@ class Control(Handler):
     def on_step(
         self, engine: Engine, event: Any, callback: Callable[[Step], object], **options: Any
     ) -> None:
-        """As `listen`, but `callback` is given the `Step`."""
+        """Listen to a step event, with a `callback` that is given the `Step`."""
         with_step = wraps(callback, updated=())(lambda engine: callback(current_step(engine)))
         self.listen(engine, event, with_step, **options)
 

@@ -81,7 +81,10 @@ class DatasetIndices:
             self._iterator, self._is_new = weakref.ref(iterator), False
 
     def _catch_up(self, engine: Engine) -> None:
-        """After `set_data`. Workers have been sent their indices by now, and cannot be followed."""
+        """Follow the data after `set_data`.
+
+        Workers have been sent their indices by now, and cannot be followed.
+        """
         iterator = data_iterator(engine)
         if self._iterator() is not iterator and can_follow(engine.state.dataloader):
             wrap_indices(iterator, lambda batches: _recorded(batches, self._start_pass()))

@@ -26,7 +26,7 @@ class EvenEpochs:
         owner.listen(engine, Events.EPOCH_COMPLETED, self._end_epoch, Stage.PREPARE)
 
     def shorten(self, engine: Engine) -> None:
-        """Before other handlers plan by the epoch's length."""
+        """Shorten the epoch, before other handlers plan by the epoch's length."""
         lengths = self._lengths(engine)
         if len(lengths) > 1:
             engine.state.epoch_length = min(lengths)

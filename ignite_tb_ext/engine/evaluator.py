@@ -130,7 +130,7 @@ class EvaluationStep:
 
 
 def _record_graph(model: nn.Module, stack: ExitStack) -> None:
-    """Until the stack is closed, the model's loss has a graph, but no backward pass is prepared."""
+    """Give the model's loss a graph until the stack is closed, but prepare no backward pass."""
     wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
     if any(map(is_compiled, (model, *(wrapper.module for wrapper in wrappers)))):
         return  # its graph would show nothing, and be compiled anew

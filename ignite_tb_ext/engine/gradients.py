@@ -101,7 +101,7 @@ def set_aside(parameters: Iterable[Tensor]) -> Iterator[None]:
 
 @contextmanager
 def zeroed_if(empty: Tensor, parameters: Iterable[Tensor], loss: Tensor) -> Iterator[None]:
-    """If `empty`, the backward pass inside adds zeros. `empty` is not read.
+    """Make the backward pass inside add zeros if `empty`. `empty` is not read.
 
     A mean over nothing is 0/0, and a weight of zero does not get rid of its NaN gradients.
     """
@@ -126,7 +126,10 @@ def zeroed_if(empty: Tensor, parameters: Iterable[Tensor], loss: Tensor) -> Iter
 
 
 def _norm_of(tensors: list[Tensor]) -> Tensor:
-    """In at least fp32: in fp16 a norm overflows at 65,504, and in bf16 it has three digits."""
+    """The norm, in at least fp32.
+
+    In fp16 a norm overflows at 65,504, and in bf16 it has three digits.
+    """
     if all(tensor.dtype not in (torch.float16, torch.bfloat16) for tensor in tensors):
         return torch.nn.utils.get_total_norm(tensors)
     norms = [norm for group in _grouped(tensors).values() for norm in norms_of_all(group)]

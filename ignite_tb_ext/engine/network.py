@@ -56,10 +56,10 @@ class Masters(Protocol):
         """Round the copies into the model."""
 
     def suspended(self) -> AbstractContextManager[None]:
-        """Inside, the model is in fp32, and the optimizers hold its own weights."""
+        """Put the model in fp32 for a block, with its own weights in the optimizers."""
 
     def exact_values(self) -> Mapping[Tensor, Tensor]:
-        """Of each weight that no optimizer holds at present, its value in fp32."""
+        """The fp32 value of each weight that no optimizer holds at present."""
 
 
 class Network(Handler):
@@ -102,7 +102,7 @@ class Network(Handler):
 
     @property
     def parameters(self) -> dict[str, Tensor]:
-        """By name, the tensors that the optimizers update."""
+        """The tensors, by name, that the optimizers update."""
         if self.masters is not None:
             return self.masters.parameters
         return self._name_parameters()
@@ -113,7 +113,7 @@ class Network(Handler):
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def members(self, group: Mapping[str, Any]) -> list[Tensor]:
-        """Those of `parameters` that an optimizer's group updates."""
+        """The `parameters` that an optimizer's group updates."""
         if self.masters is None:
             return list(group["params"])
         return [part for tensor in group["params"] for part in self.masters.parts_of(tensor)]
@@ -282,7 +282,7 @@ def require_networks(
 
 
 def models_of(engine: Engine, only: Names | None = None) -> dict[str, nn.Module]:
-    """By name, the models that a trainer trains, or the one that an evaluator evaluates."""
+    """The models, by name, that a trainer trains, or the one that an evaluator evaluates."""
     evaluated = attachments(engine).model
     if evaluated is not None:
         return {"model": evaluated}

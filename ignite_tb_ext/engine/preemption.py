@@ -41,7 +41,7 @@ _TRAINER: ContextVar[Engine | None] = ContextVar("trainer", default=None)
 
 @contextmanager
 def interruptible(handler: Handler, trainer: Engine, *, ends_epoch: bool) -> Iterator[None]:
-    """Inside, a signal ends any evaluation that is under `heeding_signals`.
+    """Let a signal end any evaluation in the block that is under `heeding_signals`.
 
     If the handler is one of an epoch's end, the run is then saved, and exits. Otherwise this raises
     `Preempted`. Either way the block must have left no trace, and be fit to be repeated.
@@ -62,7 +62,7 @@ def interruptible(handler: Handler, trainer: Engine, *, ends_epoch: bool) -> Ite
 
 @contextmanager
 def heeding_signals(evaluator: Engine) -> Iterator[None]:
-    """Around a run of the evaluator.
+    """Let a signal end the evaluator's run in the block.
 
     Ranks may differ in their batches. So they vote once, when their data ends or is cut short, and
     before that only where the model's forward pass would leave a rank waiting.

@@ -33,7 +33,7 @@ def model_ranks(engine: Engine) -> Group:
 
 
 def with_all_ranks(handler: Handler, engine: Engine, step: int) -> AbstractContextManager[None]:
-    """Inside, each of this library's collectives is made by all of its ranks or by none."""
+    """Have each of this library's collectives in the block made by all of its ranks, or by none."""
     if world_size() == 1:
         return nullcontext()
     barrier = barrier_of(handler)
@@ -62,7 +62,7 @@ def require_call_on_all(name: str, trained: Iterable[Network]) -> None:
 
 
 def while_rank_zero_works(handler: Handler) -> AbstractContextManager[None]:
-    """For work on rank 0 that may outlast the timeout of the other ranks' next collective."""
+    """Have the other ranks wait for work on rank 0 that may outlast a collective's timeout."""
     return barrier_of(handler).while_rank_zero_works() if world_size() > 1 else nullcontext()
 
 
@@ -109,7 +109,7 @@ def _grace_factor(reference: "weakref.ref[Engine]") -> float:
 
 
 def _replicas_of(engine: Engine) -> Replicas | None:
-    """Those of the engine's distributed model; for an evaluator of a bare one, its trainer's."""
+    """The replicas of the engine's model; for an evaluator of a bare one, its trainer's."""
     if world_size() == 1:
         return None
     found = [network.replicas for network in networks(engine)]

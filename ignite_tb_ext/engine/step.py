@@ -108,7 +108,7 @@ class Step:
 
     @property
     def parameters(self) -> dict[str, Tensor]:
-        """By name, the tensors that the optimizers update. Their `.grad` is the gradient."""
+        """The tensors, by name, that the optimizers update. Their `.grad` is the gradient."""
         return self._network.parameters
 
     @property

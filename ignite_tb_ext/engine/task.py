@@ -55,7 +55,7 @@ class Task:
 
     @staticmethod
     def of(engine: Engine, model: nn.Module | None = None) -> "Task":
-        """That of an evaluator, or of a trainer's network: the one with `model`, or the only one.
+        """The task of an evaluator, or of a trainer's network with `model`, or of its only one.
 
         If the engine has not said, it is the default one.
         """

@@ -141,7 +141,7 @@ class WeightedMean(Metric):
         return f"WeightedMean({getattr(self._fn, '__name__', self._fn or '')})"
 
     def _call(self, fn: Callable[..., Any], arguments: Any, needs_graph: bool) -> Any:
-        """With a graph from the prediction to the value, if `fn` can work that way."""
+        """Call `fn` with a graph from the prediction to the value, if `fn` can work that way."""
         if self._takes_graph and needs_graph:
             try:
                 with light_graph(), warnings.catch_warnings():

@@ -103,7 +103,7 @@ class Blocks:
         return self._total(at_most if self._zeros is None else at_most + self._zeros * (cuts >= 0))
 
     def sums(self, scale: Tensor | None) -> tuple[Tensor, Tensor]:
-        """For each tensor, its zeros; and the sum and that of the squares of `finite / scale`."""
+        """Each tensor's zeros; and the sum and that of the squares of `finite / scale`."""
         wide = widest_float(self.device)
         zeros = torch.zeros(len(self.parts), 1, dtype=torch.int64, device=self.device)
         sums = torch.zeros(len(self.parts), 2, dtype=wide, device=self.device)
@@ -140,7 +140,7 @@ def _lanes(width: int) -> int:
 
 
 def _plan(tensors: list[Tensor], limit: int) -> list[tuple[int, int, list[Tensor]]]:
-    """For each block: the index of its first tensor, its width, and what each row holds."""
+    """The blocks, each as the index of its first tensor, its width, and what each row holds."""
     plan: list[tuple[int, int, list[Tensor]]] = []
     for index, tensor in enumerate(map(in_memory_order, tensors)):
         for piece in pieces(tensor.flatten() if tensor.is_contiguous() else tensor, limit):

@@ -14,7 +14,7 @@ MOST = _CORE_BUCKETS + 2 * _TAIL_BUCKETS + 6  # edges
 
 
 def quartiles(count: Any) -> list[Any]:
-    """Their positions among so many values in order. Works on numbers and on tensors."""
+    """The quartiles' positions among so many values in order. Works on numbers and on tensors."""
     return [count // 4, (3 * count - 1) // 4]
 
 
@@ -42,7 +42,7 @@ def edges(low: float, first: float, third: float, high: float, *others: float) -
 
 
 def rounded_up(edges: Array, dtype: np.dtype[Any]) -> Array:
-    """In the values' own type, so that those need no conversion. They cut the same."""
+    """The edges in the values' own type, so that those need no conversion. They cut the same."""
     cuts = edges.astype(dtype)
     return np.where(cuts < edges, np.nextafter(cuts, cuts.dtype.type(np.inf)), cuts)
 

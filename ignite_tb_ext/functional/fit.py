@@ -24,12 +24,12 @@ class Fit(NamedTuple):
 
     @property
     def z(self) -> float:
-        """In standard errors: about ±1 for outputs that know nothing of their targets."""
+        """The fit in standard errors: about ±1 for outputs that know nothing of their targets."""
         return self.strength * math.sqrt(self.samples)
 
 
 def fit_of(output: Tensor, target: Tensor) -> Fit | None:
-    """For scores `[N, C, ...]` with class indices `[N, ...]`, or two tensors of one size.
+    """The fit of scores `[N, C, ...]` to class indices `[N, ...]`, or of two tensors of one size.
 
     None for any other pair, and where the targets do not vary. Negative indices are left out.
     """
@@ -52,7 +52,7 @@ def fit_of(output: Tensor, target: Tensor) -> Fit | None:
 def neighbours_fit(
     features: Tensor, targets: Tensor, known: tuple[Tensor, Tensor] | None = None
 ) -> Fit | None:
-    """Of a model that needs no training: the mean target of the nearest five samples.
+    """The fit of a model that needs no training: the mean target of the nearest five samples.
 
     Those are among the `known` features and targets, or else among the other rows.
     """
@@ -70,7 +70,7 @@ def neighbours_fit(
 
 
 def _fit_from(agreements: Tensor) -> Fit | None:
-    """From how well each sample's output, in its row, agrees with each sample's target."""
+    """The fit, from how well each sample's output, in its row, agrees with each one's target."""
     scores = agreements.numpy(force=True).astype(np.float64)
     if len(scores) < 4 or not np.isfinite(scores).all():
         return None

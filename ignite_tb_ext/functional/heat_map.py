@@ -88,7 +88,10 @@ def _coloured(shares: Array) -> Array:
 
 
 def _rows_to_name(kinds: Array, row_height: int) -> list[int]:
-    """As many as fit: first those at which a mark begins or ends, and then evenly spaced ones."""
+    """The rows to label, as many as fit.
+
+    First come those at which a mark begins or ends, and then evenly spaced ones.
+    """
     marked = kinds.max(axis=1)
     around = np.pad(marked, 1)
     begins, ends = (marked > 0) & (marked != around[:-2]), (marked > 0) & (marked != around[2:])
@@ -103,7 +106,7 @@ def _rows_to_name(kinds: Array, row_height: int) -> list[int]:
 
 @lru_cache(maxsize=8)  # letters take most of the time, and rarely change
 def _labels(named: tuple[tuple[int, str], ...], row_height: int, height: int) -> PIL.Image.Image:
-    """With a margin of one line above and below."""
+    """The labels' picture, with a margin of one line above and below."""
     shown = [(row, _shortened(name)) for row, name in named]
     width = max(text_width(name) for _, name in shown) + 3 * _GAP
     labels = PIL.Image.new("RGB", (width, height + 2 * _LINE), "white")

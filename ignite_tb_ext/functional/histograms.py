@@ -161,7 +161,10 @@ def _empty(nonfinite: int) -> Histogram:
 def _counted(
     edges: Array, below: Array, count: int, total: float, squares: float, nonfinite: int = 0
 ) -> Histogram:
-    """From how many values are below each edge. Neighbouring empty buckets become one."""
+    """The histogram, from how many values are below each edge.
+
+    Neighbouring empty buckets become one.
+    """
     below[-1] = count
     counts, keep = below[1:] - below[:-1], np.ones(len(edges), bool)
     keep[1:-1] = (counts[:-1] > 0) | (counts[1:] > 0)
@@ -169,7 +172,7 @@ def _counted(
 
 
 def _by_counting(data: Array) -> Histogram | None:
-    """The same without a sort, or None if the values do not suit.
+    """The histogram without a sort, or None if the values do not suit.
 
     A sample proposes 256 even buckets, a power of two wide. Adding a number whose last bit is worth
     that width rounds each value to its bucket, and leaves the bucket's index in the lowest byte.

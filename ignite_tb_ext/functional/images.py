@@ -103,7 +103,10 @@ def image_grid(
 
 
 def scaled_picture(pixels: Array, smallest: int, largest: int) -> PIL.Image.Image:
-    """With its longer side between these lengths. A small one is enlarged without blurring."""
+    """The picture, with its longer side between these lengths.
+
+    A small one is enlarged without blurring.
+    """
     picture = PIL.Image.fromarray(pixels)
     factor = math.ceil(smallest / max(picture.size))
     size = (picture.width * factor, picture.height * factor)

@@ -21,5 +21,5 @@ def font() -> Any:
 
 
 def text_width(text: str) -> int:
-    """In pixels."""
+    """The text's width in pixels."""
     return math.ceil(float(font().getlength(text)))

@@ -23,7 +23,10 @@ Ranks = Callable[[Tensor, Tensor], list[Tensor]]
 
 
 class Survey(NamedTuple):
-    """Of one tensor. `low`, `high`, `sum` and `squares` are those of its finite values."""
+    """One tensor's counts and range.
+
+    `low`, `high`, `sum` and `squares` are those of its finite values.
+    """
 
     total: int
     minus_infinite: int
@@ -97,7 +100,7 @@ def _first_above(wanted: Tensor, at_most: Tensor, keys: Tensor) -> Tensor:
 
 @cache
 def _infinity(dtype: torch.dtype) -> int:
-    """Its key. That of minus infinity is `~key`."""
+    """The key of infinity. That of minus infinity is `~key`."""
     return int(torch.tensor(math.inf, dtype=dtype).view(_KEYS[dtype]))
 
 

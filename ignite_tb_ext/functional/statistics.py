@@ -68,7 +68,7 @@ def _median(values: Array) -> float:
 
 
 def summarise(values: Values) -> TensorSummary:
-    """Of at least one value, stored or not. Reorders them."""
+    """The summary of at least one value, stored or not. Reorders them."""
     data = values.data
     if len(data) == 0:
         return TensorSummary(0.0, 0.0, 0.0, 0.0, 0.0, values.zeros, 0)

@@ -20,7 +20,7 @@ _BLAS_RUN = 4096
 
 @dataclass
 class Values:
-    """Those of a tensor on the CPU, where numpy is several times faster than torch.
+    """The values of a tensor on the CPU, where numpy is several times faster than torch.
 
     Attributes:
         data: float32 or float64.

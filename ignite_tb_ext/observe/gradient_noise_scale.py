@@ -23,7 +23,7 @@ from ignite_tb_ext.state.fields import saved, unsaved
 
 @dataclass
 class _Sums:
-    """Over those micro-batches of one update whose own gradient could be seen."""
+    """Sums over those micro-batches of one update whose own gradient could be seen."""
 
     squares: float = 0.0  # Σ weight · ‖gradient‖²
     weight: float = 0.0
@@ -187,7 +187,7 @@ def _window(engine: Engine) -> Window:
 
 
 def _gradients(step: Step) -> dict[str, Tensor]:
-    """In at least fp32: differences of running sums need the digits."""
+    """The gradients in at least fp32, since differences of running sums need the digits."""
     found = {name: p.grad for name, p in step.parameters.items() if p.grad is not None}
     return {n: g.detach().to(torch.promote_types(g.dtype, torch.float32)) for n, g in found.items()}
 

@@ -128,7 +128,7 @@ class ImageGrids(Observer):
             self.sink.submit_copies(f"{self.tag}/{split}", [source, target, generated], draw)
 
     def _first_batch(self, engine: Engine, loader: Iterable[Any]) -> Any:
-        """As the trainer would prepare it, if it trains this model."""
+        """The first batch, as the trainer would prepare it, if it trains this model."""
         batch: Any = next(iter(unshared_loader(loader)), None)
         task = Task.of(engine, self.model)
         has_noise = task.latent_dim and _is_batch(batch) and _has_noise(task, *batch)

@@ -119,7 +119,7 @@ class LossLogger(Observer):
             self._log_updates(engine)
 
     def _steppers(self) -> dict[str, Stepper]:
-        """Those whose losses are logged, by the names of these."""
+        """The steppers whose losses are logged, by the losses' names."""
         engine = None if self.output_transform else self.attached_engine
         return {loss_name(s.name): s for s in (Run(engine).handlers(Stepper) if engine else ())}
 

@@ -162,7 +162,7 @@ class ModelArtifact(Observer):
                 self._moment.setdefault("score", plain(watch.entry.priority))
 
     def _evaluator(self) -> Engine | None:
-        """The one whose metrics go with the file, if that can be told."""
+        """The evaluator whose metrics go with the file, if that can be told."""
         run = Run(self._trainer())
         named = (
             engine for engine in (self.evaluator, self.attached_engine) if engine is not run.engine

@@ -33,7 +33,7 @@ Samples = dict[int, tuple[Any, Any, Any]]  # input, target and prediction, by in
 
 
 class PredictionTable(Observer):
-    """On an evaluator: logs `valid/predictions`, a table of the same `n` samples each time.
+    """Logs an evaluator's `valid/predictions`, a table of the same `n` samples each time.
 
     Its columns are `input`, `target`, `prediction`, any more that the views give, and the
     sample's `index`. The rows are copied from batches that pass anyway, and are read only when

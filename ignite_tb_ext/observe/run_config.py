@@ -52,7 +52,7 @@ class RunConfig(Observer):
         config: Your own settings: a dict, a dataclass or an argparse namespace. They go at the top
             level; where one has the name of an entry above and differs, that moves to `observed`.
         model: For an engine that has no step events.
-        optimizer: Likewise.
+        optimizer: The optimizer of such an engine.
 
     Examples:
         >>> RunConfig(sink, {"note": "first try"}).attach(trainer)
@@ -108,7 +108,7 @@ class RunConfig(Observer):
         self.listen(engine, event, self.observe, Stage.REPORT, when=lambda _: not self._logged)
 
     def _note_start(self, engine: Engine) -> None:
-        """Before the first update, since a scheduler changes the rates after it."""
+        """Note the optimizers' settings before the first update, and so before a scheduler acts."""
         self._first_batch = engine.state.batch  # MONAI takes it apart during the iteration
         self._first_groups = {}  # so that an exception is not raised on every iteration
         self._first_groups = self._optimizers(engine)
@@ -172,7 +172,7 @@ def _optimizer(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def _handlers(engine: Engine) -> dict[str, Any]:
-    """By class, in an order that does not depend on how they were attached."""
+    """The handlers by class, in an order that does not depend on how they were attached."""
     attached = [h for h in Run(engine).handlers(Handler) if not isinstance(h, RunConfig)]
     described = [
         (type(handler).__name__, plain(settings_of(handler)))

@@ -115,7 +115,10 @@ class Samples(Observer):
 
 
 def _as_batch(picture: Any) -> Tensor:
-    """As `(N, C, H, W)`. Channels come last in PIL images, and in a diffusion pipeline's arrays."""
+    """The picture as `(N, C, H, W)`.
+
+    Channels come last in PIL images, and in a diffusion pipeline's arrays.
+    """
     is_pil = isinstance(picture, PIL.Image.Image)
     images = as_tensor(picture.convert("RGB") if is_pil else picture)
     if images.ndim not in (2, 3, 4):

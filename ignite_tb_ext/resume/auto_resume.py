@@ -339,7 +339,10 @@ class AutoResume(Handler):
                 )
 
     def _require_saveable(self) -> None:
-        """As the run starts, and after an iteration, by when metrics and optimizers have state."""
+        """Raise if some state cannot be saved.
+
+        Metrics and optimizers have it after an iteration.
+        """
         with self._ranks.together(TypeError):
             shared, own = self._state.gather()
             require_writable("The state of this run", lambda: shared | own)
@@ -487,7 +490,10 @@ class AutoResume(Handler):
         self._deadline = time.monotonic() + (self.every_seconds or math.inf)
 
     def _save_if(self, scheduled: bool, engine: Engine, place: str, *, stop: bool) -> None:
-        """Also save if the run is stopping. With `stop`, some rank has had a signal: then exit."""
+        """Save if that is scheduled, or the run is stopping.
+
+        With `stop`, some rank has had a signal: then exit.
+        """
         is_last = stop or bool(engine.should_terminate)
         if scheduled or is_last:
             self._save(engine, place, wait=is_last or _ends_at(engine, place))
@@ -600,7 +606,7 @@ class AutoResume(Handler):
 
 
 def _faults_in(verdicts: list[tuple[str | None, int | None]]) -> Iterator[str]:
-    """From each rank's `RunState.verify`."""
+    """The faults that each rank's `RunState.verify` has found."""
     for number, (lost, weights) in enumerate(verdicts):
         where = f"on rank {number}, " if len(verdicts) > 1 else ""
         if lost:

@@ -101,7 +101,7 @@ class _Place:
 
 
 def _room_like(tensor: Tensor, memory: Array) -> Tensor:
-    """It has a storage of its own, since `torch.save` writes whole storages."""
+    """A tensor in `memory` with a storage of its own, since `torch.save` writes whole storages."""
     flat = torch.from_numpy(memory[: tensor.nbytes]).view(tensor.dtype)
     layout = tensor if tensor.is_contiguous() else torch.empty_like(tensor, device="meta")
     return flat.as_strided(tensor.shape, layout.stride())

@@ -57,7 +57,10 @@ class BestFiles:
             guard.checkpoint.save_handler = guard.saver
 
     def read(self) -> bool:
-        """On resuming, on every rank. Returns whether every `Checkpoint` is in the list."""
+        """Read the list, on every rank as it resumes.
+
+        Returns whether every `Checkpoint` is in the list.
+        """
 
         def settled() -> dict[str, dict[str, Any]]:
             entries, guards = self._ranks.store.read_json(_LIST), self._guards
@@ -70,7 +73,7 @@ class BestFiles:
         )
 
     def restore(self) -> None:
-        """After each loading, which may have given a `Checkpoint` in `extra` an older list."""
+        """Restore the lists: loading may have given a `Checkpoint` in `extra` an older one."""
         for key, guard in self._guards.items():
             if key in self._entries:
                 set_saved_files(guard.checkpoint, self._entries[key]["files"])
@@ -104,7 +107,7 @@ class _Guard(BaseSaveHandler):
         self._note({"files": files})
 
     def remove(self, filename: str) -> None:
-        """It is removed once its successor has been saved."""
+        """Remove a file, once its successor has been saved."""
 
     def settled(self, entry: Mapping[str, Any]) -> dict[str, Any]:
         """The files that there are, also if the job was killed while one was being saved."""

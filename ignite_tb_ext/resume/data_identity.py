@@ -29,7 +29,7 @@ Measures = dict[str, list[float]]  # for each part of a batch, its size and thre
 
 
 class DataIdentity:
-    """Of the data that the script's first `run` was given.
+    """The identity of the data that the script's first `run` was given.
 
     Attributes:
         first_batch: How the first pass began, and the `Measures` of its first batch.
@@ -42,7 +42,10 @@ class DataIdentity:
         self.wants_batch = False
 
     def expect_batch(self, engine: Engine) -> None:
-        """As the first epoch starts. A restart cannot repeat what handlers did to the data."""
+        """Expect the first epoch's first batch.
+
+        A restart cannot repeat what handlers did to the data.
+        """
         before, lists = self._contents, entries_of(engine)
         owners = (owner_of(e) for start in _STARTS for e in lists.get(start, ()))
         may_have_changed = not all(is_built_in(x) or isinstance(x, Metric) for x in owners)
@@ -114,6 +117,6 @@ def _measured(batch: Any) -> Measures:
 
 
 def _differing(one: Measures, other: Measures) -> set[str]:
-    """By more than another machine's rounding would."""
+    """The keys that differ by more than another machine's rounding would."""
     shared = one.keys() & other.keys()
     return {k for k in shared if not np.allclose(one[k], other[k], 0.01, 0.02 * one[k][0])}

@@ -108,7 +108,7 @@ class DataPosition:
         return self._place(engine)
 
     def rng_before_fetch(self, engine: Engine, mark: dict[str, Any] | None) -> dict[str, Any]:
-        """If only a new pass can have drawn random numbers since the mark."""
+        """The RNG state before the fetch, if only a new pass can have changed it since the mark."""
         latest = self._announced or self._pass
         is_new_pass = mark is not None and latest["at_iter"] is not mark["at_iter"]
         return latest["at_iter"] if is_new_pass else self.moment(engine)
@@ -170,7 +170,7 @@ class DataPosition:
 
 
 def with_own_state(engine: Engine, place: dict[str, Any] | None) -> dict[str, Any] | None:
-    """With the present state of a loader that has one."""
+    """The position, with the present state of a loader that has one."""
     data: Any = engine.state.dataloader
     return {**place, "loader": data.state_dict()} if place and saves_itself(data) else place
 

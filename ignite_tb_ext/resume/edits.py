@@ -39,7 +39,7 @@ _NO_SETTINGS = {"params", "param_names", "initial_lr"}  # the last is compared i
 
 
 class _Setting(NamedTuple):
-    """One that loading a checkpoint overwrites.
+    """A setting that loading a checkpoint overwrites.
 
     Attributes:
         read: Gives its present value, in plain types.
@@ -97,7 +97,7 @@ class Script:
         self._restores: list[Callable[[], None]] = []
 
     def note_length(self) -> None:
-        """As each run starts, since it is given to `run`."""
+        """Note the run's length as each run starts, since it is given to `run`."""
         if any(cycle.total_epochs is None for cycle in Run(self._engine).handlers(OneCycle)):
             self._own[CYCLE] = self.described[CYCLE] = Run(self._engine).plan.limit
 
@@ -143,7 +143,7 @@ class Script:
         self._restores = []
 
     def apply(self) -> None:
-        """After each loading, put back the settings in which the script has won."""
+        """Put back the settings in which the script has won, after each loading."""
         for restore in self._restores:
             restore()
 
@@ -203,7 +203,7 @@ def _fixed_parts(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[s
 
 
 def _is_plain_setup(value: Any) -> bool:
-    """Of an object of the user's, an attribute with an argument's name may be its state."""
+    """Whether a value is mere set-up. In a user's object, an argument's name may hold state."""
     return isinstance(value, SCHEDULERS) or type(value).__module__.startswith(
         ("ignite.h", "torch.nn.modules.loss")
     )

@@ -48,7 +48,7 @@ OBSERVER_STATE = {
 
 
 def keyed(objects: Iterable[Any], *, named: bool = True) -> dict[str, Any]:
-    """Under `<class>/<number>`, or for a handler with a `name` or `only`, with that between."""
+    """The objects under `<class>/<number>`, with a handler's `name` or `only` between."""
     seen: Counter[str] = Counter()
     found = {}
     for value in objects:

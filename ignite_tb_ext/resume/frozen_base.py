@@ -20,7 +20,7 @@ class FrozenBase:
         self._checksums = {key: checksum(p) for key, p in self._frozen().items()}
 
     def checksums(self) -> dict[str, int]:
-        """Of each, by its key in the model's `state_dict`."""
+        """Each frozen tensor's checksum, by its key in the model's `state_dict`."""
         frozen = self._frozen().items()
         self._first = {
             key: self._first[key] for key, p in frozen if self._first.get(key) == _signs(p)

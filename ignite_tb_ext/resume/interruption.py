@@ -81,7 +81,7 @@ class Interruption:
             self._draws = fingerprint(now) != fingerprint(self._mark.random)
 
     def mark_each_handler(self, engine: Engine) -> None:
-        """On an epoch's event: the rest of the list that Ignite is going through gets the marks."""
+        """Mark the rest of the handlers that Ignite is calling on an epoch's event."""
         lists, event = handler_lists(engine), engine.last_event_name
         live = lists[event]
         mark: HandlerEntry = self.mark, (engine,), {}
@@ -162,7 +162,7 @@ def finish_iteration(engine: Engine, record: Mapping[str, Any]) -> Iterator[str]
 
 
 def call_on_reaching(engine: Engine, record: Mapping[str, Any], action: Callable[[], None]) -> None:
-    """Once, when the handlers that had run before the exception have run again."""
+    """Call `action` once the handlers that had run before the exception have run again."""
 
     def once(engine: Engine) -> None:
         remove_listeners(engine, once)
@@ -198,7 +198,10 @@ def _is_number(value: Any) -> bool:
 
 
 def _all_ranks_come(purpose: str) -> bool:
-    """If one has not failed here, it is waiting in a collective, and cannot help to save."""
+    """Whether all ranks come.
+
+    If one has not failed here, it is waiting in a collective, and cannot help to save.
+    """
     size = world_size()
     return size == 1 or meet("exception", purpose, size, lambda waited: waited > _WAIT_FOR_RANKS)
 

@@ -41,7 +41,7 @@ _HELD: set[FolderLock] = set()
 
 
 def _release_in_child() -> None:
-    """Or a loader's worker that outlives a killed job would keep its lock."""
+    """Release the locks in a child: a loader's worker may outlive a killed job."""
     for lock in list(_HELD):
         lock.release()
 

@@ -34,7 +34,7 @@ def require_match(
 
 
 def load_weights(model: nn.Module, saved: Mapping[str, Any]) -> None:
-    """Those that `saved` has. A buffer of another shape is left to `TrackedState`."""
+    """Load the weights that `saved` has. A buffer of another shape is left to `TrackedState`."""
     inner = unwrap(model)
     state = inner.state_dict()  # which keeps the layers' versions beside the values
     for key, present in list(state.items()):

@@ -14,7 +14,7 @@ from ignite_tb_ext.state.walk import Node, Scope, has_state_dict, walk
 
 
 class Pipeline:
-    """All that decides which batch some data gives next, apart from its iterator.
+    """The state that decides which batch some data gives next, apart from its iterator.
 
     Attributes:
         inner_lengths: Those of the loaders that the data wraps, as `while True: yield from` does.
@@ -30,7 +30,10 @@ class Pipeline:
                 self.inner_lengths += [len(node.value)] if is_loader else []
 
     def moment(self, *, brief: bool = False) -> dict[str, Any]:
-        """With the RNG state. A `brief` one leaves out a sampler's lists, which may be long."""
+        """The pipeline's state, with the RNG state.
+
+        A `brief` one leaves out a sampler's lists, which may be long.
+        """
         return rng_state(self.data) | {"pipeline": self._tracked.changes(only_numbers=brief)}
 
     def go_to(self, moment: Mapping[str, Any]) -> None:

@@ -71,7 +71,7 @@ class Ranks:
 
     @contextmanager
     def together(self, kind: type[Exception] = RuntimeError) -> Iterator[None]:
-        """If the block raises on one rank, it raises on all."""
+        """Make the block raise on all ranks if it raises on one."""
         try:
             yield
         except Exception:
@@ -91,7 +91,10 @@ class Ranks:
             folder.remove(mark)
 
     def collect(self, iteration: int, shared: dict[str, Any], own: dict[str, Any]) -> Any:
-        """On rank 0, what its file holds. Shards are written now, so that a file has them all."""
+        """The contents of rank 0's file, there.
+
+        Shards are written now, so that a file has them all.
+        """
         sharded: dict[str, Tensor] = {}
         if dist.is_available() and dist.is_initialized():
             shared, own = (shards.taken_out(part, sharded) for part in (shared, own))

@@ -84,11 +84,11 @@ class RunState:
             self._flags = self._tracked.flags()
 
     def note_flags(self) -> None:
-        """After each iteration that does not end the run."""
+        """Note the flags, after each iteration that does not end the run."""
         self._flags = {path: slot.as_it_is_now() for path, slot in self._flags.items()}
 
     def objects(self) -> dict[str, Any]:
-        """All that has a `state_dict`, beside the networks and this library's handlers."""
+        """The objects with a `state_dict`, beside the networks and this library's handlers."""
         return self._stateful | {f"extra[{k!r}]": v for k, v in self._given.items()}
 
     def has_stopped_early(self) -> bool:
@@ -246,7 +246,7 @@ class RunState:
         return {o: len(o.param_groups) for net in networks(self._engine) for o in net.optimizers}
 
     def _handlers(self) -> dict[str, Any]:
-        """Those with state, on the trainer and on its evaluators, under stable keys."""
+        """The handlers with state, on the trainer and on its evaluators, under stable keys."""
         return keyed(h for h in all_handlers(self._engine) if hasattr(h, "state_dict"))
 
     def _metrics(self) -> dict[str, Any]:
@@ -261,13 +261,13 @@ def all_handlers(engine: Engine) -> list[Handler]:
 
 
 def sinks_of(engine: Engine) -> SinkGroup:
-    """Those that this run logs to. A shared evaluator may have another trainer's too."""
+    """The sinks that this run logs to. A shared evaluator may have another trainer's too."""
     found = [sink for handler in _with_sinks(engine) for sink in handler.sink.members]
     return SinkGroup(found, optional=True)
 
 
 def log_positions(engine: Engine) -> dict[str, int]:
-    """By the name of its folder, which of the runs there each `TensorBoardSink` writes."""
+    """The run that each `TensorBoardSink` writes in its folder, by the folder's name."""
     boards = (sink for sink in sinks_of(engine).members if isinstance(sink, TensorBoardSink))
     return {_name_of(sink): sink.run_number for sink in boards}
 
@@ -288,7 +288,7 @@ def _name_of(sink: TensorBoardSink) -> str:
 
 
 def loggers_of(engine: Engine) -> dict[str, Any]:
-    """By key, the handlers that log for this run."""
+    """The handlers that log for this run, by key."""
     return keyed(h for h in _with_sinks(engine) if h.sink.members and not hasattr(h, "directory"))
 
 

@@ -18,7 +18,7 @@ _STORED = (int, float, type(None), Tensor, np.number, np.bool_, torch.dtype)
 
 
 def as_saveable(value: Any) -> Any:
-    """For what the user has handed over: the value itself, if it needs no help."""
+    """An object of the user's with a `state_dict`: the value itself, if it needs no help."""
     if isinstance(value, GENERATORS):
         return _Generator(value)
     if isinstance(value, BaseParamScheduler):

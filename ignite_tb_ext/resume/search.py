@@ -91,7 +91,7 @@ def engines_of(trainer: Engine) -> list[Engine]:
 
 
 def engines_used_by(trainer: Engine) -> list[Engine]:
-    """Those, and the evaluators that the user's own handlers on the trainer refer to."""
+    """The trainer's engines, and the evaluators that the user's own handlers on it refer to."""
     others = find(*users_entries(trainer), kind=Engine, opaque=_NOT_ENTERED)
     return list(dict.fromkeys([*engines_of(trainer), *(x for x in others if not networks(x))]))
 

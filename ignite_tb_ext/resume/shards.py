@@ -107,7 +107,7 @@ def _is_shard(value: Any) -> bool:
 
 
 def _dimensions(tensor: Any) -> list[int | None]:
-    """The one that each axis of its mesh cuts."""
+    """The dimension that each axis of its mesh cuts."""
     return [getattr(placement, "dim", None) for placement in tensor.placements]
 
 

@@ -28,7 +28,10 @@ class UnusableError(RuntimeError):
 
 
 class Store:
-    """Each checkpoint goes by its iteration. It may have `.shards` and `.json` notes beside it."""
+    """A folder of checkpoints, named by iteration.
+
+    Each may have `.shards` and `.json` notes beside it.
+    """
 
     def __init__(self, folder: Folder, keep: int) -> None:
         self.folder, self.keep = folder, keep

@@ -42,7 +42,7 @@ class Queue:
 
     @property
     def warnings(self) -> WarnOnce:
-        """Those that the worker gives about these records."""
+        """The warnings that the worker gives about these records."""
         return self._deliveries[0].warnings if self._deliveries else WarnOnce()
 
     def scalars(self, values: Mapping[str, float | Tensor], step: int) -> None:

@@ -92,7 +92,7 @@ class Sink(Outlet, ABC):
         return f"{type(self).__name__}()"
 
     def _forget_held(self) -> None:
-        """In a forked process: what `write` has held back is the parent's to commit."""
+        """Forget, in a forked process, what `write` has held back for the parent to commit."""
 
     def _refuse_closed(self) -> None:
         raise RuntimeError(
@@ -135,7 +135,10 @@ class SinkGroup(Outlet, Queue):
             sink.flush()
 
     def call_each(self, action: Callable[[Sink], None]) -> None:
-        """On rank 0, once all that was logged has reached the sinks. An exception is a warning."""
+        """Call `action` on rank 0's sinks, once they have all that was logged.
+
+        An exception is a warning.
+        """
         WORKER.wait()
         for sink in self.members if rank() == 0 else ():
             sink.delivery.call(sink.commit)

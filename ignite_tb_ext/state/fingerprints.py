@@ -16,7 +16,10 @@ _SAMPLED = 8192  # values of each tensor
 
 
 def fingerprint(state: Any) -> int:
-    """Of the numbers in any nesting. A large tensor gives its sum and some values, not all."""
+    """A fingerprint of the numbers in any nesting.
+
+    A large tensor gives its sum and some values, not all.
+    """
     found: list[Any] = []
     for _, leaf in leaves(state, _is_all_numbers):
         if isinstance(leaf, int | float | str | list | tuple):
@@ -33,7 +36,7 @@ def _is_all_numbers(value: Any) -> bool:
 
 
 def checksum(tensor: Tensor) -> int:
-    """Of all the bytes that this rank has of a dense tensor."""
+    """A checksum of all the bytes that this rank has of a dense tensor."""
     running = 0
     for piece in pieces(local_part(tensor).detach()):
         running = zlib.crc32(_bytes_of(piece).numpy(), running)  # type: ignore[arg-type]

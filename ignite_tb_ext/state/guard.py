@@ -75,7 +75,7 @@ class CopyOnWrite(TorchFunctionMode):
 
 
 def shield_gradients(snapshot: Snapshot, parameters: Iterable[Tensor]) -> None:
-    """Until the snapshot is closed, a backward pass adds to copies of the present gradients."""
+    """Make a backward pass add to copies of the gradients, until the snapshot is closed."""
     for parameter in (p for p in parameters if p.grad is not None):
         if is_sharded(parameter):  # FSDP adds to these without any hook
             parameter.grad = parameter.grad.clone()  # type: ignore[union-attr]

@@ -101,7 +101,7 @@ class Snapshot(ExitStack):
                 self._copy_unless_loaded(weight, [weight], device)
 
     def copy_weights(self) -> None:
-        """And their gradients, which are None meanwhile. The copies wait on the CPU."""
+        """Copy the weights, and set their gradients aside. The copies wait on the CPU."""
         loose = (node.value for node in self.tensors)
         for tensor in (*self.weights, *(t for t in loose if t.is_leaf and t.requires_grad)):
             self.copy(tensor, "cpu")

@@ -165,7 +165,7 @@ class TrackedState:
         return missing
 
     def rewind(self, changes: Mapping[str, Any]) -> None:
-        """As `load`, and the numbers that had not changed by then go back to their beginning."""
+        """Load `changes`, and set the numbers that had not changed by then back to their start."""
         for path, slot in _slots_of(paths_of(self._search())).items():
             initial = self._initial.get(path)
             is_number = initial and {type(slot.value), type(initial.mark)} <= NUMBERS
@@ -215,7 +215,7 @@ class TrackedState:
 
 
 def paths_of(nodes: list[Node]) -> dict[str, Node]:
-    """By names such as `model.1.queue`, which begin at a root or at a variable."""
+    """The nodes by names such as `model.1.queue`, which begin at a root or at a variable."""
     paths: dict[Node | None, str] = {}
     counts: Counter[str] = Counter()
     for node in nodes:
@@ -270,7 +270,10 @@ def _stored(slot: Slot, initial: _Initial | None, covered: Collection[int]) -> A
 
 
 def _is_content(slot: Slot) -> bool:
-    """In a data pipeline, only a sampler's containers are sure to hold no sample."""
+    """Whether a slot may hold samples.
+
+    In a data pipeline, only a sampler's containers are sure to hold no sample.
+    """
     is_data = slot.holder.scope is Scope.DATA and not isinstance(slot.holder.value, Sampler)
     return is_data and type(slot.value) not in NUMBERS
 

@@ -160,7 +160,10 @@ _KINDS: weakref.WeakKeyDictionary[type, Kind] = weakref.WeakKeyDictionary()
 
 
 def kind_of(cls: type) -> Kind:
-    """By the class, since `isinstance` would make a lazy proxy load what it stands for."""
+    """A value's kind.
+
+    It goes by the class, since `isinstance` would make a lazy proxy load what it stands for.
+    """
     return _KINDS.get(cls) or _KINDS.setdefault(cls, _classified(cls))
 
 
@@ -268,7 +271,7 @@ def public_attributes(engine: Engine) -> dict[str, Any]:
 
 
 def module_state(module: nn.Module) -> dict[str, Any]:
-    """All that one module carries beside its weights: plain attributes, and buffers."""
+    """The state that one module carries beside its weights: plain attributes, and buffers."""
     plain = {name: value for name, value in vars(module).items() if name not in MODULE_INTERNALS}
     return plain | dict(module.named_buffers(recurse=False))
 

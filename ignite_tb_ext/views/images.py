@@ -21,7 +21,7 @@ class Image(View):
     Args:
         mean: One number, or one for each channel. Leave both out for images that were not
             normalised.
-        std: Likewise.
+        std: The standard deviation that goes with `mean`.
 
     Examples:
         >>> views.Image(0.5, 0.5).denormalize(torch.full((1, 1, 2), -1.0))

@@ -83,7 +83,7 @@ def copy_with(view: Same, **attributes: Any) -> Same:
 
 
 def first_part(value: Any, *keys: str) -> Any:
-    """Of several parts, such as `(ids, attention_mask)`, the first; of a dict, `keys` lead."""
+    """The first of several parts, such as `(ids, attention_mask)`; in a dict, `keys` lead."""
     if isinstance(value, Mapping) and value:
         key = next(key for key in (*keys, *value) if key in value)
         return first_part(value[key], *keys)

@@ -145,5 +145,5 @@ def _plain_copy(network: Network) -> nn.Module:
 
 
 def _widen_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """So that the average of a half-precision model takes what that model takes."""
+    """Cast the inputs, so that the average of a half-precision model takes that model's."""
     return map_tensors((args, kwargs), lambda x: at_least_fp32(x) if x.is_floating_point() else x)

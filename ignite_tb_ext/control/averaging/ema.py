@@ -88,7 +88,7 @@ class EMA(Average):
         return [network for network in found if network.name == "generator"] or found
 
     def _follow_unfrozen(self, step: Step) -> None:
-        """Until a weight's first update, its average is the weight itself."""
+        """Keep a weight's average equal to the weight until its first update."""
         mean = self._averaged()
         if step.name == mean.network.name:
             mean.start([name for name, weight in step.parameters.items() if weight.requires_grad])

@@ -173,7 +173,7 @@ class WeightAveraging(Average):
         return islice(batches, Run(engine).plan.phases.longest or engine.state.epoch_length)
 
     def _refit_source(self, engine: Engine) -> Iterable[Any] | None:
-        """None if the model has no batch norm to refit."""
+        """The data to refit batch norm on, or None if the model has none."""
         if not any(isinstance(m, BatchNorm) for m in self._averaged().network.model.modules()):
             return None
         source = engine.state.dataloader if self.refit_data is None else self.refit_data

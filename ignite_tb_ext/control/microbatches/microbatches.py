@@ -126,7 +126,7 @@ class Microbatches(Splitter):
     def _attempt(
         self, stepper: Stepper, batch: tuple[Any, Any], samples: int, with_prediction: bool
     ) -> tuple[Step, Any] | None:
-        """None if memory has run out, and all is as before."""
+        """The batch's step and prediction; or None, with all as before, if memory has run out."""
         size = min(self.current_size or samples, samples)
         before = RestorePoint(stepper) if self.size == "auto" and size > 1 else None
         edges = self._edges(stepper, samples, size)

@@ -46,7 +46,7 @@ def refuse_other_holders(stepper: Stepper) -> None:
 
 
 def bypassed_hooks(stepper: Stepper) -> Iterator[str]:
-    """Those that training goes on without, or that do not do what they were meant to."""
+    """The hooks that training goes on without, or that do not do what they were meant to."""
     for wrapper in (m for m in stepper.model.modules() if isinstance(m, DistributedDataParallel)):
         if has_communication_hook(wrapper):
             yield "DDP's communication hook is not used, and gradients are averaged plainly"

@@ -148,7 +148,10 @@ class MasterWeights:
                 swap.group["param_names"] = swap.names
 
     def _adopt_new_groups(self) -> None:
-        """At first all groups are new. More may be added, and `load_state_dict` replaces them."""
+        """Give new parameter groups master weights.
+
+        At first all are new. More may be added, and `load_state_dict` replaces them.
+        """
         groups = [(o, group) for o in self._stepper.optimizers for group in o.param_groups]
         known = {id(swap.group["params"]): swap for swap in self._swaps}
         for optimizer, group in groups:

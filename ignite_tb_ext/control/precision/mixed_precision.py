@@ -198,7 +198,7 @@ class MixedPrecision(Control):
             self._masters[name].load_state_dict(self._loaded_masters.pop(name))
 
     def _look_for_lost_changes(self, step: Step) -> None:
-        """That is a pass over the weights, so it gets ever rarer."""
+        """Look for updates that round away. That is a pass over the weights, so it gets rarer."""
         engine = self.require_engine()
         number = current_network(engine).updates + 1
         if number & (number - 1) == 0:

@@ -29,7 +29,10 @@ class BufferBackup:
         self._places: list[tuple[nn.Module, str]] = []  # those, and then all other buffers
 
     def find(self, engine: Engine) -> None:
-        """In every network: the critic's step also runs the generator, and the other way round."""
+        """Find the buffers of every network.
+
+        The critic's step also runs the generator, and the other way round.
+        """
         found = networks(engine)
         modules = dict.fromkeys(m for network in found for m in network.model.modules())
         losses = (n.task.loss_fn for n in found if isinstance(n.task.loss_fn, nn.Module))

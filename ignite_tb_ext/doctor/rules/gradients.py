@@ -124,7 +124,10 @@ class NoGradientRule(Rule):
 
 
 def _always_zero(network: NetworkSignals) -> dict[str, list[str]]:
-    """By module, unless a dead or saturated layer explains it, or a loss that is at its floor."""
+    """The weights whose gradient is always zero, by module.
+
+    Empty if a dead or saturated layer explains it, or a loss that is at its floor.
+    """
     if all(network.updates[-1][1].gradient_norms.values()):
         return {}
     norms = [update.gradient_norms for _, update in network.updates]

@@ -24,7 +24,7 @@ _LOGARITHMS = ("LogSoftmax", "LogBackward", "Logsumexp", "NllLoss")
 
 @rule("not_learning", "step")
 def note_fit(signals: Signals) -> None:
-    """Also whether the loss is a policy gradient's, whose value says nothing."""
+    """Note how well the outputs fit, and whether the loss is a policy gradient's."""
     pairs = [(output.values, target.values) for _, output, target in signals.loss_calls]
     fits = [
         fit
@@ -124,7 +124,10 @@ def is_settled(signals: Signals) -> bool:
 
 
 def _written_out(signals: Signals) -> list[tuple[Tensor, Tensor]]:
-    """For a loss such as Dice's. Only an output that is like the batch's target is judged."""
+    """The outputs and targets of a loss such as Dice's.
+
+    Only an output that is like the batch's target is judged.
+    """
     forwards = signals.recording.forwards.values() if signals.recording else ()
     output = next(tensors_in([forward.output for forward in forwards]), None)
     target = inputs_and_targets(signals.engine.state.batch)[1]
@@ -165,7 +168,10 @@ def _is_stuck(signals: Signals) -> bool:
 
 
 def _are_unrelated(signals: Signals) -> bool:
-    """By the data alone this cannot be told from a hard task, so the model must have failed too."""
+    """Whether labels and inputs are unrelated.
+
+    By the data alone this cannot be told from a hard task, so the model must have failed too.
+    """
     rounds = signals.memory.generalises
     has_failed = bool(rounds) and rounds[0][0] >= PATIENCE and min(z for _, z in rounds) < 3
     if not (has_failed or _is_stuck(signals)):

@@ -189,7 +189,10 @@ def _bad_distribution(call: Call, target: Tensor) -> tuple[str, str] | None:
 
 @rule("ignored_class", "step")
 def ignored_class(signals: Signals) -> Iterator[Finding]:
-    """In a sequence or a mask, a low index may stand for padding. One label for a sample cannot."""
+    """Find an `ignore_index` that is a class.
+
+    In a sequence or a mask, a low index may stand for padding. One label for a sample cannot.
+    """
     labels = inputs_and_targets(signals.engine.state.batch)[1]
     if labels is None or labels.ndim != 1:
         return

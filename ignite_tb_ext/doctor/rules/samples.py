@@ -48,7 +48,10 @@ def samples_mixed(signals: Signals) -> Iterator[Finding]:
 
 @rule("view_for_permute", "probe")
 def view_for_permute(signals: Signals) -> Iterator[Finding]:
-    """By the shapes alone, and so only where they leave no other reading."""
+    """Find a reshape that swaps dimensions.
+
+    It goes by the shapes alone, and so only where they leave no other reading.
+    """
     into_loss = {signals.last_call(scores) for call, scores, _ in signals.loss_calls}
     for call in signals.named("view", "reshape"):
         if not isinstance(call.args[0], Seen) or not call.is_users or call.result is None:
@@ -175,7 +178,7 @@ def _ignores_mode(call: Call) -> bool:
 
 
 def _has_other_arguments(probe: Probe) -> bool:
-    """Such as a list of lengths, which would not move with the samples."""
+    """Whether the model takes what would not move with the samples, such as a list of lengths."""
     arguments = (*probe.forward.args, *probe.forward.kwargs.values())
     return any(type(value) is list or hasattr(value, "__array_interface__") for value in arguments)
 

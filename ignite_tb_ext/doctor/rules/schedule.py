@@ -99,7 +99,7 @@ def rate_spent(signals: Signals) -> Iterator[Finding]:
 
 
 def schedulers_of(engine: Engine) -> list[Any]:
-    """Those that the step function and the handlers refer to, an evaluator's included."""
+    """The schedulers that the step function and the handlers refer to, an evaluator's included."""
     engines = [engine, *Run(engine).evaluators.values()]
     users = chain.from_iterable(map(users_entries, engines))
     ours = [getattr(handler, "scheduler", None) for handler in Run(engine).handlers(Handler)]

@@ -18,7 +18,7 @@ _ATTENTION = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
 
 class _Alignment(NamedTuple):
-    """Each target is the input `shift` steps later, along `axis`."""
+    """A relation in which each target is the input `shift` steps later, along `axis`."""
 
     shift: int
     keys: Keys
@@ -129,7 +129,10 @@ def padding_in_loss(signals: Signals) -> Iterator[Finding]:
 
 @rule("padding_not_masked", "probe")
 def padding_not_masked(signals: Signals) -> Iterator[Finding]:
-    """By changing the padding's embedding: other shapes could send an index out of range."""
+    """Find padding that counts, by changing its embedding.
+
+    Other shapes could send an index out of range.
+    """
     for network, probe in signals.probes():
         found = _tokens(signals, probe, (nn.RNNBase, *_ATTENTION))
         filler, share = (0, 0.0) if found is None else _padding(found.rows.cpu())
@@ -218,7 +221,7 @@ def _as_sequences(signals: Signals, target: Seen) -> Iterator[Tensor]:
 
 
 def _alignment(signals: Signals, probe: Probe) -> _Alignment | None:
-    """Of the inputs that the one target is a copy of, that with a shift of 1, or else any."""
+    """The alignment of the one target with an input: that with a shift of 1, or else any."""
     if len(signals.loss_calls) != 1 or probe.output is None:  # a second may look backward
         return None
     call, _, target = signals.loss_calls[0]
@@ -281,7 +284,10 @@ def _sees_later_steps(probe: Probe, found: _Alignment, *, own: bool = False) -> 
 
 
 def _replaced(x: Tensor, axis: int, start: int) -> Tensor:
-    """With other samples' values from `start` on. Any others might be out of range as indices."""
+    """The tensor with other samples' values from `start` on.
+
+    Any others might be out of range as indices.
+    """
     changed, count = x.clone(), x.shape[axis] - start
     changed.narrow(axis, start, count).copy_(x.roll(1, 1 - axis).narrow(axis, start, count))
     return changed

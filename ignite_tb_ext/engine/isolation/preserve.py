@@ -85,7 +85,7 @@ def preserve_state(
 
 
 def models_used_by(engine: Engine) -> list[nn.Module]:
-    """Its networks, and the other modules that its step function refers to."""
+    """The engine's networks, and the other modules that its step function refers to."""
     others = find(step_function(engine), *users_state(engine).values(), kind=nn.Module)
     return [
         *models_of(engine).values(),

@@ -21,7 +21,7 @@ _SILENT = logging.Logger("ignite_tb_ext.scratch", logging.CRITICAL)  # there may
 
 @contextmanager
 def scratch_engine(engine: Engine, handlers: Iterable[object]) -> Iterator[None]:
-    """Inside, the engine has never run, and has only these `handlers`: ours, or Ignite's kind.
+    """Make the engine one that has never run, and has only these `handlers`, for a block.
 
     It is the same object, since a step function may refer to it. Its own run, which may be under
     way, goes on afterwards. Start the new one with `Engine.run(engine, ...)`: a subclass's `run`

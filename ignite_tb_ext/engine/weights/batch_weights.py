@@ -70,7 +70,10 @@ class LazyWeight:
 
     @property
     def items_per_sample(self) -> int:
-        """Of a plain mean, such as over pixels. Tokens and masked items count for themselves."""
+        """A sample's items in a plain mean, such as pixels.
+
+        Tokens and masked items count for themselves.
+        """
         number = next(iter(self._denominators), Denominator()).number
         if not self.needs_graph or not number or not self._samples or number % self._samples:
             return 1

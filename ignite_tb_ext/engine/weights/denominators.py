@@ -27,7 +27,7 @@ class Denominator(NamedTuple):
 
     @property
     def number(self) -> float | None:
-        """Its value, if it has divisors and none is a tensor."""
+        """The denominator's value, if it has divisors and none is a tensor."""
         numbers = [d.value for d in self.divisors if isinstance(d.value, int | float)]
         return math.prod(numbers) if 0 < len(numbers) == len(self.divisors) else None
 
@@ -40,7 +40,7 @@ class Denominator(NamedTuple):
 def denominators_of(
     reductions: list[LossTerm], samples: int | None, *, are_penalties: bool = False
 ) -> list[Denominator]:
-    """One for each term that is a mean over a batch's items, in order.
+    """A denominator for each term that is a mean over a batch's items, in order.
 
     A term that is computed from parameters alone is the same in every batch, and is left out.
     """
@@ -87,7 +87,7 @@ def _as_count(tensor: Tensor) -> Tensor:
 
 
 def _outer_divisor(term: LossTerm, samples: int | None) -> Divisor:
-    """The one that would divide the sum of a loop: the number of samples, or else the topmost."""
+    """The divisor of a loop's sum: the number of samples, or else the topmost."""
     numbers = [divisor for divisor in term.above if divisor.is_number]
     fallback = next(iter(numbers), Divisor(None, 0))
     return next((divisor for divisor in numbers if divisor.value == samples), fallback)

@@ -98,12 +98,12 @@ def reductions_in(loss: Tensor) -> list[LossTerm]:
 
 
 def operation_of(node: Any) -> str:
-    """Such as `"Mean"`, for `MeanBackward0` and `MeanBackward1`."""
+    """A node's operation, such as `"Mean"`, for `MeanBackward0` and `MeanBackward1`."""
     return _operation(type(node).__name__)
 
 
 def input_shape(node: Any) -> tuple[int, ...]:
-    """That of the node's first input which has a gradient."""
+    """The shape of the node's first input which has a gradient."""
     return output_shape(*next(_edges(node)))
 
 
@@ -117,7 +117,7 @@ def _edges(node: Any) -> Iterator[Edge]:
 
 
 def _look_through(edge: Edge, above: Above) -> tuple[list[Edge], Above] | None:
-    """If this scalar is a combination of other scalars: those, and what they are divided by."""
+    """The scalars that this one combines, and what they are divided by; else None."""
     node, operation = edge[0], operation_of(edge[0])
     edges = list(node.next_functions)
     if operation in _LINEAR or (operation in _PICKS and math.prod(input_shape(node)) == 1):
@@ -230,7 +230,7 @@ def _scalar_divisor(node: Any, most_dimensions: int = 1) -> list[Divisor]:
 
 
 def _constant_factor(node: Any) -> Any:
-    """Of a product, the factor that has no gradient. None if both have one."""
+    """The factor of a product that has no gradient. None if both have one."""
     if not _has_constant(node):
         return None
     return saved_in(node, "self" if node.next_functions[0][0] is None else "other")

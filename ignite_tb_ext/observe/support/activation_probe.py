@@ -121,7 +121,7 @@ class ActivationProbe:
         self._hooked.clear()
 
     def finish(self) -> dict[str, LayerStats]:
-        """By label: a module's name, or for an activation without one, `<layer before>.<kind>`."""
+        """The statistics by module name; without a module, by `<layer before>.<kind>`."""
         self.remove()
         if self._error is not None:
             raise self._error
@@ -198,7 +198,10 @@ class ActivationProbe:
                 self._sites[module, after, kind].add(site)
 
     def _other_dimensions(self, values: Tensor, after: str | None) -> list[int]:
-        """All but the one that runs over the units. An empty list means all, to torch."""
+        """All dimensions but the one that runs over the units.
+
+        An empty list means all, to torch.
+        """
         layer = None if after is None else self._modules[after]
         channels = isinstance(layer, _CHANNELS_FIRST) or (
             values.ndim > 3 and not isinstance(layer, nn.Linear | nn.LayerNorm)
@@ -208,7 +211,7 @@ class ActivationProbe:
 
 
 def _on_cpu(masks: list[Tensor]) -> Sequence[Tensor]:
-    """In one read, if they are on an accelerator."""
+    """The masks on the CPU, in one read if they are on an accelerator."""
     if all(mask.is_cpu for mask in masks):
         return masks
     joined = torch.cat([mask.to(masks[0].device) for mask in masks])

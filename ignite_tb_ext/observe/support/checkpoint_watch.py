@@ -60,7 +60,7 @@ class CheckpointWatch:
 
     @contextmanager
     def watching_scores(self, counts: Callable[[Engine], bool]) -> Iterator[None]:
-        """Only its score function learns on which engine a checkpoint is, so that is wrapped."""
+        """Wrap the checkpoint's score function, which alone learns on which engine it is."""
         checkpoint, score_function = self.checkpoint, self.checkpoint.score_function
         if score_function is None:
             yield

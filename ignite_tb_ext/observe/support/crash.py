@@ -17,7 +17,7 @@ _MOST_PARTS = 20  # of a batch
 
 
 def log_crash(engine: Engine, sinks: SinkGroup) -> None:
-    """If the engine's run is failing, log that as the text `crash`, once in each sink.
+    """Log the text `crash`, once in each sink, if the engine's run is failing.
 
     A handler that has a `crash_report()` adds it. No tensor is read: the device may be unusable.
     """

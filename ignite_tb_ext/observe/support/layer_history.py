@@ -14,7 +14,7 @@ MOST_COLUMNS = 128
 
 @dataclass
 class LayerHistory:
-    """At most `MOST_COLUMNS` columns. When there would be more, each two become one.
+    """A history of at most `MOST_COLUMNS` columns. When there would be more, each two become one.
 
     Attributes:
         layers: The names of the rows.

@@ -66,7 +66,7 @@ class WeightsBefore:
         self._copies = list(copies_of(parts, on_cpu=is_tight).values())
 
     def ratios(self) -> dict[str, float]:
-        """By name, ‖change‖ / ‖weights before‖. A tensor that was all zeros has none."""
+        """Each tensor's ‖change‖ / ‖weights before‖. A tensor that was all zeros has none."""
         sizes = norms(self._copies, self._groups)
         pairs = list(zip(self._copies, self._parts().values(), strict=True))
         if all(copy.device == part.device for copy, part in pairs):
@@ -78,7 +78,7 @@ class WeightsBefore:
         return {name: change / size for name, change, size in rows if size != 0}
 
     def unchanged_share(self) -> float:
-        """After `ratios`: of the half-precision values with a gradient, those that stayed."""
+        """The share of half-precision values with a gradient that stayed. Call `ratios` first."""
         counts = []
         for change, parameter in zip(self._copies, self._parameters.values(), strict=True):
             gradient = parameter.grad if parameter.itemsize == 2 and parameter.ndim > 1 else None

@@ -12,7 +12,7 @@ Point = tuple[int, float | None, float]  # the iteration, its loss if it had one
 
 
 class SmoothedLosses(LossBuffer, Mapping[str, float]):
-    """As a mapping, the smoothed losses by name, computed only when they are looked up.
+    """A mapping of the smoothed losses by name, computed only when they are looked up.
 
     A lookup makes no collective, so a progress bar on one rank alone is safe.
     """
@@ -24,7 +24,10 @@ class SmoothedLosses(LossBuffer, Mapping[str, float]):
         self._previews: dict[str, tuple[ExponentialAverage, int]] = {}
 
     def take_smoothed(self, name: str, leave: int = 0) -> Callable[[], list[Point]]:
-        """As `take`. Reading also moves the average on, so read in the order of taking."""
+        """Take the smoothed points.
+
+        Reading also moves the average on, so read in the order of taking.
+        """
         read, average = self.take(name, leave), self._averages[name]
         self._previews.pop(name, None)
 

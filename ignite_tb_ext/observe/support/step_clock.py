@@ -30,7 +30,9 @@ class Interval(NamedTuple):
 
 
 class StepClock:
-    """On an accelerator the host runs ahead, so its clock says nothing of when the device idles.
+    """Times what an engine does.
+
+    On an accelerator the host runs ahead, so its clock says nothing of when the device idles.
 
     There each mark is an event in the device's queue. A fetch then takes only as long as the
     device had nothing to do. No event is waited for.
@@ -52,14 +54,14 @@ class StepClock:
         listen(pauses, lambda _: self.mark("pause"), Stage.PREPARE)
 
     def start(self, engine: Engine) -> None:
-        """As a run starts, or goes on."""
+        """Start the clock, as a run starts or goes on."""
         devices = map(compute_device, models_of(engine).values())
         self.device = next((device for device in devices if device.type != "cpu"), None)
         self._timed = self.device if self.device and has_events(self.device) else None
         self._marks, self._finished = deque(), []
 
     def mark(self, activity: Activity, samples: int = 0) -> None:
-        """From now on the engine does this, on so many samples."""
+        """Note what the engine does from now on, on so many samples."""
         moment = perf_counter() if self._timed is None else record_event(self._timed, timed=True)
         cpu = thread_time() if self._with_cpu_time else 0.0
         self._marks.append((activity, samples, moment, cpu))
@@ -71,7 +73,10 @@ class StepClock:
         return self._marks[-1][0] if self._marks else "pause"
 
     def take(self) -> list[Interval]:
-        """Those that have ended since the last call. The device may still be in the latest ones."""
+        """The intervals that have ended since the last call.
+
+        The device may still be in the latest ones.
+        """
         intervals, self._finished, marks = self._finished, [], self._marks
         while len(marks) > 1 and (self._timed is None or marks[1][2].query()):
             (activity, samples, start, cpu), (_, _, end, cpu_at_end) = marks.popleft(), marks[0]

@@ -41,7 +41,7 @@ class Choice:
         return sorted(distinct[np.argsort(hashes)[: self._n]].tolist())
 
     def from_all_ranks(self, samples: Mapping[int, Any], ranks: Group) -> dict[int, Any]:
-        """On rank 0, the chosen of every rank's samples; elsewhere none. Every rank calls this."""
+        """The chosen samples of all ranks on rank 0; elsewhere none. Every rank calls this."""
         chosen = self.among([index for offer in ranks.gathered(list(samples)) for index in offer])
         found = {index: samples[index] for index in chosen if index in samples}
         if ranks.size > 1:
@@ -90,7 +90,7 @@ class Unbatcher:
 
 
 def count_samples(*batches: Any) -> int:
-    """By the first batch that is one tensor, else by the first that is a list."""
+    """The number of samples in the first batch that is one tensor, else in the first list."""
     shaped = [batch for batch in batches if len(getattr(batch, "shape", ()))]
     found = next((n for n in map(_length, (*shaped, *batches)) if n is not None), None)
     if found is None:

@@ -143,7 +143,7 @@ class DamagedFileError(Exception):
 
 
 def event_files(folder: Folder) -> list[str]:
-    """Their names, oldest first."""
+    """The event files' names, oldest first."""
     return sorted(name for name in folder.names() if "tfevents" in name)
 
 

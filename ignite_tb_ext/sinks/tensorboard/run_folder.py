@@ -128,7 +128,7 @@ class RunFolder:
         self._spans: dict[tuple[str, str], tuple[int, int]] = {}  # this one's first and latest
 
     def _look_for_other_writers(self) -> None:
-        """Once, at the first record: by then the script has made them."""
+        """Look for other writers once, at the first record: by then the script has made them."""
         if self._has_looked:
             return
         self._has_looked = True
@@ -163,7 +163,7 @@ def _with_splits(folder: Folder) -> dict[str, Folder]:
 def _first_steps(
     folders: Mapping[str, Folder], without: list[str] | None = None
 ) -> dict[tuple[str, str], set[int]]:
-    """By split and tag, the earliest steps beyond 0 in this library's files."""
+    """The earliest steps beyond 0 in this library's files, by split and tag."""
     found = defaultdict(set)
     for split, folder in folders.items():
         names = [

@@ -47,7 +47,10 @@ def summary_values(tag: str, record: Record) -> list[Any]:
 
 
 def _table(tag: str, record: TableRecord) -> list[Any]:
-    """With pictures, a contact sheet. Its captions may be cut, so the words get a page too."""
+    """A table's summaries; with pictures, a contact sheet.
+
+    Its captions may be cut, so the words get a page too.
+    """
     table = record.value
     worded = [
         at
@@ -92,7 +95,7 @@ def _config(tag: str, config: dict[str, Any]) -> list[Any]:
 
 
 def _settings(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """By dotted name. The records in a list are numbered, if there are several."""
+    """The settings by dotted name. The records in a list are numbered, if there are several."""
     for key, value in config.items():
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
             value = value[0] if len(value) == 1 else dict(enumerate(value))

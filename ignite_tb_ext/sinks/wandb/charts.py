@@ -8,7 +8,7 @@ Publish = Callable[[Any], None]
 
 
 class Charts:
-    """One run's.
+    """One run's charts.
 
     W&B applies a pattern such as `valid/*` to a key when it meets the key in a row, and only if
     the key has no definition of its own, as an axis is. So a key gets its axis after its first
@@ -49,7 +49,10 @@ class Charts:
             self._note(definition)
 
     def _apply_patterns(self, key: str) -> None:
-        """Of several that fit, W&B takes any one. The longest is the most likely to be meant."""
+        """Apply the user's patterns to a key.
+
+        Of several that fit, W&B takes any one. The longest is the most likely to be meant.
+        """
         fitting = [pattern for pattern in self._patterns if key.startswith(pattern[:-1])]
         if not fitting or key in self._users_keys:
             return

@@ -193,7 +193,7 @@ class WandbSink(Sink):
 
 
 class ArtifactSink(WandbSink):
-    """For one artifact, which is written at once and adds no row: it leaves the run as it is."""
+    """A sink that writes one artifact at once, and adds no row to the run."""
 
     def _join(self, run: Any) -> None:
         pass

@@ -72,7 +72,7 @@ def value_of(record: InHistory) -> Any:
 
 
 def bytes_in_row(key: str, record: InHistory) -> int:
-    """At least as many as its JSON has. Of a picture, a text or a table, that names a file."""
+    """At least the bytes of a record's JSON. Of a picture, a text or a table, that names a file."""
     size = len(json.dumps(key)) + _NUMBER_BYTES
     if isinstance(record, HistogramRecord):
         return size + 64 + 2 * _NUMBER_BYTES * (len(record.value.edges) + 2)
