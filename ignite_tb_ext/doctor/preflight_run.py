@@ -22,7 +22,7 @@ from ignite_tb_ext.core.listeners import entries_of, listener_in, owner_of
 from ignite_tb_ext.doctor.doctor import Doctor
 from ignite_tb_ext.doctor.live_signals import DryRun
 from ignite_tb_ext.doctor.report import FindingList, show_report
-from ignite_tb_ext.doctor.rule import Finding
+from ignite_tb_ext.doctor.rule import Finding, Rule
 from ignite_tb_ext.doctor.rules import CODES, SYMPTOMS
 from ignite_tb_ext.doctor.rules.gradients import NoGradientRule, NotInOptimizerRule
 from ignite_tb_ext.doctor.rules.schedule import schedulers_held_by, schedulers_of
@@ -50,6 +50,8 @@ def preflight(
     verbose: bool = True,
 ) -> list[Finding]:
     """Train for a few steps under the `Doctor`'s checks, undo it all, and return the findings.
+
+    The checks include your own rules in the trainer's `Doctor`, unless they only read the curves.
 
     As in `lr_find`, only the handlers that shape the step take part, with those of yours that refer
     to nothing but a scheduler. Afterwards training goes bit for bit as it would have without
@@ -86,7 +88,10 @@ def preflight(
         valid_data = Run(trainer).evaluation_data(evaluator)
     checked_data("valid_data", () if valid_data is None else valid_data)
     ignored = [ignore] if isinstance(ignore, str) else list(ignore)
-    ignored += [code for d in Run(trainer).handlers(Doctor) for code in d.ignore if code in CODES]
+    doctors = Run(trainer).handlers(Doctor)
+    rules = [rule for d in doctors for rule in d.rules if set(rule.occasions) != {"examination"}]
+    codes = {*CODES, *(rule.code for rule in rules)}
+    ignored += [code for doctor in doctors for code in doctor.ignore if code in codes]
 
     stepping = _stepping_schedulers(trainer)
     name = "" if evaluator is None else Run(evaluator).name or ""
@@ -100,7 +105,7 @@ def preflight(
         evaluates_training_data=valid_data is data or "train" in name,
     )
     counts = positive_int("steps", steps), positive_int("batches", batches)
-    flight = Preflight(known, evaluator, valid_data, *counts, ignored)
+    flight = Preflight(known, evaluator, valid_data, *counts, rules, ignored)
     with ExitStack() as stack:
         if model is not None and optimizer is not None and not networks(trainer):
             (adapter := StepEventsAdapter(model, optimizer)).attach(trainer)
@@ -130,11 +135,13 @@ class Preflight(Doctor):
         valid_data: Iterable[Any] | None,
         steps: int,
         batches: int,
+        own_rules: list[Rule],
         ignore: list[str],
     ) -> None:
         rules = [NoGradientRule(updates=steps), NotInOptimizerRule(iterations=1)]
         quick = {"non_finite", *(rule.code for rule in rules)}
         slow = {kind.code for kind in SYMPTOMS} - quick | {"not_learning", "wrong_sign"}
+        rules += [rule for rule in own_rules if rule.code not in quick]
         super().__init__(every=1, rules=rules, ignore=[*ignore, *slow])
         self._inspector.dry_run = self._known = known
         self._validation = evaluator, valid_data

@@ -30,7 +30,7 @@ class ActivationStats(Observer, Stateful):
     Args:
         sink: A sink, or a list of them.
         every: Iterations between statistics. Each network is logged at its next step.
-        every_updates: Updates in place of iterations.
+        every_updates: Updates in place of iterations. It then looks at the first micro-batch.
         layers: Names of modules, as in `model.named_modules()`: log only these and what is in them.
 
     Examples:
