@@ -17,13 +17,17 @@ Value = TypeVar("Value")
 _IS_AVAILABLE = dist.is_available()
 
 
+def is_initialized() -> bool:
+    return _IS_AVAILABLE and dist.is_initialized()
+
+
 def world_size() -> int:
-    return dist.get_world_size() if _IS_AVAILABLE and dist.is_initialized() else 1
+    return dist.get_world_size() if is_initialized() else 1
 
 
 def rank() -> int:
     """This process's rank, also before a `torchrun` script has made its process group."""
-    if _IS_AVAILABLE and dist.is_initialized():
+    if is_initialized():
         return dist.get_rank()
     return int(os.environ.get("RANK", 0)) if "WORLD_SIZE" in os.environ else 0
 

@@ -22,8 +22,8 @@ def batch_size(batch: Any) -> int | None:
         return sizes[0]
     parts = batch if type(batch) in (tuple, list) else [batch]
     readings = [reading for part in parts for reading in _readings(part)]
-    if not readings:
-        return None
+    if not readings:  # such as a list of texts
+        return next((len(part) for part in parts if type(part) in (tuple, list) and part), None)
     return max(readings[0], key=lambda size: sum(size in reading for reading in readings))
 
 

@@ -1,19 +1,16 @@
 """Keeping NaN and Inf out of the model."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from ignite.engine import Engine
 
 from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext.control.support.buffer_backup import BufferBackup
+from ignite_tb_ext.control.support.skipping import SkippingControl
 from ignite_tb_ext.core import StepEvents
-from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.step import Step
+from ignite_tb_ext.state.fields import saved
 
 
-class SkipNonFinite(Control):
+class SkipNonFinite(SkippingControl):
     """Skips an update whose gradients contain NaN or Inf, with or without mixed precision.
 
     Weights and optimizer state stay as they were, and buffers, such as batch norm's running
@@ -34,41 +31,27 @@ class SkipNonFinite(Control):
 
     decides = "what happens to non-finite gradients"
 
+    _in_a_row: dict[str, int] = saved({})
+
     def __init__(self, *, patience: int = 10, only: str | None = None) -> None:
         super().__init__(only=only)
         self.patience = positive_int("patience", patience)
-        self._in_a_row: dict[str, int] = {}
-        self._buffers = BufferBackup()
 
     def register(self, engine: Engine) -> None:
         self.on_step(engine, StepEvents.STEP_STARTED, self._remember)
         self.on_step(engine, StepEvents.UPDATE_COMPLETED, self._updated)
         self.on_step(engine, StepEvents.UPDATE_SKIPPED, self._skipped)
 
-    def check(self, engine: Engine) -> None:
-        super().check(engine)
-        self._buffers.find(engine)
-
-    def reset(self, engine: Engine) -> None:
-        self._in_a_row.clear()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"in_a_row": dict(self._in_a_row), "before": dict(self._buffers.copies)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._in_a_row = dict(state["in_a_row"])
-        self._buffers.copies = dict(state["before"])
-
     def _remember(self, step: Step) -> None:
         step.check_finite = True
-        self._buffers.remember(step)
+        self._back_up(step)
 
     def _updated(self, step: Step) -> None:
         self._in_a_row[step.name] = 0
-        self._buffers.forget(step)
+        self._forget(step)
 
     def _skipped(self, step: Step) -> None:
-        self._buffers.restore(step)
+        self._restore(step)
         if step.skip_reason != "non_finite":
             return
         count = self._in_a_row[step.name] = self._in_a_row.get(step.name, 0) + 1

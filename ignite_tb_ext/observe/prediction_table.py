@@ -13,6 +13,7 @@ from ignite_tb_ext._checks import checked_tag, optional_function, positive_int
 from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._torch.loaders import sampler_of
 from ignite_tb_ext._torch.outputs import without_cache
+from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.core import Run, RunEvents, Stage
 from ignite_tb_ext.engine.dataset_indices import DatasetIndices, can_follow
 from ignite_tb_ext.engine.evaluator import prediction_and_target
@@ -23,7 +24,6 @@ from ignite_tb_ext.observe.support.table_rows import (
     Choice,
     Unbatcher,
     copied,
-    count_samples,
 )
 from ignite_tb_ext.sinks.records import Record, TableRecord
 from ignite_tb_ext.sinks.sink import Sinks
@@ -159,7 +159,13 @@ class PredictionTable(Observer):
         output = output if self.output_transform is None else self.output_transform(output)
         prediction, target = prediction_and_target(output)
         prediction = without_cache(prediction)
-        size = count_samples(prediction, target)
+        # A bare tensor says more than a tuple, which may begin with an RNN's state.
+        size = batch_size(sorted((prediction, target), key=lambda part: not hasattr(part, "shape")))
+        if size is None:
+            raise ValueError(
+                "The prediction and the target have no dimension for samples. Pass "
+                "output_transform=lambda output: (y_pred, y)"
+            )
         known = self._indices.take(engine, size)
         indices = list(range(self._seen, self._seen + size) if known is None else known.tolist())
         self._seen += size

@@ -3,30 +3,24 @@
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from datetime import timedelta
-from functools import cached_property
 from typing import IO, Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from ignite_tb_ext._compat.torch_compat import world_timeout
-from ignite_tb_ext._distributed.groups import rank, world_size
+from ignite_tb_ext._distributed.groups import is_initialized, rank, world_size
+from ignite_tb_ext._distributed.host_group import HostGroup
 from ignite_tb_ext._folders import LocalFolder
-from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext.resume import shards
 from ignite_tb_ext.resume.store import DamagedError, Store, UnusableError
 
 _LAG = 3.0  # seconds that a network file system may take to show a new file
 _PIECE_BYTES = 64 << 20
-_NCCL_DEFAULT = timedelta(minutes=10)
 
 
-class Ranks:
-    """The processes that share a store. They talk over gloo, so that no GPU is made to wait.
+class Ranks(HostGroup):
+    """The processes that share a store.
 
     Attributes:
         blind: Those that do not see rank 0's folder.
@@ -35,50 +29,6 @@ class Ranks:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.blind: list[int] = []
-
-    def any(self, flag: bool) -> bool:
-        return bool(self.highest(flag))
-
-    def highest(self, vote: int) -> int:
-        if world_size() == 1:
-            return vote
-        votes = torch.tensor(int(vote))
-        dist.all_reduce(votes, dist.ReduceOp.MAX, self._group)
-        return int(votes)
-
-    def gathered(self, value: Any) -> list[Any]:
-        values = [value] * world_size()
-        if world_size() > 1:
-            dist.all_gather_object(values, value, group=self._group)
-        return values
-
-    def from_first(self, compute: Callable[[], Any]) -> Any:
-        """What `compute` returns or raises on rank 0, on every rank."""
-        if world_size() == 1:
-            return compute()
-        outcome: list[Any] = [None, None]
-        if rank() == 0:
-            try:
-                outcome[0] = compute()
-            except Exception as error:  # pickling keeps no cause, and not every class survives it
-                cause = os_error_in(error)
-                is_known = type(cause).__module__.startswith(("builtins", "ignite_tb_ext"))
-                outcome[1] = cause if is_known else OSError(f"{type(cause).__name__}: {cause}")
-        dist.broadcast_object_list(outcome, group=self._group)
-        if outcome[1] is not None:
-            raise outcome[1]
-        return outcome[0]
-
-    @contextmanager
-    def together(self, kind: type[Exception] = RuntimeError) -> Iterator[None]:
-        """Make the block raise on all ranks if it raises on one."""
-        try:
-            yield
-        except Exception:
-            self.any(True)
-            raise
-        if self.any(False):
-            raise kind("it failed on another rank")
 
     def open(self) -> None:
         """Take the folder, and find out which ranks see it."""
@@ -96,15 +46,12 @@ class Ranks:
         Shards are written now, so that a file has them all.
         """
         sharded: dict[str, Tensor] = {}
-        if dist.is_available() and dist.is_initialized():
+        if is_initialized():
             shared, own = (shards.taken_out(part, sharded) for part in (shared, own))
         if sharded:
             self.from_first(lambda: self.store.make_room(iteration))
-            shards.transfer("save", sharded, self.store, iteration, self._group)
-        owns: list[Any] = [own] * world_size()
-        if world_size() > 1:
-            on_cpu = map_tensors(own, Tensor.cpu)
-            dist.gather_object(on_cpu, owns if rank() == 0 else None, group=self._group)
+            shards.transfer("save", sharded, self.store, iteration, self.process_group)
+        owns = self.gathered_on_first(own)
         return {**shared, "ranks": owns} if rank() == 0 else None
 
     def read_newest(self, parameters: Sequence[Tensor]) -> dict[str, Any] | None:
@@ -150,7 +97,7 @@ class Ranks:
                 "every machine's shards into a folder that all see, and resume from there."
             )
         if sharded:
-            shards.transfer("load", sharded, store, iteration, self._group)
+            shards.transfer("load", sharded, store, iteration, self.process_group)
         return saved
 
     @contextmanager
@@ -172,18 +119,3 @@ class Ranks:
                     if rank() > 0:
                         files[0].write(piece)
             yield files[0]
-
-    @cached_property
-    def _group(self) -> Any:
-        if world_size() == 1 or dist.get_backend() == "gloo":
-            return None
-        # Rank 0 writes while the others wait, for which NCCL's default is rather short.
-        timeout = world_timeout()
-        return dist.new_group(backend="gloo", timeout=None if timeout == _NCCL_DEFAULT else timeout)
-
-
-def os_error_in(error: Exception) -> Exception:
-    """`torch.save` reports a full disk as a `RuntimeError` about a position in the file."""
-    earlier = error.__context__
-    is_torchs = type(error) is RuntimeError and not error.__suppress_context__
-    return earlier if is_torchs and isinstance(earlier, OSError) else error

@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ignite_tb_ext._distributed.groups import rank, world_size
+from ignite_tb_ext._distributed.host_group import os_error_in
 from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.pieces import pieces
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.resume.background import Background, Outline
 from ignite_tb_ext.resume.notes import Notes
-from ignite_tb_ext.resume.ranks import Ranks, os_error_in
+from ignite_tb_ext.resume.ranks import Ranks
 
 
 class Saver:

@@ -12,9 +12,8 @@ from ignite_tb_ext._checks import positive_int, positive_number
 from ignite_tb_ext.control.precision.holders import bypassed_hooks, refuse_other_holders
 from ignite_tb_ext.control.precision.master_weights import MasterWeights
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
-from ignite_tb_ext.control.support.buffer_backup import BufferBackup
+from ignite_tb_ext.control.support.skipping import SkippingControl
 from ignite_tb_ext.core import Run, RunEvents, StepEvents
-from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.evaluator import EvaluationStep
 from ignite_tb_ext.engine.network import current_network
 from ignite_tb_ext.engine.step import Step
@@ -30,7 +29,7 @@ class _Scale:
     skips_in_a_row: int = 0
 
 
-class MixedPrecision(Control):
+class MixedPrecision(SkippingControl):
     """Mixed precision (AMP): runs the forward pass in fp16 or bf16, and scales the fp16 loss.
 
     It works on the CPU or a GPU. The dynamic scale follows `torch.amp.GradScaler`, within a floor
@@ -107,7 +106,6 @@ class MixedPrecision(Control):
         self._masters: dict[str, MasterWeights] = {}
         self._loaded_masters: dict[str, Any] = {}  # for networks that are not converted yet
         self._unseen: list[torch.Tensor] = []
-        self._buffers = BufferBackup()
         self._guarded: set[str] = set()  # the networks whose skips `SkipNonFinite` deals with
         self._trainer: Callable[[], Engine | None] = lambda: None
 
@@ -155,7 +153,6 @@ class MixedPrecision(Control):
     def check(self, engine: Engine) -> None:
         if EvaluationStep.of(engine) is None:
             super().check(engine)
-            self._buffers.find(engine)
             guards = Run(engine).handlers(SkipNonFinite)
             self._guarded = {network.name for guard in guards for network in guard.networks(engine)}
         for stepper in self.steppers(engine):
@@ -182,11 +179,10 @@ class MixedPrecision(Control):
         """The scales, any master weights, and the buffers from before any open window."""
         masters = {name: weights.state_dict() for name, weights in self._masters.items()}
         scales = {name: asdict(scale) for name, scale in self._scales.items()}
-        before = dict(self._buffers.copies)
-        return {"scales": scales, "masters": masters | self._loaded_masters, "before": before}
+        return super().state_dict() | {"scales": scales, "masters": masters | self._loaded_masters}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._buffers.copies = dict(state.get("before", {}))
+        super().load_state_dict(state)
         for name, saved in state["scales"].items() if self._dynamic else ():
             self._scales[name] = _Scale(*(saved[field.name] for field in fields(_Scale)))
         if self.master_weights:
@@ -227,10 +223,10 @@ class MixedPrecision(Control):
             step.can_lower_scale = self._dynamic and step.loss_scale > self.min_scale
             step.check_finite = True
             if step.name not in self._guarded:
-                self._buffers.remember(step)
+                self._back_up(step)
 
     def _grow(self, step: Step) -> None:
-        self._buffers.forget(step)
+        self._forget(step)
         scale = self._scales[step.name]
         scale.clean_updates, scale.skips_in_a_row = scale.clean_updates + 1, 0
         if self._dynamic and scale.clean_updates >= self.growth_interval:
@@ -238,7 +234,7 @@ class MixedPrecision(Control):
 
     def _back_off(self, step: Step) -> None:
         if step.name not in self._guarded:
-            self._buffers.restore(step)
+            self._restore(step)
         if step.skip_reason == "incomplete":
             return
         scale = self._scales[step.name]

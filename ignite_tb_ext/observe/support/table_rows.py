@@ -89,18 +89,6 @@ class Unbatcher:
         return holds_parts
 
 
-def count_samples(*batches: Any) -> int:
-    """The number of samples in the first batch that is one tensor, else in the first list."""
-    shaped = [batch for batch in batches if len(getattr(batch, "shape", ()))]
-    found = next((n for n in map(_length, (*shaped, *batches)) if n is not None), None)
-    if found is None:
-        raise ValueError(
-            "The prediction and the target have no dimension for samples. Pass "
-            "output_transform=lambda output: (y_pred, y)"
-        )
-    return found
-
-
 def copied(sample: Any) -> Any:
     """A sample that neither changes with its batch nor keeps it alive. Arrays become tensors."""
 

@@ -1,5 +1,6 @@
 """Undoing what the forward passes of a skipped update have done to the buffers."""
 
+from collections.abc import Sequence
 from itertools import chain
 
 import torch
@@ -11,28 +12,29 @@ from ignite_tb_ext._compat.kernels_compat import copy_all
 from ignite_tb_ext._compat.torch_compat import NormWithStatistics, all_modules, own_buffers
 from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.modules import reset_hidden_state
+from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.step import Step
+from ignite_tb_ext.state.fields import Stateful, saved
 from ignite_tb_ext.state.snapshot import put_back
 
 
-class BufferBackup:
-    """Call `remember` as each step starts, and `forget` or `restore` as its window closes.
+class SkippingControl(Control, Stateful):
+    """The base of controls that have updates skipped. It restores the buffers after a skip.
 
-    Attributes:
-        copies: For each open window, oldest first: the buffers when it opened.
+    Call `_back_up` as each step starts, and `_forget` or `_restore` as its window closes. These
+    copies are made for every window, so they are plain lists, and not a `Snapshot`.
     """
 
-    def __init__(self) -> None:
-        self.copies: dict[str, list[Tensor]] = {}
-        self._statistics: list[tuple[nn.Module, str]] = []  # of normalisation layers
-        self._places: list[tuple[nn.Module, str]] = []  # those, and then all other buffers
+    is_base = True
 
-    def find(self, engine: Engine) -> None:
-        """Find the buffers of every network.
+    _before: dict[str, list[Tensor]] = saved({})  # the buffers as each window opened, oldest first
+    _statistics: Sequence[tuple[nn.Module, str]] = ()  # of normalisation layers
+    _places: Sequence[tuple[nn.Module, str]] = ()  # those, and then all other buffers
 
-        The critic's step also runs the generator, and the other way round.
-        """
+    def check(self, engine: Engine) -> None:
+        super().check(engine)
+        # Every network's: the critic's step also runs the generator, and the other way round.
         found = networks(engine)
         modules = dict.fromkeys(m for network in found for m in network.model.modules())
         losses = (n.task.loss_fn for n in found if isinstance(n.task.loss_fn, nn.Module))
@@ -45,26 +47,26 @@ class BufferBackup:
         self._statistics = [p for p in places if getattr(p[0], "track_running_stats", False)]
         self._places = list(dict.fromkeys([*self._statistics, *places]))
 
-    def remember(self, step: Step) -> None:
+    def _back_up(self, step: Step) -> None:
         # A huge input can make a running variance infinite, and leave the gradients finite.
         step.also_checked = self._float_statistics()
         if step.opens_window:
-            self.forget(step)
+            self._forget(step)
             buffers = [getattr(*place) for place in self._places]
             if all(isinstance(buffer, Tensor) and not is_lazy(buffer) for buffer in buffers):
-                self.copies[step.name] = list(map(torch.empty_like, buffers))
+                self._before[step.name] = list(map(torch.empty_like, buffers))
                 with torch.no_grad():
-                    copy_all(self.copies[step.name], buffers)
+                    copy_all(self._before[step.name], buffers)
 
-    def forget(self, step: Step) -> None:
-        self.copies.pop(step.name, None)
+    def _forget(self, step: Step) -> None:
+        self._before.pop(step.name, None)
 
-    def restore(self, step: Step) -> None:
+    def _restore(self, step: Step) -> None:
         # A short window that is discarded has not been checked. That happens once in an epoch.
         is_sound = (buffer.isfinite().all() for buffer in self._float_statistics())
         if step.skip_reason != "incomplete" or not all(is_sound):
             self._put_back(step.name)
-        self.forget(step)
+        self._forget(step)
         if step.skip_reason == "non_finite":
             reset_hidden_state(step.model)  # or its NaN would reach every later batch
 
@@ -73,15 +75,15 @@ class BufferBackup:
         return [buffer for buffer in buffers if buffer is not None and buffer.is_floating_point()]
 
     def _put_back(self, name: str) -> None:
-        if name not in self.copies:  # a lazy layer's first batch: it had no statistics yet
+        if name not in self._before:  # a lazy layer's first batch: it had no statistics yet
             for layer, _ in self._statistics:
                 if isinstance(layer, NormWithStatistics):
                     layer.reset_running_stats()
             return
-        clean = self.copies[name]
+        clean = self._before[name]
         for place, value in zip(self._places, clean, strict=False):
             if isinstance(buffer := getattr(*place), Tensor):
                 put_back(buffer, local_part(value).clone())
-        opened = list(self.copies)
+        opened = list(self._before)
         for later in opened[opened.index(name) :]:  # these may have remembered NaN or Inf
-            self.copies[later] = clean
+            self._before[later] = clean
