@@ -34,6 +34,7 @@ Dropout = _base_of(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.Alph
 
 # What every module has in its `vars`, and what `torch.compile` puts into the keys of a state_dict.
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
+MODULE_PARTS = ("_parameters", "_modules")
 COMPILED_PREFIX = "_orig_mod."
 
 _MAKE_FRESH_SCALARS = {f"{op}Backward0" for op in ("NllLoss", "Mean", "Sum", "Add", "Mul", "Div")}

@@ -56,6 +56,20 @@ def set_epoch(data: Any, epoch: int, *, spare: Any = None) -> None:
                 _TOLD[part] = epoch
 
 
+class _Ours(int):
+    """An epoch that this library has set. Any `set_epoch` of the script's replaces it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+
+def mark_epochs(data: Any) -> None:
+    """Mark the samplers' epochs as a run ends, so that `users_epoch` notices any later call."""
+    for part in epoch_takers(data):
+        if part in _TOLD and type(getattr(part, "__dict__", {}).get("epoch")) is int:
+            part.epoch, _TOLD[part] = _Ours(part.epoch), None
+
+
 def users_epoch(data: Any) -> int | None:
     """The epoch that the script itself has passed to a sampler, if that can be told."""
     for part in epoch_takers(data):

@@ -59,7 +59,8 @@ class MaxUpdates(Control):
         self.listen(engine, RunEvents.RETURNING, self._hand_back, Stage.FLUSH)
 
     def unregister(self, engine: Engine) -> None:
-        Run(engine).plan.max_updates, Run(engine).plan.estimates_epochs = None, False
+        plan = Run(engine).plan
+        plan.max_updates, plan.updates_end_at, plan.estimates_epochs = None, None, False
 
     def prepare_run(self, engine: Engine) -> None:
         state, plan = engine.state, Run(engine).plan
@@ -101,11 +102,16 @@ class MaxUpdates(Control):
 
     def _set_epochs(self, engine: Engine, left: int) -> None:
         """An estimate, for progress bars. It is corrected after each epoch."""
-        state = engine.state
+        state, windows = (
+            engine.state,
+            (batches_per_update(engine, n) for n in self.networks(engine)),
+        )
+        batches, drops_last = max(windows, default=(1, False))
+        length = state.epoch_length or self.updates * batches
+        in_epoch = max(length // batches, 1) if drops_last else math.ceil(length / batches)
+        epochs, rest = divmod(self.updates - 1, in_epoch)
+        Run(engine).plan.updates_end_at = epochs * length + min((rest + 1) * batches, length)
         if self._max_epochs is not None and left > 0:
-            batches = max(
-                (batches_per_update(engine, n)[0] for n in self.networks(engine)), default=1
-            )
             per_epoch = math.ceil(state.epoch_length / batches) if state.epoch_length else left
             state.max_epochs = self._max_epochs = state.epoch + math.ceil(left / per_epoch)
 

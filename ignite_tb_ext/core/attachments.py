@@ -54,6 +54,7 @@ class Failure(NamedTuple):
 class Progress(NamedTuple):
     iterations: int = 0
     epochs: int = 0
+    updates: int = 0
 
 
 class Attachments:
@@ -262,8 +263,10 @@ class Attachments:
 
     def _weights(self) -> list[tuple[int, int]]:
         """Changes if the script loads or initialises what this engine trains."""
-        models = (h.model for h in self.handlers if h.implies_trainer and hasattr(h, "model"))
-        return [(id(p), tensor_version(p)) for model in models for p in model.parameters()]
+        return [(id(p), tensor_version(p)) for n in self._networks() for p in n.model.parameters()]
+
+    def _networks(self) -> list[Any]:
+        return [h for h in self.handlers if h.implies_trainer and hasattr(h, "attempted_updates")]
 
     def _start_epoch(self, engine: Engine) -> None:
         self.epoch_start = engine.state.iteration - batches_already_done(engine)
@@ -292,14 +295,17 @@ class Attachments:
             self._tell_all(engine, RunEvents.RETURNING)
         finally:
             self.returning = False
-        done = engine.state.iteration, engine.state.epoch
+        updates = min((network.updates for network in self._networks()), default=0)
+        done = engine.state.iteration, engine.state.epoch, updates
         self.left = Progress(*map(sum, zip(self.earlier, done, strict=True))), self._weights()
         self._arranged = []
         arrange(engine, running=False)  # a profiler that is attached next finds each listener
 
     def _fail(self, engine: Engine) -> None:
+        if isinstance(error := sys.exc_info()[1], GeneratorExit):
+            return  # an interrupted run is being discarded, and has returned already
         if not self._has_failed:
-            self._has_failed, error = True, sys.exc_info()[1]
+            self._has_failed = True
             # `SystemExit` is how a job stops on purpose.
             is_crash = isinstance(error, Exception | KeyboardInterrupt)
             self.failure = (

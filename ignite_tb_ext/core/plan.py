@@ -15,6 +15,7 @@ class Plan:
     Attributes:
         phases: The epochs, if `Phases` lays them out.
         max_updates: The number of updates after which the run ends, if there is one.
+        updates_end_at: The iteration of the last of those, unless some are skipped.
         updates_done: Gives the number of those that have been made.
         estimates_epochs: Whether `max_epochs` only follows from `max_updates`, and is no limit.
     """
@@ -22,6 +23,7 @@ class Plan:
     state: State
     phases: EpochPlan = field(default_factory=EpochPlan)
     max_updates: int | None = None
+    updates_end_at: int | None = None
     updates_done: Callable[[], int] = int
     estimates_epochs: bool = False
 
@@ -38,8 +40,12 @@ class Plan:
 
     @property
     def iterations(self) -> int | None:
-        """How many iterations the run is to have, if that is known."""
-        return self.epochs.total or None
+        """How many iterations the run is to have, if that is known. Read it during the run."""
+        total = self.epochs.total or None
+        if self.updates_end_at is None or self.is_last_iteration:
+            return total
+        planned = max(self.updates_end_at, self.state.iteration)
+        return planned if total is None or self.estimates_epochs else min(planned, total)
 
     @property
     def limit(self) -> int | None:

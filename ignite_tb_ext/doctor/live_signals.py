@@ -122,6 +122,7 @@ class LiveSignals(WatchedStep):
         return ((network, forward) for network, forward in pairs if forward is not None)
 
     def probes(self) -> Iterator[tuple[Network, Probe]]:
+        """Each network that was called as a whole, with a `Probe` that repeats that call."""
         for network, _ in self.forwards():
             if (probe := self.probe_of(network)) is None:
                 raise CannotRunError("a sharded model is not probed")

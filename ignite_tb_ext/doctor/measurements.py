@@ -1,7 +1,7 @@
 """Measuring the networks: activations, gradients, updates, and a generator's variety."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial, wraps
 
 import torch
@@ -14,7 +14,7 @@ from ignite_tb_ext.doctor.origin import Tracer, has_non_finite_weights
 from ignite_tb_ext.doctor.replay import any_non_finite
 from ignite_tb_ext.doctor.series import NetworkSignals, Update, remember
 from ignite_tb_ext.doctor.signals import Signals
-from ignite_tb_ext.engine.cadence import listen_to_next_update
+from ignite_tb_ext.engine.cadence import AfterUpdate, listen_to_next_update
 from ignite_tb_ext.engine.network import Network, current_network, networks
 from ignite_tb_ext.engine.step import Step, current_step
 from ignite_tb_ext.observe.support.activation_probe import LayerStats, compiled_parts
@@ -101,7 +101,7 @@ class Measurements(Stateful):
             if math.isfinite(variety):
                 remember(signals.variety, iteration, variety)
 
-    def _measure(self, engine: Engine, step: Step) -> Iterator[None]:
+    def _measure(self, engine: Engine, step: Step) -> AfterUpdate:
         gradients = {name: p.grad for name, p in step.parameters.items() if p.grad is not None}
         sizes = dict(zip(gradients, norms(gradients.values()), strict=True))
         if not math.isfinite(sum(sizes.values())):
@@ -109,18 +109,21 @@ class Measurements(Stateful):
             is_new = self._tracer.bad_gradient is None and not has_non_finite_weights(engine)
             if is_new and any_non_finite(gradients.values()):
                 self._tracer.bad_gradient = engine.state.iteration
-            return
+            return None
         rates = [float(group.get("lr") or 0) for group in current_network(engine).groups]
         update = Update(max(rates), sizes, {}, _strays(engine, step))
         updated = {name: step.parameters[name] for name in gradients}
         before = WeightsBefore(updated, min(self._tracer.max_bytes, _SAMPLED_BYTES))
-        yield
-        update.ratios.update(before.ratios())
-        signals = self._signals().networks[step.name]
-        if len(signals.updates) < 16:
-            signals.unchanged = before.unchanged_share()
-        remember(signals.updates, engine.state.iteration, update)
-        signals.peak_learning_rate = max(signals.peak_learning_rate, update.learning_rate)
+
+        def after_update() -> None:
+            update.ratios.update(before.ratios())
+            signals = self._signals().networks[step.name]
+            if len(signals.updates) < 16:
+                signals.unchanged = before.unchanged_share()
+            remember(signals.updates, engine.state.iteration, update)
+            signals.peak_learning_rate = max(signals.peak_learning_rate, update.learning_rate)
+
+        return after_update
 
 
 def _strays(engine: Engine, step: Step) -> dict[str, tuple[float, float]]:

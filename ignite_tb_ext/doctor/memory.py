@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
+from ignite_tb_ext._torch.nested import leaves
+
 
 @dataclass
 class Memory:
@@ -59,3 +63,13 @@ class Memory:
     constant_targets: bool = False
     scale_differs: bool = False
     other_optimizers: bool = False
+
+    def require_plain(self) -> None:
+        """Raise if `own` has a value that a restart would not give back, and take that out."""
+        for keys, value in leaves(self.own, lambda value: type(value) not in (dict, list, tuple)):
+            if type(value) not in (str, int, float, bool, type(None), Tensor):
+                del self.own[keys[0]]
+                raise TypeError(
+                    f"memory.own[{keys[0]!r}] holds a {type(value).__name__}, which a checkpoint "
+                    "would not give back. Use dicts, lists, tuples, strings, numbers and tensors"
+                )

@@ -51,7 +51,8 @@ def preflight(
 ) -> list[Finding]:
     """Train for a few steps under the `Doctor`'s checks, undo it all, and return the findings.
 
-    The checks include your own rules in the trainer's `Doctor`, unless they only read the curves.
+    The checks include your own rules in the trainer's `Doctor`, unless their only occasion is
+    `"examination"`.
 
     As in `lr_find`, only the handlers that shape the step take part, with those of yours that refer
     to nothing but a scheduler. Afterwards training goes bit for bit as it would have without

@@ -61,6 +61,7 @@ class Probe:
         return max(rounding, 10 * float((self.output_for({}) - output).abs().amax()))
 
     def output_for(self, changed: Mapping[Keys, Tensor]) -> Tensor:
+        """`output` as it is with these tensors in place of those `inputs`."""
         return self.run(changed)[self._main]  # type: ignore[index]
 
     def moved(

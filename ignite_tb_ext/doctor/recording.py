@@ -38,7 +38,11 @@ _SMALL = 4096  # values of a constant in that, which are worth keeping
 
 
 class Seen(NamedTuple):
-    """A tensor as a call met it. Only a loss's, and small constants, have their `values`."""
+    """A tensor as a call met it. Only a loss's, and small constants, have their `values`.
+
+    Attributes:
+        node: Its `grad_fn`.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -76,6 +80,7 @@ class Call:
         return is_users_module(self.origin)
 
     def argument(self, index: int, name: str, default: Any = None) -> Any:
+        """An argument, whether it was passed by position or by name."""
         return self.args[index] if index < len(self.args) else self.kwargs.get(name, default)
 
 

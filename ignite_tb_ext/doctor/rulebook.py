@@ -103,8 +103,12 @@ class Rulebook(Stateful):
                 found = list(rule.examine(signals) or ())
             if not all(isinstance(finding, Finding) for finding in found):
                 raise TypeError("examine must yield Finding(code, iteration, where, message)")
+            if not is_ours:
+                signals.memory.require_plain()
         except CannotRunError as obstacle:
-            self._obstacles[key] = str(obstacle)
+            has_step = is_ours or signals.occasion not in ("examination", "data", "evaluation")
+            other = f"no step is watched at {signals.occasion!r}; set occasions = ('step',)"
+            self._obstacles[key] = str(obstacle) if has_step else other
             return []
         except Exception as error:
             detail = f"{type(error).__name__}: {error}".partition("\n")[0]
@@ -114,9 +118,7 @@ class Rulebook(Stateful):
             return []
         self._obstacles[key] = ""
         now = signals.iteration
-        return [
-            f if f.code else replace(f, code=rule.code, iteration=f.iteration or now) for f in found
-        ]
+        return [replace(f, code=f.code or rule.code, iteration=f.iteration or now) for f in found]
 
 
 def _is_first(finding: Finding, rule: Rule, signals: Signals, blamed: set[str]) -> bool:

@@ -39,6 +39,7 @@ class WatchedStep:
 
     @property
     def calls(self) -> list[Call]:
+        """The step's calls, in order. Of those that packages make, only the telling ones."""
         if self.recording is None:
             raise CannotRunError(
                 "the step was not watched, being compiled or too early; preflight() can"
@@ -48,6 +49,7 @@ class WatchedStep:
         return self.recording.calls
 
     def named(self, *names: str) -> list[Call]:
+        """The calls of these names, such as `"cross_entropy"`, `"backward"` or `"step"`."""
         return [call for call in self.calls if call.name in names]
 
     @cached_property
@@ -63,7 +65,7 @@ class WatchedStep:
 
     @cached_property
     def loss_calls(self) -> list[tuple[Call, Seen, Seen]]:
-        """The calls of torch's loss functions that were trained on, with input and target."""
+        """`(call, input, target)` for each of torch's loss functions that was trained on."""
         calls = filter(self.trains_on, self.named(*LOSSES))
         rows = ((c, c.argument(0, "input"), c.argument(1, "target")) for c in calls)
         return [row for row in rows if isinstance(row[1], Seen) and isinstance(row[2], Seen)]

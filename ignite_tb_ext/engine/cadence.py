@@ -1,17 +1,17 @@
 """What is due, counted in updates, and holding it until a network's next update."""
 
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial, wraps
 
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext.core import Handler, RunEvents, Stage, StepEvents
+from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.engine.network import current_network, networks
 from ignite_tb_ext.engine.step import Step, current_step
 
-# It reads a step's gradients. If it is a generator, it goes on from its `yield` after the update.
-Measure = Callable[[Step], Iterator[None] | None]
+AfterUpdate = Callable[[], None] | None
+Measure = Callable[[Step], AfterUpdate]  # it reads a step's gradients
 
 
 def updates_of(engine: Engine, only: str | None = None) -> int:
@@ -36,14 +36,18 @@ def listen_to_updates(
 
     def is_due(engine: Engine) -> bool:
         updates = current_network(engine).updates
-        return (updates + ahead) % every == 0 and updates == updates_of(engine) and not waiting
+        number = attachments(engine).earlier.updates + updates + ahead
+        return number % every == 0 and updates == updates_of(engine) and not waiting
+
+    def is_due_at_once(engine: Engine) -> bool:
+        return not updates_of(engine) and (attachments(engine).earlier.updates + 1) % every == 0
 
     handler.listen(engine, StepEvents.UPDATE_COMPLETED, lambda e: waiting.append(e), when=is_due)
     # The last window of a stream closes only when its epoch has ended.
     ends = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED
     handler.listen(engine, ends, callback, stage, when=lambda _: waiting and waiting.pop())
-    if ahead and every == 1:
-        handler.listen(engine, Events.STARTED, callback, stage, when=lambda e: not updates_of(e))
+    if ahead:
+        handler.listen(engine, Events.STARTED, callback, stage, when=is_due_at_once)
 
 
 def listen_to_next_update(
@@ -51,19 +55,18 @@ def listen_to_next_update(
 ) -> None:
     """Call `measure` at the next update of each network whose name is `due`, and strike it off."""
     listen = partial(handler.listen, engine, stage=Stage.MEASURE, optional=True)
-    started: dict[str, Iterator[None]] = {}
+    started: dict[str, Callable[[], None]] = {}
 
     @wraps(measure)  # so that a function of the user's is guarded
     def start(engine: Engine) -> None:
         due().discard((step := current_step(engine)).name)
-        if isinstance(rest := measure(step), Iterator) and next(rest, False) is None:
-            started[step.name] = rest
+        if callable(after_update := measure(step)):
+            started[step.name] = after_update
 
     @wraps(measure)
     def finish(engine: Engine) -> None:
-        next(started.pop(current_step(engine).name), None)
+        started.pop(current_step(engine).name)()
 
     listen(StepEvents.BACKWARD_COMPLETED, start, when=lambda e: current_step(e).name in due())
-    if inspect.isgeneratorfunction(inspect.unwrap(measure)):
-        listen(StepEvents.UPDATE_COMPLETED, finish, when=lambda e: current_step(e).name in started)
-        listen(RunEvents.RETURNING, lambda _: started.clear())  # after an exception
+    listen(StepEvents.UPDATE_COMPLETED, finish, when=lambda e: current_step(e).name in started)
+    listen(RunEvents.RETURNING, lambda _: started.clear())  # after an exception

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from ignite_tb_ext._compat.torch_compat import needs_train_call
 from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext._torch.devices import Weight
-from ignite_tb_ext._torch.loaders import set_epoch, users_epoch
+from ignite_tb_ext._torch.loaders import mark_epochs, set_epoch, users_epoch
 from ignite_tb_ext._torch.loss_functions import checked_reduction
 from ignite_tb_ext._torch.optimizers import Optimizers, refuse_closures
 from ignite_tb_ext._torch.outputs import terms_of, total_of
-from ignite_tb_ext.core import Stage, StepEvents
+from ignite_tb_ext.core import RunEvents, Stage, StepEvents
 from ignite_tb_ext.core.attachments import attachments, handlers_of
 from ignite_tb_ext.engine.epoch_lengths import EvenEpochs
 from ignite_tb_ext.engine.network import Network
@@ -160,6 +160,7 @@ class Stepper(Network):
         # After `Phases` has chosen the data, and before a call of the user's own, which wins.
         self.listen(engine, Events.EPOCH_STARTED, self._set_sampler_epoch, Stage.MEASURE)
         self.listen(engine, Events.EPOCH_COMPLETED | Events.COMPLETED, self._compare_terms)
+        self.listen(engine, RunEvents.RETURNING, lambda e: mark_epochs(e.state.dataloader))
         if world_size() > 1:
             self._epochs.register(self, engine)
 

@@ -11,6 +11,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 
 from ignite_tb_ext._torch.modules import named_modules, named_parameters
 from ignite_tb_ext.core import RunEvents, Stage
+from ignite_tb_ext.engine.cadence import AfterUpdate
 from ignite_tb_ext.engine.network import Names
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.functional.heat_map import heat_map
@@ -73,7 +74,7 @@ class LayerMaps(GradientObserver):
     def register(self, engine: Engine) -> None:
         self.listen(engine, RunEvents.TRAINING_COMPLETED, self._draw_rest, Stage.REPORT)
 
-    def observe_gradients(self, step: Step, iteration: int) -> Iterator[None]:
+    def observe_gradients(self, step: Step, iteration: int) -> AfterUpdate:
         everything = named_parameters(step.model) | step.parameters
         weights = {name: tensor for name, tensor in everything.items() if _has_values(tensor)}
         updated = {n: p for n, p in step.parameters.items() if n in weights and p.grad is not None}
@@ -81,19 +82,22 @@ class LayerMaps(GradientObserver):
         found = iter(norms([*weights.values(), *(p.grad for p in updated.values())]))  # type: ignore[list-item]
         sizes, gradients = ({name: next(found) for name in names} for names in (weights, updated))
         before = WeightsBefore(updated, _COPIED_BYTES)
-        yield
-        changes = _by_layer(layers, {name: r * sizes[name] for name, r in before.ratios().items()})
-        sizes = _by_layer(layers, sizes)
-        counts = {layer: sum(weights[n].numel() for n in own) for layer, own in layers.items()}
-        quantities = [  # in the order of `_QUANTITIES`
-            _by_layer(layers, gradients),
-            {layer: change / sizes[layer] for layer, change in changes.items() if sizes[layer]},
-            {layer: size / math.sqrt(counts[layer]) for layer, size in sizes.items()},
-        ]
-        history = self._histories.setdefault(step.name, LayerHistory())
-        history.add(iteration, list(layers), quantities)
-        if history.is_column_full:
-            self._draw(step.name, iteration)
+
+        def after_update() -> None:
+            changes = _by_layer(layers, {n: r * sizes[n] for n, r in before.ratios().items()})
+            totals = _by_layer(layers, sizes)
+            counts = {layer: sum(weights[n].numel() for n in own) for layer, own in layers.items()}
+            quantities = [  # in the order of `_QUANTITIES`
+                _by_layer(layers, gradients),
+                {layer: size / totals[layer] for layer, size in changes.items() if totals[layer]},
+                {layer: size / math.sqrt(counts[layer]) for layer, size in totals.items()},
+            ]
+            history = self._histories.setdefault(step.name, LayerHistory())
+            history.add(iteration, list(layers), quantities)
+            if history.is_column_full:
+                self._draw(step.name, iteration)
+
+        return after_update
 
     def _draw_rest(self, engine: Engine) -> None:
         for network, history in self._histories.items():

@@ -1,7 +1,6 @@
 """How far each update moves the weights."""
 
-from collections.abc import Iterator
-
+from ignite_tb_ext.engine.cadence import AfterUpdate
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.observe.support.gradient_observer import GradientObserver
 from ignite_tb_ext.observe.support.norms import WeightsBefore
@@ -27,9 +26,14 @@ class UpdateRatios(GradientObserver):
         ['model/update_ratios/bias', 'model/update_ratios/weight']
     """
 
-    def observe_gradients(self, step: Step, iteration: int) -> Iterator[None]:
+    def observe_gradients(self, step: Step, iteration: int) -> AfterUpdate:
         before = WeightsBefore({n: p for n, p in step.parameters.items() if p.grad is not None})
-        yield
-        if ratios := before.ratios():
-            tagged = {f"{step.name}/update_ratios/{name}": ratio for name, ratio in ratios.items()}
-            self.sink.scalars(tagged, iteration)
+
+        def after_update() -> None:
+            if ratios := before.ratios():
+                tagged = {
+                    f"{step.name}/update_ratios/{name}": ratio for name, ratio in ratios.items()
+                }
+                self.sink.scalars(tagged, iteration)
+
+        return after_update

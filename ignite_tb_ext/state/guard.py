@@ -48,6 +48,8 @@ class CopyOnWrite(TorchFunctionMode):
             )
             if is_in_place or kwargs.get("inplace") or "out" in kwargs:
                 self._before_writing(kwargs.get("out", args[:1] or kwargs))
+            elif kwargs.get("max_norm") is not None:  # a lookup renormalises its embedding
+                self._before_writing(args[:2])
         return function(*args, **kwargs)
 
     def _uses(self, *arguments: Any) -> bool:

@@ -8,7 +8,7 @@ restored in place, into the very objects that held it.
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from torch.utils.data import Sampler
 
 from ignite_tb_ext._compat.torch_compat import (
     MODULE_INTERNALS,
+    MODULE_PARTS,
     NormWithStatistics,
     own_buffers,
     own_parameters,
@@ -32,6 +33,25 @@ from ignite_tb_ext.state.walk import Node, Scope, Variable, assign, parts_in, re
 
 _MOST_FROZEN_BYTES = 1 << 20  # a smaller frozen parameter may serve as a buffer, as a codebook does
 _MOST_BYTES = 64 << 20  # a larger tensor that no model holds is taken for data, and is not copied
+
+
+class _ModuleState(NamedTuple):
+    """What one module refers to. `tables` has copies of torch's own dicts that are not empty."""
+
+    kind: type[nn.Module]
+    training: bool
+    attributes: dict[str, Any]
+    parameters: set[str]
+    buffers: dict[str, Tensor | None]
+    tables: dict[str, Any]
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "_ModuleState":
+        held = vars(module).copy()
+        filled = filter(held.get, MODULE_INTERNALS)
+        tables = {name: held[name].copy() for name in filled if isinstance(held[name], dict | set)}
+        parameters, buffers = set(own_parameters(module)), own_buffers(module)
+        return cls(type(module), module.training, held, parameters, buffers, tables)
 
 
 class Snapshot(ExitStack):
@@ -57,12 +77,13 @@ class Snapshot(ExitStack):
         self.tensors: list[Node] = []
         self.modules: list[nn.Module] = []
         self.keeps_decisions = False
-        self._whole = whole
+        self._whole, self._is_sharded = whole, False
         for node in nodes:
             self._add(node)
         # A constraint may give a weight new data in the forward pass.
         plain: list[Tensor] = [weight for weight in self.weights if type(weight) is nn.Parameter]
         self._data = {p: (p.data, tensor_version(p), p.requires_grad) for p in plain}
+        self._gradients = [(p.grad, p.grad.data) for p in plain if p.grad is not None]
         self.callback(self._restore_weights)
 
     @classmethod
@@ -113,18 +134,16 @@ class Snapshot(ExitStack):
     def copy(self, tensor: Any, device: Device = None) -> None:
         if isinstance(tensor, Tensor):
             self.enter_context(same_version_afterwards(tensor))
-        self.callback(put_back, tensor, _copy(tensor, device))
+        # A weight gets its memory back, whatever it has been given since, so that is the target.
+        is_plain = type(tensor) is nn.Parameter and tensor.layout == torch.strided
+        self.callback(put_back, tensor.data if is_plain else tensor, _copy(tensor, device))
 
     def _add(self, node: Node) -> None:
         value, is_content = node.value, node.scope is Scope.DATA and not _is_of_sampler(node)
         if node.kind == "module":
             self.modules.append(value)
-            tables = map(vars(value).get, MODULE_INTERNALS) if self._whole else ()
-            for table in (table for table in tables if isinstance(table, dict | set)):
-                self.callback(refill, table, table.copy())
-            self.callback(
-                _restore_module, value, vars(value).copy(), own_buffers(value), value.training
-            )
+            self._is_sharded |= hasattr(type(value), "reshard")
+            self.callback(self._restore_module, value, _ModuleState.of(value))
         elif isinstance(value, GENERATORS):
             self.callback(set_generator_state, value, generator_state(value))
         elif isinstance(value, nn.Parameter):
@@ -158,12 +177,32 @@ class Snapshot(ExitStack):
         value, known = _copy(tensor, device), [p for p in weights if p in self._data]
         self.callback(restore)
 
+    def _restore_module(self, module: nn.Module, before: _ModuleState) -> None:
+        """Hooks that were added or removed stay so, unless they came with other parameters."""
+        is_rebuilt = own_parameters(module).keys() != before.parameters
+        if module.training != before.training:  # a scripted module keeps it elsewhere
+            module.training = before.training
+        if is_rebuilt and self.keeps_decisions:  # as pruning does
+            return
+        refill(vars(module), before.attributes)
+        set_own_buffers(module, before.buffers)
+        # FSDP swaps the parameters by itself.
+        parts = () if self.keeps_decisions or self._is_sharded else MODULE_PARTS
+        for name in MODULE_INTERNALS if self._whole or is_rebuilt else parts:
+            if isinstance(table := before.attributes.get(name), dict | set):
+                refill(table, before.tables.get(name, {}))
+        if is_rebuilt and type(module) is not before.kind:  # as a parametrization does
+            module.__class__ = before.kind
+
     def _restore_weights(self) -> None:
         for parameter, (data, _, requires_grad) in self._data.items():
             if data.layout == torch.strided and parameter.data_ptr() != data.data_ptr():
                 parameter.data = data
             if parameter.requires_grad != requires_grad and not self.keeps_decisions:
                 parameter.requires_grad_(requires_grad)
+        for gradient, data in self._gradients:  # `module.to` converts these too
+            if (gradient.dtype, gradient.device) != (data.dtype, data.device):
+                gradient.data = data
 
 
 def put_back(tensor: Any, value: Any) -> None:
@@ -188,15 +227,6 @@ def _copy(tensor: Any, device: Device) -> Any:
 
 def _is_of_sampler(node: Node) -> bool:
     return node.parent is not None and isinstance(node.parent.value, Sampler)
-
-
-def _restore_module(
-    module: nn.Module, attributes: dict[str, Any], buffers: Any, mode: bool
-) -> None:
-    refill(vars(module), attributes)
-    if module.training != mode:  # a scripted module keeps it elsewhere
-        module.training = mode
-    set_own_buffers(module, buffers)
 
 
 def _restore_parts(holder: Any, before: dict[str, Any]) -> None:

@@ -87,15 +87,18 @@ def test_an_engine_without_step_events_is_refused():
         trainer.run([1])
 
 
-def test_an_observer_that_yields_sees_the_weights_before_and_after_the_update():
+def test_an_observer_can_see_the_weights_before_and_after_the_update():
     class Change(tb.GradientObserver):
         def observe_gradients(self, step, iteration):
             before = torch.nn.utils.parameters_to_vector(step.parameters.values()).detach()
             torch.rand(1)
-            yield
-            torch.rand(1)
-            after = torch.nn.utils.parameters_to_vector(step.parameters.values()).detach()
-            self.sink.scalar("change", (after - before).norm(), iteration)
+
+            def after_update():
+                torch.rand(1)
+                after = torch.nn.utils.parameters_to_vector(step.parameters.values()).detach()
+                self.sink.scalar("change", (after - before).norm(), iteration)
+
+            return after_update
 
     data, model, sink = batches([4, 4]), mlp(), tb.MemorySink()
     x, y = joined(data)
@@ -108,3 +111,25 @@ def test_an_observer_that_yields_sees_the_weights_before_and_after_the_update():
     expected = 0.5 * torch.nn.utils.get_total_norm(gradients).item()
     assert sink.scalars["change"] == [(2, pytest.approx(expected, rel=1e-4))]
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("method", ["observe", "observe_gradients"])
+def test_a_callback_that_yields_is_refused(method):
+    def generator(self, *arguments):
+        yield
+
+    base = tb.Observer if method == "observe" else tb.GradientObserver
+    observer = type("Lazy", (base,), {method: generator})(tb.MemorySink())
+    with pytest.raises(TypeError, match="has a yield"):
+        observer.attach(tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [tb.LossLogger, tb.GradientStats, tb.ActivationStats])
+@pytest.mark.parametrize("length", [3, 4, 7])
+def test_the_count_goes_on_in_a_loop_of_runs(kind, length):
+    trainer, sink = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy), tb.MemorySink()
+    kind(sink, every_updates=4).attach(trainer)
+    for _ in range(3):
+        trainer.run(batches([4] * length))
+    assert sorted({record.step for record in sink.records}) == list(range(4, 3 * length + 1, 4))

@@ -1,8 +1,12 @@
 """`for epoch in range(3): trainer.run(loader)` is one run."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
+from ignite.engine import Events
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import ignite_tb_ext as tb
@@ -42,3 +46,27 @@ def test_on_other_weights_it_is_a_new_run(sink):
         torch.nn.init.zeros_(model[0].bias)
         trainer.run(loader, max_epochs=2)
     assert steps(sink.scalars["valid/loss"]) == [4, 8, 4, 8]
+
+
+@pytest.mark.parametrize("epochs", [[0, 0, 0], [5, 5, 5], [0, 0, 1, 1], [2, 1, 0]])
+def test_an_epoch_that_the_script_sets_again_is_kept(epochs):
+    data = TensorDataset(torch.randn(8, 4), torch.arange(8) % 3)
+    sampler, used = DistributedSampler(data, 1, 0), []
+    trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    trainer.on(Events.ITERATION_COMPLETED)(lambda: used.append(sampler.epoch))
+    for epoch in epochs:
+        sampler.set_epoch(epoch)
+        trainer.run(DataLoader(data, 8, sampler=sampler))
+    assert used == epochs
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupted_trainer_is_discarded_quietly():
+    trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    tb.LossLogger(tb.MemorySink()).attach(trainer)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=1), trainer.interrupt)
+    trainer.run(batches())
+    reference = weakref.ref(trainer)
+    del trainer
+    gc.collect()
+    assert reference() is None

@@ -1,5 +1,7 @@
 """A user's rule has the occasions and the evidence that the built-in ones have."""
 
+from collections import defaultdict
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -93,3 +95,25 @@ def test_an_unknown_occasion_is_refused(occasions):
     (rule := Smoothing()).occasions = occasions
     with pytest.raises((TypeError, ValueError), match=r"occasions of .*'examination'"):
         tb.Doctor(rules=[rule])
+
+
+def test_a_rule_that_asks_for_a_step_at_another_occasion_is_told_the_fix():
+    (rule := Smoothing()).occasions = ("examination",)
+    trainer, doctor, _ = trainer_with(rule)
+    trainer.run(batches())
+    assert "set occasions = ('step',)" in doctor.cannot_run["smoothing"]
+
+
+@pytest.mark.parametrize("value", [{1}, [defaultdict(int)], object()])
+def test_memory_that_a_checkpoint_would_not_give_back_is_refused(value, tmp_path):
+    class Hoarding(tb.Rule):
+        code = "hoarding"
+
+        def examine(self, signals):
+            signals.memory.own["kept"] = value
+
+    trainer, _, _ = trainer_with(Hoarding())
+    tb.AutoResume(tmp_path).attach(trainer)
+    with pytest.warns(UserWarning, match=r"memory.own\['kept'\] holds a"):
+        trainer.run(batches())
+    assert list(tmp_path.glob("*.pt"))

@@ -46,7 +46,10 @@ def chosen_rules(own: Iterable[Rule]) -> list[Rule]:
         if given.setdefault(rule.code, rule) is not rule:
             raise ValueError(f"Two rules have the code {rule.code!r}. Give each its own.")
         if not rule.occasions or not {*rule.occasions} <= {*get_args(Occasion)}:
-            raise ValueError(f"The occasions of {rule!r} must be a tuple of {get_args(Occasion)}.")
+            raise ValueError(
+                f"The occasions of {rule!r} are {rule.occasions!r}. Give it a tuple with one or "
+                f"more of {get_args(Occasion)}."
+            )
     built_in = (*CAUSES, *(kind() for kind in SYMPTOMS))
     return [*(rule for rule in built_in if rule.code not in given), *given.values()]
 

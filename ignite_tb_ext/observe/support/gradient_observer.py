@@ -1,6 +1,5 @@
 """The base of observers that read gradients."""
 
-from collections.abc import Iterator
 from functools import wraps
 from typing import Any
 
@@ -8,7 +7,7 @@ from ignite.engine import Engine, Events, EventsList
 
 from ignite_tb_ext._checks import positive_int
 from ignite_tb_ext.core import Stage, StepEvents
-from ignite_tb_ext.engine.cadence import listen_to_next_update
+from ignite_tb_ext.engine.cadence import AfterUpdate, listen_to_next_update, updates_of
 from ignite_tb_ext.engine.network import Names, networks, require_networks
 from ignite_tb_ext.engine.step import Step, current_step
 from ignite_tb_ext.observe.support.observer import Observer
@@ -61,10 +60,10 @@ class GradientObserver(Observer, Stateful):
         super().__init__(sink, every=positive_int("every", every), every_updates=every_updates)
         self.only = only
 
-    def observe_gradients(self, step: Step, iteration: int) -> Iterator[None] | None:
+    def observe_gradients(self, step: Step, iteration: int) -> AfterUpdate:
         """Log what you read in the `.grad` of `step.parameters`, at `iteration`.
 
-        To see the update too, `yield` once: the rest of the method runs after `optimizer.step()`.
+        To see the update too, return a function. It is called after `optimizer.step()`.
         """
         raise NotImplementedError
 
@@ -87,7 +86,7 @@ class GradientObserver(Observer, Stateful):
         """Have `observe_gradients` called at the next update of each network that is `due`."""
 
         @wraps(self.observe_gradients)  # with its name, and its mark if it is `side_effect_free`
-        def observe(step: Step) -> Iterator[None] | None:
+        def observe(step: Step) -> AfterUpdate:
             self._served = True
             return self.observe_gradients(step, self.iteration(engine))
 
@@ -98,7 +97,8 @@ class GradientObserver(Observer, Stateful):
         self.due.update({current_step(engine).name} & {n.name for n in networks(engine, self.only)})
 
     def _warn_if_never_served(self, engine: Engine) -> None:
-        if self.due and not self._served:
+        is_early = self.every_updates and updates_of(engine)  # it is due an update ahead
+        if self.due and not self._served and not is_early:
             self.warn_once(
                 "unserved",
                 f"{type(self).__name__} has logged nothing: no update came after it was scheduled. "

@@ -1,5 +1,6 @@
 """The base of handlers that only watch."""
 
+import inspect
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -123,6 +124,11 @@ class Observer(Handler):
 
     def _add_listener(self, engine: Engine, event: Any, listener: Listener) -> None:
         callback = listener.callback
+        if inspect.isgeneratorfunction(inspect.unwrap(callback)):
+            raise TypeError(
+                f"A callback of {type(self).__name__} has a yield, so its body would never run. "
+                "Take that out. To go on after the update, observe_gradients may return a function."
+            )
         if not (is_built_in(callback) or getattr(callback, "is_side_effect_free", False)):
             callback = wraps(callback, updated=())(partial(self._call_preserved, callback))
         if world_size() > 1:
