@@ -160,7 +160,7 @@ class Stepper(Network):
         # After `Phases` has chosen the data, and before a call of the user's own, which wins.
         self.listen(engine, Events.EPOCH_STARTED, self._set_sampler_epoch, Stage.MEASURE)
         self.listen(engine, Events.EPOCH_COMPLETED | Events.COMPLETED, self._compare_terms)
-        self.listen(engine, RunEvents.RETURNING, lambda e: mark_epochs(e.state.dataloader))
+        self.listen(engine, RunEvents.RETURNING, _mark_sampler_epochs)
         if world_size() > 1:
             self._epochs.register(self, engine)
 
@@ -234,3 +234,8 @@ class Stepper(Network):
         if self.masters is not None:
             self.masters.update_model()
         self.fire(engine, StepEvents.UPDATE_COMPLETED, step)
+
+
+def _mark_sampler_epochs(engine: Engine) -> None:
+    if engine.last_event_name != Events.INTERRUPT:  # else the epoch goes on
+        mark_epochs(engine.state.dataloader)

@@ -56,7 +56,7 @@ class DataPosition:
     def iter_is_next(self, engine: Engine) -> None:
         data = engine.state.dataloader
         epochs = [getattr(part, "epoch", None) for part in epoch_takers(data)]
-        epochs = [epoch if isinstance(epoch, int) else None for epoch in epochs]
+        epochs = [int(epoch) if isinstance(epoch, int) else None for epoch in epochs]
         self._announced = {"at_iter": self.moment(engine), "sampler_epochs": epochs}
         self._announced["has_workers"] = has_live_workers(data)
 
