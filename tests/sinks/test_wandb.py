@@ -379,7 +379,8 @@ def test_other_ranks_need_no_run(monkeypatch, tmp_path):
     assert (sink.dropped, wandb.run) == (0, None)
 
 
-def test_a_disabled_run_takes_everything(tmp_path):
+def test_a_disabled_run_takes_everything(tmp_path, monkeypatch):
+    monkeypatch.setattr(wandb, "run", None)  # a disabled run stays the active one when it ends
     (tmp_path / "data.csv").write_text("1")
     trainer = Engine(lambda engine, batch: None)
     with wandb.init(mode="disabled") as run, WandbSink(run) as sink:
