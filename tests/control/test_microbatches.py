@@ -1,5 +1,6 @@
 import itertools
 import weakref
+from queue import Queue
 
 import pytest
 import torch
@@ -182,14 +183,14 @@ def test_auto_starts_over_when_a_later_micro_batch_fails():
 
 @pytest.mark.parametrize("watcher", ["Doctor", "ActivationStats", "preflight"])
 def test_no_observer_keeps_a_failed_attempts_activations_alive(watcher, sink):
-    saved, alive = [], []
+    saved, alive = Queue(), Queue()  # a retry would restore lists
 
     class Saving(torch.autograd.Function):
         @staticmethod
         def forward(context, x):
             context.kept = torch.ones(())
-            saved.extend([weakref.ref(context.kept)] * (len(x) > 4))
-            alive.extend(kept() is not None for kept in saved if len(x) <= 4)
+            saved.queue.extend([weakref.ref(context.kept)] * (len(x) > 4))
+            alive.queue.extend(kept() is not None for kept in saved.queue if len(x) <= 4)
             return x.clone()
 
         @staticmethod
@@ -209,7 +210,7 @@ def test_no_observer_keeps_a_failed_attempts_activations_alive(watcher, sink):
     else:
         getattr(tb, watcher)(sink, every=1).attach(trainer)
         trainer.run(batches((8,)))
-    assert set(alive) == {False}
+    assert set(alive.queue) == {False}
     assert watcher != "ActivationStats" or any("/activations/" in tag for tag in sink.scalars)
 
 
