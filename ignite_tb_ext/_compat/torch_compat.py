@@ -200,9 +200,14 @@ def is_compiled(module: nn.Module) -> bool:
     return getattr(module, "_compiled_call_impl", None) is not None
 
 
+def is_fsdp(module: nn.Module) -> bool:
+    """Whether `fully_shard` has been applied to this very module."""
+    return hasattr(type(module), "reshard")
+
+
 def fsdp_process_groups(module: nn.Module) -> list[Any]:
     """The groups, if any, over which FSDP2 averages the module's own gradients."""
-    if not hasattr(type(module), "reshard"):
+    if not is_fsdp(module):
         return []
     state = module._get_fsdp_state()  # type: ignore[operator]
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]

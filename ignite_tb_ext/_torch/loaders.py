@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import IterableDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
-_TOLD = WeakIdKeyDictionary()  # what `set_epoch` has last told each sampler
+_TOLD = WeakIdKeyDictionary()  # what `set_epoch` has last told each sampler; None once marked
 
 
 class LoaderParts(NamedTuple):

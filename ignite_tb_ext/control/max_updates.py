@@ -7,6 +7,7 @@ from ignite.engine import Engine, Events
 from ignite_tb_ext._checks import positive_int
 from ignite_tb_ext.control.gradient_accumulation import batches_per_update
 from ignite_tb_ext.core import Run, RunEvents, Stage, StepEvents
+from ignite_tb_ext.core.epochs import EpochPlan, Stretch
 from ignite_tb_ext.engine.cadence import updates_of
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.step import Step
@@ -102,15 +103,11 @@ class MaxUpdates(Control):
 
     def _set_epochs(self, engine: Engine, left: int) -> None:
         """An estimate, for progress bars. It is corrected after each epoch."""
-        state, windows = (
-            engine.state,
-            (batches_per_update(engine, n) for n in self.networks(engine)),
-        )
-        batches, drops_last = max(windows, default=(1, False))
+        state = engine.state
+        windows = (batches_per_update(engine, network) for network in self.networks(engine))
+        batches, drop_last = max(windows, default=(1, False))
         length = state.epoch_length or self.updates * batches
-        in_epoch = max(length // batches, 1) if drops_last else math.ceil(length / batches)
-        epochs, rest = divmod(self.updates - 1, in_epoch)
-        Run(engine).plan.updates_end_at = epochs * length + min((rest + 1) * batches, length)
+        Run(engine).plan.updates_end_at = _iteration_of(self.updates, length, batches, drop_last)
         if self._max_epochs is not None and left > 0:
             per_epoch = math.ceil(state.epoch_length / batches) if state.epoch_length else left
             state.max_epochs = self._max_epochs = state.epoch + math.ceil(left / per_epoch)
@@ -136,3 +133,10 @@ class MaxUpdates(Control):
         if self._ended_at is not None and engine.last_event_name != Events.INTERRUPT:
             state.max_iters = self._ended_at = None
             state.max_epochs = None if self._max_epochs is None else state.epoch
+
+
+def _iteration_of(update: int, epoch_length: int, batches: int, drop_last: bool) -> int:
+    """The iteration that makes this update, if each accumulates `batches` and none is skipped."""
+    in_epoch = EpochPlan([Stretch(1, epoch_length)]).in_updates(batches, drop_last).total
+    epochs, earlier = divmod(update - 1, max(in_epoch, 1))
+    return epochs * epoch_length + min((earlier + 1) * batches, epoch_length)

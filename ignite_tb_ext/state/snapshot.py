@@ -20,6 +20,7 @@ from ignite_tb_ext._compat.torch_compat import (
     MODULE_INTERNALS,
     MODULE_PARTS,
     NormWithStatistics,
+    is_fsdp,
     own_buffers,
     own_parameters,
     same_version_afterwards,
@@ -77,9 +78,10 @@ class Snapshot(ExitStack):
         self.tensors: list[Node] = []
         self.modules: list[nn.Module] = []
         self.keeps_decisions = False
-        self._whole, self._is_sharded = whole, False
+        self._whole = whole
         for node in nodes:
             self._add(node)
+        self._is_sharded = any(map(is_fsdp, self.modules))
         # A constraint may give a weight new data in the forward pass.
         plain: list[Tensor] = [weight for weight in self.weights if type(weight) is nn.Parameter]
         self._data = {p: (p.data, tensor_version(p), p.requires_grad) for p in plain}
@@ -108,7 +110,7 @@ class Snapshot(ExitStack):
                 "one batch before training."
             )
         for module in self.modules:
-            if hasattr(type(module), "reshard"):  # FSDP keeps the root gathered after a forward
+            if is_fsdp(module):  # FSDP keeps the root gathered after a forward
                 self.push(partial(_reshard, module))
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
                 self.copy(module.weight, device)  # a lookup renormalises it, in eval mode too
@@ -142,7 +144,6 @@ class Snapshot(ExitStack):
         value, is_content = node.value, node.scope is Scope.DATA and not _is_of_sampler(node)
         if node.kind == "module":
             self.modules.append(value)
-            self._is_sharded |= hasattr(type(value), "reshard")
             self.callback(self._restore_module, value, _ModuleState.of(value))
         elif isinstance(value, GENERATORS):
             self.callback(set_generator_state, value, generator_state(value))

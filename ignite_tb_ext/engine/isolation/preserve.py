@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ignite_tb_ext._compat.ignite_compat import step_function
-from ignite_tb_ext._compat.torch_compat import has_compiled_code, is_compiled
+from ignite_tb_ext._compat.torch_compat import has_compiled_code, is_compiled, is_fsdp
 from ignite_tb_ext._torch.rng import GENERATORS, rng_state, set_rng_state
 from ignite_tb_ext.core import Handler, RunEvents
 from ignite_tb_ext.core.attachments import announce, attachments
@@ -135,7 +135,7 @@ def _without_decisions(nodes: list[Node], engines: list[Engine], models: list[An
 
 def _hides_its_state(module: nn.Module) -> bool:
     """A function mode sees neither into TorchScript, nor what FSDP gathers."""
-    return isinstance(module, torch.jit.ScriptModule) or hasattr(type(module), "reshard")
+    return isinstance(module, torch.jit.ScriptModule) or is_fsdp(module)
 
 
 def _set_gradients(gradients: dict[Tensor, Any]) -> None:
