@@ -1,10 +1,29 @@
 """Hooks on a user's modules that never show in a copy or a pickle of them."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch.utils.hooks import RemovableHandle
+
+_silences = 0  # not for each thread: the backward pass has threads of its own
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """The passes inside are not the training's, so hooks that only watch ignore them."""
+    global _silences
+    _silences += 1
+    try:
+        yield
+    finally:
+        _silences -= 1
+
+
+def is_observed() -> bool:
+    return not _silences
 
 
 class Hooks(list[RemovableHandle]):

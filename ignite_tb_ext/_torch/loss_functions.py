@@ -2,7 +2,9 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ignite_tb_ext._torch.autograd import light_graph
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
-from ignite_tb_ext._torch.outputs import total_of
+from ignite_tb_ext._torch.outputs import is_summed, total_of
 
 LossFn = Callable[[Any, Any], Any]  # gives a tensor, or a dict of terms
 
@@ -96,9 +99,25 @@ def is_torchs(loss_fn: Any) -> bool:
     return module in ("torch.nn.modules.loss", "torch.nn.functional")
 
 
+def call_with_graph(loss_fn: Callable[..., Any], prediction: Any, *others: Any) -> Any:
+    """The loss, with a graph that shows its terms and keeps no activation, if it can have one."""
+
+    def as_leaf(tensor: Tensor) -> Tensor:
+        is_graded = tensor.is_floating_point() or tensor.is_complex()
+        return tensor.detach().requires_grad_(is_graded)
+
+    if not is_plain_class_loss(loss_fn):
+        # Raised if it goes through numpy, or works in place.
+        with suppress(RuntimeError), light_graph(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Converting a tensor with requires_grad")
+            return loss_fn(map_tensors(prediction, as_leaf), *others)
+    return loss_fn(prediction, *others)
+
+
 def losses_by_sample(loss_fn: LossFn, prediction: Any, target: Any, count: int) -> Tensor:
     """The losses of `count` samples, of shape `(count, values for each)`."""
     loss_fn = unreduced(loss_fn) or loss_fn
+    loss_fn = loss_fn if torch.is_grad_enabled() else partial(_without_metrics, loss_fn)
     losses = total_of(loss_fn(prediction, target))
     if not isinstance(losses, Tensor):
         raise TypeError(f"loss_fn must return a tensor, got {type(losses).__name__}.")
@@ -110,6 +129,14 @@ def losses_by_sample(loss_fn: LossFn, prediction: Any, target: Any, count: int) 
             "loss for each sample, with the samples along the first dimension."
         )
     return losses.reshape(count, -1)
+
+
+def _without_metrics(loss_fn: LossFn, prediction: Any, target: Any) -> Any:
+    """Only a graph tells a dict's terms from its metrics."""
+    loss = loss_fn(prediction, target)
+    if is_summed(loss):
+        loss = call_with_graph(loss_fn, prediction, target)
+    return total_of(loss)
 
 
 def one_by_one(loss_fn: LossFn, pair: Any, count: int, *, summed: bool = False) -> Tensor:

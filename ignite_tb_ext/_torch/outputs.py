@@ -1,5 +1,6 @@
 """Finding the prediction and the loss in what a model or a loss function returns."""
 
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,24 +44,45 @@ def loss_in(output: Any) -> Any:
     if (loss := _named(output, "loss")) is not None:
         return output if isinstance(output, Mapping) and isinstance(loss, Tensor) else loss
     if isinstance(output, Mapping):
-        is_terms = "logits" not in output and all(map(_is_term, output.values()))
+        is_terms = "logits" not in output and all(map(is_number, output.values()))
         return output if output and is_terms else None
-    scalars = list(filter(_is_scalar, output)) if type(output) is tuple else []
-    return scalars[0] if len(scalars) == 1 else None
+    items = enumerate(output) if type(output) is tuple else ()
+    scalars = {f"output_{at}": item for at, item in items if _is_scalar(item)}
+    if len(scalars) == 1:
+        return next(iter(scalars.values()))
+    trained = list(_with_gradient(scalars))
+    return {"loss": scalars.pop(trained[0]), **scalars} if len(trained) == 1 else None
+
+
+def is_pair(value: Any) -> bool:
+    """Whether it is two numbers, of which the second has no gradient: maybe `(total, count)`."""
+    is_two = isinstance(value, tuple | list) and len(value) == 2 and all(map(is_number, value))
+    return is_two and not getattr(value[1], "requires_grad", False)
 
 
 def total_of(loss: Any) -> Any:
-    """The sum of a dict of terms, or the item that is their total.
+    """The sum of a dict's terms, or the item that is their total. Anything else is returned as is.
 
-    Anything else is returned as is.
+    An item without a gradient, beside one that has a gradient, is a metric and no term.
     """
     if not isinstance(loss, Mapping) or not loss:
         return loss
-    return sum(loss.values()) if (key := _key_of_total(loss)) is None else loss[key]
+    key = _key_of_total(loss)
+    return sum((_with_gradient(loss) or loss).values()) if key is None else loss[key]
+
+
+def summands_of(loss: Any) -> dict[str, Tensor]:
+    """By name, what `total_of` adds up and has a gradient."""
+    return _with_gradient(loss if is_summed(loss) else {"loss": total_of(loss)})
+
+
+def is_summed(loss: Any) -> bool:
+    """Whether it is a dict that does not hold its own total."""
+    return isinstance(loss, Mapping) and _key_of_total(loss) is None
 
 
 def terms_of(loss: Mapping[Any, Any]) -> dict[str, Any]:
-    """The terms that are summed; beside an item that is their total, the other scalars."""
+    """A dict's terms and metrics; beside an item that is their total, the other scalars."""
     if (key := _key_of_total(loss)) is None:
         return {str(name): term for name, term in loss.items()}
     return {str(name): v for name, v in loss.items() if name != key and _is_scalar(v)}
@@ -77,6 +99,10 @@ def _key_of_total(loss: Mapping[Any, Any]) -> str | None:
     return next((key for key in ("loss", "total", "total_loss", "loss_total") if key in loss), None)
 
 
+def _with_gradient(items: Mapping[Any, Any]) -> dict[str, Tensor]:
+    return {str(name): v for name, v in items.items() if getattr(v, "requires_grad", False)}
+
+
 def _named(output: Any, name: str) -> Any:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
@@ -85,5 +111,5 @@ def _is_scalar(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.ndim and value.is_floating_point()
 
 
-def _is_term(value: Any) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.numel() == 1)
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)

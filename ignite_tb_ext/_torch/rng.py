@@ -7,10 +7,36 @@ from typing import Any
 import numpy as np
 import torch
 
+from ignite_tb_ext._compat.torch_compat import TorchDispatchMode
 from ignite_tb_ext._torch.loaders import generators_of
 from ignite_tb_ext._torch.nested import map_leaves
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_DRAWS = frozenset({
+    "bernoulli", "bernoulli_", "exponential_", "normal", "normal_", "rand", "rand_like", "randint",
+    "randint_like", "randn", "randn_like", "random_", "uniform_",
+})  # fmt: skip
+
+
+class ConstantNoise(TorchDispatchMode):
+    """Makes each kind of random draw give one value throughout, and dropout drop nothing.
+
+    A sample then gets the same noise wherever it stands in a batch.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._values: dict[tuple[Any, ...], torch.Tensor] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), func.__name__.partition(".")[0]
+        if name == "native_dropout":
+            return args[0] / (1 - args[1]), torch.ones_like(result[1])
+        if name in _DRAWS and result.numel():
+            kind = (name, result.dtype, *(arg for arg in args if isinstance(arg, int | float)))
+            value = self._values.setdefault(kind, result.flatten()[0].clone())
+            result.fill_(1 if name.startswith("bernoulli") else value)
+        return result
 
 
 def generator_state(generator: Any) -> Any:

@@ -111,7 +111,6 @@ class _Sweep(Handler):
         self.output_transform = output_transform
         self.curve = LRCurve(group_lrs=[], losses=[], raw_losses=[])
         self._from_output = output_transform is not None or not isinstance(network, Stepper)
-        self._summed = isinstance(network, Stepper) and network.reduction == "sum"
         self.replicas = network.replicas
         self._average = ExponentialAverage()
         self._total = self._weight = 0.0  # of the batches that are accumulated for this update
@@ -146,7 +145,7 @@ class _Sweep(Handler):
         assert step.loss is not None
         if step.opens_window:  # also when a batch is tried again
             self._total = self._weight = 0.0
-        self._add(float(step.loss), 1.0 if self._summed else float(step.weight))
+        self._add(float(step.loss), float(step.weight) if step.weighted else 1.0)
 
     def _add(self, loss: float, weight: float) -> None:
         self._total += loss * weight if weight else 0.0
@@ -178,7 +177,8 @@ class _Sweep(Handler):
         if not weight or outcome == "incomplete":
             return
         self._tried_at = engine.state.iteration
-        loss = total * self.replicas.count if self._summed else total / weight
+        is_sum = isinstance(self.network, Stepper) and self.network.window.summed
+        loss = total * self.replicas.count if is_sum else total / weight
         if outcome == "overflow" and math.isfinite(loss) and self._retries < _MAX_RETRIES:
             self._retries += 1
             return

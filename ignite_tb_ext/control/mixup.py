@@ -1,6 +1,5 @@
 """Training on blends of pairs of samples."""
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,17 +11,18 @@ from torch import Tensor
 from ignite_tb_ext._checks import optional_function, positive_int, positive_number
 from ignite_tb_ext._compat.kernels_compat import assert_without_waiting
 from ignite_tb_ext._torch.batches import Keywords
-from ignite_tb_ext._torch.devices import Weight, upload
+from ignite_tb_ext._torch.devices import Weight, at_least_fp32, upload
 from ignite_tb_ext._torch.loss_functions import (
     LossFn,
     class_counts,
-    class_loss_options,
+    is_torchs,
     one_by_one,
     reduction_of,
     unreduced,
 )
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.outputs import total_of
+from ignite_tb_ext._torch.rng import ConstantNoise
 from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.engine.control import Control
@@ -30,6 +30,7 @@ from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.network import current_network
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.engine.weights.reading import Reading
 
 
 class Mixup(Control):
@@ -41,7 +42,8 @@ class Mixup(Control):
 
     The loss is taken apart by sample through its `reduction`, as an attribute or an argument;
     class weights, `ignore_index` and label smoothing keep their meaning. A loss that has no
-    `reduction` is called on each sample by itself, which is slower.
+    `reduction` is called on each sample by itself, which is slower. The first batch checks that
+    the parts give the whole batch's gradient.
 
     Args:
         alpha: Near 0 most samples stay almost pure; at 1 all weights are equally likely.
@@ -78,7 +80,7 @@ class Mixup(Control):
         self.blend_targets = blend_targets
         self.num_classes = None if num_classes is None else positive_int("num_classes", num_classes)
         self.loss_fn = optional_function("loss_fn", loss_fn, "torch.nn.CrossEntropyLoss()")
-        self._compared: set[str] = set()  # networks whose loss has been compared with its parts
+        self._by_graph: dict[str, bool] = {}  # by network, once its loss has been checked
         self._unused: set[str] = set()  # networks whose step has yet to call the mixed loss
 
     def register(self, engine: Engine) -> None:
@@ -147,15 +149,13 @@ class Mixup(Control):
 
         def mixed_loss(prediction: Any, target: Any) -> Tensor:
             self._unused.discard(name)
-            if name not in self._compared:
-                self._compared.add(name)
-                _compare_with_whole(mixed, prediction, target)
+            if name not in self._by_graph:
+                self._by_graph[name] = _counts_by_graph(mixed, prediction, target)
+            mixed.by_graph = self._by_graph[name]
             return mixed(prediction, target)
 
-        step.loss_fn = mixed_loss
+        step.loss_fn, step.batch_weight = mixed_loss, lambda inputs, target: mixed.count
         self._unused.add(name)
-        if mixed.counts_classes(step.target):
-            step.batch_weight = lambda inputs, target: mixed.count(target)
 
     def _require_mixed_loss(self, step: Step) -> None:
         if step.name in self._unused:
@@ -188,38 +188,45 @@ class _MixedLoss:
     summed: bool  # whether it is a sum, which has no counts
     second: Any  # the partners' target
     share: Tensor  # how much each sample's first target counts; its second counts the rest
+    by_graph: bool = False  # whether a sample counts for what its own loss's graph divides by
+    count: Weight = 1  # what the latest loss was a mean over
 
     def __call__(self, prediction: Any, first: Any) -> Tensor:
-        total = self._blend(self._totals(prediction, first), self._totals(prediction, self.second))
+        totals, counts = zip(
+            *(self._parts(prediction, t) for t in (first, self.second)), strict=True
+        )
+        total = self._blend(*totals)
+        count = self.count = len(self.share) if counts[0] is None else self._blend(*counts)
         if self.summed:
             return total
-        count = self.count(first)
         return total / (torch.where(count > 0, count, 1) if isinstance(count, Tensor) else count)
 
-    def count(self, first: Any) -> Weight:
-        """What the loss is a mean over."""
-        size = len(self.share)
-        one, other = (class_counts(self.loss_fn, target) for target in (first, self.second))
-        if one is None or other is None:
-            return size
-        return self._blend(one.reshape(size, -1).sum(1), other.reshape(size, -1).sum(1))
-
-    def counts_classes(self, target: Any) -> bool:
-        """Whether the mean goes by class weights and `ignore_index`, and not by samples."""
-        indices = isinstance(target, Tensor) and not target.is_floating_point()
-        return indices and class_loss_options(self.loss_fn) is not None
-
-    def _totals(self, prediction: Any, target: Any) -> Tensor:
+    def _parts(self, prediction: Any, target: Any) -> tuple[Tensor, Any]:
+        """Each sample's total, and its count; or None if each counts as one."""
         loss_fn, size = self.loss_fn, len(self.share)
+        if self.by_graph:
+            return self._counted_parts(prediction, target)
+        counts = class_counts(loss_fn, target)
+        counts = None if counts is None else counts.reshape(size, -1).sum(1)
         by_item = unreduced(loss_fn)
         losses: Tensor | None = None if by_item is None else total_of(by_item(prediction, target))
         if losses is None or not losses.ndim or len(losses) % size:
-            return one_by_one(loss_fn, (prediction, target), size, summed=self.summed)
+            return one_by_one(loss_fn, (prediction, target), size, summed=self.summed), None
         losses = losses.to(torch.promote_types(losses.dtype, torch.float32)).reshape(size, -1)
-        by_sample = reduction_of(loss_fn) == "batchmean"
-        if self.summed or by_sample or self.counts_classes(target):
-            return losses.sum(1)
-        return losses.mean(1)
+        is_total = self.summed or reduction_of(loss_fn) == "batchmean" or counts is not None
+        return losses.sum(1) if is_total else losses.mean(1), counts
+
+    def _counted_parts(self, prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
+        counts = []
+
+        def total(prediction: Any, target: Any) -> Tensor:
+            reading = Reading(self.loss_fn(prediction, target), target, prediction, None)
+            loss = at_least_fp32(reading.objective)
+            counts.append(torch.zeros_like(loss) + reading.value)
+            return torch.where(counts[-1] > 0, loss * counts[-1], 0).to(loss.dtype)
+
+        totals = one_by_one(total, (prediction, target), len(self.share))
+        return totals, torch.stack(counts[-len(totals) :]).to(totals).flatten()
 
     def _blend(self, first: Tensor, second: Tensor) -> Tensor:
         share = self.share.to(first.device)
@@ -243,17 +250,30 @@ def _size_of(step: Step) -> int:
     return size
 
 
-def _compare_with_whole(mixed: _MixedLoss, prediction: Any, target: Any) -> None:
-    """Class weights or a mask inside a function of the user's are lost on single samples."""
-    if type(mixed.loss_fn).__module__ == "torch.nn.modules.loss":
-        return
-    with torch.no_grad(), preserve_state(mixed.loss_fn, evaluation=True):
-        whole = float(total_of(mixed.loss_fn(prediction, target)))
-        parts = float(replace(mixed, second=target)(prediction, target))
-    if abs(whole) < float("inf") and not abs(whole - parts) <= 0.01 * abs(whole) + 1e-6:
-        warnings.warn(
-            f"Mixup weighs each sample's own loss, but these come to {parts:.4g} where the whole "
-            f"batch gives {whole:.4g}. If the loss hides class weights or a mask, pass torch's "
-            "loss itself, such as CrossEntropyLoss(weight=); otherwise pass blend_targets=True.",
-            stacklevel=2,
+def _counts_by_graph(mixed: _MixedLoss, prediction: Any, target: Any) -> bool:
+    """Find out which way of taking the loss apart by sample gives the whole batch's gradient."""
+    if is_torchs(mixed.loss_fn) or not any(t.requires_grad for t in tensors_in(prediction)):
+        return False
+
+    def gradient(loss_fn: LossFn) -> Tensor:
+        own = map_tensors(
+            prediction, lambda t: at_least_fp32(t.detach()).requires_grad_(t.requires_grad)
         )
+        leaves = [tensor for tensor in tensors_in(own) if tensor.requires_grad]
+        with preserve_state(mixed.loss_fn), ConstantNoise():
+            loss = total_of(loss_fn(map_tensors(own, Tensor.clone), target))
+            found = torch.autograd.grad(loss, leaves, retain_graph=True, materialize_grads=True)
+        return torch.cat([part.flatten() for part in found])
+
+    whole = gradient(mixed.loss_fn)
+    # Class weights or a mask inside a function may not show in this batch, but in the next.
+    ways = [False] if mixed.summed else [False, True] if unreduced(mixed.loss_fn) else [True, False]
+    for by_graph in ways:
+        error = (gradient(replace(mixed, second=target, by_graph=by_graph)) - whole).norm()
+        if not whole.isfinite().all() or error <= 0.01 * whole.norm():
+            return by_graph
+    raise ValueError(
+        "Mixup weighs each sample's own loss, but those do not add up to this loss's gradient for "
+        "the whole batch. If the loss is a sum, pass reduction='sum' to create_trainer. If it "
+        "compares samples, or has terms with different denominators, pass blend_targets=True."
+    )

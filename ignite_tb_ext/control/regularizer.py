@@ -42,6 +42,7 @@ class Regularizer(Control):
         self.on_step(engine, StepEvents.LOSS_COMPLETED, self._penalise)
 
     def _penalise(self, step: Step) -> None:
+        step.regularizers = (*step.regularizers, self._penalise)
         try:
             with step.autocast():
                 penalty = self.fn(step)

@@ -20,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from ignite_tb_ext._compat.torch_compat import forget_hook, is_innermost_mode, own_parameters
+from ignite_tb_ext._torch.hooks import is_observed
 from ignite_tb_ext._torch.modules import compute_device
 from ignite_tb_ext._torch.users_code import is_users_module, users_line
 
@@ -186,7 +187,8 @@ class Recording(TorchFunctionMode):
 
     @property
     def _is_listening(self) -> bool:
-        return not self._is_busy and self.error is None and threading.get_ident() == self._thread
+        is_free = is_observed() and not self._is_busy and self.error is None
+        return is_free and threading.get_ident() == self._thread
 
     def _guarded(self, hook: Callable[..., None]) -> Callable[..., None]:
         def guarded(*arguments: Any) -> None:

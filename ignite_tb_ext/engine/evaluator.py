@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext._torch.outputs import first_item
 from ignite_tb_ext.core.attachments import install
 from ignite_tb_ext.engine.task import Task
+from ignite_tb_ext.engine.weights.separation import ScalarRecorder, recording_scalars
 
 
 def create_evaluator(
@@ -88,7 +89,8 @@ class EvaluationStep:
 
     Attributes:
         autocast_dtype: Set by `MixedPrecision`.
-        reads_loss: Set by a `WeightedMean` of the model's own loss, which needs its graph.
+        readers: Each `WeightedMean` of the model's own loss, which needs its graph.
+        recorder: Has the latest batch's terms, if a reader needs them.
         target: The latest batch's.
     """
 
@@ -97,7 +99,8 @@ class EvaluationStep:
     grad: bool
     output_transform: Callable[[Any, Any, Any], Any] | None
     autocast_dtype: torch.dtype | None = None
-    reads_loss: bool = False
+    readers: dict[int, Any] = field(default_factory=dict)
+    recorder: ScalarRecorder | None = None
     target: Any = None
 
     @staticmethod
@@ -111,13 +114,15 @@ class EvaluationStep:
             x, y = task.split(batch)
             state["inputs"], self.target = x, y  # for handlers that show samples
             may_give_loss = task.pass_targets or y is None or isinstance(x, Keywords)
-            with_graph = self.reads_loss and may_give_loss and not self.grad
+            is_read, self.recorder = bool(self.readers) and may_give_loss, None
+            with_graph = is_read and not self.grad
             with ExitStack() as stack:
                 if self.autocast_dtype is not None:
                     device = compute_device(self.model).type
                     stack.enter_context(torch.autocast(device, self.autocast_dtype))
-                if with_graph:
-                    _record_graph(self.model, stack)
+                has_graph = _record_graph(self.model, stack) if with_graph else is_read
+                if has_graph and any(reader.needs_terms for reader in self.readers.values()):
+                    self.recorder = stack.enter_context(recording_scalars())
                 output = state["model_output"] = task.model_fn(self.model, x)  # for WeightedMean
             prediction = task.prediction_in(output, x)
             if with_graph:
@@ -129,11 +134,11 @@ class EvaluationStep:
             return self.output_transform(x, y, prediction)
 
 
-def _record_graph(model: nn.Module, stack: ExitStack) -> None:
-    """Give the model's loss a graph until the stack is closed, but prepare no backward pass."""
+def _record_graph(model: nn.Module, stack: ExitStack) -> bool:
+    """Give the model's loss a graph until the stack is closed, if it can have one."""
     wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
     if any(map(is_compiled, (model, *(wrapper.module for wrapper in wrappers)))):
-        return  # its graph would show nothing, and be compiled anew
+        return False  # its graph would show nothing, and be compiled anew
     for wrapper in wrappers:
         stack.enter_context(wrapper.no_sync())
     if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -141,6 +146,7 @@ def _record_graph(model: nn.Module, stack: ExitStack) -> None:
             if parameter.is_floating_point() and not parameter.is_inference():
                 stack.callback(parameter.requires_grad_(True).requires_grad_, False)
     stack.enter_context(light_graph())
+    return True
 
 
 def prediction_and_target(output: Any) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ignite_tb_ext._checks import positive_number
 from ignite_tb_ext._torch.autograd import nodes_behind
-from ignite_tb_ext.engine.weights.reductions import operation_of
+from ignite_tb_ext.engine.weights.terms import operation_of
 
 
 class GanLoss(NamedTuple):

@@ -104,19 +104,24 @@ def losses_of(engine: Engine, transform: Callable[[Any], Any] | None = None) -> 
 
 
 def weighted_means(
-    ranks: Group, losses: Sequence[Sequence[Loss]], *, summed: bool = False
+    ranks: Group, losses: Sequence[Sequence[tuple[Weight, Weight | None]]]
 ) -> Callable[[], list[float | None]]:
-    """Each sequence's weighted mean over all these ranks, which must all call this; or its sum.
+    """Each sequence's weighted mean over all these ranks, which must all call this.
 
-    Returns the function that reads them, on any thread. One with nothing to count is None.
+    One whose weights are None is summed. Returns the function that reads them, on any thread. One
+    with nothing to count is None.
     """
-    column, weights = zip(*chain(*losses), strict=True)
+    are_sums = [pairs[0][1] is None for pairs in losses]
+    column, weights = zip(*((v, 1 if w is None else w) for v, w in chain(*losses)), strict=True)
     values = torch.as_tensor(as_precise(_as_vector(column)))
     counts = upload(_as_vector(weights).to(values.dtype), values.device)
     both = torch.stack([torch.where(counts > 0, values * counts, 0), counts])
     sums = torch.stack([part.sum(1) for part in both.split(list(map(len, losses)), dim=1)])
     read = download(ranks.sum(sums))
-    return lambda: [t if summed else t / count if count else None for t, count in read().tolist()]
+    return lambda: [
+        total if is_sum else total / count if count else None
+        for is_sum, (total, count) in zip(are_sums, read().tolist(), strict=True)
+    ]
 
 
 def loss_name(network: str) -> str:

@@ -94,6 +94,7 @@ class Network(Handler):
         self.task = task or Task()
         self.latest_step: Step | None = None
         self.masters: Masters | None = None
+        self.replay: Any = None  # a `Replay`, while the step function is run again
         self._counts = dict.fromkeys((event.value for event in StepEvents), 0)
         self.skipped_updates: int | Tensor = 0
         self._parameters: dict[str, Tensor] = {}

@@ -14,7 +14,8 @@ from ignite_tb_ext._compat.torch_compat import is_fresh
 from ignite_tb_ext._distributed.shards import whole
 from ignite_tb_ext._torch.devices import Weight
 from ignite_tb_ext._torch.modules import compute_device
-from ignite_tb_ext.engine.weights.batch_weights import LazyWeight
+from ignite_tb_ext._torch.outputs import terms_of, total_of
+from ignite_tb_ext.engine.weights.reading import Reading
 
 SkipReason = Literal["overflow", "non_finite", "incomplete"]
 
@@ -44,11 +45,11 @@ class Step:
         inputs: What the model will be given; a tuple for several inputs. May be rewritten.
         target: What the loss will be given. May be rewritten.
         loss_fn: With `create_trainer`, the loss that will be applied. May be replaced.
-        batch_weight: With `create_trainer`, `(x, y) -> weight`, in place of its own count.
+        batch_weight: `(x, y) -> weight`, in place of the weight that would be found.
         output: All that the model returned.
         loss: Unscaled, and without penalties. It has its graph at `LOSS_COMPLETED` only. None on
             an adapter engine.
-        loss_terms: By name, the terms of a loss that is a dict, and named penalties; detached.
+        loss_terms: By name, the terms and metrics of a dict, and named penalties; detached.
         penalties: Append scalars at `LOSS_COMPLETED`; they are weighted and scaled with the loss.
         window_size: Micro-batches per update, under gradient accumulation.
         autocast_dtype: Under mixed precision, the type to run the forward pass in.
@@ -67,6 +68,9 @@ class Step:
             reach.
         is_retry: Whether `Microbatches("auto")` begins its batch again with this step, after
             running out of memory. Let go of what you have kept of the failed attempt.
+        recompute: With `create_trainer`, `(step, as_real) -> (loss, prediction)`, for checking the
+            weight. Unless `as_real`, it runs the model plainly.
+        regularizers: The functions that have added to `penalties`, and may be called again.
     """
 
     _network: Trainable
@@ -86,12 +90,14 @@ class Step:
     check_finite: bool = False
     backward_factor: Weight = 1.0
     skip_reason: SkipReason | None = None
-    given_weight: Weight | LazyWeight = 1
+    given_weight: Weight | Reading = 1
     weighted: bool = False
     also_checked: Sequence[Tensor] = ()
     loss_terms: Mapping[str, Tensor] = field(default_factory=dict)
     finish_backward: Callable[[], None] | None = None
     is_retry: bool = False
+    recompute: Callable[["Step", bool], tuple[Any, Any]] | None = None
+    regularizers: Sequence[Callable[["Step"], None]] = ()
 
     @property
     def name(self) -> str:
@@ -115,7 +121,7 @@ class Step:
     def weight(self) -> Weight:
         """How many items the loss is a mean over. Worked out only if somebody asks."""
         given = self.given_weight
-        return given.value if isinstance(given, LazyWeight) else given
+        return given.value if isinstance(given, Reading) else given
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The precision of this step's forward pass, for work that belongs to it."""
@@ -130,6 +136,14 @@ class Step:
         term = checked_scalar(f"The loss term {name!r}", value)
         self.loss_terms = {**self.loss_terms, name: kept_loss(term)}
 
+    def set_loss(self, loss: Any) -> None:
+        """Take a scalar, or a dict of terms and metrics."""
+        if not isinstance(loss, Tensor):
+            for name, term in terms_of(loss).items() if isinstance(loss, Mapping) else ():
+                self.add_term(name, term)
+            loss = total_of(loss)
+        self.loss = checked_scalar("The loss", loss)
+
     def __repr__(self) -> str:
         return f"Step(name={self.name!r}, iteration={self.iteration})"
 
@@ -139,15 +153,17 @@ class ForwardPass:
     """What `Stepper.forward` returns. On a tiny model, a generator would cost 1% of a step."""
 
     step: Step
-    no_sync: AbstractContextManager[None] | None
+    no_sync: AbstractContextManager[None] | None = None
+    recorder: AbstractContextManager[Any] | None = None
     is_complete: bool = False
     _entered: ExitStack | None = None
 
     def __enter__(self) -> Step:
-        if self.no_sync is not None or self.step.autocast_dtype is not None:
+        if self.no_sync or self.recorder or self.step.autocast_dtype is not None:
             self._entered = ExitStack()
             self._entered.enter_context(self.step.autocast())
             self._entered.enter_context(self.no_sync or nullcontext())
+            self._entered.enter_context(self.recorder or nullcontext())
         return self.step
 
     def __exit__(self, *exception: Any) -> None:

@@ -13,15 +13,16 @@ from ignite_tb_ext._torch.devices import Weight
 from ignite_tb_ext._torch.loaders import mark_epochs, set_epoch, users_epoch
 from ignite_tb_ext._torch.loss_functions import checked_reduction
 from ignite_tb_ext._torch.optimizers import Optimizers, refuse_closures
-from ignite_tb_ext._torch.outputs import terms_of, total_of
+from ignite_tb_ext._torch.outputs import is_pair
 from ignite_tb_ext.core import RunEvents, Stage, StepEvents
 from ignite_tb_ext.core.attachments import attachments, handlers_of
 from ignite_tb_ext.engine.epoch_lengths import EvenEpochs
 from ignite_tb_ext.engine.network import Network
-from ignite_tb_ext.engine.step import ForwardPass, Step, checked_scalar
+from ignite_tb_ext.engine.step import ForwardPass, Step
 from ignite_tb_ext.engine.task import Task
-from ignite_tb_ext.engine.weights.batch_weights import LazyWeight, checked_weight
-from ignite_tb_ext.engine.weights.weighing import Proportions
+from ignite_tb_ext.engine.weigher import Weigher
+from ignite_tb_ext.engine.weights.counts import checked_weight
+from ignite_tb_ext.engine.weights.reading import Reading, mean_and_count
 from ignite_tb_ext.engine.window import Window
 
 
@@ -36,8 +37,8 @@ class Stepper(Network):
         model: The network.
         optimizer: Its optimizer, or a list of them that share its parameters out.
         name: Names the network in tags, and for a handler's `only=`.
-        reduction: `"mean"` if the loss is a mean over `weight` items; `"sum"` if it is a sum, to
-            be summed over the window too.
+        reduction: `"sum"` states that the loss is a sum, to be summed over the window too. With
+            `weight="auto"` that is found out.
         task: How your step function calls the model, for handlers that call it too.
 
     Examples:
@@ -46,7 +47,7 @@ class Stepper(Network):
         ...     x, y = batch
         ...     with stepper.forward():
         ...         loss = loss_fn(model(x), y)
-        ...     return stepper.backward(loss, weight=len(y))
+        ...     return stepper.backward(loss)
         >>> trainer = Engine(train_step)
         >>> stepper.attach(trainer)
         >>> trainer.run(loader).iteration
@@ -67,17 +68,11 @@ class Stepper(Network):
         super().__init__(model, optimizer, name, task)
         refuse_closures(self.optimizers)
         self.reduction = checked_reduction(reduction)
-        self.window = Window(self, summed=reduction == "sum")
+        self.window = Window(self, stated_sum=reduction == "sum")
+        self.weigher = Weigher(self.window)
         self._pass: ForwardPass | None = None
         self._first_epoch: int | None = None  # if the script has told the sampler one
         self._epochs = EvenEpochs(lambda: self.replicas.everyone)
-        self._unit: float | None = None  # the items in a sample of the run's first batch
-        self._proportions = Proportions(
-            f"The combined gradient of {name!r}",
-            "batch_weight= (to Stepper.backward, weight=)",
-            "Take each batch whole on one rank (with a loss_fn, Microbatches(size, "
-            "gradient_cache=True) does that in little memory)",
-        )
 
     def forward(self, inputs: Any = None, target: Any = None) -> AbstractContextManager[Step]:
         """The context for the forward pass and the loss. Yields the `Step`.
@@ -85,9 +80,15 @@ class Stepper(Network):
         If you pass `inputs` and `target`, handlers may rewrite them: use `step.inputs` and
         `step.target` inside. Set `step.output` for handlers that read the model's output.
         """
+        if self.replay is not None:
+            return self.replay.forward(self, inputs, target)  # type: ignore[no-any-return]
+        return self.start(inputs, target)
+
+    def start(self, inputs: Any, target: Any, recompute: Any = None) -> ForwardPass:
+        """`forward`, for a step function that offers to `recompute` its loss."""
         engine, window = self.require_engine(), self.window
         step = Step(self, engine.state.iteration, window.is_empty, inputs, target)
-        step.loss_fn, self._pass = self.task.loss_fn, None
+        step.loss_fn, step.recompute, self._pass = self.task.loss_fn, recompute, None
         step.is_retry, window.is_retried = window.is_retried, False
         if needs_train_call(self.model):
             self.model.train()
@@ -96,25 +97,32 @@ class Stepper(Network):
         if step.opens_window:
             window.open(step)
         step.window_size, step.loss_scale = window.size, window.loss_scale
-        no_sync = self.replicas.count > 1 and not window.is_averaged(window.batches + 1)
-        self._pass = ForwardPass(step, self.replicas.unsynchronised() if no_sync else None)
+        if window.combines:
+            self._pass = ForwardPass(step, window.synchronisation(), self.weigher.begin(step))
+        else:
+            self._pass = ForwardPass(step)
         return self._pass
 
-    def backward(
-        self, loss: Tensor | Mapping[str, Tensor], weight: Weight | LazyWeight | Literal["auto"] = 1
-    ) -> Tensor:
+    def backward(self, loss: Any, weight: Weight | Literal["auto"] = "auto") -> Tensor:
         """Add this batch's gradient to the window, and update if that fills it.
 
         Args:
-            loss: A scalar, computed inside `forward`; or a dict of terms, which are summed. A dict
-                that has the item `"loss"` stands for that.
-            weight: How many items the loss is a mean over: a number, a scalar tensor, or `"auto"`
-                to read it from the loss's graph. A batch of weight 0 adds nothing, even if its loss
-                is NaN.
+            loss: A scalar, computed inside `forward`; or `(total, count)`; or a dict, whose terms
+                are summed and whose metrics are charted. A dict with the item `"loss"` stands for
+                that.
+            weight: How many items the loss is a mean over: a number, or a scalar tensor. A batch of
+                weight 0 adds nothing, even if its loss is NaN. With `"auto"` it is found, and to
+                check it the step function now and then runs again up to here, on a few samples.
 
         Returns:
             The loss, detached.
         """
+        if self.replay is not None:
+            return self.replay.backward(self, loss)  # type: ignore[no-any-return]
+        return self.finish(loss, weight, self._pass and self._pass.step.output)
+
+    def finish(self, loss: Any, weight: Any, prediction: Any) -> Tensor:
+        """`backward`, for a step function that knows the `prediction` in the model's output."""
         engine, done, self._pass = self.require_engine(), self._pass, None
         if done is None or not done.is_complete:
             raise RuntimeError(
@@ -122,24 +130,27 @@ class Stepper(Network):
                 "block, outside it. Compute the loss inside the block."
             )
         step = done.step
-        if not isinstance(loss, Tensor):
-            for name, term in terms_of(loss).items() if isinstance(loss, Mapping) else ():
-                step.add_term(name, term)
-            loss = total_of(loss)
-        step.loss = loss = checked_scalar("The loss", loss)
-        step.given_weight = weight = self._weight_of(engine, step, loss, weight)
+        if step.batch_weight is not None and (step.recompute or isinstance(weight, str)):
+            weight = step.batch_weight(step.inputs, step.target)
+        if type(loss) is not Tensor and is_pair(loss):
+            loss, count = mean_and_count(
+                Reading(loss[0], step.target, prediction, step.inputs), loss[1]
+            )
+            weight = count if count is not None and isinstance(weight, str) else weight
+        step.set_loss(loss)
+        if isinstance(weight, str) and weight == "auto":
+            step.given_weight = self.weigher.read(step, loss, prediction)
+        else:
+            step.given_weight = self.weigher.stated(checked_weight(weight))
         self.fire(engine, StepEvents.LOSS_COMPLETED, step)
-        if isinstance(weight, LazyWeight) and self.window.combines and not self.window.summed:
-            self._note_weight(weight, step)
 
-        steppers = handlers_of(engine, Stepper)
-        others = [s.window for s in steppers if s is not self] if len(steppers) > 1 else []
-        step.loss = loss = self.window.add(step, loss, others)
+        combines = self.window.combines
+        step.loss = loss = self.weigher.add(step, self._add) if combines else self._add(step)
         self.fire(engine, StepEvents.BATCH_ACCUMULATED, step)
 
         if self.window.batches >= self.window.size:
             self._update(engine, step)
-        return loss
+        return loss  # type: ignore[no-any-return]
 
     def close_window(self, *, drop: bool = False) -> None:
         """Apply the batches that have accumulated so far, or `drop` them. Every rank must call it.
@@ -147,10 +158,11 @@ class Stepper(Network):
         `GradientAccumulation` does this at the end of each epoch.
         """
         engine = self.require_engine()
-        if self.window.batches:
+        if self.window.batches and self.replay is None:
             step = self.latest_step or Step(self, engine.state.iteration)  # None after a resume
             if drop:
                 self.window.discard()
+                self.weigher.end_window()
                 self.skip_update(engine, step, "incomplete")
             else:
                 self._update(engine, step)
@@ -159,7 +171,6 @@ class Stepper(Network):
         super().register(engine)
         # After `Phases` has chosen the data, and before a call of the user's own, which wins.
         self.listen(engine, Events.EPOCH_STARTED, self._set_sampler_epoch, Stage.MEASURE)
-        self.listen(engine, Events.EPOCH_COMPLETED | Events.COMPLETED, self._compare_terms)
         self.listen(engine, RunEvents.RETURNING, _mark_sampler_epochs)
         if world_size() > 1:
             self._epochs.register(self, engine)
@@ -174,40 +185,21 @@ class Stepper(Network):
     def reset(self, engine: Engine) -> None:
         super().reset(engine)
         self.window.discard()
-        self.window.closed = self._unit = None
+        self.window.closed = None
+        self.weigher.load_state_dict({})
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"unit": self._unit}
+        return super().state_dict() | self.weigher.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        self.window.closed, self._unit = None, state.get("unit")
+        self.window.closed = None
+        self.weigher.load_state_dict(state)
 
-    def _weight_of(
-        self, engine: Engine, step: Step, loss: Tensor, given: Any
-    ) -> Weight | LazyWeight:
-        if isinstance(given, str) and given == "auto":
-            inputs = engine.state.batch if step.inputs is None else step.inputs
-            given = LazyWeight(None, step.output, step.target, inputs)
-        is_found = isinstance(given, LazyWeight)
-        weight = given.read(loss) if is_found else checked_weight(given)
-        if self._unit is None and (is_found or self.replicas.count > 1):
-            # So that a mean over pixels counts in samples. Any unit will do that all ranks share.
-            self._unit = self.replicas.data.gathered(given.items_per_sample if is_found else 1)[0]
-        if is_found:
-            given.unit = self._unit
-        return weight
-
-    def _note_weight(self, weight: LazyWeight, step: Step) -> None:
-        if not weight.is_sum:
-            self._proportions.note(self.attempted_updates, weight, step.penalties)
-        else:
-            self.warn_once(
-                "sum",
-                f"The loss of {self.name!r} is a sum, but batches that are combined are averaged. "
-                "Pass reduction='sum' to add them up, as one big batch would; or "
-                "batch_weight= to keep averaging them.",
-            )
+    def _add(self, step: Step) -> Tensor:
+        steppers = handlers_of(self.require_engine(), Stepper)
+        others = [s.window for s in steppers if s is not self] if len(steppers) > 1 else []
+        return self.window.add(step, others)
 
     def _set_sampler_epoch(self, engine: Engine) -> None:
         first = (
@@ -215,14 +207,8 @@ class Stepper(Network):
         )
         set_epoch(engine.state.dataloader, first + engine.state.epoch - 1)
 
-    def _compare_terms(self, engine: Engine) -> None:
-        self._proportions.check()
-
     def _update(self, engine: Engine, step: Step) -> None:
-        if self.window.combines:  # the comparison reads from the device, so it gets ever rarer
-            number = self.attempted_updates + 1
-            if number & (number - 1) == 0 and (number >= 16 or self.replicas.count > 1):
-                self._proportions.check(self.replicas.data)
+        self.weigher.end_window()
         if skip_reason := self.window.close(engine.state.iteration, step.also_checked):
             self.skip_update(engine, step, skip_reason)
             return

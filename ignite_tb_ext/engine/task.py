@@ -16,7 +16,6 @@ from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext._torch.outputs import first_item, logits_in, prediction_beside_loss
 from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.core.attachments import attachments
-from ignite_tb_ext.engine.weights.batch_weights import LazyWeight
 
 # Of each averaged copy of a model, the model. They are called in the same way.
 ORIGINALS: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()
@@ -118,9 +117,3 @@ class Task:
             return prediction_beside_loss(output)
         # A loss function of the user's may want all of an output that has logits.
         return first_item(logits_in(output) if is_torchs(self.loss_fn) else output)
-
-    def weight_of(self, inputs: Any, prediction: Any, target: Any) -> Weight | LazyWeight:
-        """How many items the loss of this batch is a mean over."""
-        if self.batch_weight is not None:
-            return self.batch_weight(inputs, target)
-        return LazyWeight(self.loss_fn, None if self.pass_targets else prediction, target, inputs)

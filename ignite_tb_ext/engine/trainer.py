@@ -1,6 +1,7 @@
 """The ready engine for supervised training."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from ignite.engine import Engine, Events
@@ -13,13 +14,14 @@ from ignite_tb_ext._torch.batches import Device, call_model, split_batch
 from ignite_tb_ext._torch.devices import Weight
 from ignite_tb_ext._torch.loss_functions import LossFn, is_torchs, reduction_of
 from ignite_tb_ext._torch.optimizers import Optimizers
-from ignite_tb_ext._torch.outputs import describe_output, first_item, loss_in
+from ignite_tb_ext._torch.outputs import describe_output, first_item, is_pair, loss_in
 from ignite_tb_ext.core.attachments import handlers_of
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.engine.task import Task
+from ignite_tb_ext.engine.weights.reading import Reading
 from ignite_tb_ext.engine.window import SPLITTING
 
 
@@ -44,9 +46,9 @@ def create_trainer(
     Args:
         model: The network. Move it to `device` yourself, before making the optimizer.
         optimizer: Its optimizer, or a list of them.
-        loss_fn: `(prediction, target) ->` a scalar, or a dict of terms to sum. Without it the model
-            is given the whole batch, as `model(**batch)` or `model(*batch)`, and returns its loss:
-            a scalar, an output with `.loss` or `["loss"]`, or a dict of terms.
+        loss_fn: `(prediction, target) ->` a scalar, `(total, count)`, or a dict of terms and
+            metrics. Without it the model is given the whole batch, as `model(**batch)` or
+            `model(*batch)`, and returns its loss in one of these forms, or as its output's `.loss`.
         device: Where to move batches.
         non_blocking: Whether to move them asynchronously.
         prepare_batch: `(batch, device, non_blocking) -> (x, y)`. By default a batch is `(x, y)`,
@@ -57,8 +59,9 @@ def create_trainer(
         output_transform: `(x, y, prediction, loss) -> state.output`. By default the loss, as a
             detached tensor: reading it would stall a GPU.
         batch_weight: `(x, y) -> number of items that the loss is a mean over`, to weigh batches
-            within a window and among ranks. By default it is read from the loss's autograd graph.
-        reduction: `"mean"` or `"sum"`; by default the `reduction` that `loss_fn` was made with.
+            within a window and among ranks. By default it is found, and checked by experiment.
+        reduction: `"sum"` states that the loss is a sum, whose batches are added up. By default
+            that is found too.
 
     Examples:
         >>> trainer = create_trainer(model, optimizer, torch.nn.CrossEntropyLoss())
@@ -107,17 +110,12 @@ def train_on(
     stepper: Stepper, inputs: Any, target: Any, run_model: Callable[[Step], Any] | None = None
 ) -> tuple[Step, Any]:
     """One forward and backward pass, as the stepper's task says. Also returns the prediction."""
-    task = stepper.task
-    with stepper.forward(inputs, target) as step:
-        output = _output_for(stepper, step) if run_model is None else run_model(step)
-        step.output, prediction = output, task.prediction_in(output, step.inputs)
-        loss_fn = step.loss_fn or task.loss_fn
-        loss = _models_loss(output) if loss_fn is None else loss_fn(prediction, step.target)
-    if step.batch_weight is None:
-        weight = task.weight_of(step.inputs, prediction, step.target)
-    else:
-        weight = step.batch_weight(step.inputs, step.target)
-    stepper.backward(loss, weight)
+    task, compute = stepper.task, partial(_loss_and_prediction, stepper, run_model)
+    with stepper.start(inputs, target, compute) as step:
+        loss, prediction = compute(step, True)
+    step.batch_weight = step.batch_weight or task.batch_weight
+    stepper.finish(loss, "auto", None if task.pass_targets else prediction)
+    step.recompute = None  # it may hold a gradient cache
     return step, prediction
 
 
@@ -141,6 +139,15 @@ class Splitter(Control):
             )
 
 
+def _loss_and_prediction(
+    stepper: Stepper, run_model: Callable[[Step], Any] | None, step: Step, as_real: bool
+) -> tuple[Any, Any]:
+    output = run_model(step) if run_model and as_real else _output_for(stepper, step)
+    step.output, prediction = output, stepper.task.prediction_in(output, step.inputs)
+    loss_fn = step.loss_fn = step.loss_fn or stepper.task.loss_fn
+    return _models_loss(output) if loss_fn is None else loss_fn(prediction, step.target), prediction
+
+
 def _output_for(stepper: Stepper, step: Step) -> Any:
     try:
         return stepper.task.model_fn(stepper.model, step.inputs)
@@ -154,6 +161,13 @@ def _output_for(stepper: Stepper, step: Step) -> Any:
 
 
 def _models_loss(output: Any) -> Any:
+    if is_pair(output) and getattr(output[0], "ndim", 1) + getattr(output[1], "ndim", 0) == 0:
+        if Reading(output[0], None, None, None).is_hidden:
+            raise TypeError(
+                "The model returned two numbers, and its graph does not show whether they are "
+                "(total, count) or a mean and a metric. Return {'loss': the mean, ...}."
+            )
+        return output
     if (loss := loss_in(output)) is None:
         raise TypeError(
             f"Without loss_fn the model must return its loss, and it returned "

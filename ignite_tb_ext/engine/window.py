@@ -1,8 +1,9 @@
 """Gradient accumulation: the arithmetic and the state of the micro-batches of one update."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,25 +12,29 @@ from torch import Tensor
 from ignite_tb_ext._distributed.shards import sharded_like
 from ignite_tb_ext._torch.batches import to_device
 from ignite_tb_ext._torch.devices import Weight, as_precise, copies_of
-from ignite_tb_ext._torch.modules import compute_device
+from ignite_tb_ext._torch.modules import compute_device, named_parameters
 from ignite_tb_ext._torch.shapes import describe_mismatch
 from ignite_tb_ext.engine import gradients
+from ignite_tb_ext.engine.charted import Entry, entries_of
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.step import SkipReason, Step, kept_loss
-from ignite_tb_ext.engine.weights.batch_weights import LazyWeight
+from ignite_tb_ext.engine.weights.counts import SUM
+from ignite_tb_ext.engine.weights.reading import Reading
+from ignite_tb_ext.engine.weights.separation import scaled_terms, terms_with
+from ignite_tb_ext.engine.weights.term_buffers import TermBuffer
 
 ACCUMULATION = "the window"  # what a `Control` that sets `window_size` decides
 SPLITTING = "the splitting of batches"  # and one that sets `parts`
 
+_NOTHING: Any = nullcontext()
 _SAVED = ("size", "loss_scale", "can_lower_scale", "check_finite", "batches", "total", "divisor")
 
 
 class Closed(NamedTuple):
-    """The losses of the latest window that was closed, and the weights of their batches."""
+    """What the passes of the latest window that was closed have to chart."""
 
     iteration: int
-    losses: list[Tensor]
-    weights: list[Weight]
+    entries: list[list[Entry]]
 
 
 @dataclass(eq=False, repr=False)
@@ -41,18 +46,21 @@ class Window:
     batches the guess is right, and the arithmetic is that of the usual `loss / size`.
 
     Attributes:
-        summed: Whether the loss is a sum, which needs no divisor.
+        stated_sum: Whether the user has said that the loss is a sum.
+        summed: Whether it is taken as a sum, which needs no divisor.
         is_open: From the first forward pass until the update.
         batches: How many have been added.
         parts: While a batch is added in several passes, how many. The caller counts the batch, and
             closes the window. Those passes make no collective under DDP, so ranks may differ in it.
-        weights: Those of the batches' `losses`.
+        entries: For each pass that is combined with others, its loss, terms and metrics.
+        buffers: For the loss's terms that have other counts.
         closed: Of the latest window, if it was meant to have several batches.
         is_retried: Whether the next pass begins a batch again.
     """
 
     network: Network
-    summed: bool
+    stated_sum: bool
+    summed: bool = False
     is_open: bool = False
     size: int = 1
     loss_scale: float = 1.0
@@ -62,7 +70,8 @@ class Window:
     total: Weight = 0
     divisor: Weight = 0
     losses: list[Tensor] = field(default_factory=list)
-    weights: list[Weight] = field(default_factory=list)
+    entries: list[list[Entry]] = field(default_factory=list)
+    buffers: list[TermBuffer] = field(default_factory=list)
     parts: int = 0
     closed: Closed | None = None
     is_retried: bool = False
@@ -84,7 +93,19 @@ class Window:
 
     def discard(self) -> None:
         self.is_open, self.batches, self.total, self.divisor = False, 0, 0, 0
-        self.losses, self.weights = [], []
+        self.losses, self.entries, self.buffers = [], [], []
+
+    def start_over(self) -> None:
+        """Empty the window, and keep its settings."""
+        self.discard()
+        self.network.clear_gradients()
+        self.is_open = True
+
+    def synchronisation(self) -> AbstractContextManager[None] | None:
+        """The context for the next forward pass, if DDP is not to average its gradients."""
+        replicas = self.network.replicas
+        is_put_off = replicas.count > 1 and not self.is_averaged(self.batches + 1)
+        return replicas.unsynchronised() if is_put_off else None
 
     def is_averaged(self, batch: int) -> bool:
         """Whether DDP averages in the backward pass of the `batch`-th, counted from 1.
@@ -93,41 +114,49 @@ class Window:
         """
         return batch >= self.size and self.network.masters is None and not self.parts
 
-    def add(self, step: Step, loss: Tensor, others: Sequence["Window"] = ()) -> Tensor:
+    def add(self, step: Step, others: Sequence["Window"] = ()) -> Tensor:
         """Do the backward pass. Returns the loss, detached, or zero if it had nothing to count.
 
         The loss may pass through other networks, whose open windows are kept as they are.
         """
-        network, replicas = self.network, self.network.replicas
-        objective = sum(step.penalties, loss)
-        loss = kept_loss(loss)
+        network, given = self.network, step.given_weight
+        assert step.loss is not None
+        objective, loss = sum(step.penalties, step.loss), kept_loss(step.loss)
         if step.penalties:
             step.penalties = [penalty.detach() for penalty in step.penalties]
-        guards = [self._shield(other) for other in others if other.is_open] if others else []
-        given = step.given_weight
         is_empty = isinstance(given, (int, float)) and given == 0
         step.weighted |= self.combines or is_empty or isinstance(given, Tensor)
+        reading = given if isinstance(given, Reading) and step.weighted else None
+        self.summed = self.stated_sum if reading is None else reading.weighting.main == SUM
         share: Weight = 1
         if self.summed:
-            step.weighted, share = False, replicas.count  # undoes the average over ranks
+            step.weighted, share = False, network.replicas.count  # undoes the average over ranks
         elif step.weighted:
             share = self._make_room(as_precise(step.weight))
-            if isinstance(step.weight, Tensor) or step.weight == 0:
-                empty = torch.as_tensor(step.weight == 0).to(loss.device)
-                loss = loss.masked_fill(empty, 0)
-                if step.penalties or not (isinstance(given, LazyWeight) and given.safe_when_zero):
-                    leaves = {*network.parameters.values(), *network.model.parameters()}
-                    guards.append(gradients.zeroed_if(empty, leaves, objective))
         step.backward_factor = share * self.loss_scale
-        if objective.requires_grad or not is_empty:
-            _backward(objective, step, guards)
+        with ExitStack() if others else _NOTHING as shields:
+            for other in (other for other in others if other.is_open):
+                shields.enter_context(self._shield(other))
+            if reading is not None and reading.weighting.terms:
+                self._backward_by_terms(objective, step, reading, share)
+            elif objective.requires_grad or not is_empty:
+                is_safe = not step.weighted or (reading is not None and reading.safe_when_zero)
+                weight = 1 if is_safe and not step.penalties else step.weight
+                self._backward(
+                    objective, step, step.backward_factor, weight if step.weighted else 1
+                )
+        step.finish_backward = None
         if network.masters is not None:
             network.masters.collect_gradients()
         elif (self.size > 1 or self.parts > 1) and self.is_empty:
             gradients.own_memory(network.parameters.values())
+        if step.weighted or self.combines:
+            loss, entries = entries_of(step, loss, reading, summed=self.summed)
+            self.entries.append(entries)
+        if isinstance(given, Reading):
+            given.release()
         self.batches += not self.parts
         self.losses.append(loss)
-        self.weights.append(step.weight if step.weighted else 1)
         return loss
 
     def close(self, iteration: int, also_checked: Sequence[Tensor] = ()) -> SkipReason | None:
@@ -135,13 +164,15 @@ class Window:
         network, reason = self.network, None
         if (self.batches < self.size or self.parts) and not self.summed:
             self._divide_by(network.replicas.mean(self.total))
+        if self.buffers:
+            self._empty_buffers()
         if not self.is_averaged(self.batches):
             network.replicas.average_gradients(network.parameters.values())
         if self.check_finite:
             reason = self._unscale_and_check(also_checked)
         elif self.loss_scale != 1:
             gradients.multiply(network.parameters.values(), 1 / self.loss_scale)
-        self.closed = Closed(iteration, self.losses, self.weights) if self.size > 1 else None
+        self.closed = Closed(iteration, self.entries) if self.size > 1 else None
         self.discard()
         return reason
 
@@ -157,7 +188,9 @@ class Window:
         settings = {name: getattr(self, name) for name in _SAVED}
         return settings | {
             "losses": list(self.losses),
-            "weights": list(self.weights),
+            "summed": self.summed,
+            "entries": [list(map(list, entries)) for entries in self.entries],
+            "buffers": [buffer.state_dict(self._leaves()) for buffer in self.buffers],
             "gradients": held,
         }
 
@@ -180,13 +213,87 @@ class Window:
         if network.masters is None and not self.parts:
             network.replicas.mark_as_used(present.values())
         saved = {name: state[name] for name in (*_SAVED, "losses")}
-        saved["weights"] = state.get("weights") or [1] * len(saved["losses"])  # only for the logs
-        vars(self).update(to_device(saved, compute_device(network.model)), is_open=True)
+        saved["summed"] = state.get("summed", self.stated_sum)
+        weights = state.get("weights") or [1] * len(saved["losses"])
+        plain = [[["", 0, *pair]] for pair in zip(saved["losses"], weights, strict=True)]
+        saved["entries"] = [[Entry(*e) for e in own] for own in state.get("entries", plain)]
+        device = compute_device(network.model)
+        vars(self).update(to_device(saved, device), is_open=True)
+        buffers = (
+            own | {"total": to_device(own["total"], device)} for own in state.get("buffers", ())
+        )
+        self.buffers = [TermBuffer.loaded(buffer, self._leaves()) for buffer in buffers]
+
+    @property
+    def _is_last_pass(self) -> bool:
+        return self.batches + 1 >= self.size and not self.parts
+
+    def _leaves(self) -> dict[str, Tensor]:
+        """By name, the tensors that a backward pass gives gradients to."""
+        network = self.network
+        own = named_parameters(network.model) if network.masters is not None else {}
+        return network.parameters | own
+
+    def _backward(
+        self, objective: Tensor, step: Step, factor: Weight, weight: Weight, *, keep: bool = False
+    ) -> None:
+        """With a `weight` of zero it adds zeros, even if the loss is NaN."""
+        if isinstance(factor, Tensor) or factor != 1:
+            objective = objective.to(torch.promote_types(objective.dtype, torch.float32)) * factor
+        guard: AbstractContextManager[Any] = _NOTHING
+        if isinstance(weight, Tensor) or weight == 0:
+            empty = torch.as_tensor(weight == 0).to(objective.device)
+            leaves = {*self.network.parameters.values(), *self.network.model.parameters()}
+            guard = gradients.zeroed_if(empty, leaves, objective)
+        with guard:
+            objective.backward(retain_graph=keep)
+            if step.finish_backward is not None:
+                step.finish_backward()
+
+    def _backward_by_terms(
+        self, objective: Tensor, step: Step, reading: Reading, share: Weight
+    ) -> None:
+        """Until the totals are known, each group of terms has a pass and a buffer of its own."""
+        replicas, (first, *others) = self.network.replicas, reading.weighting.counts
+        self.buffers = self.buffers or [TermBuffer(count == SUM) for count in others]
+        factors = dict.fromkeys(terms_with(reading, first), share)
+        for count, buffer in zip(others, self.buffers, strict=True):
+            names = terms_with(reading, count)
+            weight = 1 if buffer.summed else as_precise(reading.weight(count))
+            buffer.total = buffer.total + weight
+            if self._is_last_pass:
+                factors |= dict.fromkeys(names, weight * self._factor_for(buffer))
+                continue
+            # Where the ranks' gradients meet at every batch, they must scale alike.
+            typical = replicas.mean(weight) if replicas.averages_each_batch else weight
+            times = typical * self.size * (self.parts or 1)
+            factor = self.loss_scale * _ratio(weight, times)
+            with scaled_terms(reading, dict.fromkeys(names, 1)):
+                backward = partial(self._backward, objective, step, factor, weight, keep=True)
+                buffer.add(self._leaves().values(), backward, times)
+        if self._is_last_pass:
+            self._empty_buffers()
+            if self.size > 1:  # only a term that is left out cannot give NaN
+                factors = {name: float(factor) for name, factor in factors.items()}
+        with scaled_terms(reading, factors):
+            is_guarded = step.weighted and not self._is_last_pass
+            self._backward(objective, step, self.loss_scale, step.weight if is_guarded else 1)
+
+    def _factor_for(self, buffer: TermBuffer) -> Weight:
+        replicas = self.network.replicas
+        return replicas.count if buffer.summed else _ratio(1, replicas.mean(buffer.total))
+
+    def _empty_buffers(self) -> None:
+        for buffer in self.buffers if not self.is_empty else ():
+            buffer.empty_into_gradients(self._factor_for(buffer))
+        self.buffers = []
+        if self.network.masters is not None:
+            self.network.masters.collect_gradients()
 
     def _make_room(self, weight: Weight) -> Weight:
         """Rescale the gradients for one more batch, and return what to multiply its loss by."""
         self.total, replicas = self.total + weight, self.network.replicas
-        if self.batches + 1 >= self.size and not self.parts:
+        if self._is_last_pass:
             self._divide_by(replicas.mean(self.total))  # DDP and FSDP divide by the ranks' number
         else:
             # Where the ranks' gradients meet at every batch, they must guess alike.
@@ -213,22 +320,6 @@ class Window:
     def _shield(self, other: "Window") -> AbstractContextManager[None]:
         theirs = set(other.network.model.parameters())
         return gradients.set_aside(theirs - set(self.network.parameters.values()))
-
-
-def _backward(objective: Tensor, step: Step, guards: list[AbstractContextManager[None]]) -> None:
-    factor = step.backward_factor
-    if isinstance(factor, Tensor) or factor != 1:
-        objective = objective.to(torch.promote_types(objective.dtype, torch.float32)) * factor
-    if not guards and step.finish_backward is None:
-        objective.backward()
-        return
-    finish, step.finish_backward = step.finish_backward, None
-    with ExitStack() as stack:
-        for guard in guards:
-            stack.enter_context(guard)
-        objective.backward()
-        if finish is not None:
-            finish()
 
 
 def _ratio(part: Weight, total: Weight) -> Weight:

@@ -1,14 +1,15 @@
 """The training loss, raw and smoothed."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext.core import Run, Stage
-from ignite_tb_ext.engine.loss_buffer import Loss, loss_name, weighted_means
+from ignite_tb_ext.engine.charted import THE_LOSS, Entry, by_group
+from ignite_tb_ext.engine.loss_buffer import loss_name, weighted_means
 from ignite_tb_ext.engine.ranks import data_ranks, with_all_ranks
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.observe.support.observer import Observer
@@ -24,9 +25,10 @@ class LossLogger(Observer):
     that is not named `model` gives `train/<name>_loss`; if it does not step on an iteration that is
     due, it is logged when it next does. A batch with nothing to count has no loss.
 
-    The terms of a loss that is a dict, and named penalties, are `train/loss_terms/<name>`. Under
-    gradient accumulation, `train/update_loss` is the loss of the whole window that was open when
-    the logger was due, at the iteration that closed it.
+    The terms and metrics of a loss that is a dict, and named penalties, are
+    `train/loss_terms/<name>`. Under gradient accumulation they are the whole window's, as
+    `train/update_loss` is: the window that was open when the logger was due, at the iteration that
+    closed it.
 
     Args:
         sink: A sink, or a list of them.
@@ -129,28 +131,28 @@ class LossLogger(Observer):
             if stepper.name in self._updates_due and stepper.window.is_empty:
                 self._updates_due.discard(stepper.name)
                 if closed is not None and closed.iteration == engine.state.iteration:
-                    losses = list(zip(closed.losses, closed.weights, strict=True))
-                    tag = f"train/{name.removesuffix('loss')}update_loss"
-                    self._log_means({tag: losses}, engine, summed=stepper.reduction == "sum")
+                    self._log_window(name, stepper, closed.entries)
 
-    def _log_terms(self, stepper: Stepper | None) -> None:
-        if stepper is not None and (step := stepper.latest_step) is not None and step.loss_terms:
-            prefix = "train/loss_terms/" + ("" if step.name == "model" else f"{step.name}/")
-            weight = step.weight if step.weighted else 1
-            terms = {
-                prefix + name: [(term, weight)] for name, term in sorted(step.loss_terms.items())
-            }
-            self._log_means(terms, stepper.require_engine())
+    def _log_window(self, name: str, stepper: Stepper, passes: list[list[Entry]]) -> None:
+        def tag_of(term: str) -> str:
+            if term == THE_LOSS:
+                return f"train/{name.removesuffix('loss')}update_loss"
+            return "train/loss_terms/" + ("" if name == "loss" else f"{stepper.name}/") + term
 
-    def _log_means(
-        self, losses: Mapping[str, Sequence[Loss]], engine: Engine, *, summed: bool = False
-    ) -> None:
-        tags, step = list(losses), self.iteration(engine)
-        read = weighted_means(data_ranks(engine).present(), list(losses.values()), summed=summed)
+        groups = sorted(by_group(passes).items())
+        tags, step = (
+            [tag_of(term) for (term, _), _ in groups],
+            self.iteration(self.require_engine()),
+        )
+        columns = [[(entry.value, entry.weight) for entry in entries] for _, entries in groups]
+        read = weighted_means(data_ranks(self.require_engine()).present(), columns)
 
         def make() -> list[Record]:
-            means = zip(tags, read(), strict=True)
-            return [ScalarRecord(tag, step, mean) for tag, mean in means if mean is not None]
+            totals: dict[str, float] = {}
+            for tag, mean in zip(tags, read(), strict=True):
+                if mean is not None:
+                    totals[tag] = totals.get(tag, 0) + mean
+            return [ScalarRecord(tag, step, total) for tag, total in totals.items()]
 
         self.sink.submit(tags[0], make, size=128 * len(tags))
 
@@ -174,5 +176,12 @@ class LossLogger(Observer):
                 yield ScalarRecord(f"train/{name}_smoothed", step, smoothed)
 
         self.sink.submit(f"train/{name}", make, size=16 * count)
-        if step is not None:
-            self._log_terms(self._steppers().get(name))
+        stepper = self._steppers().get(name)
+        if step is not None and stepper is not None and stepper.window.size == 1:
+            self._log_terms(name, stepper)
+
+    def _log_terms(self, name: str, stepper: Stepper) -> None:
+        if (step := stepper.latest_step) is not None and step.loss_terms:
+            weight = step.weight if step.weighted else 1
+            terms = [Entry(term, 0, value, weight) for term, value in step.loss_terms.items()]
+            self._log_window(name, stepper, [terms])

@@ -18,9 +18,9 @@ _GRADIENT_OBSERVER = "due served"
 
 # By class, the keys of each built-in handler's `state_dict`.
 TRAINING_STATE = {
-    "Stepper": f"{_NETWORK} unit",  # 2: unit
+    "Stepper": f"{_NETWORK} unit weighting checked",  # 2: unit; 3: the last two
     "EMA": "weights buffers count",  # 2
-    "Microbatches": "size",  # 2
+    "Microbatches": "size cache",  # 2; 3: cache
     "Schedule": "scheduler kind",  # 2; 3: kind
     "StepEventsAdapter": _NETWORK,
     "GradientAccumulation": "windows",

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ignite_tb_ext._compat.torch_compat import BatchNorm
 from ignite_tb_ext._torch.modules import named_modules
@@ -17,8 +17,6 @@ from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.state.snapshot import Snapshot
-
-_OTHERWISE = "or leave gradient_cache out"
 
 
 class GradientCache:
@@ -43,7 +41,6 @@ class GradientCache:
         stepper, edges = self._stepper, self._edges
         if len(edges) == 2:
             return stepper.task.model_fn(stepper.model, step.inputs)
-        self._refuse_batch_norm()
         self._step, self._rng, self._before = step, rng_state(), Snapshot.of(stepper.model)
         self._parts = [cut_batch((step.inputs,), edges[-1], *ends)[0] for ends in pairwise(edges)]
         with torch.no_grad():
@@ -79,9 +76,9 @@ class GradientCache:
                 is_joinable = column[0].shape[1:] in self._fewer
         if not is_joinable:
             raise ValueError(
-                f"gradient_cache joins the model's outputs sample by sample, but for {sizes[0]} "
+                f"The gradient cache joins the model's outputs by sample, but for {sizes[0]} "
                 f"samples one has shape {list(column[0].shape)} and belongs to them all. Return "
-                f"embeddings or scores for each sample, and compare them in loss_fn; {_OTHERWISE}."
+                "embeddings or scores for each sample, and compare them in loss_fn."
             )
         joined = torch.cat(column) if column[0].ndim else column[0]
         return joined.requires_grad_(joined.is_floating_point() or joined.is_complex())
@@ -106,6 +103,7 @@ class GradientCache:
     def _backward(self) -> None:
         stepper, after = self._stepper, rng_state()
         self._before.close()
+        self._before = Snapshot.of(stepper.model)  # each group of terms has a pass of its own
         set_rng_state(self._rng)
         for inputs, (start, stop) in zip(self._parts, pairwise(self._edges), strict=True):
             with self._step.autocast(), stepper.replicas.unsynchronised():
@@ -119,18 +117,21 @@ class GradientCache:
                     roots.append(output)
                     gradients.append(leaf.grad[rows])
             torch.autograd.backward(roots, gradients)
-            if stepper.masters is not None:
+            if stepper.masters is not None and not stepper.window.buffers:
                 stepper.masters.collect_gradients()
+        for leaf in self._leaves:
+            leaf.grad = None
         set_rng_state(after)
 
-    def _refuse_batch_norm(self) -> None:
-        for name, layer in named_modules(self._stepper.model).items():
-            if isinstance(layer, BatchNorm) and (layer.training or not layer.track_running_stats):
-                raise ValueError(
-                    f"gradient_cache cannot give the whole batch's gradient, since the batch norm "
-                    f"{name!r} would take its statistics from each micro-batch. Use GroupNorm, or "
-                    f"keep it in eval mode with FreezeLayers; {_OTHERWISE}."
-                )
+
+def refuse_batch_norm(model: nn.Module) -> None:
+    for name, layer in named_modules(model).items():
+        if isinstance(layer, BatchNorm) and (layer.training or not layer.track_running_stats):
+            raise ValueError(
+                f"gradient_cache cannot give the whole batch's gradient, since the batch norm "
+                f"{name!r} would take its statistics from each micro-batch. Use GroupNorm, or "
+                "keep it in eval mode with FreezeLayers; or leave gradient_cache out."
+            )
 
 
 def _require_equal(second: Tensor, first: Tensor) -> None:
@@ -139,6 +140,6 @@ def _require_equal(second: Tensor, first: Tensor) -> None:
     second, first = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (second, first))
     if (second - first).norm() > tolerance * first.norm():
         raise RuntimeError(
-            "gradient_cache runs each micro-batch twice, and the model gave other outputs the "
-            f"second time. Draw its random numbers from torch's global generator; {_OTHERWISE}."
+            "The gradient cache runs each micro-batch twice, and the model gave other outputs the "
+            "second time. Draw its random numbers from torch's global generator."
         )

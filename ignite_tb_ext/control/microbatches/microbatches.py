@@ -6,21 +6,22 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, Literal
 
-import torch
 from ignite.engine import Engine
-from torch import Tensor, nn
+from torch import nn
 
 from ignite_tb_ext._checks import positive_int
 from ignite_tb_ext._compat.torch_compat import BatchNorm
-from ignite_tb_ext._torch.devices import Weight, as_precise, is_out_of_memory, release_cached_memory
+from ignite_tb_ext._torch.devices import as_precise, is_out_of_memory, release_cached_memory
 from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext._torch.samples import batch_size, cut_batch, joined_batches
-from ignite_tb_ext.control.microbatches.gradient_cache import GradientCache
+from ignite_tb_ext.control.microbatches.gradient_cache import GradientCache, refuse_batch_norm
 from ignite_tb_ext.control.microbatches.restore_point import RestorePoint
+from ignite_tb_ext.engine.charted import THE_LOSS, combined
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.engine.trainer import Splitter, train_on
+from ignite_tb_ext.engine.weigher import NoWeightError
 
 
 class Microbatches(Splitter):
@@ -35,9 +36,10 @@ class Microbatches(Splitter):
         size: The most samples in a micro-batch. With `"auto"` it starts with whole batches. On an
             out-of-memory error it halves the size for good, and tries the batch again with
             gradients, buffers and RNG state put back.
-        gradient_cache: For a loss that is no mean over samples, such as a contrastive, Dice or Cox
-            loss. `loss_fn` then gets the outputs for the whole batch, and each micro-batch is run a
-            second time to take its part of their gradient (Gao et al. 2021). Events fire once.
+        gradient_cache: Use the gradient cache from the start. It is turned on by itself for a loss
+            that compares samples, such as a contrastive, Dice or Cox loss. `loss_fn` then gets the
+            outputs for the whole batch, and each micro-batch is run a second time to take its part
+            of their gradient (Gao et al. 2021). Events fire once.
         only: The name of the one network to act on.
 
     Attributes:
@@ -61,7 +63,7 @@ class Microbatches(Splitter):
         self.current_size = None if size == "auto" else positive_int("size", size)
         self.gradient_cache = gradient_cache
         self._in_step = False  # whether all ranks must make the same number of passes
-        self._has_batch_norm = self._is_checked = False
+        self._has_batch_norm = self._is_checked = self._needs_cache = False
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
@@ -83,9 +85,10 @@ class Microbatches(Splitter):
         self._is_checked = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"size": self.current_size}
+        return {"size": self.current_size, "cache": self._needs_cache}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._needs_cache = state.get("cache", False)
         if self.size == "auto":
             self.current_size = state["size"]
 
@@ -97,11 +100,6 @@ class Microbatches(Splitter):
             raise TypeError(
                 "Microbatches finds no tensor in this batch to cut. Make it of tensors, in tuples "
                 "and dicts; or use smaller batches with GradientAccumulation."
-            )
-        if isinstance(inputs, Mapping) and inputs.get("num_items_in_batch") is not None:
-            raise ValueError(
-                "With num_items_in_batch, each micro-batch's loss would be a share and no mean. "
-                "Leave it out of the batch: Microbatches counts the items itself."
             )
         stepper.replicas.broadcast_buffers_now()
         try:
@@ -121,28 +119,42 @@ class Microbatches(Splitter):
             raise
         finally:
             window.parts = 0
+            stepper.weigher.splits = stepper.weigher.has_remedy = False
         return result
 
     def _attempt(
         self, stepper: Stepper, batch: tuple[Any, Any], samples: int, with_prediction: bool
     ) -> tuple[Step, Any] | None:
-        """The batch's step and prediction; or None, with all as before, if memory has run out."""
+        """The batch's step and prediction; or None, with all as before, to try it again."""
         size = min(self.current_size or samples, samples)
-        before = RestorePoint(stepper) if self.size == "auto" and size > 1 else None
-        edges = self._edges(stepper, samples, size)
+        edges, weigher = self._edges(stepper, samples, size), stepper.weigher
+        uses_cache = self.gradient_cache or self._needs_cache
+        weigher.splits = not uses_cache and (len(edges) > 2 or stepper.replicas.count > 1)
+        weigher.has_remedy = weigher.splits and weigher.may_check and bool(stepper.task.loss_fn)
+        may_shrink = self.size == "auto" and size > 1
+        before = RestorePoint(stepper) if may_shrink or weigher.has_remedy else None
         try:
             with Hooks() as hooks:
                 if not self._is_checked and len(edges) > 2:
                     _refuse_cuts_through_time(stepper.model, edges, hooks)
-                if self.gradient_cache:
+                if uses_cache:
                     stepper.window.parts = 1
+                    if self.gradient_cache and len(edges) > 2:
+                        refuse_batch_norm(stepper.model)
                     verify = not self._is_checked
                     cache = GradientCache(stepper, edges, verify=verify, in_step=self._in_step)
                     result = train_on(stepper, *batch, cache.forward)
                 else:
                     result = _train_on_parts(stepper, batch, edges, with_prediction)
+        except NoWeightError:
+            if before is None or not weigher.has_remedy:
+                raise
+            before.restore()
+            self._needs_cache, self._is_checked = True, False
+            self.require_engine().logger.info("This loss needs the gradient cache.")
+            return None
         except (RuntimeError, MemoryError) as error:
-            if before is None or not is_out_of_memory(error):
+            if before is None or not may_shrink or not is_out_of_memory(error):
                 raise
             before.restore()
             self.current_size = math.ceil(size / 2)
@@ -182,28 +194,15 @@ def _train_on_parts(
         if with_prediction:  # a copy: a CUDA graph writes the next one into the same memory
             predictions.append(map_tensors(prediction, lambda part: part.detach().clone()))
         step.given_weight, step.output, prediction = step.weight, None, None
-    weights = [as_precise(step.weight) for step in steps]
-    total = sum(weights)
-
-    def combined(values: list[Any]) -> Tensor:
-        pairs = [(v, w) for v, w in zip(values, weights, strict=True) if v is not None]
-        if stepper.reduction == "sum":
-            return torch.stack([value for value, _ in pairs]).sum()
-        return _weighted_mean(pairs, total)
-
-    names = dict.fromkeys(name for step in steps for name in step.loss_terms)
-    step.loss_terms = {name: combined([s.loss_terms.get(name) for s in steps]) for name in names}
-    step.loss, step.given_weight = combined([s.loss for s in steps]), total
+    passes = stepper.window.entries[-len(steps) :]
+    step.loss_terms = numbers = combined(passes)
+    # Their entries have the weights that were used in the end. A sum's have none.
+    weights = (
+        s.weight if e[0].weight is None else e[0].weight for s, e in zip(steps, passes, strict=True)
+    )
+    step.loss, step.given_weight = numbers.pop(THE_LOSS), sum(map(as_precise, weights))
     (step.inputs, step.target), step.loss_fn = batch, stepper.task.loss_fn
     return step, joined_batches(predictions, edges) if with_prediction else None
-
-
-def _weighted_mean(pairs: list[tuple[Tensor, Weight]], total: Weight) -> Tensor:
-    """A micro-batch with nothing to count may have a term that is NaN."""
-    like = pairs[0][0]
-    wide = torch.zeros_like(torch.as_tensor(as_precise(like)))
-    weighted = sum(torch.where(wide + w > 0, (wide + value) * w, 0) for value, w in pairs)
-    return torch.where(wide + total > 0, weighted / (wide + total), 0).to(like.dtype)
 
 
 def _refuse_cuts_through_time(model: nn.Module, edges: list[int], hooks: Hooks) -> None:

@@ -117,7 +117,10 @@ def _state_of(
     for handler in chain(things, trained) if weights else ():
         if isinstance(handler, Handler):
             roots[Scope.STEP].append(vars(handler))
-    nodes = walk({scope: enumerate(values) for scope, values in roots.items()})
+    # Only an update changes these, and they are as large as the model.
+    moments = {id(getattr(o, "state", o)) for n in trained for o in n.optimizers if not weights}
+    named_roots = {scope: enumerate(values) for scope, values in roots.items()}
+    nodes = walk(named_roots, (lambda value: id(value) in moments) if moments else None)
     return _without_decisions(nodes, engines, models) if evaluation else nodes
 
 

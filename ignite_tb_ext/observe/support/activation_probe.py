@@ -19,7 +19,7 @@ from ignite_tb_ext._compat.torch_compat import (
 )
 from ignite_tb_ext._torch.devices import read_scalars
 from ignite_tb_ext._torch.dtensors import local_part
-from ignite_tb_ext._torch.hooks import Hooks
+from ignite_tb_ext._torch.hooks import Hooks, is_observed
 from ignite_tb_ext._torch.modules import named_modules, named_parameters, unwrap
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.pieces import pieces
@@ -157,7 +157,7 @@ class ActivationProbe:
     def _call(self, action: Callable[..., None], *arguments: Any) -> None:
         """A hook that never raises into the forward pass."""
         # Activation checkpointing runs layers again in the backward pass.
-        if not torch.compiler.is_compiling() and not _PHASE.is_bw:
+        if not torch.compiler.is_compiling() and not _PHASE.is_bw and is_observed():
             try:
                 action(*arguments)
             except Exception as error:

@@ -1,0 +1,84 @@
+"""Computing a pass's loss again, on another batch, with no events and no backward pass."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ignite.engine import Engine
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ignite_tb_ext._compat.ignite_compat import step_function
+from ignite_tb_ext._torch.outputs import total_of
+from ignite_tb_ext.engine.network import Network, networks
+from ignite_tb_ext.engine.step import Step
+from ignite_tb_ext.state.walk import find, refill
+
+
+class _Reached(BaseException):
+    """Ends the step function at the loss that was asked for. No `except Exception` stops it."""
+
+
+@dataclass(eq=False)
+class Replay:
+    """Stands in for an engine's steppers while its own step function runs again.
+
+    Attributes:
+        template: The real pass.
+        earlier: How many passes of the same network the step function makes before it.
+        context: For the pass's forward pass.
+    """
+
+    template: Step
+    earlier: int
+    context: AbstractContextManager[Any]
+    step: Step | None = None
+    loss: Any = None
+
+    @contextmanager
+    def forward(self, network: Network, inputs: Any, target: Any) -> Iterator[Step]:
+        is_wanted = network.name == self.template.name and not self.earlier
+        like = self.template if is_wanted else network.latest_step or Step(network, 0)
+        self.step = step = fresh_copy(like, inputs, target)
+        with step.autocast(), self.context if is_wanted else ExitStack():
+            yield step
+
+    def backward(self, network: Network, loss: Any) -> Tensor:
+        if network.name == self.template.name:
+            if not self.earlier:
+                self.loss = loss
+                raise _Reached
+            self.earlier -= 1
+        total: Tensor = total_of(loss[0] if isinstance(loss, tuple) else loss)
+        return total.detach()
+
+    def run(self, engine: Engine, batch: Any) -> tuple[Step, Any]:
+        """The pass's `Step` and loss. The caller undoes what else the step function does."""
+        with ExitStack() as stack:
+            stack.callback(refill, vars(engine.state), dict(vars(engine.state)))
+            engine.state.batch = batch
+            vars(engine)["fire_event"] = lambda *_: None  # the script's own events
+            stack.callback(vars(engine).pop, "fire_event")
+            for network in networks(engine):
+                network.replay = self
+                stack.callback(setattr, network, "replay", None)
+            try:
+                step_function(engine)(engine, batch)
+            except _Reached:
+                assert self.step is not None
+                return self.step, self.loss
+        raise LookupError(f"The step function made no pass of {self.template.name!r}.")
+
+
+def can_run_again(engine: Engine) -> bool:
+    """What a step function takes from an iterator, or writes into a file, cannot be undone."""
+    return not find(step_function(engine), kind=Iterator, opaque=(Optimizer,))
+
+
+def fresh_copy(step: Step, inputs: Any, target: Any) -> Step:
+    """A step with this one's settings, before its forward pass."""
+    unset: dict[str, Any] = {"output": None, "loss": None, "finish_backward": None}
+    return replace(
+        step, inputs=inputs, target=target, penalties=[], loss_terms={}, given_weight=1, **unset
+    )

@@ -1,0 +1,325 @@
+"""Deciding how a stepper's batches are weighed, and when that is checked."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from ignite_tb_ext._compat.ignite_compat import step_function
+from ignite_tb_ext._compat.torch_compat import has_compiled_code
+from ignite_tb_ext._torch.devices import Weight
+from ignite_tb_ext._torch.hooks import unobserved
+from ignite_tb_ext._torch.loss_functions import is_torchs
+from ignite_tb_ext._torch.modules import unwrap
+from ignite_tb_ext._torch.nested import map_tensors
+from ignite_tb_ext._torch.rng import rng_state, set_rng_state
+from ignite_tb_ext.engine.isolation.preserve import preserve_state
+from ignite_tb_ext.engine.isolation.unmixed import may_be_time_first, unmixed
+from ignite_tb_ext.engine.replay import Replay, can_run_again, fresh_copy
+from ignite_tb_ext.engine.step import Step
+from ignite_tb_ext.engine.weights.check import WeightCheck, is_check_due
+from ignite_tb_ext.engine.weights.counts import EQUAL, SUM, Weighting
+from ignite_tb_ext.engine.weights.experiment import Subject
+from ignite_tb_ext.engine.weights.reading import Reading
+from ignite_tb_ext.engine.weights.separation import ScalarRecorder
+from ignite_tb_ext.engine.window import Window
+from ignite_tb_ext.state.snapshot import Snapshot
+
+_RANKS, _PASSES = 1, 2  # what a check was made for; only ranks may fall back on their mean
+
+
+class NoWeightError(ValueError):
+    """No weighting of a loss's batches gives one big batch's gradient."""
+
+
+@dataclass(eq=False)
+class _KeptPass:
+    """What it takes to repeat a pass, should its weight turn out to be wrong."""
+
+    step: Step
+    batch: Any
+    rng: Mapping[str, Any]
+    place: tuple[int, int]  # the window's `batches` and `parts`
+    earlier: int  # passes of this network in the same iteration
+    weighting: Weighting | None = None
+    penalties: int = 0
+
+
+class Weigher:
+    """Gives each pass its weighting, and checks that by experiment, ever more rarely.
+
+    A check lasts for one window, since the batch that shows a count to be wrong may be its last.
+    If the weighting then changes, the window's passes are repeated.
+
+    Attributes:
+        weighting: The outcome of the latest check that had one.
+        splits: Set by `Microbatches`, while a batch may be split on any rank.
+        has_remedy: Set by `Microbatches`, while it would answer a `NoWeightError`.
+    """
+
+    def __init__(self, window: Window) -> None:
+        self._window, self._network = window, window.network
+        self.splits = self.has_remedy = False
+        self._check: WeightCheck | None = None
+        self._kept: list[_KeptPass] = []
+        self._before: Snapshot | None = None  # the model, before the first of them
+        self.load_state_dict({})
+
+    def state_dict(self) -> dict[str, Any]:
+        weighting = self.weighting and self.weighting.as_state()
+        return {"unit": self._unit, "weighting": weighting, "checked": self._checked_for}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        weighting = state.get("weighting")
+        self.weighting = Weighting.from_state(weighting) if weighting else None
+        self._unit: float | None = state.get("unit")  # the items in a sample of the first batch
+        self._checked_for: int = state.get("checked", 0)
+        self._recorder: ScalarRecorder | None = None
+        self._passes = -1, 0  # the latest iteration, and its passes so far
+        self._examined_at = -1
+        self._end_check()
+
+    @property
+    def may_check(self) -> bool:
+        """Whether the next pass may be checked."""
+        is_due = is_check_due(self._network.attempted_updates) or self._checked_for < _PASSES
+        return self._check is not None or is_due
+
+    def begin(self, step: Step) -> AbstractContextManager[Any] | None:
+        """Call this before a pass that is combined with others. Returns its context, if any."""
+        iteration, passes = self._passes
+        self._passes = step.iteration, passes + 1 if iteration == step.iteration else 0
+        if step.is_retry:
+            self._kept = [kept for kept in self._kept if kept.step.iteration != step.iteration]
+        purpose = _PASSES if self._is_strict else _RANKS if self._network.replicas.count > 1 else 0
+        if step.opens_window and purpose and self._examined_at != step.iteration:
+            is_due = purpose > self._checked_for or is_check_due(self._network.attempted_updates)
+            if is_due and self._check is None:
+                self._check = WeightCheck(self._network.replicas.everyone, self.weighting)
+                self._checked_for = max(purpose, self._checked_for)
+        if self._check is not None:
+            self._keep(step, self._check)
+        return self._new_recorder()
+
+    def read(self, step: Step, loss: Any, prediction: Any) -> Reading:
+        """The pass's reading, with the weighting that is in force."""
+        engine = self._network.require_engine()
+        inputs = step.inputs if step.recompute else (step.inputs, engine.state.batch)
+        loss_fn = step.loss_fn if step.recompute else None
+        reading = Reading(loss, step.target, prediction, inputs, loss_fn)
+        reading.needs_samples = step.recompute is not None
+        reading.unit = self._unit or self._agree_on_unit(reading.items_per_sample)
+        self._apply(reading)
+        return reading
+
+    def stated(self, weight: Weight) -> Weight:
+        """Take note of a weight that is the user's word, on this rank at least."""
+        if self._unit is None and self._network.replicas.count > 1:
+            self._agree_on_unit(1)
+        return weight
+
+    def add(self, step: Step, backward: Callable[[Step], Tensor]) -> Tensor:
+        """Add the pass to the window through `backward`, and check its weight if that is due."""
+        reading, check = step.given_weight, self._check
+        if isinstance(reading, Reading):
+            self._complete(step, reading)
+        if check is None:
+            return backward(step)
+        kept, ranks = self._kept[-1], self._network.replicas.everyone
+        kept.step, kept.penalties = fresh_copy(step, None, None), len(step.penalties)
+        kept.weighting = self.weighting
+        if ranks.size > 1 and self._window.parts and self._examined_at == step.iteration:
+            return backward(step)  # ranks may split a batch into different numbers of parts
+        self._examined_at = step.iteration
+        is_known = self._window.stated_sum or (step.recompute and is_torchs(step.loss_fn))
+        is_exempt = not isinstance(reading, Reading) or bool(is_known and not step.regularizers)
+        if any(ranks.gathered(is_exempt)) or not isinstance(reading, Reading):
+            self._end_check()
+            return backward(step)
+
+        subjects = self._subjects(kept, reading)
+        # The loss function alone can be tried while the graph is there, so no pass is repeated.
+        on_output = [subject for subject in subjects if not subject.has_model]
+        is_settled = bool(on_output) and check.examine(on_output, reading, more=True)
+        if is_settled:
+            self._decide(check, reading)
+        if is_settled and self._window.is_empty:
+            self._apply(reading)
+        has_values = bool(reading.values) or not (reading.weighting.terms and self._is_strict)
+        kept.weighting = reading.weighting if has_values or has_compiled_code() else None
+        loss = backward(step)
+        if not is_settled:
+            check.examine(subjects, reading)
+            self._decide(check, reading)
+        found = self.weighting
+        is_stale = found and any(
+            not k.weighting or k.weighting[:2] != found[:2] for k in self._kept
+        )
+        stale, full = zip(*ranks.gathered((bool(is_stale), check.is_full)), strict=True)
+        if any(stale):
+            again, loss = self._repeat_passes(backward)
+            step.given_weight, step.weighted = again.weight, again.weighted
+        if any(full):
+            self._end_check()
+        return loss
+
+    def end_window(self) -> None:
+        """With batches of one sample on each rank, a check goes on into the next window."""
+        if self._check is not None:
+            self._kept, self._before = [], None
+            if all(self._network.replicas.everyone.gathered(self._check.has_seen_two_samples)):
+                self._end_check()
+
+    @property
+    def _is_strict(self) -> bool:
+        return self._window.size > 1 or self.splits
+
+    def _agree_on_unit(self, own: float) -> float:
+        """So that a mean over pixels counts in samples. Any unit will do that all ranks share."""
+        self._unit = self._network.replicas.data.gathered(own)[0]
+        return self._unit
+
+    def _end_check(self) -> None:
+        self._check, self._kept, self._before = None, [], None
+
+    def _keep(self, step: Step, check: WeightCheck) -> None:
+        network, window = self._network, self._window
+        if step.opens_window:
+            self._kept, self._before = [], self._snapshot()
+        own = (step.inputs, step.target) if step.recompute else network.require_engine().state.batch
+        batch = map_tensors(own, Tensor.clone)  # the model may change it in place
+        place = window.batches, window.parts
+        self._kept.append(_KeptPass(step, batch, rng_state(), place, self._passes[1]))
+        check.note_kept(batch)
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot.of(unwrap(self._network.model), self._network.task.loss_fn)
+
+    def _new_recorder(self) -> ScalarRecorder | None:
+        """A dispatch mode would make compiled code run eagerly."""
+        has_terms = self.weighting is not None and self.weighting.terms and self._is_strict
+        self._recorder = ScalarRecorder() if has_terms and not has_compiled_code() else None
+        return self._recorder
+
+    def _apply(self, reading: Reading) -> None:
+        if self.weighting is not None:
+            reading.adopt(self.weighting)
+        elif self._window.stated_sum:
+            reading.weighting = Weighting(SUM)
+
+    def _complete(self, step: Step, reading: Reading) -> None:
+        if self._recorder is not None:
+            self._recorder.fill(reading)
+            self._recorder = None
+        if step.penalties and self._window.combines:
+            reading.add_penalties(step.penalties)
+
+    def _subjects(self, kept: _KeptPass, reading: Reading) -> list[Subject]:
+        engine, step = self._network.require_engine(), kept.step
+        options = step.autocast_dtype, may_be_time_first(engine)
+
+        def on_model(batch: tuple[Any, ...]) -> Reading:
+            other, loss, prediction = self._compute(kept, batch[0], nullcontext(), as_real=False)
+            inputs = other.inputs if step.recompute else (other.inputs, batch[0])
+            found = Reading(loss, other.target, prediction, inputs, reading.loss_fn)
+            found.needs_samples = False
+            found.add_penalties(other.penalties)
+            return found
+
+        def on_output(batch: tuple[Any, ...]) -> Reading:
+            return Reading(reading.loss_fn(batch[1], batch[0]), batch[0], batch[1], None)
+
+        things = () if step.recompute else (step_function(engine),)
+        subjects = [
+            Subject((kept.batch,), on_model, partial(unmixed, engine, *things), True, *options)
+        ]
+        if reading.loss_fn is not None and not step.regularizers:
+            guard = partial(preserve_state, reading.loss_fn)
+            subjects.insert(0, Subject(reading.batch[:2], on_output, guard, False, *options))
+        return subjects if step.recompute or can_run_again(engine) else []
+
+    def _compute(
+        self, kept: _KeptPass, batch: Any, context: AbstractContextManager[Any], *, as_real: bool
+    ) -> tuple[Step, Any, Any]:
+        """The step, the loss and the prediction of a pass like this one, on another batch."""
+        real = kept.step
+        if real.recompute is None:
+            step, loss = Replay(real, kept.earlier, context).run(
+                self._network.require_engine(), batch
+            )
+            prediction = step.output
+        else:
+            step = fresh_copy(real, *batch)
+            with step.autocast(), context:
+                loss, prediction = real.recompute(step, as_real)
+        step.regularizers = ()
+        loss = loss if not isinstance(loss, tuple) else {"loss": loss[0], "output_1": loss[1]}
+        step.set_loss(loss)
+        for regularizer in real.regularizers:
+            regularizer(step)
+        return step, loss, prediction
+
+    def _decide(self, check: WeightCheck, reading: Reading) -> None:
+        found = check.weighting()
+        if found is not None and found.main == SUM and not (found.terms or self._window.parts):
+            # `x.sum() / BATCH_SIZE` is meant as a mean: a big batch would have another constant.
+            was_mean = self.weighting is not None and self.weighting.main == EQUAL
+            is_mean = was_mean or (self.weighting is None and reading.is_divided_by_its_size)
+            if any(self._network.replicas.everyone.gathered(is_mean)):
+                found = found._replace(main=EQUAL)
+        if found is not None:
+            self.weighting = found
+        elif check.has_failed and not self._is_strict:
+            self.weighting = Weighting(EQUAL)
+        elif check.has_failed:
+            self._refuse(check.evidence.least_error)
+
+    def _refuse(self, error: float) -> None:
+        network = self._network
+        off = f"{error:.0%}" if error < 10 else "far"
+        message = (
+            f"The batches of {network.name!r} cannot be combined into one big batch's gradient: "
+            f"split in two, a few samples gave a gradient that is {off} off, at best. "
+            "Either the loss compares samples, as a contrastive or a batch Dice loss does, or its "
+            "denominator is hidden, as by torch.compile. For the first, use large batches with "
+            "Microbatches and a loss_fn. For the second, have the loss return (total, count). To "
+            "average the batches' gradients as they are, pass batch_weight=lambda x, y: len(y) to "
+            "create_trainer, or weight= to Stepper.backward."
+        )
+        if self.has_remedy or not network.attempted_updates:
+            self._checked_for, self._examined_at = 0, -1
+            self._end_check()
+            raise NoWeightError(message)
+        network.warn_once("weights", message)
+
+    def _repeat_passes(self, backward: Callable[[Step], Tensor]) -> tuple[Step, Tensor]:
+        """Fill the window again, from the same state and with the same random numbers."""
+        window, engine = self._window, self._network.require_engine()
+        with self._snapshot() as now, unobserved():
+            now.callback(set_rng_state, rng_state())
+            assert self._before is not None
+            self._before.close()
+            self._before = self._snapshot()
+            window.start_over()
+            for kept in self._kept:
+                window.batches, window.parts = kept.place
+                set_rng_state(kept.rng)
+                with ExitStack() as stack:
+                    if kept.step.recompute is None:
+                        stack.enter_context(preserve_state(step_function(engine), self._network))
+                    stack.enter_context(window.synchronisation() or nullcontext())
+                    batch = map_tensors(kept.batch, Tensor.clone)
+                    context = self._new_recorder() or nullcontext()
+                    step, loss, prediction = self._compute(kept, batch, context, as_real=True)
+                if len(step.penalties) < kept.penalties:
+                    raise NoWeightError(
+                        "A pass has to be repeated with the right weight, and one of its penalties "
+                        "cannot be. Add that with Regularizer, or pass batch_weight=."
+                    )
+                reading = step.given_weight = self.read(step, loss, prediction)
+                self._complete(step, reading)
+                kept.weighting, loss = self.weighting, backward(step)
+        return step, loss

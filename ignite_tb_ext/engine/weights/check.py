@@ -1,0 +1,168 @@
+"""The check of a loss's weight: experiments on successive batches, until they show nothing new."""
+
+import logging
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from ignite_tb_ext._distributed.groups import Group
+from ignite_tb_ext._torch.hooks import unobserved
+from ignite_tb_ext._torch.nested import tensors_in
+from ignite_tb_ext._torch.samples import batch_size
+from ignite_tb_ext.engine.weights.counts import Count, Weighting
+from ignite_tb_ext.engine.weights.evidence import Evidence
+from ignite_tb_ext.engine.weights.experiment import Experiment, Subject
+from ignite_tb_ext.engine.weights.reading import Reading
+from ignite_tb_ext.engine.weights.sampling import SamplePool
+from ignite_tb_ext.engine.weights.trial import Trial
+
+Result = TypeVar("Result")
+
+_DUE = frozenset({0, *(8**power for power in range(1, 12))})
+_MOST_SAMPLES = 8
+_SMALL = 1 << 20  # values in a batch for which an experiment costs next to nothing
+_MOST_BATCHES, _MOST_BYTES = 32, 256 << 20  # that are kept, in case their weights change
+
+
+class WeightCheck:
+    """Gathers evidence on one loss.
+
+    A loss or a model may make collectives of its own, so all ranks run the same experiments.
+
+    Args:
+        ranks: Those that call `examine` together.
+        present: The outcome of an earlier check.
+        by_value: As for `Experiment`.
+
+    Attributes:
+        evidence: What has been found so far.
+        batches: How many the caller has kept.
+    """
+
+    def __init__(self, ranks: Group, present: Weighting | None, *, by_value: bool = False) -> None:
+        self._ranks, self._present, self._by_value = ranks, present, by_value
+        self.evidence, self.batches, self._bytes = Evidence(), 0, 0
+        self._pool, self._level, self._room = SamplePool(), 0, 2
+        self._trials: list[Trial] = []
+        self._counts: dict[Count, None] = {}  # in the order of preference
+        self._experiments_left: float = 6 if present is None else 2
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the caller should keep no more batches, and end the check."""
+        is_spent = self._experiments_left <= 0
+        return is_spent or self.batches >= _MOST_BATCHES or self._bytes >= _MOST_BYTES
+
+    @property
+    def has_seen_two_samples(self) -> bool:
+        return self._pool.has_pair
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether experiments have shown that no weighting is right."""
+        return bool(self.evidence.errors) and self.weighting() is None
+
+    def weighting(self) -> Weighting | None:
+        """The right one. None if there is none, and while no experiment could be made."""
+        if not self.evidence.errors:
+            return None
+        return self.evidence.weighting(self._present, terms_are_free=self._by_value)
+
+    def note_kept(self, batch: Any) -> None:
+        self.batches += 1
+        self._bytes += sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(batch))
+
+    def examine(self, subjects: Sequence[Subject], real: Reading, *, more: bool = False) -> bool:
+        """Experiment on the first subject that allows it. Returns whether one did.
+
+        Args:
+            subjects: The same loss, the cheapest way to compute it first.
+            real: The loss as the batch has really given it.
+            more: Whether the call will be repeated with more subjects, if none of these will do.
+        """
+        if not more:
+            subjects = [*subjects, *(s.transposed() for s in subjects if s.may_be_time)]
+        refuted = None
+        for level in range(self._level, len(subjects)):
+            if self._try(subjects[level], real):
+                if not (subjects[level].may_be_time and self.has_failed):
+                    return True
+                refuted = self.evidence
+            elif self.evidence.errors:  # this batch is at fault, since an earlier one would do
+                return True
+            self._pool, self._level, self.evidence = SamplePool(), level + 1, Evidence()
+            self._trials, self._counts = [], {}
+        if not more or refuted:
+            self._level = 0
+        if not more:
+            self._experiments_left -= 3
+            self.evidence = refuted or self.evidence
+        return False
+
+    def _try(self, subject: Subject, real: Reading) -> bool:
+        pool = self._pool
+        offered = _attempt(partial(pool.offer, subject.batch)) or 0
+        is_small = sum(tensor.numel() for tensor in tensors_in(subject.batch)) < _SMALL
+        is_cheap = is_small and not subject.has_model
+        if offered and not is_cheap:  # it must fit into memory
+            self._room = max(self._room, batch_size(subject.batch) or 0)
+            offered = min(offered, self._room)
+        # One visible term that is as proposed needs no more evidence than its samples' spread.
+        found = self.weighting()
+        is_plain = found == real.proposal and len(real.terms) == 1 and not real.is_hidden
+        is_wanted = pool.is_novel or (self._present is None and not is_plain)
+        offers, wishes = zip(*self._ranks.gathered((offered, is_wanted)), strict=True)
+        if not min(offers) or not any(wishes):
+            return bool(min(offers))
+        samples = pool.take(min(*offers, _MOST_SAMPLES))
+        experiment = Experiment(subject, samples, by_value=self._by_value)
+        self._experiments_left -= 0.5 if is_cheap else 1
+        if not self._run(experiment, real, by_term=False):
+            return False
+        is_inexact = self.evidence.least_error > self.evidence.noise
+        if self.evidence.errors and (is_inexact or (self._present and self._present.terms)):
+            self._run(experiment, real, by_term=True)
+        return True
+
+    def _run(self, experiment: Experiment, real: Reading, *, by_term: bool) -> bool:
+        """Judge every count by all that the ranks have tried. False if the loss raised on any."""
+        trial = _attempt(partial(experiment.run, by_term=by_term))
+        for counts in self._ranks.gathered(trial and trial.candidates()):
+            if counts is None:
+                return False
+            self._counts |= dict.fromkeys(counts)
+        assert trial is not None
+        self._trials.append(trial)
+        own = Evidence(is_hidden=real.is_hidden, unusable=self.evidence.unusable)
+        for earlier in self._trials:
+            own.add(earlier.evidence(self._counts))
+        if not all(term.is_visible for term in real.terms.values()):
+            shown = {*real.terms, *(term.family for term in real.terms.values())}
+            own.unusable |= {count for count in self._counts if not real.has(count)}
+            own.unusable |= {
+                key for key, _ in own.errors if key[0] == "term" and key[1] not in shown
+            }
+        self.evidence = Evidence()
+        for evidence in self._ranks.gathered(own):
+            self.evidence.add(evidence)
+        if self.evidence.noise == math.inf:
+            self.evidence, self._experiments_left = Evidence(), 0
+        return True
+
+
+def is_check_due(number: int) -> bool:
+    """Whether to check at this update or evaluation, counted from 0."""
+    return number in _DUE
+
+
+def _attempt(action: Callable[[], Result]) -> Result | None:
+    """A loss may refuse part of a batch in any way. That is no fault of the user's."""
+    try:
+        with warnings.catch_warnings(), unobserved():
+            warnings.simplefilter("ignore")
+            return action()
+    except Exception:
+        logging.getLogger("ignite_tb_ext").debug("No experiment on this loss.", exc_info=True)
+        return None

@@ -1,0 +1,139 @@
+"""What experiments have shown, and the weighting that follows from it."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from ignite_tb_ext.engine.weights.counts import SAMPLES, Count, Weighting
+
+Key = tuple[str, str]  # the loss, a "term" of its graph, or a charted "value"; and its name
+
+LOSS: Key = ("loss", "")
+TOLERANCE = 0.01  # of the gradient's norm
+_SMALL = 0.03  # the size of auxiliary terms that get no backward pass of their own
+NEARLY = TOLERANCE / 2  # the error of a count that will do if none is exact
+
+
+@dataclass
+class Evidence:
+    """The results of any number of experiments, on any number of ranks.
+
+    Attributes:
+        errors: The largest relative error that each count has given.
+        sizes: Each term's largest share of the gradient.
+        noise: The error that rounding and chance may cause. It is infinite for a random loss.
+        overlap: How far the terms' gradients are from adding up to the loss's.
+        as_proposed: The counts that have equalled what the graph proposed.
+        unusable: Those that the real loss does not show, since it is compiled, say.
+        is_hidden: Whether the real loss shows nothing.
+    """
+
+    errors: dict[tuple[Key, Count], float] = field(default_factory=dict)
+    sizes: dict[Key, float] = field(default_factory=dict)
+    noise: float = 0.0
+    overlap: float = 0.0
+    as_proposed: set[Count] = field(default_factory=set)
+    unusable: set[Count | Key] = field(default_factory=set)
+    is_hidden: bool = False
+
+    def add(self, other: "Evidence") -> None:
+        for key, error in other.errors.items():
+            self.errors[key] = max(error, self.errors.get(key, 0))
+        for term, size in other.sizes.items():
+            self.sizes[term] = max(size, self.sizes.get(term, 0))
+        self.noise, self.overlap = max(self.noise, other.noise), max(self.overlap, other.overlap)
+        self.as_proposed |= other.as_proposed
+        self.unusable |= other.unusable
+        self.is_hidden |= other.is_hidden
+
+    @property
+    def least_error(self) -> float:
+        """That of the best single count."""
+        return min((self.errors[LOSS, count] for count in self._usable(LOSS)), default=math.inf)
+
+    def weighting(self, present: Weighting | None, *, terms_are_free: bool) -> Weighting | None:
+        """The simplest weighting that is right; the `present` one if that is. None if none is.
+
+        Args:
+            present: The outcome of an earlier check.
+            terms_are_free: Whether to take terms apart even where one count is within tolerance.
+        """
+        first = [] if present is None else present.counts
+        tolerance = max(TOLERANCE, self.noise)
+        likely = [c for c in self._usable(LOSS) if c.is_from_graph or not c.of or c in first]
+        exact = self._single(self._fitting(LOSS, self.noise, first))
+        near = self._single(self._fitting(LOSS, tolerance, first, likely))
+        by_term = self._by_term(first, tolerance)
+        is_near_enough = near and not terms_are_free and self._misweighed(near.main) <= _SMALL
+        options = [exact, near if is_near_enough else by_term, near]
+        if present is not None and present.terms:  # later samples may happen to be all alike
+            options.insert(0, present if self._upholds(present, self.noise) else by_term)
+        options.append(self._single(self._fitting(LOSS, tolerance, first)))
+        options.append(self._by_term(first, math.inf) if terms_are_free else None)
+        found = next(filter(None, options), None)
+        return found and found._replace(values=self._for_values(found, present))
+
+    def _misweighed(self, count: Count) -> float:
+        """The size of the terms that it does not fit. Other batches may show more of them."""
+        sizes = self.sizes.items()
+        return math.hypot(*(size for key, size in sizes if self.errors[key, count] > self.noise))
+
+    def _single(self, fitting: list[Count]) -> Weighting | None:
+        return Weighting(fitting[0]) if fitting else None
+
+    def _keys(self, kind: str) -> list[Key]:
+        return list(dict.fromkeys(key for key, _ in self.errors if key[0] == kind))
+
+    def _usable(self, key: Key) -> list[Count]:
+        return [count for of, count in self.errors if of == key and count not in self.unusable]
+
+    def _fitting(
+        self, key: Key, limit: float, first: list[Count], among: Iterable[Count] | None = None
+    ) -> list[Count]:
+        """The counts within `limit` that no other is clearly better than, the likeliest first."""
+        errors = {c: self.errors[key, c] for c in (self._usable(key) if among is None else among)}
+        limit = min(limit, 3 * min(errors.values(), default=0) + self.noise / 10)
+
+        def rank(count: Count) -> tuple[bool, ...]:
+            # The experiment runs a compiled loss eagerly, and so has seen its graph.
+            is_unlike = count not in self.as_proposed
+            is_own = count.kind == "divisors" and (key[0] != "term" or count.of == key[1])
+            return count not in first, not is_own, self.is_hidden and is_unlike
+
+        return sorted((count for count, error in errors.items() if error <= limit), key=rank)
+
+    def _by_term(self, first: list[Count], tolerance: float) -> Weighting | None:
+        """As few counts as will do. The term that the fewest fit chooses first."""
+        keys = self._keys("term")
+        if not keys or self.unusable.intersection(keys):
+            return None
+        fitting = {
+            key: self._fitting(key, self.noise, first) or self._fitting(key, NEARLY, first)
+            for key in keys
+        }
+        chosen: dict[Key, Count] = {}
+        for key in sorted(filter(fitting.get, keys), key=lambda key: len(fitting[key])):
+            chosen[key] = next((c for c in chosen.values() if c in fitting[key]), fitting[key][0])
+        if not chosen:
+            return None
+        if tolerance == math.inf:  # a term for which no count is right is a mean over the samples
+            chosen = dict.fromkeys(keys, SAMPLES) | chosen
+        count = next(chosen[key] for key in keys if key in chosen)
+        found = Weighting(count, {key[1]: own for key, own in chosen.items() if own != count})
+        return found if self._upholds(found, tolerance) else None
+
+    def _upholds(self, weighting: Weighting, tolerance: float) -> bool:
+        counts = {key: weighting.terms.get(key[1], weighting.main) for key in self._keys("term")}
+        errors = [self.errors.get(pair, math.inf) for pair in counts.items()]
+        return math.hypot(self.overlap, *errors) <= tolerance
+
+    def _for_values(self, found: Weighting, present: Weighting | None) -> dict[str, Count]:
+        """A value for which nothing fits, such as a correlation, is a mean over the samples."""
+        values = {}
+        for key in self._keys("value"):
+            earlier = [present.values[key[1]]] if present and key[1] in present.values else []
+            fitting = self._fitting(key, self.noise, [*earlier, *found.counts])
+            count = next((c for c in (*earlier, found.main, *fitting) if c in fitting), SAMPLES)
+            if count != found.main:
+                values[key[1]] = count
+        return values

@@ -1,0 +1,255 @@
+"""One batch's loss, and the counts of its items."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ignite_tb_ext._compat.kernels_compat import assert_without_waiting
+from ignite_tb_ext._distributed.shards import whole
+from ignite_tb_ext._torch.devices import Weight, widest_float
+from ignite_tb_ext._torch.loss_functions import (
+    class_loss_options,
+    is_plain_class_loss,
+    reduction_of,
+)
+from ignite_tb_ext._torch.outputs import summands_of, terms_of, total_of
+from ignite_tb_ext._torch.samples import batch_size
+from ignite_tb_ext.engine.weights.counts import (
+    EQUAL,
+    IGNORED,
+    SAMPLES,
+    SUM,
+    Count,
+    Weighting,
+    checked_weight,
+    count_by_sample,
+    counts_in,
+    tensors_by_name,
+)
+from ignite_tb_ext.engine.weights.terms import Number, Term, class_total, terms_in
+
+_MOST_PROPOSALS = 64
+
+
+class Reading:
+    """What a loss's graph and its batch say about its weight. Make it before the backward pass.
+
+    A count is worked out on first use: that costs tensor work, and a lone batch does not need it.
+    One that is made on the device stays there, unread.
+
+    Args:
+        loss: A scalar, or a dict of terms.
+        target: With `output` and `inputs`, the batch that it was computed from.
+        loss_fn: The function that gave it, if that is known.
+
+    Attributes:
+        named: The terms and metrics of a dict.
+        objective: The loss with its penalties, until `release`.
+        needs_samples: Whether a batch without samples is an error. Otherwise it counts as one.
+        unit: How many of a plain mean's items count as one.
+        values: By name, what each term adds to the loss, if that has been recorded.
+    """
+
+    def __init__(
+        self, loss: Any, target: Any, output: Any, inputs: Any, loss_fn: Any = None
+    ) -> None:
+        self.batch, self.loss_fn = (target, output, inputs), loss_fn
+        self._counts: dict[Count, Weight | None] = {}
+        self.named: dict[str, Any] = terms_of(loss) if isinstance(loss, Mapping) else {}
+        self.objective: Any = total_of(loss)
+        self.unit: float = 1
+        self.needs_samples = True
+        self.values: dict[str, Tensor] = {}
+        # The denominator of torch's cross-entropy and NLL losses follows from the target.
+        self._is_class_loss = is_plain_class_loss(loss_fn) and isinstance(target, Tensor)
+        if not self._is_class_loss:
+            self.terms = terms_in(summands_of(loss))
+
+    @cached_property
+    def terms(self) -> dict[str, Term]:
+        edge = getattr(self.objective, "grad_fn", None), 0
+        if reduction_of(self.loss_fn) == "sum":
+            return {"loss": Term(edge, is_visible=True)}
+        count, is_safe = self._class_count()
+        return {"loss": Term(edge, (count,), is_visible=True, safe_when_zero=is_safe)}
+
+    def add_penalties(self, penalties: list[Tensor]) -> None:
+        named = {f"penalty {at}": penalty for at, penalty in enumerate(penalties)}
+        self.terms = self.terms | terms_in(named)
+        self.objective = sum(penalties, self.objective)
+
+    def release(self) -> None:
+        """Let go of the loss, after its backward pass."""
+        self.objective, self.named = None, {}
+
+    def keep_counts_only(self) -> None:
+        """Let go of the model's output too. Every count can still be worked out."""
+        self.release()
+        self.tensors, self.samples, self.batch = (
+            self.tensors,
+            self.samples,
+            (self.batch[0], None, None),
+        )
+
+    @cached_property
+    def samples(self) -> int | None:
+        return batch_size(self.batch)
+
+    @property
+    def is_hidden(self) -> bool:
+        """Whether the graph shows nothing of how the loss was reduced."""
+        return not any(term.is_visible or term.divisors for term in self.terms.values())
+
+    @property
+    def is_mean(self) -> bool:
+        """Whether the graph shows a division by what looks like a count."""
+        return not all(map(self._is_doubtful, self.proposals("divisors")))
+
+    @cached_property
+    def weighting(self) -> Weighting:
+        """How this batch is combined with others. Until it is set, it is the proposal."""
+        return self.proposal
+
+    @cached_property
+    def proposal(self) -> Weighting:
+        if proposals := list(self.proposals("divisors")):
+            return Weighting(min(proposals, key=self._is_doubtful))
+        if self.terms and all(term.is_plain_sum for term in self.terms.values()):
+            return Weighting(SUM)
+        labels = (name for name, t in self.tensors.items() if name[0] == "0" and _are_labels(t))
+        name = next(labels, None) if self.is_hidden else None
+        return Weighting(SAMPLES if name is None else Count("unpadded", name, IGNORED))
+
+    def adopt(self, weighting: Weighting) -> None:
+        """A loss that has changed its form goes by its own graph, until the next check."""
+        if self.has(weighting.main) or (weighting.main.is_from_graph and not self.terms):
+            self.weighting = weighting
+
+    @property
+    def value(self) -> Weight:
+        """How many items the loss is a mean over."""
+        return self.weight(self.weighting.main)
+
+    def weight(self, count: Count) -> Weight:
+        """The count, in the run's unit. A sum has one too: the items that it adds up."""
+        found = self.count(count)
+        if found is None:  # the term is left out, as for a batch with nothing to count
+            return 0
+        if self.unit == 1 or not count.is_from_graph:
+            return found
+        is_whole = isinstance(found, int) and not found % self.unit
+        return found // self.unit if is_whole else found / self.unit
+
+    def count(self, count: Count) -> Weight | None:
+        """None if this batch lacks the term or the tensor."""
+        if count not in self._counts:
+            self._counts[count] = self._counted(count)
+        return self._counts[count]
+
+    def has(self, count: Count) -> bool:
+        if not count.is_from_graph:
+            return not count.of or count.of in self.tensors
+        return count.of in self.terms and len(self.terms[count.of].divisors) == count.value
+
+    def proposals(self, kind: str) -> Iterator[Count]:
+        for name, term in list(self.terms.items())[:_MOST_PROPOSALS]:
+            if {"divisors": term.divisors, "scale": term.factors, "mask": term.mask is not None}[
+                kind
+            ]:
+                yield Count(kind, name, len(term.divisors))
+
+    def candidates(self) -> list[Count]:
+        """All the counts that are worth trying. This reads from the device."""
+        folded = *self.proposals("scale"), *self.proposals("mask")
+        plain = (count for item in self.tensors.items() for count in counts_in(*item))
+        return [*self.proposals("divisors"), SUM, SAMPLES, *folded, *plain]
+
+    @property
+    def safe_when_zero(self) -> bool:
+        """Whether the loss is known to give zero gradients, not NaN, with nothing to count."""
+        return len(self.terms) == 1 and all(term.safe_when_zero for term in self.terms.values())
+
+    @property
+    def items_per_sample(self) -> int:
+        """A sample's items in a plain mean, such as pixels. Tokens count for themselves."""
+        count = self.weighting.main
+        number = self.count(count) if count.is_from_graph and not self._is_class_loss else None
+        if isinstance(number, int | float) and number and self.samples:
+            return 1 if number % self.samples else int(number // self.samples)
+        return 1
+
+    @property
+    def is_divided_by_its_size(self) -> bool:
+        """Whether the number of samples divides it. With two, that may be any `/ 2`."""
+        divisors = (x for term in self.terms.values() for x in term.divisors[: term.shared])
+        return any(isinstance(x, int | float) and x == self.samples and x > 2 for x in divisors)
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """By name; a target's begins with 0. An evaluator's predictions count nothing."""
+        found = tensors_by_name(self.batch).items()
+        return {name: t for name, t in found if name[0] != "1" or not t.is_floating_point()}
+
+    def _counted(self, count: Count) -> Weight | None:
+        if count == SUM and self._is_class_loss:
+            return _evaluated(self._class_count()[0])
+        if count == SAMPLES and self.samples is None and self.needs_samples:
+            raise ValueError(
+                "Cannot tell how many samples this batch has: it holds no tensor with a batch "
+                "dimension. Pass batch_weight= to create_trainer, or count= to WeightedMean."
+            )
+        if not count.of:
+            return 1 if count == EQUAL or self.samples is None else self.samples
+        if not self.has(count):
+            return None
+        if not count.is_from_graph:
+            return count_by_sample(count, self.tensors[count.of]).sum()
+        term = self.terms[count.of]
+        if count.kind == "mask":  # one that is divided by its own sum is NaN if that is zero
+            return None if term.mask is None else _evaluated((term.mask.abs() > 0).sum())
+        first, *rest = map(_evaluated, term.divisors or (1,))
+        product = math.prod(rest, start=first)
+        if count.kind == "divisors":
+            return product
+        scale = product / math.prod(map(_evaluated, term.factors))
+        return scale.nan_to_num(0, 0) if isinstance(scale, Tensor) else scale
+
+    def _class_count(self) -> tuple[Number, bool]:
+        target, options = self.batch[0], class_loss_options(self.loss_fn)
+        assert options is not None
+        if target.is_floating_point():  # class probabilities: a plain mean over all positions
+            return target.numel() // target.shape[min(1, target.ndim - 1)], False
+        return partial(class_total, target, *options), options[0] is None
+
+    def _is_doubtful(self, count: Count) -> bool:
+        """A term of the weights alone is divided by a number that has no samples in it."""
+        with suppress(TypeError):  # raised for a tensor that is yet to be made
+            product = math.prod(self.terms[count.of].divisors)  # type: ignore[arg-type]
+            return not isinstance(product, Tensor) and bool(product % (self.samples or 1))
+        return False
+
+
+def mean_and_count(first: Reading, second: Any) -> tuple[Any, Weight | None]:
+    """The loss and the weight of `(total, count)`. After a mean, the second is a metric."""
+    if first.is_mean:
+        return {"loss": first.objective, "output_1": second}, None
+    count = torch.as_tensor(checked_weight(second))
+    advice = "Return a metric in a dict, as {'loss': loss, 'accuracy': accuracy}."
+    assert_without_waiting((count == 0) | (count >= 1), f"(total, count) has a fraction. {advice}")
+    return first.objective / count.clamp(min=1), count if isinstance(second, Tensor) else second
+
+
+def _are_labels(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.int64 and tensor.ndim > 1
+
+
+def _evaluated(number: Number) -> Weight:
+    value = number() if callable(number) else number
+    if not isinstance(value, Tensor):
+        return abs(value)
+    return whole(value).to(widest_float(value.device), copy=True).abs_()

@@ -1,0 +1,193 @@
+"""The top of a loss's autograd graph: the terms that it adds up, and what each is divided by.
+
+What is read here is a proposal, which an experiment checks. See `check.py`.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any
+
+from torch import Tensor
+
+from ignite_tb_ext._compat.graph_compat import UnreadableError, output_shape, saved_in
+from ignite_tb_ext._torch.loss_functions import counted_classes
+
+Edge = tuple[Any, int]  # a node, and which of its outputs
+Number = float | Tensor | Callable[[], Tensor]  # a function gives a tensor that is yet to be made
+
+# Operations that are linear in what they are given, and count nothing.
+_LINEAR = frozenset({
+    "Add", "Alias", "Clamp", "ClampMax", "ClampMin", "Clone", "Expand", "Index", "MaskedFill",
+    "NanToNum", "Neg", "ReshapeAlias", "Rsub", "Select", "Slice", "Squeeze", "Sub", "ToCopy",
+    "UnsafeView", "Unsqueeze", "View", "Where",
+})  # fmt: skip
+# DDP, module hooks and tensor parallelism pass each tensor through these.
+_IDENTITIES = frozenset({"_DDPSink", "BackwardHookFunction", "_ToTorchTensor", "Redistribute"})
+_MEAN, _SUM = 1, 2  # torch's codes for a loss's `reduction`
+
+
+@dataclass(frozen=True)
+class Term:
+    """One of the scalars that a loss is a linear combination of.
+
+    Attributes:
+        edge: Where it is in the graph.
+        divisors: What its items are divided by on their way into the loss.
+        factors: The scalars that they are multiplied by.
+        mask: The constant that its items were last multiplied by, one for each.
+        family: Names it and the like terms under the same factor, as a loop makes them.
+        shared: How many of the divisors, the first, come after its reduction to a scalar.
+        is_visible: Whether the graph shows how it was reduced. Under `torch.compile` it does not.
+        safe_when_zero: Whether it gives zero gradients, and not NaN, with nothing to count.
+    """
+
+    edge: Edge
+    divisors: tuple[Number, ...] = ()
+    factors: tuple[Number, ...] = ()
+    mask: Tensor | None = None
+    family: str = ""
+    shared: int = 0
+    is_visible: bool = False
+    safe_when_zero: bool = False
+
+    @property
+    def is_plain_sum(self) -> bool:
+        return self.is_visible and not (self.divisors or self.factors)
+
+    def divided_by(self, *divisors: Number) -> "Term":
+        return replace(self, divisors=(*self.divisors, *divisors))
+
+
+def terms_in(losses: Mapping[str, Tensor]) -> dict[str, Term]:
+    """The terms of these scalars, from left to right. Call it before the backward pass.
+
+    A scalar's first term has the scalar's name. This does no tensor work.
+    """
+    found: dict[str, Term] = {}
+    seen: set[Edge] = set()
+    for name, loss in losses.items():
+        waiting, families, scalings = [Term((loss.grad_fn, loss.output_nr))], Counter[str](), 0
+        while waiting:
+            term = above = waiting.pop()
+            if term.edge[0] is None or term.edge in seen:
+                continue
+            seen.add(term.edge)
+            with suppress(UnreadableError):
+                if (summands := _summands(term)) is not None:
+                    if not term.family and any(s.divisors or s.factors for s in summands):
+                        scalings += 1
+                        summands = [replace(s, family=str(scalings)) for s in summands]
+                    waiting += reversed(summands)
+                    continue
+                term = _reduced(term, term.edge)
+            families[family := f"{name}/{term.family}/{operation_of(term.edge[0])}"] += 1
+            term = replace(term, family=family, shared=len(above.divisors))
+            found[f"{family}/{families[family]}" if name in found else name] = term
+    return found
+
+
+def operation_of(node: Any) -> str:
+    """A node's operation, such as `"Mean"`, for `MeanBackward0` and `MeanBackward1`."""
+    return _operation(type(node).__name__)
+
+
+@lru_cache(maxsize=256)
+def _operation(name: str) -> str:
+    return name.rstrip("0123456789").removesuffix("Backward")
+
+
+def _edges(node: Any) -> Iterator[Edge]:
+    return (edge for edge in node.next_functions if edge[0] is not None)
+
+
+def _size(edge: Edge) -> int:
+    return math.prod(output_shape(*edge))
+
+
+def _summands(term: Term) -> list[Term] | None:
+    """The scalars that this one is a linear combination of; else None."""
+    node, index = term.edge
+    operation, edges = operation_of(node), list(_edges(node))
+    if operation in _IDENTITIES:
+        return [replace(term, edge=node.next_functions[index])]
+    if operation in ("Mul", "Div") and _has_constant(node):
+        term = _scaled(term, node)
+        if any(isinstance(factor, int | float) and not factor for factor in term.factors):
+            return []
+    elif operation in ("Sum", "Mean"):
+        size, joined = _size(edges[0]), edges[0][0]
+        while operation_of(joined) in (*_LINEAR, "Mul", "Div") and len([*_edges(joined)]) == 1:
+            if not output_shape(joined):
+                break
+            joined = next(_edges(joined))[0]
+        if operation_of(joined) in ("Stack", "Cat") and len(joined.next_functions) == size:
+            term, edges = term.divided_by(size) if operation == "Mean" else term, [*_edges(joined)]
+        elif size > 1 or output_shape(joined):  # else `loss.mean()`, as for `DataParallel`
+            return None
+    elif operation not in _LINEAR:
+        return None
+    are_scalars = edges and all(_size(edge) == 1 for edge in edges)
+    return [replace(term, edge=edge) for edge in edges] if are_scalars else None
+
+
+def _reduced(term: Term, edge: Edge) -> Term:
+    """The term with what it is divided by from `edge` down, as far as all is linear."""
+    while True:
+        node = edge[0]
+        operation, edges = operation_of(node), list(_edges(node))
+        if operation in ("Sum", "Mean", "Nansum"):
+            items = [_size(edges[0]) // max(_size(edge), 1)] if operation == "Mean" else []
+            term = replace(term.divided_by(*items), is_visible=True)
+        elif operation in ("Mul", "Div") and _has_constant(node):
+            try:
+                term = _scaled(term, node)
+            except UnreadableError:  # as a mask is in an evaluation; it may hold a divisor
+                term = replace(term, factors=(*term.factors, 1))
+        elif operation == "Mul" and not term.is_visible:  # a learned coefficient
+            return max((_reduced(term, side) for side in edges), key=lambda t: len(t.divisors))
+        elif (reduction := saved_in(node, "reduction")) in (_MEAN, _SUM):
+            term = replace(term, is_visible=True)
+            return term if reduction == _SUM else _with_own_mean(term, node)
+        elif operation not in _LINEAR or (term.is_visible and len(edges) > 1):
+            return term
+        edge = edges[0]
+
+
+def _with_own_mean(term: Term, node: Any) -> Term:
+    """The term with the denominator of one of torch's losses."""
+    operation, shape = operation_of(node), output_shape(*next(_edges(node)))
+    if not operation.startswith("NllLoss"):
+        by_rows = operation in ("MultiMarginLoss", "MultilabelMarginLoss")
+        return term.divided_by(math.prod(shape[:-1] if by_rows else shape))
+    # Not its `total_weight`, which has the logits' type: in bf16, 1,001 is 1,000.
+    target, weights, ignored = (saved_in(node, n) for n in ("target", "weight", "ignore_index"))
+    is_safe = weights is None and all(isinstance(x, int | float) for x in term.divisors)
+    count = partial(class_total, target, weights, ignored)
+    return replace(term.divided_by(count), safe_when_zero=is_safe)
+
+
+def _has_constant(node: Any) -> bool:
+    """Whether a product has a factor without a gradient, or a quotient such a divisor."""
+    edges = node.next_functions
+    candidates = edges[1:] if operation_of(node) == "Div" else edges
+    return len(edges) == 1 or any(earlier is None for earlier, _ in candidates)
+
+
+def _scaled(term: Term, node: Any) -> Term:
+    """The term with the constant of this product or quotient, if that is a scalar."""
+    value = saved_in(node, "self" if node.next_functions[0][0] is None else "other")
+    if isinstance(value, Tensor):
+        if value.numel() != 1 or (value.ndim and term.is_visible):  # one value for each sample
+            return replace(term, mask=value.detach()) if term.mask is None else term
+        value = value.detach().reshape(())
+    if operation_of(node) == "Div":
+        return term.divided_by(value)
+    return replace(term, factors=(*term.factors, value))
+
+
+def class_total(target: Any, class_weights: Tensor | None, ignore_index: int) -> Tensor:
+    return counted_classes(target, class_weights, ignore_index).sum()
