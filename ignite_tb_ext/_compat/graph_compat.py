@@ -62,6 +62,8 @@ def _unwrapped_number(tensor: Tensor) -> Any:
     """A Python number that met a tensor is saved as one, which never widens another's type."""
     if type(tensor) is not Tensor or tensor.ndim or not tensor.is_cpu:
         return tensor
+    if tensor.dtype == torch.bool:
+        return int(ctypes.c_bool.from_address(tensor.data_ptr()).value)
     narrow, c_type = _NARROW.get(tensor.dtype, (None, None))
     if narrow is None or c_type is None or torch.result_type(tensor, narrow) != narrow.dtype:
         return tensor

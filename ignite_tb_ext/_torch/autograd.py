@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,13 +37,19 @@ def leaf_of(node: Any) -> Tensor | None:
 
 
 @contextmanager
-def light_graph() -> Iterator[None]:
-    """Autograd is on, but keeps no activation: only scalars, class weights and labels."""
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_if_small, _as_packed):
+def light_graph(*, keeps_constants: bool = False) -> Iterator[None]:
+    """Autograd is on, but keeps no activation: only scalars, class weights and labels.
+
+    With `keeps_constants`, also what has no gradient, such as a mask.
+    """
+    pack = partial(_if_small, keeps_constants)
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, _as_packed):
         yield
 
 
-def _if_small(tensor: Tensor) -> Tensor | None:
+def _if_small(keeps_constants: bool, tensor: Tensor) -> Tensor | None:
+    if keeps_constants and not tensor.requires_grad:
+        return tensor
     are_labels = tensor.dtype in (torch.int64, torch.uint8) and tensor.ndim <= 3
     return tensor.detach() if are_labels or tensor.ndim <= 1 or tensor.numel() == 1 else None
 

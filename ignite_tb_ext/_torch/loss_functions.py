@@ -108,7 +108,7 @@ def call_with_graph(loss_fn: Callable[..., Any], prediction: Any, *others: Any) 
 
     if not is_plain_class_loss(loss_fn):
         # Raised if it goes through numpy, or works in place.
-        with suppress(RuntimeError), light_graph(), warnings.catch_warnings():
+        with suppress(RuntimeError), light_graph(keeps_constants=True), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Converting a tensor with requires_grad")
             return loss_fn(map_tensors(prediction, as_leaf), *others)
     return loss_fn(prediction, *others)

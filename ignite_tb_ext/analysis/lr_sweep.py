@@ -130,6 +130,10 @@ class _Sweep(Handler):
         on_step(StepEvents.UPDATE_COMPLETED | StepEvents.UPDATE_SKIPPED, self._end_update)
         self.listen(engine, Events.ITERATION_COMPLETED, self._end_iteration, Stage.MEASURE)
 
+    @property
+    def _is_sum(self) -> bool:
+        return isinstance(self.network, Stepper) and self.network.window.summed
+
     def _rates(self) -> list[float]:
         """Each group's rate for the first update that has not been recorded."""
         share = len(self.curve.losses) / (self.steps - 1)
@@ -145,7 +149,7 @@ class _Sweep(Handler):
         assert step.loss is not None
         if step.opens_window:  # also when a batch is tried again
             self._total = self._weight = 0.0
-        self._add(float(step.loss), float(step.weight) if step.weighted else 1.0)
+        self._add(float(step.loss), 1.0 if self._is_sum else float(step.weight))
 
     def _add(self, loss: float, weight: float) -> None:
         self._total += loss * weight if weight else 0.0
@@ -177,8 +181,7 @@ class _Sweep(Handler):
         if not weight or outcome == "incomplete":
             return
         self._tried_at = engine.state.iteration
-        is_sum = isinstance(self.network, Stepper) and self.network.window.summed
-        loss = total * self.replicas.count if is_sum else total / weight
+        loss = total * self.replicas.count if self._is_sum else total / weight
         if outcome == "overflow" and math.isfinite(loss) and self._retries < _MAX_RETRIES:
             self._retries += 1
             return

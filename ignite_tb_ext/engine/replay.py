@@ -6,14 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ignite.engine import Engine
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
 
 from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._torch.outputs import total_of
 from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.step import Step
-from ignite_tb_ext.state.walk import find, refill
+from ignite_tb_ext.state.walk import Scope, refill, walk
 
 
 class _Reached(BaseException):
@@ -73,7 +74,14 @@ class Replay:
 
 def can_run_again(engine: Engine) -> bool:
     """What a step function takes from an iterator, or writes into a file, cannot be undone."""
-    return not find(step_function(engine), kind=Iterator, opaque=(Optimizer,))
+    kinds: set[type] = set()
+
+    def is_skipped(value: Any) -> bool:
+        kinds.add(type(value))
+        return issubclass(type(value), Optimizer | nn.Module | DataLoader | Dataset)
+
+    walk({Scope.STEP: [("step", step_function(engine))]}, is_skipped)
+    return not any(issubclass(kind, Iterator) for kind in kinds)
 
 
 def fresh_copy(step: Step, inputs: Any, target: Any) -> Step:

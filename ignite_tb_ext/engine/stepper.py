@@ -139,7 +139,7 @@ class Stepper(Network):
             weight = count if count is not None and isinstance(weight, str) else weight
         step.set_loss(loss)
         if isinstance(weight, str) and weight == "auto":
-            step.given_weight = self.weigher.read(step, loss, prediction)
+            step.given_weight = self.weigher.read(step, loss, prediction, engine.state.batch)
         else:
             step.given_weight = self.weigher.stated(checked_weight(weight))
         self.fire(engine, StepEvents.LOSS_COMPLETED, step)

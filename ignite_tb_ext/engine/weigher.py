@@ -79,7 +79,7 @@ class Weigher:
         self._checked_for: int = state.get("checked", 0)
         self._recorder: ScalarRecorder | None = None
         self._passes = -1, 0  # the latest iteration, and its passes so far
-        self._examined_at = -1
+        self._examined_at, self._shared_parts = -1, 0
         self._end_check()
 
     @property
@@ -104,13 +104,9 @@ class Weigher:
             self._keep(step, self._check)
         return self._new_recorder()
 
-    def read(self, step: Step, loss: Any, prediction: Any) -> Reading:
+    def read(self, step: Step, loss: Any, prediction: Any, batch: Any) -> Reading:
         """The pass's reading, with the weighting that is in force."""
-        engine = self._network.require_engine()
-        inputs = step.inputs if step.recompute else (step.inputs, engine.state.batch)
-        loss_fn = step.loss_fn if step.recompute else None
-        reading = Reading(loss, step.target, prediction, inputs, loss_fn)
-        reading.needs_samples = step.recompute is not None
+        reading = _reading_of(step, loss, prediction, batch)
         reading.unit = self._unit or self._agree_on_unit(reading.items_per_sample)
         self._apply(reading)
         return reading
@@ -131,12 +127,16 @@ class Weigher:
         kept, ranks = self._kept[-1], self._network.replicas.everyone
         kept.step, kept.penalties = fresh_copy(step, None, None), len(step.penalties)
         kept.weighting = self.weighting
-        if ranks.size > 1 and self._window.parts and self._examined_at == step.iteration:
-            return backward(step)  # ranks may split a batch into different numbers of parts
-        self._examined_at = step.iteration
+        is_first = self._examined_at != step.iteration or not self._window.parts
+        if not (is_first or self._shared_parts or ranks.size == 1):
+            return backward(step)
         is_known = self._window.stated_sum or (step.recompute and is_torchs(step.loss_fn))
         is_exempt = not isinstance(reading, Reading) or bool(is_known and not step.regularizers)
-        if any(ranks.gathered(is_exempt)) or not isinstance(reading, Reading):
+        exempt, parts = zip(*ranks.gathered((is_exempt, self._window.parts or 1)), strict=True)
+        # Ranks may split a batch into different numbers of parts, and must experiment together.
+        self._shared_parts = (min(parts) if is_first else self._shared_parts) - 1
+        self._examined_at = step.iteration
+        if any(exempt) or not isinstance(reading, Reading):
             self._end_check()
             return backward(step)
 
@@ -223,9 +223,7 @@ class Weigher:
 
         def on_model(batch: tuple[Any, ...]) -> Reading:
             other, loss, prediction = self._compute(kept, batch[0], nullcontext(), as_real=False)
-            inputs = other.inputs if step.recompute else (other.inputs, batch[0])
-            found = Reading(loss, other.target, prediction, inputs, reading.loss_fn)
-            found.needs_samples = False
+            found = _reading_of(other, loss, prediction, batch[0])
             found.add_penalties(other.penalties)
             return found
 
@@ -282,7 +280,7 @@ class Weigher:
         off = f"{error:.0%}" if error < 10 else "far"
         message = (
             f"The batches of {network.name!r} cannot be combined into one big batch's gradient: "
-            f"split in two, a few samples gave a gradient that is {off} off, at best. "
+            f"in parts, a few samples gave a gradient that is {off} off, at best. "
             "Either the loss compares samples, as a contrastive or a batch Dice loss does, or its "
             "denominator is hidden, as by torch.compile. For the first, use large batches with "
             "Microbatches and a loss_fn. For the second, have the loss return (total, count). To "
@@ -290,7 +288,7 @@ class Weigher:
             "create_trainer, or weight= to Stepper.backward."
         )
         if self.has_remedy or not network.attempted_updates:
-            self._checked_for, self._examined_at = 0, -1
+            self.weighting, self._checked_for, self._examined_at = None, 0, -1
             self._end_check()
             raise NoWeightError(message)
         network.warn_once("weights", message)
@@ -319,7 +317,16 @@ class Weigher:
                         "A pass has to be repeated with the right weight, and one of its penalties "
                         "cannot be. Add that with Regularizer, or pass batch_weight=."
                     )
-                reading = step.given_weight = self.read(step, loss, prediction)
+                reading = step.given_weight = self.read(step, loss, prediction, batch)
                 self._complete(step, reading)
                 kept.weighting, loss = self.weighting, backward(step)
         return step, loss
+
+
+def _reading_of(step: Step, loss: Any, prediction: Any, batch: Any) -> Reading:
+    if step.recompute is not None:
+        return Reading(loss, step.target, prediction, step.inputs, step.loss_fn)
+    # A step function of the user's need not show its inputs, nor have a batch with samples.
+    reading = Reading(loss, step.target, prediction, (step.inputs, batch))
+    reading.needs_samples = False
+    return reading

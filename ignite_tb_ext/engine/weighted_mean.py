@@ -227,7 +227,9 @@ class WeightedMean(Metric):
             self._replayed.append(reading)
             return
         if not self._has_begun:
-            if self._is_checked and is_check_due(self._evaluations):
+            # Of a model, two numbers may also be its loss and a metric.
+            is_stated = _COUNT in reading.named and bool(subjects) and not reading.is_mean
+            if self._is_checked and not is_stated and is_check_due(self._evaluations):
                 self._check = WeightCheck(ALONE, self._weighting, by_value=True)
             self._has_begun, self._evaluations = True, self._evaluations + 1
         reading.objective = self._wide(reading.objective)
@@ -270,7 +272,9 @@ class WeightedMean(Metric):
             return stack.pop_all()
 
     def _reweigh(self, check: WeightCheck) -> None:
-        found = Weighting(SAMPLES) if check.has_failed else check.weighting()
+        found = check.weighting()
+        if check.has_failed and _COUNT not in self._kept[0].named:
+            found = Weighting(SAMPLES)
         if found is not None and found != self._weighting:
             self._weighting = found
             self._clear()

@@ -188,6 +188,7 @@ class Window:
         settings = {name: getattr(self, name) for name in _SAVED}
         return settings | {
             "losses": list(self.losses),
+            "weights": [1 if own[0].weight is None else own[0].weight for own in self.entries],
             "summed": self.summed,
             "entries": [list(map(list, entries)) for entries in self.entries],
             "buffers": [buffer.state_dict(self._leaves()) for buffer in self.buffers],

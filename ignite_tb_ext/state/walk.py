@@ -84,9 +84,9 @@ def walk(
             if type(value) in ATOMS:
                 continue
             identity = (id(value.home), value.name) if type(value) is Variable else id(value)
-            if identity not in seen and (kind := kind_of(type(value))) != "opaque":
+            if identity not in seen:
                 seen[identity] = value
-                if skip is None or not skip(value):
+                if (skip is None or not skip(value)) and (kind := kind_of(type(value))) != "opaque":
                     nodes.append(_node(value, kind, scope, parent, key))
                     nodes[-1].identity = identity
 

@@ -84,8 +84,7 @@ def on_big_batches(case, device):
     for part in [data[at : at + window] for at in range(0, len(data), window)] * 2:
         x, y = (each.to(device) for each in joined(part))
         optimizer.zero_grad()
-        times = len(part) if loss == "sum" else 1  # a penalty is summed with its loss
-        (loss_fn(model(x), y) + times * penalties(model, chosen)).backward()
+        (loss_fn(model(x), y) + penalties(model, chosen)).backward()
         seen.append(gradients_of(model.named_parameters()))
         if "clip" in chosen:
             nn.utils.clip_grad_norm_(model.parameters(), 0.3)

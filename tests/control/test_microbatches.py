@@ -307,7 +307,7 @@ def test_the_gradient_cache_is_exact_for_a_loss_that_mixes_samples(loss_fn, size
     train(split, loss_fn, data, tb.Microbatches(size))
     expected, _ = reference(Twins(), loss_fn, data)
     assert relative_error(cached.state_dict(), expected) < 1e-12
-    assert relative_error(split.state_dict(), expected) > 1e-4
+    assert relative_error(split.state_dict(), expected) < 1e-12  # it has turned the cache on
 
 
 def test_the_second_pass_repeats_dropout_and_buffers_move_once(device):
@@ -441,9 +441,24 @@ def test_ranks_may_differ_in_their_batches_and_their_memory(tmp_path):
     assert on_ranks(on_two_ranks, tmp_path) == [0, 0]
 
 
-def test_a_count_of_the_whole_batchs_items_is_refused():
-    x, y = batches()[0]
-    trainer = tb.create_trainer(model := mlp(), sgd(model))
-    tb.Microbatches(2).attach(trainer)
-    with pytest.raises(ValueError, match=r"num_items_in_batch.*Leave it out"):
-        trainer.run([{"x": x, "labels": y, "num_items_in_batch": 8}])
+def test_a_count_of_the_whole_batchs_items_makes_a_sum():
+    class Model(nn.Linear):
+        def forward(self, x, labels, num_items_in_batch):
+            total = F.cross_entropy(super().forward(x), labels, reduction="sum")
+            return total / num_items_in_batch
+
+    (x, y), model = batches()[0], Model(4, 3)
+    (wanted,) = torch.autograd.grad(model(x, y, 8), model.weight)
+    train(model, None, [{"x": x, "labels": y, "num_items_in_batch": 8}], tb.Microbatches(3))
+    torch.testing.assert_close(model.weight.grad, wanted)
+
+
+def test_a_restart_remembers_that_the_loss_needs_the_cache(tmp_path):
+    data, passes = batches((10, 9, 6), torch.float64), []
+    train(Twins(), contrastive, data[:1], first := tb.Microbatches(3))
+    (second := tb.Microbatches(3)).load_state_dict(first.state_dict())
+    trainer = tb.create_trainer(model := Twins(), sgd(model), contrastive)
+    second.attach(trainer)
+    trainer.on(tb.StepEvents.STEP_STARTED)(lambda: passes.append(1))
+    trainer.run(data)
+    assert len(passes) == 3

@@ -192,10 +192,23 @@ def test_torchs_losses_are_mixed_without_reading_a_tensor():
     assert counter.reads == 0
 
 
-def test_class_weights_hidden_in_a_function_give_one_warning():
-    with pytest.warns(UserWarning, match="hides class weights") as caught:
-        trained(mlp(), lambda p, y: F.cross_entropy(p, y, CLASS_WEIGHTS), batches(), tb.Mixup())
-    assert len(caught) == 1
+def test_class_weights_hidden_in_a_function_keep_their_meaning():
+    hidden, shown = mlp(), mlp()
+    torch.manual_seed(0)
+    trained(hidden, lambda p, y: F.cross_entropy(p, y, CLASS_WEIGHTS), batches(), tb.Mixup())
+    torch.manual_seed(0)
+    trained(shown, nn.CrossEntropyLoss(CLASS_WEIGHTS), batches(), tb.Mixup())
+    torch.testing.assert_close(hidden.state_dict(), shown.state_dict())
+
+
+def test_a_loss_that_compares_samples_is_refused_before_an_update():
+    def dice(p, y):
+        chances = p.softmax(1)
+        return -(chances * F.one_hot(y, 3)).sum() / (chances[:, 0].sum() + 1)
+
+    with pytest.raises(ValueError, match="blend_targets=True"):
+        trained(model := mlp(), dice, batches(), tb.Mixup())
+    torch.testing.assert_close(model.state_dict(), mlp().state_dict())
 
 
 @pytest.mark.parametrize(

@@ -246,12 +246,12 @@ def error_of(case, way):
 
 
 def outcome_of(seed, way):
-    """None for a case whose big batch has no finite gradient."""
+    """None for a case whose big batch has a gradient that is zero or not finite."""
     case = Case.drawn(seed)
     model, (x, target) = Tagger(case), case.data()
     loss = sum(case.values(model(x), target))
     gradient = flat(torch.autograd.grad(loss, [*model.parameters()]))
-    if not (loss.item() and loss.isfinite() and gradient.isfinite().all()):
+    if not (loss.isfinite() and 1e-9 < gradient.norm() < torch.inf):
         return None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

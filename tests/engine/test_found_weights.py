@@ -1,7 +1,6 @@
-"""The weight of a batch is read from its loss's graph. The yardstick is one big batch."""
+"""The weight of a batch is found for many ways to write a loss. The yardstick is one big batch."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ import ignite_tb_ext as tb
 from tests.processes import on_ranks
 from tests.support import CountOperations, gradients_of, joined, relative_error
 
-pytestmark = pytest.mark.filterwarnings("error:.*(not exact|cannot see|is a sum)")
+pytestmark = pytest.mark.filterwarnings("error:.*cannot be combined")
 
 LENGTH, CLASSES = 6, 5
 CLASS_WEIGHTS = torch.tensor([0.5, 1, 4, 2, 0.1])
@@ -92,6 +91,22 @@ LOSSES = {
     "a dot product": lambda p, y: each(p, y).flatten() @ (y >= 0).flatten().to(p) / (y >= 0).sum(),
     "a squared norm": lambda p, y: p[y >= 0].norm() ** 2 / (y >= 0).sum(),
     "a dict with its total": lambda p, y: {"total_loss": tokens(p, y), "a": p.abs().mean()},
+    "a folded mask": lambda p, y: (each(p, y) * (y >= 0) / (y >= 0).double().mean()).mean(),
+    "a rescaled mean": lambda p, y: each(p, y).mean() * y.numel() / (y >= 0).sum(),
+    "a loop of sums": lambda p, y: sum(row.sum() for row in each(p, y)) / (y >= 0).sum(),
+    "a total and a count": lambda p, y: (tokens(p, y, reduction="sum"), (y >= 0).sum()),
+    "a mean and a metric": lambda p, y: (tokens(p, y), (p.argmax(-1) == y).double().mean()),
+    "checkpointed": lambda p, y: checkpoint(tokens, p, y, use_reentrant=False),
+    "reentrant": lambda p, y: checkpoint(tokens, p[:, :-1], y[:, 1:], use_reentrant=True),
+    # Their terms have different denominators.
+    "tokens and sequences": lambda p, y: tokens(p, y) + F.cross_entropy(p[:, 0], y[:, 0]),
+    "smoothed, and halved": lambda p, y: (tokens(p, y, label_smoothing=0.1) + p.abs().mean()) / 2,
+    "three named terms": lambda p, y: {
+        "a": tokens(p, y),
+        "b": 3 * p.square().mean(),
+        "c": p[y > 1].abs().mean(),
+    },
+    "a loop beside tokens": lambda p, y: sum(map(F.cross_entropy, p, y)) / len(y) + tokens(p, y),
     # These are means over samples, however many tokens each has.
     "by sample": lambda p, y: per_sample(p, y).mean(),
     "sum over the length": lambda p, y: per_sample(p, y).sum() / len(y),
@@ -111,6 +126,8 @@ LOSSES = {
 
 
 def total(loss):
+    if isinstance(loss, tuple):
+        return loss[0] if loss[1].is_floating_point() else loss[0] / loss[1]
     return loss.get("total_loss", sum(loss.values())) if isinstance(loss, dict) else loss
 
 
@@ -143,14 +160,14 @@ def test_accumulation_and_evaluation_match_one_big_batch(name, sizes):
 
 
 @pytest.mark.parametrize("name", ["hidden cross-entropy", "label smoothing", "sum over a mask"])
-def test_finding_it_reads_nothing_from_the_device(name, device):
+def test_between_checks_finding_it_reads_nothing_from_the_device(name, device):
     data, model = padded((4, 3, 5), torch.float32, device), tagger(torch.float32).to(device)
     trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters(), 0), LOSSES[name])
     tb.GradientAccumulation(3).attach(trainer)
     counter = CountOperations()
-    trainer.add_event_handler(Events.ITERATION_STARTED(once=1), counter.__enter__)
-    trainer.on(Events.ITERATION_COMPLETED(once=3))(lambda: counter.__exit__(None, None, None))
-    trainer.run(data)
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=4), counter.__enter__)
+    trainer.on(Events.ITERATION_COMPLETED(once=24))(lambda: counter.__exit__(None, None, None))
+    trainer.run(data * 8)
     assert counter.reads == 0
     expected = big_batch(LOSSES[name], data, tagger(torch.float32))[1]
     assert relative_error({n: p.grad.cpu() for n, p in model.named_parameters()}, expected) < 1e-5
@@ -199,28 +216,25 @@ def test_a_term_of_the_weights_alone_has_no_say(penalty, as_handler):
     assert relative_error(found, big_batch(with_penalty(reference), data, reference)[1]) < 1e-12
 
 
-def test_a_divisor_with_a_gradient_is_no_count():
-    def soft_dice(p, y):
-        chance, truth = p[..., 0].sigmoid(), (y > 0).double()
-        return 1 - 2 * (chance * truth).sum() / (chance + truth).sum() / 2
-
-    data = [(x, y.clamp(min=0)) for x, y in padded((4, 3, 5))]
-    assert accumulated(soft_dice, data)[1] == [4, 3, 5]
-
-
+@pytest.mark.parametrize("sizes", [(4, 3, 5), (2, 2, 2), (1, 1, 1)], ids=str)
 @pytest.mark.parametrize(
-    ("loss_fn", "said"),
+    "loss_fn",
     [
-        (lambda p, y: tokens(p, y, reduction="sum"), "is a sum, but.*reduction='sum'"),
-        (lambda p, y: each(p, y).sum(), "is a sum, but"),
-        (lambda p, y: 1 / len(y) * p.square().sum() / 2, "same number for batches of 4, 3, 5"),
-        (lambda p, y: (each(p, y) * ((y >= 0) / (y >= 0).sum())).sum(), "shows no divisor"),
+        lambda p, y: tokens(p, y, reduction="sum"),
+        lambda p, y: each(p, y).sum() / 2,
+        lambda p, y: each(p, y).mean(1).sum(),
+        lambda p, y: each(p, y).sum() + 5 * p.square().mean(),
     ],
 )
-def test_a_weight_that_is_in_doubt_is_warned_of(loss_fn, said):
-    with pytest.warns(UserWarning, match=said) as caught:
-        accumulated(loss_fn, padded((4, 3, 5)))
-    assert len(caught) == 1
+def test_sums_are_added_up(loss_fn, sizes):
+    data = padded(sizes)
+    assert relative_error(accumulated(loss_fn, data)[0], big_batch(loss_fn, data)[1]) < 1e-12
+
+
+def test_a_sum_over_the_scripts_batch_size_is_a_mean():
+    data = padded((4, 4, 4))
+    expected = big_batch(lambda p, y: each(p, y).sum() / 12, data)[1]
+    assert relative_error(accumulated(lambda p, y: each(p, y).sum() / 4, data)[0], expected) < 1e-12
 
 
 @pytest.mark.parametrize("name", ["hidden cross-entropy", "sum over a mask", "mean of the chosen"])
@@ -262,69 +276,16 @@ def test_a_stepper_takes_auto_and_a_dict_of_terms():
     assert relative_error(gradients_of(model.named_parameters()), expected) < 1e-12
 
 
-def warnings_of(run):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        run()
-    return [str(warning.message) for warning in caught if warning.category is UserWarning]
+@pytest.mark.parametrize("shift", [0, 1])
+@pytest.mark.parametrize("padding", [-100, 0, 255])
+def test_a_compiled_loss_counts_the_targets_that_are_not_padding(padding, shift):
+    def loss_fn(p, y):
+        return tokens(p[:, : LENGTH - shift], y[:, shift:], ignore_index=padding)
 
-
-def mixed(p, y):
-    return tokens(p, y) + F.cross_entropy(p[:, 0], y[:, 0])
-
-
-def test_terms_out_of_proportion_get_one_warning_with_the_fix():
-    data = padded((4, 4, 4))
-    (message,) = warnings_of(lambda: accumulated(mixed, data))
-    assert "not in proportion" in message
-    assert "gradient_cache=True" in message
-    penalty = tb.Regularizer(lambda step: step.output[:, 0].square().mean())
-    assert len(warnings_of(lambda: accumulated(tokens, data, handlers=[penalty]))) == 1
-    evaluator = tb.create_evaluator(tagger(), {"loss": tb.WeightedMean(mixed)})
-    assert len(warnings_of(lambda: [evaluator.run(data) for _ in range(2)])) == 1
-
-
-def test_it_comes_early_in_a_long_epoch():
-    model, seen = tagger(), []
-    trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters(), 0), mixed)
-    tb.GradientAccumulation(2).attach(trainer)
-    with warnings.catch_warnings():
-        warnings.simplefilter("always")
-        warnings.showwarning = lambda *_: seen.append(trainer.state.iteration)
-        trainer.run(padded((4, 4)) * 40)
-    assert seen == [32]
-
-
-def test_there_is_none_unless_batches_are_combined_and_differ():
-    data, model = padded((4, 4, 4)), tagger()
-    tb.create_trainer(model, torch.optim.SGD(model.parameters(), 0), mixed).run(data)
-    accumulated(mixed, data[:1])
-    accumulated(mixed, data, batch_weight=lambda x, y: len(y))
-    _, weights = accumulated(mixed, [(x, y.clamp(min=0)) for x, y in padded((4, 2, 3))])
-    assert weights == [24, 12, 18]
-
-
-HIDDEN = {
-    "compiled": lambda: torch.compile(tokens, backend="aot_eager", dynamic=True),
-    "checkpointed": lambda: lambda p, y: checkpoint(counted_tokens, p, y, use_reentrant=False),
-    "reentrant": lambda: lambda p, y: checkpoint(counted_tokens, p, y, use_reentrant=True),
-}
-CALLS = []
-
-
-def counted_tokens(p, y):
-    CALLS.append(1)
-    return tokens(p, y)
-
-
-@pytest.mark.parametrize("kind", HIDDEN)
-def test_a_hidden_denominator_warns_only_if_the_targets_are_padded(kind):
-    data, _ = padded((4, 3, 5)), CALLS.clear()
-    (message,) = warnings_of(lambda: accumulated(HIDDEN[kind](), data))
-    assert "Pass batch_weight=" in message
-    assert len(CALLS) == (0 if kind == "compiled" else 6)  # reading reruns no forward pass
-    full = [(x, y.clamp(min=0)) for x, y in data]
-    assert relative_error(accumulated(HIDDEN[kind](), full)[0], big_batch(tokens, full)[1]) < 1e-12
+    torch.compiler.reset()
+    data = [(x, y.masked_fill(y < 0, padding)) for x, y in padded((3, 3, 3))]
+    found, _ = accumulated(torch.compile(loss_fn, backend="aot_eager"), data)
+    assert relative_error(found, big_batch(loss_fn, data)[1]) < 1e-12
 
 
 def test_activations_that_are_offloaded_hide_nothing():
@@ -344,7 +305,7 @@ def test_a_metric_that_cannot_have_a_graph_is_weighed_by_samples():
     metrics = {"numpy": through_numpy, "float": lambda p, y: float(p.abs().mean())}
     evaluator = tb.create_evaluator(tagger(), {n: tb.WeightedMean(f) for n, f in metrics.items()})
     expected = tagger()(joined(data)[0]).abs().mean().item()
-    assert warnings_of(lambda: evaluator.run(data)) == []
+    evaluator.run(data)
     assert evaluator.state.metrics == pytest.approx(dict.fromkeys(metrics, expected))
 
 
@@ -371,8 +332,6 @@ def on_two_ranks(rank, folder):
             assert evaluator.run(own).metrics["loss"] == pytest.approx(loss, rel=1e-12)
             found, _ = accumulated(None, own, model)
             assert relative_error({n[5:]: g for n, g in found.items()}, expected) < 1e-12
-    model = DistributedDataParallel(tagger())
-    assert len(warnings_of(lambda: accumulated(mixed, [data[2 * rank]], model))) == 1
 
 
 @pytest.mark.slow

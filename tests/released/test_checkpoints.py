@@ -29,7 +29,8 @@ FIXTURES = Path(__file__).parent / "fixtures"
 INNER_STATE = {
     "GradientAccumulation windows *": (
         "size loss_scale can_lower_scale check_finite batches total divisor losses gradients "
-        "weights"  # 2
+        "weights "  # 2
+        "summed entries buffers"  # 3
     ),
     "MixedPrecision scales *": "value clean_updates skips_in_a_row",
     "Doctor intake": "unread evaluations",
@@ -119,7 +120,8 @@ def train_with_more(folder, crash_at=99):
     model, loss_fn = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), mlp()), Centres()
     nn.init.eye_(model[0].weight), nn.init.zeros_(model[0].bias)
     optimizer = torch.optim.Adam([*model.parameters(), loss_fn.scale], 0.05)
-    trainer = tb.create_trainer(model, optimizer, loss_fn)
+    # The centres mix samples, and the fixture's run averaged its micro-batches.
+    trainer = tb.create_trainer(model, optimizer, loss_fn, batch_weight=lambda x, y: len(y))
     (theirs := EMAHandler(model, 0.1, momentum_warmup=0.5, warmup_iters=12)).attach(trainer)
     for handler in (
         tb.AutoResume(folder, every=SAVED_AT, trainable_only=True),

@@ -106,24 +106,31 @@ class WeightCheck:
         offered = _attempt(partial(pool.offer, subject.batch)) or 0
         is_small = sum(tensor.numel() for tensor in tensors_in(subject.batch)) < _SMALL
         is_cheap = is_small and not subject.has_model
-        if offered and not is_cheap:  # it must fit into memory
-            self._room = max(self._room, batch_size(subject.batch) or 0)
+        size = batch_size(subject.batch) or 0
+        if not is_cheap:  # it must fit into memory
+            self._room = max(self._room, size)
             offered = min(offered, self._room)
         # One visible term that is as proposed needs no more evidence than its samples' spread.
         found = self.weighting()
         is_plain = found == real.proposal and len(real.terms) == 1 and not real.is_hidden
         is_wanted = pool.is_novel or (self._present is None and not is_plain)
-        offers, wishes = zip(*self._ranks.gathered((offered, is_wanted)), strict=True)
+        offers, wishes, sizes, cheap = zip(
+            *self._ranks.gathered((offered, is_wanted, size, is_cheap)), strict=True
+        )
         if not min(offers) or not any(wishes):
             return bool(min(offers))
         samples = pool.take(min(*offers, _MOST_SAMPLES))
-        experiment = Experiment(subject, samples, by_value=self._by_value)
-        self._experiments_left -= 0.5 if is_cheap else 1
+        experiment = Experiment(subject, samples, by_value=self._by_value, singly=min(sizes) < 4)
+        self._experiments_left -= 0.5 if all(cheap) else 1
+        before = self.evidence, list(self._trials)
         if not self._run(experiment, real, by_term=False):
             return False
         is_inexact = self.evidence.least_error > self.evidence.noise
         if self.evidence.errors and (is_inexact or (self._present and self._present.terms)):
             self._run(experiment, real, by_term=True)
+        if self.evidence.noise == math.inf:  # the loss is random, or its gradient is all rounding
+            self.evidence, self._trials = before
+            self._experiments_left -= 1
         return True
 
     def _run(self, experiment: Experiment, real: Reading, *, by_term: bool) -> bool:
@@ -135,7 +142,7 @@ class WeightCheck:
             self._counts |= dict.fromkeys(counts)
         assert trial is not None
         self._trials.append(trial)
-        own = Evidence(is_hidden=real.is_hidden, unusable=self.evidence.unusable)
+        own = Evidence(is_hidden=real.is_hidden, unusable=set(self.evidence.unusable))
         for earlier in self._trials:
             own.add(earlier.evidence(self._counts))
         if not all(term.is_visible for term in real.terms.values()):
@@ -147,8 +154,6 @@ class WeightCheck:
         self.evidence = Evidence()
         for evidence in self._ranks.gathered(own):
             self.evidence.add(evidence)
-        if self.evidence.noise == math.inf:
-            self.evidence, self._experiments_left = Evidence(), 0
         return True
 
 

@@ -60,7 +60,7 @@ class Weighting(NamedTuple):
     @property
     def counts(self) -> list[Count]:
         """One for each group of terms that takes a backward pass of its own."""
-        return list(dict.fromkeys((self.main, *self.terms.values())))
+        return [self.main, *sorted(set(self.terms.values()))]
 
     def as_state(self) -> list[Any]:
         others = ({name: list(count) for name, count in part.items()} for part in self[1:])
@@ -107,7 +107,7 @@ def count_by_sample(count: Count, tensor: Tensor) -> Tensor:
         tensor = (tensor if tensor.is_signed() else tensor.int()) != count.value
     elif count.kind == "finite":
         tensor = tensor.isfinite()
-    return tensor.unsqueeze(1).flatten(1).sum(1, dtype=widest_float(tensor.device))
+    return tensor.unsqueeze(1).flatten(1).sum(1, dtype=widest_float(tensor.device)).abs_()
 
 
 def checked_weight(weight: Any) -> Weight:

@@ -15,7 +15,6 @@ from ignite_tb_ext._torch.devices import at_least_fp32
 from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.rng import ConstantNoise, seed_everything
-from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.engine.gradients import set_aside
 from ignite_tb_ext.engine.weights.evidence import LOSS, Key
 from ignite_tb_ext.engine.weights.reading import Reading
@@ -74,9 +73,14 @@ class Experiment:
         samples: Two or more batches of one sample.
         by_value: Compare the losses, for a metric. Training compares their gradients, since at the
             start every sample's loss is alike.
+        singly: Make parts of one sample, as for real batches that are so small that some have
+            nothing to count.
     """
 
-    def __init__(self, subject: Subject, samples: list[Batch], *, by_value: bool) -> None:
+    def __init__(
+        self, subject: Subject, samples: list[Batch], *, by_value: bool, singly: bool
+    ) -> None:
+        self._singly = singly
         self._subject, self._samples, self._by_value = subject, samples, by_value
         self._leaves: list[Tensor] = []  # with respect to which gradients are taken
         self._types = {subject.precision or torch.float32}
@@ -91,10 +95,8 @@ class Experiment:
         if not self._subject.has_model and any(True for _ in scalars):
             raise LookupError("The model's output holds a result of its whole batch.")
         size = len(self._samples)
-        # If real batches are that small, so are the parts: one of them may have nothing to count.
-        is_small = (batch_size(self._subject.batch) or 0) < 4
         try:
-            return self._trial([1, 2] if is_small else [(size - 1) // 2 or 1], by_term)
+            return self._trial([1, 2] if self._singly else [(size - 1) // 2 or 1], by_term)
         except (IndexError, RuntimeError, ValueError):  # `squeeze()` takes a batch of one apart
             if size < 4 and self._subject.has_model:
                 raise

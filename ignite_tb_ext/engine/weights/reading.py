@@ -211,7 +211,11 @@ class Reading:
             return count_by_sample(count, self.tensors[count.of]).sum()
         term = self.terms[count.of]
         if count.kind == "mask":  # one that is divided by its own sum is NaN if that is zero
-            return None if term.mask is None else _evaluated((term.mask.abs() > 0).sum())
+            return (
+                None
+                if term.mask is None
+                else _evaluated(((term.mask != 0) & ~term.mask.isnan()).sum())
+            )
         first, *rest = map(_evaluated, term.divisors or (1,))
         product = math.prod(rest, start=first)
         if count.kind == "divisors":

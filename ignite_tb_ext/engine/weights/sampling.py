@@ -55,8 +55,7 @@ class SamplePool:
             if sum(map(len, parts)) == len(self._kept) + size:
                 for count in (c for part in parts for c in counts_in(name, part) if not c.shift):
                     counts = torch.cat([count_by_sample(count, part) for part in parts]).cpu()
-                    spread = float((1 - counts.min() / counts.max()).nan_to_num(0))
-                    self._spreads[count] = spread, int(counts.argmax()), int(counts.argmin())
+                    self._spreads[count] = _spread(counts)
         is_first = len(kept) < min(len(self._kept) + size, 2)
         self.is_novel = is_first or any(self._novelty(count) > 0 for count in self._spreads)
         return len(self._kept) + size
@@ -65,7 +64,8 @@ class SamplePool:
         """So many samples, or one sample twice."""
         earlier, counts = len(self._kept), sorted(self._spreads, key=self._novelty, reverse=True)
         extremes = [at for c in counts if self._novelty(c) > 0 for at in self._spreads[c][1:]]
-        chosen = list(dict.fromkeys([*extremes, *reversed(range(earlier + self._size))]))[:number]
+        latest_first = *range(earlier, earlier + self._size), *range(earlier)
+        chosen = list(dict.fromkeys([*extremes, *latest_first]))[:number]
         for count, (spread, *ends) in self._spreads.items():
             if set(ends) <= set(chosen):
                 self._tried[count] = max(spread, self._tried.get(count, 0))
@@ -86,6 +86,14 @@ def joined(samples: list[Batch]) -> Batch:
     with torch.enable_grad():
         edges = range(len(samples) + 1)
         return tuple(joined_batches(parts, edges) for parts in zip(*samples, strict=True))
+
+
+def _spread(counts: Tensor) -> tuple[float, int, int]:
+    """How unequal they are, and the extremes. Beside an empty sample, a mean looks like a sum."""
+    if len(counts[counts > 0].unique()) > 1:
+        counts = counts.where(counts > 0, counts.max())
+    spread = (1 - counts.min() / counts.max()).nan_to_num(0)
+    return float(spread), int(counts.argmax()), int(counts.argmin())
 
 
 def _are_positions(tensor: Tensor) -> bool:
