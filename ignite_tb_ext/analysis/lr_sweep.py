@@ -253,7 +253,7 @@ def _ranges(network: Network, start_lr: Rates, end_lr: Rates) -> list[tuple[floa
 
 def _in_ratio(network: Network, ranges: list[tuple[float, float]]) -> list[tuple[float, float]]:
     # A scheduler's warm-up may have set all rates to zero.
-    rates = [float(group.get("initial_lr", group["lr"])) for group in network.groups]
+    rates = [float(g.get("initial_lr", g["lr"])) * g.get("lr_scale", 1) for g in network.groups]
     if len(set(ranges)) > 1 or not max(rates) > 0:
         raise ValueError(
             f"keep_ratios scales the groups' own rates, {rates}, by one factor. Pass single "

@@ -193,7 +193,7 @@ class OneCycle(Control):
     def _peaks(self, network: Network) -> Sequence[float]:
         count, peaks = len(network.groups), self.max_lr
         if not isinstance(peaks, Sequence):
-            return [peaks] * count
+            return [peaks * group.get("lr_scale", 1) for group in network.groups]  # timm's
         if len(peaks) == count:
             return peaks
         if isinstance(peaks, tuple) and len(peaks) == 2 and min(peaks) > 0:

@@ -18,12 +18,13 @@ from ignite_tb_ext.engine.step import Step
 
 
 class Schedule(Control):
-    """Steps a torch or transformers scheduler once for each update of its own optimizer.
+    """Steps a torch, transformers or timm scheduler once for each update of its own optimizer.
 
     A skipped update does not step it, and neither does another network's. `AutoResume` saves it.
 
     Args:
-        scheduler: Any `LRScheduler`.
+        scheduler: Any `LRScheduler`. One of timm's is told both the epoch and the update, as timm
+            does, and goes by its own `t_in_epochs`.
         per: `"update"` or `"epoch"`. A `ReduceLROnPlateau` is stepped after each evaluation.
         metric: The evaluator's metric that a `ReduceLROnPlateau` is given; by default `"loss"`.
         evaluator: Whose metric that is. By default the trainer's, if it has only one.
@@ -54,10 +55,19 @@ class Schedule(Control):
             )
         if per not in ("update", "epoch"):
             raise ValueError(f"per must be 'update' or 'epoch', got {per!r}.")
+        self._is_timms = hasattr(scheduler, "step_update")
         if isinstance(scheduler, ReduceLROnPlateau):
             metric = metric or "loss"
         arguments = inspect.signature(scheduler.step).parameters.values()
         needed = [a.name for a in arguments if a.default is a.empty and a.kind < a.VAR_POSITIONAL]
+        if self._is_timms:  # its plateau scheduler wraps torch's
+            is_plateau = any(isinstance(v, ReduceLROnPlateau) for v in vars(scheduler).values())
+            needed = ["metric"] * is_plateau
+        if needed and any(word in needed[0] for word in ("epoch", "step", "iter")):
+            raise TypeError(
+                f"{type(scheduler).__name__}.step needs {needed[0]}, which Schedule does not pass. "
+                "Call it from a function of your own, on StepEvents.UPDATE_COMPLETED."
+            )
         if (metric is None and needed) or (metric is not None and not needed):
             raise TypeError(
                 f"{type(scheduler).__name__}.step needs {needed[0] if needed else 'no metric'}. "
@@ -65,16 +75,18 @@ class Schedule(Control):
             )
         self.scheduler = scheduler
         self.per = per
+        self._updates = 0  # like a torch scheduler's own count, it goes on from run to run
         self.metric = metric
         self.evaluator = optional_engine("evaluator", evaluator)
 
     def register(self, engine: Engine) -> None:
+        by_epoch = self.per == "epoch" or self._is_timms
         if self.metric is not None:
             self.listen(engine, RunEvents.EVALUATION_COMPLETED, self._after_evaluation)
-        elif self.per == "epoch":
+        elif by_epoch:
             # Last, so that an `EPOCH_COMPLETED` handler sees the rate that the epoch had.
             self.listen(engine, Events.EPOCH_COMPLETED, self._after_epoch, Stage.REPORT)
-        else:
+        if self._is_timms or not (by_epoch or self.metric):
             self.on_step(engine, StepEvents.UPDATE_COMPLETED, self._after_update)
 
     def check(self, engine: Engine) -> None:
@@ -99,12 +111,17 @@ class Schedule(Control):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scheduler": self.scheduler.state_dict(), "kind": type(self.scheduler).__name__}
+        return {
+            "scheduler": self.scheduler.state_dict(),
+            "kind": type(self.scheduler).__name__,
+            "updates": self._updates,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The state of a scheduler of another class is not taken."""
         if state.get("kind") in (None, type(self.scheduler).__name__):
             self.scheduler.load_state_dict(dict(state["scheduler"]))
+            self._updates = state.get("updates", 0)
 
     def _network(self, engine: Engine) -> Network | None:
         """The scheduler's network, or None while another phase's optimizer is in use."""
@@ -112,13 +129,20 @@ class Schedule(Control):
 
     def _after_update(self, step: Step) -> None:
         if self.scheduler.optimizer in step.optimizers:
-            self.scheduler.step()
+            self._updates += 1
+            if self._is_timms:
+                self.scheduler.step_update(self._updates)
+            else:
+                self.scheduler.step()
+
+    def _step(self, engine: Engine, *metric: Any) -> None:
+        self.scheduler.step(*[Run(engine).epoch] * self._is_timms, *metric)
 
     def _after_epoch(self, engine: Engine) -> None:
         if (network := self._network(engine)) is not None:
             if network.updates:
                 note_optimizer_step(self.scheduler.optimizer)
-            self.scheduler.step()
+            self._step(engine)
 
     def _after_evaluation(self, engine: Engine) -> None:
         run = Run(engine)
@@ -130,4 +154,4 @@ class Schedule(Control):
                 f"Schedule goes by the metric {self.metric!r}, but the evaluator has only "
                 f"{list(evaluator.state.metrics)}. Pass one of those as metric=."
             )
-        self.scheduler.step(evaluator.state.metrics[self.metric])
+        self._step(engine, evaluator.state.metrics[self.metric])

@@ -9,7 +9,7 @@ from ignite.engine import Engine
 from ignite_tb_ext._checks import positive_number
 from ignite_tb_ext._compat.kernels_compat import multiply_all
 from ignite_tb_ext._torch.modules import is_normalisation, named_modules
-from ignite_tb_ext.core import StepEvents
+from ignite_tb_ext.core import RunEvents, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Network, current_network
 from ignite_tb_ext.engine.step import Step
@@ -18,8 +18,8 @@ from ignite_tb_ext.engine.step import Step
 class WeightDecay(Control):
     """Shrinks the weights before each update: `p ← p·(1 − lr·rate)`, with each group's own `lr`.
 
-    As in AdamW, a parameter without a gradient is left alone. The optimizer's own `weight_decay`,
-    if it has one, applies as well.
+    As in AdamW, a parameter without a gradient is left alone. It takes the place of the optimizer's
+    own `weight_decay`, which is zero during each update.
 
     Args:
         rate: One rate, or a list with one for each group of the network's optimizers.
@@ -50,9 +50,13 @@ class WeightDecay(Control):
         self.biases = biases
         self.normalization = normalization
         self._exempt: dict[str, set[str]] = {}
+        self._suspended: list[tuple[dict[str, Any], Any]] = []  # groups, with their own decay
 
     def register(self, engine: Engine) -> None:
         self.on_step(engine, StepEvents.UPDATE_STARTED, self._decay)
+        ends = StepEvents.UPDATE_COMPLETED | StepEvents.UPDATE_SKIPPED
+        self.listen(engine, ends, self._give_decay_back, Stage.PREPARE)
+        self.listen(engine, RunEvents.RETURNING, self._give_decay_back)
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
@@ -61,7 +65,13 @@ class WeightDecay(Control):
             self._exempt[network.name] = self._exempt_names(network)
 
     def group_settings(self, index: int, group: Mapping[str, Any]) -> dict[str, float]:
-        return {"decoupled_weight_decay": self._rate_of(index)}
+        own = {"weight_decay": 0.0} if "weight_decay" in group else {}
+        return own | {"decoupled_weight_decay": self._rate_of(index)}
+
+    def _give_decay_back(self, engine: Engine) -> None:
+        while self._suspended:
+            group, decay = self._suspended.pop()
+            group["weight_decay"] = decay
 
     def _rate_of(self, index: int) -> float:
         return self.rate[index] if isinstance(self.rate, list) else self.rate
@@ -90,6 +100,9 @@ class WeightDecay(Control):
         network, exempt = current_network(self.require_engine()), self._exempt[step.name]
         decaying = {p for name, p in step.parameters.items() if name not in exempt}
         for index, group in enumerate(self._checked_groups(network)):
+            if isinstance(own := group.get("weight_decay"), torch.Tensor) or own:
+                self._suspended.append((group, own))
+                group["weight_decay"] = own * 0
             weights = [p for p in network.members(group) if p in decaying and p.grad is not None]
             if weights and self._rate_of(index):
                 share = group["lr"] * self._rate_of(index)

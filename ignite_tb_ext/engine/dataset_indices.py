@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from ignite.engine import Engine, Events
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from ignite_tb_ext._compat.ignite_compat import data_iterator
 from ignite_tb_ext._compat.torch_compat import index_sampler, set_index_sampler, wrap_indices
-from ignite_tb_ext._torch.loaders import sampler_of
 from ignite_tb_ext.core import Handler, RunEvents, Stage
+from ignite_tb_ext.engine.repeats import real_length
 
 
 class DatasetIndices:
@@ -60,9 +60,7 @@ class DatasetIndices:
                     "gives.",
                 )
             return None
-        sampler = sampler_of(loader, DistributedSampler)
-        if sampler is not None and type(sampler).__iter__ is DistributedSampler.__iter__:
-            real = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
+        if (real := real_length(loader)) is not None:
             indices = indices[: max(real - self._given, 0)]
         return indices.astype(np.int64)
 

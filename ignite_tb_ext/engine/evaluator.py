@@ -21,6 +21,7 @@ from ignite_tb_ext._torch.modules import compute_device, eval_mode
 from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext._torch.outputs import first_item
 from ignite_tb_ext.core.attachments import install
+from ignite_tb_ext.engine.repeats import leave_repeats_out
 from ignite_tb_ext.engine.task import Task
 from ignite_tb_ext.engine.weights.separation import ScalarRecorder, recording_scalars
 
@@ -78,6 +79,7 @@ def create_evaluator(
     evaluator = Engine(EvaluationStep(model, task, grad, output_transform))
     attached = install(evaluator)
     attached.model, attached.task = model, task
+    leave_repeats_out(evaluator)
     for name, metric in metrics.items():
         metric.attach(evaluator, name)
     return evaluator

@@ -52,6 +52,9 @@ class Masters(Protocol):
     def collect_gradients(self) -> None:
         """Move the gradients of one backward pass from the model onto the copies."""
 
+    def follow_edits(self) -> None:
+        """Take over what has been written into the model since the last update."""
+
     def update_model(self) -> None:
         """Round the copies into the model."""
 

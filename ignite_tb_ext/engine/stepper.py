@@ -212,6 +212,8 @@ class Stepper(Network):
         if skip_reason := self.window.close(engine.state.iteration, step.also_checked):
             self.skip_update(engine, step, skip_reason)
             return
+        if self.masters is not None:
+            self.masters.follow_edits()
         self.fire(engine, StepEvents.BACKWARD_COMPLETED, step)
 
         self.fire(engine, StepEvents.UPDATE_STARTED, step)

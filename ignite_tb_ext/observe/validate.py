@@ -28,6 +28,7 @@ from ignite_tb_ext.engine.network import models_of, require_networks
 from ignite_tb_ext.engine.phase import current_phase
 from ignite_tb_ext.engine.preemption import Preempted, heeding_signals, interruptible
 from ignite_tb_ext.engine.ranks import require_even_evaluation
+from ignite_tb_ext.engine.repeats import leave_repeats_out
 
 
 class Validate(Handler):
@@ -37,6 +38,9 @@ class Validate(Handler):
     handlers fire as usual, and its observers log at the trainer's iteration. It runs before your
     own handlers on the same event, so they see its metrics. An exception in the evaluator is not
     caught: early stopping and checkpoints depend on it.
+
+    The final weights are always evaluated. On several ranks, the samples that a
+    `DistributedSampler` repeats are left out, so that each metric is that of one process.
 
     Samplers that have `set_epoch` are told the epoch, counted from 0. During a `Phase` that has
     `valid_data`, that takes the place of `data`.
@@ -109,6 +113,7 @@ class Validate(Handler):
         if engine is self.evaluator:
             raise ValueError("Attach Validate to the trainer, not to the evaluator it runs.")
         if world_size() > 1:  # not an epoch later
+            leave_repeats_out(self.evaluator)
             first = Events.ITERATION_COMPLETED(once=1)
             self.listen(engine, first, self._require_even_ranks, Stage.MEASURE)
         if self._event is None and self.every_updates is not None:
@@ -191,12 +196,12 @@ class Validate(Handler):
             self.listen(trainer, event, callback, Stage.MEASURE, when=when)
 
     def _is_last_chance(self, trainer: Engine) -> bool:
-        """Whether `MaxUpdates` ends the run here, with final weights that are not evaluated yet."""
-        plan, is_new = Run(trainer).plan, self._validated_at != trainer.state.iteration
-        return plan.max_updates is not None and plan.is_last_iteration and is_new
+        """Whether the run ends here, with final weights that are not evaluated yet."""
+        return Run(trainer).plan.is_finished and self._validated_at != trainer.state.iteration
 
     def _is_cut_short(self, trainer: Engine) -> bool:
-        return self._is_last_chance(trainer) and not Run(trainer).ends_epoch
+        is_last = Run(trainer).plan.is_last_iteration and not Run(trainer).ends_epoch
+        return is_last and self._validated_at != trainer.state.iteration
 
     def _validate_epoch(self, trainer: Engine) -> None:
         self._validate(trainer, ends_epoch=True)

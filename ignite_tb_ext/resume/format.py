@@ -21,7 +21,7 @@ TRAINING_STATE = {
     "Stepper": f"{_NETWORK} unit weighting checked",  # 2: unit; 3: the last two
     "EMA": "weights buffers count",  # 2
     "Microbatches": "size cache",  # 2; 3: cache
-    "Schedule": "scheduler kind",  # 2; 3: kind
+    "Schedule": "scheduler kind updates",  # 2; 3: the last two
     "StepEventsAdapter": _NETWORK,
     "GradientAccumulation": "windows",
     "MixedPrecision": "scales masters before",  # 3: before

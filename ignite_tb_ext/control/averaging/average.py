@@ -1,22 +1,39 @@
 """What the handlers that average weights have in common."""
 
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any, ClassVar
 
 import torch
-from ignite.engine import Engine
-from torch import nn
+from ignite.engine import Engine, Events
+from torch import Tensor, nn
 
+from ignite_tb_ext._compat.torch_compat import unshared_loader
 from ignite_tb_ext._distributed.shards import sharded_like
 from ignite_tb_ext._torch.devices import copies_of
 from ignite_tb_ext._torch.dtensors import as_shard_of, local_part
-from ignite_tb_ext._torch.modules import named_buffers, named_parameters
+from ignite_tb_ext._torch.hooks import unobserved
+from ignite_tb_ext._torch.modules import eval_mode, named_buffers, named_parameters
+from ignite_tb_ext._torch.rng import seed_everything
 from ignite_tb_ext._torch.shapes import describe_mismatch
 from ignite_tb_ext.control.averaging.averaged_weights import AveragedWeights
+from ignite_tb_ext.control.averaging.batch_norm import (
+    has_statistics,
+    refit_batch_norm,
+    set_buffers,
+    use_batch_statistics,
+)
+from ignite_tb_ext.control.averaging.twin import Twin
+from ignite_tb_ext.core import RunEvents, Stage
 from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
 from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
 from ignite_tb_ext.engine.network import Network, models_of
-from ignite_tb_ext.engine.ranks import require_on_all
+from ignite_tb_ext.engine.ranks import require_on_all, with_all_ranks
+from ignite_tb_ext.engine.repeats import without_repeats
+
+_SHOWN = "_ignite_tb_ext_shown"  # what the copy was last brought up to date for
+_STATISTICS = ("running_mean", "running_var")
 
 
 class Average(Control):
@@ -27,18 +44,28 @@ class Average(Control):
     metric_prefix: ClassVar[str]
     evaluator: Engine | None = None
 
+    refit_data: Iterable[Any] | None = None
+
     _mean: AveragedWeights | None = None
+    _twin: Twin | None = None
+    _is_in_step = _is_refreshing = False
 
     @property
     def model(self) -> nn.Module:
         """The average: a model of its own, in fp32 and eval mode, that stays up to date."""
-        return self._averaged().model
+        mean = self._averaged()
+        self._twin = self._twin or Twin(mean.network.model, self._refresh)
+        mean.live()
+        self._refresh()
+        return self._twin.model
 
     def copy_to_model(self) -> None:
         """Put the average into the live model, to go on with or to save. All ranks must call it."""
         mean = self._averaged()
         if not mean.count:
             raise RuntimeError(f"Nothing is averaged yet. {self._how_to_start()}")
+        self._refit()
+        mean.live()
         model, held = mean.network.model, mean.weights | mean.buffers
         in_model = named_parameters(model) | named_buffers(model)
         with torch.no_grad():
@@ -60,6 +87,7 @@ class Average(Control):
 
     def state_dict(self) -> dict[str, Any]:
         mean = self._averaged()
+        mean.live()
         live = named_parameters(mean.network.model)
         return {
             "weights": copies_of({n: as_shard_of(w, live[n]) for n, w in mean.weights.items()}),
@@ -83,8 +111,71 @@ class Average(Control):
             {n: t.to(places.get(n, t).device, copy=True) for n, t in state[key].items()}
             for key in ("weights", "buffers")
         )
-        mean.count = state["count"]
-        mean.publish()
+        mean.count, mean.layout, mean.is_fitted = state["count"], mean.layout + 1, False
+        self._refresh(refits=False)
+
+    def register(self, engine: Engine) -> None:
+        self.listen(engine, Events.ITERATION_STARTED, self._enter_step, Stage.FLUSH)
+        self.listen(
+            engine,
+            Events.ITERATION_COMPLETED | RunEvents.RETURNING,
+            self._leave_step,
+            Stage.PREPARE,
+        )
+
+    def _enter_step(self, engine: Engine) -> None:
+        self._is_in_step = True
+
+    def _leave_step(self, engine: Engine) -> None:
+        self._is_in_step = False
+
+    def _refit_batches(self, engine: Engine) -> tuple[Any, Iterable[Any]]:
+        """The data to refit batch norm on, and so many of its batches as to use."""
+        raise NotImplementedError
+
+    def _fitted(self, model: nn.Module, evaluator: Engine | None) -> dict[str, Tensor]:
+        """Batch norm's statistics for the weights that this model holds."""
+        engine = self.require_engine()
+        source, batches = self._refit_batches(engine)
+        with preserve_state(engine, model, source, evaluation=True), unobserved(), eval_mode(model):
+            seed_everything(0, with_devices=True)
+            return refit_batch_norm(engine, self._averaged().network, model, batches, evaluator)
+
+    def _needs_refit(self) -> bool:
+        mean, engine = self._averaged(), self.attached_engine
+        has_data = engine is not None and (self.refit_data or engine.state.dataloader) is not None
+        return bool(
+            mean.count and not mean.is_fitted and has_data and has_statistics(mean.network.model)
+        )
+
+    def _refit(self, evaluator: Engine | None = None) -> None:
+        """Fit batch norm to the average, in the live model. All ranks must call it."""
+        if self._needs_refit():
+            mean, engine = self._averaged(), self.require_engine()
+            with mean.in_live_model(), with_all_ranks(self, engine, engine.state.iteration):
+                mean.fit(self._fitted(mean.network.model, evaluator or self.evaluator))
+
+    def _refresh(self, *, refits: bool = True) -> None:
+        """Bring `model` up to date, if anyone has asked for it. This needs no other rank."""
+        mean, twin = self._mean, self._twin
+        if mean is None or twin is None or self._is_refreshing:
+            return
+        # The stamp is on the copy, so that whoever restores the copy also restores that.
+        before = vars(twin.model).get(_SHOWN)
+        if before == (mean.layout, mean.count, self._is_in_step):
+            return
+        self._is_refreshing = True
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                anew = before is None or before[0] != mean.layout
+                twin.show(mean.live(), mean.weights | copies_of(mean.buffers), anew=anew)
+            if self._is_in_step:
+                use_batch_statistics(twin.model, mean.network.model)
+            elif refits and self._needs_refit():
+                set_buffers(twin.model, self._fitted(twin.model, None))
+            vars(twin.model)[_SHOWN] = (mean.layout, mean.count if refits else -1, self._is_in_step)
+        finally:
+            self._is_refreshing = False
 
     def _how_to_start(self) -> str:
         return "Train for at least one update first."
@@ -102,15 +193,25 @@ class Average(Control):
                 "trainer with create_trainer(), or name one of several with only=."
             )
         if self._mean is None or self._mean.network is not found[0]:
-            self._mean = AveragedWeights(found[0])
+            self._mean, self._twin = AveragedWeights(found[0]), None
         return self._mean
 
     def _shares_weights(self, model: nn.Module) -> bool:
         return not {*model.parameters()}.isdisjoint(self._averaged().network.model.parameters())
 
-    def _evaluate(self, evaluator: Engine, batches: Iterable[Any]) -> dict[str, Any]:
-        """Add the live model's metrics to the evaluator's, under the prefix, and return them."""
-        found = dry_evaluation(evaluator, batches)
+    def _evaluate(self, evaluator: Engine, data: Any, length: int | None = None) -> dict[str, Any]:
+        """Add the average's metrics to the evaluator's, under the prefix, and return them."""
+        mean, engine = self._averaged(), self.require_engine()
+        self._refit(evaluator)
+        models = *models_used_by(evaluator), mean.network.model
+        # The weights are swapped outside `preserve_state`, which has FSDP drop its gathered copy.
+        with mean.in_live_model(), preserve_state(engine, *models, data, evaluation=True):
+            fitted = {n: b for n, b in mean.buffers.items() if n.endswith(_STATISTICS)}
+            set_buffers(mean.network.model, fitted)
+            batches = unshared_loader(without_repeats(evaluator, data))
+            found = dry_evaluation(
+                evaluator, batches if length is None else islice(batches, length)
+            )
         metrics = {self.metric_prefix + name: value for name, value in found.items()}
         evaluator.state.metrics.update(metrics)
         return metrics

@@ -1,14 +1,16 @@
 """Fitting batch norm's statistics to other weights."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from ignite.engine import Engine
-from torch import Tensor
+from torch import Tensor, nn
 
 from ignite_tb_ext._compat.torch_compat import BatchNorm
+from ignite_tb_ext._distributed.groups import ALONE
 from ignite_tb_ext._torch.batches import to_device
-from ignite_tb_ext._torch.modules import device_of, eval_mode
+from ignite_tb_ext._torch.modules import device_of, eval_mode, named_buffers, named_modules
 from ignite_tb_ext.control.freeze_layers import FreezeLayers
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
@@ -16,41 +18,81 @@ from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.ranks import data_ranks
 
 
+def has_statistics(model: nn.Module) -> bool:
+    return any(isinstance(m, BatchNorm) and m.track_running_stats for m in model.modules())
+
+
 def refit_batch_norm(
-    engine: Engine, network: Network, batches: Iterable[Any], evaluator: Engine | None
-) -> None:
-    """Make the statistics the plain mean over `batches`. Call it inside `preserve_state`."""
-    model = network.model
+    engine: Engine,
+    network: Network,
+    model: nn.Module,
+    batches: Iterable[Any],
+    evaluator: Engine | None = None,
+) -> dict[str, Tensor]:
+    """The statistics, by name, as the plain mean over `batches`. Call it inside `preserve_state`.
+
+    Args:
+        engine: The trainer.
+        network: Whose task calls the model, unless the `evaluator` does.
+        model: The network's, which all ranks refit together; or a copy, on this rank alone.
+        batches: Of the training data.
+        evaluator: One that runs the model.
+    """
     model.train()
-    for freezer in Run(engine).handlers(FreezeLayers):
-        for frozen in freezer.frozen_layers():
-            frozen.training = False
-    layers: list[Any] = [m for m in model.modules() if isinstance(m, BatchNorm)]
-    layers = [layer for layer in layers if layer.training and layer.track_running_stats]
+    frozen = {m for freezer in Run(engine).handlers(FreezeLayers) for m in freezer.frozen_layers()}
+    originals, is_live = named_modules(network.model), model is network.model
+    layers: dict[str, Any] = {
+        name: layer
+        for name, layer in named_modules(model).items()
+        if isinstance(layer, BatchNorm) and layer.training and layer.track_running_stats
+        if originals[name] not in frozen
+    }
     if not layers:
-        return
-    for layer in layers:  # `preserve_state` undoes all of this
+        return {}
+    for layer in layers.values():  # `preserve_state` undoes all of this
         layer.reset_running_stats()
         layer.momentum = None  # a plain mean over the batches
         layer.train = lambda mode=True: None  # a hook would not reach into a compiled model
+        if not is_live and isinstance(layer, nn.SyncBatchNorm):
+            layer.forward = partial(BatchNorm.forward, layer)  # type: ignore[method-assign]
     if evaluator is not None and network.task.latent_dim is None:
         dry_evaluation(evaluator, batches, with_metrics=False)
     else:
         with eval_mode(model):
             for batch in batches:
-                _run_as_in_training(network, batch)
-    if (ranks := data_ranks(engine).present()).size > 1:
-        for values in (t for layer in layers for t in (layer.running_mean, layer.running_var)):
-            values.copy_(ranks.sum(values) / ranks.size)
+                _run_as_in_training(network, model, batch)
+    ranks = data_ranks(engine).present() if is_live else ALONE
+    return {
+        f"{name}.{kind}".lstrip("."): (ranks.sum(values) / ranks.size).to(values)
+        for name, layer in layers.items()
+        for kind, values in (
+            ("running_mean", layer.running_mean),
+            ("running_var", layer.running_var),
+        )
+    }
 
 
-def _run_as_in_training(network: Network, batch: Any) -> None:
+def use_batch_statistics(model: nn.Module, live: nn.Module) -> None:
+    """Have a copy normalise each batch by itself wherever the live model does, as a teacher."""
+    originals = named_modules(live)
+    for name, layer in named_modules(model).items():
+        if isinstance(layer, BatchNorm):
+            layer.training = originals[name].training
+
+
+def set_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> None:
+    for name, buffer in named_buffers(model).items():
+        if name in values:
+            buffer.data.copy_(values[name])
+
+
+def _run_as_in_training(network: Network, model: nn.Module, batch: Any) -> None:
     inputs, _ = network.task.split(batch)
     if network.task.prepare_batch is None and not isinstance(
         batch, Tensor | tuple | list | Mapping
     ):
         raise TypeError(
-            f"WeightAveraging cannot refit batch norm on a {type(batch).__name__}. Pass it an "
-            "evaluator that knows such batches: create_evaluator(model, prepare_batch=...)."
+            f"Cannot refit batch norm on a {type(batch).__name__}. Pass an evaluator that knows "
+            "such batches: create_evaluator(model, prepare_batch=...)."
         )
-    network.task.predict(network.model, to_device(inputs, device_of(network.model)))
+    network.task.predict(model, to_device(inputs, device_of(model)))

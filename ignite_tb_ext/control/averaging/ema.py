@@ -1,17 +1,24 @@
 """The exponential moving average of the weights."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 from ignite.engine import Engine, Events
+from torch import Tensor, nn
 
-from ignite_tb_ext._checks import optional_engine, positive_number
+from ignite_tb_ext._checks import checked_data, optional_engine, positive_number
 from ignite_tb_ext._compat.torch_compat import unshared_loader
 from ignite_tb_ext.control.averaging.average import Average
+from ignite_tb_ext.control.averaging.batch_norm import has_statistics
 from ignite_tb_ext.core import Run, RunEvents, Stage, StepEvents
-from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
+from ignite_tb_ext.engine.dataset_indices import has_indices
+from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.step import Step
+
+_REFIT_BATCHES = 32
 
 
 class EMA(Average):
@@ -20,6 +27,10 @@ class EMA(Average):
     The first update's weights start it, as in torch's `AveragedModel`. Each later update moves it
     by `1 - decay` of the way to the live weights. Buffers are copied, and frozen weights take no
     memory.
+
+    The live model's batch-norm statistics do not fit the average. So before the average is used,
+    its own are fitted on 32 batches of the training data. If the step function itself calls
+    `.model`, as a teacher, it normalises each batch by itself, as the live model does.
 
     Whenever one of the trainer's evaluators is about to evaluate the live model, the average is
     evaluated first, without side effects. The results stand in the evaluator's `state.metrics` as
@@ -32,6 +43,7 @@ class EMA(Average):
             average soon forgets the untrained weights.
         evaluate: Whether to evaluate the average. That takes as long as the live model's
             evaluation.
+        refit_data: What to fit batch norm on, in place of the trainer's data.
         only: The name of the network to average. Of a GAN's, by default the generator.
 
     Examples:
@@ -52,6 +64,7 @@ class EMA(Average):
         *,
         warmup: bool = False,
         evaluate: bool = True,
+        refit_data: Iterable[Any] | None = None,
         only: str | None = None,
     ) -> None:
         super().__init__(only=only)
@@ -63,12 +76,17 @@ class EMA(Average):
         self.evaluator = optional_engine("evaluator", evaluator)
         self.warmup = warmup
         self.evaluate = evaluate
+        self.refit_data = None if refit_data is None else checked_data("refit_data", refit_data)
+        self._recent: deque[Any] = deque(maxlen=8)  # of a stream, which cannot be read again
+        self._keeps_recent = False
 
     def register(self, engine: Engine) -> None:
+        super().register(engine)
         self.on_step(engine, StepEvents.UPDATE_STARTED, self._follow_unfrozen)
         # After the user's handlers, which may clip or project the weights.
         self.on_step(engine, StepEvents.UPDATE_COMPLETED, self._add, stage=Stage.REPORT)
-        self.listen(engine, Events.STARTED, lambda _: self._averaged().publish(), Stage.REPORT)
+        self.listen(engine, Events.STARTED, self._start, Stage.REPORT)
+        self.listen(engine, Events.COMPLETED, self._finish)
         if self.evaluate:
             self.listen(engine, RunEvents.EVALUATION_STARTED, self._evaluate_first)
 
@@ -99,9 +117,46 @@ class EMA(Average):
             t = mean.count + 1
             decay = min(self.decay, (1 + t) / (10 + t)) if self.warmup else self.decay
             mean.add(1 - decay)
+            if self._keeps_recent:
+                self._recent.append(self.require_engine().state.batch)
+
+    def _start(self, engine: Engine) -> None:
+        mean = self._averaged()
+        is_stream = self.refit_data is None and not _can_be_read_again(engine.state.dataloader)
+        self._keeps_recent = is_stream and has_statistics(mean.network.model)
+        mean.layout += 1  # a frozen weight may have been loaded
+        self._refresh(refits=False)
+
+    def _finish(self, engine: Engine) -> None:
+        self._refit()
+        self._refresh()
+
+    def _refit_batches(self, engine: Engine) -> tuple[Any, Iterable[Any]]:
+        data: Any = engine.state.dataloader if self.refit_data is None else self.refit_data
+        if self.refit_data is None and not _can_be_read_again(data):
+            return None, list(self._recent)
+        if isinstance(data, Sequence):  # it may be sorted
+            return None, [data[at] for at in range(0, len(data), -(-len(data) // _REFIT_BATCHES))]
+        return data, islice(unshared_loader(data), _REFIT_BATCHES)
+
+    def _fitted(self, model: nn.Module, evaluator: Engine | None) -> dict[str, Tensor]:
+        """The evaluator may not take a training batch, and the task may not be the step's."""
+        if self._keeps_recent and not self._recent:  # just after a restart
+            return {}
+        for runner in dict.fromkeys([evaluator, None]):
+            try:
+                return super()._fitted(model, runner)
+            except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
+                failure = error
+        self.warn_of_error(
+            "EMA has the live model's batch-norm statistics, since it cannot run the model on the "
+            "training data. Pass refit_data=, with batches of (x, y)",
+            failure,
+        )
+        return {}
 
     def _evaluate_first(self, engine: Engine) -> None:
-        mean, evaluator = self._averaged(), Run(engine).latest_evaluator
+        evaluator = Run(engine).latest_evaluator
         if evaluator is None or self.evaluator not in (None, evaluator):
             return
         models, data = models_used_by(evaluator), evaluator.state.dataloader
@@ -114,6 +169,9 @@ class EMA(Average):
                 "it a loader or a list of batches, or pass evaluate=False.",
             )
             return
-        length = evaluator.state.epoch_length
-        with mean.in_live_model(), preserve_state(engine, *models, data, evaluation=True):
-            self._evaluate(evaluator, islice(unshared_loader(data), length))
+        self._evaluate(evaluator, data, evaluator.state.epoch_length)
+
+
+def _can_be_read_again(data: Any) -> bool:
+    """Whether going through it takes nothing away from training."""
+    return isinstance(data, Sequence) or has_indices(data)

@@ -10,15 +10,14 @@ from torch import nn
 
 from ignite_tb_ext._checks import checked_data, optional_engine, positive_int
 from ignite_tb_ext._compat.ignite_compat import is_running
-from ignite_tb_ext._compat.torch_compat import BatchNorm, unshared_loader
+from ignite_tb_ext._compat.torch_compat import unshared_loader
 from ignite_tb_ext._distributed.groups import rank
-from ignite_tb_ext._torch.modules import named_buffers, named_parameters
+from ignite_tb_ext._torch.modules import named_parameters
 from ignite_tb_ext.control.averaging.average import Average
-from ignite_tb_ext.control.averaging.batch_norm import refit_batch_norm
+from ignite_tb_ext.control.averaging.batch_norm import has_statistics
 from ignite_tb_ext.core import Run, Stage
-from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.preemption import interruptible
-from ignite_tb_ext.engine.ranks import require_even_evaluation, with_all_ranks
+from ignite_tb_ext.engine.ranks import require_even_evaluation
 
 
 class WeightAveraging(Average):
@@ -82,9 +81,10 @@ class WeightAveraging(Average):
         has_run = engine is not None and engine.state.iteration and not is_running(engine)
         if has_run and not mean.count:
             self._warn_of_no_average("has ended")
-        return mean.model
+        return super().model
 
     def register(self, engine: Engine) -> None:
+        super().register(engine)
         self.listen(engine, Events.EPOCH_STARTED, self._withdraw_metrics)
         self.listen(engine, Events.EPOCH_COMPLETED, self._end_epoch)
         self.listen(engine, Events.COMPLETED, self._refit_and_evaluate)  # after an early stop
@@ -112,6 +112,7 @@ class WeightAveraging(Average):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._epoch, self._refitted = state["epoch"], state["refitted"]
+        self._averaged().is_fitted = self._refitted
 
     def _how_to_start(self) -> str:
         return f"Train to epoch {self.start_epoch} first."
@@ -142,39 +143,23 @@ class WeightAveraging(Average):
             self._refitted = True
 
     def _run_average(self, engine: Engine) -> None:
-        mean, evaluator = self._averaged(), self.evaluator
-        model = mean.network.model
-        source, data = self._refit_source(engine), self._evaluation_data(engine)
-        if source is None and data is None:
-            return
-        # The weights are swapped outside `preserve_state`, which has FSDP drop its gathered copy.
-        with mean.in_live_model(), preserve_state(engine, model, source, data, evaluation=True):
-            if source is not None:
-                with (
-                    preserve_state(engine, model, source, evaluation=True),
-                    with_all_ranks(self, engine, engine.state.iteration),
-                ):
-                    batches = self._one_epoch(engine, source)
-                    refit_batch_norm(engine, mean.network, batches, evaluator)
-                    mean.take_buffers()
-                for name, buffer in named_buffers(model).items():
-                    if name.endswith(("running_mean", "running_var")):
-                        buffer.data.copy_(mean.buffers[name])
-            if evaluator is not None and data is not None:
-                require_even_evaluation(self, evaluator, data)
-                self._metrics = self._evaluate(evaluator, unshared_loader(data))
-                self._unreported_at = Run(evaluator).count
+        evaluator, data = self.evaluator, self._evaluation_data(engine)
+        self._refit()
+        if evaluator is not None and data is not None:
+            require_even_evaluation(self, evaluator, data)
+            self._metrics = self._evaluate(evaluator, data)
+            self._unreported_at = Run(evaluator).count
+        self._refresh()
 
-    def _one_epoch(self, engine: Engine, source: Iterable[Any]) -> Iterable[Any]:
-        batches = unshared_loader(source)
-        if self.refit_data is not None:
-            return batches
+    def _refit_batches(self, engine: Engine) -> tuple[Any, Iterable[Any]]:
+        source: Any = self._refit_source(engine)
         # The trainer's data may be endless.
-        return islice(batches, Run(engine).plan.phases.longest or engine.state.epoch_length)
+        length = Run(engine).plan.phases.longest or engine.state.epoch_length
+        return source, islice(unshared_loader(source), length if self.refit_data is None else None)
 
     def _refit_source(self, engine: Engine) -> Iterable[Any] | None:
         """The data to refit batch norm on, or None if the model has none."""
-        if not any(isinstance(m, BatchNorm) for m in self._averaged().network.model.modules()):
+        if not has_statistics(self._averaged().network.model):
             return None
         source = engine.state.dataloader if self.refit_data is None else self.refit_data
         if source is None or isinstance(source, Iterator):

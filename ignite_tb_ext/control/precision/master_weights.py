@@ -1,15 +1,17 @@
 """fp32 copies of a half-precision model's weights, for the optimizer to update."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ignite_tb_ext._compat.kernels_compat import copy_all
+from ignite_tb_ext._compat.kernels_compat import copy_all, norms_of_all
 from ignite_tb_ext._compat.torch_compat import tensor_version
 from ignite_tb_ext._torch.devices import copies_of
 from ignite_tb_ext._torch.optimizers import name_parameters
@@ -47,8 +49,13 @@ class MasterWeights:
         self._versions: dict[Tensor, int] = {}
         self._frozen: dict[Tensor, Tensor] = {}
         self._swaps: list[_Swap] = []
+        self._norms: list[Tensor] = []  # of the masters, when the model was last set to them
+        self._wrapped = ExitStack()
+        self._is_in_optimizer = False
         self.parameters: dict[str, Tensor] = {}
         self._adopt_new_groups()
+        for optimizer in self._stepper.optimizers:
+            self._watch_methods(optimizer)
         self._stepper.masters = self
 
     def parts_of(self, tensor: Tensor) -> list[Tensor]:
@@ -87,6 +94,7 @@ class MasterWeights:
             copy_all(list(self._frozen), list(self._frozen.values()))
             copy_all(list(self._master_of), list(self._master_of.values()))
         self._versions = {weight: tensor_version(weight) for weight in self._master_of}
+        self._norms = self._master_norms()
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -94,16 +102,18 @@ class MasterWeights:
         yield
         self._install()
 
-    def unseen_changes(self) -> Tensor:
-        """Unread: whether a weight was changed through `.data`, which leaves no sign of it."""
-        flags = [
-            (weight.data != master.data.to(weight.dtype)).logical_and_(~master.isnan()).any()
-            for weight, master in self._master_of.items()
-            if tensor_version(weight) == self._versions[weight]
-        ]
-        return torch.stack(
-            [flag.to(flags[0].device) for flag in flags] or [torch.tensor(False)]
-        ).any()
+    def follow_edits(self) -> None:
+        """Take over what was written into the model through `.data`, which leaves no sign.
+
+        A master that has been edited itself, as its norm shows, keeps its values.
+        """
+        self._follow_model()
+        for (weight, master), now, before in zip(
+            self._master_of.items(), self._master_norms(), self._norms, strict=True
+        ):
+            is_kept = (master.data.to(weight.dtype) == weight.data).logical_or_(now != before)
+            torch.where(is_kept, master.data, weight.data, out=master.data)
+        self._frozen = {master: master.detach().clone() for master in self._frozen}
 
     def leave_autocast(self) -> None:
         self._half.leave_autocast()
@@ -112,7 +122,7 @@ class MasterWeights:
         return self._half.originals
 
     def state_dict(self) -> dict[str, Tensor]:
-        self._follow_model()
+        self.follow_edits()
         return copies_of(self.parameters)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
@@ -131,6 +141,7 @@ class MasterWeights:
         if self._stepper.attached_engine is not None:
             self._stepper.close_window()
         self._adopt_new_groups()
+        self._wrapped.close()
         self._stepper.masters = None
         self._half.originals |= {w: master.detach() for w, master in self._master_of.items()}
         self._half.restore()
@@ -162,6 +173,36 @@ class MasterWeights:
         if len(known) != len(self._swaps):
             named = name_parameters(self._stepper.model, [swap.weights for swap in self._swaps])
             self.parameters = {name: self._master_of.get(w, w) for name, w in named.items()}
+            self._norms = self._master_norms()
+
+    def _master_norms(self) -> list[Tensor]:
+        masters = [master.data for master in self._master_of.values()]
+        return norms_of_all(masters) if masters else []
+
+    def _watch_methods(self, optimizer: Optimizer) -> None:
+        """An optimizer's own methods may move the masters, as a schedule-free one's `eval` does."""
+
+        def note(is_inside: bool, *_: Any) -> None:
+            self._is_in_optimizer = is_inside
+
+        def call(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if self._is_in_optimizer:
+                return method(*args, **kwargs)
+            self.follow_edits()
+            with ExitStack() as undo:
+                undo.callback(self.update_model)
+                undo.callback(note, False)
+                note(True)
+                return method(*args, **kwargs)
+
+        members = inspect.getmembers(type(optimizer), inspect.isfunction)
+        names = [name for name, _ in members if name[0] != "_" and not hasattr(Optimizer, name)]
+        for name in names:
+            vars(optimizer)[name] = partial(call, getattr(optimizer, name))
+            self._wrapped.callback(vars(optimizer).pop, name, None)
+        if names:
+            self._wrapped.enter_context(optimizer.register_step_pre_hook(partial(note, True)))
+            self._wrapped.enter_context(optimizer.register_step_post_hook(partial(note, False)))
 
     def _swap_in(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
         weights = list(group["params"])

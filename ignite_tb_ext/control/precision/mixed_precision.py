@@ -15,7 +15,6 @@ from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
 from ignite_tb_ext.control.support.skipping import SkippingControl
 from ignite_tb_ext.core import Run, RunEvents, StepEvents
 from ignite_tb_ext.engine.evaluator import EvaluationStep
-from ignite_tb_ext.engine.network import current_network
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.stepper import Stepper
 
@@ -105,7 +104,6 @@ class MixedPrecision(SkippingControl):
         self._scales: dict[str, _Scale] = {}
         self._masters: dict[str, MasterWeights] = {}
         self._loaded_masters: dict[str, Any] = {}  # for networks that are not converted yet
-        self._unseen: list[torch.Tensor] = []
         self._guarded: set[str] = set()  # the networks whose skips `SkipNonFinite` deals with
         self._trainer: Callable[[], Engine | None] = lambda: None
 
@@ -132,11 +130,6 @@ class MixedPrecision(SkippingControl):
         self.prepare_run(engine)
         self.on_step(engine, StepEvents.STEP_STARTED, self._choose_precision)
         self.listen(engine, RunEvents.RETURNING, self._leave_autocast)
-        if self.master_weights:
-            self.on_step(engine, StepEvents.BACKWARD_COMPLETED, self._look_for_lost_changes)
-            self.listen(
-                engine, Events.EPOCH_COMPLETED | Events.COMPLETED, self._warn_of_lost_changes
-            )
         if self.dtype == torch.float16:
             self.on_step(engine, StepEvents.UPDATE_COMPLETED, self._grow)
             self.on_step(engine, StepEvents.UPDATE_SKIPPED, self._back_off)
@@ -192,25 +185,6 @@ class MixedPrecision(SkippingControl):
     def _load_masters(self) -> None:
         for name in self._masters.keys() & self._loaded_masters.keys():
             self._masters[name].load_state_dict(self._loaded_masters.pop(name))
-
-    def _look_for_lost_changes(self, step: Step) -> None:
-        """Look for updates that round away. That is a pass over the weights, so it gets rarer."""
-        engine = self.require_engine()
-        number = current_network(engine).updates + 1
-        if number & (number - 1) == 0:
-            self._unseen.append(self._masters[step.name].unseen_changes())
-            if number >= 16:
-                self._warn_of_lost_changes(engine)
-
-    def _warn_of_lost_changes(self, engine: Engine) -> None:
-        unseen, self._unseen = self._unseen, []
-        if any(unseen):
-            self.warn_once(
-                "data",
-                "Something changes the model's weights through .data, where master weights cannot "
-                "see it, so the next update undoes it. Change the parameter itself, under "
-                "torch.no_grad().",
-            )
 
     def _leave_autocast(self, engine: Engine) -> None:
         for masters in self._masters.values():

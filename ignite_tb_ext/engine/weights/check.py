@@ -136,7 +136,7 @@ class WeightCheck:
     def _run(self, experiment: Experiment, real: Reading, *, by_term: bool) -> bool:
         """Judge every count by all that the ranks have tried. False if the loss raised on any."""
         trial = _attempt(partial(experiment.run, by_term=by_term))
-        for counts in self._ranks.gathered(trial and trial.candidates()):
+        for counts in self._ranks.gathered(None if trial is None else trial.candidates()):
             if counts is None:
                 return False
             self._counts |= dict.fromkeys(counts)
