@@ -88,6 +88,9 @@ def lr_find(
     ranges = _ranges(network, start_lr, end_lr)
     if keep_ratios:
         ranges = _in_ratio(network, ranges)
+    elif len(set(ranges)) == 1:  # timm's decay by layer, which `OneCycle` applies too
+        scales = (group.get("lr_scale", 1) for group in network.groups)
+        ranges = [(ranges[0][0] * scale, ranges[0][1] * scale) for scale in scales]
     sweep = _Sweep(network, ranges, steps, stop_on_divergence, output_transform)
     dry_run(trainer, data, sweep, extra.values())
     return sweep.curve

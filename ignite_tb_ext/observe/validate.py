@@ -39,8 +39,9 @@ class Validate(Handler):
     own handlers on the same event, so they see its metrics. An exception in the evaluator is not
     caught: early stopping and checkpoints depend on it.
 
-    The final weights are always evaluated. On several ranks, the samples that a
-    `DistributedSampler` repeats are left out, so that each metric is that of one process.
+    When `max_iters` or `MaxUpdates` ends a run, the final weights are evaluated too. On several
+    ranks, the samples that a `DistributedSampler` repeats are left out, so that each metric is that
+    of one process.
 
     Samplers that have `set_epoch` are told the epoch, counted from 0. During a `Phase` that has
     `valid_data`, that takes the place of `data`.
@@ -196,12 +197,11 @@ class Validate(Handler):
             self.listen(trainer, event, callback, Stage.MEASURE, when=when)
 
     def _is_last_chance(self, trainer: Engine) -> bool:
-        """Whether the run ends here, with final weights that are not evaluated yet."""
-        return Run(trainer).plan.is_finished and self._validated_at != trainer.state.iteration
+        """Whether `max_iters` or `MaxUpdates` ends the run here, with weights not yet evaluated."""
+        return Run(trainer).plan.is_last_iteration and self._validated_at != trainer.state.iteration
 
     def _is_cut_short(self, trainer: Engine) -> bool:
-        is_last = Run(trainer).plan.is_last_iteration and not Run(trainer).ends_epoch
-        return is_last and self._validated_at != trainer.state.iteration
+        return self._is_last_chance(trainer) and not Run(trainer).ends_epoch
 
     def _validate_epoch(self, trainer: Engine) -> None:
         self._validate(trainer, ends_epoch=True)

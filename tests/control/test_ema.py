@@ -41,6 +41,7 @@ def test_it_is_torchs_average_once_for_each_update(device):
     trainer.run(data, max_epochs=2)
     assert early is ema.model
     assert not ema.model.training
+    torch.optim.swa_utils.update_bn([*data[:4], *data[5:]], expected)
     assert relative_error(ema.model.state_dict(), expected.state_dict()) < 1e-6
     assert relative_error(ema.model.state_dict(), model.state_dict()) > 1e-3
 

@@ -40,16 +40,41 @@ def test_ignites_ema_handler_averages_in_fp32(made_first):
 
 
 @pytest.mark.parametrize("event", [Events.ITERATION_STARTED, Events.ITERATION_COMPLETED])
-def test_clipping_weights_works_in_place_and_is_warned_of_through_data(event):
+def test_clipping_weights_works_in_place_and_through_data(event):
     def clipped(handle):
         trainer = with_masters(model := mlp())
         trainer.on(event)(torch.no_grad()(lambda: handle(model[0].weight).clamp_(-0.01, 0.01)))
         return trainer.run(batches()).step.parameters["0.weight"].abs().max()
 
     assert clipped(lambda weight: weight) < 0.1
-    with pytest.warns(UserWarning, match=r"through \.data.*torch\.no_grad") as caught:
-        clipped(lambda weight: weight.data)
-    assert len(caught) == 1
+    assert clipped(lambda weight: weight.data) == clipped(lambda weight: weight)
+
+
+def test_an_edit_of_a_master_through_data_is_kept():
+    trainer = with_masters(mlp())
+
+    @trainer.on(Events.ITERATION_COMPLETED(once=3))
+    def push():
+        trainer.state.step.parameters["0.weight"].data.add_(5)
+
+    assert trainer.run(batches()).step.parameters["0.weight"].min() > 3
+
+
+def test_an_optimizers_own_method_reaches_the_model():
+    class Shifting(torch.optim.SGD):
+        def eval(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.data.mul_(0.5)
+
+    model = mlp()
+    trainer = tb.create_trainer(model, optimizer := Shifting(model.parameters()), F.cross_entropy)
+    (precision := tb.MixedPrecision(torch.bfloat16, master_weights=True)).attach(trainer)
+    trainer.run(batches())
+    before = model[0].weight.clone()
+    optimizer.eval()
+    assert model[0].weight.equal(before / 2)
+    precision.detach(trainer)
+    assert "eval" not in vars(optimizer)
 
 
 def test_a_hook_that_steps_in_the_backward_pass_is_warned_of():

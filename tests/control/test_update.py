@@ -80,6 +80,16 @@ def test_decay_with_adam_is_adamw_with_each_groups_rates(device):
     assert_identical(ours, theirs)
 
 
+def test_decay_takes_the_place_of_the_optimizers_own():
+    ours, theirs = mlp(), mlp()
+    optimizer = torch.optim.AdamW(ours.parameters(), lr=0.1, weight_decay=0.3)
+    trainer_with(ours, optimizer, WeightDecay(0.5, biases=False)).run(batches())
+    groups = [{"params": [p], "weight_decay": 0.5 * (p.ndim > 1)} for p in theirs.parameters()]
+    plain_loop(theirs, torch.optim.AdamW(groups, lr=0.1), F.cross_entropy, batches())
+    assert_identical(ours, theirs)
+    assert optimizer.param_groups[0]["weight_decay"] == 0.3
+
+
 @pytest.mark.parametrize(
     ("options", "decayed"),
     [

@@ -51,8 +51,8 @@ def test_an_epoch_without_an_evaluation_shows_no_stale_metrics():
     tb.Validate(evaluator, VALID, every_epochs=2).attach(trainer)
     trainer.run(batches(), max_iters=14)
     rows = [(row["iteration"], "valid_loss" in row) for row in table.history]
-    assert rows == [(4, False), (8, True), (12, False), (14, False)]
-    assert [len(line.split()) for line in table.file.getvalue().splitlines()] == [3, 3, 5, 5, 3, 3]
+    assert rows == [(4, False), (8, True), (12, False), (14, True)]
+    assert [len(line.split()) for line in table.file.getvalue().splitlines()] == [3, 3, 5, 5, 3, 5]
 
 
 @pytest.mark.parametrize(("encoding", "marks"), [("utf-8", "  ↑↓  "), ("ascii", "  ^v  ")])

@@ -165,7 +165,7 @@ def test_hyperparameters_are_those_that_the_update_used(sink):
         "train/epoch": [0.5, 1.0],
         "lr/0": [0.5, 0.25],
         "momentum/0": [0.5, 0.5],
-        "weight_decay/0": [0.25, 0.25],
+        "weight_decay/0": [0.0, 0.0],
         "decoupled_weight_decay/0": [0.5, 0.5],
         "lr/1": [0.125, 0.125],
         "momentum/1": [0.75, 0.75],

@@ -41,7 +41,8 @@ def test_batches_fire_no_handler_and_leave_the_whole_evaluation_standing():
     _, trainer, evaluator = engines(accuracy=accuracy)
     evaluator.on(Events.COMPLETED)(lambda engine: fired.append(dict(engine.state.metrics)))
     tb.Validate(evaluator, VALID, each_iteration=True).attach(trainer)
-    trainer.run(batches(), max_iters=7)
+    trainer.on(Events.ITERATION_COMPLETED(once=7))(lambda: trainer.terminate())
+    trainer.run(batches(), max_epochs=2)
     assert fired == [evaluator.state.metrics]
     assert (evaluator.state.iteration, accuracy.compute()) == (3, fired[0]["accuracy"])
 
@@ -108,3 +109,14 @@ def test_validating_on_the_training_data_leaves_its_sampler_alone():
     tb.Validate(evaluator, loader, each_iteration=True).attach(trainer)
     trainer.run(loader, max_epochs=3)
     assert sampler.epoch == 0
+
+
+@pytest.mark.parametrize(("iterations", "evaluated_at"), [(7, [4, 7]), (8, [4, 8])])
+def test_max_iters_ends_with_an_evaluation_of_the_final_weights(iterations, evaluated_at, sink):
+    model, trainer, evaluator = engines()
+    tb.Validate(evaluator, VALID).attach(trainer)
+    tb.MetricsLogger(sink).attach(evaluator)
+    trainer.run(batches(), max_iters=iterations)
+    x, y = joined(VALID)
+    assert steps(sink.scalars["valid/loss"]) == evaluated_at
+    assert evaluator.state.metrics["loss"] == pytest.approx(F.cross_entropy(model(x), y).item())

@@ -8,6 +8,7 @@ import torch
 from ignite.engine import Engine, Events
 from torch import Tensor, nn
 
+from ignite_tb_ext._compat.ignite_compat import is_running
 from ignite_tb_ext._compat.torch_compat import unshared_loader
 from ignite_tb_ext._distributed.shards import sharded_like
 from ignite_tb_ext._torch.devices import copies_of
@@ -57,6 +58,8 @@ class Average(Control):
         self._twin = self._twin or Twin(mean.network.model, self._refresh)
         mean.live()
         self._refresh()
+        if self.attached_engine is not None and is_running(self.attached_engine):
+            self._twin.watch()
         return self._twin.model
 
     def copy_to_model(self) -> None:
@@ -116,29 +119,40 @@ class Average(Control):
 
     def register(self, engine: Engine) -> None:
         self.listen(engine, Events.ITERATION_STARTED, self._enter_step, Stage.FLUSH)
-        self.listen(
-            engine,
-            Events.ITERATION_COMPLETED | RunEvents.RETURNING,
-            self._leave_step,
-            Stage.PREPARE,
-        )
+        self.listen(engine, Events.ITERATION_COMPLETED, self._leave_step, Stage.PREPARE)
+        self.listen(engine, RunEvents.RETURNING, self._leave_run)
 
     def _enter_step(self, engine: Engine) -> None:
         self._is_in_step = True
+        if self._twin is not None:
+            self._twin.watch()
 
     def _leave_step(self, engine: Engine) -> None:
         self._is_in_step = False
 
-    def _refit_batches(self, engine: Engine) -> tuple[Any, Iterable[Any]]:
-        """The data to refit batch norm on, and so many of its batches as to use."""
+    def _leave_run(self, engine: Engine) -> None:
+        self._is_in_step = False
+        if (
+            self._mean
+            and self._twin
+            and vars(self._twin.model).get(_SHOWN) == self._stamp(self._mean)
+        ):
+            self._twin.unwatch()
+
+    def _stamp(self, mean: AveragedWeights) -> tuple[int, int, bool]:
+        return mean.layout, mean.count, self._is_in_step
+
+    def _refit_batches(self, engine: Engine) -> tuple[Any, int | None]:
+        """The data to refit batch norm on, and how many of its batches to use."""
         raise NotImplementedError
 
     def _fitted(self, model: nn.Module, evaluator: Engine | None) -> dict[str, Tensor]:
         """Batch norm's statistics for the weights that this model holds."""
         engine = self.require_engine()
-        source, batches = self._refit_batches(engine)
+        source, length = self._refit_batches(engine)
         with preserve_state(engine, model, source, evaluation=True), unobserved(), eval_mode(model):
             seed_everything(0, with_devices=True)
+            batches = islice(unshared_loader(source), length)
             return refit_batch_norm(engine, self._averaged().network, model, batches, evaluator)
 
     def _needs_refit(self) -> bool:
@@ -162,7 +176,7 @@ class Average(Control):
             return
         # The stamp is on the copy, so that whoever restores the copy also restores that.
         before = vars(twin.model).get(_SHOWN)
-        if before == (mean.layout, mean.count, self._is_in_step):
+        if before == self._stamp(mean):
             return
         self._is_refreshing = True
         try:
@@ -173,7 +187,10 @@ class Average(Control):
                 use_batch_statistics(twin.model, mean.network.model)
             elif refits and self._needs_refit():
                 set_buffers(twin.model, self._fitted(twin.model, None))
-            vars(twin.model)[_SHOWN] = (mean.layout, mean.count if refits else -1, self._is_in_step)
+            elif self._needs_refit():  # that waits for its first use
+                twin.watch()
+                return
+            vars(twin.model)[_SHOWN] = self._stamp(mean)
         finally:
             self._is_refreshing = False
 

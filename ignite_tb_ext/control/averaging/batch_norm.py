@@ -1,9 +1,10 @@
 """Fitting batch norm's statistics to other weights."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from ignite.engine import Engine
 from torch import Tensor, nn
 
@@ -55,6 +56,7 @@ def refit_batch_norm(
         layer.train = lambda mode=True: None  # a hook would not reach into a compiled model
         if not is_live and isinstance(layer, nn.SyncBatchNorm):
             layer.forward = partial(BatchNorm.forward, layer)  # type: ignore[method-assign]
+    batches = _without_non_finite(batches, layers.values())
     if evaluator is not None and network.task.latent_dim is None:
         dry_evaluation(evaluator, batches, with_metrics=False)
     else:
@@ -65,10 +67,7 @@ def refit_batch_norm(
     return {
         f"{name}.{kind}".lstrip("."): (ranks.sum(values) / ranks.size).to(values)
         for name, layer in layers.items()
-        for kind, values in (
-            ("running_mean", layer.running_mean),
-            ("running_var", layer.running_var),
-        )
+        for kind, values in layer.named_buffers()
     }
 
 
@@ -84,6 +83,18 @@ def set_buffers(model: nn.Module, values: Mapping[str, Tensor]) -> None:
     for name, buffer in named_buffers(model).items():
         if name in values:
             buffer.data.copy_(values[name])
+
+
+def _without_non_finite(batches: Iterable[Any], layers: Iterable[nn.Module]) -> Iterator[Any]:
+    """Undo what a batch with NaN or Inf does to the statistics, as training skips its update."""
+    buffers = [buffer for layer in layers for buffer in layer.buffers()]
+    for batch in batches:
+        before = [buffer.clone() for buffer in buffers]
+        yield batch
+        flags = [buffer.isfinite().all().to(buffers[0].device) for buffer in buffers]
+        is_finite = torch.stack(flags).all()
+        for buffer, earlier in zip(buffers, before, strict=True):
+            buffer.copy_(buffer.where(is_finite.to(buffer.device), earlier))
 
 
 def _run_as_in_training(network: Network, model: nn.Module, batch: Any) -> None:

@@ -1,15 +1,14 @@
 """The exponential moving average of the weights."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 from typing import Any
 
 from ignite.engine import Engine, Events
 from torch import Tensor, nn
 
 from ignite_tb_ext._checks import checked_data, optional_engine, positive_number
-from ignite_tb_ext._compat.torch_compat import unshared_loader
 from ignite_tb_ext.control.averaging.average import Average
 from ignite_tb_ext.control.averaging.batch_norm import has_statistics
 from ignite_tb_ext.core import Run, RunEvents, Stage, StepEvents
@@ -131,13 +130,13 @@ class EMA(Average):
         self._refit()
         self._refresh()
 
-    def _refit_batches(self, engine: Engine) -> tuple[Any, Iterable[Any]]:
+    def _refit_batches(self, engine: Engine) -> tuple[Any, int | None]:
         data: Any = engine.state.dataloader if self.refit_data is None else self.refit_data
         if self.refit_data is None and not _can_be_read_again(data):
-            return None, list(self._recent)
+            return list(self._recent), None
         if isinstance(data, Sequence):  # it may be sorted
-            return None, [data[at] for at in range(0, len(data), -(-len(data) // _REFIT_BATCHES))]
-        return data, islice(unshared_loader(data), _REFIT_BATCHES)
+            data = [data[at] for at in range(0, len(data), math.ceil(len(data) / _REFIT_BATCHES))]
+        return data, _REFIT_BATCHES
 
     def _fitted(self, model: nn.Module, evaluator: Engine | None) -> dict[str, Tensor]:
         """The evaluator may not take a training batch, and the task may not be the step's."""

@@ -28,7 +28,7 @@ class Twin:
 
     Args:
         live: The model that is trained.
-        before_use: Called whenever one of the copy's modules is about to run or to be saved.
+        before_use: Under `watch`, called before any of the copy's modules runs or is saved.
     """
 
     def __init__(self, live: nn.Module, before_use: Callable[[], None]) -> None:
@@ -39,7 +39,6 @@ class Twin:
                 "over, which puts the average into the sharded model itself."
             )
         self.model = self._copy()
-        self._add_hooks()
         ORIGINALS[self.model] = live
 
     def show(self, live: Mapping[str, Tensor], means: Mapping[str, Tensor], *, anew: bool) -> None:
@@ -54,7 +53,8 @@ class Twin:
             fresh, anew = self._copy(), True
             self.model.__class__ = type(fresh)
             refill(vars(self.model), vars(fresh))
-            self._add_hooks()
+            self.unwatch()
+            self.watch()
         own, originals = named_modules(self.model), named_modules(self._live)
         for name, module in own.items():
             _copy_attributes(originals[name], module)
@@ -75,6 +75,22 @@ class Twin:
         reset_hidden_state(self.model)
         flatten_recurrent(self.model)
 
+    def watch(self) -> None:
+        """Have `before_use` called, from now on."""
+
+        def hook(*_: Any) -> None:
+            if not torch.compiler.is_compiling():
+                self._before_use()
+
+        for module in () if self._hooks else self.model.modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                self._hooks.add(module.register_forward_pre_hook(hook, prepend=True))
+                self._hooks.add(module.register_state_dict_pre_hook(hook))
+
+    def unwatch(self) -> None:
+        """Leave a plain model, which can be scripted or exported."""
+        self._hooks.remove_all()
+
     def _set(self, values: Mapping[str, Tensor]) -> None:
         for name, tensor in (named_parameters(self.model) | named_buffers(self.model)).items():
             if name in values:
@@ -91,17 +107,6 @@ class Twin:
             tensor.grad = None
             tensor.data = widened(tensor)
         return model
-
-    def _add_hooks(self) -> None:
-        def hook(*_: Any) -> None:
-            if not torch.compiler.is_compiling():
-                self._before_use()
-
-        self._hooks.remove_all()
-        for module in self.model.modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                self._hooks.add(module.register_forward_pre_hook(hook, prepend=True))
-                self._hooks.add(module.register_state_dict_pre_hook(hook))
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
 from typing import Any
 
 from ignite.engine import Engine, Events
@@ -10,7 +9,6 @@ from torch import nn
 
 from ignite_tb_ext._checks import checked_data, optional_engine, positive_int
 from ignite_tb_ext._compat.ignite_compat import is_running
-from ignite_tb_ext._compat.torch_compat import unshared_loader
 from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._torch.modules import named_parameters
 from ignite_tb_ext.control.averaging.average import Average
@@ -151,11 +149,10 @@ class WeightAveraging(Average):
             self._unreported_at = Run(evaluator).count
         self._refresh()
 
-    def _refit_batches(self, engine: Engine) -> tuple[Any, Iterable[Any]]:
-        source: Any = self._refit_source(engine)
+    def _refit_batches(self, engine: Engine) -> tuple[Any, int | None]:
         # The trainer's data may be endless.
         length = Run(engine).plan.phases.longest or engine.state.epoch_length
-        return source, islice(unshared_loader(source), length if self.refit_data is None else None)
+        return self._refit_source(engine), length if self.refit_data is None else None
 
     def _refit_source(self, engine: Engine) -> Iterable[Any] | None:
         """The data to refit batch norm on, or None if the model has none."""
