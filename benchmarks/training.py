@@ -6,6 +6,9 @@ python benchmarks/training.py
 import argparse
 import multiprocessing
 import resource
+import time
+from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +24,7 @@ from timing import in_turn, ratio, show
 
 WAYS = {
     "the whole batch": list,
-    "Microbatches(16)": lambda: [tb.Microbatches(16)],
+    "Microbatches(16)": lambda: [tb.Microbatches(16)],  # which turns the cache on by itself
     "Microbatches(16, gradient_cache=True)": lambda: [tb.Microbatches(16, gradient_cache=True)],
 }
 
@@ -101,8 +104,45 @@ def weights(rounds: int) -> None:
     print("  found, against given:", ratio(*results.values(), "wall"))
 
 
+def check(rounds: int) -> None:
+    """1,000 iterations of a small GPT-2 on padded text, under GradientAccumulation(4)"""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    def batch(size: int) -> dict[str, torch.Tensor]:
+        ids, is_real = (
+            torch.randint(1000, (size, 64)),
+            torch.arange(64) < torch.randint(8, 65, (size, 1)),
+        )
+        return {
+            "input_ids": ids,
+            "attention_mask": is_real.long(),
+            "labels": ids.where(is_real, -100),
+        }
+
+    def shifted(output: Any, labels: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(output.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+    for size, loss_fn in product((2, 16), (None, shifted)):
+        torch.manual_seed(0)
+        model = GPT2LMHeadModel(GPT2Config(1000, 64, n_embd=128, n_layer=2, n_head=4))
+        trainer = tb.create_trainer(model, torch.optim.AdamW(model.parameters()), loss_fn)
+        tb.GradientAccumulation(4).attach(trainer)
+        model(**batch(size)).loss.backward()  # warms up
+        ends = [time.perf_counter()]
+        trainer.on(tb.StepEvents.UPDATE_COMPLETED)(
+            lambda _, ends=ends: ends.append(time.perf_counter())
+        )
+        data = [batch(size) for _ in range(1000)]
+        ends[0] = time.perf_counter()
+        trainer.run(data)
+        windows = np.diff(ends)
+        extra = windows[[0, 8, 64]].sum() - 3 * np.median(windows)
+        home = "a loss_fn" if loss_fn else "the model's loss"
+        print(f"  batches of {size}, {home}: the checks add {extra / (windows.sum() - extra):.2%}")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (memory, ema, weights)}
+    parts = {part.__name__: part for part in (memory, ema, weights, check)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=parts, help="by default all")
     parser.add_argument("--rounds", type=int, default=15)
