@@ -8,13 +8,12 @@ import multiprocessing
 import resource
 import time
 from itertools import product
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 import torchvision
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
@@ -77,10 +76,11 @@ def ema(rounds: int) -> None:
     average.attach(engine)
     torchs = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.999))
     peer = Engine(lambda *_: torchs.update_parameters(model))
-    engine.run([None])
+    # A new run would start a new average, and a run's end would refit its batch norm.
+    engine.on(Events.EPOCH_COMPLETED(every=20))(lambda: engine.terminate(skip_completed=True))
 
-    def ours() -> None:  # a new run would start a new average
-        engine.run([None], max_epochs=engine.state.epoch + 20)
+    def ours() -> None:
+        engine.run([None], max_epochs=10**6)
 
     show(results := in_turn({"EMA": ours, "swa_utils": running(peer, [None] * 20)}, rounds))
     print("  against torch's AveragedModel:", ratio(*results.values(), "wall"))
@@ -119,12 +119,14 @@ def check(rounds: int) -> None:
             "labels": ids.where(is_real, -100),
         }
 
-    def shifted(output: Any, labels: torch.Tensor) -> torch.Tensor:
-        return F.cross_entropy(output.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+    def shifted(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
 
     for size, loss_fn in product((2, 16), (None, shifted)):
         torch.manual_seed(0)
-        model = GPT2LMHeadModel(GPT2Config(1000, 64, n_embd=128, n_layer=2, n_head=4))
+        model = GPT2LMHeadModel(
+            GPT2Config(vocab_size=1000, n_positions=64, n_embd=128, n_layer=2, n_head=4)
+        )
         trainer = tb.create_trainer(model, torch.optim.AdamW(model.parameters()), loss_fn)
         tb.GradientAccumulation(4).attach(trainer)
         model(**batch(size)).loss.backward()  # warms up

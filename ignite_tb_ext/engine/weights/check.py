@@ -11,8 +11,8 @@ from ignite_tb_ext._distributed.groups import Group
 from ignite_tb_ext._torch.hooks import unobserved
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.samples import batch_size
-from ignite_tb_ext.engine.weights.counts import Count, Weighting
-from ignite_tb_ext.engine.weights.evidence import Evidence
+from ignite_tb_ext.engine.weights.counts import SAMPLES, Count, Weighting
+from ignite_tb_ext.engine.weights.evidence import LOSS, TOLERANCE, Evidence
 from ignite_tb_ext.engine.weights.experiment import Experiment, Subject
 from ignite_tb_ext.engine.weights.reading import Reading
 from ignite_tb_ext.engine.weights.sampling import SamplePool
@@ -110,10 +110,7 @@ class WeightCheck:
         if not is_cheap:  # it must fit into memory
             self._room = max(self._room, size)
             offered = min(offered, self._room)
-        # One visible term that is as proposed needs no more evidence than its samples' spread.
-        found = self.weighting()
-        is_plain = found == real.proposal and len(real.terms) == 1 and not real.is_hidden
-        is_wanted = pool.is_novel or (self._present is None and not is_plain)
+        is_wanted = pool.is_novel or (self._present is None and not self._is_plain(real))
         offers, wishes, sizes, cheap = zip(
             *self._ranks.gathered((offered, is_wanted, size, is_cheap)), strict=True
         )
@@ -131,7 +128,20 @@ class WeightCheck:
         if self.evidence.noise == math.inf:  # the loss is random, or its gradient is all rounding
             self.evidence, self._trials = before
             self._experiments_left -= 1
+        # If the samples' counts were unequal, more of them would show nothing new.
+        if (
+            self.evidence.errors.get((LOSS, SAMPLES), 0) > 3 * TOLERANCE
+            and all(self._ranks.gathered(self._is_plain(real)))
+            and self._pool.has_pair
+        ):
+            self._experiments_left = 0
         return True
+
+    def _is_plain(self, real: Reading) -> bool:
+        """Whether it is one visible term, whose proposed count has been right so far."""
+        found = self.weighting()
+        is_proposed = found is not None and found[:2] == real.proposal[:2]
+        return is_proposed and len(real.terms) == 1 and not real.is_hidden
 
     def _run(self, experiment: Experiment, real: Reading, *, by_term: bool) -> bool:
         """Judge every count by all that the ranks have tried. False if the loss raised on any."""

@@ -7,9 +7,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -30,8 +29,7 @@ _IDENTITIES = frozenset({"_DDPSink", "BackwardHookFunction", "_ToTorchTensor", "
 _MEAN, _SUM = 1, 2  # torch's codes for a loss's `reduction`
 
 
-@dataclass(frozen=True)
-class Term:
+class Term(NamedTuple):
     """One of the scalars that a loss is a linear combination of.
 
     Attributes:
@@ -59,7 +57,7 @@ class Term:
         return self.is_visible and not (self.divisors or self.factors)
 
     def divided_by(self, *divisors: Number) -> "Term":
-        return replace(self, divisors=(*self.divisors, *divisors))
+        return self._replace(divisors=(*self.divisors, *divisors))
 
 
 def terms_in(losses: Mapping[str, Tensor]) -> dict[str, Term]:
@@ -80,12 +78,12 @@ def terms_in(losses: Mapping[str, Tensor]) -> dict[str, Term]:
                 if (summands := _summands(term)) is not None:
                     if not term.family and any(s.divisors or s.factors for s in summands):
                         scalings += 1
-                        summands = [replace(s, family=str(scalings)) for s in summands]
+                        summands = [s._replace(family=str(scalings)) for s in summands]
                     waiting += reversed(summands)
                     continue
                 term = _reduced(term, term.edge)
             families[family := f"{name}/{term.family}/{operation_of(term.edge[0])}"] += 1
-            term = replace(term, family=family, shared=len(above.divisors))
+            term = term._replace(family=family, shared=len(above.divisors))
             found[f"{family}/{families[family]}" if name in found else name] = term
     return found
 
@@ -113,7 +111,7 @@ def _summands(term: Term) -> list[Term] | None:
     node, index = term.edge
     operation, edges = operation_of(node), list(_edges(node))
     if operation in _IDENTITIES:
-        return [replace(term, edge=node.next_functions[index])]
+        return [term._replace(edge=node.next_functions[index])]
     if operation in ("Mul", "Div") and _has_constant(node):
         term = _scaled(term, node)
         if any(isinstance(factor, int | float) and not factor for factor in term.factors):
@@ -131,7 +129,7 @@ def _summands(term: Term) -> list[Term] | None:
     elif operation not in _LINEAR:
         return None
     are_scalars = edges and all(_size(edge) == 1 for edge in edges)
-    return [replace(term, edge=edge) for edge in edges] if are_scalars else None
+    return [term._replace(edge=edge) for edge in edges] if are_scalars else None
 
 
 def _reduced(term: Term, edge: Edge) -> Term:
@@ -141,16 +139,16 @@ def _reduced(term: Term, edge: Edge) -> Term:
         operation, edges = operation_of(node), list(_edges(node))
         if operation in ("Sum", "Mean", "Nansum"):
             items = [_size(edges[0]) // max(_size(edge), 1)] if operation == "Mean" else []
-            term = replace(term.divided_by(*items), is_visible=True)
+            term = term.divided_by(*items)._replace(is_visible=True)
         elif operation in ("Mul", "Div") and _has_constant(node):
             try:
                 term = _scaled(term, node)
             except UnreadableError:  # as a mask is in an evaluation; it may hold a divisor
-                term = replace(term, factors=(*term.factors, 1))
+                term = term._replace(factors=(*term.factors, 1))
         elif operation == "Mul" and not term.is_visible:  # a learned coefficient
             return max((_reduced(term, side) for side in edges), key=lambda t: len(t.divisors))
         elif (reduction := saved_in(node, "reduction")) in (_MEAN, _SUM):
-            term = replace(term, is_visible=True)
+            term = term._replace(is_visible=True)
             return term if reduction == _SUM else _with_own_mean(term, node)
         elif operation not in _LINEAR or (term.is_visible and len(edges) > 1):
             return term
@@ -167,7 +165,7 @@ def _with_own_mean(term: Term, node: Any) -> Term:
     target, weights, ignored = (saved_in(node, n) for n in ("target", "weight", "ignore_index"))
     is_safe = weights is None and all(isinstance(x, int | float) for x in term.divisors)
     count = partial(class_total, target, weights, ignored)
-    return replace(term.divided_by(count), safe_when_zero=is_safe)
+    return term.divided_by(count)._replace(safe_when_zero=is_safe)
 
 
 def _has_constant(node: Any) -> bool:
@@ -182,11 +180,11 @@ def _scaled(term: Term, node: Any) -> Term:
     value = saved_in(node, "self" if node.next_functions[0][0] is None else "other")
     if isinstance(value, Tensor):
         if value.numel() != 1 or (value.ndim and term.is_visible):  # one value for each sample
-            return replace(term, mask=value.detach()) if term.mask is None else term
+            return term._replace(mask=value.detach()) if term.mask is None else term
         value = value.detach().reshape(())
     if operation_of(node) == "Div":
         return term.divided_by(value)
-    return replace(term, factors=(*term.factors, value))
+    return term._replace(factors=(*term.factors, value))
 
 
 def class_total(target: Any, class_weights: Tensor | None, ignore_index: int) -> Tensor:
