@@ -19,7 +19,7 @@ class WeightDecay(Control):
     """Shrinks the weights before each update: `p ← p·(1 − lr·rate)`, with each group's own `lr`.
 
     As in AdamW, a parameter without a gradient is left alone. It takes the place of the optimizer's
-    own `weight_decay`, which is zero during each update.
+    own `weight_decay`, which is zero during each update. To spare a group, give it a rate of 0.
 
     Args:
         rate: One rate, or a list with one for each group of the network's optimizers.

@@ -14,6 +14,7 @@ from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._compat.torch_compat import index_sampler, set_index_sampler, unshared_loader
 from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext._torch.loaders import sampler_of
+from ignite_tb_ext._torch.rng import rng_state, set_rng_state
 
 _PADDING_LAST = (DistributedSampler.__iter__, DistributedProxySampler.__iter__)
 _TRIMMED = WeakIdKeyDictionary()  # for each loader; a kept one keeps its persistent workers
@@ -62,8 +63,10 @@ def without_repeats(evaluator: Engine, data: Any) -> Any:
     if vars(data).get(_DROPPED):
         alone = unshared_loader(data)
         alone.num_workers, alone.prefetch_factor = 0, None
+        before = rng_state(data)
         evaluator.state.batch = next(iter(alone))
         step_function(evaluator)(evaluator, evaluator.state.batch)
+        set_rng_state(before, data)
     return data
 
 

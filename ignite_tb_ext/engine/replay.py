@@ -5,12 +5,17 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from ignite.engine import Engine
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from ignite_tb_ext._compat.ignite_compat import step_function
+from ignite_tb_ext._torch.devices import at_least_fp32
+from ignite_tb_ext._torch.hooks import Hooks
+from ignite_tb_ext._torch.modules import unwrap
+from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.outputs import total_of
 from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.step import Step
@@ -58,8 +63,14 @@ class Replay:
         """The pass's `Step` and loss. The caller undoes what else the step function does."""
         with ExitStack() as stack:
             stack.callback(refill, vars(engine.state), dict(vars(engine.state)))
+            for name, value in vars(engine.state).items():
+                if type(value) in (dict, list):
+                    setattr(engine.state, name, value.copy())
             engine.state.batch = batch
-            vars(engine)["fire_event"] = lambda *_: None  # the script's own events
+            for writer in (x for x in _used_by_step(engine) if hasattr(type(x), "add_scalar")):
+                stack.callback(refill, vars(writer), dict(vars(writer)))
+                vars(writer).update({name: _nothing for name in dir(writer) if name[:4] == "add_"})
+            vars(engine)["fire_event"] = _nothing  # the script's own events
             stack.callback(vars(engine).pop, "fire_event")
             for network in networks(engine):
                 network.replay = self
@@ -73,15 +84,40 @@ class Replay:
 
 
 def can_run_again(engine: Engine) -> bool:
-    """What a step function takes from an iterator, or writes into a file, cannot be undone."""
-    kinds: set[type] = set()
+    """An iterator and a file cannot be put back, and an update by hand depends on the batch."""
+    known = {id(optimizer) for network in networks(engine) for optimizer in network.optimizers}
+    others = (value for value in _used_by_step(engine) if id(value) not in known)
+    return not any(issubclass(type(value), Iterator | Optimizer) for value in others)
+
+
+def checksums_of_inputs(model: nn.Module, samples: int | None, hooks: Hooks) -> list[float]:
+    """Gets a sum over the samples for each tensor that the model is given, while `hooks` last."""
+    sums: list[float] = []
+
+    def add(module: nn.Module, *arguments: Any) -> None:
+        for tensor in tensors_in(arguments):
+            if tensor.shape[:1] == (samples,) and tensor.layout == torch.strided:
+                sums.append(float(at_least_fp32(tensor.detach() * 1.0).abs().pow(1.5).nansum()))
+
+    if not isinstance(inner := unwrap(model), torch.jit.ScriptModule):
+        hooks.add(inner.register_forward_pre_hook(add, with_kwargs=True))
+    return sums
+
+
+def _used_by_step(engine: Engine) -> list[Any]:
+    found = []
 
     def is_skipped(value: Any) -> bool:
-        kinds.add(type(value))
-        return issubclass(type(value), Optimizer | nn.Module | DataLoader | Dataset)
+        found.append(value)
+        is_writer = hasattr(type(value), "add_scalar")
+        return is_writer or issubclass(type(value), Optimizer | nn.Module | DataLoader | Dataset)
 
     walk({Scope.STEP: [("step", step_function(engine))]}, is_skipped)
-    return not any(issubclass(kind, Iterator) for kind in kinds)
+    return found
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    """Stands in for a method that would log or fire an event a second time."""
 
 
 def fresh_copy(step: Step, inputs: Any, target: Any) -> Step:

@@ -11,23 +11,26 @@ from torch import Tensor
 from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._compat.torch_compat import has_compiled_code
 from ignite_tb_ext._torch.devices import Weight
-from ignite_tb_ext._torch.hooks import unobserved
+from ignite_tb_ext._torch.hooks import Hooks, unobserved
 from ignite_tb_ext._torch.loss_functions import is_torchs
 from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext._torch.rng import rng_state, set_rng_state
+from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.isolation.unmixed import may_be_time_first, unmixed
-from ignite_tb_ext.engine.replay import Replay, can_run_again, fresh_copy
+from ignite_tb_ext.engine.replay import Replay, can_run_again, checksums_of_inputs, fresh_copy
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.weights.check import WeightCheck, is_check_due
 from ignite_tb_ext.engine.weights.counts import EQUAL, SUM, Weighting
+from ignite_tb_ext.engine.weights.drift import Drift
 from ignite_tb_ext.engine.weights.experiment import Subject
 from ignite_tb_ext.engine.weights.reading import Reading
 from ignite_tb_ext.engine.weights.separation import ScalarRecorder
 from ignite_tb_ext.engine.window import Window
 from ignite_tb_ext.state.snapshot import Snapshot
 
+_DRIFT_EVERY = 256  # updates, after 1, 2, 4 and so on
 _RANKS, _PASSES = 1, 2  # what a check was made for; only ranks may fall back on their mean
 
 
@@ -70,13 +73,20 @@ class Weigher:
 
     def state_dict(self) -> dict[str, Any]:
         weighting = self.weighting and self.weighting.as_state()
-        return {"unit": self._unit, "weighting": weighting, "checked": self._checked_for}
+        return {
+            "unit": self._unit,
+            "weighting": weighting,
+            "checked": self._checked_for,
+            "drift": self._drift.state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         weighting = state.get("weighting")
         self.weighting = Weighting.from_state(weighting) if weighting else None
         self._unit: float | None = state.get("unit")  # the items in a sample of the first batch
         self._checked_for: int = state.get("checked", 0)
+        self._drift = Drift()
+        self._drift.load_state_dict(state.get("drift", {}))
         self._recorder: ScalarRecorder | None = None
         self._passes = -1, 0  # the latest iteration, and its passes so far
         self._examined_at, self._shared_parts = -1, 0
@@ -98,7 +108,9 @@ class Weigher:
         if step.opens_window and purpose and self._examined_at != step.iteration:
             is_due = purpose > self._checked_for or is_check_due(self._network.attempted_updates)
             if is_due and self._check is None:
-                self._check = WeightCheck(self._network.replicas.everyone, self.weighting)
+                self._check = WeightCheck(
+                    self._network.replicas.everyone, self.weighting, self._drift
+                )
                 self._checked_for = max(purpose, self._checked_for)
         if self._check is not None:
             self._keep(step, self._check)
@@ -122,6 +134,8 @@ class Weigher:
         reading, check = step.given_weight, self._check
         if isinstance(reading, Reading):
             self._complete(step, reading)
+            if self.weighting is None or self.weighting.main != EQUAL:
+                self._drift.note(reading)
         if check is None:
             return backward(step)
         kept, ranks = self._kept[-1], self._network.replicas.everyone
@@ -167,11 +181,15 @@ class Weigher:
         return loss
 
     def end_window(self) -> None:
-        """With batches of one sample on each rank, a check goes on into the next window."""
+        """Call this before the update. With batches of one sample, a check goes on after it."""
+        ranks, number = self._network.replicas.everyone, self._network.attempted_updates + 1
         if self._check is not None:
             self._kept, self._before = [], None
-            if all(self._network.replicas.everyone.gathered(self._check.has_seen_two_samples)):
+            if all(ranks.gathered(self._check.has_seen_two_samples)):
                 self._end_check()
+        is_due = number & (number - 1) == 0 or number % _DRIFT_EVERY == 0
+        if is_due and self.weighting is not None and self._drift.read(ranks):
+            self._checked_for = 0
 
     @property
     def _is_strict(self) -> bool:
@@ -222,17 +240,25 @@ class Weigher:
         options = step.autocast_dtype, may_be_time_first(engine)
 
         def on_model(batch: tuple[Any, ...]) -> Reading:
-            other, loss, prediction = self._compute(kept, batch[0], nullcontext(), as_real=False)
+            with Hooks() as hooks:
+                sums = checksums_of_inputs(self._network.model, batch_size(batch), hooks)
+                other, loss, prediction = self._compute(
+                    kept, batch[0], nullcontext(), as_real=False
+                )
             found = _reading_of(other, loss, prediction, batch[0])
+            found.checksum = 0 if step.recompute else sum(sums)
             found.add_penalties(other.penalties)
             return found
 
         def on_output(batch: tuple[Any, ...]) -> Reading:
             return Reading(reading.loss_fn(batch[1], batch[0]), batch[0], batch[1], None)
 
+        trained = [weight for weight in self._network.model.parameters() if weight.requires_grad]
         things = () if step.recompute else (step_function(engine),)
         subjects = [
-            Subject((kept.batch,), on_model, partial(unmixed, engine, *things), True, *options)
+            Subject(
+                (kept.batch,), on_model, partial(unmixed, engine, *things), True, *options, trained
+            )
         ]
         if reading.loss_fn is not None and not step.regularizers:
             guard = partial(preserve_state, reading.loss_fn)
@@ -277,15 +303,16 @@ class Weigher:
 
     def _refuse(self, error: float) -> None:
         network = self._network
-        off = f"{error:.0%}" if error < 10 else "far"
+        off = f"{error:.1%}" if error < 10 else "far"
         message = (
             f"The batches of {network.name!r} cannot be combined into one big batch's gradient: "
-            f"in parts, a few samples gave a gradient that is {off} off, at best. "
-            "Either the loss compares samples, as a contrastive or a batch Dice loss does, or its "
-            "denominator is hidden, as by torch.compile. For the first, use large batches with "
-            "Microbatches and a loss_fn. For the second, have the loss return (total, count). To "
-            "average the batches' gradients as they are, pass batch_weight=lambda x, y: len(y) to "
-            "create_trainer, or weight= to Stepper.backward."
+            f"taken in parts, a few samples gave one that is {off} off, at best. If the loss "
+            "compares samples, as a contrastive, a batch Dice or a load-balancing loss does, make "
+            "it a loss_fn, and give large batches to Microbatches. If torch.compile or a kernel "
+            "hides its denominator, have it return (total, count). To go on with each batch's own "
+            "gradient, state its weight: batch_weight= to create_trainer, or weight= to "
+            "Stepper.backward. That is the number of samples, or for text of real tokens, as in "
+            "batch_weight=lambda x, y: (y != -100).sum()."
         )
         if self.has_remedy or not network.attempted_updates:
             self.weighting, self._checked_for, self._examined_at = None, 0, -1

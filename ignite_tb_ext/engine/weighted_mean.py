@@ -34,6 +34,7 @@ from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.isolation.unmixed import unmixed
 from ignite_tb_ext.engine.weights.check import WeightCheck, is_check_due
 from ignite_tb_ext.engine.weights.counts import SAMPLES, SUM, Weighting, checked_weight
+from ignite_tb_ext.engine.weights.drift import Drift
 from ignite_tb_ext.engine.weights.evidence import Evidence
 from ignite_tb_ext.engine.weights.experiment import Subject
 from ignite_tb_ext.engine.weights.reading import Reading
@@ -92,7 +93,7 @@ class WeightedMean(Metric):
         self._reads_model = fn is None and output_transform is None
         self._is_checked = not (count or batch_dim or is_torchs(fn) or reduction_of(fn) == "sum")
         self._weighting: Weighting | None = None
-        self._evaluations = 0
+        self._evaluations, self._drift = 0, Drift()
         self._engine: Engine | None = None  # during an iteration
         self._replayed: list[Reading] | None = None  # during an experiment
         super().__init__(output_transform or (lambda output: output), device, skip_unrolling=True)
@@ -230,7 +231,7 @@ class WeightedMean(Metric):
             # Of a model, two numbers may also be its loss and a metric.
             is_stated = _COUNT in reading.named and bool(subjects) and not reading.is_mean
             if self._is_checked and not is_stated and is_check_due(self._evaluations):
-                self._check = WeightCheck(ALONE, self._weighting, by_value=True)
+                self._check = WeightCheck(ALONE, self._weighting, self._drift, by_value=True)
             self._has_begun, self._evaluations = True, self._evaluations + 1
         reading.objective = self._wide(reading.objective)
         if (check := self._check) is None:
@@ -239,6 +240,7 @@ class WeightedMean(Metric):
         self._kept.append(reading)
         check.note_kept(reading.batch)
         self._add(reading)
+        self._drift.note(reading)
         check.examine([*subjects, *self._model_subjects()], reading)
         self._reweigh(check)
         if check.is_full:

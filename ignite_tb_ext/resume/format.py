@@ -18,7 +18,7 @@ _GRADIENT_OBSERVER = "due served"
 
 # By class, the keys of each built-in handler's `state_dict`.
 TRAINING_STATE = {
-    "Stepper": f"{_NETWORK} unit weighting checked",  # 2: unit; 3: the last two
+    "Stepper": f"{_NETWORK} unit weighting checked drift",  # 2: unit; 3: the last three
     "EMA": "weights buffers count",  # 2
     "Microbatches": "size cache",  # 2; 3: cache
     "Schedule": "scheduler kind updates",  # 2; 3: the last two

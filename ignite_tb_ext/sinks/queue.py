@@ -14,6 +14,7 @@ from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._distributed.shards import whole
 from ignite_tb_ext._torch.devices import download
 from ignite_tb_ext._torch.dtensors import is_sharded
+from ignite_tb_ext._torch.hooks import is_observed
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._warnings import WarnOnce
 from ignite_tb_ext.functional.histograms import HISTOGRAM, Histogram
@@ -130,7 +131,7 @@ class Queue:
                 to.refuse_closed()
             elif to.sink.closed:
                 to.warnings.warn("closed", f"{to.sink!r} is closed; only the other sinks log on.")
-        return opened if rank() == 0 else ()
+        return opened if rank() == 0 and is_observed() else ()
 
 
 def grid_record(tag: str, step: int, images: Tensor, value_range: Range | None) -> ImageRecord:

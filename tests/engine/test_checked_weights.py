@@ -7,11 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from ignite.engine import Engine, Events
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboardX import SummaryWriter
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.nn.functional import all_gather
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import ignite_tb_ext as tb
 from tests.engine import drawn_losses
@@ -321,6 +324,92 @@ def test_a_validation_value_that_is_no_mean_is_averaged_by_samples():
     wanted = sum(contrastive(model(x), y).item() * len(y) for x, y in data) / 12
     evaluator = tb.create_evaluator(model, {"loss": tb.WeightedMean(contrastive)})
     assert evaluator.run(data).metrics["loss"] == pytest.approx(wanted)
+
+
+def test_terms_are_told_apart_although_batches_of_one_cannot_be_joined():
+    data = [
+        (x[:, :n], y[:, :n].clamp(min=0))
+        for (x, y), n in zip(padded((1, 1, 1)), (6, 2, 4), strict=True)
+    ]
+    whole = [
+        (F.pad(x, (0, 0, 0, 6 - len(x[0]))), F.pad(y, (0, 6 - len(y[0])), value=-100))
+        for x, y in data
+    ]
+    loss, expected = big_batch(TWO_TERMS, whole)
+    assert relative_error(accumulated(TWO_TERMS, data)[0], expected) < 1e-12
+    evaluator = tb.create_evaluator(tagger(), {"loss": tb.WeightedMean(TWO_TERMS)})
+    assert evaluator.run(data).metrics["loss"] == pytest.approx(loss)
+
+
+@pytest.mark.parametrize("home", HOMES)
+def test_counts_that_first_differ_after_a_check_bring_the_next_one_forward(home):
+    data, (trainer, model) = padded((4, 3)), trainer_with(home, TWO_TERMS)
+    run(trainer, [(x, y.clamp(min=0)) for x, y in data] + data * 2, tb.GradientAccumulation(2))
+    expected = big_batch(TWO_TERMS, data)[1]
+    assert relative_error(gradients_of(model.named_parameters()), expected) < 1e-12
+
+
+def test_a_term_that_only_some_batches_have():
+    def loss_fn(p, y):
+        loss, has = F.cross_entropy(p[:, 0], y[:, 0]), y[:, 5] >= 0
+        return loss + F.cross_entropy(p[has, 5], y[has, 5]) if has.any() else loss
+
+    (x, y), (trainer, model) = padded((12,))[0], trainer_with("model", loss_fn)
+    y[:, 5] = torch.tensor([-100] * 4 + [1, -100, 2, 3, -100, -100, -100, 0])
+    run(trainer, [(x, y)], tb.Microbatches(3))
+    expected = big_batch(loss_fn, [(x, y)])[1]
+    assert relative_error(gradients_of(model.named_parameters()), expected) < 1e-12
+
+
+def test_a_loss_of_the_hardest_samples_is_seen_to_compare_them():
+    def loss_fn(p, y):
+        return each(p, y).sum(1).topk(min(16, len(y))).values.mean()
+
+    data, (trainer, model) = padded((48,)), trainer_with("loss_fn", loss_fn)
+    run(trainer, data, tb.Microbatches(8))
+    assert (
+        relative_error(gradients_of(model.named_parameters()), big_batch(loss_fn, data)[1]) < 1e-12
+    )
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_clamped_divisor_and_a_sample_without_positives_make_no_sum(size):
+    def loss_fn(p, y):
+        return p.square().sum() / max(1, int((p[..., 0] * 0 + y > 0).sum()))
+
+    data, (trainer, model) = padded([size] * 6), trainer_with("model", loss_fn)
+    data[-1][1][0] = 0
+    run(trainer, data, tb.GradientAccumulation(6))
+    assert relative_error(gradients_of(model.named_parameters()), big_batch(loss_fn, data)[1]) < 0.1
+
+
+def test_frozen_layers_before_a_reentrant_checkpoint():
+    model, data = tagger(), padded((4, 3, 5))
+    model[0].requires_grad_(False)
+
+    def loss_of(x, y):
+        hidden = model[:2](x).requires_grad_()
+        return tokens(checkpoint(model[2], hidden, use_reentrant=True), y)
+
+    run(hand_written(model, loss_of), data, tb.GradientAccumulation(3))
+    torch.testing.assert_close(model[2].weight.grad, big_batch(tokens, data)[1]["2.weight"])
+
+
+def test_a_step_that_mixes_its_inputs_and_logs_is_neither_refused_nor_logged_twice(sink, tmp_path):
+    model, data, writer = tagger(), padded((4, 3, 5)), SummaryWriter(tmp_path)
+
+    def loss_of(x, y):
+        state = trainer.state
+        state.metrics["steps"] = state.metrics.get("steps", 0) + 1
+        writer.add_scalar("size", len(x), state.iteration)
+        sink.scalar("size", len(x), state.iteration)
+        return tokens(model(x.lerp(x.flip(0), 0.3)), y)
+
+    trainer = hand_written(model, loss_of)
+    assert run(trainer, data, tb.GradientAccumulation(3)).metrics == {"steps": 3}
+    writer.close()
+    written = EventAccumulator(str(tmp_path)).Reload().Scalars("size")
+    assert [event.value for event in written] == values(sink.scalars["size"]) == [4, 3, 5]
 
 
 def wrapped(kind, model):

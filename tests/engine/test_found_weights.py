@@ -165,9 +165,9 @@ def test_between_checks_finding_it_reads_nothing_from_the_device(name, device):
     trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters(), 0), LOSSES[name])
     tb.GradientAccumulation(3).attach(trainer)
     counter = CountOperations()
-    trainer.add_event_handler(Events.ITERATION_STARTED(once=4), counter.__enter__)
-    trainer.on(Events.ITERATION_COMPLETED(once=24))(lambda: counter.__exit__(None, None, None))
-    trainer.run(data * 8)
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=28), counter.__enter__)
+    trainer.on(Events.ITERATION_COMPLETED(once=45))(lambda: counter.__exit__(None, None, None))
+    trainer.run(data * 15)
     assert counter.reads == 0
     expected = big_batch(LOSSES[name], data, tagger(torch.float32))[1]
     assert relative_error({n: p.grad.cpu() for n, p in model.named_parameters()}, expected) < 1e-5

@@ -12,6 +12,7 @@ from ignite_tb_ext._torch.hooks import unobserved
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.engine.weights.counts import SAMPLES, Count, Weighting
+from ignite_tb_ext.engine.weights.drift import Drift
 from ignite_tb_ext.engine.weights.evidence import LOSS, TOLERANCE, Evidence
 from ignite_tb_ext.engine.weights.experiment import Experiment, Subject
 from ignite_tb_ext.engine.weights.reading import Reading
@@ -22,7 +23,8 @@ Result = TypeVar("Result")
 
 _DUE = frozenset({0, *(8**power for power in range(1, 12))})
 _MOST_SAMPLES = 8
-_SMALL = 1 << 20  # values in a batch for which an experiment costs next to nothing
+_MOST_CHEAP_SAMPLES = 128  # a loss of the hardest 16 compares no samples among 8
+_SMALL = 1 << 20  # values in the samples, for which an experiment costs next to nothing
 _MOST_BATCHES, _MOST_BYTES = 32, 256 << 20  # that are kept, in case their weights change
 
 
@@ -34,6 +36,7 @@ class WeightCheck:
     Args:
         ranks: Those that call `examine` together.
         present: The outcome of an earlier check.
+        drift: Has been shown the real batches.
         by_value: As for `Experiment`.
 
     Attributes:
@@ -41,10 +44,13 @@ class WeightCheck:
         batches: How many the caller has kept.
     """
 
-    def __init__(self, ranks: Group, present: Weighting | None, *, by_value: bool = False) -> None:
+    def __init__(
+        self, ranks: Group, present: Weighting | None, drift: Drift, *, by_value: bool = False
+    ) -> None:
         self._ranks, self._present, self._by_value = ranks, present, by_value
         self.evidence, self.batches, self._bytes = Evidence(), 0, 0
         self._pool, self._level, self._room = SamplePool(), 0, 2
+        self._drift = drift
         self._trials: list[Trial] = []
         self._counts: dict[Count, None] = {}  # in the order of preference
         self._experiments_left: float = 6 if present is None else 2
@@ -104,36 +110,36 @@ class WeightCheck:
     def _try(self, subject: Subject, real: Reading) -> bool:
         pool = self._pool
         offered = _attempt(partial(pool.offer, subject.batch)) or 0
-        is_small = sum(tensor.numel() for tensor in tensors_in(subject.batch)) < _SMALL
-        is_cheap = is_small and not subject.has_model
         size = batch_size(subject.batch) or 0
+        values = sum(tensor.numel() for tensor in tensors_in(subject.batch))
+        is_cheap = values * offered < _SMALL * size and not subject.has_model
         if not is_cheap:  # it must fit into memory
             self._room = max(self._room, size)
             offered = min(offered, self._room)
-        is_wanted = pool.is_novel or (self._present is None and not self._is_plain(real))
+        is_thorough = self._present is None and (is_cheap or not self._is_plain(real))
+        is_wanted = self._drift.read(self._ranks) or pool.is_novel or is_thorough
         offers, wishes, sizes, cheap = zip(
             *self._ranks.gathered((offered, is_wanted, size, is_cheap)), strict=True
         )
         if not min(offers) or not any(wishes):
             return bool(min(offers))
-        samples = pool.take(min(*offers, _MOST_SAMPLES))
+        samples = pool.take(min(*offers, _MOST_CHEAP_SAMPLES if all(cheap) else _MOST_SAMPLES))
         experiment = Experiment(subject, samples, by_value=self._by_value, singly=min(sizes) < 4)
         self._experiments_left -= 0.5 if all(cheap) else 1
         before = self.evidence, list(self._trials)
         if not self._run(experiment, real, by_term=False):
             return False
         is_inexact = self.evidence.least_error > self.evidence.noise
-        if self.evidence.errors and (is_inexact or (self._present and self._present.terms)):
+        has_terms = self._drift.distinct or (self._present and self._present.terms)
+        if self.evidence.errors and (is_inexact or has_terms):
             self._run(experiment, real, by_term=True)
         if self.evidence.noise == math.inf:  # the loss is random, or its gradient is all rounding
             self.evidence, self._trials = before
             self._experiments_left -= 1
         # If the samples' counts were unequal, more of them would show nothing new.
-        if (
-            self.evidence.errors.get((LOSS, SAMPLES), 0) > 3 * TOLERANCE
-            and all(self._ranks.gathered(self._is_plain(real)))
-            and self._pool.has_pair
-        ):
+        is_shown = self.evidence.errors.get((LOSS, SAMPLES), 0) > 3 * TOLERANCE and pool.has_pair
+        is_settled = is_shown and self._is_plain(real) and not (is_thorough and is_cheap)
+        if all(self._ranks.gathered(is_settled)):
             self._experiments_left = 0
         return True
 
@@ -153,8 +159,12 @@ class WeightCheck:
         assert trial is not None
         self._trials.append(trial)
         own = Evidence(is_hidden=real.is_hidden, unusable=set(self.evidence.unusable))
-        for earlier in self._trials:
-            own.add(earlier.evidence(self._counts))
+        own.distinct, found = self._drift.distinct, [t.evidence(self._counts) for t in self._trials]
+        for evidence in found:
+            own.add(evidence)
+        for earlier, evidence in zip(self._trials, found, strict=True):
+            if earlier.readings and not evidence.sizes and evidence.least_error <= evidence.noise:
+                own.add_for_terms(evidence, earlier.readings[0].terms)
         if not all(term.is_visible for term in real.terms.values()):
             shown = {*real.terms, *(term.family for term in real.terms.values())}
             own.unusable |= {count for count in self._counts if not real.has(count)}

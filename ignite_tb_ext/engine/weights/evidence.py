@@ -1,7 +1,7 @@
 """What experiments have shown, and the weighting that follows from it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from ignite_tb_ext.engine.weights.counts import SAMPLES, Count, Weighting
@@ -25,6 +25,7 @@ class Evidence:
         overlap: How far the terms' gradients are from adding up to the loss's.
         as_proposed: The counts that have equalled what the graph proposed.
         unusable: Those that the real loss does not show, since it is compiled, say.
+        distinct: The terms that real batches have shown not to share the others' count.
         is_hidden: Whether the real loss shows nothing.
     """
 
@@ -34,6 +35,7 @@ class Evidence:
     overlap: float = 0.0
     as_proposed: set[Count] = field(default_factory=set)
     unusable: set[Count | Key] = field(default_factory=set)
+    distinct: set[str] = field(default_factory=set)
     is_hidden: bool = False
 
     def add(self, other: "Evidence") -> None:
@@ -44,7 +46,17 @@ class Evidence:
         self.noise, self.overlap = max(self.noise, other.noise), max(self.overlap, other.overlap)
         self.as_proposed |= other.as_proposed
         self.unusable |= other.unusable
+        self.distinct |= other.distinct
         self.is_hidden |= other.is_hidden
+
+    def add_for_terms(self, exact: "Evidence", names: Container[str]) -> None:
+        """If one count was right for a whole loss, those that were wrong are so for each term."""
+        sizes = {
+            term: min(size, 1) for term, size in self.sizes.items() if size and term[1] in names
+        }
+        for (key, count), error in exact.errors.items():
+            for term, size in sizes.items() if key == LOSS and error > exact.noise else ():
+                self.errors[term, count] = max(self.errors[term, count], error * size)
 
     @property
     def least_error(self) -> float:
@@ -66,12 +78,22 @@ class Evidence:
         by_term = self._by_term(first, tolerance)
         is_near_enough = near and not terms_are_free and self._misweighed(near.main) <= _SMALL
         options = [exact, near if is_near_enough else by_term, near]
-        if present is not None and present.terms:  # later samples may happen to be all alike
+        if self._set_apart():
+            options.insert(0, by_term)
+        elif present is not None and present.terms:  # later samples may happen to be all alike
             options.insert(0, present if self._upholds(present, self.noise) else by_term)
         options.append(self._single(self._fitting(LOSS, tolerance, first)))
         options.append(self._by_term(first, math.inf) if terms_are_free else None)
         found = next(filter(None, options), None)
         return found and found._replace(values=self._for_values(found, present))
+
+    def _set_apart(self) -> set[Count]:
+        """The own counts of the `distinct` terms, if they fit them and the terms are not small."""
+        large = (
+            key for key, size in self.sizes.items() if key[1] in self.distinct and size > _SMALL
+        )
+        fitting = ((key, count) for key in large for count in self._fitting(key, self.noise, []))
+        return {count for key, count in fitting if (count.kind, count.of) == ("divisors", key[1])}
 
     def _misweighed(self, count: Count) -> float:
         """The size of the terms that it does not fit. Other batches may show more of them."""
@@ -111,6 +133,10 @@ class Evidence:
             key: self._fitting(key, self.noise, first) or self._fitting(key, NEARLY, first)
             for key in keys
         }
+        apart = self._set_apart()
+        for key, counts in fitting.items():
+            is_apart = any(count.of == key[1] for count in apart)
+            fitting[key] = [count for count in counts if (count in apart) == is_apart] or counts
         chosen: dict[Key, Count] = {}
         for key in sorted(filter(fitting.get, keys), key=lambda key: len(fitting[key])):
             chosen[key] = next((c for c in chosen.values() if c in fitting[key]), fitting[key][0])

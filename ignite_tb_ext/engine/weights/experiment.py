@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ignite_tb_ext._torch.autograd import leaf_of, nodes_behind
 from ignite_tb_ext._torch.devices import at_least_fp32
@@ -37,6 +37,7 @@ class Subject(NamedTuple):
         guard: Makes a context that undoes the side effects of a `run`.
         has_model: Whether `run` calls the model. Otherwise the batch holds the model's output.
         precision: The type that autocast computes in, if it is on.
+        parameters: The model's that train, which reentrant checkpointing hides from the graph.
         may_be_time: Whether the first dimension may be time instead.
     """
 
@@ -46,6 +47,7 @@ class Subject(NamedTuple):
     has_model: bool
     precision: torch.dtype | None = None
     may_be_time: bool = False
+    parameters: Sequence[Tensor] = ()
 
     def transposed(self) -> "Subject":
         """The subject with its samples taken from the second dimension."""
@@ -117,7 +119,9 @@ class Experiment:
         rounding = 4 * max(torch.finfo(kind).eps for kind in self._types)
         chance = 3 * float((again.results[LOSS] - result).norm()) / size
         noise = max(chance, rounding, 1e-5 if self._by_value else 1e-4)
-        if not noise < 0.3:  # the loss is random
+        sums = [outcome.reading.checksum for outcome in (whole, *parts)]
+        # The loss is random, or the step has made the model's inputs from its whole batch.
+        if not (noise < 0.3 and math.isclose(sums[0], sum(sums[1:]), rel_tol=rounding + 1e-4)):
             return Trial(noise=math.inf)
         trial = Trial([outcome.reading for outcome in (whole, *parts)], noise=noise)
         is_constant = len(set(trial.numbers(whole.reading.proposal.main))) == 1
@@ -127,7 +131,9 @@ class Experiment:
             rows = [own, *(part.results.get(key, torch.zeros_like(own)) for part in parts)]
             trial.products[key] = [[float(one @ other) for other in rows] for one in rows]
         sizes = [Counter(term.family for term in r.terms.values()) for r in trial.readings]
-        self._loops = {name for name, n in sizes[0].items() if n > 1 and sizes[1][name] != n}
+        self._loops = {
+            f for f, n in sizes[0].items() if n == sum(part[f] for part in sizes[1:]) > 1
+        }
         for name, term in whole.reading.terms.items():
             if term.family in self._loops and len(term.divisors) > term.shared:
                 trial.doubted.add(name)
@@ -169,13 +175,15 @@ class Experiment:
 
     def _gradient(self, loss: Tensor, scale: float, *, keep: bool) -> Tensor:
         nodes = list(nodes_behind([loss.grad_fn], reach=1 << 30))
+        # Reentrant checkpointing refuses `autograd.grad`, which leaves `.grad` and DDP alone.
+        is_reentrant = any(operation_of(node) == "CheckpointFunction" for node in nodes)
         if not self._leaves:
-            self._choose_leaves([leaf for leaf in map(leaf_of, nodes) if leaf is not None])
+            hidden = reversed(self._subject.parameters if is_reentrant else ())
+            shown = (leaf for leaf in map(leaf_of, nodes) if leaf is not None)
+            self._choose_leaves(list(dict.fromkeys((*shown, *hidden))))
         scale *= 256 if torch.float16 in self._types else 1  # small gradients would underflow
         leaves = self._leaves
         found: Any = [None] * len(leaves)
-        # Reentrant checkpointing refuses `autograd.grad`, which leaves `.grad` and DDP alone.
-        is_reentrant = any(operation_of(node) == "CheckpointFunction" for node in nodes)
         with set_aside(leaves) if is_reentrant else nullcontext():
             if is_reentrant:
                 (loss * scale).backward(retain_graph=keep)
@@ -191,7 +199,8 @@ class Experiment:
             raise LookupError("The loss depends on more of the model than its output.")
         values = 0
         for leaf in nearest_first:
-            if values < _MOST_VALUES or leaf in own:
+            # Any other leaf is made anew by each pass.
+            if leaf in own or (values < _MOST_VALUES and isinstance(leaf, nn.Parameter)):
                 self._leaves.append(leaf)
                 self._note_type(leaf)
                 values += leaf.numel()

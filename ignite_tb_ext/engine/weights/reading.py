@@ -51,6 +51,7 @@ class Reading:
         named: The terms and metrics of a dict.
         objective: The loss with its penalties, until `release`.
         needs_samples: Whether a batch without samples is an error. Otherwise it counts as one.
+        checksum: In an experiment, a sum over the samples of what the model was given.
         unit: How many of a plain mean's items count as one.
         values: By name, what each term adds to the loss, if that has been recorded.
     """
@@ -63,7 +64,7 @@ class Reading:
         self.named: dict[str, Any] = terms_of(loss) if isinstance(loss, Mapping) else {}
         self.objective: Any = total_of(loss)
         self.unit: float = 1
-        self.needs_samples = True
+        self.needs_samples, self.checksum = True, 0.0
         self.values: dict[str, Tensor] = {}
         # The denominator of torch's cross-entropy and NLL losses follows from the target.
         self._is_class_loss = is_plain_class_loss(loss_fn) and isinstance(target, Tensor)

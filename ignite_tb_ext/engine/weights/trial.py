@@ -57,7 +57,10 @@ class Trial:
             if surplus <= 0.01 * whole:
                 yield self._distance(key, *(part / sum(parts) for part in parts))
             if count.is_from_graph and surplus < len(parts):  # it is clamped, or has 1 added
-                yield max(self._distance(key, *(part / whole for part in parts)), NEARLY)
+                yield max(
+                    self._distance(key, *(part / whole for part in parts)),
+                    NEARLY * self._distance(key),
+                )
 
     def _distance(self, key: Key, *shares: float) -> float:
         """From the whole batch's result to these shares of its parts'. An empty one may be NaN."""
