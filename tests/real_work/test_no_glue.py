@@ -298,7 +298,8 @@ def test_a_detector_is_trained_and_evaluated(kind, sink):
     trained(model, torch.optim.SGD(model.parameters(), 0.01), data, *handlers, epochs=2)
     assert relative_error(model.state_dict(), reference.state_dict()) < 1e-6
     for name in terms[0]:
-        expected = [row[name].item() for row in terms]
+        windows = zip(terms[::2], terms[1::2], strict=True)
+        expected = [(3 * first[name] + 2 * second[name]).item() / 5 for first, second in windows]
         assert values(sink.scalars[f"train/loss_terms/{name}"]) == pytest.approx(expected, rel=1e-3)
     expected = [found for images, _ in data for found in model.eval()(list(images))]
     assert_identical(tb.predict(model, data), expected)

@@ -186,9 +186,12 @@ class Reading:
 
     @property
     def is_divided_by_its_size(self) -> bool:
-        """Whether the number of samples divides it. With two, that may be any `/ 2`."""
-        divisors = (x for term in self.terms.values() for x in term.divisors[: term.shared])
-        return any(isinstance(x, int | float) and x == self.samples and x > 2 for x in divisors)
+        """Whether the number of samples divides each term. With two, that may be any `/ 2`."""
+        size = self.samples or 0
+        return size > 2 and all(
+            any(isinstance(x, int | float) and x == size for x in term.divisors[: term.shared])
+            for term in self.terms.values()
+        )
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
