@@ -24,7 +24,6 @@ from timing import in_turn, ratio, show
 WAYS = {
     "the whole batch": list,
     "Microbatches(16)": lambda: [tb.Microbatches(16)],  # which turns the cache on by itself
-    "Microbatches(16, gradient_cache=True)": lambda: [tb.Microbatches(16, gradient_cache=True)],
 }
 
 
