@@ -93,9 +93,8 @@ class Snapshot(ExitStack):
         """What a forward pass changes in these models and losses. It need not be closed."""
         snapshot = cls(walk({Scope.MODEL: enumerate(models)}))
         if snapshot.has_lazy_layers:
-            snapshot.pop_all()
-        else:
-            snapshot.copy_state()
+            return cls([])
+        snapshot.copy_state()
         return snapshot
 
     @property

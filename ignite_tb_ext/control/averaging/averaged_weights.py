@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ignite_tb_ext._compat.kernels_compat import copy_all, lerp_all
 from ignite_tb_ext._torch.dtensors import local_part
@@ -106,7 +107,7 @@ class AveragedWeights:
 
     def live(self) -> dict[str, Tensor]:
         """The live weights, by name. An average follows its weight when pruning renames that."""
-        weights = named_parameters(self.network.model)
+        weights = {n: p for n, p in named_parameters(self.network.model).items() if not is_lazy(p)}
         if (names := {weight: name for name, weight in weights.items()}) != self._names:
             renamed = {old: names[weight] for weight, old in self._names.items() if weight in names}
             means = {renamed.get(name, name): mean for name, mean in self.weights.items()}
