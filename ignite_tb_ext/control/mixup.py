@@ -266,6 +266,9 @@ def _counts_by_graph(mixed: _MixedLoss, prediction: Any, target: Any) -> bool:
         return torch.cat([part.flatten() for part in found])
 
     whole = gradient(mixed.loss_fn)
+    again = gradient(lambda *pair: [mixed.loss_fn(*pair) for _ in range(2)][-1])
+    if (again - whole).norm() > 0.001 * whole.norm():  # it is random, or has a state
+        return False
     # Class weights or a mask inside a function may not show in this batch, but in the next.
     ways = [False] if mixed.summed else [False, True] if unreduced(mixed.loss_fn) else [True, False]
     for by_graph in ways:

@@ -263,7 +263,7 @@ class Weigher:
         if reading.loss_fn is not None and not step.regularizers:
             guard = partial(preserve_state, reading.loss_fn)
             subjects.insert(0, Subject(reading.batch[:2], on_output, guard, False, *options))
-        return subjects if step.recompute or can_run_again(engine) else []
+        return subjects if can_run_again(engine) else []
 
     def _compute(
         self, kept: _KeptPass, batch: Any, context: AbstractContextManager[Any], *, as_real: bool

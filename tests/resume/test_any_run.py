@@ -169,7 +169,11 @@ class Run:
         if "lazy" in case["layers"] and case["optimizer"] == "Adagrad":  # it needs the shapes
             self.model(torch.ones(2, 4, dtype=dtype))
         self.optimizer = OPTIMIZERS[case["optimizer"]]([*self.model.parameters(), *self.also])
-        self.trainer = tb.create_trainer(self.model, self.optimizer, self.loss_fn)
+        # These centre the logits by their batch, so no weight makes one big batch of several.
+        weight = (lambda x, y: len(y)) if case["loss"] in ("module", "a module") else None
+        self.trainer = tb.create_trainer(
+            self.model, self.optimizer, self.loss_fn, batch_weight=weight
+        )
         self.shown = [CONTROLS[name](self) for name in case["controls"]]
         for handler in (*self.shown, tb.AutoResume(folder, every=case["every"])):
             handler.attach(self.trainer)
