@@ -232,7 +232,7 @@ class Weigher:
         if self._recorder is not None:
             self._recorder.fill(reading)
             self._recorder = None
-        if step.penalties and self._window.combines:
+        if step.penalties:
             reading.add_penalties(step.penalties)
 
     def _subjects(self, kept: _KeptPass, reading: Reading) -> list[Subject]:
@@ -241,12 +241,13 @@ class Weigher:
 
         def on_model(batch: tuple[Any, ...]) -> Reading:
             with Hooks() as hooks:
-                sums = checksums_of_inputs(self._network.model, batch_size(batch), hooks)
+                model, size = self._network.model, batch_size(batch)
+                sums = [] if step.recompute else checksums_of_inputs(model, size, hooks)
                 other, loss, prediction = self._compute(
                     kept, batch[0], nullcontext(), as_real=False
                 )
             found = _reading_of(other, loss, prediction, batch[0])
-            found.checksum = 0 if step.recompute else sum(sums)
+            found.checksum = sum(sums)
             found.add_penalties(other.penalties)
             return found
 
