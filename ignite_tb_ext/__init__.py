@@ -55,7 +55,6 @@ from ignite_tb_ext.doctor.rules.gradients import (
 from ignite_tb_ext.doctor.rules.speed import DataStarvedRule
 from ignite_tb_ext.doctor.rules.units import DeadUnitsRule, SaturatedUnitsRule
 from ignite_tb_ext.doctor.signals import Signals
-from ignite_tb_ext.engine.adapter import StepEventsAdapter
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.evaluator import create_evaluator
 from ignite_tb_ext.engine.gan import create_gan_trainer
@@ -68,6 +67,7 @@ from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.engine.task import Task
 from ignite_tb_ext.engine.trainer import create_trainer
+from ignite_tb_ext.engine.unchanged.adapter import StepEventsAdapter
 from ignite_tb_ext.engine.weighted_mean import WeightedMean
 from ignite_tb_ext.observe.activations import ActivationStats
 from ignite_tb_ext.observe.dataset_artifact import DatasetArtifact, log_dataset

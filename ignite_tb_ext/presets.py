@@ -12,10 +12,10 @@ from ignite_tb_ext._checks import optional_engine, optional_module, positive_int
 from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext._torch.optimizers import Optimizers, as_optimizers
 from ignite_tb_ext.core import Handler, Run
-from ignite_tb_ext.core.events import PER_UPDATE
-from ignite_tb_ext.engine.adapter import StepEventsAdapter
+from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.engine.loss_buffer import loss_name
-from ignite_tb_ext.engine.network import models_of, networks
+from ignite_tb_ext.engine.network import models_of, networks, require_networks
+from ignite_tb_ext.engine.unchanged.adapter import StepEventsAdapter
 from ignite_tb_ext.observe.gradient_stats import GradientStats
 from ignite_tb_ext.observe.hyperparameter_logger import HyperparameterLogger
 from ignite_tb_ext.observe.image_grids import ImageGrids
@@ -40,8 +40,7 @@ class Monitor(Handler):
 
     Args:
         sink: A sink, or a list of them.
-        model: With `optimizer`, brings a `StepEventsAdapter` if the engine has no step events
-            for this model.
+        model: With `optimizer`, the network to log, in place of those that would be found.
         optimizer: See `model`.
         evaluator: An engine whose metrics to log too. Running it is for `Validate`. Those
             that `Validate` has a `name` for are logged without this.
@@ -65,7 +64,7 @@ class Monitor(Handler):
         [2, 4]
     """
 
-    fires_events = PER_UPDATE
+    needs_networks = True
 
     def __init__(
         self,
@@ -90,6 +89,7 @@ class Monitor(Handler):
         self.sink = sink
         self.model = optional_module("model", model)
         self.optimizer = optimizer
+        self.names_network = optimizer is not None
         self.evaluator = optional_engine("evaluator", evaluator)
         self.images = images
         self.view = view
@@ -105,6 +105,7 @@ class Monitor(Handler):
     def register(self, engine: Engine) -> None:
         sink, every, name = self.sink, self.loss_every, self.name
         if Run(engine).is_running:  # then parts are checked at once, and need the adapter
+            attachments(engine).find_networks(engine)
             self.prepare_run(engine)
             self.check(engine)
         self._add(LossLogger(sink, every=every, output_transform=self._loss_transform()), engine)
@@ -145,11 +146,7 @@ class Monitor(Handler):
         self._add(StepEventsAdapter(self.model, optimizers, name, scaler=self.scaler), engine)
 
     def check(self, engine: Engine) -> None:
-        if not networks(engine):
-            raise RuntimeError(
-                "Monitor needs step events. Build the trainer with create_trainer(), or pass "
-                "Monitor(sink, model, optimizer), which attaches a StepEventsAdapter."
-            )
+        require_networks(engine, self)
         if not networks(engine, self.name):
             raise ValueError(
                 f"Monitor has name={self.name!r}, but the engine's networks are "
@@ -167,12 +164,13 @@ class Monitor(Handler):
         run = Run(engine)
         main = self.evaluator or run.evaluator or next(iter(run.evaluators.values()), None)
         validation = (main and Run(main, engine).name) or "valid"
+        loss = "loss" if main is None else Run(main).loss_metric
         pictures = [samples.tag for samples in run.handlers(Samples)]
         pictures = pictures or [grids.tag for grids in run.handlers(ImageGrids)]
         outputs = [logger.losses for logger in run.handlers(LossLogger)]
         for sink in SinkGroup(self.sink).members:
             if isinstance(sink, TensorBoardSink):
-                sink.overview.choose(validation, run.metric_prefixes, pictures, outputs)
+                sink.overview.choose(validation, loss, run.metric_prefixes, pictures, outputs)
 
     def _loss_transform(self) -> Callable[[Any], Any] | None:
         transform, name = self.output_transform, self.name
@@ -190,7 +188,7 @@ class Monitor(Handler):
         models = models_of(engine, self.name)
         only_one = next(iter(models.values())) if len(models) == 1 else self.model
         model = models.get("generator", only_one)
-        if self.images is None or model is None:
+        if self.images is None or model is None or type(model).forward is nn.Module.forward:
             return self.images is None
         grids = next((part for part in self.parts if isinstance(part, ImageGrids)), None)
         if grids is None:

@@ -58,9 +58,8 @@ def test_images_are_the_generators(sink):
 
 
 def test_an_engine_without_step_events_is_refused_with_the_fix(sink):
-    trainer = create_supervised_trainer(model := mlp(), sgd(model), F.cross_entropy)
-    tb.Monitor(sink).attach(trainer)
-    with pytest.raises(RuntimeError, match=r"Monitor\(sink, model, optimizer\)"):
+    tb.Monitor(sink).attach(trainer := Engine(lambda engine, batch: None))
+    with pytest.raises(RuntimeError, match=r"No optimizer was found.*StepEventsAdapter"):
         trainer.run(batches())
 
 

@@ -44,7 +44,19 @@ def forget_run(engine: Engine) -> None:
 
 
 def step_function(engine: Engine) -> Callable[[Engine, Any], Any]:
-    return engine._process_function
+    """The script's own, also while a wrapper is called in its place."""
+    wrapper = step_wrapper(engine)
+    return engine._process_function if wrapper is None else wrapper.watched_step
+
+
+def step_wrapper(engine: Engine) -> Any:
+    called = engine._process_function
+    return called if "watched_step" in getattr(called, "__dict__", ()) else None
+
+
+def wrap_step_function(engine: Engine, wrapper: Any) -> None:
+    """Have the engine call `wrapper`, which has the script's as `watched_step`. None undoes it."""
+    engine._process_function = wrapper or step_function(engine)
 
 
 def start_over(engine: Engine, handlers: dict[Any, list[HandlerEntry]]) -> None:

@@ -248,6 +248,16 @@ def note_optimizer_step(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
+def forget_unscaling(scaler: Any) -> None:
+    """The part of `GradScaler.update` that lets `unscale_` be called again."""
+    scaler._per_optimizer_states.clear()
+
+
+def never_compiled(function: Callable[..., Data]) -> Callable[..., Data]:
+    """`torch.compiler.disable`, which is slow to import, from the function's first call on."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined]
+
+
 def has_communication_hook(wrapper: nn.parallel.DistributedDataParallel) -> bool:
     return bool(getattr(wrapper, "_comm_hooks", None))
 

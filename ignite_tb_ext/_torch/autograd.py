@@ -36,6 +36,12 @@ def leaf_of(node: Any) -> Tensor | None:
     return getattr(node, "variable", None)
 
 
+def hides_leaves(loss: Tensor | None) -> bool:
+    """Whether it has come through reentrant checkpointing, whose graph is made only later."""
+    nodes = nodes_behind([None if loss is None else loss.grad_fn])
+    return any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes)
+
+
 @contextmanager
 def light_graph(*, keeps_constants: bool = False) -> Iterator[None]:
     """Autograd is on, but keeps no activation: only scalars, class weights and labels.

@@ -14,6 +14,7 @@ from ignite_tb_ext._torch.nested import is_packed, map_tensors
 Device = torch.device | str | None
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+_INPUT_KEYS = ("image", "images", "input", "inputs", "x")
 
 
 class Keywords(dict[str, Any]):
@@ -26,6 +27,26 @@ class Keywords(dict[str, Any]):
     def without_target(self) -> "Keywords":
         target_key = self.target_key
         return Keywords({key: value for key, value in self.items() if key != target_key})
+
+
+def collated(value: Any) -> Any:
+    """A list with a dict for each sample, as MONAI makes of a batch, as one dict again."""
+    if not (type(value) is list and value and all(isinstance(item, Mapping) for item in value)):
+        return value
+    columns = {key: [item.get(key) for item in value] for key in value[0]}
+    for key, column in columns.items():
+        if all(isinstance(x, Tensor) and x.shape == column[0].shape for x in column):
+            columns[key] = torch.stack([x.as_subclass(Tensor) for x in column])
+    return columns
+
+
+def main_input(inputs: Any) -> Any:
+    """Of a dict batch without its target, the item that a script would give to its model."""
+    if not isinstance(inputs, Mapping):
+        return inputs
+    named = [key for key in _INPUT_KEYS if key in inputs]
+    keys = named or [key for key, item in inputs.items() if isinstance(item, Tensor)]
+    return inputs[keys[0]] if len(keys) == 1 else inputs
 
 
 def to_device(value: Any, device: Device, non_blocking: bool = False) -> Any:

@@ -29,7 +29,7 @@ def refuse_closures(optimizers: Iterable[Optimizer]) -> None:
         if closure is not None and closure.default is closure.empty:
             raise TypeError(
                 f"{type(optimizer).__name__} needs a closure, which a Stepper cannot give. Write "
-                "the step yourself and attach StepEventsAdapter(model, optimizer), or use another."
+                "the step function yourself, which handlers can watch as it is, or use another."
             )
 
 

@@ -14,7 +14,8 @@ from ignite_tb_ext._compat.torch_compat import unshared_loader
 from ignite_tb_ext._torch.modules import eval_mode, reset_hidden_state
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
-from ignite_tb_ext.core import Handler, Run, RunEvents, StepEvents
+from ignite_tb_ext.core import Handler, Run, RunEvents
+from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.listeners import listeners_of
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.isolation.scratch import scratch_engine
@@ -36,8 +37,9 @@ def prepare_step(trainer: Engine, caller: str) -> None:
     """Finish the set-up that waits for a run: a Monitor's adapter, or late master weights."""
     known = networks(trainer)
     require_call_on_all(caller, known)  # first, since a stepper's set-up makes collectives
+    attachments(trainer).find_networks(trainer)
     for handler in Run(trainer).handlers(Handler):
-        if handler.shapes_step or StepEvents.UPDATE_COMPLETED in handler.fires_events:
+        if handler.shapes_step or handler.names_network:
             handler.prepare_run(trainer)
     require_call_on_all(caller, [network for network in networks(trainer) if network not in known])
 

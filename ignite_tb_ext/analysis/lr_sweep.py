@@ -15,9 +15,12 @@ from ignite_tb_ext._checks import checked_engine, optional_function, positive_in
 from ignite_tb_ext.analysis.dry_run import dry_run, prepare_step
 from ignite_tb_ext.analysis.lr_curve import LRCurve
 from ignite_tb_ext.core import Handler, Stage, StepEvents
+from ignite_tb_ext.engine.loss_buffer import loss_name, losses_of
 from ignite_tb_ext.engine.network import Network, require_networks
 from ignite_tb_ext.engine.step import current_step
 from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.engine.unchanged.discovery import with_networks
+from ignite_tb_ext.engine.weighed import WeighedNetwork
 from ignite_tb_ext.functional.smoothing import ExponentialAverage
 
 Rates = float | Sequence[float]
@@ -58,8 +61,7 @@ def lr_find(
             loss is not finite.
         only: Of several networks, the name of the one to sweep. The others train at their own
             rates meanwhile.
-        output_transform: `state.output -> loss`. By default the loss is the stepper's; with an
-            adapter it is `state.output`, or of a dict the item `"loss"` or `"<name>_loss"`.
+        output_transform: `state.output -> loss`. By default it is what has reached `backward`.
         extra: More objects with a `state_dict` that the step function changes, by name. Models,
             optimizers, scalers and schedulers that it refers to are found without this.
         keep_ratios: Keep the ratios that the groups' rates have now. `start_lr` and `end_lr` are
@@ -83,16 +85,17 @@ def lr_find(
     if not isinstance(extra, Mapping) or not all(hasattr(v, "state_dict") for v in extra.values()):
         raise TypeError(f"extra must map names to objects with a state_dict, got {extra!r}.")
 
-    prepare_step(trainer, "lr_find")
-    network = _chosen(trainer, only)
-    ranges = _ranges(network, start_lr, end_lr)
-    if keep_ratios:
-        ranges = _in_ratio(network, ranges)
-    elif len(set(ranges)) == 1:  # timm's decay by layer, which `OneCycle` applies too
-        scales = (group.get("lr_scale", 1) for group in network.groups)
-        ranges = [(ranges[0][0] * scale, ranges[0][1] * scale) for scale in scales]
-    sweep = _Sweep(network, ranges, steps, stop_on_divergence, output_transform)
-    dry_run(trainer, data, sweep, extra.values())
+    with with_networks(trainer):
+        prepare_step(trainer, "lr_find")
+        network = _chosen(trainer, only)
+        ranges = _ranges(network, start_lr, end_lr)
+        if keep_ratios:
+            ranges = _in_ratio(network, ranges)
+        elif len(set(ranges)) == 1:  # timm's decay by layer, which `OneCycle` applies too
+            scales = (group.get("lr_scale", 1) for group in network.groups)
+            ranges = [(ranges[0][0] * scale, ranges[0][1] * scale) for scale in scales]
+        sweep = _Sweep(network, ranges, steps, stop_on_divergence, output_transform)
+        dry_run(trainer, data, sweep, extra.values())
     return sweep.curve
 
 
@@ -135,7 +138,7 @@ class _Sweep(Handler):
 
     @property
     def _is_sum(self) -> bool:
-        return isinstance(self.network, Stepper) and self.network.window.summed
+        return isinstance(self.network, WeighedNetwork) and self.network.window.summed
 
     def _rates(self) -> list[float]:
         """Each group's rate for the first update that has not been recorded."""
@@ -165,11 +168,15 @@ class _Sweep(Handler):
 
     def _end_iteration(self, engine: Engine) -> None:
         if self._from_output:
-            self._add(self._loss_in(engine.state.output), 1.0)
+            seen = {} if self.output_transform else losses_of(engine, with_others=False)
+            if (loss := seen.get(loss_name(self.network.name))) is not None:
+                self._add(float(loss[0]), 1.0 if self._is_sum else float(loss[1]))
+            elif self.output_transform or self._outcome:
+                self._add(self._loss_in(engine.state.output), 1.0)
             # A scaler that the adapter does not know of skips such an update silently.
             if self._outcome is not None or not math.isfinite(self.replicas.mean(self._total)):
                 self._record(engine)
-        window = self.network.window.size if isinstance(self.network, Stepper) else 0
+        window = self.network.window.size if isinstance(self.network, WeighedNetwork) else 0
         if engine.state.iteration - self._tried_at > _MAX_IDLE + window:
             raise RuntimeError(
                 f"{self.network.name!r} made no update in {_MAX_IDLE} iterations. Check that the "

@@ -5,8 +5,9 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
-from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext._checks import optional_function, positive_int
 from ignite_tb_ext._compat.ignite_compat import is_running
+from ignite_tb_ext._torch.devices import Weight
 from ignite_tb_ext.core import Run, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Network
@@ -24,6 +25,8 @@ class GradientAccumulation(Control):
     Args:
         batches: Micro-batches in a window; or a function of the engine, asked as each window opens.
         drop_last: Discard the short window, and fire `UPDATE_SKIPPED`.
+        batch_weight: `(x, y) -> weight`, in place of the one that is found. In a step function
+            that stays as it is, `x` and `y` are the parts of the engine's batch.
         only: The name of the one network to act on. Each network has its own window.
 
     Examples:
@@ -43,11 +46,13 @@ class GradientAccumulation(Control):
         batches: int | Callable[[Engine], int],
         *,
         drop_last: bool = False,
+        batch_weight: Callable[[Any, Any], Weight] | None = None,
         only: str | None = None,
     ) -> None:
         super().__init__(only=only)
         self.batches = batches if callable(batches) else positive_int("batches", batches)
         self.drop_last = drop_last
+        self.batch_weight = optional_function("batch_weight", batch_weight, "lambda x, y: len(y)")
         self._loaded: Mapping[str, Any] | None = None  # waits for the run to start
 
     def register(self, engine: Engine) -> None:
@@ -64,8 +69,8 @@ class GradientAccumulation(Control):
         """The gradients that have been accumulated since the last update."""
         if self._loaded is not None:
             return dict(self._loaded)
-        steppers = [] if self.attached_engine is None else self.steppers(self.attached_engine)
-        return {"windows": {s.name: s.window.state_dict() for s in steppers if s.window.batches}}
+        found = [] if self.attached_engine is None else self.networks(self.attached_engine)
+        return {"windows": {n.name: n.window_state() for n in found if n.window.batches}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loaded = state
@@ -74,6 +79,9 @@ class GradientAccumulation(Control):
 
     def _choose_window(self, step: Step) -> None:
         step.weighted = True  # in a window of one too, a batch may have nothing to count
+        step.closes_window = not self.drop_last and _ends_epoch(self.require_engine())
+        if self.batch_weight is not None:
+            step.batch_weight = self.batch_weight
         if not step.opens_window:
             return
         if callable(self.batches):
@@ -82,16 +90,14 @@ class GradientAccumulation(Control):
             step.window_size = self.batches
 
     def _close(self, engine: Engine) -> None:
-        for stepper in self.steppers(engine):
-            stepper.close_window(drop=self.drop_last)
+        for network in self.networks(engine):
+            network.close_window(drop=self.drop_last)
 
     def _reopen_windows(self, engine: Engine) -> None:
         loaded, self._loaded = self._loaded, None
         if loaded is not None:
-            for stepper in self.steppers(engine):
-                stepper.window.discard()
-                if stepper.name in loaded["windows"]:
-                    stepper.window.load_state_dict(loaded["windows"][stepper.name])
+            for network in self.networks(engine):
+                network.load_window(loaded["windows"].get(network.name))
 
 
 def batches_per_update(engine: Engine, network: Network) -> tuple[int, bool]:

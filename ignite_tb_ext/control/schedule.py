@@ -26,7 +26,7 @@ class Schedule(Control):
         scheduler: Any `LRScheduler`. One of timm's is told both the epoch and the update, as timm
             does, and goes by its own `t_in_epochs`.
         per: `"update"` or `"epoch"`. A `ReduceLROnPlateau` is stepped after each evaluation.
-        metric: The evaluator's metric that a `ReduceLROnPlateau` is given; by default `"loss"`.
+        metric: The evaluator's metric that a `ReduceLROnPlateau` is given; by default its loss.
         evaluator: Whose metric that is. By default the trainer's, if it has only one.
 
     Examples:
@@ -149,9 +149,12 @@ class Schedule(Control):
         evaluator = self.evaluator or run.evaluator
         if evaluator is None or run.latest_evaluator is not evaluator or not self._network(engine):
             return
-        if self.metric not in evaluator.state.metrics:
+        if not Run(evaluator).is_validation:
+            return
+        metric = Run(evaluator).loss_metric if self.metric == "loss" else self.metric
+        if metric not in evaluator.state.metrics:
             raise ValueError(
-                f"Schedule goes by the metric {self.metric!r}, but the evaluator has only "
+                f"Schedule goes by the metric {metric!r}, but the evaluator has only "
                 f"{list(evaluator.state.metrics)}. Pass one of those as metric=."
             )
-        self._step(engine, evaluator.state.metrics[self.metric])
+        self._step(engine, evaluator.state.metrics[metric])

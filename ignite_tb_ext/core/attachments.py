@@ -2,9 +2,10 @@
 
 import sys
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from ignite.engine import Engine, Events
@@ -24,6 +25,7 @@ from ignite_tb_ext._compat.torch_compat import tensor_version
 from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext._distributed.lockstep import barrier_of
 from ignite_tb_ext._warnings import WarnOnce
+from ignite_tb_ext.core.data_names import DataNames
 from ignite_tb_ext.core.events import HOW_TO_GET, RunEvents, register_events
 from ignite_tb_ext.core.listeners import (
     Listener,
@@ -62,11 +64,14 @@ class Attachments:
 
     Attributes:
         handlers: The attached handlers, in the order of attaching.
+        ambiguity: Why no networks were found in the step function, although it has optimizers.
         model: On an evaluator from `create_evaluator`: its model.
         task: That evaluator's `Task`.
         followers: The handlers on other engines that have this one as their `trainer`, and where.
         caller: Of the trainers that know this evaluator, the one that it works for at present.
         called_at: That trainer's iteration, when this engine last started.
+        data_names: Of an evaluator's data sets.
+        is_validating: Whether `Validate` is running it.
         is_nested: Whether the latest run was inside another engine's.
         is_borrowed: Whether that was a trainer that does not know this evaluator.
         latest_evaluator: The one that has most recently started or completed in this engine's run.
@@ -81,7 +86,12 @@ class Attachments:
         has_updated: Whether an optimizer was seen to step during a run.
     """
 
+    # Set by the package, since it needs the step's code, which is above this.
+    search: ClassVar[Callable[[Engine], None]]
+
     def __init__(self) -> None:
+        self.ambiguity: str | None = None
+        self.data_names, self.is_validating = DataNames(), False
         self.handlers: list[Any] = []
         self.by_kind: dict[type, tuple[Any, ...]] = {}  # for `handlers_of`, which steps call
         self.model: nn.Module | None = None
@@ -121,7 +131,7 @@ class Attachments:
         if trainer not in (None, engine):
             install(trainer).followers.append((handler, engine))
 
-    def remove(self, engine: Engine, handler: object) -> None:
+    def remove(self, engine: Engine, handler: Any) -> None:
         remove_listeners(engine, handler)
         self.handlers[:] = [other for other in self.handlers if other is not handler]
         self.by_kind = {}
@@ -129,6 +139,9 @@ class Attachments:
         if trainer is not None:
             of_trainer = attachments(trainer)
             of_trainer.followers = [f for f in of_trainer.followers if f != (handler, engine)]
+        if not handler.is_found and all(other.is_found for other in self.handlers):
+            for network in list(self.handlers):
+                network.detach(engine)
         for involved in filter(None, (engine, evaluator, trainer)):
             attachments(involved).uninstall_if_unused(involved)
 
@@ -150,10 +163,22 @@ class Attachments:
             self._disabled = handlers
             self.set_caller(engine, self.caller, borrowed=self.is_borrowed)
 
+    def find_networks(self, engine: Engine) -> None:
+        """Look for the step function's networks, at another time than a run's start."""
+        was_starting, self.starting = self.starting, True
+        known = list(self.handlers)
+        try:
+            Attachments.search(engine)
+            for network in [handler for handler in self.handlers if handler not in known]:
+                network.prepare_run(engine)
+        finally:
+            self.starting = was_starting
+
     def check(self, engine: Engine) -> None:
         """Let the handlers finish setting up, and then have each check the whole."""
         self.starting = True
         try:
+            Attachments.search(engine)
             for handler in self.handlers:  # the list may grow meanwhile
                 handler.prepare_run(engine)
             for handler in self.handlers if world_size() > 1 else ():
@@ -222,6 +247,7 @@ class Attachments:
         self._has_failed, self.plan = False, None
         self._find_caller(engine)
         self.called_at = None if self.caller is None else self.caller.state.iteration
+        self._name_data(engine)
         let_exceptions_through(engine)
         self.check(engine)
         self.runs += 1
@@ -230,6 +256,15 @@ class Attachments:
         if not (self.has_updated or self.task or any(h.implies_trainer for h in self.handlers)):
             note = partial(self._note_update, weakref.ref(engine))
             self._during_run.callback(register_optimizer_step_post_hook(note).remove)
+
+    def _name_data(self, engine: Engine) -> None:
+        trainer, data = self.trainer(engine, with_followers=True), engine.state.dataloader
+        if trainer is None or trainer.state.dataloader is None:
+            self.data_names.latest = None
+        elif self.is_validating:
+            self.data_names.note_main(data, trainer.state.iteration)
+        else:
+            self.data_names.note(data, trainer.state.dataloader, trainer.state.iteration)
 
     def _find_caller(self, engine: Engine) -> None:
         outer = [other for other in enclosing_engines() if other is not engine]
@@ -254,6 +289,8 @@ class Attachments:
         left, self.left = self.left, None
         if engine.state.iteration == 0:
             continues = left is not None and left[1] == self._weights() != []
+            for evaluator in () if continues else self.evaluators(engine, with_followers=True):
+                attachments(evaluator).data_names = DataNames()
             self.earlier = left[0] if left and continues else Progress()
             for handler in self.handlers:
                 if not (continues and handler.spans_runs):
@@ -278,6 +315,8 @@ class Attachments:
         self._arranged = _last_entries(engine)
 
     def _complete(self, engine: Engine) -> None:
+        if self.data_names.latest is None:
+            self.data_names.main_metrics = dict(engine.state.metrics)
         if self.trainer(engine, with_followers=True) is None:
             self._tell_all(engine, RunEvents.TRAINING_COMPLETED)
         self._tell_trainer(engine, RunEvents.EVALUATION_COMPLETED)

@@ -67,6 +67,7 @@ class RunEvents(EventEnum):
             own too. Remove hooks here.
         STATE_PRESERVED: As a `preserve_state` block of this engine begins.
         METRICS_REPORTED: On an evaluator, while its `state.metrics` are those of `Run.report`.
+        TRAINED_IN_HANDLER: After a handler of the script's has made a backward pass.
     """
 
     TB_EXT_EVALUATION_STARTED = EVALUATION_STARTED = "tb_ext_evaluation_started"
@@ -76,15 +77,15 @@ class RunEvents(EventEnum):
     TB_EXT_RETURNING = RETURNING = "tb_ext_returning"
     TB_EXT_STATE_PRESERVED = STATE_PRESERVED = "tb_ext_state_preserved"
     TB_EXT_METRICS_REPORTED = METRICS_REPORTED = "tb_ext_metrics_reported"
+    TB_EXT_TRAINED_IN_HANDLER = TRAINED_IN_HANDLER = "tb_ext_trained_in_handler"
 
 
-PER_BATCH = (StepEvents.STEP_STARTED, StepEvents.LOSS_COMPLETED, StepEvents.BATCH_ACCUMULATED)
-PER_UPDATE = tuple(event for event in StepEvents if event not in PER_BATCH)
-
-_STEPPER = "Build the trainer with create_trainer(), or step through a Stepper"
 HOW_TO_GET: dict[Any, str] = {
-    **dict.fromkeys(PER_BATCH, f"{_STEPPER}."),
-    **dict.fromkeys(PER_UPDATE, f"{_STEPPER}, or attach StepEventsAdapter(model, optimizer)."),
+    **dict.fromkeys(
+        StepEvents,
+        "No optimizer was found in the step function. Attach StepEventsAdapter(model, optimizer), "
+        "or build the trainer with create_trainer().",
+    ),
     **dict.fromkeys(PhaseEvents, "Attach Phases."),
 }
 

@@ -46,6 +46,9 @@ class Handler:
         shareable: Whether one instance may serve several engines: only if it keeps no state.
         shapes_step: Whether it is part of how a step is computed, and so takes part in `lr_find`.
         implies_trainer: Whether an engine that has it is a trainer.
+        needs_networks: Whether to look for them in a step function that has not named its own.
+        names_network: Whether it names one, so that none is looked for.
+        is_found: Whether it stands for such a network, and goes with the engine's last handler.
         spans_runs: Whether to leave `reset` out if `run` is called again on the weights that the
             last run left, as in `for epoch in range(3): trainer.run(loader)`.
         fires_events: Those of this library's events that it gives to its engine.
@@ -74,6 +77,7 @@ class Handler:
     fires_events: ClassVar[tuple[Any, ...]] = ()
 
     part_of: object = None
+    needs_networks = names_network = is_found = False
 
     _engines: tuple[weakref.ref[Engine], ...] = ()  # a subclass need not call a base constructor
 
@@ -195,6 +199,7 @@ class Handler:
             register(engine)
             attached.link(engine, self)
             if running and not attached.starting:
+                attached.find_networks(engine)
                 self.prepare_run(engine)
                 self.check(engine)
                 self.reset(engine)

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from ignite.engine import Engine
-from ignite.metrics import RunningAverage
+from ignite.metrics import Loss, RunningAverage
 from torch import nn
 
 from ignite_tb_ext._compat.ignite_compat import is_running, step_function
 from ignite_tb_ext.core.attachments import announce, attachments, handlers_of, named_engine
 from ignite_tb_ext.core.events import RunEvents
-from ignite_tb_ext.core.listeners import owners_of
+from ignite_tb_ext.core.listeners import owner_of, owners_of, users_entries
 from ignite_tb_ext.core.order import rank_of
 from ignite_tb_ext.core.plan import Plan
 from ignite_tb_ext.state.walk import find
@@ -98,6 +98,38 @@ class Run:
         """The `name` of the `Validate` that runs this evaluator, if any."""
         trainer = self.trainer
         return None if trainer is None else Run(trainer)._given_names().get(self.engine)  # noqa: SLF001
+
+    @property
+    def data_name(self) -> str | None:
+        """The prefix for an evaluator's latest data, unless that is its main validation set.
+
+        It is `train_eval` for the trainer's own data, and `valid2` and so on for any other.
+        """
+        return attachments(self.engine).data_names.latest
+
+    @property
+    def is_validation(self) -> bool:
+        """Whether an evaluator's latest run is one that schedules and verdicts should go by."""
+        return not attachments(self.engine).data_names.is_aside
+
+    @property
+    def validation_metrics(self) -> dict[str, Any]:
+        """An evaluator's `state.metrics`, or if it has since run on other data, its earlier ones."""
+        earlier = attachments(self.engine).data_names.main_metrics
+        return self.engine.state.metrics if self.data_name is None or earlier is None else earlier
+
+    @property
+    def loss_metric(self) -> str:
+        """The name of an evaluator's loss: `"loss"`, or failing that, that of a `Loss` metric."""
+        named = [
+            (name, owner_of(entry))
+            for entry in users_entries(self.engine)
+            for name in entry[1]
+            if isinstance(name, str)
+        ]
+        losses = (name for name, metric in named if isinstance(metric, Loss))
+        has_plain = "loss" in self.engine.state.metrics or "loss" in dict(named)
+        return "loss" if has_plain else next(losses, "loss")
 
     @property
     def evaluator(self) -> Engine | None:

@@ -33,6 +33,7 @@ class Collector(Stateful):
 
     def __init__(self, transform: Callable[[Any], Any] | None) -> None:
         self.losses = LossBuffer(transform)
+        self.losses.with_others = False
         self.clock = StepClock(with_cpu_time=True)
         self._wait: float | None = None  # of a batch whose work has not been timed yet
 

@@ -21,7 +21,7 @@ from ignite_tb_ext.doctor.rule import Finding, Rule
 from ignite_tb_ext.doctor.rules import CODES, checked_codes, chosen_rules
 from ignite_tb_ext.doctor.series import MEMORY
 from ignite_tb_ext.doctor.signals import Signals
-from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext.engine.network import networks, require_networks
 from ignite_tb_ext.engine.ranks import model_ranks
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.sink import Sinks
@@ -39,7 +39,7 @@ class Doctor(Observer, Stateful):
 
     Args:
         sink: A sink, or a list of them, if you want the findings there too.
-        evaluator: The engine that validates; `overfitting` needs a metric named `loss` on it. By
+        evaluator: The engine that validates; `overfitting` needs a loss among its metrics. By
             default the trainer's main one. The doctor only listens.
         every: Iterations between examinations. In between, no tensor is touched, except up to the
             next update, and in a few evaluations.
@@ -65,7 +65,7 @@ class Doctor(Observer, Stateful):
 
     observe_event = Events.ITERATION_STARTED
     observe_stage = Stage.CONTROL
-    sink_is_optional = True
+    sink_is_optional = needs_networks = True
 
     signals: Signals = saved(Signals())
     _findings: list[Finding] = saved([])
@@ -142,7 +142,8 @@ class Doctor(Observer, Stateful):
         self._inspector.register(self, engine)
         self._collector.clock.register(self, engine)
         self.listen(engine, Events.STARTED, self._start, Stage.REPORT)
-        self.listen(engine, Events.ITERATION_COMPLETED, self._collector.note_losses, Stage.WINDOW)
+        trained = Events.ITERATION_COMPLETED | RunEvents.TRAINED_IN_HANDLER
+        self.listen(engine, trained, self._collector.note_losses, Stage.WINDOW)
         self.listen(engine, Events.ITERATION_COMPLETED, self._after_iteration, Stage.MEASURE)
         self.listen(engine, Events.TERMINATE, self._conclude, Stage.MEASURE)
         self.listen(engine, Events.COMPLETED, self._conclude, Stage.MEASURE, when=_ran_to_end)
@@ -159,6 +160,8 @@ class Doctor(Observer, Stateful):
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
+        if attachments(engine).ambiguity is not None:
+            require_networks(engine, self)
         self._collector.clock.start(engine)
 
     def reset(self, engine: Engine) -> None:
@@ -196,12 +199,16 @@ class Doctor(Observer, Stateful):
         evaluator = self._inspector.evaluator
         if evaluator is None or Run(engine).latest_evaluator is not evaluator:
             return
-        state = evaluator.state
-        if "loss" in state.metrics:
-            noted = engine.state.iteration, state.epoch_length or 0, float(state.metrics["loss"])
+        state, name = evaluator.state, Run(evaluator).loss_metric
+        if not Run(evaluator).is_validation:
+            return
+        if name in state.metrics:
+            noted = engine.state.iteration, state.epoch_length or 0, float(state.metrics[name])
             self._collector.evaluations.append(noted)
             return
-        self._inspector.failures["overfitting"] = why = "the evaluator has no metric named 'loss'"
+        self._inspector.failures["overfitting"] = why = (
+            "the evaluator has no Loss metric, nor one named 'loss'"
+        )
         if self.evaluator is not None:
             self._warn("loss", f"The Doctor cannot look for overfitting: {why}. Attach one.")
 

@@ -155,7 +155,7 @@ class Inspector(Rulebook):
         self._follows_update = frozenset(
             network.name
             for network in networks(engine)
-            if network.latest_step and network.latest_step.iteration == engine.state.iteration - 1
+            if network.updated_at == engine.state.iteration - 1
         )
         self._recording = start_recording(networks(engine), is_eager=self.dry_run is not None)
 
@@ -195,7 +195,9 @@ class Inspector(Rulebook):
         self.apply(engine, *occasions, recording=recording, follows_update=self._follows_update)
 
     def _is_evaluating(self, engine: Engine) -> bool:
-        return self.watches and Run(engine).latest_evaluator is (self.evaluator or False)
+        evaluator = Run(engine).latest_evaluator
+        is_ours = evaluator is not None and evaluator is self.evaluator
+        return self.watches and is_ours and Run(evaluator or engine).is_validation
 
     def _start_evaluation(self, engine: Engine) -> None:
         memory, iteration = self.memory, engine.state.iteration

@@ -109,7 +109,7 @@ class LiveSignals(WatchedStep):
     def trained(self) -> list[Network]:
         if not self.live_networks:
             raise CannotRunError(
-                "the engine has no step events; attach StepEventsAdapter(model, optimizer)"
+                "the step has no optimizer; attach StepEventsAdapter(model, optimizer)"
             )
         return self.live_networks
 

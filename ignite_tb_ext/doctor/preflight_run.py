@@ -27,11 +27,12 @@ from ignite_tb_ext.doctor.rules import CODES, SYMPTOMS
 from ignite_tb_ext.doctor.rules.gradients import NoGradientRule, NotInOptimizerRule
 from ignite_tb_ext.doctor.rules.schedule import schedulers_held_by, schedulers_of
 from ignite_tb_ext.doctor.watch import EVALUATED
-from ignite_tb_ext.engine.adapter import StepEventsAdapter
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.isolation.scratch import scratch_engine
-from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext.engine.network import networks, require_networks
 from ignite_tb_ext.engine.ranks import require_even_evaluation
+from ignite_tb_ext.engine.unchanged.adapter import StepEventsAdapter
+from ignite_tb_ext.engine.unchanged.discovery import with_networks
 
 _LONGEST_WINDOW = 128  # batches that may go by with no update
 
@@ -62,7 +63,7 @@ def preflight(
     Args:
         trainer: Any engine.
         data: The training batches: a loader or a list, not an iterator.
-        model: With `optimizer`, for an engine without step events, such as Ignite's own.
+        model: With `optimizer`, the network, in place of those that would be found.
         optimizer: The one that its step function steps.
         evaluator: By default the trainer's main one, if it has one.
         valid_data: What to run it on. By default what `Validate` does.
@@ -108,15 +109,13 @@ def preflight(
     counts = positive_int("steps", steps), positive_int("batches", batches)
     flight = Preflight(known, evaluator, valid_data, *counts, rules, ignored)
     with ExitStack() as stack:
-        if model is not None and optimizer is not None and not networks(trainer):
+        is_named = any(not network.is_found for network in networks(trainer))
+        if model is not None and optimizer is not None and not is_named:
             (adapter := StepEventsAdapter(model, optimizer)).attach(trainer)
             stack.callback(adapter.detach, trainer)
+        stack.enter_context(with_networks(trainer))
         prepare_step(trainer, "preflight")
-        if not networks(trainer):
-            raise RuntimeError(
-                "preflight has to know what this engine trains. Pass model= and optimizer=, or "
-                "build the trainer with create_trainer()."
-            )
+        require_networks(trainer, "preflight")
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         dry_run(trainer, data, flight, (), also=stepping)
     findings = FindingList(flight.findings)
@@ -179,7 +178,7 @@ class Preflight(Doctor):
             require_even_evaluation(self, evaluator, data)
             with (
                 preserve_state(engine, evaluator, data, evaluation=True),
-                scratch_engine(evaluator, ()),
+                scratch_engine(evaluator, (), whole_step=True),
             ):
                 self._inspector.watch_evaluation(engine, evaluator)
                 Engine.run(evaluator, list(islice(unshared_loader(data), EVALUATED)))

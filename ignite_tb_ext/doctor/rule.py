@@ -126,7 +126,7 @@ def checked_share(name: str, value: float) -> float:
 def lacks_networks(signals: Signals) -> str | None:
     if signals.networks:
         return None
-    return "the engine has no step events; attach StepEventsAdapter(model, optimizer)"
+    return "the step has no optimizer; attach StepEventsAdapter(model, optimizer)"
 
 
 def lacks_loss(signals: Signals) -> str | None:

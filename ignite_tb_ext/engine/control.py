@@ -9,19 +9,18 @@ from ignite.engine import Engine
 
 from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext.core import Handler, Run, StepEvents
-from ignite_tb_ext.core.events import PER_BATCH
-from ignite_tb_ext.core.listeners import Listener, listeners_of
-from ignite_tb_ext.engine.network import Network, networks, require_networks
+from ignite_tb_ext.core.listeners import Listener
+from ignite_tb_ext.engine.network import networks, require_networks
 from ignite_tb_ext.engine.ranks import require_on_all
 from ignite_tb_ext.engine.step import Step, current_step
 from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.engine.weighed import WeighedNetwork
 
 
 class Control(Handler):
     """A handler that changes the step, of all of an engine's networks or `only` of one.
 
-    It takes part in `lr_find`. It is refused by an engine that cannot fire the step events that it
-    listens to. Those of other networks do not reach it.
+    It takes part in `lr_find`. The step events of other networks do not reach it.
 
     Args:
         only: The name of the one network to act on.
@@ -44,7 +43,7 @@ class Control(Handler):
         True
     """
 
-    is_base = shapes_step = True
+    is_base = shapes_step = needs_networks = True
     decides: ClassVar[str | None] = None
     needs_every_rank: ClassVar[bool] = True
     only: str | None = None
@@ -57,12 +56,20 @@ class Control(Handler):
     def acts_on(self, name: str) -> bool:
         return self.only is None or self.only == name
 
-    def networks(self, engine: Engine) -> list[Network]:
+    def networks(self, engine: Engine) -> list[WeighedNetwork]:
         """The networks that this handler acts on, in the order of their names."""
-        return networks(engine, self.only)
+        return networks(engine, self.only)  # type: ignore[return-value]
 
     def steppers(self, engine: Engine) -> list[Stepper]:
-        return [network for network in self.networks(engine) if isinstance(network, Stepper)]
+        """`networks`, for a handler that cannot work in a step function that stays as it is."""
+        found = self.networks(engine)
+        for network in (network for network in found if not isinstance(network, Stepper)):
+            raise RuntimeError(
+                f"{self!r} cannot work in a step function that stays as it is, since it has to "
+                f"call the model itself, or to replace its inputs or weights. Train "
+                f"{network.name!r} with create_trainer(), or step through a Stepper."
+            )
+        return found  # type: ignore[return-value]
 
     def on_step(
         self, engine: Engine, event: Any, callback: Callable[[Step], object], **options: Any
@@ -76,8 +83,7 @@ class Control(Handler):
         return {}
 
     def check(self, engine: Engine) -> None:
-        self._refuse_adapters(engine)
-        require_networks(engine, self, self.only, adapter_serves=not self._needs_stepper(engine))
+        require_networks(engine, self, self.only)
         if self.needs_every_rank and world_size() > 1:
             for network in self.networks(engine):
                 require_on_all(self, engine, network.replicas.everyone)
@@ -100,21 +106,5 @@ class Control(Handler):
                         "Attach one of them, or give each its own network with only=."
                     )
             register(engine)
-            self._refuse_adapters(engine)
 
         super()._attach(engine, register_unless_refused)
-
-    def _needs_stepper(self, engine: Engine) -> bool:
-        return any(
-            event in PER_BATCH and listener.place.owner is self and not listener.optional
-            for event, listener in listeners_of(engine)
-        )
-
-    def _refuse_adapters(self, engine: Engine) -> None:
-        for network in self.networks(engine):
-            if not isinstance(network, Stepper) and self._needs_stepper(engine):
-                raise RuntimeError(
-                    f"{type(self).__name__} has to act inside the step, which StepEventsAdapter "
-                    f"only watches. Train {network.name!r} with create_trainer(), or step through "
-                    "a Stepper."
-                )

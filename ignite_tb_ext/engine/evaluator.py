@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import torch
@@ -15,7 +16,14 @@ from ignite_tb_ext._checks import checked_module
 from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._compat.torch_compat import is_compiled
 from ignite_tb_ext._torch.autograd import light_graph
-from ignite_tb_ext._torch.batches import Device, Keywords, call_model, split_batch
+from ignite_tb_ext._torch.batches import (
+    TARGET_KEYS,
+    Device,
+    Keywords,
+    call_model,
+    collated,
+    split_batch,
+)
 from ignite_tb_ext._torch.devices import at_least_fp32
 from ignite_tb_ext._torch.modules import compute_device, eval_mode
 from ignite_tb_ext._torch.nested import map_tensors
@@ -152,9 +160,11 @@ def _record_graph(model: nn.Module, stack: ExitStack) -> bool:
 
 
 def prediction_and_target(output: Any) -> tuple[Any, Any]:
-    """Out of an evaluator's output, in the forms that Ignite's metrics take."""
-    if isinstance(output, Mapping) and {"y_pred", "y"} <= output.keys():
-        return output["y_pred"], output["y"]
+    """Out of an evaluator's output, in the forms that Ignite's metrics and MONAI have."""
+    if isinstance(output := collated(output), Mapping):
+        for prediction, target in product(("y_pred", "pred", "prediction"), ("y", *TARGET_KEYS)):
+            if prediction in output and target in output:
+                return output[prediction], output[target]
     if isinstance(output, tuple | list) and len(output) >= 2:
         prediction, target, *rest = output
         if all(isinstance(item, Mapping) for item in rest):  # arguments for Ignite's `Loss`

@@ -15,9 +15,11 @@ from ignite_tb_ext._checks import optional_function
 from ignite_tb_ext._distributed.groups import Group
 from ignite_tb_ext._distributed.shards import whole
 from ignite_tb_ext._torch.devices import Weight, as_precise, download, upload, widest_float
+from ignite_tb_ext.core import RunEvents
 from ignite_tb_ext.core.attachments import handlers_of
 from ignite_tb_ext.engine.ranks import data_ranks
 from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.engine.weighed import WeighedNetwork
 
 # A loss and the weight of its batch. Either may be a tensor on the device.
 Loss = tuple[Weight, Weight]
@@ -28,11 +30,13 @@ _MOST_UNREAD = 4096
 class LossBuffer:
     """Collects each iteration's losses without reading a tensor, which would stall a GPU.
 
-    They are the steppers' own: `loss`, or `<network>_loss`. With an `output_transform`, or on an
-    engine that has no stepper, they are the numbers in `state.output`.
+    They are what has reached `backward`: `loss`, or `<network>_loss`. Beside them stand the other
+    numbers in a dict that a script's own step function returns. With an `output_transform`, or on
+    an engine that trains no network, they are the numbers in `state.output`.
 
     Attributes:
         unread: By name: the iteration, the size given to `collect`, and the loss with its weight.
+        with_others: Whether to collect those other numbers.
 
     Examples:
         >>> buffer = LossBuffer()
@@ -42,6 +46,8 @@ class LossBuffer:
         [1, 2, 3, 4]
     """
 
+    with_others = True
+
     def __init__(self, output_transform: Callable[[Any], Any] | None = None) -> None:
         example = "lambda output: output['loss']"
         self.output_transform = optional_function("output_transform", output_transform, example)
@@ -50,7 +56,10 @@ class LossBuffer:
 
     def collect(self, engine: Engine, size: int = 1) -> Collection[str]:
         """Add the losses of the iteration that has just been computed. Returns their names."""
-        losses, iteration = losses_of(engine, self.output_transform), engine.state.iteration
+        losses, iteration = (
+            losses_of(engine, self.output_transform, with_others=self.with_others),
+            engine.state.iteration,
+        )
         self._ranks = self._ranks or data_ranks(engine)
         for name, loss in losses.items():
             self.unread.setdefault(name, []).append((iteration, size, loss))
@@ -89,18 +98,37 @@ class LossBuffer:
         return [(at, size, (float(loss), float(weight))) for at, size, (loss, weight) in rows]
 
 
-def losses_of(engine: Engine, transform: Callable[[Any], Any] | None = None) -> dict[str, Loss]:
-    """This rank's, of the iteration that has just been computed."""
-    steppers = handlers_of(engine, Stepper) if transform is None else ()
-    if not steppers:
-        output = engine.state.output if transform is None else transform(engine.state.output)
-        return {name: (value, 1) for name, value in numbers_in_output(output).items()}
+def losses_of(
+    engine: Engine, transform: Callable[[Any], Any] | None = None, *, with_others: bool = True
+) -> dict[str, Loss]:
+    """This rank's, of the iteration that has just been computed.
+
+    `with_others` adds the other numbers that a script's own step function has returned.
+    """
+    if transform is not None:
+        return _unweighted(numbers_in_output(transform(engine.state.output)))
+    networks, iteration = handlers_of(engine, WeighedNetwork), engine.state.iteration
     losses: dict[str, Loss] = {}
-    for stepper in steppers:
-        step = stepper.latest_step
-        if step is not None and step.iteration == engine.state.iteration and step.loss is not None:
-            losses[loss_name(stepper.name)] = step.loss, step.weight if step.weighted else 1
+    for network in networks:
+        step = network.step_with_loss
+        if step is not None and step.iteration == iteration and step.loss is not None:
+            losses[loss_name(network.name)] = step.loss, step.weight if step.weighted else 1
+    if handlers_of(engine, Stepper) or engine.last_event_name == RunEvents.TRAINED_IN_HANDLER:
+        return losses
+    output = engine.state.output
+    if not networks:
+        return _unweighted(numbers_in_output(output))
+    # A script that accumulates by itself gives `backward` only a fraction of its loss.
+    is_fraction = networks[0].accumulates_itself
+    if is_fraction or (with_others and (len(networks) > 1 or isinstance(output, Mapping))):
+        with suppress(TypeError):
+            others = _unweighted(numbers_in_output(output, () if is_fraction else losses))
+            return losses | others
     return losses
+
+
+def _unweighted(numbers: dict[str, Weight]) -> dict[str, Loss]:
+    return {name: (value, 1) for name, value in numbers.items() if name != "epoch"}
 
 
 def weighted_means(
@@ -157,7 +185,7 @@ def _as_vector(column: tuple[Weight, ...]) -> Tensor:
     return torch.stack([upload(torch.as_tensor(value, dtype=wide), device) for value in column])
 
 
-def numbers_in_output(output: Any) -> dict[str, Weight]:
+def numbers_in_output(output: Any, leave_out: Collection[str] = ()) -> dict[str, Weight]:
     # MONAI splits its output into a dict for each sample, and repeats the batch's loss in each.
     first = output[0] if isinstance(output, list) and output else None
     if isinstance(first, Mapping) and "loss" in first:
@@ -165,6 +193,8 @@ def numbers_in_output(output: Any) -> dict[str, Weight]:
     named = output if isinstance(output, Mapping) else {"loss": output}
     found: dict[str, Weight] = {}
     for name, value in named.items():
+        if name in leave_out:
+            continue
         if isinstance(value, Tensor) and value.numel() == 1:
             value = whole(value.detach()).clone()  # the step may write its next loss there
             found[str(name)] = value.reshape(()) if value.ndim else value

@@ -17,13 +17,13 @@ from ignite_tb_ext._compat.ignite_compat import fire_event
 from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext._distributed.lockstep import announce_run
 from ignite_tb_ext._distributed.replicas import Replicas
-from ignite_tb_ext._torch.batches import Keywords, inputs_and_target
+from ignite_tb_ext._torch.batches import Keywords, collated, inputs_and_target, main_input
 from ignite_tb_ext._torch.dtensors import is_sharded
 from ignite_tb_ext._torch.modules import refuse_fsdp1
 from ignite_tb_ext._torch.optimizers import Optimizers, as_optimizers, name_parameters
 from ignite_tb_ext.core import Handler, StepEvents
 from ignite_tb_ext.core.attachments import attachments, handlers_of
-from ignite_tb_ext.core.events import HOW_TO_GET, PER_BATCH, PER_UPDATE, STEP_COUNT
+from ignite_tb_ext.core.events import HOW_TO_GET, STEP_COUNT
 from ignite_tb_ext.core.listeners import has_listeners
 from ignite_tb_ext.engine import gradients
 from ignite_tb_ext.engine.step import SkipReason, Step, current_step
@@ -73,6 +73,8 @@ class Network(Handler):
     Attributes:
         task: How the step function calls the model.
         latest_step: The latest `Step`, if there has been one.
+        updated_at: In a script's own step, the iteration at which it last stepped its optimizer.
+        is_in_extra: Whether it was found, but `AutoResume` has been given it in `extra`.
         masters: Under mixed precision, the fp32 master weights, if there are any.
         skipped_updates: How many were lost to NaN or Inf. May be a tensor that is yet unread.
 
@@ -81,7 +83,8 @@ class Network(Handler):
         [('model', ['weight', 'bias'])]
     """
 
-    shapes_step = implies_trainer = True
+    shapes_step = implies_trainer = names_network = True
+    is_in_extra = False
 
     def __init__(
         self, model: nn.Module, optimizer: Optimizers, name: str, task: Task | None = None
@@ -96,6 +99,7 @@ class Network(Handler):
         self.name = self.order_key = name
         self.task = task or Task()
         self.latest_step: Step | None = None
+        self.updated_at: int | None = None
         self.masters: Masters | None = None
         self.replay: Any = None  # a `Replay`, while the step function is run again
         self._counts = dict.fromkeys((event.value for event in StepEvents), 0)
@@ -181,6 +185,9 @@ class Network(Handler):
 
     def register(self, engine: Engine) -> None:
         for other in networks(engine):
+            if other.is_found and not self.is_found:  # in an earlier run
+                other.detach(engine)
+                continue
             if other is not self and other.name == self.name:
                 raise ValueError(
                     f"This engine already has step events for a network named {self.name!r}. "
@@ -222,7 +229,7 @@ class Network(Handler):
     def reset(self, engine: Engine) -> None:
         self._counts = dict.fromkeys(self._counts, 0)
         self.skipped_updates = 0
-        self.latest_step = self._restored_scale = None
+        self.latest_step = self._restored_scale = self.updated_at = None
 
     def state_dict(self) -> dict[str, Any]:
         """The counts that event filters go by. The model and optimizers are saved by themselves."""
@@ -268,14 +275,12 @@ def current_network(engine: Engine) -> Network:
     return networks(engine, current_step(engine).name)[0]
 
 
-def require_networks(
-    engine: Engine, needed_by: object, only: Names | None = None, *, adapter_serves: bool = True
-) -> list[Network]:
+def require_networks(engine: Engine, needed_by: object, only: Names | None = None) -> list[Network]:
     """`networks(engine, only)`, or an error if any is missing."""
     name = needed_by if isinstance(needed_by, str) else type(needed_by).__name__
     known = [network.name for network in networks(engine)]
     if not known:
-        advice = HOW_TO_GET[PER_UPDATE[0] if adapter_serves else PER_BATCH[0]]
+        advice = attachments(engine).ambiguity or HOW_TO_GET[StepEvents.STEP_STARTED]
         raise RuntimeError(f"{name} needs step events. {advice}")
     if not set([only] if isinstance(only, str) else only or ()) <= set(known):
         raise ValueError(
@@ -304,7 +309,8 @@ def current_inputs(engine: Engine, batch: Any) -> Any:
     elif len(steps) == 1 and steps[0] is not None and steps[0].inputs is not None:
         inputs = steps[0].inputs
     else:
-        inputs = inputs_and_target(batch)[0]
+        inputs = inputs_and_target(collated(batch))[0]
+        return main_input(inputs.without_target()) if isinstance(inputs, Keywords) else inputs
     if type(inputs) is tuple and Task.of(engine).pass_targets:
         return inputs_and_target(inputs)[0]
     return inputs.without_target() if isinstance(inputs, Keywords) else inputs

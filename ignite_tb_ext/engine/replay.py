@@ -17,12 +17,13 @@ from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.outputs import total_of
+from ignite_tb_ext.engine.isolation.scratch import copy_containers
 from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.state.walk import Scope, refill, walk
 
 
-class _Reached(BaseException):
+class Reached(BaseException):
     """Ends the step function at the loss that was asked for. No `except Exception` stops it."""
 
 
@@ -54,39 +55,46 @@ class Replay:
         if network.name == self.template.name:
             if not self.earlier:
                 self.loss = loss
-                raise _Reached
+                raise Reached
             self.earlier -= 1
         total: Tensor = total_of(loss[0] if isinstance(loss, tuple) else loss)
         return total.detach()
 
     def run(self, engine: Engine, batch: Any) -> tuple[Step, Any]:
         """The pass's `Step` and loss. The caller undoes what else the step function does."""
-        with ExitStack() as stack:
-            stack.callback(refill, vars(engine.state), dict(vars(engine.state)))
-            for name, value in vars(engine.state).items():
-                if type(value) in (dict, list):
-                    setattr(engine.state, name, value.copy())
-            engine.state.batch = batch
-            for writer in (x for x in _used_by_step(engine) if hasattr(type(x), "add_scalar")):
-                stack.callback(refill, vars(writer), dict(vars(writer)))
-                vars(writer).update({name: _nothing for name in dir(writer) if name[:4] == "add_"})
-            vars(engine)["fire_event"] = _nothing  # the script's own events
-            stack.callback(vars(engine).pop, "fire_event")
+        with silenced(engine, batch), ExitStack() as stack:
             for network in networks(engine):
                 network.replay = self
                 stack.callback(setattr, network, "replay", None)
             try:
                 step_function(engine)(engine, batch)
-            except _Reached:
+            except Reached:
                 assert self.step is not None
                 return self.step, self.loss
         raise LookupError(f"The step function made no pass of {self.template.name!r}.")
+
+
+@contextmanager
+def silenced(engine: Engine, batch: Any) -> Iterator[None]:
+    """Inside, the step function has this batch, logs nothing, and works on a copy of `state`."""
+    with ExitStack() as stack:
+        stack.callback(refill, vars(engine.state), dict(vars(engine.state)))
+        copy_containers(engine.state)
+        engine.state.batch = batch
+        for writer in (x for x in _used_by_step(engine) if hasattr(type(x), "add_scalar")):
+            stack.callback(refill, vars(writer), dict(vars(writer)))
+            vars(writer).update({name: _nothing for name in dir(writer) if name[:4] == "add_"})
+        vars(engine)["fire_event"] = _nothing  # the script's own events
+        stack.callback(vars(engine).pop, "fire_event")
+        yield
 
 
 def can_run_again(engine: Engine) -> bool:
     """An iterator and a file cannot be put back, and an update by hand depends on the batch."""
     known = {id(optimizer) for network in networks(engine) for optimizer in network.optimizers}
     others = (value for value in _used_by_step(engine) if id(value) not in known)
+    if len(set(map(type, networks(engine)))) > 1:  # an adapter's update, beside a stepper
+        return False
     return not any(issubclass(type(value), Iterator | Optimizer) for value in others)
 
 

@@ -47,8 +47,8 @@ class Step:
         loss_fn: With `create_trainer`, the loss that will be applied. May be replaced.
         batch_weight: `(x, y) -> weight`, in place of the weight that would be found.
         output: All that the model returned.
-        loss: Unscaled, and without penalties. It has its graph at `LOSS_COMPLETED` only. None on
-            an adapter engine.
+        loss: Unscaled, and without penalties. It has its graph at `LOSS_COMPLETED` only. If a
+            script makes several backward passes, it is the first one's then, and later their sum.
         loss_terms: By name, the terms and metrics of a dict, and named penalties; detached.
         penalties: Append scalars at `LOSS_COMPLETED`; they are weighted and scaled with the loss.
         window_size: Micro-batches per update, under gradient accumulation.
@@ -71,6 +71,10 @@ class Step:
         recompute: With `create_trainer`, `(step, as_real) -> (loss, prediction)`, for checking the
             weight. Unless `as_real`, it runs the model plainly.
         regularizers: The functions that have added to `penalties`, and may be called again.
+        closes_window: Whether this batch is known to be the last of a short window.
+        passes: In a script's own step, which of the iteration's backward passes are this batch's.
+        backward_options: What that script has given to `backward`.
+        given_gradients: In place of a backward pass, adds gradients times the factor it is given.
     """
 
     _network: Trainable
@@ -98,6 +102,10 @@ class Step:
     is_retry: bool = False
     recompute: Callable[["Step", bool], tuple[Any, Any]] | None = None
     regularizers: Sequence[Callable[["Step"], None]] = ()
+    closes_window: bool = False
+    passes: list[int] = field(default_factory=list)
+    backward_options: dict[str, Any] = field(default_factory=dict)
+    given_gradients: Callable[[Weight], None] | None = None
 
     @property
     def name(self) -> str:

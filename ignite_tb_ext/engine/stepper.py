@@ -1,6 +1,5 @@
 """The training step, with events inside it."""
 
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
@@ -17,16 +16,15 @@ from ignite_tb_ext._torch.outputs import is_pair
 from ignite_tb_ext.core import RunEvents, Stage, StepEvents
 from ignite_tb_ext.core.attachments import attachments, handlers_of
 from ignite_tb_ext.engine.epoch_lengths import EvenEpochs
-from ignite_tb_ext.engine.network import Network
+from ignite_tb_ext.engine.replay import Replay
 from ignite_tb_ext.engine.step import ForwardPass, Step
 from ignite_tb_ext.engine.task import Task
-from ignite_tb_ext.engine.weigher import Weigher
+from ignite_tb_ext.engine.weighed import WeighedNetwork
 from ignite_tb_ext.engine.weights.counts import checked_weight
 from ignite_tb_ext.engine.weights.reading import Reading, mean_and_count
-from ignite_tb_ext.engine.window import Window
 
 
-class Stepper(Network):
+class Stepper(WeighedNetwork):
     """Does one network's backward pass and update inside your own step function.
 
     It puts the model in train mode, clears gradients, fires every `StepEvents` member, and does
@@ -54,8 +52,6 @@ class Stepper(Network):
         4
     """
 
-    fires_events = tuple(StepEvents)
-
     def __init__(
         self,
         model: nn.Module,
@@ -68,8 +64,7 @@ class Stepper(Network):
         super().__init__(model, optimizer, name, task)
         refuse_closures(self.optimizers)
         self.reduction = checked_reduction(reduction)
-        self.window = Window(self, stated_sum=reduction == "sum")
-        self.weigher = Weigher(self.window)
+        self.window.stated_sum = reduction == "sum"
         self._pass: ForwardPass | None = None
         self._first_epoch: int | None = None  # if the script has told the sampler one
         self._epochs = EvenEpochs(lambda: self.replicas.everyone)
@@ -182,19 +177,10 @@ class Stepper(Network):
         if world_size() > 1:
             self._epochs.shorten(engine)
 
-    def reset(self, engine: Engine) -> None:
-        super().reset(engine)
-        self.window.discard()
-        self.window.closed = None
-        self.weigher.load_state_dict({})
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | self.weigher.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.window.closed = None
-        self.weigher.load_state_dict(state)
+    def run_again(
+        self, template: Step, earlier: int, context: AbstractContextManager[Any], batch: Any
+    ) -> tuple[Step, Any]:
+        return Replay(template, earlier, context).run(self.require_engine(), batch)
 
     def _add(self, step: Step) -> Tensor:
         steppers = handlers_of(self.require_engine(), Stepper)

@@ -19,7 +19,7 @@ from ignite_tb_ext._torch.rng import rng_state, set_rng_state
 from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.isolation.unmixed import may_be_time_first, unmixed
-from ignite_tb_ext.engine.replay import Replay, can_run_again, checksums_of_inputs, fresh_copy
+from ignite_tb_ext.engine.replay import can_run_again, checksums_of_inputs, fresh_copy
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.weights.check import WeightCheck, is_check_due
 from ignite_tb_ext.engine.weights.counts import EQUAL, SUM, Weighting
@@ -63,8 +63,8 @@ class Weigher:
         has_remedy: Set by `Microbatches`, while it would answer a `NoWeightError`.
     """
 
-    def __init__(self, window: Window) -> None:
-        self._window, self._network = window, window.network
+    def __init__(self, window: Window, run_again: Callable[..., tuple[Step, Any]]) -> None:
+        self._window, self._network, self._run_again = window, window.network, run_again
         self.splits = self.has_remedy = False
         self._check: WeightCheck | None = None
         self._kept: list[_KeptPass] = []
@@ -89,7 +89,7 @@ class Weigher:
         self._drift.load_state_dict(state.get("drift", {}))
         self._recorder: ScalarRecorder | None = None
         self._passes = -1, 0  # the latest iteration, and its passes so far
-        self._examined_at, self._shared_parts = -1, 0
+        self._examined_at, self._repeated_at, self._shared_parts = -1, -1, 0
         self._end_check()
 
     @property
@@ -176,9 +176,47 @@ class Weigher:
         if any(stale):
             again, loss = self._repeat_passes(backward)
             step.given_weight, step.weighted = again.weight, again.weighted
+            step.backward_factor, self._repeated_at = again.backward_factor, step.iteration
         if any(full):
             self._end_check()
         return loss
+
+    def examine_more(self, step: Step) -> None:
+        """A batch has had another backward pass, which has been given the weight of its first."""
+        reading = step.given_weight
+        if self._examined_at != step.iteration or not isinstance(reading, Reading):
+            return
+        batch = self._network.require_engine().state.batch
+        check = WeightCheck(self._network.replicas.everyone, reading.weighting, Drift())
+        check.examine(self._subjects(_KeptPass(step, batch, {}, (0, 0), 0), reading), reading)
+        found, used = check.weighting(), reading.weighting
+        is_same = (
+            found is None or found.main == used.main or {found.main, used.main} == {SUM, EQUAL}
+        )
+        if check.has_failed or not is_same or (found and len(found.counts) != len(used.counts)):
+            self._refuse(
+                f"The backward passes of {self._network.name!r} are means over different items, "
+                "or one is a sum. Add up their losses, and call backward once."
+            )
+
+    def differs_from(self, step: Step, other: Window) -> bool:
+        """Whether a window that has taken this weigher's word for its weights has wrong ones."""
+        reading = step.given_weight
+        has_terms = isinstance(reading, Reading) and bool(reading.weighting.terms)
+        return has_terms or (self._repeated_at == step.iteration and not other.is_empty)
+
+    def drop_pass(self) -> None:
+        """The pass that has begun was not made, or does not count."""
+        self._kept = self._kept[:-1]
+
+    def skip_check(self) -> None:
+        """The loss is checked for another network."""
+        self._end_check()
+
+    def forget(self) -> None:
+        """Check again at the next window."""
+        self.weighting, self._checked_for, self._examined_at = None, 0, -1
+        self._end_check()
 
     def end_window(self) -> None:
         """Call this before the update. With batches of one sample, a check goes on after it."""
@@ -272,9 +310,7 @@ class Weigher:
         """The step, the loss and the prediction of a pass like this one, on another batch."""
         real = kept.step
         if real.recompute is None:
-            step, loss = Replay(real, kept.earlier, context).run(
-                self._network.require_engine(), batch
-            )
+            step, loss = self._run_again(real, kept.earlier, context, batch)
             prediction = step.output
         else:
             step = fresh_copy(real, *batch)
@@ -300,24 +336,12 @@ class Weigher:
         elif check.has_failed and not self._is_strict:
             self.weighting = Weighting(EQUAL)
         elif check.has_failed:
-            self._refuse(check.evidence.least_error)
+            self._refuse(_no_weight(self._network.name, check.evidence.least_error))
 
-    def _refuse(self, error: float) -> None:
+    def _refuse(self, message: str) -> None:
         network = self._network
-        off = f"{error:.1%}" if error < 10 else "far"
-        message = (
-            f"The batches of {network.name!r} cannot be combined into one big batch's gradient: "
-            f"taken in parts, a few samples gave one that is {off} off, at best. If the loss "
-            "compares samples, as a contrastive, a batch Dice or a load-balancing loss does, make "
-            "it a loss_fn, and give large batches to Microbatches. If torch.compile or a kernel "
-            "hides its denominator, have it return (total, count). To go on with each batch's own "
-            "gradient, state its weight: batch_weight= to create_trainer, or weight= to "
-            "Stepper.backward. That is the number of samples, or for text of real tokens, as in "
-            "batch_weight=lambda x, y: (y != -100).sum()."
-        )
         if self.has_remedy or not network.attempted_updates:
-            self.weighting, self._checked_for, self._examined_at = None, 0, -1
-            self._end_check()
+            self.forget()
             raise NoWeightError(message)
         network.warn_once("weights", message)
 
@@ -358,3 +382,17 @@ def _reading_of(step: Step, loss: Any, prediction: Any, batch: Any) -> Reading:
     reading = Reading(loss, step.target, prediction, (step.inputs, batch))
     reading.needs_samples = False
     return reading
+
+
+def _no_weight(name: str, error: float) -> str:
+    off = f"{error:.1%}" if error < 10 else "far"
+    return (
+        f"The batches of {name!r} cannot be combined into one big batch's gradient: taken in "
+        f"parts, a few samples gave one that is {off} off, at best. If the loss compares samples, "
+        "as a contrastive, a batch Dice or a load-balancing loss does, make it a loss_fn of "
+        "create_trainer, and give large batches to Microbatches. If torch.compile or a kernel "
+        "hides its denominator, have it return (total, count). To go on with each batch's own "
+        "gradient, state its weight: batch_weight= to create_trainer or GradientAccumulation, or "
+        "weight= to Stepper.backward. That is the number of samples, or for text of real tokens, "
+        "as in batch_weight=lambda x, y: (y != -100).sum()."
+    )

@@ -56,6 +56,7 @@ class Window:
         buffers: For the loss's terms that have other counts.
         closed: Of the latest window, if it was meant to have several batches.
         is_retried: Whether the next pass begins a batch again.
+        averages_late: Whether DDP is left out even at the last batch.
     """
 
     network: Network
@@ -75,6 +76,7 @@ class Window:
     parts: int = 0
     closed: Closed | None = None
     is_retried: bool = False
+    averages_late: bool = False
 
     @property
     def is_empty(self) -> bool:
@@ -112,7 +114,8 @@ class Window:
 
         It does so once, at the last. It cannot see the gradients of master weights.
         """
-        return batch >= self.size and self.network.masters is None and not self.parts
+        is_late = self.averages_late or self.network.masters is not None or self.parts
+        return batch >= self.size and not is_late
 
     def add(self, step: Step, others: Sequence["Window"] = ()) -> Tensor:
         """Do the backward pass. Returns the loss, detached, or zero if it had nothing to count.
@@ -158,6 +161,16 @@ class Window:
         self.batches += not self.parts
         self.losses.append(loss)
         return loss
+
+    def add_more(self, step: Step, loss: Tensor, penalties: list[Tensor]) -> None:
+        """Do another backward pass of the latest batch, with the weight of its first."""
+        weight = step.weight if step.weighted else 1
+        self._backward(sum(penalties, loss), step, step.backward_factor, weight)
+        more = kept_loss(loss).masked_fill(torch.as_tensor(weight == 0).to(loss.device), 0)
+        step.loss = self.losses[-1] = self.losses[-1] + more
+        if self.entries:
+            first, *rest = self.entries[-1]
+            self.entries[-1] = [first._replace(value=first.value + more), *rest]
 
     def close(self, iteration: int, also_checked: Sequence[Tensor] = ()) -> SkipReason | None:
         """Make the gradients the true ones. If the update must be skipped, say why."""
@@ -239,6 +252,10 @@ class Window:
         self, objective: Tensor, step: Step, factor: Weight, weight: Weight, *, keep: bool = False
     ) -> None:
         """With a `weight` of zero it adds zeros, even if the loss is NaN."""
+        if step.given_gradients is not None:
+            add, step.given_gradients = step.given_gradients, None
+            add(factor)
+            return
         if isinstance(factor, Tensor) or factor != 1:
             objective = objective.to(torch.promote_types(objective.dtype, torch.float32)) * factor
         guard: AbstractContextManager[Any] = _NOTHING
@@ -247,7 +264,7 @@ class Window:
             leaves = {*self.network.parameters.values(), *self.network.model.parameters()}
             guard = gradients.zeroed_if(empty, leaves, objective)
         with guard:
-            objective.backward(retain_graph=keep)
+            objective.backward(**step.backward_options | ({"retain_graph": True} if keep else {}))
             if step.finish_backward is not None:
                 step.finish_backward()
 

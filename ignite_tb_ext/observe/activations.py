@@ -47,6 +47,8 @@ class ActivationStats(Observer, Stateful):
 
     _due: set[str] = saved(set())
 
+    needs_networks = True
+
     def __init__(
         self,
         sink: Sinks,

@@ -12,7 +12,7 @@ from ignite_tb_ext.core import Run, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import current_network
 from ignite_tb_ext.engine.step import Step, current_step
-from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.engine.weighed import WeighedNetwork
 from ignite_tb_ext.engine.window import ACCUMULATION, SPLITTING, Window
 from ignite_tb_ext.functional.smoothing import ExponentialAverage
 from ignite_tb_ext.observe.support.gradient_observer import GradientObserver
@@ -88,10 +88,10 @@ class GradientNoiseScale(GradientObserver):
     def check(self, engine: Engine) -> None:
         controls = Run(engine).handlers(Control)
         windows = any(control.decides in (ACCUMULATION, SPLITTING) for control in controls)
-        if not windows or not Run(engine).handlers(Stepper):
+        if not windows:
             raise RuntimeError(
-                "GradientNoiseScale compares accumulated micro-batches. Build the trainer with "
-                "create_trainer() or a Stepper, and attach GradientAccumulation(2) or more."
+                "GradientNoiseScale compares accumulated micro-batches. Attach "
+                "GradientAccumulation(2) or more."
             )
         super().check(engine)
 
@@ -181,9 +181,9 @@ class GradientNoiseScale(GradientObserver):
 
 
 def _window(engine: Engine) -> Window:
-    stepper = current_network(engine)
-    assert isinstance(stepper, Stepper)
-    return stepper.window
+    network = current_network(engine)
+    assert isinstance(network, WeighedNetwork)
+    return network.window
 
 
 def _gradients(step: Step) -> dict[str, Tensor]:

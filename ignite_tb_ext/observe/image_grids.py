@@ -1,6 +1,7 @@
 """Pictures of what a model makes of fixed batches."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,14 @@ from ignite_tb_ext import views
 from ignite_tb_ext._checks import checked_module, checked_tag, positive_int
 from ignite_tb_ext._compat.torch_compat import unshared_loader
 from ignite_tb_ext._distributed.lockstep import any_collective_in_lockstep
-from ignite_tb_ext._torch.batches import split_batch, to_device
+from ignite_tb_ext._torch.batches import (
+    Keywords,
+    collated,
+    inputs_and_target,
+    main_input,
+    split_batch,
+    to_device,
+)
 from ignite_tb_ext._torch.modules import device_of, eval_mode, unwrap
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.rng import seed_everything
@@ -41,9 +49,10 @@ class ImageGrids(Observer):
         model: Any model that makes images: a generator, a denoiser, an autoencoder. The trainer's
             own is called through its `model_fn` and `model_transform`, and a loader's batch goes
             through its `prepare_batch`.
-        data: A batch `(x, y)`, or a loader whose first batch is fetched once; their split is
-            `valid`. Or a dict of those, by split. For a noise-to-image GAN: `(noise, real)`;
-            with `create_gan_trainer`, its own `(real, label)` batches will do.
+        data: A batch, or a loader whose first batch is fetched once; their split is `valid`. Or a
+            dict of those, by split. A batch is `(x, y)`, a dict of tensors, or a list with a dict
+            for each sample. For a noise-to-image GAN it is `(noise, real)`; with
+            `create_gan_trainer`, its own `(real, label)` batches will do.
         every: Iterations between grids.
         every_updates: Updates in place of iterations.
         view: A `views.Image`, to undo the normalisation.
@@ -85,7 +94,8 @@ class ImageGrids(Observer):
     def set_data(self, data: Any) -> None:
         """Show other batches from now on. `data` is as for the constructor."""
         batches, loaders = {}, {}
-        for split, source in data.items() if isinstance(data, Mapping) else [("valid", data)]:
+        has_splits = isinstance(data, Mapping) and not _is_batch(data)
+        for split, source in data.items() if has_splits else [("valid", data)]:
             if _is_batch(source):
                 batches[split] = self._fixed(source)
             elif isinstance(source, Iterable) and not isinstance(source, Tensor | Iterator | str):
@@ -114,14 +124,16 @@ class ImageGrids(Observer):
                 inputs, target = (noise, target) if task.conditional else noise, inputs
             with preserve_state(engine, model), eval_mode(model), any_collective_in_lockstep():
                 given = map_tensors(to_device(inputs, device_of(model)), torch.clone)
-                generated = task.predict(model, given)
+                generated = _predicted(task, model, given)
             if not is_image_batch(generated):
                 made = list(generated.shape) if isinstance(generated, Tensor) else type(generated)
                 raise ValueError(
                     f"The model made {made}, which is no batch of images. It must give (N, H, W), "
                     "or (N, C, H, W) with 1, 3 or 4 channels"
                 )
-            shown = () if task.latent_dim else tensors_in(inputs)  # noise may have any shape
+            shown = (
+                () if task.latent_dim else tensors_in(_without_target(inputs))
+            )  # noise may have any shape
             source = next(filter(is_image_batch, shown), None)
             target = target if is_image_batch(target) else None
             draw = partial(_draw, f"{self.tag}/{split}", step, self.view)
@@ -131,7 +143,12 @@ class ImageGrids(Observer):
         """The first batch, as the trainer would prepare it, if it trains this model."""
         batch: Any = next(iter(unshared_loader(loader)), None)
         task = Task.of(engine, self.model)
-        has_noise = task.latent_dim and _is_batch(batch) and _has_noise(task, *batch)
+        has_noise = (
+            task.latent_dim
+            and isinstance(batch, tuple | list)
+            and _is_batch(batch)
+            and _has_noise(task, *batch)
+        )
         if batch is not None and task.prepare_batch is not None and not has_noise:
             batch = task.prepare(batch)
         return (batch, None) if task.latent_dim and isinstance(batch, Tensor) else batch
@@ -168,7 +185,8 @@ class ImageGrids(Observer):
             self._phase_batches[split] = self._fixed(batch)
 
     def _fixed(self, batch: Any) -> tuple[Any, Any]:
-        inputs, target = split_batch(map_tensors(batch, self._first_few))
+        batch = map_tensors(collated(batch), self._first_few)
+        inputs, target = _split_dict(batch) if isinstance(batch, Mapping) else split_batch(batch)
         if self.view is not None and is_image_batch(target):
             _shown(target[:1].cpu(), self.view)  # a view that does not fit is a wrong set-up
         return inputs, target
@@ -178,10 +196,37 @@ class ImageGrids(Observer):
 
 
 def _is_batch(value: Any) -> bool:
-    """A batch ends in its target; a list of batches does not."""
+    """A batch ends in its target, or is a dict of tensors; a list of batches is neither."""
+    if isinstance(value, Mapping):
+        return any(isinstance(item, Tensor) for item in value.values())
+    if isinstance(value, list) and value and isinstance(value[0], Mapping):  # a dict per sample
+        return all(tensor.ndim < 4 for tensor in tensors_in(value[0]))
     if not isinstance(value, tuple | list) or len(value) < 2:
         return False
     return isinstance(value[-1], Tensor) or value[-1] is None
+
+
+def _split_dict(batch: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Of two batches of images under other names than the usual ones, the second is the target."""
+    images = [item for item in batch.values() if is_image_batch(item)]
+    inputs, target = inputs_and_target(batch)
+    if target is None and len(images) == 2:
+        first = main_input(batch) if isinstance(main_input(batch), Tensor) else images[0]
+        return inputs, next(item for item in images if item is not first)
+    return inputs, target
+
+
+def _without_target(inputs: Any) -> Any:
+    return main_input(inputs.without_target()) if isinstance(inputs, Keywords) else inputs
+
+
+def _predicted(task: Task, model: nn.Module, inputs: Any) -> Any:
+    """A script may give its model the whole of a dict batch, or only the images in it."""
+    if isinstance(inputs, Keywords):
+        with suppress(TypeError, AttributeError, LookupError):
+            return task.predict(model, inputs)
+        inputs = next(filter(is_image_batch, tensors_in(_without_target(inputs))), inputs)
+    return task.predict(model, inputs)
 
 
 def _has_noise(task: Task, *batch: Any) -> bool:

@@ -102,7 +102,9 @@ class LivePlot(EpochHistory):
         columns = dict.fromkeys(name for row in self.history for name in row)
         engine = self.require_engine()
         sources = [*(f"{name}_" for name in self.evaluators(engine)), *Run(engine).metric_prefixes]
-        for name in filter({f"{source}loss" for source in sources}.__contains__, columns):
+        losses = {Run(evaluator).loss_metric for evaluator in self.evaluators(engine).values()}
+        wanted = {source + loss for source in ("", *sources) for loss in {"loss", *losses}}
+        for name in filter(wanted.__contains__, columns):
             points = [(int(row["iteration"]), row[name]) for row in self.history if name in row]
             marker = "o" if len(points) <= 50 else ""
             axes.plot(*zip(*points, strict=True), label=name, marker=marker, markersize=4)

@@ -7,11 +7,11 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
-from ignite_tb_ext.core import Run, Stage
+from ignite_tb_ext.core import Run, RunEvents, Stage
 from ignite_tb_ext.engine.charted import THE_LOSS, Entry, by_group
 from ignite_tb_ext.engine.loss_buffer import loss_name, weighted_means
 from ignite_tb_ext.engine.ranks import data_ranks, with_all_ranks
-from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.engine.weighed import WeighedNetwork
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.observe.support.smoothed_losses import SmoothedLosses
 from ignite_tb_ext.sinks.records import Record, ScalarRecord
@@ -35,7 +35,7 @@ class LossLogger(Observer):
         every: Iterations between points.
         every_updates: Updates in place of iterations.
         output_transform: Picks the loss out of `state.output`; a dict gives `train/<key>` for each
-            number in it. On an engine with no `Stepper`, the default is the output as it is.
+            number in it. By default the loss is what has reached `backward`.
 
     Examples:
         >>> LossLogger(sink, every=2).attach(trainer)
@@ -44,7 +44,7 @@ class LossLogger(Observer):
         ['train/loss', 'train/loss_smoothed']
     """
 
-    implies_trainer = spans_runs = True
+    implies_trainer = needs_networks = spans_runs = True
     observe_stage = Stage.MEASURE  # before a user's checkpoint, which may hold this handler's state
 
     def __init__(
@@ -64,7 +64,8 @@ class LossLogger(Observer):
         self._updates_due: set[str] = set()  # the networks whose window is waited for
 
     def register(self, engine: Engine) -> None:
-        self.listen(engine, Events.ITERATION_COMPLETED, self._collect, Stage.MEASURE)
+        trained = Events.ITERATION_COMPLETED | RunEvents.TRAINED_IN_HANDLER
+        self.listen(engine, trained, self._collect, Stage.MEASURE)
         self.listen(engine, Events.EPOCH_COMPLETED, self._log_updates, Stage.MEASURE)
 
     def reset(self, engine: Engine) -> None:
@@ -77,7 +78,7 @@ class LossLogger(Observer):
                 self._due.add(name)
             elif self.losses.unread[name]:  # else it was overdue, and has just been logged
                 self._read(name, self.iteration(engine))
-        self._updates_due |= {s.name for s in self._steppers().values() if s.window.size > 1}
+        self._updates_due |= {s.name for s in self._networks().values() if s.window.size > 1}
         self._log_updates(engine)
 
     def state_dict(self) -> dict[str, Any]:
@@ -120,24 +121,26 @@ class LossLogger(Observer):
         if self._updates_due and self.iteration(engine) % (self.every or 1):
             self._log_updates(engine)
 
-    def _steppers(self) -> dict[str, Stepper]:
-        """The steppers whose losses are logged, by the losses' names."""
+    def _networks(self) -> dict[str, WeighedNetwork]:
+        """The networks whose losses are logged, by the losses' names."""
         engine = None if self.output_transform else self.attached_engine
-        return {loss_name(s.name): s for s in (Run(engine).handlers(Stepper) if engine else ())}
+        return {
+            loss_name(s.name): s for s in (Run(engine).handlers(WeighedNetwork) if engine else ())
+        }
 
     def _log_updates(self, engine: Engine) -> None:
-        for name, stepper in sorted(self._steppers().items()):
-            closed = stepper.window.closed
-            if stepper.name in self._updates_due and stepper.window.is_empty:
-                self._updates_due.discard(stepper.name)
+        for name, network in sorted(self._networks().items()):
+            closed = network.window.closed
+            if network.name in self._updates_due and network.window.is_empty:
+                self._updates_due.discard(network.name)
                 if closed is not None and closed.iteration == engine.state.iteration:
-                    self._log_window(name, stepper, closed.entries)
+                    self._log_window(name, network, closed.entries)
 
-    def _log_window(self, name: str, stepper: Stepper, passes: list[list[Entry]]) -> None:
+    def _log_window(self, name: str, network: WeighedNetwork, passes: list[list[Entry]]) -> None:
         def tag_of(term: str) -> str:
             if term == THE_LOSS:
                 return f"train/{name.removesuffix('loss')}update_loss"
-            return "train/loss_terms/" + ("" if name == "loss" else f"{stepper.name}/") + term
+            return "train/loss_terms/" + ("" if name == "loss" else f"{network.name}/") + term
 
         groups = sorted(by_group(passes).items())
         tags, step = (
@@ -176,12 +179,12 @@ class LossLogger(Observer):
                 yield ScalarRecord(f"train/{name}_smoothed", step, smoothed)
 
         self.sink.submit(f"train/{name}", make, size=16 * count)
-        stepper = self._steppers().get(name)
-        if step is not None and stepper is not None and stepper.window.size == 1:
-            self._log_terms(name, stepper)
+        network = self._networks().get(name)
+        if step is not None and network is not None and network.window.size == 1:
+            self._log_terms(name, network)
 
-    def _log_terms(self, name: str, stepper: Stepper) -> None:
-        if (step := stepper.latest_step) is not None and step.loss_terms:
+    def _log_terms(self, name: str, network: WeighedNetwork) -> None:
+        if (step := network.step_with_loss) is not None and step.loss_terms:
             weight = step.weight if step.weighted else 1
             terms = [Entry(term, 0, value, weight) for term, value in step.loss_terms.items()]
-            self._log_window(name, stepper, [terms])
+            self._log_window(name, network, [terms])

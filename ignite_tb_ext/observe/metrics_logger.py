@@ -22,6 +22,9 @@ class MetricsLogger(Observer):
     A vector gives `…/<metric>/<index>`, and a dict `…/<metric>/<key>`. A metric whose tag a
     `LossLogger` already writes goes to `train/metrics/<metric>`.
 
+    If the script runs an evaluator on several data sets, each has its own prefix: `train_eval` for
+    the training data, and `valid`, `valid2` and so on in the order in which they first come.
+
     Args:
         sink: A sink, or a list of them.
         trainer: On an evaluator, the engine whose iteration is the step. By default it is the
@@ -59,7 +62,10 @@ class MetricsLogger(Observer):
 
     def observe(self, engine: Engine) -> None:
         run = Run(engine, self.trainer)
-        prefix = self.tag or run.name or self._prefix(run)
+        is_reported = engine.last_event_name == RunEvents.METRICS_REPORTED
+        prefix = (
+            self.tag or (None if is_reported else run.data_name) or run.name or self._prefix(run)
+        )
         taken = self._loss_names(engine) if prefix == "train" else set()
         step, scalars = self.iteration(engine), {}
         for name, metric in engine.state.metrics.items():

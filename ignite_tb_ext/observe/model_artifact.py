@@ -66,6 +66,8 @@ class ModelArtifact(Observer):
 
     observe_event = RunEvents.TRAINING_COMPLETED
 
+    needs_networks = True
+
     def __init__(
         self,
         sink: Sinks,
@@ -178,7 +180,7 @@ class ModelArtifact(Observer):
         trainer = self._trainer()
         moment = {"iteration": trainer.state.iteration, "epoch": trainer.state.epoch}
         if earned is None and (evaluator := self._evaluator()) is not None:
-            earned = evaluator.state.metrics
+            earned = Run(evaluator).validation_metrics
             if earned and self._evaluated_at() not in (None, trainer.state.iteration):
                 moment["evaluated_at"] = self._evaluated_at() or 0
         elif earned is None and Run(trainer).evaluators:

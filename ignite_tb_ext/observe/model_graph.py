@@ -39,6 +39,8 @@ class ModelGraph(Observer):
         ['graph']
     """
 
+    needs_networks = True
+
     def __init__(self, sink: Sinks, model: nn.Module | None = None, inputs: Any = None) -> None:
         super().__init__(sink)
         import_extra("tensorboard", "ModelGraph")

@@ -118,7 +118,8 @@ class PredictionTable(Observer):
             raise RuntimeError("Attach PredictionTable to the evaluator, not to the trainer.")
         if self.iteration(engine) == 0:  # a new run of the trainer
             self._waiting = None
-        name = self.tag == "valid" and Run(engine, self.trainer).name
+        run = Run(engine, self.trainer)
+        name = self.tag == "valid" and ((not run.is_mid_training and run.data_name) or run.name)
         self._table_tag = f"{name or self.tag}/predictions"
 
     def iteration(self, engine: Engine) -> int:
@@ -141,7 +142,10 @@ class PredictionTable(Observer):
             super().schedule_observe(engine, event)
 
     def _start(self, engine: Engine) -> None:
-        self._samples, self._waiting, self._seen = {}, None, 0
+        self._samples, self._seen, self._collecting = {}, 0, False
+        if Run(engine).is_mid_training and not Run(engine).is_validation:
+            return
+        self._waiting = None
         is_followed = can_follow(engine.state.dataloader)
         # Without indices, other ranks' samples cannot be told from copies of rank 0's.
         self._collecting = is_followed or rank() == 0
@@ -193,6 +197,8 @@ class PredictionTable(Observer):
         return samples
 
     def _evaluated(self, engine: Engine) -> None:
+        if Run(engine).is_mid_training and not Run(engine).is_validation:
+            return
         step, samples = self.iteration(engine), self._gathered(engine)
         self._samples = {}
         if self.each_evaluation or not Run(engine, self.trainer).is_mid_training:

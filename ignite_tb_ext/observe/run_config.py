@@ -68,6 +68,8 @@ class RunConfig(Observer):
     _first_groups: dict[str, Any] | None = unsaved(None)
     _first_batch: Any = unsaved(None)
 
+    needs_networks = True
+
     def __init__(
         self,
         sink: Sinks,

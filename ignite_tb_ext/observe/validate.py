@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from ignite.engine import Engine, Events, EventsList
@@ -21,6 +22,7 @@ from ignite_tb_ext._torch.loaders import set_epoch
 from ignite_tb_ext._torch.modules import named_models
 from ignite_tb_ext._torch.rng import seed_everything
 from ignite_tb_ext.core import Handler, Run, Stage
+from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.engine.cadence import listen_to_updates
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
 from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
@@ -225,7 +227,9 @@ class Validate(Handler):
         evaluator.state.max_epochs = evaluator.state.max_iters = evaluator.state.epoch_length = None
         with preserve_state(trainer, *self._models(), data, evaluation=True):
             set_epoch(data, max(trainer.state.epoch - 1, 0), spare=trainer.state.dataloader)
-            with heeding_signals(evaluator):
+            with heeding_signals(evaluator), ExitStack() as stack:
+                stack.callback(setattr, attachments(evaluator), "is_validating", False)
+                attachments(evaluator).is_validating = True
                 evaluator.run(data)
 
     def _validate_batch(self, trainer: Engine) -> None:

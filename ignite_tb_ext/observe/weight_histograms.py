@@ -30,6 +30,8 @@ class WeightHistograms(Observer):
 
     shareable = True
 
+    needs_networks = True
+
     def __init__(
         self,
         sink: Sinks,

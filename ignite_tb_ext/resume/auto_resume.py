@@ -18,6 +18,7 @@ from ignite_tb_ext._distributed.groups import Group, rank, world_size
 from ignite_tb_ext._folders import folder_at
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
 from ignite_tb_ext.core.attachments import attachments
+from ignite_tb_ext.core.events import HOW_TO_GET, StepEvents
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.engine.cadence import listen_to_updates
 from ignite_tb_ext.engine.network import networks, require_networks
@@ -97,6 +98,8 @@ class AutoResume(Handler):
         AutoResume: going on after iteration 8, from ...checkpoint-000000008.pt
         12
     """
+
+    needs_networks = True
 
     def __init__(
         self,
@@ -212,10 +215,14 @@ class AutoResume(Handler):
 
     def check(self, engine: Engine) -> None:
         if not networks(engine) and not self.extra:
+            advice = attachments(engine).ambiguity or HOW_TO_GET[StepEvents.STEP_STARTED]
             raise RuntimeError(
-                "AutoResume finds nothing to save. Build the trainer with create_trainer(), attach "
-                "StepEventsAdapter(model, optimizer), or pass extra={'model': model, ...}."
+                f"AutoResume finds nothing to save. {advice} Or pass extra={{'model': model, ...}}."
             )
+        given = set(map(id, self.extra.values()))
+        for network in networks(engine):
+            parts = *network.model.modules(), *network.optimizers
+            network.is_in_extra = network.is_found and not given.isdisjoint(map(id, parts))
         if self.every_updates is not None:
             require_networks(engine, "AutoResume(every_updates=)")
         for network in networks(engine) if world_size() > 1 else ():

@@ -24,9 +24,9 @@ from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.core.settings import call_of, is_built_in
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.resume.format import UNKNOWN_ARGUMENTS, keyed
 from ignite_tb_ext.resume.saveable import as_saveable
+from ignite_tb_ext.resume.search import saved_networks
 from ignite_tb_ext.sinks.json_values import plain
 from ignite_tb_ext.state.walk import find
 
@@ -187,7 +187,7 @@ def _fixed_parts(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[s
     """What a checkpoint cannot change: classes, and the arguments of handlers."""
     controls = [h for h in Run(engine).handlers(Control) if not isinstance(h, MaxUpdates)]
     shown = [(type(h).__name__, repr(h) if is_built_in(h) else call_of(h)) for h in controls]
-    losses = (network.task.loss_fn for network in networks(engine))
+    losses = (network.task.loss_fn for network in saved_networks(engine))
     objects = {**objects, **keyed([*losses, *owners_of(engine, EMAHandler)], named=False)}
     others = [
         x for key, x in objects.items() if not key.startswith("Schedule/") and _is_plain_setup(x)
@@ -195,7 +195,7 @@ def _fixed_parts(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[s
     shown += [(type(x).__name__, _call_of(x)) for x in others]
     for kind in sorted({kind for kind, _ in shown}):
         yield kind, " and ".join(sorted(text for its, text in shown if its == kind))
-    for network in networks(engine):
+    for network in saved_networks(engine):
         kinds = (type(optimizer).__name__ for optimizer in network.optimizers)
         yield f"the optimizer of {network.name!r}", " and ".join(kinds)
     setters = [x for x in objects.values() if isinstance(x, SCHEDULERS) and hasattr(x, "optimizer")]
@@ -217,7 +217,7 @@ def _call_of(value: Any) -> str:
 
 
 def _settings_of(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[str, _Setting]]:
-    for network in networks(engine):
+    for network in saved_networks(engine):
         # By position, since loading replaces an optimizer's groups.
         places = [(o, at) for o in network.optimizers for at in range(len(o.param_groups))]
         for number, (optimizer, at) in enumerate(places):

@@ -22,7 +22,7 @@ TRAINING_STATE = {
     "EMA": "weights buffers count",  # 2
     "Microbatches": "size cache",  # 2; 3: cache
     "Schedule": "scheduler kind updates",  # 2; 3: the last two
-    "StepEventsAdapter": _NETWORK,
+    "StepEventsAdapter": f"{_NETWORK} unit weighting checked drift not_own habits",  # 3: from unit
     "GradientAccumulation": "windows",
     "MixedPrecision": "scales masters before",  # 3: before
     "Phases": "number optimizers weights",

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from ignite_tb_ext._compat.torch_compat import own_buffers, own_parameters
 from ignite_tb_ext._torch.modules import named_modules
-from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.resume.format import UNKNOWN_ARGUMENTS, keyed
-from ignite_tb_ext.resume.search import covered_in, stateful_in
+from ignite_tb_ext.resume.search import covered_in, saved_networks, stateful_in
 from ignite_tb_ext.state.encoding import encoded
 from ignite_tb_ext.state.tracked import paths_of
 from ignite_tb_ext.state.walk import Node
@@ -84,7 +83,7 @@ def _name_by_paths(own: dict[str, Any], engine: Engine, nodes: list[Node]) -> No
     """Version 2 numbered the objects of each class, and kept modules apart from all else."""
     found, changes = own["found"], dict[str, Any]()
     paths = {id(node.value): path for path, node in paths_of(nodes).items()}
-    models = {network.name: network.model for network in networks(engine)}
+    models = {network.name: network.model for network in saved_networks(engine)}
     for name in own["carried"].keys() & models.keys():
         changes |= dict(_changes_of(models[name], paths, {}, own["carried"][name]))
     for key, module in _modules_beside(engine, nodes).items():
@@ -110,7 +109,7 @@ def _name_by_paths(own: dict[str, Any], engine: Engine, nodes: list[Node]) -> No
 
 def _modules_beside(engine: Engine, nodes: list[Node]) -> dict[str, nn.Module]:
     """Losses, modules that the optimizers train beside the models, and Ignite's averages."""
-    found = networks(engine)
+    found = saved_networks(engine)
     in_models = {p for network in found for p in network.model.parameters()}
     trained = {p for network in found for p in network.parameters.values()} - in_models
     modules = [

@@ -8,8 +8,8 @@ from torch import Tensor
 from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._distributed.shards import sharded_like
 from ignite_tb_ext._torch.optimizers import OUTSIDE_MODEL
-from ignite_tb_ext.engine.adapter import StepEventsAdapter
 from ignite_tb_ext.engine.network import Network
+from ignite_tb_ext.engine.unchanged.adapter import StepEventsAdapter
 from ignite_tb_ext.resume.serialization import as_plain
 
 
@@ -92,8 +92,8 @@ def adapter_state(adapter: StepEventsAdapter) -> dict[str, Any]:
     state: dict[str, Any] = {}
     if adapter.scaler is not None:
         state["scaler"] = adapter.scaler.state_dict()
-    step = adapter.latest_step
-    if step is None or step.iteration != adapter.require_engine().state.iteration:
+    is_updated = adapter.updated_at == adapter.require_engine().state.iteration
+    if not (is_updated or adapter.follower.is_controlled):
         state["gradients"] = {
             n: p.grad for n, p in adapter.parameters.items() if p.grad is not None
         }

@@ -21,9 +21,9 @@ from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.core import Handler, Run
 from ignite_tb_ext.core.attachments import attachments, named_engine
 from ignite_tb_ext.core.listeners import owners_of
-from ignite_tb_ext.engine.adapter import StepEventsAdapter
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.network import Network, networks
+from ignite_tb_ext.engine.network import Network
+from ignite_tb_ext.engine.unchanged.adapter import StepEventsAdapter
 from ignite_tb_ext.resume.edits import CYCLE, Script
 from ignite_tb_ext.resume.format import keyed, unused_keys
 from ignite_tb_ext.resume.frozen_base import FrozenBase, require_same_base
@@ -42,7 +42,13 @@ from ignite_tb_ext.resume.optimizer_state import (
     outside_of,
 )
 from ignite_tb_ext.resume.saveable import Numbers, as_saveable
-from ignite_tb_ext.resume.search import covered_in, engines_of, state_of, stateful_in
+from ignite_tb_ext.resume.search import (
+    covered_in,
+    engines_of,
+    saved_networks,
+    state_of,
+    stateful_in,
+)
 from ignite_tb_ext.resume.serialization import as_plain, load_into, placed_like
 from ignite_tb_ext.sinks.sink import Sink, SinkGroup
 from ignite_tb_ext.sinks.tensorboard.sink import TensorBoardSink
@@ -59,7 +65,7 @@ class RunState:
     ) -> None:
         self._engine, self._given, self._prefer = engine, extra, prefer
         self._extra = {name: as_saveable(value) for name, value in extra.items()}
-        models = {network.name: network.model for network in networks(engine)}
+        models = {network.name: network.model for network in saved_networks(engine)}
         self._bases = {name: FrozenBase(model) for name, model in models.items() if trainable_only}
         self._first_group_counts = self._group_counts()
         modules = [module for model in models.values() for module in named_modules(model).values()]
@@ -103,23 +109,25 @@ class RunState:
         """The shared state, and this rank's own. Tensors are not copied."""
         engine = self._engine
         left_out = {name: base.checksums() for name, base in self._bases.items()}
-        unreplicated = list(filter(_is_this_ranks_own, networks(engine)))
+        unreplicated = list(filter(_is_this_ranks_own, saved_networks(engine)))
         own = {
             "handlers": {key: handler.state_dict() for key, handler in self._handlers().items()},
             **self._beside_handlers(),
             "unreplicated": _trained_state(unreplicated, left_out),
-            "adapters": {a.name: adapter_state(a) for a in Run(engine).handlers(StepEventsAdapter)},
+            "adapters": {a.name: adapter_state(a) for a in _adapters(engine)},
             "metrics": dict(_metric_states(self._metrics())),
             "metric_values": list(map(_metric_values, engines_of(engine))),
             "user_keys": {key: getattr(engine.state, key) for key in engine.state_dict_user_keys},
             "frozen_base": left_out,
             "script": self._script.described,
         }
-        return _trained_state(networks(engine), left_out), {k: as_plain(v) for k, v in own.items()}
+        return _trained_state(saved_networks(engine), left_out), {
+            k: as_plain(v) for k, v in own.items()
+        }
 
     def require_match(self, saved: dict[str, Any]) -> None:
         """Raise `ValueError` if this is another run's state, before anything is changed."""
-        found = {network.name: network.model for network in networks(self._engine)}
+        found = {network.name: network.model for network in saved_networks(self._engine)}
         if found.keys() != saved["models"].keys():
             raise ValueError(f"it has the networks {list(saved['models'])}, not {list(found)}")
         for name, model in found.items():
@@ -151,7 +159,7 @@ class RunState:
         for key in [key for key in states if isinstance(handlers[key], Phases)]:
             handlers[key].load_state_dict(states.pop(key))  # it decides what optimizers there are
         self._fresh_optimizers = []
-        for network in networks(engine):
+        for network in saved_networks(engine):
             name, trained = network.name, _trained_part(saved, network.name)
             load_weights(network.model, trained["models"][name])
             set_flags(network.model, own["flags"][name])
@@ -160,7 +168,7 @@ class RunState:
                 self._fresh_optimizers.append(name)
         for key, state in states.items():
             handlers[key].load_state_dict(state)
-        for adapter in Run(engine).handlers(StepEventsAdapter):
+        for adapter in _adapters(engine):
             load_adapter(adapter, own["adapters"].get(adapter.name, {}))
         found = {key: Numbers(value) for key, value in self._stateful.items()}
         others = {"found": found, "extra": self._extra, "metrics": self._metrics()}
@@ -176,7 +184,9 @@ class RunState:
 
     def load_changes(self, saved: Mapping[str, Any]) -> list[str]:
         """Part of `load`. Returns the paths of the values for which this script has no place."""
-        device = next((compute_device(network.model) for network in networks(self._engine)), None)
+        device = next(
+            (compute_device(network.model) for network in saved_networks(self._engine)), None
+        )
         # A `run` that is skipped must leave the counter of the script's loop alone.
         missing = self._tracked.load(
             saved["own"]["changes"], device, variables=not saved["is_ahead"]
@@ -191,7 +201,7 @@ class RunState:
         present = self._beside_handlers() | {k: h.state_dict() for k, h in controls.items()}
         expected = {kind: own[kind] for kind in ("changes", "extra")}
         expected |= {key: own["handlers"].get(key) for key in controls}
-        for network in networks(self._engine):
+        for network in saved_networks(self._engine):
             name, trained = network.name, _trained_part(saved, network.name)
             weights = named_parameters(network.model) | outside_of(network)
             before = {**trained["models"][name], **trained["outside"].get(name, {})}
@@ -213,7 +223,9 @@ class RunState:
             "extra": {key: value.state_dict() for key, value in self._extra.items()},
             "found": {k: v for k, v in found.items() if self._initial.get(k) != fingerprint(v)},
             "changes": self._without_stop_flags(changes),
-            "flags": {network.name: flags_of(network.model) for network in networks(self._engine)},
+            "flags": {
+                network.name: flags_of(network.model) for network in saved_networks(self._engine)
+            },
         }
 
     def _without_stop_flags(self, changes: dict[str, Any]) -> dict[str, Any]:
@@ -238,12 +250,14 @@ class RunState:
         for key in self._stateful if own["script"] is None else ():
             if key not in own["found"]:
                 yield f"the checkpoint lacks the state of {key.partition('/')[0]}"
-        for network in networks(self._engine):
+        for network in saved_networks(self._engine):
             if outside_of(network) and network.name not in saved["outside"]:
                 yield f"the checkpoint lacks what is trained beside the model {network.name!r}"
 
     def _group_counts(self) -> dict[Any, int]:
-        return {o: len(o.param_groups) for net in networks(self._engine) for o in net.optimizers}
+        return {
+            o: len(o.param_groups) for net in saved_networks(self._engine) for o in net.optimizers
+        }
 
     def _handlers(self) -> dict[str, Any]:
         """The handlers with state, on the trainer and on its evaluators, under stable keys."""
@@ -301,6 +315,10 @@ def disable(engine: Engine, handlers: list[Any]) -> None:
 def _with_sinks(engine: Engine) -> list[Any]:
     ours = (h for h in all_handlers(engine) if named_engine(h, "trainer") in (None, engine))
     return [handler for handler in ours if isinstance(getattr(handler, "sink", None), SinkGroup)]
+
+
+def _adapters(engine: Engine) -> list[StepEventsAdapter]:
+    return [network for network in saved_networks(engine) if isinstance(network, StepEventsAdapter)]
 
 
 def _trained_state(found: list[Network], left_out: Mapping[str, Any]) -> dict[str, Any]:

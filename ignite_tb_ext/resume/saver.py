@@ -12,10 +12,10 @@ from ignite_tb_ext._distributed.groups import rank, world_size
 from ignite_tb_ext._distributed.host_group import os_error_in
 from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.pieces import pieces
-from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.resume.background import Background, Outline
 from ignite_tb_ext.resume.notes import Notes
 from ignite_tb_ext.resume.ranks import Ranks
+from ignite_tb_ext.resume.search import saved_networks
 
 
 class Saver:
@@ -43,12 +43,12 @@ class Saver:
         self.background.wait()
         try:
             with ranks.together():
-                for network in networks(engine):
+                for network in saved_networks(engine):
                     if network.replicas.sharded or network.replicas.everyone.size < world_size():
                         _refuse_nan(network.name, network.parameters)  # not all in rank 0's file
                 shared, own = gather()
             state = ranks.collect(iteration, shared, own)
-            trained = {network.name: list(network.parameters) for network in networks(engine)}
+            trained = {network.name: list(network.parameters) for network in saved_networks(engine)}
 
             def write(state: Any) -> None:
                 for name, keys in trained.items():

@@ -26,7 +26,7 @@ from ignite_tb_ext.core.listeners import listeners_of, owner_of, users_entries
 from ignite_tb_ext.core.settings import is_built_in
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.isolation.preserve import users_state
-from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.task import ORIGINALS
 from ignite_tb_ext.resume.serialization import saves_itself
 from ignite_tb_ext.state.walk import Node, Scope, find, has_state_dict, public_attributes, walk
@@ -48,6 +48,11 @@ class _Attributes(dict[str, Any]):
 
     def get(self, name: str, default: Any = None) -> Any:
         return vars(self.owner).get(name, default)
+
+
+def saved_networks(trainer: Engine) -> list[Network]:
+    """The networks that a checkpoint holds under their names."""
+    return [network for network in networks(trainer) if not network.is_in_extra]
 
 
 def state_of(trainer: Engine, extra: Mapping[str, Any]) -> list[Node]:
@@ -80,7 +85,7 @@ def stateful_in(nodes: Mapping[str, Node]) -> dict[str, Any]:
 
 def covered_in(trainer: Engine) -> set[int]:
     """The ids of the training data, and of the tensors that the networks' state has."""
-    found = networks(trainer)
+    found = saved_networks(trainer)
     weights = (p for n in found for p in (*n.model.parameters(), *n.parameters.values()))
     return {id(trainer.state.dataloader), *map(id, weights)}
 
@@ -105,7 +110,7 @@ def checkpoints_of(trainer: Engine, extra: Mapping[str, Any]) -> list[Checkpoint
 
 def _roots(trainer: Engine) -> dict[Scope, list[tuple[str, Any]]]:
     roots: dict[Scope, list[tuple[str, Any]]] = {scope: [] for scope in Scope}
-    for network in networks(trainer):
+    for network in saved_networks(trainer):
         modules = named_modules(network.model).items()
         roots[Scope.MODEL] += [(f"{network.name}.{name}".rstrip("."), m) for name, m in modules]
         roots[Scope.MODEL].append((f"loss of {network.name}", network.task.loss_fn))
@@ -137,7 +142,7 @@ def _saved_elsewhere(trainer: Engine, extra: Mapping[str, Any]) -> list[Any]:
         *extra.values(),
         *(schedule.scheduler for schedule in run.handlers(Schedule)),
         *(optimizer for phases in run.handlers(Phases) for optimizer in phases.all_optimizers()),
-        *(x for n in networks(trainer) for x in (*n.optimizers, getattr(n, "scaler", None))),
+        *(x for n in saved_networks(trainer) for x in (*n.optimizers, getattr(n, "scaler", None))),
         *_GLOBAL_GENERATORS,
     ]
 

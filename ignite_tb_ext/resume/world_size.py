@@ -6,8 +6,8 @@ from ignite.engine import Engine
 
 from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._torch.rng import rng_state
-from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.resume.data_position import position_after
+from ignite_tb_ext.resume.search import saved_networks
 
 
 def fit_to_this_world(engine: Engine, saved: dict[str, Any]) -> None:
@@ -25,7 +25,7 @@ def fit_to_this_world(engine: Engine, saved: dict[str, Any]) -> None:
     if rank() >= saved["world_size"]:  # or it would draw what rank 0 draws
         own["random"] = rng_state(data)
     own["metrics"] = {}
-    if any(network.replicas.sharded for network in networks(engine)) or saved["has_shards"]:
+    if any(network.replicas.sharded for network in saved_networks(engine)) or saved["has_shards"]:
         # The checksums were of shards, and cannot be compared.
         own["frozen_base"] = {
             name: dict.fromkeys(sums) for name, sums in own["frozen_base"].items()

@@ -117,16 +117,16 @@ def test_works_on_ignites_own_trainer(through, sink):
     assert sink.records == []
 
 
-def test_an_adapters_loss_can_be_picked_from_the_output():
+def test_an_unchanged_steps_loss_is_found_or_picked_from_the_output():
     model, data = mlp(), batches()
     optimizer = SGD(model.parameters(), 0.1, momentum=0.9)
     trainer = create_supervised_trainer(
         model, optimizer, LOSS, output_transform=lambda x, y, prediction, loss: (prediction, loss)
     )
-    tb.StepEventsAdapter(model, optimizer).attach(trainer)
-    with pytest.raises(TypeError, match="output_transform"):
-        lr_find(trainer, data)
+    found = lr_find(trainer, data, 1e-3, 1, 5)
+    assert tb.Run(trainer).handlers(tb.Handler) == ()
     curve = lr_find(trainer, data, 1e-3, 1, 5, output_transform=lambda output: output[1])
+    assert found.raw_losses == curve.raw_losses
     assert curve.raw_losses == pytest.approx(plain_sweep(model, data, curve.lrs))
 
 

@@ -14,7 +14,7 @@ class Row:
 
     on: Which of the scenario's engines it attaches to. An evaluator gets a `Validate` too.
     logs: Whether it writes to its sink within the scenario's twelve iterations.
-    adapter: Whether it works on an engine that has only a `StepEventsAdapter`.
+    adapter: Whether it works on an engine whose step function stays as it is.
     cadence: Whether, with `every=NEVER`, it is idle in the middle of an epoch.
     needs: `run -> handlers` that must be on the trainer beside it.
     users: Whether it stands for a handler of a user's own.

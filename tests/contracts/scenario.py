@@ -9,7 +9,7 @@ from ignite.metrics import Accuracy, Loss
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from ignite_tb_ext import StepEventsAdapter, create_evaluator, create_trainer
+from ignite_tb_ext import create_evaluator, create_trainer
 
 EPOCH_LENGTH = 6
 EPOCHS = 2
@@ -67,8 +67,9 @@ class Scenario:
     """`engine` is `"stepper"` for `create_trainer`, or `"adapter"` for Ignite's own trainer."""
 
     device = "cpu"  # set by the fixture `on_each_device`
+    engine = "stepper"  # and by `on_each_engine`
 
-    def __init__(self, folder, engine="stepper"):
+    def __init__(self, folder, engine=None):
         torch.manual_seed(0)
         np.random.seed(0)
         random.seed(0)
@@ -82,13 +83,12 @@ class Scenario:
         self.images = self.loader.dataset.images[:4]
         metrics = {"loss": Loss(self.loss_fn), "accuracy": Accuracy()}
         self.evaluator = create_evaluator(self.model, metrics, self.device)
-        if engine == "stepper":
+        if (engine or self.engine) == "stepper":
             self.trainer = create_trainer(self.model, self.optimizer, self.loss_fn, self.device)
         else:
             self.trainer = create_supervised_trainer(
                 self.model, self.optimizer, self.loss_fn, self.device
             )
-            StepEventsAdapter(self.model, self.optimizer).attach(self.trainer)
         self.modes = []
         self.trainer.add_event_handler(Events.ITERATION_STARTED, self._note_modes)
 

@@ -88,7 +88,7 @@ def simple(kind, **options):
     return Row(kind.__name__, lambda run, sink, every: kind(sink, every=every), **options)
 
 
-def control(kind, *arguments, adapter=False, **options):
+def control(kind, *arguments, adapter=True, **options):
     return quiet(kind.__name__, lambda run: kind(*arguments, **options), adapter=adapter)
 
 
@@ -116,7 +116,7 @@ OBSERVERS = [
     simple(tb.ActivationStats),
     simple(tb.UpdateRatios),
     simple(tb.LayerMaps),
-    simple(tb.GradientNoiseScale, adapter=False, needs=lambda run: [tb.GradientAccumulation(3)]),
+    simple(tb.GradientNoiseScale, needs=lambda run: [tb.GradientAccumulation(3)]),
     quiet("Validate", lambda run: tb.Validate(run.evaluator, run.valid_loader)),
     quiet("Validate-each-iteration", validate_batches, cadence=False),
     quiet("EpochTable", lambda run: tb.EpochTable(marks=True, file=io.StringIO())),
@@ -133,23 +133,23 @@ OBSERVERS = [
 CONTROLS = [
     control(tb.GradientAccumulation, 4),
     control(tb.MixedPrecision, init_scale=2**17, growth_interval=2),
-    control(tb.GradientClipping, 0.5, adapter=True),
+    control(tb.GradientClipping, 0.5),
     control(tb.SkipNonFinite),
-    control(tb.WeightDecay, 0.1, adapter=True),
+    control(tb.WeightDecay, 0.1),
     control(tb.Regularizer, lambda step: 0.1 * step.output.float().square().mean()),
-    control(tb.FreezeLayers, adapter=True),
-    control(tb.ResetState, adapter=True),
-    control(tb.OneCycle, 0.02, adapter=True),
+    control(tb.FreezeLayers),
+    control(tb.ResetState),
+    control(tb.OneCycle, 0.02),
     control(tb.Mixup),
     quiet("GradientNoise", lambda run: GradientNoise(0.1), users=True),
     quiet("Phases", lambda run: tb.Phases([tb.Phase(1), tb.Phase(1, copy.copy(run.loader))])),
-    control(tb.Microbatches, 3),
+    control(tb.Microbatches, 3, adapter=False),
 ]
 
 # Each of these takes the place of one of the `CONTROLS`.
 RIVALS = {
     "OneCycle": quiet("Schedule", schedule),
-    "Phases": control(tb.MaxUpdates, 12, adapter=True),
+    "Phases": control(tb.MaxUpdates, 12),
 }
 
 

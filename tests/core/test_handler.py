@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from ignite.engine import Engine, create_supervised_trainer
+from ignite.engine import Engine, Events, create_supervised_trainer
 
 import ignite_tb_ext as tb
 from tests.contracts.users_handlers import GradientNoise
@@ -25,11 +25,8 @@ class Counts(tb.Handler):
         self.calls += 1
 
 
-def ignites_trainer(adapter):
-    trainer = create_supervised_trainer(model := mlp(), optimizer := sgd(model), F.cross_entropy)
-    if adapter:
-        tb.StepEventsAdapter(model, optimizer).attach(trainer)
-    return trainer
+def trains_nothing():
+    return Engine(lambda engine, batch: None)
 
 
 def private_names(kind):
@@ -54,16 +51,15 @@ def test_no_built_in_handler_uses_a_private_name_of_its_base():
 
 
 @pytest.mark.parametrize(
-    ("event", "adapter", "fix"),
+    ("event", "fix"),
     [
-        (tb.StepEvents.UPDATE_STARTED, False, "StepEventsAdapter"),
-        (tb.StepEvents.UPDATE_STARTED(every=2), False, "StepEventsAdapter"),
-        (tb.StepEvents.LOSS_COMPLETED, True, "create_trainer"),
-        (tb.PhaseEvents.PHASE_STARTED, True, "Phases"),
+        (tb.StepEvents.UPDATE_STARTED, "StepEventsAdapter"),
+        (tb.StepEvents.LOSS_COMPLETED(every=2), "StepEventsAdapter"),
+        (tb.PhaseEvents.PHASE_STARTED, "Phases"),
     ],
 )
-def test_listening_to_an_event_that_nothing_fires_gives_one_warning(event, adapter, fix):
-    Counts(event).attach(trainer := ignites_trainer(adapter))
+def test_listening_to_an_event_that_nothing_fires_gives_one_warning(event, fix):
+    Counts(event).attach(trainer := trains_nothing())
     with pytest.warns(
         UserWarning, match=f"Counts listens to [A-Z_]+, which nothing.*{fix}"
     ) as caught:
@@ -72,7 +68,7 @@ def test_listening_to_an_event_that_nothing_fires_gives_one_warning(event, adapt
 
 
 def test_a_plain_function_gets_that_warning_too():
-    trainer = ignites_trainer(adapter=True)
+    Counts(Events.STARTED).attach(trainer := trains_nothing())
     trainer.on(tb.StepEvents.STEP_STARTED)(lambda: None)
     with pytest.warns(UserWarning, match="listens to STEP_STARTED"):
         trainer.run(batches())
@@ -81,7 +77,7 @@ def test_a_plain_function_gets_that_warning_too():
 def test_there_is_no_warning_if_it_is_optional_or_a_later_handler_brings_the_events(sink):
     trainer = create_supervised_trainer(model := mlp(), optimizer := sgd(model), F.cross_entropy)
     counts = Counts(tb.StepEvents.UPDATE_STARTED)
-    optional = Counts(tb.StepEvents.STEP_STARTED, optional=True)
+    optional = Counts(tb.PhaseEvents.PHASE_STARTED, optional=True)
     for handler in (counts, optional, tb.Monitor(sink, model, optimizer)):
         handler.attach(trainer)
     with warnings.catch_warnings():
@@ -91,7 +87,7 @@ def test_there_is_no_warning_if_it_is_optional_or_a_later_handler_brings_the_eve
 
 
 def test_a_control_is_refused_by_an_engine_without_step_events():
-    GradientNoise(1).attach(trainer := ignites_trainer(adapter=False))
+    GradientNoise(1).attach(trainer := trains_nothing())
     with pytest.raises(RuntimeError, match=r"GradientNoise needs step events.*StepEventsAdapter"):
         trainer.run(batches())
 

@@ -168,7 +168,7 @@ def test_without_step_events_it_still_reads_the_losses():
     assert "StepEventsAdapter" in doctor.cannot_run["no_gradient"]
 
 
-def test_an_output_that_is_no_loss_is_one_warning_and_a_transform_mends_it():
+def test_the_loss_is_known_whatever_the_step_returns():
     def run(**options):
         model = detached()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -178,10 +178,9 @@ def test_an_output_that_is_no_loss_is_one_warning_and_a_transform_mends_it():
         StepEventsAdapter(model, optimizer).attach(trainer)
         return examined(trainer, learnable(50), **options)
 
-    with pytest.warns(UserWarning, match="output_transform"):
-        doctor = run()
+    doctor = run()
     assert said(doctor) == [("no_gradient", "body")]
-    assert "diverging" in doctor.cannot_run
+    assert "diverging" not in doctor.cannot_run
     assert "diverging" not in run(output_transform=lambda output: output[3]).cannot_run
 
 

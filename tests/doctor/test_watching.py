@@ -387,8 +387,7 @@ def test_preflight_takes_ignites_own_engines_and_prints_a_report(capsys):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     trainer = create_supervised_trainer(model, optimizer, F.nll_loss)
     evaluator = Engine(lambda engine, batch: model(batch[0]))
-    with pytest.raises(RuntimeError, match="Pass model= and optimizer="):
-        tb.preflight(trainer, data)
+    assert [f.code for f in tb.preflight(trainer, data, verbose=False)] == ["not_log_probabilities"]
     options = {"evaluator": evaluator, "valid_data": learnable(2, seed=2)}
     found = tb.preflight(trainer, data, model=model, optimizer=optimizer, **options)
     assert [f.code for f in found] == ["not_log_probabilities", "validating_in_train_mode"]

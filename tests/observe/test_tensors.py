@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from ignite.engine import Engine, Events, create_supervised_trainer
+from ignite.engine import Engine, Events
 from torch import nn
 
 import ignite_tb_ext as tb
@@ -164,9 +164,8 @@ def test_an_event_takes_the_place_of_every(event, expected, sink):
 
 @pytest.mark.parametrize("kind", [tb.GradientStats, tb.GradientHistograms, tb.WeightHistograms])
 def test_an_engine_without_step_events_is_refused_with_the_fix(kind, sink):
-    trainer = create_supervised_trainer(model := mlp(), sgd(model), F.cross_entropy)
-    kind(sink).attach(trainer)
-    with pytest.raises(RuntimeError, match=r"create_trainer\(\).*StepEventsAdapter"):
+    kind(sink).attach(trainer := Engine(lambda engine, batch: None))
+    with pytest.raises(RuntimeError, match="StepEventsAdapter"):
         trainer.run(batches())
 
 

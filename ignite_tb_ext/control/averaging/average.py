@@ -198,7 +198,7 @@ class Average(Control):
         return "Train for at least one update first."
 
     def _candidates(self, engine: Engine) -> list[Network]:
-        return self.networks(engine)
+        return [*self.networks(engine)]
 
     def _averaged(self) -> AveragedWeights:
         if self._mean is not None and self.attached_engine is None:

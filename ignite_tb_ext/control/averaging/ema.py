@@ -101,7 +101,7 @@ class EMA(Average):
         self._averaged().clear()
 
     def _candidates(self, engine: Engine) -> list[Network]:
-        found = self.networks(engine)
+        found = super()._candidates(engine)
         return [network for network in found if network.name == "generator"] or found
 
     def _follow_unfrozen(self, step: Step) -> None:

@@ -15,6 +15,7 @@ from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
 from ignite_tb_ext.control.support.skipping import SkippingControl
 from ignite_tb_ext.core import Run, RunEvents, StepEvents
 from ignite_tb_ext.engine.evaluator import EvaluationStep
+from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.stepper import Stepper
 
@@ -148,23 +149,24 @@ class MixedPrecision(SkippingControl):
             super().check(engine)
             guards = Run(engine).handlers(SkipNonFinite)
             self._guarded = {network.name for guard in guards for network in guard.networks(engine)}
-        for stepper in self.steppers(engine):
-            if self.dtype == torch.float16 and (name := _fp16_weight_of(stepper)):
+        for network in self.networks(engine):
+            if self.dtype == torch.float16 and (name := _fp16_weight_of(network)):
                 self.warn_once(
                     "fp16",
-                    f"{name} of {stepper.name!r} is in fp16, so its gradient underflows again when "
+                    f"{name} of {network.name!r} is in fp16, so its gradient underflows again when "
                     "it is unscaled, and small updates round away. Keep the weights that train in "
                     "fp32; for a model in fp16, then pass master_weights=True.",
                 )
-            if stepper.masters is not None:
-                refuse_other_holders(stepper)
-                for trouble in bypassed_hooks(stepper):
+            if network.masters is not None and isinstance(network, Stepper):
+                refuse_other_holders(network)
+                for trouble in bypassed_hooks(network):
                     self.warn_once(trouble, f"With master_weights, {trouble}. Leave one out.")
 
     def prepare_run(self, engine: Engine) -> None:
-        for stepper in self.steppers(engine):
-            self._scales.setdefault(stepper.name, _Scale(self._first_scale))
-            if self.master_weights and stepper.name not in self._masters:
+        for network in self.networks(engine):
+            self._scales.setdefault(network.name, _Scale(self._first_scale))
+        for stepper in self.steppers(engine) if self.master_weights else ():
+            if stepper.name not in self._masters:
                 self._masters[stepper.name] = MasterWeights(stepper, self.dtype, self.flat_master)
         self._load_masters()
 
@@ -223,9 +225,9 @@ class MixedPrecision(SkippingControl):
 
     def _require_an_update(self, engine: Engine) -> None:
         """A short run may end before its scale has fallen to the floor."""
-        for stepper in self.steppers(engine):
-            step = None if stepper.name in self._guarded else stepper.latest_step
-            if step is not None and step.skip_reason == "non_finite" and not stepper.updates:
+        for network in self.networks(engine):
+            step = None if network.name in self._guarded else network.latest_step
+            if step is not None and step.skip_reason == "non_finite" and not network.updates:
                 _refuse(step, "the run has made none")
 
 
@@ -238,6 +240,6 @@ def _refuse(step: Step, state: str) -> NoReturn:
     )
 
 
-def _fp16_weight_of(stepper: Stepper) -> str | None:
-    trained = ((name, p) for name, p in stepper.parameters.items() if p.requires_grad)
+def _fp16_weight_of(network: Network) -> str | None:
+    trained = ((name, p) for name, p in network.parameters.items() if p.requires_grad)
     return next((name for name, weight in trained if weight.dtype == torch.float16), None)

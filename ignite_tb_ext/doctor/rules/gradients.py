@@ -326,4 +326,4 @@ class ScaleCollapseRule(Rule):
     def obstacle(self, signals: Signals) -> str | None:
         if any(n.attempts and n.attempts[-1][1][2] is not None for n in signals.networks.values()):
             return None
-        return lacks_networks(signals) or "no loss scale is known (an adapter needs scaler=)"
+        return lacks_networks(signals) or "no loss scale is known"

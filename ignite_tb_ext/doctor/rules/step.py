@@ -14,7 +14,7 @@ from ignite_tb_ext.doctor.recording import DROPOUTS, LOSSES, Call
 from ignite_tb_ext.doctor.rule import Finding, rule
 from ignite_tb_ext.doctor.signals import Signals
 from ignite_tb_ext.engine.network import Network
-from ignite_tb_ext.engine.stepper import Stepper
+from ignite_tb_ext.engine.unchanged.adapter import StepEventsAdapter
 
 
 @rule("stale_gradients", "order")
@@ -155,9 +155,9 @@ def training_in_eval_mode(signals: Signals) -> Iterator[Finding]:
             signals.modules[m] for m in model.modules() if depends_on_mode(m) and not m.training
         ]
         is_probe = not all(p.requires_grad for p in model.parameters())
-        was_updated = network.latest_step and network.latest_step.iteration == signals.iteration
+        was_updated = network.updated_at == signals.iteration
         is_unsure = signals.dry_run is not None and signals.dry_run.may_set_modes[0]
-        if layers and was_updated and not isinstance(network, Stepper):
+        if layers and was_updated:
             since = ", as it has since an evaluation" * has_trained
             yield Finding.of(
                 network.name,
@@ -230,7 +230,8 @@ def _draws_from_global_generator(call: Call) -> bool:
 def _hand_written(signals: Signals) -> Iterator[tuple[Network, list[Call], list[Call]]]:
     """Each network whose step is the user's, with all backward passes and its own updates."""
     for network in signals.trained():
-        if not isinstance(network, Stepper):
+        # Under gradient accumulation, say, the order of the script's calls is no longer the run's.
+        if isinstance(network, StepEventsAdapter) and not network.follower.is_controlled:
             updates = [c for c in signals.named("step") if c.args[0] in network.optimizers]
             if not any(call.kwargs["closure"] for call in updates):
                 yield network, signals.named("backward"), updates

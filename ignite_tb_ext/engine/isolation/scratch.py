@@ -7,25 +7,31 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ignite.engine import Engine
+from ignite.engine import Engine, Events, State
 from ignite.metrics import Metric
 
 from ignite_tb_ext._compat.ignite_compat import HandlerEntry, start_over
 from ignite_tb_ext.core import RunEvents
 from ignite_tb_ext.core.attachments import announce, attachments, forget_attachments, install
-from ignite_tb_ext.core.listeners import entries_of, owner_of, owners_of
+from ignite_tb_ext.core.listeners import entries_of, listener_in, owner_of, owners_of
 from ignite_tb_ext.engine.preemption import heeding_signals
 
+_AROUND_THE_STEP = {*Events, *RunEvents}
 _SILENT = logging.Logger("ignite_tb_ext.scratch", logging.CRITICAL)  # there may be very many
 
 
 @contextmanager
-def scratch_engine(engine: Engine, handlers: Iterable[object]) -> Iterator[None]:
+def scratch_engine(
+    engine: Engine, handlers: Iterable[object], *, whole_step: bool = False
+) -> Iterator[None]:
     """Make the engine one that has never run, and has only these `handlers`, for a block.
 
     It is the same object, since a step function may refer to it. Its own run, which may be under
     way, goes on afterwards. Start the new one with `Engine.run(engine, ...)`: a subclass's `run`
     may take no data.
+
+    With `whole_step`, the handlers of the events that the step function fires stay too. MONAI
+    post-processes its output in those.
     """
     kept = {id(handler) for handler in handlers}
     lists: dict[Any, list[HandlerEntry]] = defaultdict(list)
@@ -33,13 +39,12 @@ def scratch_engine(engine: Engine, handlers: Iterable[object]) -> Iterator[None]
         for entry in entries:
             # A subclass may run on handlers of its own, as Ignite's DeterministicEngine does.
             is_own = owner_of(entry) is engine and entry[0].__name__.startswith("_")
-            if is_own or id(owner_of(entry)) in kept:
+            is_in_step = whole_step and event not in _AROUND_THE_STEP
+            if is_own or (is_in_step and listener_in(entry) is None) or id(owner_of(entry)) in kept:
                 lists[event].append(entry)
 
     state = copy.copy(engine.state)  # with the attributes that the step function may expect
-    for name, value in vars(state).items():
-        if type(value) in (dict, list):
-            setattr(state, name, value.copy())
+    copy_containers(state)
     state.max_epochs = state.max_iters = state.epoch_length = None
 
     before = dict(vars(engine))
@@ -56,16 +61,23 @@ def scratch_engine(engine: Engine, handlers: Iterable[object]) -> Iterator[None]
         vars(engine).update(before)
 
 
+def copy_containers(state: State) -> None:
+    """Give the state dicts and lists of its own, in place of those that it may share."""
+    for name, value in vars(state).items():
+        if type(value) in (dict, list):
+            setattr(state, name, value.copy())
+
+
 def dry_evaluation(
     evaluator: Engine, data: Iterable[Any], *, with_metrics: bool = True
 ) -> dict[str, Any]:
     """The evaluator's Ignite metrics on `data`. Call it inside `preserve_state`.
 
-    No other handler of the evaluator's fires, and its state and its metrics' stay as they are.
+    No other handler fires outside its step, and its state and its metrics' stay as they are.
     """
     announce(evaluator, RunEvents.STATE_PRESERVED)
     metrics = owners_of(evaluator, Metric) if with_metrics else []
-    with scratch_engine(evaluator, metrics), ExitStack() as undo:
+    with scratch_engine(evaluator, metrics, whole_step=True), ExitStack() as undo:
         for metric in metrics:  # `reset` makes new accumulators
             undo.callback(vars(metric).update, dict(vars(metric)))
         evaluator.state.metrics = {}

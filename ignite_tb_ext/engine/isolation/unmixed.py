@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ def unmixed(engine: Engine, *things: Any) -> Iterator[None]:
         models = models_used_by(engine)
         roots = set(map(unwrap, models))
         for module in all_modules(models):
+            vars(module)["train"] = partial(_unchanged, module)  # a step function may call it
             if isinstance(module, BatchNorm) and not module.track_running_stats:
                 raise LookupError("This batch norm has only its batch's statistics.")
             if isinstance(module, DistributedDataParallel):
@@ -40,6 +42,10 @@ def may_be_time_first(engine: Engine) -> bool:
     """Whether a model has a layer that takes its first dimension for time."""
     layers = all_modules(models_used_by(engine))
     return any(getattr(layer, "batch_first", True) is False for layer in layers)
+
+
+def _unchanged(module: nn.Module, mode: bool = True) -> nn.Module:
+    return module
 
 
 def _calling(module: torch.nn.Module) -> Any:

@@ -26,6 +26,8 @@ class EpochHistory(Observer, Stateful):
 
     history: list[dict[str, float]] = saved([])
 
+    needs_networks = True
+
     def __init__(
         self, evaluator: Engine | None, output_transform: Callable[[Any], Any] | None
     ) -> None:
@@ -112,7 +114,7 @@ class EpochHistory(Observer, Stateful):
         prefixes = Run(engine).metric_prefixes
         losses = ["loss", *(f"{prefix}loss" for prefix in prefixes)]
         for index, (source, evaluator) in enumerate(self.evaluators(engine).items()):
-            metrics = _numbers(evaluator.state.metrics)
+            metrics = _numbers(Run(evaluator).validation_metrics)
             if only_prefixed or Run(evaluator).count == self._counts.get(evaluator, 0):
                 metrics = {name: v for name, v in metrics.items() if name.startswith(prefixes)}
             for name in sorted(metrics, key=lambda n: (n.startswith(prefixes), n not in losses)):

@@ -42,7 +42,7 @@ class GradientObserver(Observer, Stateful):
         [2, 4]
     """
 
-    is_base = spans_runs = True
+    is_base = spans_runs = needs_networks = True
     observe_event = Events.ITERATION_STARTED
     observe_stage = Stage.CONTROL  # in time for a `BACKWARD_COMPLETED` that is its own event
 

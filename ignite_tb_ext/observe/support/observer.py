@@ -16,16 +16,14 @@ from ignite_tb_ext._checks import optional_count
 from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext._distributed.lockstep import any_collective_in_lockstep
 from ignite_tb_ext._torch.rng import seed_everything
-from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
+from ignite_tb_ext.core import Handler, Run, RunEvents, Stage, StepEvents
 from ignite_tb_ext.core.attachments import attachments, named_engine
-from ignite_tb_ext.core.events import PER_BATCH
 from ignite_tb_ext.core.listeners import Listener
 from ignite_tb_ext.core.settings import is_built_in
 from ignite_tb_ext.engine.cadence import listen_to_updates
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
 from ignite_tb_ext.engine.network import networks, require_networks
 from ignite_tb_ext.engine.ranks import with_all_ranks
-from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.observe.support.crash import log_crash
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
 
@@ -70,7 +68,7 @@ class Observer(Handler):
         self.sink = SinkGroup(sink, optional=self.sink_is_optional)
         self.every = optional_count("every", every)
         self.every_updates = optional_count("every_updates", every_updates)
-        self._needs_stepper = False
+        self._is_on_step_event = False
         self._first_trainer: weakref.ref[Engine] | None = None
         # The models that the engine's step function uses, found once for each of its runs.
         self._models_in_use: weakref.WeakKeyDictionary[Engine, list[nn.Module]]
@@ -98,11 +96,8 @@ class Observer(Handler):
             self.sink.require_open()
         if self.every_updates is not None:
             require_networks(engine, f"{type(self).__name__}(every_updates=)")
-        if self._needs_stepper and not run.handlers(Stepper):
-            raise RuntimeError(
-                f"{type(self).__name__} is attached to an event that only a Stepper fires. Build "
-                "the trainer with create_trainer(), or choose another event."
-            )
+        if self._is_on_step_event:
+            require_networks(engine, self)
 
     def schedule_observe(self, engine: Engine, event: Any) -> None:
         """Have `observe` called on the `event` that `attach` was given, or by default if None."""
@@ -184,7 +179,7 @@ class Observer(Handler):
                     "Ignite swallows every exception once a handler has been on EXCEPTION_RAISED. "
                     "Choose another event."
                 )
-        self._needs_stepper = any(single in PER_BATCH for single in events)
+        self._is_on_step_event = any(single in tuple(StepEvents) for single in events)
         self.register(engine)
         self.schedule_observe(engine, event)
         self.listen(engine, Events.STARTED, self._tell_sinks_of_start, Stage.WINDOW)

@@ -6,9 +6,8 @@ from functools import partial
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext.core import Handler, RunEvents, Stage, StepEvents
-from ignite_tb_ext.engine.network import Network, current_network, networks
+from ignite_tb_ext.engine.network import Network, current_network
 from ignite_tb_ext.engine.step import current_step
-from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.observe.support.activation_probe import ActivationProbe, LayerStats
 
 Deliver = Callable[[Engine, Network, dict[str, LayerStats]], None]
@@ -17,7 +16,7 @@ Deliver = Callable[[Engine, Network, dict[str, LayerStats]], None]
 class Probes:
     """Probes the next forward pass of each network that is `due`, and delivers what it saw.
 
-    That is a stepper's `forward` block. Under an adapter it is a whole iteration.
+    That is a stepper's `forward` block. In a script's own step, it is all before the backward pass.
     """
 
     def __init__(self, due: Callable[[], set[str]], deliver: Deliver, *, outputs: bool) -> None:
@@ -26,11 +25,8 @@ class Probes:
 
     def register(self, owner: Handler, engine: Engine) -> None:
         listen = partial(owner.listen, engine, optional=True)
-        listen(
-            Events.ITERATION_STARTED, self._hook_adapters, Stage.REPORT, when=lambda _: self._due()
-        )
         starts = StepEvents.STEP_STARTED
-        listen(starts, self._hook_stepper, Stage.REPORT, when=lambda _: self._due() or self._open)
+        listen(starts, self._start, Stage.REPORT, when=lambda _: self._due() or self._open)
         ends = StepEvents.LOSS_COMPLETED | Events.ITERATION_COMPLETED
         listen(ends, self._finish, Stage.PREPARE, when=lambda _: self._open)
         listen(Events.TERMINATE | RunEvents.RETURNING, self.remove, Stage.PREPARE)
@@ -39,12 +35,7 @@ class Probes:
         while self._open:
             self._open.popitem()[1].remove()
 
-    def _hook_adapters(self, engine: Engine) -> None:
-        for network in networks(engine):
-            if not isinstance(network, Stepper):
-                self._hook(network)
-
-    def _hook_stepper(self, engine: Engine) -> None:
+    def _start(self, engine: Engine) -> None:
         network = current_network(engine)
         if network in self._open and current_step(engine).is_retry:  # it holds the failed graph
             self._open.pop(network).remove()

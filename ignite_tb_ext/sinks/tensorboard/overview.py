@@ -25,6 +25,7 @@ class Overview:
         self._kinds = dict.fromkeys(tags or (), "given")  # by the tags that are shown
         self._seen: set[str] = set()
         self._validation: str | None = None
+        self._loss = "loss"
         self._other_weights: tuple[str, ...] = ()
         self._pictures: tuple[str, ...] = ()
         self._outputs: Sequence[Iterable[str]] = ()
@@ -37,6 +38,7 @@ class Overview:
     def choose(
         self,
         validation: str,
+        loss: str,
         other_weights: Sequence[str],
         pictures: Sequence[str],
         outputs: Sequence[Iterable[str]],
@@ -45,13 +47,14 @@ class Overview:
 
         Args:
             validation: The prefix of the main evaluator's tags.
+            loss: The name of its loss among its metrics.
             other_weights: The prefixes of metrics that are not of the live model.
             pictures: The tags of the handlers that draw the model's output.
             outputs: The names that each `LossLogger` has come to log.
         """
         if not self._is_given:
             self._other_weights, self._pictures = tuple(other_weights), tuple(pictures)
-            self._validation, self._outputs = validation, outputs
+            self._validation, self._loss, self._outputs = validation, loss, outputs
 
     def shows(self, record: Record) -> bool:
         """Whether to repeat this record, which has just been written."""
@@ -75,4 +78,4 @@ class Overview:
         name = record.tag.removeprefix(f"{self._validation}/")
         if name == record.tag or "/" in name or name.startswith(("batch_", *self._other_weights)):
             return None
-        return "validation loss" if name in ("loss", "nll") else "metric"
+        return "validation loss" if name == self._loss else "metric"

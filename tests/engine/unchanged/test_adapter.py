@@ -21,7 +21,8 @@ from tests.support import (
     steps,
 )
 
-UPDATE = ["BACKWARD_COMPLETED", "UPDATE_STARTED", "UPDATE_COMPLETED"]
+BATCH = ["STEP_STARTED", "LOSS_COMPLETED", "BATCH_ACCUMULATED"]
+UPDATE = [*BATCH, "BACKWARD_COMPLETED", "UPDATE_STARTED", "UPDATE_COMPLETED"]
 
 
 def watch(trainer):
@@ -85,7 +86,9 @@ def test_on_a_hand_written_gan_each_network_shows_its_own_gradients():
     events, gradients = watch(trainer)
     trainer.run(batches((8,)))
 
-    assert events == [(1, network, name) for network in ("critic", "generator") for name in UPDATE]
+    both = ("critic", "generator")
+    assert events[:2] == [(1, network, "STEP_STARTED") for network in both]
+    assert events[2:] == [(1, network, name) for network in both for name in UPDATE[1:]]
     assert_identical(gradients, truth)
 
 
@@ -123,7 +126,7 @@ def test_with_a_grad_scaler_gradients_are_unscaled_and_overflows_skipped(fused, 
     unwatched.run(batches())
 
     names = [name for _, _, name in events]
-    assert names == [*UPDATE, "UPDATE_SKIPPED", *UPDATE, *UPDATE]
+    assert names == [*UPDATE, *BATCH, "UPDATE_SKIPPED", *UPDATE, *UPDATE]
     assert_identical(gradients, truth)
     assert_identical(model, expected)
 

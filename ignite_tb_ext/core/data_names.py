@@ -1,0 +1,92 @@
+"""Names for the data sets that a script runs one evaluator on."""
+
+import weakref
+from collections.abc import Callable, Sized
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from torch.utils.data import Subset
+
+TRAINING_DATA = "train_eval"
+
+
+@dataclass(eq=False)
+class _Seen:
+    identity: tuple[int, int | None]
+    is_alive: Callable[[], object]
+    iteration: int
+
+
+class DataNames:
+    """Tells an evaluator's data sets apart. The main one has the name None.
+
+    Attributes:
+        latest: The name of the latest evaluation's.
+        main_metrics: Those of the latest evaluation on the main one.
+    """
+
+    def __init__(self) -> None:
+        self.latest: str | None = None
+        self.main_metrics: dict[str, Any] | None = None
+        self._seen: dict[str | None, _Seen] = {}
+        self._rounds = 0  # of evaluations on the training data
+
+    @property
+    def is_aside(self) -> bool:
+        """Whether the latest evaluation is no validation, which decisions may go by.
+
+        One on the training data is, once the script has turned out to make no other.
+        """
+        return self.latest is not None and (bool(self._seen) or self._rounds == 1)
+
+    def note_main(self, data: Any, iteration: int) -> None:
+        self._note(None, data, iteration)
+
+    def note(self, data: Any, training_data: Any, iteration: int) -> None:
+        """Name the data of an evaluation that is starting at this iteration of the trainer's."""
+        if _is_from(data, training_data):
+            self.latest, self._rounds = TRAINING_DATA, self._rounds + 1
+            return
+        identity = _identity(data)
+        known = [name for name, seen in self._seen.items() if seen.identity == identity]
+        # A script may make its loader anew for each evaluation.
+        known += [
+            name
+            for name, seen in self._seen.items()
+            if seen.iteration != iteration
+            and (seen.identity[1] == identity[1] or seen.is_alive() is None)
+        ]
+        names = (f"valid{number}" if number > 1 else None for number in count(1))
+        self._note(
+            known[0] if known else next(n for n in names if n not in self._seen), data, iteration
+        )
+
+    def _note(self, name: str | None, data: Any, iteration: int) -> None:
+        seen = self._seen[name] = _Seen(_identity(data), object, iteration)
+        with suppress(TypeError):  # a list has no weak references
+            seen.is_alive = weakref.ref(_source(data))
+        self.latest = name
+
+
+def _source(data: Any) -> Any:
+    """The data set, unless the loader draws only a part of it."""
+    dataset, sampler = getattr(data, "dataset", None), getattr(data, "sampler", None)
+    drawn = getattr(sampler, "total_size", None) or _length(sampler)
+    return dataset if dataset is not None and (drawn or 0) >= (_length(dataset) or 0) else data
+
+
+def _identity(data: Any) -> tuple[int, int | None]:
+    return id(_source(data)), _length(_source(data))
+
+
+def _is_from(data: Any, training_data: Any) -> bool:
+    own, theirs = _source(data), _source(training_data)
+    return own is theirs or (isinstance(own, Subset) and own.dataset is theirs)
+
+
+def _length(data: Any) -> int | None:
+    with suppress(TypeError):  # a loader of a stream has no length
+        return len(data) if isinstance(data, Sized) else None
+    return None

@@ -1,0 +1,1 @@
+"""Step events and control for an engine whose step function stays as it is."""

@@ -1,0 +1,201 @@
+"""One network of an engine whose step function stays as it is."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, suppress
+from typing import Any
+
+import torch
+from ignite.engine import Engine, Events
+from torch import nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from ignite_tb_ext._compat.ignite_compat import is_running
+from ignite_tb_ext._torch.optimizers import Optimizers
+from ignite_tb_ext.core import RunEvents, Stage
+from ignite_tb_ext.engine.replay import can_run_again
+from ignite_tb_ext.engine.step import Step
+from ignite_tb_ext.engine.unchanged.follower import Follower
+from ignite_tb_ext.engine.unchanged.passes import set_gradients
+from ignite_tb_ext.engine.unchanged.rerun import Rerun
+from ignite_tb_ext.engine.unchanged.watch import StepWatch
+from ignite_tb_ext.engine.weighed import WeighedNetwork
+
+_PER_ITERATION = (Events.ITERATION_STARTED, Events.ITERATION_COMPLETED)
+
+
+class StepEventsAdapter(WeighedNetwork):
+    """Gives step events to an engine whose step function stays as it is.
+
+    Handlers attach one by themselves for each network that they find in the step function. Attach
+    your own to choose the networks or their names; then no others are looked for.
+
+    Args:
+        model: The network.
+        optimizer: Its optimizer, or a list of them that the step function steps together.
+        name: Names the network in tags. Attach one adapter for each network.
+        scaler: The step function's `GradScaler`, should it not be found.
+
+    Examples:
+        >>> from ignite.engine import create_supervised_trainer
+        >>> trainer = create_supervised_trainer(model, optimizer, loss_fn)
+        >>> StepEventsAdapter(model, optimizer, name="student").attach(trainer)
+        >>> GradientStats(sink, every=2).attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> [step for step, _ in sink.scalars["student/gradients/global_norm"]]
+        [2, 4]
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizers,
+        name: str = "model",
+        *,
+        scaler: GradScaler | None = None,
+    ) -> None:
+        super().__init__(model, optimizer, name)
+        if scaler is not None and not isinstance(scaler, GradScaler):
+            raise TypeError(f"scaler must be the step function's GradScaler, got {scaler!r}.")
+        if not all(hasattr(item, "register_step_pre_hook") for item in self.optimizers):
+            raise TypeError(
+                "StepEventsAdapter hooks a torch optimizer. For a wrapper, pass the one inside it."
+            )
+        self.scaler = scaler
+        self._finds_scaler = scaler is None and len(self.optimizers) == 1
+        self._hooks = ExitStack()
+        self._handler_events: set[Any] = set()
+        self.follower = Follower(self)
+
+    @property
+    def loss_scale(self) -> float | None:
+        scaler = self.follower.scaler or self.scaler
+        step = self.latest_step
+        if scaler and scaler.is_enabled() and not (step and step.autocast_dtype == torch.float16):
+            return scaler.get_scale()
+        return super().loss_scale
+
+    @property
+    def step_with_loss(self) -> Step | None:
+        return self.follower.reported
+
+    def register(self, engine: Engine) -> None:
+        super().register(engine)
+        for optimizer in self.optimizers:
+            self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
+            self._hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
+        self._watch = self._hooks.enter_context(StepWatch.following(engine, self.follower))
+        self.listen(engine, RunEvents.RETURNING, self._watch.abandon, Stage.PREPARE)
+
+    def unregister(self, engine: Engine) -> None:
+        super().unregister(engine)
+        self._hooks.close()
+        self._handler_events.clear()
+
+    def prepare_run(self, engine: Engine) -> None:
+        super().prepare_run(engine)
+        # MONAI makes a new scaler in each `run`.
+        found = getattr(engine, "scaler", None) or getattr(engine.state, "scaler", None)
+        if self._finds_scaler and isinstance(found, GradScaler):
+            self.scaler = found
+        parts = self._watch.search(engine, self.follower, self.scaler)
+        # In REINFORCE, for one, the update is made by a handler.
+        events = {e for optimizer in self.optimizers for e in parts.events.get(optimizer, ())}
+        if set(self.optimizers) & set(parts.in_step):
+            events &= {Events.EPOCH_COMPLETED}
+        events &= {*_PER_ITERATION, Events.EPOCH_COMPLETED}
+        for event in events - self._handler_events:
+            self.listen(engine, event, self._watch.open_handlers, Stage.USER)
+            self.listen(engine, event, self._watch.close, Stage.REPORT)
+        self._handler_events |= events
+
+    def reset(self, engine: Engine) -> None:
+        super().reset(engine)
+        self.follower.reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | self.follower.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.follower.load_state_dict(state)
+
+    def run_again(
+        self, template: Step, earlier: int, context: AbstractContextManager[Any], batch: Any
+    ) -> tuple[Step, Any]:
+        return Rerun(self, self._watch.parts, template).loss(context, batch)
+
+    def window_state(self) -> dict[str, Any]:
+        with self.follower.held.showing(self.follower.held.kept):
+            return super().window_state()
+
+    def load_window(self, state: Mapping[str, Any] | None) -> None:
+        super().load_window(state)
+        self.follower.held.clear()
+        self.follower.held.kept = None if state is None else self.follower.held.held()
+
+    def close_window(self, *, drop: bool = False) -> None:
+        """Apply or `drop` a window whose end was not foreseen, such as a stream's last.
+
+        The step function runs again, so that it can clip. If it clips and cannot run again, the
+        window stays open. One that a handler fills goes on from epoch to epoch.
+        """
+        engine, follower, held = self.require_engine(), self.follower, self.follower.held
+        if not self.window.batches or (follower.is_in_handlers and is_running(engine)):
+            return
+        step = follower.reported or Step(self, engine.state.iteration)  # None after a resume
+        can_rerun = bool(step.passes) and not follower.is_in_handlers and can_run_again(engine)
+        if follower.edits_gradients and not (can_rerun or drop):
+            return
+        held.take_back()
+        held.clear()
+        self.weigher.end_window()
+        self.window.check_finite |= follower.scaler is not None
+        reason = "incomplete" if drop else self.window.close(step.iteration, step.also_checked)
+        if reason is not None:
+            self.window.discard()
+            self.skip_update(engine, step, reason)
+            return
+        follower.prepare_update(engine, step)
+        with suppress(LookupError):
+            if can_rerun:
+                edited = Rerun(self, self._watch.parts, step).edited(follower.batch)
+                set_gradients(self.parameters.values(), edited)
+        for optimizer in self.optimizers:
+            outer = (w for w in self._watch.parts.wrappers if _wraps(w, optimizer))
+            next(outer, optimizer).step()
+        held.is_due = False
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        engine = self.attached_engine
+        if engine is None or not is_running(engine) or not self.follower.enter(engine, optimizer):
+            return None
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if closure is None:
+            self.follower.start_update(engine, optimizer)
+            return None
+        # The backward pass is yet to come, inside the closure.
+        announcing = _then_once(closure, lambda: self.follower.start_update(engine, optimizer))
+        if len(args) > 1:
+            return (args[0], announcing, *args[2:]), kwargs
+        return args, {**kwargs, "closure": announcing}
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if (engine := self.attached_engine) is not None:
+            self.follower.leave(engine, optimizer)
+
+
+def _wraps(wrapper: Optimizer, optimizer: Optimizer) -> bool:
+    return wrapper.param_groups is optimizer.param_groups
+
+
+def _then_once(closure: Callable[[], Any], action: Callable[[], None]) -> Callable[[], Any]:
+    waiting = [action]
+
+    def wrapped() -> Any:
+        loss = closure()
+        if waiting:
+            waiting.pop()()
+        return loss
+
+    return wrapped
