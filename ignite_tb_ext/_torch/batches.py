@@ -33,7 +33,7 @@ def collated(value: Any) -> Any:
     """A list with a dict for each sample, as MONAI makes of a batch, as one dict again."""
     if not (type(value) is list and value and all(isinstance(item, Mapping) for item in value)):
         return value
-    columns = {key: [item.get(key) for item in value] for key in value[0]}
+    columns: dict[str, Any] = {key: [item.get(key) for item in value] for key in value[0]}
     for key, column in columns.items():
         if all(isinstance(x, Tensor) and x.shape == column[0].shape for x in column):
             columns[key] = torch.stack([x.as_subclass(Tensor) for x in column])

@@ -114,7 +114,7 @@ class Run:
 
     @property
     def validation_metrics(self) -> dict[str, Any]:
-        """An evaluator's `state.metrics`, or if it has since run on other data, its earlier ones."""
+        """An evaluator's `state.metrics`, or its earlier ones if it has run on other data."""
         earlier = attachments(self.engine).data_names.main_metrics
         return self.engine.state.metrics if self.data_name is None or earlier is None else earlier
 

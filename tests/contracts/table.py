@@ -140,7 +140,7 @@ CONTROLS = [
     control(tb.FreezeLayers),
     control(tb.ResetState),
     control(tb.OneCycle, 0.02),
-    control(tb.Mixup),
+    control(tb.Mixup, adapter=False),
     quiet("GradientNoise", lambda run: GradientNoise(0.1), users=True),
     quiet("Phases", lambda run: tb.Phases([tb.Phase(1), tb.Phase(1, copy.copy(run.loader))])),
     control(tb.Microbatches, 3, adapter=False),

@@ -62,6 +62,7 @@ def test_something_that_is_no_sink_is_refused_by_the_constructor(row, tmp_path):
 
 
 @pytest.mark.parametrize("row", LOGGERS, ids=str)
+@pytest.mark.usefixtures("on_each_engine")
 def test_an_exception_in_training_is_not_swallowed(row, sink, tmp_path):
     run = Scenario(tmp_path)
     row.prepare(run)

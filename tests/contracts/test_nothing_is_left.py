@@ -35,7 +35,7 @@ def test_detaching_every_handler_gives_ignites_engines_back(row, sink, tmp_path)
     handler, engine = row.build(run, sink)
     before = list(map(traces_on, engines))
     attached = [
-        (tb.StepEventsAdapter(run.model, run.optimizer), run.trainer),
+        *((needed, run.trainer) for needed in row.needs(run)),
         (handler, engine),
         (tb.Validate(run.evaluator, run.valid_loader), run.trainer),
     ]

@@ -58,13 +58,13 @@ def run_with(rows, folder, crash_after=None):
 
 
 @cache
-def uninterrupted(rows, device):
+def uninterrupted(rows, device, engine):
     with tempfile.TemporaryDirectory() as folder:
         return run_with(rows, Path(folder))
 
 
 def assert_resumes(rows, iteration, folder):
-    expected, curves = uninterrupted(tuple(rows), Scenario.device)
+    expected, curves = uninterrupted(tuple(rows), Scenario.device, Scenario.engine)
     _, before = run_with(rows, folder / "parts", crash_after=iteration)
     outcome, after = run_with(rows, folder / "parts")
     assert_identical(outcome, expected)
@@ -74,6 +74,7 @@ def assert_resumes(rows, iteration, folder):
 @pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
 @pytest.mark.slow
 @pytest.mark.parametrize("row", ROWS, ids=str)
+@pytest.mark.usefixtures("on_each_engine")
 def test_a_handler_resumes_bit_for_bit(row, tmp_path):
     iteration = PLACES[ROWS.index(row) % len(PLACES)]  # together, they are tried at each
     assert_resumes([row], iteration, tmp_path)
@@ -86,6 +87,13 @@ def test_all_handlers_together_resume_from_any_iteration(rows, iteration, tmp_pa
     if Scenario.device == "sim" and iteration not in PLACES:
         pytest.skip("the simulated device is slow, and the CPU tries every iteration")
     assert_resumes([row for row in rows if row in ROWS], iteration, tmp_path)
+
+
+@pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
+@pytest.mark.parametrize("iteration", mostly_slow(PLACES, quick=[9]))
+def test_so_they_do_on_an_unchanged_engine(iteration, tmp_path, monkeypatch):
+    monkeypatch.setattr(Scenario, "engine", "adapter")
+    assert_resumes([row for row in TOGETHER if row in ROWS and row.adapter], iteration, tmp_path)
 
 
 def test_a_network_that_has_not_stepped_since_the_resume_still_logs_its_loss_scale(tmp_path):

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ignite.engine import create_supervised_trainer
 from torch import nn
 
 import ignite_tb_ext as tb
@@ -43,11 +44,13 @@ def penalties(model, chosen):
     return first + (0.3 * model[2].weight.abs().sum() if "second_penalty" in chosen else 0)
 
 
-def train(case, order, device):
+def train(case, order, device, unchanged=False):
     data, window, loss, chosen, precision = case
     model = mlp(dtype=data[0][0].dtype).to(device)
     loss_fn, batch_weight = LOSSES[loss](model[0].weight)
     trainer = tb.create_trainer(model, sgd(model), loss_fn, device, batch_weight=batch_weight)
+    if unchanged:
+        trainer = create_supervised_trainer(model, sgd(model), loss_fn, device)
     available = {
         "clip": tb.GradientClipping(0.3),
         "decay": tb.WeightDecay(0.2),
@@ -62,7 +65,6 @@ def train(case, order, device):
         handlers.append(tb.MixedPrecision(init_scale=64, **precision))
     seen, observed = [], []
 
-    @trainer.on(tb.StepEvents.BACKWARD_COMPLETED)
     def note(engine):
         seen.append(gradients_of(engine.state.step.parameters.items()))
 
@@ -72,6 +74,7 @@ def train(case, order, device):
 
     for handler in order([*handlers, UsersObserver(tb.MemorySink(), every=1)]):
         handler.attach(trainer)
+    trainer.add_event_handler(tb.StepEvents.BACKWARD_COMPLETED, note)
     parameters = trainer.run(data, max_epochs=2).step.parameters
     assert_identical(observed, seen)
     return {name: each.detach() for name, each in parameters.items()}, seen
@@ -118,11 +121,12 @@ def cases(draw):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@settings(max_examples=150)
-@given(case=cases(), random=st.randoms(use_true_random=False))
-def test_any_handlers_in_any_order_give_the_big_batchs_update(device, case, random):
-    weights, gradients = train(case, list, device)
-    shuffled = train(case, lambda handlers: random.sample(handlers, len(handlers)), device)
+@settings(max_examples=200)
+@given(case=cases(), random=st.randoms(use_true_random=False), unchanged=st.booleans())
+def test_any_handlers_in_any_order_give_the_big_batchs_update(device, case, random, unchanged):
+    unchanged &= not case[-1]  # master weights need a stepper
+    weights, gradients = train(case, list, device, unchanged)
+    shuffled = train(case, lambda some: random.sample(some, len(some)), device, unchanged)
     assert_identical(shuffled, (weights, gradients))
 
     expected_weights, expected = on_big_batches(case, device)

@@ -16,6 +16,7 @@ from ignite_tb_ext.core import RunEvents, Stage
 from ignite_tb_ext.engine.replay import can_run_again
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.unchanged.follower import Follower
+from ignite_tb_ext.engine.unchanged.parts import Parts, optimizers_at_hand
 from ignite_tb_ext.engine.unchanged.passes import set_gradients
 from ignite_tb_ext.engine.unchanged.rerun import Rerun
 from ignite_tb_ext.engine.unchanged.watch import StepWatch
@@ -81,15 +82,17 @@ class StepEventsAdapter(WeighedNetwork):
 
     def register(self, engine: Engine) -> None:
         super().register(engine)
-        for optimizer in self.optimizers:
-            self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
-            self._hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
-        self._watch = self._hooks.enter_context(StepWatch.following(engine, self.follower))
+        self._hook_optimizers()
+        self._watch = StepWatch.of(engine)
+        self._watch.add(self.follower)
+        if self.is_found:
+            self.listen(engine, Events.EPOCH_STARTED, self._follow_new_optimizers, Stage.REPORT)
         self.listen(engine, RunEvents.RETURNING, self._watch.abandon, Stage.PREPARE)
 
     def unregister(self, engine: Engine) -> None:
         super().unregister(engine)
         self._hooks.close()
+        StepWatch.of(engine).remove(engine, self.follower)
         self._handler_events.clear()
 
     def prepare_run(self, engine: Engine) -> None:
@@ -99,6 +102,7 @@ class StepEventsAdapter(WeighedNetwork):
         if self._finds_scaler and isinstance(found, GradScaler):
             self.scaler = found
         parts = self._watch.search(engine, self.follower, self.scaler)
+        self._at_hand = optimizers_at_hand(engine)
         # In REINFORCE, for one, the update is made by a handler.
         events = {e for optimizer in self.optimizers for e in parts.events.get(optimizer, ())}
         if set(self.optimizers) & set(parts.in_step):
@@ -165,6 +169,23 @@ class StepEventsAdapter(WeighedNetwork):
             outer = (w for w in self._watch.parts.wrappers if _wraps(w, optimizer))
             next(outer, optimizer).step()
         held.is_due = False
+
+    def _hook_optimizers(self) -> None:
+        self._hooks.close()
+        for optimizer in self.optimizers:
+            self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
+            self._hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
+
+    def _follow_new_optimizers(self, engine: Engine) -> None:
+        """A script may make a new optimizer between two epochs, as it unfreezes layers."""
+        if optimizers_at_hand(engine) == self._at_hand:
+            return
+        own = set(self.model.parameters())
+        for found in Parts(engine).networks():
+            if found.optimizers != self.optimizers and own == set(found.model.parameters()):
+                self.optimizers = found.optimizers
+                self._hook_optimizers()
+        self.prepare_run(engine)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         engine = self.attached_engine

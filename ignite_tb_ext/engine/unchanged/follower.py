@@ -81,6 +81,10 @@ class Follower:
         self.network.accumulates_itself, self.is_in_handlers, self.edits_gradients = habits
 
     @property
+    def is_stepping(self) -> bool:
+        return self._depth > 0
+
+    @property
     def is_in_update(self) -> bool:
         """Whether an optimizer is stepping, which may call its closure again."""
         return self._depth > 0 and self._updating is not None

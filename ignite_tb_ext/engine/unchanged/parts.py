@@ -44,8 +44,7 @@ class Parts:
     """
 
     def __init__(self, engine: Engine) -> None:
-        own = step_function(engine), public_attributes(engine), users_state(engine)
-        self._nodes = _reached(own)
+        self._nodes = _reached(_roots(engine))
         self.in_step = _values(self._nodes, Optimizer)
         self.events: dict[Optimizer, set[Any]] = {}
         for event, entries in entries_of(engine).items():
@@ -108,6 +107,15 @@ class Parts:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def optimizers_at_hand(engine: Engine) -> list[Optimizer]:
+    """Those that the step function refers to outside its modules, which is quick to find out."""
+    return _values(_reached(_roots(engine), enters_modules=False), Optimizer)
+
+
+def _roots(engine: Engine) -> tuple[Any, ...]:
+    return step_function(engine), public_attributes(engine), users_state(engine)
 
 
 def _reached(roots: Iterable[Any], *, enters_modules: bool = True) -> list[Node]:

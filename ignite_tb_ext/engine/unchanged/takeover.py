@@ -9,7 +9,9 @@ import torch
 from ignite.engine import Engine
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ignite_tb_ext._compat.ignite_compat import enclosing_engines
 from ignite_tb_ext._compat.torch_compat import forget_unscaling, note_optimizer_step
 from ignite_tb_ext._torch.batches import inputs_and_target
 from ignite_tb_ext._torch.devices import Weight
@@ -19,7 +21,7 @@ from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.unchanged.follower import Follower
 from ignite_tb_ext.engine.unchanged.forward import autocast_depth, autocast_off, autocast_on
 from ignite_tb_ext.engine.unchanged.interception import Replaced
-from ignite_tb_ext.engine.unchanged.parts import Parts
+from ignite_tb_ext.engine.unchanged.parts import NAME_EACH, Parts
 from ignite_tb_ext.engine.unchanged.passes import BackwardPass, are_zero
 from ignite_tb_ext.engine.weights.counts import checked_weight
 from ignite_tb_ext.engine.window import Window
@@ -69,6 +71,8 @@ class Takeover:
                 if self._follower_of(optimizer) is follower:
                     gate = partial(self._step, follower, optimizer)
                     patches.enter_context(Replaced(optimizer, "step", gate))
+        if self._followers[0].network.is_found:
+            patches.enter_context(register_optimizer_step_pre_hook(self._refuse_unknown))
         for scaler in self._parts.scalers:
             patches.enter_context(Replaced(scaler, "step", partial(self._scaler_step, scaler)))
             patches.enter_context(Replaced(scaler, "update", partial(self._scaler_update, scaler)))
@@ -306,6 +310,14 @@ class Takeover:
             fix = "Take that block out, or leave MixedPrecision out."
             _refuse(follower, "has an autocast block of its own, enabled or not", fix)
         step.output = output
+
+    def _refuse_unknown(self, optimizer: Any, *_: Any) -> None:
+        """One of the known optimizers may have others inside."""
+        is_inside = any(follower.is_stepping for follower in self._followers)
+        is_here = next(enclosing_engines(), None) is self._engine
+        if is_here and not is_inside and self._follower_of(optimizer) is None:
+            habit = f"steps a {type(optimizer).__name__} that was not there as the epoch began"
+            _refuse(self._followers[0], habit, NAME_EACH)
 
     def _refuse_leftovers(self, follower: Follower) -> NoReturn:
         mark = follower.mark

@@ -1,7 +1,6 @@
 """Watching a script's own step function, and telling each network of its backward passes."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -51,15 +50,19 @@ class StepWatch:
         self._scalers: list[GradScaler] = []
 
     @staticmethod
-    @contextmanager
-    def following(engine: Engine, follower: Follower) -> Iterator["StepWatch"]:
+    def of(engine: Engine) -> "StepWatch":
+        """The engine's, which it is given if need be."""
         watch: StepWatch = step_wrapper(engine) or StepWatch(engine)
         wrap_step_function(engine, watch)
-        watch._followers = sorted([*watch._followers, follower], key=lambda f: f.network.name)
-        yield watch
-        watch._followers = [other for other in watch._followers if other is not follower]
-        if not watch._followers:
-            watch.abandon(engine)
+        return watch
+
+    def add(self, follower: Follower) -> None:
+        self._followers = sorted([*self._followers, follower], key=lambda f: f.network.name)
+
+    def remove(self, engine: Engine, follower: Follower) -> None:
+        self._followers = [other for other in self._followers if other is not follower]
+        if not self._followers:
+            self.abandon(engine)
             wrap_step_function(engine, None)
 
     def search(self, engine: Engine, follower: Follower, scaler: GradScaler | None) -> Parts:

@@ -19,6 +19,17 @@ from tests.support import mlp
 SCALE = 256.0
 
 
+class Calls(nn.Module):
+    """A module of the user's own: `compile` in place passes over those of torch."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x)
+
+
 def data(sizes, dtype=torch.float64):
     """Batches of inputs, labels of which some are padding, and noise."""
     generator, found = torch.Generator().manual_seed(3), []
@@ -169,9 +180,11 @@ def adversarial(dtype, amp=False):
     return script(step, model=model)
 
 
-def dcgan(dtype, amp=False):
+def dcgan(dtype, amp=False, wrap=None):
     """The critic comes first, with a backward pass for the real samples and one for the fakes."""
     generator, critic = mlp(4, 4, dtype), mlp(4, 1, dtype, seed=1)
+    if wrap:
+        generator, critic = wrap(generator), wrap(critic)
     for_generator, for_critic = adam(generator), adam(critic)
     scalers = scaler_if(amp), scaler_if(amp)
 
