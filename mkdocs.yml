@@ -9,6 +9,7 @@ nav:
       - Hugging Face models: how-to/hugging-face.md
       - Diffusion and GANs: how-to/diffusion-and-gans.md
       - Notebooks: how-to/notebooks.md
+  - The engine that you already have: existing-engines.md
   - The step and its events: step.md
   - Batches and losses: batches.md
   - Watching:

@@ -17,7 +17,6 @@ from data import load_data
 from ignite_tb_ext import (
     ActivationStats,
     Doctor,
-    StepEventsAdapter,
     TensorBoardSink,
     UpdateRatios,
     preflight,
@@ -70,7 +69,6 @@ def build(images, labels, classes, batch_size, bug):
         return loss.detach()
 
     trainer = Engine(step)
-    StepEventsAdapter(model, optimizer).attach(trainer)
     order = labels.argsort()  # as a folder of pictures lists them
     dataset = TensorDataset(images[order], labels[order])
     return trainer, DataLoader(dataset, batch_size, shuffle=bug != "sorted_and_not_shuffled")

@@ -34,9 +34,9 @@ class Monitor(Handler):
     """Logs losses, metrics, weight histograms, gradient statistics, hyperparameters and throughput.
 
     It logs the `config` too, except to sinks that a `RunConfig` of your own logs to, and has a
-    `TensorBoardSink` write its `overview`. For a step function that trains several networks by
-    itself, attach one for each, with its `name`. What concerns the whole engine is then logged once
-    to each sink.
+    `TensorBoardSink` write its `overview`. To name the networks of a step function yourself,
+    attach one for each, with its `name`. What concerns the whole engine is then logged once to each
+    sink.
 
     Args:
         sink: A sink, or a list of them.
@@ -50,7 +50,7 @@ class Monitor(Handler):
         histograms_every: Iterations between weight histograms.
         stats_every: Iterations between gradient statistics.
         images_every: Iterations between image grids.
-        scaler: The adapter's `scaler`.
+        scaler: The step function's `GradScaler`, should it not be found.
         output_transform: That of `LossLogger`, for an engine whose output is more than the loss.
         name: The one network to log. By default all that no other `Monitor` has named.
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from ignite.engine import Events
+from ignite.engine import Events, create_supervised_trainer
 
 from ignite_tb_ext import create_trainer
 from tests.test_docstrings import namespace
@@ -39,13 +39,14 @@ def run(page, scripts, names):
     ids=lambda page: page.relative_to(ROOT).as_posix(),
 )
 def test_a_pages_snippets_run_in_order_as_one_script(page, tmp_path, monkeypatch):
-    """Nothing is imported or defined beforehand, except the reader's own model in the README."""
+    """Nothing is imported or defined beforehand, except the reader's own trainer in the README."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     names = {"__name__": "__main__"}
     if page == README:
         given = namespace()
-        names |= {name: given[name] for name in ("model", "optimizer", "loss_fn", "loader")}
+        parts = (given[name] for name in ("model", "optimizer", "loss_fn"))
+        names |= {"trainer": create_supervised_trainer(*parts), "loader": given["loader"]}
     run(page, snippets(page), names)
 
 

@@ -173,7 +173,7 @@ class _Sweep(Handler):
                 self._add(float(loss[0]), 1.0 if self._is_sum else float(loss[1]))
             elif self.output_transform or self._outcome:
                 self._add(self._loss_in(engine.state.output), 1.0)
-            # A scaler that the adapter does not know of skips such an update silently.
+            # A scaler that has not been found skips such an update silently.
             if self._outcome is not None or not math.isfinite(self.replicas.mean(self._total)):
                 self._record(engine)
         window = self.network.window.size if isinstance(self.network, WeighedNetwork) else 0
