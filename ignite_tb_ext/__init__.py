@@ -10,6 +10,7 @@ from ignite_tb_ext.analysis import (
     predict,
     summary,
 )
+from ignite_tb_ext.analysis.comparison import Comparison, compare_runs
 from ignite_tb_ext.control.averaging.ema import EMA
 from ignite_tb_ext.control.averaging.weight_averaging import WeightAveraging
 from ignite_tb_ext.control.freeze_layers import FreezeLayers
@@ -25,6 +26,7 @@ from ignite_tb_ext.control.regularizer import Regularizer
 from ignite_tb_ext.control.reset_state import ResetState
 from ignite_tb_ext.control.schedule import Schedule
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
+from ignite_tb_ext.control.warmup_decay import WarmupDecay
 from ignite_tb_ext.control.weight_decay import WeightDecay
 from ignite_tb_ext.core import (
     Handler,
@@ -72,6 +74,7 @@ from ignite_tb_ext.engine.weighted_mean import WeightedMean
 from ignite_tb_ext.observe.activations import ActivationStats
 from ignite_tb_ext.observe.dataset_artifact import DatasetArtifact, log_dataset
 from ignite_tb_ext.observe.epoch_table import EpochTable
+from ignite_tb_ext.observe.evaluation import evaluate
 from ignite_tb_ext.observe.gradient_histograms import GradientHistograms
 from ignite_tb_ext.observe.gradient_noise_scale import GradientNoiseScale
 from ignite_tb_ext.observe.gradient_stats import GradientStats
@@ -84,6 +87,7 @@ from ignite_tb_ext.observe.metrics_logger import MetricsLogger
 from ignite_tb_ext.observe.model_artifact import ModelArtifact, log_model
 from ignite_tb_ext.observe.model_graph import ModelGraph
 from ignite_tb_ext.observe.prediction_table import PredictionTable
+from ignite_tb_ext.observe.progress import Progress
 from ignite_tb_ext.observe.run_config import RunConfig
 from ignite_tb_ext.observe.samples import Samples
 from ignite_tb_ext.observe.support.gradient_observer import GradientObserver
@@ -94,8 +98,11 @@ from ignite_tb_ext.observe.validate import Validate
 from ignite_tb_ext.observe.weight_histograms import WeightHistograms
 from ignite_tb_ext.presets import Monitor
 from ignite_tb_ext.resume.auto_resume import AutoResume
+from ignite_tb_ext.resume.keep_best import KeepBest
+from ignite_tb_ext.sinks.csv_sink import CsvSink
 from ignite_tb_ext.sinks.files import Artifact
 from ignite_tb_ext.sinks.memory import MemorySink
+from ignite_tb_ext.sinks.mlflow.sink import MlflowSink
 from ignite_tb_ext.sinks.records import (
     ConfigRecord,
     FileRecord,
@@ -108,6 +115,7 @@ from ignite_tb_ext.sinks.records import (
     TextRecord,
 )
 from ignite_tb_ext.sinks.sink import Sink
+from ignite_tb_ext.sinks.sweep import Sweep
 from ignite_tb_ext.sinks.tensorboard.reading import read_run
 from ignite_tb_ext.sinks.tensorboard.sink import TensorBoardSink
 from ignite_tb_ext.sinks.wandb.sink import WandbSink
@@ -118,9 +126,11 @@ __all__ = [
     "Artifact",
     "AutoResume",
     "ClassificationInterpretation",
+    "Comparison",
     "ConfigRecord",
     "Control",
     "CriticDominatesRule",
+    "CsvSink",
     "DataStarvedRule",
     "DatasetArtifact",
     "DeadUnitsRule",
@@ -144,6 +154,7 @@ __all__ = [
     "ImageGrids",
     "ImageRecord",
     "Interpretation",
+    "KeepBest",
     "LayerMaps",
     "LivePlot",
     "LossBuffer",
@@ -155,6 +166,7 @@ __all__ = [
     "Microbatches",
     "MixedPrecision",
     "Mixup",
+    "MlflowSink",
     "ModeCollapseRule",
     "ModelArtifact",
     "ModelGraph",
@@ -171,6 +183,7 @@ __all__ = [
     "PhaseEvents",
     "Phases",
     "PredictionTable",
+    "Progress",
     "Record",
     "Regularizer",
     "ResetState",
@@ -191,6 +204,7 @@ __all__ = [
     "StepEvents",
     "StepEventsAdapter",
     "Stepper",
+    "Sweep",
     "TableRecord",
     "Task",
     "TensorBoardSink",
@@ -201,13 +215,16 @@ __all__ = [
     "Validate",
     "VanishingGradientsRule",
     "WandbSink",
+    "WarmupDecay",
     "WeightAveraging",
     "WeightDecay",
     "WeightHistograms",
     "WeightedMean",
+    "compare_runs",
     "create_evaluator",
     "create_gan_trainer",
     "create_trainer",
+    "evaluate",
     "functional",
     "log_dataset",
     "log_model",

@@ -53,6 +53,7 @@ class Monitor(Handler):
         scaler: The step function's `GradScaler`, should it not be found.
         output_transform: That of `LossLogger`, for an engine whose output is more than the loss.
         name: The one network to log. By default all that no other `Monitor` has named.
+        peak_flops: That of `Throughput`. Only with it are floating-point operations counted.
 
     Attributes:
         parts: The handlers that it has attached.
@@ -82,6 +83,7 @@ class Monitor(Handler):
         scaler: GradScaler | None = None,
         output_transform: Callable[[Any], Any] | None = None,
         name: str | None = None,
+        peak_flops: float | None = None,
     ) -> None:
         SinkGroup(sink)
         if optimizer is not None and model is None:
@@ -100,6 +102,7 @@ class Monitor(Handler):
         self.scaler = scaler
         self.output_transform = output_transform
         self.name = name
+        self.peak_flops = peak_flops
         self.parts: list[Any] = []
 
     def register(self, engine: Engine) -> None:
@@ -113,7 +116,7 @@ class Monitor(Handler):
         self._add(WeightHistograms(sink, every=self.histograms_every, only=name), engine)
         self._add(GradientStats(sink, every=self.stats_every, only=name), engine)
         self._add(HyperparameterLogger(sink, every=every, only=name), engine)
-        self._add(Throughput(sink, every=every), engine)
+        self._add(Throughput(sink, every=every, flops=False, peak_flops=self.peak_flops), engine)
         self._add(RunConfig(sink), engine)
         if self.evaluator is not None:
             self._add(MetricsLogger(sink, engine), self.evaluator)

@@ -21,6 +21,7 @@ from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.isolation.scratch import scratch_engine
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.ranks import require_call_on_all
+from ignite_tb_ext.engine.unchanged.adapter import StepEventsAdapter
 
 _REPLAY_BYTES = 256 << 20  # how much of a one-shot iterator is kept, in case it proves short
 
@@ -41,6 +42,12 @@ def prepare_step(trainer: Engine, caller: str) -> None:
     for handler in Run(trainer).handlers(Handler):
         if handler.shapes_step or handler.names_network:
             handler.prepare_run(trainer)
+    for network in networks(trainer):
+        if isinstance(network, StepEventsAdapter) and network.is_updated_by_handler:
+            raise ValueError(
+                f"{caller} runs only the step function, and {network.name!r} is updated by a "
+                "handler. Move the update into the step function, or leave this call out."
+            )
     require_call_on_all(caller, [network for network in networks(trainer) if network not in known])
 
 

@@ -10,7 +10,6 @@ from ignite_tb_ext._compat.ignite_compat import is_running
 from ignite_tb_ext._torch.devices import Weight
 from ignite_tb_ext.core import Run, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.window import ACCUMULATION
 
@@ -98,14 +97,6 @@ class GradientAccumulation(Control):
         if loaded is not None:
             for network in self.networks(engine):
                 network.load_window(loaded["windows"].get(network.name))
-
-
-def batches_per_update(engine: Engine, network: Network) -> tuple[int, bool]:
-    """The batches of one update, if known ahead, and whether an epoch's short window is dropped."""
-    for accumulation in Run(engine).handlers(GradientAccumulation):
-        if accumulation.acts_on(network.name) and isinstance(accumulation.batches, int):
-            return accumulation.batches, accumulation.drop_last
-    return 1, False
 
 
 def _ends_epoch(engine: Engine) -> bool:

@@ -5,11 +5,11 @@ import math
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext.control.gradient_accumulation import batches_per_update
 from ignite_tb_ext.core import Run, RunEvents, Stage, StepEvents
 from ignite_tb_ext.core.epochs import EpochPlan, Stretch
 from ignite_tb_ext.engine.cadence import updates_of
 from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.position import batches_per_update
 from ignite_tb_ext.engine.step import Step
 
 _MOST_SKIPS = 100  # in a row; halving any loss scale down to its floor takes fewer

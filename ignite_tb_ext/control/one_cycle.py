@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.optim import Optimizer, RMSprop
 
 from ignite_tb_ext._checks import positive_int, positive_number
-from ignite_tb_ext.control.gradient_accumulation import batches_per_update
+from ignite_tb_ext.control.support.rates import RATE, assigned, unshare_rates
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.epochs import EpochPlan, Stretch
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Network
+from ignite_tb_ext.engine.position import require_length, update_position
 
 
 class OneCycle(Control):
@@ -45,7 +46,7 @@ class OneCycle(Control):
         0.005
     """
 
-    decides = "the learning rate"
+    decides = RATE
     shapes_step = False
 
     def __init__(
@@ -93,10 +94,8 @@ class OneCycle(Control):
             positive_int("total_epochs", total_epochs)
         self.total_epochs = total_epochs
         self.start_epoch = positive_int("start_epoch", start_epoch)
-        # For each network: the cycle's epochs, measured in updates, and the batches in an update.
-        self._cycles: dict[str, tuple[EpochPlan, int]] = {}
+        self._cycle = EpochPlan()
         self._run_length: int | None = None  # that the cycles were laid out for
-        self._epoch_length = 0
         self._is_starting = False
 
     def register(self, engine: Engine) -> None:
@@ -113,16 +112,12 @@ class OneCycle(Control):
             )
         for network in self.networks(engine):
             self._peaks(network)
-            _unshare_tensors(network.groups)
+            unshare_rates(network.groups)
 
     def _lay_out(self, engine: Engine) -> None:
         state, plan = engine.state, Run(engine).plan.epochs
-        if not plan:
-            raise ValueError(
-                "OneCycle needs the length of the run, and the data has none. Pass epoch_length= "
-                "or max_iters= to run(), or attach MaxUpdates."
-            )
-        self._run_length, self._epoch_length = Run(engine).plan.limit, plan[0].length
+        require_length(engine, self)
+        self._run_length = Run(engine).plan.limit
         if state.epoch_length is None and (self.total_epochs or self.start_epoch > 1):
             raise ValueError(
                 "total_epochs and start_epoch need an epoch's length, and the data has none. "
@@ -139,24 +134,7 @@ class OneCycle(Control):
             if state.max_iters is not None and state.epoch_length is not None:
                 plan = EpochPlan([Stretch(plan.epochs, state.epoch_length)])  # none of them is cut
             plan.append(Stretch(self.total_epochs - plan.epochs, plan[-1].length))
-        for network in self.networks(engine):
-            batches, drop_last = batches_per_update(engine, network)
-            self._cycles[network.name] = plan.in_updates(batches, drop_last), batches
-
-    def _place(self, engine: Engine, network: Network) -> tuple[int, int]:
-        """The number of the network's next update, from 0, and how many the cycle has."""
-        state, plan = engine.state, Run(engine).plan
-        if plan.max_updates is not None:
-            return plan.updates_done(), plan.max_updates
-        if self._run_length != plan.limit:  # it has been prolonged
-            self._lay_out(engine)
-        if state.max_iters is None:
-            epoch, batch = state.epoch - 1, Run(engine).batches_into_epoch - 1
-        else:
-            epoch, batch = divmod(state.iteration - 1, self._epoch_length)
-        cycle, batches = self._cycles[network.name]
-        position = cycle.index_of(epoch + self.start_epoch - 1, batch // batches)
-        return position, cycle.total
+        self._cycle = plan
 
     def _warn_of_jump(self, before: float, rate: float, peak: float) -> None:
         if math.isclose(before, peak / self.final_div, rel_tol=1e-4) and rate > 1.01 * before:
@@ -169,8 +147,11 @@ class OneCycle(Control):
 
     def _set_values(self, engine: Engine) -> None:
         is_first, self._is_starting = self._is_starting, False
+        plan = Run(engine).plan
+        if plan.max_updates is None and self._run_length != plan.limit:  # it has been prolonged
+            self._lay_out(engine)
         for network in self.networks(engine):
-            position, total = self._place(engine, network)
+            position, total = update_position(engine, network, self._cycle, self.start_epoch - 1)
             top, last = self.pct_start * total - 1, total - 1
             # 0 at the peak, and 1 at either end.
             if position <= top:
@@ -185,7 +166,7 @@ class OneCycle(Control):
                 rate = low + (peak - low) * height
                 if is_first and engine.state.iteration > 1:
                     self._warn_of_jump(float(group["lr"]), rate, peak)
-                group["lr"] = _assigned(group["lr"], rate)
+                group["lr"] = assigned(group["lr"], rate)
                 if self.momentums is not None:
                     at_ends, at_peak = self.momentums
                     _set_momentum(group, at_ends + (at_peak - at_ends) * height)
@@ -205,15 +186,6 @@ class OneCycle(Control):
         )
 
 
-def _unshare_tensors(groups: list[dict[str, Any]]) -> None:
-    """An optimizer hands a rate that is a tensor to all its groups, and each needs its own."""
-    seen: set[Tensor] = set()
-    for group in groups:
-        if isinstance(rate := group["lr"], Tensor):
-            group["lr"] = rate.clone() if rate in seen else rate
-            seen.add(rate)
-
-
 def _add_momentum_buffers(optimizer: Optimizer) -> None:
     """RMSprop makes them at its first step only, and fails if it is given a momentum later."""
     for group in optimizer.param_groups if isinstance(optimizer, RMSprop) else ():
@@ -225,11 +197,6 @@ def _add_momentum_buffers(optimizer: Optimizer) -> None:
 
 def _set_momentum(group: dict[str, Any], value: float) -> None:
     if "betas" in group:
-        group["betas"] = (_assigned(group["betas"][0], value), *group["betas"][1:])
+        group["betas"] = (assigned(group["betas"][0], value), *group["betas"][1:])
     elif "momentum" in group:
-        group["momentum"] = _assigned(group["momentum"], value)
-
-
-def _assigned(old: float | Tensor, value: float) -> float | Tensor:
-    """A compiled or captured optimizer holds on to a setting that is a tensor."""
-    return old.fill_(value) if isinstance(old, Tensor) else value
+        group["momentum"] = assigned(group["momentum"], value)

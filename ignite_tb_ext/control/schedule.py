@@ -9,8 +9,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ignite_tb_ext._checks import optional_engine
 from ignite_tb_ext._compat.torch_compat import note_optimizer_step
-from ignite_tb_ext.control.one_cycle import OneCycle
 from ignite_tb_ext.control.phases import Phases
+from ignite_tb_ext.control.support.rates import RATE
 from ignite_tb_ext.core import Run, RunEvents, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Network, networks
@@ -97,11 +97,13 @@ class Schedule(Control):
                 "The scheduler's optimizer is not one of this trainer's. Make the scheduler from "
                 "the optimizer that the trainer was given."
             )
-        if network and any(cycle.acts_on(network.name) for cycle in run.handlers(OneCycle)):
-            raise ValueError(
-                f"OneCycle already decides the learning rate of {network.name!r}, so Schedule "
-                "cannot. Attach one of them, or give OneCycle another network with only=."
-            )
+        for rival in (control for control in run.handlers(Control) if control.decides == RATE):
+            if network and rival.acts_on(network.name):
+                raise ValueError(
+                    f"{type(rival).__name__} already decides the learning rate of "
+                    f"{network.name!r}, so Schedule cannot. Attach one of them, or give it another "
+                    "network with only=."
+                )
         if sum(other.scheduler is self.scheduler for other in run.handlers(Schedule)) > 1:
             raise ValueError("Two Schedules would step this scheduler twice. Attach one.")
         if self.metric is not None and (self.evaluator or run.evaluator) is None:

@@ -346,7 +346,9 @@ class Attachments:
         if not self._has_failed:
             self._has_failed = True
             # `SystemExit` is how a job stops on purpose.
+            pruned = getattr(sys.modules.get("optuna"), "TrialPruned", ())  # and a trial does
             is_crash = isinstance(error, Exception | KeyboardInterrupt)
+            is_crash &= not isinstance(error, pruned)
             self.failure = (
                 Failure(error, engine.last_event_name, []) if error and is_crash else None
             )

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-from torch.utils.data import Subset
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset, Subset
 
 TRAINING_DATA = "train_eval"
 
@@ -83,7 +85,27 @@ def _identity(data: Any) -> tuple[int, int | None]:
 
 def _is_from(data: Any, training_data: Any) -> bool:
     own, theirs = _source(data), _source(training_data)
-    return own is theirs or (isinstance(own, Subset) and own.dataset is theirs)
+    return _are_alike(own, theirs) or (isinstance(own, Subset) and _are_alike(own.dataset, theirs))
+
+
+def _are_alike(one: Any, other: Any) -> bool:
+    """Whether two data sets hold the same samples, as a copy without augmentation does."""
+    size = _length(one)
+    if one is other or not isinstance(one, Dataset) or not size or size != _length(other):
+        return one is other
+    if isinstance(one, Subset) and isinstance(other, Subset):
+        return list(one.indices) == list(other.indices) and _are_alike(one.dataset, other.dataset)
+    ours, theirs = (_some_of_each_column(dataset, size) for dataset in (one, other))
+    return bool(ours) and ours == theirs
+
+
+def _some_of_each_column(dataset: Any, size: int) -> list[str]:
+    """Of what has an item for each sample, such as `targets` or paths. No sample is loaded."""
+    held = getattr(dataset, "__dict__", {}).values()
+    parts = [part for value in held for part in (value if type(value) is tuple else [value])]
+    columns = (x for x in parts if isinstance(x, Tensor | np.ndarray | list) and _length(x) == size)
+    items = (column[at] for column in columns for at in range(0, size, size // 16 + 1))
+    return [repr(item.tolist() if hasattr(item, "tolist") else item) for item in items]
 
 
 def _length(data: Any) -> int | None:

@@ -48,11 +48,13 @@ class LossBuffer:
 
     with_others = True
 
-    def __init__(self, output_transform: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self, output_transform: Callable[[Any], Any] | None = None, ranks: Group | None = None
+    ) -> None:
         example = "lambda output: output['loss']"
         self.output_transform = optional_function("output_transform", output_transform, example)
         self.unread: dict[str, list[tuple[int, int, Loss]]] = {}
-        self._ranks: Group | None = None
+        self._ranks = ranks  # by default all whose batches differ
 
     def collect(self, engine: Engine, size: int = 1) -> Collection[str]:
         """Add the losses of the iteration that has just been computed. Returns their names."""

@@ -381,6 +381,8 @@ def _reading_of(step: Step, loss: Any, prediction: Any, batch: Any) -> Reading:
     # A step function of the user's need not show its inputs, nor have a batch with samples.
     reading = Reading(loss, step.target, prediction, (step.inputs, batch))
     reading.needs_samples = False
+    if batch is None and step.inputs is None:  # an update that a handler makes
+        reading.samples = None
     return reading
 
 

@@ -18,6 +18,8 @@ _MOST_DISPLAYED = 200  # epochs; a notebook is sent the whole table after each
 class EpochTable(EpochHistory):
     """Prints a row after each epoch: smoothed training loss, validation loss, metrics and time.
 
+    A validation inside an epoch, as on an endless stream, gets a row too, with its `iteration`.
+
     It shows the metrics that are single numbers, and leaves them blank in an epoch without an
     evaluation. When a new column turns up, the header is printed again. Only rank 0 prints. In a
     notebook it is one table that grows in place, unless `file` is given.
@@ -32,7 +34,7 @@ class EpochTable(EpochHistory):
         output_transform: Picks the loss out of `state.output`, as for `LossLogger`.
 
     Attributes:
-        history: A dict for each epoch, by column, with `iteration` too. `time` is in seconds.
+        history: A dict for each row, by column, with `iteration` too. `time` is in seconds.
 
     Examples:
         >>> Validate(evaluator, loader).attach(trainer)
@@ -73,17 +75,17 @@ class EpochTable(EpochHistory):
             self._print(sys.stdout if self.file is None else self.file)
 
     def _display(self) -> None:
-        columns = _columns(chain(*self.history))
+        columns = self._columns(chain(*self.history))
         first = max(len(self.history) - _MOST_DISPLAYED, 0)
         rows = [self._cells(at, columns, "↑↓") for at in range(first, len(self.history))]
         header = self._headings(columns)
-        caption = f"The last {len(rows)} of {len(self.history):,} epochs." if first else ""
+        caption = f"The last {len(rows)} of {len(self.history):,} rows." if first else ""
         text = "\n".join(self._line(cells, columns) for cells in (header, *rows))
         table = html_table(header, rows, caption=caption, right=header)
         self.output.show({"text/plain": text, "text/html": table})
 
     def _print(self, file: TextIO) -> None:
-        columns, rows = _columns([*(self._header or ()), *self.history[-1]]), []
+        columns, rows = self._columns([*(self._header or ()), *self.history[-1]]), []
         if columns != self._header:
             self._header = columns
             rows.append(self._headings(columns))
@@ -96,12 +98,18 @@ class EpochTable(EpochHistory):
             file.write(text + "\n")
         file.flush()
 
+    def _columns(self, names: Iterable[str]) -> list[str]:
+        own = [name for name in dict.fromkeys(names) if name not in ("epoch", "iteration", "time")]
+        return ["iteration"] * self.has_rows_in_epochs + own
+
     def _headings(self, columns: list[str]) -> list[str]:
         return ["epoch", *(name + " " * self.marks for name in columns), "time"]
 
     def _cells(self, at: int, columns: list[str], arrows: str) -> list[str]:
         row = self.history[at]
-        cells = (_number(row[n]) + self._mark(at, n, arrows) if n in row else "" for n in columns)
+        cells = [_number(row[n]) + self._mark(at, n, arrows) if n in row else "" for n in columns]
+        if self.has_rows_in_epochs:
+            cells[0] = str(row["iteration"]) + " " * self.marks
         return [str(row["epoch"]), *cells, _clock(row["time"])]
 
     def _line(self, cells: list[str], columns: list[str]) -> str:
@@ -115,10 +123,6 @@ class EpochTable(EpochHistory):
         earlier = (self.history[index] for index in reversed(range(at)))
         before = next((row[column] for row in earlier if column in row), now)
         return arrows[0] if now > before else arrows[1] if now < before else " "
-
-
-def _columns(names: Iterable[str]) -> list[str]:
-    return [name for name in dict.fromkeys(names) if name not in ("epoch", "iteration", "time")]
 
 
 def _number(value: float) -> str:

@@ -1,7 +1,7 @@
 """Ignite's metrics."""
 
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -66,9 +66,13 @@ class MetricsLogger(Observer):
         prefix = (
             self.tag or (None if is_reported else run.data_name) or run.name or self._prefix(run)
         )
+        self.log(engine, engine.state.metrics, prefix)
+
+    def log(self, engine: Engine, metrics: Mapping[str, Any], prefix: str) -> None:
+        """Log these metrics of the engine's as `<prefix>/<metric>`."""
         taken = self._loss_names(engine) if prefix == "train" else set()
         step, scalars = self.iteration(engine), {}
-        for name, metric in engine.state.metrics.items():
+        for name, metric in metrics.items():
             root = f"{prefix}/metrics/{name}" if name in taken else f"{prefix}/{name}"
             for tag, value in _flattened(root, metric):
                 if isinstance(value, numbers.Real):

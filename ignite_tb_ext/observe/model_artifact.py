@@ -3,26 +3,25 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint
-from torch import Tensor, nn
+from torch import nn
 
 from ignite_tb_ext._checks import StrPath, optional_engine
 from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._distributed.lockstep import any_collective_in_lockstep
-from ignite_tb_ext._distributed.shards import whole
-from ignite_tb_ext._torch.modules import bare_state_dict, named_models
-from ignite_tb_ext._torch.nested import map_tensors
+from ignite_tb_ext._torch.modules import named_models
 from ignite_tb_ext.core import Run, RunEvents, Stage
+from ignite_tb_ext.engine.exported import exported_weights
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
-from ignite_tb_ext.engine.network import models_of
+from ignite_tb_ext.engine.network import models_of, networks
 from ignite_tb_ext.engine.ranks import while_rank_zero_works
 from ignite_tb_ext.observe.support.checkpoint_watch import CheckpointWatch
 from ignite_tb_ext.observe.support.observer import Observer
@@ -32,6 +31,15 @@ from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
 from ignite_tb_ext.sinks.wandb.sink import ArtifactSink
 
 _TAG = "artifacts/model"
+
+
+@runtime_checkable
+class BestFile(Protocol):
+    """What is needed of a `KeepBest`."""
+
+    notes: dict[str, Any]
+
+    def file(self) -> AbstractContextManager[Path]: ...
 
 
 class ModelArtifact(Observer):
@@ -44,9 +52,9 @@ class ModelArtifact(Observer):
 
     Args:
         sink: A sink, or a list of them.
-        checkpoint: An Ignite `Checkpoint` or `ModelCheckpoint`, on whichever engine. Its best file
-            is recorded, or its last if it has no score. Without one, each network's `state_dict`
-            is saved as `<network>.pt`. A module in this place is taken for `model`.
+        checkpoint: A `KeepBest`; or an Ignite `Checkpoint` or `ModelCheckpoint`, on whichever
+            engine. Its best file is recorded, or its last if it has no score. Without one, each
+            network's `state_dict` is saved as `<network>.pt`. A module here is taken for `model`.
         model: What to save without a checkpoint, in place of the engine's networks: a module, or
             a dict of them.
         evaluator: Whose metrics to note. By default the one that gives the checkpoint its score,
@@ -71,7 +79,7 @@ class ModelArtifact(Observer):
     def __init__(
         self,
         sink: Sinks,
-        checkpoint: Checkpoint | nn.Module | None = None,
+        checkpoint: "Checkpoint | BestFile | nn.Module | None" = None,
         *,
         model: nn.Module | Mapping[str, nn.Module] | None = None,
         evaluator: Engine | None = None,
@@ -82,10 +90,11 @@ class ModelArtifact(Observer):
         super().__init__(sink)
         if isinstance(checkpoint, nn.Module) and model is None:
             checkpoint, model = None, checkpoint
-        self._watch = None if checkpoint is None else CheckpointWatch(checkpoint)
+        self._best = checkpoint if isinstance(checkpoint, BestFile) else None
+        self._watch = None if checkpoint is None or self._best else CheckpointWatch(checkpoint)
         if checkpoint is not None and model is not None:
             raise ValueError("ModelArtifact records a checkpoint or a model. Pass one of the two.")
-        self.checkpoint = None if self._watch is None else self._watch.checkpoint
+        self.checkpoint: Any = checkpoint
         self.model = None if model is None else named_models(model)
         self.evaluator = optional_engine("evaluator", evaluator)
         self.name = name
@@ -109,7 +118,9 @@ class ModelArtifact(Observer):
 
     def observe(self, engine: Engine) -> None:
         with while_rank_zero_works(self):
-            if self._watch is None:
+            if self._best is not None:
+                self._record_best(self._best)
+            elif self._watch is None:
                 self._save()
             else:
                 self._record_checkpoint(engine, self._watch)
@@ -172,7 +183,7 @@ class ModelArtifact(Observer):
         saving = (
             evaluator
             for evaluator in run.evaluators.values()
-            if self.checkpoint is not None and evaluator.has_event_handler(self.checkpoint)
+            if self._watch is not None and evaluator.has_event_handler(self.checkpoint)
         )
         return next(filter(None, chain(named, saving)), run.evaluator)
 
@@ -211,14 +222,27 @@ class ModelArtifact(Observer):
 
     def _save(self) -> None:
         with preserve_state(*self._models().values()), any_collective_in_lockstep():
-            states = {name: _state_of(model) for name, model in self._models().items()}
-        if rank() != 0:
-            return
+            trained = {network.model: network for network in networks(self.require_engine())}
+            states = {n: exported_weights(m, trained.get(m)) for n, m in self._models().items()}
+        if rank() == 0:
+            with self._recording(self._present()) as folder:
+                for name, state in states.items():
+                    torch.save(state, folder / f"{name.replace('/', '_')}.pt")
+
+    def _record_best(self, best: BestFile) -> None:
+        if not best.notes:
+            self.warn_once("unsaved", "ModelArtifact has nothing to record: KeepBest has no file.")
+        elif rank() == 0:
+            with self._recording(plain(best.notes)) as folder, best.file() as file:
+                shutil.copyfile(file, folder / "best.pt")
+
+    @contextmanager
+    def _recording(self, moment: Mapping[str, Any]) -> Iterator[Path]:
+        """Yields a new folder, and records what the block has put there."""
         folder = Path(tempfile.mkdtemp(prefix="ignite_tb_ext-"))
         try:
-            for name, state in states.items():
-                torch.save(state, folder / f"{name.replace('/', '_')}.pt")
-            self._record(folder, self._present(), temporary=True)
+            yield folder
+            self._record(folder, moment, temporary=True)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -253,9 +277,3 @@ def log_model(
         found = existing(path)
         artifact = Artifact(found, files_in(found), "model", name, metadata, description)
         SinkGroup(ArtifactSink() if sink is None else sink).artifact(_TAG, artifact, 0)
-
-
-def _state_of(model: nn.Module) -> dict[str, Any]:
-    """Whole tensors on the CPU, on rank 0. Every rank must call this."""
-    keep = Tensor.cpu if rank() == 0 else lambda tensor: None
-    return map_tensors(bare_state_dict(model), lambda tensor: keep(whole(tensor)))  # type: ignore[no-any-return]

@@ -2,23 +2,22 @@
 
 import inspect
 import json
-import platform
-import sys
+import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
-from importlib import metadata
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from ignite.engine import Engine, Events
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from ignite_tb_ext._checks import optional_module
 from ignite_tb_ext._distributed.groups import rank, world_size
 from ignite_tb_ext._secrets import learn, redacted
+from ignite_tb_ext._torch.loss_functions import reduction_of
 from ignite_tb_ext._torch.modules import device_of, named_modules, named_parameters, unwrap
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.optimizers import Optimizers, as_optimizers
@@ -26,23 +25,27 @@ from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.core import Handler, Run, Stage
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.core.settings import call_of, settings_of
+from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.network import current_inputs, models_of, networks
+from ignite_tb_ext.observe.support.environment import environment
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.json_values import fields_of, plain
 from ignite_tb_ext.sinks.records import ConfigRecord
 from ignite_tb_ext.sinks.sink import Sinks
 from ignite_tb_ext.state.fields import unsaved
 
-_LIBRARIES = ("torch", "torchvision", "ignite", "numpy", "wandb")
+_RATES = re.compile("drop|^momentum$|^eps$")
+_MOST_VARIANTS = 32
 
 
 class RunConfig(Observer):
     """Logs `config` once, after the first iteration: W&B's config, and text in TensorBoard.
 
     It holds `handlers` with their arguments, `networks` (class, parameter counts, frozen layers,
-    optimizers and their groups), `input_shapes`, `batch_size`, `batches_per_epoch`, `max_epochs`,
-    `device`, `world_size`, `dataset` with its transforms, and `versions`. It draws no batch. A
-    value that cannot be serialised becomes its name. `Monitor` has one, which gives way to yours.
+    dropout and the like, optimizers and their groups), `losses` with their options, `input_shapes`,
+    `batch_size`, `batches_per_epoch`, `max_epochs`, `device`, `world_size`, `dataset` with its
+    transforms, `loader`, torch's `seed`, `threads`, `versions` and `git_commit`. It draws no batch.
+    A value that cannot be serialised becomes its name. `Monitor` has one, which gives way to yours.
 
     Keys, tokens and passwords become `***`. Of transforms, and of handlers that are not this
     library's, only the class and the arguments that are plain numbers are recorded.
@@ -138,7 +141,9 @@ class RunConfig(Observer):
             "device": next(filter(None, devices), None),
             "world_size": world_size(),
             "dataset": _dataset(getattr(loader, "dataset", None)),
-            "versions": _versions(),
+            "loader": _loader(loader),
+            "losses": _losses(engine),
+            **environment(),
             "handlers": _handlers(engine),
         }
         ours: dict[str, Any] = plain(seen)
@@ -158,6 +163,7 @@ def _model(model: nn.Module) -> dict[str, Any]:
         "class": type(unwrap(model)).__name__,
         "parameters": _count(parameters),
         "trainable_parameters": _count(p for p in parameters if p.requires_grad),
+        "layers": _layers(model),
         "frozen_layers": [
             name for name, own in owned.items() if own and not any(p.requires_grad for p in own)
         ],
@@ -234,17 +240,41 @@ def _transforms(transform: Any) -> list[str]:
     return [call_of(transform)]
 
 
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for name in _LIBRARIES:
-        if name in sys.modules:
-            versions[name] = str(getattr(sys.modules[name], "__version__", "unknown"))
-    return versions | _own_version()
+def _layers(model: nn.Module) -> dict[str, list[str]]:
+    """By class, the different settings of the layers without weights, and of all that drop out."""
+    found: dict[str, dict[str, None]] = {}
+    for layer in named_modules(model).values():
+        settings = settings_of(layer) if next(layer.parameters(), None) is None else {}
+        settings |= {k: v for k, v in vars(layer).items() if _RATES.search(k) and type(v) is float}
+        if text := ", ".join(f"{name}={value}" for name, value in settings.items()):
+            found.setdefault(type(layer).__name__, {})[text] = None
+    return {kind: list(texts)[:_MOST_VARIANTS] for kind, texts in found.items()}
 
 
-@cache  # searching the installed packages takes milliseconds
-def _own_version() -> dict[str, str]:
-    try:
-        return {"ignite_tb_ext": metadata.version("ignite_tb_ext")}
-    except metadata.PackageNotFoundError:
-        return {}
+def _losses(engine: Engine) -> list[str]:
+    """Those of the ready engines; or else the modules in the step that are no models."""
+    found = [network.task.loss_fn for network in networks(engine) if network.task.loss_fn]
+    others = (m for m in models_used_by(engine) if next(m.parameters(), None) is None)
+    return [_loss(loss) for loss in found or dict.fromkeys(others)]
+
+
+def _loss(loss: Any) -> str:
+    keywords = loss.keywords if isinstance(loss, partial) else {}
+    more = [f"{k}={v}" for k, v in keywords.items() if isinstance(v, int | float)]
+    more += [f"reduction={reduction_of(loss)}"] * bool(reduction_of(loss))
+    weights = keywords.get("weight", getattr(loss, "weight", None))
+    more += ["with class weights"] * isinstance(weights, Tensor)
+    return ", ".join([call_of(loss), *more])
+
+
+def _loader(loader: Any) -> dict[str, Any] | None:
+    if not isinstance(loader, DataLoader):
+        return None
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    return {
+        "sampler": call_of(sampler),
+        "shuffle": getattr(sampler, "shuffle", "Random" in type(sampler).__name__),
+        "seed": loader.generator and loader.generator.initial_seed(),
+        "drop_last": loader.drop_last,
+        "workers": loader.num_workers,
+    }

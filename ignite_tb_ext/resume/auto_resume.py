@@ -52,6 +52,7 @@ from ignite_tb_ext.resume.saver import Saver
 from ignite_tb_ext.resume.search import checkpoints_of
 from ignite_tb_ext.resume.serialization import as_plain, require_saveable, require_writable
 from ignite_tb_ext.resume.signals import SignalCatcher
+from ignite_tb_ext.resume.source import Source
 from ignite_tb_ext.resume.store import Store
 from ignite_tb_ext.resume.world_size import ShorterEpochs, fit_to_this_world
 from ignite_tb_ext.sinks.sink import SinkGroup, Sinks
@@ -74,6 +75,9 @@ class AutoResume(Handler):
             Networks, optimizers, loss modules, schedulers, `EarlyStopping`, `EMAHandler` and this
             library's handlers are found without help.
         keep: How many checkpoints to keep.
+        keep_every: Also keep a checkpoint for good at each multiple of so many iterations.
+        start_from: A checkpoint of another run, or a folder for its newest. While `directory` has
+            none, this run begins there as a branch, with the script's edits. It is only read.
         sink: Sinks that only your own code logs to, so that their points after the checkpoint
             are hidden too.
         every_updates: Updates between checkpoints, in place of `every`.
@@ -108,6 +112,8 @@ class AutoResume(Handler):
         every: int = 1000,
         extra: Mapping[str, Any] | None = None,
         keep: int = 3,
+        keep_every: int | None = None,
+        start_from: str | os.PathLike[str] | None = None,
         sink: Sinks | None = None,
         every_updates: int | None = None,
         every_seconds: float | None = 900,
@@ -133,6 +139,9 @@ class AutoResume(Handler):
         self.check_data = check_data
         self.extra = dict(extra or {})
         self.keep = positive_int("keep", keep)
+        self.keep_every = optional_count("keep_every", keep_every)
+        self._source = None if start_from is None else Source(start_from, folder, storage_options)
+        self.start_from = self._source and self._source.location
         self.sink = None if sink is None else SinkGroup(sink)
         self.prefer = prefer
         self.trainable_only = trainable_only
@@ -142,7 +151,7 @@ class AutoResume(Handler):
             require_saveable(name, as_saveable(value))
         self._signals = SignalCatcher(signals)
         self.signals = self._signals.others
-        self._ranks = Ranks(Store(folder, self.keep))
+        self._ranks = Ranks(Store(folder, self.keep, self.keep_every))
         self._saver = Saver(self._ranks, self.max_background_bytes, self._warn_of_failure)
         self._position = DataPosition(self.every, self._warn_inexact)
         self._interruption = Interruption(self._position)
@@ -266,7 +275,10 @@ class AutoResume(Handler):
         if left_at == engine.state.iteration != 0 and not self._left_in_epoch:
             return  # Ignite goes on by itself
         parameters = [p for network in networks(engine) for p in network.model.parameters()]
-        if saved := self._ranks.read_newest(parameters):
+        saved = self._ranks.read_newest(parameters)
+        source = self._source if saved is None and not self._has_begun else None
+        if saved := saved if source is None else source.read(parameters, self._ranks.blind):
+            address = (source or self._ranks.store).address(saved["iteration"])
             migrate(saved, engine, self._state.search())
             if left_at and self._left_unfinished and not engine.state.iteration:
                 self.warn_once(
@@ -276,10 +288,10 @@ class AutoResume(Handler):
                     "attach AutoResume after it, with an empty directory.",
                 )
             try:
-                self._adopt(engine, saved, keep_live=left_at == saved["iteration"])
+                self._adopt(engine, saved, keep_live=left_at == saved["iteration"], source=source)
             except ValueError as error:
                 raise ValueError(
-                    f"Cannot resume from {self._ranks.store.address(saved['iteration'])}: "
+                    f"Cannot resume from {address}: "
                     f"{str(error).rstrip('.')}. Restore the set-up that it was saved with, or give "
                     "AutoResume a new directory."
                 ) from error
@@ -288,11 +300,17 @@ class AutoResume(Handler):
                 "this one broke off before its first checkpoint, so Ignite goes on as best it can, "
                 "and skips batches. Make the model and the trainer anew, or lower every="
             )
+        if source is not None:  # its logs are a new run's, even if they are in the source's folder
+            sinks_of(engine).call_each(lambda sink: sink.begin(0))
+            self._scheduled = True  # so that a restart no longer needs the source
+            return
         # Nothing of a finished run was abandoned, and later stages may have logged after it.
         is_over = saved is not None and Run(engine).plan.is_finished
         return_logs_to(engine, saved["own"]["logs"] if saved else {}, rewind=not is_over)
 
-    def _adopt(self, engine: Engine, saved: dict[str, Any], *, keep_live: bool) -> None:
+    def _adopt(
+        self, engine: Engine, saved: dict[str, Any], *, keep_live: bool, source: Source | None
+    ) -> None:
         state, reasons = engine.state, []
         if keep_live:  # this script goes on, and may have changed things on purpose meanwhile
             shared, own = copy.deepcopy(self._state.gather())
@@ -313,6 +331,8 @@ class AutoResume(Handler):
         with self._ranks.together(ValueError):
             self._require_same_data(engine, saved, keep_live=keep_live)
         self._is_past_end = Run(engine).plan.is_before(saved["iteration"], saved["epoch"])
+        if source is not None and self._is_past_end:
+            raise ValueError(f"this run would end before iteration {saved['iteration']}")
         saved["is_ahead"], saved["is_live"] = self._is_past_end, keep_live
         reasons += self._state.load_and_compare(saved, skip_script=keep_live)
         if not self._best.read() and saved["format_version"] < 3:
@@ -324,6 +344,14 @@ class AutoResume(Handler):
         state.iteration, state.epoch = saved["iteration"], saved["epoch"] - in_epoch
         start_epoch_at(engine, saved["batches_into_epoch"] if in_epoch else 0)
         self._loaded = saved
+        if source is not None:  # it differs on purpose
+            self._is_exact, address = not reasons, source.address(saved["iteration"])
+            notes = "".join(f"\n  {reason}" for reason in reasons)
+            if rank() == 0:
+                print(
+                    f"AutoResume: a branch after iteration {state.iteration}, from {address}{notes}"
+                )
+            return
         for reason in reasons:
             self._warn_inexact(reason)
         self._announce(engine, saved["iteration"], keep_live=keep_live)
@@ -436,7 +464,8 @@ class AutoResume(Handler):
             more = f" and {len(missing) - 1} more" * (len(missing) > 1)
             self._warn_inexact(
                 f"{missing[0]}{more} did not come back, since it has no place in this script yet, "
-                "or has the shape of a sample. Give it its first value before the run"
+                "or has the shape of a sample. Give it its first value before the run, or keep it "
+                "in an object with a state_dict"
             )
         record = saved["own"]["interrupted"]
         if how := with_data and saved["own"]["ends_epoch"]:  # as `terminate_epoch` had asked
@@ -468,6 +497,7 @@ class AutoResume(Handler):
         if notes is not None and notes.wants_losses:
             notes.add_losses(engine)
         is_due = state.iteration % self.every == 0 and self.every_updates is None
+        is_due |= self._ranks.store.is_milestone(state.iteration)
         if is_due or state.iteration == state.max_iters:
             self._scheduled = True
         if engine.should_terminate_single_epoch and not engine.should_terminate:

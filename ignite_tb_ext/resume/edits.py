@@ -20,6 +20,7 @@ from ignite_tb_ext._torch.modules import named_parameters
 from ignite_tb_ext.control.max_updates import MaxUpdates
 from ignite_tb_ext.control.one_cycle import OneCycle
 from ignite_tb_ext.control.schedule import Schedule
+from ignite_tb_ext.control.support.rates import RATE
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.core.settings import call_of, is_built_in
@@ -199,7 +200,7 @@ def _fixed_parts(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[s
         kinds = (type(optimizer).__name__ for optimizer in network.optimizers)
         yield f"the optimizer of {network.name!r}", " and ".join(kinds)
     setters = [x for x in objects.values() if isinstance(x, SCHEDULERS) and hasattr(x, "optimizer")]
-    yield _RATES, len(setters) + len(Run(engine).handlers(OneCycle))
+    yield _RATES, len(setters) + sum(control.decides == RATE for control in controls)
 
 
 def _is_plain_setup(value: Any) -> bool:

@@ -36,12 +36,14 @@ OBSERVER_STATE = {
     "GradientHistograms": _GRADIENT_OBSERVER,
     "GradientNoiseScale": f"{_GRADIENT_OBSERVER} open averages",
     "GradientStats": _GRADIENT_OBSERVER,
+    "KeepBest": "reference waited evaluated_at",  # 3
     "LayerMaps": f"{_GRADIENT_OBSERVER} histories",  # 2
     "LivePlot": "history curves points stride",
     "LossLogger": "curves all_due updates_due",  # 2: updates_due
     "ModelArtifact": "entry moment evaluated_at",
     "ModelGraph": "logged",
     "PredictionTable": "waiting",
+    "Throughput": "tokens",  # 3
     "UpdateRatios": _GRADIENT_OBSERVER,
     "Validate": "passes batches phase due",  # 2: due
 }

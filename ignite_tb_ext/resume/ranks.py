@@ -59,7 +59,7 @@ class Ranks(HostGroup):
         iterations = self.from_first(self.store.iterations)
         for iteration in iterations:
             try:
-                return self._read(iteration, parameters)
+                return self.read(iteration, parameters)
             except DamagedError as error:
                 address = self.store.address(iteration)
                 warnings.warn(f"Skipping the damaged checkpoint {address} ({error}).", stacklevel=2)
@@ -71,7 +71,7 @@ class Ranks(HostGroup):
             )
         return None
 
-    def _read(self, iteration: int, parameters: Sequence[Tensor]) -> dict[str, Any]:
+    def read(self, iteration: int, parameters: Sequence[Tensor]) -> dict[str, Any]:
         store, error = self.store, None
         saved: dict[str, Any] = {}
         try:

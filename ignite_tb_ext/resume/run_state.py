@@ -27,6 +27,7 @@ from ignite_tb_ext.engine.unchanged.adapter import StepEventsAdapter
 from ignite_tb_ext.resume.edits import CYCLE, Script
 from ignite_tb_ext.resume.format import keyed, unused_keys
 from ignite_tb_ext.resume.frozen_base import FrozenBase, require_same_base
+from ignite_tb_ext.resume.keep_best import KeepBest
 from ignite_tb_ext.resume.model_state import (
     flags_of,
     load_weights,
@@ -99,6 +100,8 @@ class RunState:
 
     def has_stopped_early(self) -> bool:
         stoppers = (value for value in self.objects().values() if isinstance(value, EarlyStopping))
+        if any(best.has_stopped for best in Run(self._engine).handlers(KeepBest)):
+            return True
         return any(s.counter >= s.patience for s in stoppers if s.trainer is self._engine)
 
     def has_gained_groups(self) -> bool:

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from ignite.engine import Engine
 from ignite.handlers import Checkpoint
-from ignite.handlers.base_logger import BaseLogger
 from ignite.metrics import Metric
 from torch import nn
 
@@ -25,13 +24,13 @@ from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.listeners import listeners_of, owner_of, users_entries
 from ignite_tb_ext.core.settings import is_built_in
 from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.evaluators import NOT_ENTERED, evaluators_in_handlers
 from ignite_tb_ext.engine.isolation.preserve import users_state
 from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.task import ORIGINALS
 from ignite_tb_ext.resume.serialization import saves_itself
 from ignite_tb_ext.state.walk import Node, Scope, find, has_state_dict, public_attributes, walk
 
-_NOT_ENTERED = (Metric, BaseLogger, Checkpoint)
 _DRAWS: tuple[Any, ...] = (np.random.rand, random.random)
 _GLOBAL_GENERATORS = (torch.default_generator, *(draw.__self__ for draw in _DRAWS))
 
@@ -63,7 +62,7 @@ def state_of(trainer: Engine, extra: Mapping[str, Any]) -> list[Node]:
 
     def is_skipped(value: Any) -> bool:
         is_average = issubclass(type(value), nn.Module) and value in ORIGINALS
-        return id(value) in elsewhere or is_average or issubclass(type(value), _NOT_ENTERED)
+        return id(value) in elsewhere or is_average or issubclass(type(value), NOT_ENTERED)
 
     return walk(_roots(trainer), is_skipped, _has_own_state)
 
@@ -97,8 +96,7 @@ def engines_of(trainer: Engine) -> list[Engine]:
 
 def engines_used_by(trainer: Engine) -> list[Engine]:
     """The trainer's engines, and the evaluators that the user's own handlers on it refer to."""
-    others = find(*users_entries(trainer), kind=Engine, opaque=_NOT_ENTERED)
-    return list(dict.fromkeys([*engines_of(trainer), *(x for x in others if not networks(x))]))
+    return list(dict.fromkeys([*engines_of(trainer), *evaluators_in_handlers(trainer)]))
 
 
 def checkpoints_of(trainer: Engine, extra: Mapping[str, Any]) -> list[Checkpoint]:

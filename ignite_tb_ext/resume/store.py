@@ -30,11 +30,11 @@ class UnusableError(RuntimeError):
 class Store:
     """A folder of checkpoints, named by iteration.
 
-    Each may have `.shards` and `.json` notes beside it.
+    Each may have `.shards` and `.json` notes beside it. One with a `.keep` is never pruned.
     """
 
-    def __init__(self, folder: Folder, keep: int) -> None:
-        self.folder, self.keep = folder, keep
+    def __init__(self, folder: Folder, keep: int, keep_every: int | None = None) -> None:
+        self.folder, self.keep, self.keep_every = folder, keep, keep_every
         self._lock = FolderLock(folder.location) if isinstance(folder, LocalFolder) else None
         self._is_valid: dict[int, bool] = {}  # of those that this process has written or read
 
@@ -45,6 +45,9 @@ class Store:
         """Newest first."""
         found = filter(None, map(_NAME.fullmatch, self.folder.names()))
         return sorted((int(match[1]) for match in found), reverse=True)
+
+    def is_milestone(self, iteration: int) -> bool:
+        return self.keep_every is not None and iteration % self.keep_every == 0
 
     def open(self) -> str:
         """Take the folder for this job. Returns the name of a new file, for others to look for."""
@@ -102,6 +105,9 @@ class Store:
     def write(self, iteration: int, state: Mapping[str, Any]) -> None:
         """Afterwards the checkpoint is valid, or is as it was."""
         name, present = name_of(iteration), self.iterations()
+        if self.is_milestone(iteration):
+            with self.folder.writing(name_of(iteration, "keep")) as path:
+                path.write_text("AutoResume does not prune the checkpoint of this name.\n")
         with self.folder.writing(name) as path:
             with path.open("wb") as file:
                 torch.save({"format_version": FORMAT_VERSION, **state}, file)
@@ -111,7 +117,12 @@ class Store:
                 if not self._checked(iteration):
                     self.folder.rename(name, f"{name}.damaged-{os.urandom(3).hex()}")
         self._is_valid[iteration] = True
-        older = [other for other in present if other < iteration and self._checked(other)]
+        names = self.folder.names()
+        older = [
+            other
+            for other in present
+            if other < iteration and name_of(other, "keep") not in names and self._checked(other)
+        ]
         for surplus in older[self.keep - 1 :]:
             for suffix in ("pt", "json", "shards"):
                 self.folder.remove(name_of(surplus, suffix))
@@ -152,6 +163,11 @@ class Store:
                 _verify(self.folder.location / name_of(iteration))
                 self._is_valid[iteration] = True
         return self._is_valid.get(iteration, True)
+
+
+def iteration_in(name: str) -> int | None:
+    """The iteration of the checkpoint that has this name. None if it is no checkpoint's."""
+    return int(match[1]) if (match := _NAME.fullmatch(name)) else None
 
 
 def name_of(iteration: int, suffix: str = "pt") -> str:

@@ -65,3 +65,14 @@ def _plain(value: Any, within: tuple[int, ...]) -> Any:
         items = [plain(item, within) for item in value]
         return sorted(items, key=str) if isinstance(value, Set) else items
     return name_of(value)
+
+
+def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A plain config's values by dotted name. A list stays whole, unless it holds dicts."""
+    found: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+            value = dict(enumerate(value))
+        inner = flattened(value) if isinstance(value, dict) and value else {None: value}
+        found |= {str(key) if name is None else f"{key}.{name}": v for name, v in inner.items()}
+    return found

@@ -120,6 +120,8 @@ OBSERVERS = [
     quiet("Validate", lambda run: tb.Validate(run.evaluator, run.valid_loader)),
     quiet("Validate-each-iteration", validate_batches, cadence=False),
     quiet("EpochTable", lambda run: tb.EpochTable(marks=True, file=io.StringIO())),
+    quiet("Progress", lambda run: tb.Progress(file=io.StringIO())),
+    quiet("KeepBest", lambda run: tb.KeepBest(run.folder / "best", evaluator=run.evaluator)),
     quiet("LivePlot", lambda run: tb.LivePlot(run.folder / "losses.png")),
     Row("Saliency", lambda run, sink, every: Saliency(sink, run.model, every=every), users=True),
     simple(GradientProjection, users=True),
@@ -151,6 +153,8 @@ RIVALS = {
     "OneCycle": quiet("Schedule", schedule),
     "Phases": control(tb.MaxUpdates, 12),
 }
+# These are rivals of both.
+MORE = [control(tb.WarmupDecay, 0.2, 0.5)]
 
 
 @contextmanager
@@ -192,5 +196,5 @@ def wandb(folder):
 SINKS = {"memory": memory, "tensorboard": tensorboard, "wandb": wandb}
 TOGETHER = OBSERVERS + CONTROLS
 WITH_RIVALS = [RIVALS.get(row.name, row) for row in TOGETHER]
-HANDLERS = TOGETHER + list(RIVALS.values())
+HANDLERS = TOGETHER + list(RIVALS.values()) + MORE
 LOGGERS = [row for row in OBSERVERS if row.logs]

@@ -1,6 +1,7 @@
 """What the handlers that average weights have in common."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -27,6 +28,7 @@ from ignite_tb_ext.control.averaging.batch_norm import (
 from ignite_tb_ext.control.averaging.twin import Twin
 from ignite_tb_ext.core import RunEvents, Stage
 from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.exported import exported_weights
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
 from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
 from ignite_tb_ext.engine.network import Network, models_of
@@ -61,6 +63,17 @@ class Average(Control):
         if self.attached_engine is not None and is_running(self.attached_engine):
             self._twin.watch()
         return self._twin.model
+
+    @property
+    def network(self) -> Network:
+        """The one that is averaged."""
+        return self._averaged().network
+
+    def exported(self) -> dict[str, Any]:
+        """A copy of the average's `state_dict`, on rank 0's CPU. All ranks must call it."""
+        mean = self._averaged()
+        with self._in_live_model():
+            return exported_weights(mean.network.model, mean.network, mean.weights)
 
     def copy_to_model(self) -> None:
         """Put the average into the live model, to go on with or to save. All ranks must call it."""
@@ -216,15 +229,19 @@ class Average(Control):
     def _shares_weights(self, model: nn.Module) -> bool:
         return not {*model.parameters()}.isdisjoint(self._averaged().network.model.parameters())
 
+    @contextmanager
+    def _in_live_model(self, *preserved: Any) -> Iterator[None]:
+        mean, engine = self._averaged(), self.require_engine()
+        model = mean.network.model
+        # The weights are swapped outside `preserve_state`, which has FSDP drop its gathered copy.
+        with mean.in_live_model(), preserve_state(engine, *preserved, model, evaluation=True):
+            set_buffers(model, {n: b for n, b in mean.buffers.items() if n.endswith(_STATISTICS)})
+            yield
+
     def _evaluate(self, evaluator: Engine, data: Any, length: int | None = None) -> dict[str, Any]:
         """Add the average's metrics to the evaluator's, under the prefix, and return them."""
-        mean, engine = self._averaged(), self.require_engine()
         self._refit(evaluator)
-        models = *models_used_by(evaluator), mean.network.model
-        # The weights are swapped outside `preserve_state`, which has FSDP drop its gathered copy.
-        with mean.in_live_model(), preserve_state(engine, *models, data, evaluation=True):
-            fitted = {n: b for n, b in mean.buffers.items() if n.endswith(_STATISTICS)}
-            set_buffers(mean.network.model, fitted)
+        with self._in_live_model(*models_used_by(evaluator), data):
             batches = unshared_loader(without_repeats(evaluator, data))
             found = dry_evaluation(
                 evaluator, batches if length is None else islice(batches, length)

@@ -67,6 +67,7 @@ class StepEventsAdapter(WeighedNetwork):
         self._hooks = ExitStack()
         self._handler_events: set[Any] = set()
         self.follower = Follower(self)
+        self.is_updated_by_handler = False
 
     @property
     def loss_scale(self) -> float | None:
@@ -112,6 +113,7 @@ class StepEventsAdapter(WeighedNetwork):
             self.listen(engine, event, self._watch.open_handlers, Stage.USER)
             self.listen(engine, event, self._watch.close, Stage.REPORT)
         self._handler_events |= events
+        self.is_updated_by_handler = bool(events) and not set(self.optimizers) & set(parts.in_step)
 
     def reset(self, engine: Engine) -> None:
         super().reset(engine)

@@ -48,6 +48,7 @@ class Follower:
         is_in_handlers: Whether the latest batch ended in a handler, and not in the step function.
         edits_gradients: Whether the script may clip, or otherwise change gradients by itself.
         updates_in_scope: How often the script has stepped, in this call of its step function.
+        usual_updates: How often it did in the last call in which it did.
     """
 
     def __init__(self, network: WeighedNetwork) -> None:
@@ -73,11 +74,11 @@ class Follower:
 
     def state_dict(self) -> dict[str, Any]:
         habits = self.network.accumulates_itself, self.is_in_handlers, self.edits_gradients
-        return {"not_own": sorted(self.not_own), "habits": list(habits)}
+        return {"not_own": sorted(self.not_own), "habits": [*habits, self.usual_updates]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.not_own = set(state.get("not_own", ()))
-        habits = state.get("habits", (False, False, False))
+        *habits, self.usual_updates = state.get("habits", (False, False, False, 1))
         self.network.accumulates_itself, self.is_in_handlers, self.edits_gradients = habits
 
     @property

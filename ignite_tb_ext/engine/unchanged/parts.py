@@ -39,6 +39,7 @@ class Parts:
     Attributes:
         optimizers: Those of the step function; if it has none, those of the user's handlers.
         wrappers: The optimizers that only pass their step on to one of those, as Lookahead does.
+        engines: Those that the step function may run.
         events: By optimizer, the events on which a function of the user's refers to it.
         in_step: The optimizers that the step function itself refers to.
     """
@@ -56,6 +57,7 @@ class Parts:
                     for optimizer in _values(nodes, Optimizer):
                         self.events.setdefault(optimizer, set()).add(event)
                         self._nodes += nodes if not self.in_step else []
+        self.engines: list[Engine] = _values(self._nodes, Engine)
         self.scalers: list[GradScaler] = _values(self._nodes, GradScaler)
         outer = {_innermost(found): found for found in _values(self._nodes, Optimizer)[::-1]}
         self.optimizers = list(outer)[::-1]

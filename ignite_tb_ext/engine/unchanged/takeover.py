@@ -59,6 +59,9 @@ class Takeover:
                 fix = "Leave only= out of MixedPrecision."
                 _refuse(self._followers[0], "runs all its networks in one precision", fix)
             patches.enter_context(autocast_on(self._precision))
+            for other in self._parts.engines:
+                if other is not self._engine:
+                    patches.enter_context(Replaced(other, "run", self._in_full_precision))
         self._depth = autocast_depth()
         patches.enter_context(self._recorders)
         for follower in self._followers:
@@ -100,6 +103,7 @@ class Takeover:
             if follower in self._begun:
                 network.weigher.drop_pass()
             held.is_due = False
+            follower.usual_updates = follower.updates_in_scope or follower.usual_updates
 
     def settle(self, follower: Follower, place: str) -> None:
         """Before a network's next pass, see what has become of its last."""
@@ -126,12 +130,9 @@ class Takeover:
 
     def backward(self, backward: BackwardPass, owners: list[Follower]) -> None:
         self._recorders.close()
-        self._is_busy = True
-        try:
-            with self._full_precision():
-                self._add(backward, owners) if owners else backward.run([])
-        finally:
-            self._is_busy = False
+        self._in_full_precision(
+            partial(self._add, backward, owners) if owners else partial(backward.run, [])
+        )
 
     def _add(self, backward: BackwardPass, owners: list[Follower]) -> None:
         if backward.loss is None or backward.arguments.get("create_graph"):
@@ -158,7 +159,8 @@ class Takeover:
             _share(follower, steps[follower], first, backward.loss, shared)
         for follower, step in steps.items():
             state = self._engine.state
-            may_close = self._is_step or state.epoch == state.max_epochs
+            is_last = follower.updates_in_scope + 1 >= follower.usual_updates
+            may_close = is_last and (self._is_step or state.epoch == state.max_epochs)
             follower.held.hand_over(step, scale, may_close=may_close)
             follower.note_gradients(self._engine, step)
 
@@ -203,8 +205,10 @@ class Takeover:
 
     def _weight(self, follower: Follower, step: Step, loss: Tensor) -> Any:
         weigher = follower.network.weigher
+        if not step.weighted and step.window_size == 1:  # the ranks count as the script has them
+            return weigher.stated(1)
         if step.batch_weight is None:
-            return weigher.read(step, loss, step.output, self._batch)
+            return weigher.read(step, loss, step.output if self._is_step else None, self._batch)
         batch = inputs_and_target(self._engine.state.batch)
         return weigher.stated(checked_weight(step.batch_weight(*batch)))
 
@@ -299,6 +303,14 @@ class Takeover:
         pairs = ((f, o) for f in self._followers for o in f.network.optimizers)
         return next((f for f, o in pairs if o.param_groups is optimizer.param_groups), None)
 
+    def _in_full_precision(self, real: Any, *args: Any, **kwargs: Any) -> Any:
+        was_busy, self._is_busy = self._is_busy, True
+        try:
+            with self._full_precision():
+                return real(*args, **kwargs)
+        finally:
+            self._is_busy = was_busy
+
     def _full_precision(self) -> Any:
         return nullcontext() if self._precision is None else autocast_off(self._precision)
 
@@ -308,7 +320,9 @@ class Takeover:
             return
         if step.autocast_dtype is not None and autocast_depth() > self._depth:
             fix = "Take that block out, or leave MixedPrecision out."
-            _refuse(follower, "has an autocast block of its own, enabled or not", fix)
+            _refuse(
+                follower, "calls the model in an autocast block of its own, enabled or not", fix
+            )
         step.output = output
 
     def _refuse_unknown(self, optimizer: Any, *_: Any) -> None:

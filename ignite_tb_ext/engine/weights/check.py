@@ -95,7 +95,9 @@ class WeightCheck:
             if self._try(subjects[level], real):
                 if not (subjects[level].may_be_time and self.has_failed):
                     return True
-                refuted = self.evidence
+                # If the other way cannot be tried, as with a carried state, nothing has been shown.
+                shapes = {tensor.shape[:2] for tensor in tensors_in(subjects[level].batch)}
+                refuted = None if len(shapes) == 1 and len(*shapes) == 2 else self.evidence
             elif self.evidence.errors:  # this batch is at fault, since an earlier one would do
                 return True
             self._pool, self._level, self.evidence = SamplePool(), level + 1, Evidence()

@@ -1,6 +1,7 @@
 """One batch's loss, and the counts of its items."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
@@ -118,10 +119,10 @@ class Reading:
 
     @cached_property
     def proposal(self) -> Weighting:
+        if self._looks_like_a_sum():
+            return Weighting(SUM)
         if proposals := list(self.proposals("divisors")):
             return Weighting(min(proposals, key=self._is_doubtful))
-        if self.terms and all(term.is_plain_sum for term in self.terms.values()):
-            return Weighting(SUM)
         labels = (name for name, t in self.tensors.items() if name[0] == "0" and _are_labels(t))
         name = next(labels, None) if self.is_hidden else None
         return Weighting(SAMPLES if name is None else Count("unpadded", name, IGNORED))
@@ -233,6 +234,19 @@ class Reading:
         if target.is_floating_point():  # class probabilities: a plain mean over all positions
             return target.numel() // target.shape[min(1, target.ndim - 1)], False
         return partial(class_total, target, *options), options[0] is None
+
+    def _looks_like_a_sum(self) -> bool:
+        """Whether it is made of sums, or a loop's terms, that nothing divides by their number."""
+        terms = self.terms.values()
+        if any(term.is_plain_sum for term in terms):  # the others' factors are then coefficients
+            return all(term.is_visible and not term.divisors for term in terms)
+        if len(terms) < 3 or any(term.shared for term in terms):
+            return False
+        loops = Counter(term.family.rpartition("/")[2] for term in terms)
+        if self.samples is None:  # as in an episode, whose terms are single numbers
+            return all(isinstance(x, int) and x == 1 for term in terms for x in term.divisors)
+        has_no_count = all(map(self._is_doubtful, self.proposals("divisors")))
+        return has_no_count and set(loops.values()) == {self.samples}
 
     def _is_doubtful(self, count: Count) -> bool:
         """A term of the weights alone is divided by a number that has no samples in it."""

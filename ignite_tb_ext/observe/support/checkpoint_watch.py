@@ -24,8 +24,8 @@ class CheckpointWatch:
     def __init__(self, checkpoint: Any) -> None:
         if not isinstance(checkpoint, Checkpoint):
             raise TypeError(
-                f"checkpoint must be Ignite's Checkpoint, got {type(checkpoint).__name__}. Modules "
-                "go in model=; for a file that you saved yourself, call log_model(path)."
+                f"checkpoint must be a KeepBest or a Checkpoint, got {type(checkpoint).__name__}. "
+                "Modules go in model=; for a file that you saved yourself, call log_model(path)."
             )
         if not isinstance(checkpoint.save_handler, DiskSaver):
             raise ValueError(

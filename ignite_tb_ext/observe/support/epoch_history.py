@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ignite_tb_ext._checks import optional_engine
 from ignite_tb_ext._distributed.groups import rank
-from ignite_tb_ext.core import Run, Stage
+from ignite_tb_ext.core import Run, RunEvents, Stage
 from ignite_tb_ext.core.notebook import LiveOutput
+from ignite_tb_ext.engine.evaluators import adopt_evaluator
 from ignite_tb_ext.engine.network import models_of, networks
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.observe.support.smoothed_losses import SmoothedLosses
@@ -20,7 +21,7 @@ from ignite_tb_ext.state.fields import Stateful, saved
 
 
 class EpochHistory(Observer, Stateful):
-    """Adds a row to `history` as each epoch ends, and then has rank 0 `show` it."""
+    """Adds a row to `history` after each epoch or validation, and then has rank 0 `show` it."""
 
     sink_is_optional = True
 
@@ -35,7 +36,8 @@ class EpochHistory(Observer, Stateful):
         self.evaluator = optional_engine("evaluator", evaluator)
         self.output_transform = output_transform
         self.losses = SmoothedLosses(output_transform)
-        self._counts: dict[Engine, int] = {}  # of each evaluator's runs, as the epoch started
+        self.has_rows_in_epochs = self._is_validated = False
+        self._counts: dict[Engine, int] = {}  # of each evaluator's runs, as the row started
         self._started = perf_counter()
 
     def show(self) -> None:
@@ -47,7 +49,13 @@ class EpochHistory(Observer, Stateful):
     def register(self, engine: Engine) -> None:
         self.listen(engine, Events.EPOCH_STARTED, self._start_epoch)
         self.listen(engine, Events.ITERATION_COMPLETED, self._collect, Stage.MEASURE)
+        ends = Events.ITERATION_COMPLETED
+        self.listen(engine, ends, self.observe, Stage.REPORT, when=lambda _: self._is_validated)
+        self.listen(engine, RunEvents.EVALUATION_COMPLETED, self._note_evaluation)
         self.listen(engine, Events.COMPLETED, self._complete_last_row, Stage.REPORT)
+
+    def prepare_run(self, engine: Engine) -> None:
+        adopt_evaluator(self, engine)
 
     def check(self, engine: Engine) -> None:
         if engine is self.evaluator or (models_of(engine) and not networks(engine)):
@@ -67,12 +75,14 @@ class EpochHistory(Observer, Stateful):
         self.losses.load_state_dict(state["curves"])
 
     def observe(self, engine: Engine) -> None:
+        self.has_rows_in_epochs |= engine.last_event_name == Events.ITERATION_COMPLETED
         row: dict[str, float] = {"epoch": engine.state.epoch, "iteration": engine.state.iteration}
         row |= {_column(name): self._read(name) for name in self.losses}
         for name, value in _numbers(engine.state.metrics).items():
             row.setdefault(_column(name), value)
         self._add_metrics(engine, row)
         self.history.append(row | {"time": perf_counter() - self._started})
+        self._start_epoch(engine)
         if rank() == 0:
             self.show()
 
@@ -80,8 +90,14 @@ class EpochHistory(Observer, Stateful):
         return Run(engine).evaluators if self.evaluator is None else {"valid": self.evaluator}
 
     def _start_epoch(self, engine: Engine) -> None:
-        self._started = perf_counter()
+        self._started, self._is_validated = perf_counter(), False
         self._counts = {other: Run(other).count for other in self.evaluators(engine).values()}
+
+    def _note_evaluation(self, engine: Engine) -> None:
+        """One at an epoch's end has that epoch's row."""
+        evaluator, run = Run(engine).latest_evaluator, Run(engine)
+        if evaluator in self.evaluators(engine).values() and not run.ends_epoch:
+            self._is_validated = True
 
     def _collect(self, engine: Engine) -> None:
         for name in filter(self.losses.is_full, self.losses.collect(engine)):

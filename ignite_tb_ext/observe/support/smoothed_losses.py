@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ignite_tb_ext._distributed.groups import Group
 from ignite_tb_ext.engine.loss_buffer import LossBuffer
 from ignite_tb_ext.functional.smoothing import ExponentialAverage
 
@@ -17,8 +18,10 @@ class SmoothedLosses(LossBuffer, Mapping[str, float]):
     A lookup makes no collective, so a progress bar on one rank alone is safe.
     """
 
-    def __init__(self, output_transform: Callable[[Any], Any] | None) -> None:
-        super().__init__(output_transform)
+    def __init__(
+        self, output_transform: Callable[[Any], Any] | None, ranks: Group | None = None
+    ) -> None:
+        super().__init__(output_transform, ranks)
         self._averages: dict[str, ExponentialAverage] = defaultdict(ExponentialAverage)
         # Each average as it would be with the first so many unread losses of this rank's.
         self._previews: dict[str, tuple[ExponentialAverage, int]] = {}

@@ -15,6 +15,7 @@ from tensorboardX.proto.types_pb2 import DT_DOUBLE
 from ignite_tb_ext._checks import StrPath, optional_count
 from ignite_tb_ext._folders import Folder, folder_at
 from ignite_tb_ext.functional import Histogram
+from ignite_tb_ext.functional.values import Array
 from ignite_tb_ext.sinks.memory import MemorySink
 from ignite_tb_ext.sinks.records import (
     ConfigRecord,
@@ -26,6 +27,7 @@ from ignite_tb_ext.sinks.records import (
     TableRecord,
     TextRecord,
 )
+from ignite_tb_ext.sinks.sweep import Sweep
 from ignite_tb_ext.sinks.tensorboard import markdown
 from ignite_tb_ext.sinks.tensorboard.event_file import (
     DamagedFileError,
@@ -43,16 +45,16 @@ from ignite_tb_ext.views import Table
 
 def read_run(
     log_dir: StrPath, *, number: int | None = None, storage_options: Mapping[str, Any] | None = None
-) -> MemorySink:
+) -> MemorySink | Sweep:
     """Read a run's TensorBoard event files, without the stretches that a resume abandoned.
 
-    It reads those of `TensorBoardSink`, of torch's and tensorboardX's `SummaryWriter`, and of
-    Ignite's `TensorboardLogger`. The run may be under way, or may have been killed. Event files
+    It reads those of `TensorBoardSink`, of torch's and tensorboardX's `SummaryWriter`, of Ignite's
+    `TensorboardLogger` and of Keras. The run may be under way, or may have been killed. Event files
     hold scalars in float32, and a table's cells as the text that is shown.
 
     Args:
         log_dir: One run's folder, or an fsspec URL. The tags of a sub-run, as from `split=True`
-            or from `add_scalars`, get its name as a prefix.
+            or from `add_scalars`, get its name as a prefix. A folder of runs gives a `Sweep`.
         number: Which run to read, from 1, if `TensorBoardSink` has written several to the folder.
             By default the latest.
         storage_options: For fsspec, such as `{"endpoint_url": ...}`.
@@ -64,13 +66,26 @@ def read_run(
         [(1, 42.0)]
     """
     root = folder_at("log_dir", log_dir, storage_options)
-    if not any(event_files(root.inside(name)) for name in ("", *SPLITS, BESIDE_WRITER)):
-        runs = [root.address(name) for name in root.names() if event_files(root.inside(name))]
-        example = f", such as {min(runs)!r}" if runs else " that TensorBoardSink was given"
+    found = dict(_runs_in(root))
+    if not found:
         raise FileNotFoundError(
-            f"{root} holds no event files. Pass the folder of one run{example}."
+            f"{root} holds no event files. Pass the folder that TensorBoardSink was given."
         )
-    reader, run, number = _Reader(), MemorySink(), optional_count("number", number)
+    if "" in found:
+        return _read(root, optional_count("number", number))
+    return Sweep({name: _read(folder, number) for name, folder in found.items()})
+
+
+def _runs_in(folder: Folder, name: str = "", depth: int = 3) -> Iterator[tuple[str, Folder]]:
+    if any(event_files(folder.inside(inner)) for inner in ("", *SPLITS, BESIDE_WRITER)):
+        yield name, folder
+    elif depth:
+        for inner in sorted(folder.names()):
+            yield from _runs_in(folder.inside(inner), f"{name}/{inner}".lstrip("/"), depth - 1)
+
+
+def _read(root: Folder, number: int | None) -> MemorySink:
+    reader, run = _Reader(), MemorySink()
     for folder, prefix in _with_sub_runs(root, number):
         for name in event_files(folder):
             reader.read(folder, name, prefix)
@@ -78,7 +93,7 @@ def read_run(
     for record in sorted(records, key=lambda record: record.step):
         run.write(record)
     for trouble in reader.troubles():
-        warnings.warn(trouble, stacklevel=2)
+        warnings.warn(trouble, stacklevel=3)
     return run
 
 
@@ -173,8 +188,10 @@ class _Reader:
             elif kind == "image":
                 picture = PIL.Image.open(io.BytesIO(value.image.encoded_image_string))
                 yield ImageRecord(tag, step, np.array(picture.convert("RGB")))
-            elif plugin == "scalars" and (number := _number(value.tensor)) is not None:
-                yield ScalarRecord(tag, step, number)
+            elif plugin == "scalars" and (numbers := _numbers(value.tensor)).size:
+                yield ScalarRecord(tag, step, float(numbers[0]))
+            elif plugin == "histograms":
+                yield HistogramRecord(tag, step, _from_rows(_numbers(value.tensor).reshape(-1, 3)))
             elif plugin == "text":
                 page = b"\n".join(value.tensor.string_val).decode(errors="replace")
                 theirs = TextRecord(tag.removesuffix("/text_summary"), step, page)
@@ -196,10 +213,19 @@ def _setting(stored: Any) -> Any:
     return getattr(stored, stored.WhichOneof("kind") or "", None)
 
 
-def _number(tensor: Any) -> float | None:
+def _numbers(tensor: Any) -> Array:
     kind = np.float64 if tensor.dtype == DT_DOUBLE else np.float32
-    found = [*tensor.float_val, *tensor.double_val, *np.frombuffer(tensor.tensor_content, kind)]
-    return float(found[0]) if found else None
+    packed = np.frombuffer(tensor.tensor_content, kind)
+    return np.array([*tensor.float_val, *tensor.double_val, *packed], np.float64)
+
+
+def _from_rows(rows: Array) -> Histogram:
+    """TensorFlow stores each bucket's two edges and count, and no sums: those are estimates."""
+    left, right, counts = rows.T
+    middles, edges = (left + right) / 2, np.concatenate([left, right[-1:]])
+    return Histogram(
+        edges, counts.astype(np.int64), float(counts @ middles), float(counts @ middles**2)
+    )
 
 
 def _histogram(stored: Any) -> Histogram:

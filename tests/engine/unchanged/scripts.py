@@ -259,7 +259,7 @@ def cyclegan(dtype, amp=False):
     return script(step, there=there, back=back, judge_a=judge_a, judge_b=judge_b)
 
 
-def reinforce(dtype, amp=False):
+def reinforce(dtype, amp=False, reduce=torch.sum):
     """An epoch is an episode. The step only acts, and a handler makes the update."""
     policy, episode = mlp(dtype=dtype), []
     optimizer, scaler = adam(policy), scaler_if(amp)
@@ -272,9 +272,9 @@ def reinforce(dtype, amp=False):
 
     def learn():
         optimizer.zero_grad()
-        scaler.scale(torch.stack(episode).mean()).backward()
+        scaler.scale(reduce(torch.stack(episode))).backward()
         scaler.unscale_(optimizer)
-        nn.utils.clip_grad_norm_(policy.parameters(), 0.2)
+        nn.utils.clip_grad_norm_(policy.parameters(), 2.0)
         scaler.step(optimizer)
         scaler.update()
         episode.clear()

@@ -228,6 +228,83 @@ def test_a_stated_weight_is_used_and_the_step_runs_once_for_each_batch():
     assert calls._value == 2
 
 
+SUMS = {
+    "sums with coefficients": lambda p, y: (
+        F.cross_entropy(p, y, reduction="sum") - 0.5 * p.exp().sum()
+    ),
+    "a loop": lambda p, y: sum(row.square().mean() for row in p),
+}
+
+
+@pytest.mark.parametrize("name", SUMS)
+def test_a_sum_is_added_up_even_if_the_step_cannot_run_again(name):
+    optimizer, data = sgd(model := mlp(dtype=DOUBLE)), batches((8, 4, 5, 7), DOUBLE)
+    counter = iter(range(99))
+
+    def step(engine, batch):
+        next(counter)
+        optimizer.zero_grad()
+        SUMS[name](model(batch[0]), batch[1]).backward()
+        optimizer.step()
+
+    trained(step, data, tb.GradientAccumulation(2))
+    plain_loop(plain := mlp(dtype=DOUBLE), sgd(plain), SUMS[name], big(data, 2))
+    assert relative_error(model.state_dict(), plain.state_dict()) < 1e-13
+
+
+def test_a_loop_of_updates_fills_whole_windows_also_at_an_epochs_end():
+    optimizer, updates = sgd(model := mlp()), []
+    optimizer.register_step_post_hook(lambda *_: updates.append(trainer.state.iteration))
+
+    def step(engine, batch):
+        for _ in range(3):
+            optimizer.zero_grad()
+            F.cross_entropy(model(batch[0]), batch[1]).backward()
+            optimizer.step()
+
+    trained(trainer := Engine(step), batches([4] * 3), tb.GradientAccumulation(2))
+    assert updates == [1, 2, 2, 3, 3]
+
+
+def test_a_time_first_model_with_a_carried_state_is_not_refused():
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"embed": nn.Embedding(9, 4), "rnn": nn.GRU(4, 9)})
+    optimizer, hidden = sgd(model), [torch.zeros(1, 3, 9)]
+
+    def step(engine, batch):
+        optimizer.zero_grad()
+        output, state = model.rnn(model.embed(batch[0]), hidden[0])
+        hidden[0] = state.detach()
+        F.cross_entropy(output.flatten(0, 1), batch[1].flatten()).backward()
+        optimizer.step()
+
+    trainer = trained(
+        step, list(map(tuple, torch.randint(9, (4, 2, 6, 3)))), tb.GradientAccumulation(2)
+    )
+    assert tb.Run(trainer).handlers(tb.Network)[0].updates == 2
+
+
+def test_an_engine_that_the_step_runs_keeps_its_precision():
+    optimizer, types = sgd(model := mlp()), set()
+    evaluator = Engine(lambda engine, batch: model(batch[0]).dtype)
+
+    def step(engine, batch):
+        types.add(("other", evaluator.run([batch]).output))
+        types.add(("own", (output := model(batch[0])).dtype))
+        optimizer.zero_grad()
+        F.cross_entropy(output, batch[1]).backward()
+        optimizer.step()
+
+    trained(step, batches(), tb.MixedPrecision(torch.bfloat16))
+    assert types == {("other", torch.float32), ("own", torch.bfloat16)}
+
+
+@pytest.mark.parametrize("tool", [tb.lr_find, tb.preflight])
+def test_a_trial_run_is_refused_if_a_handler_makes_the_updates(tool):
+    with pytest.raises(ValueError, match="updated by a handler"):
+        tool(scripts.reinforce(DOUBLE).engine, scripts.data((4, 4)))
+
+
 def refused_steps(model, optimizer):
     def loss_of(batch):
         return F.cross_entropy(model(batch[0]), batch[1])
@@ -417,6 +494,16 @@ def ddp_accumulates(rank, folder):
     assert reduced == [3, 6]  # the short window is averaged without DDP
 
 
+def ddp_without_accumulation(rank, folder):
+    def run(*handlers):
+        model = DistributedDataParallel(mlp(dtype=DOUBLE))
+        trainer = create_supervised_trainer(model, sgd(model), F.cross_entropy)
+        trained(trainer, batches([(8, 3)[rank]] * 3, DOUBLE, seed=rank), *handlers)
+        return model.state_dict()
+
+    assert_identical(run(tb.SkipNonFinite()), run())
+
+
 def ddp_gan(rank, folder):
     def run(wrap, data):
         made = scripts.dcgan(DOUBLE, wrap=wrap)
@@ -429,6 +516,6 @@ def ddp_gan(rank, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("function", [ddp_accumulates, ddp_gan])
+@pytest.mark.parametrize("function", [ddp_accumulates, ddp_without_accumulation, ddp_gan])
 def test_two_ranks_make_one_big_batchs_update(function, tmp_path):
     assert on_ranks(function, tmp_path) == [0, 0]

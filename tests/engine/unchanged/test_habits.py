@@ -1,5 +1,7 @@
 """How existing scripts name things, run their evaluators and shape their batches."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -32,7 +34,9 @@ def loss_on(model, dataset):
 
 
 @pytest.mark.parametrize("order", [list, reversed])
-@pytest.mark.parametrize("part", [TRAIN, Subset(TRAIN, range(8))], ids=["whole", "subset"])
+@pytest.mark.parametrize(
+    "part", [TRAIN, Subset(TRAIN, range(8)), copy.deepcopy(TRAIN)], ids=["whole", "subset", "copy"]
+)
 def test_each_data_set_of_one_evaluator_has_its_own_prefix(order, part, sink):
     trainer, evaluator, model, _ = engines()
 

@@ -66,11 +66,12 @@ def test_each_network_of_a_gan_accumulates_only_its_own_loss():
     assert relative_error(ours, modules.state_dict()) < 1e-12
 
 
-def test_updates_that_a_handler_makes_are_accumulated_over_epochs():
+@pytest.mark.parametrize("reduce", [torch.sum, torch.mean])
+def test_updates_that_a_handler_makes_are_accumulated_over_epochs(reduce):
     ours = with_handlers(
-        scripts.reinforce(DOUBLE), data(SIZES), tb.GradientAccumulation(2), epochs=5
+        scripts.reinforce(DOUBLE, reduce=reduce), data(SIZES), tb.GradientAccumulation(2), epochs=5
     )
-    plain = scripts.reinforce(DOUBLE)
+    plain = scripts.reinforce(DOUBLE, reduce=reduce)
     torch.manual_seed(5)
     for episodes in (2, 2, 1):
         for batch in data(SIZES) * episodes:

@@ -1,0 +1,45 @@
+"""An evaluation that nothing is decided by, as of a test set."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ignite.engine import Engine
+
+from ignite_tb_ext._checks import checked_data, checked_engine, checked_tag
+from ignite_tb_ext._compat.torch_compat import unshared_loader
+from ignite_tb_ext.core import Run
+from ignite_tb_ext.core.attachments import attachments
+from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
+from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
+from ignite_tb_ext.engine.repeats import without_repeats
+from ignite_tb_ext.observe.metrics_logger import MetricsLogger
+
+
+def evaluate(evaluator: Engine, data: Iterable[Any], name: str = "test") -> dict[str, Any]:
+    """Returns the evaluator's metrics on `data`, and logs them as `<name>/<metric>`.
+
+    They go to the sinks of the evaluator's `MetricsLogger`s, such as `Monitor`'s, at the trainer's
+    iteration. None of its other handlers runs, so no early stopping, schedule or best model is
+    affected, and its `state.metrics` stay those of the last validation. With several ranks, all
+    must call it.
+
+    Examples:
+        >>> Monitor(sink, evaluator=evaluator).attach(trainer)
+        >>> _ = trainer.run(loader)
+        >>> list(evaluate(evaluator, loader, name="test"))
+        ['loss']
+        >>> [step for step, _ in sink.scalars["test/loss"]]
+        [4]
+    """
+    checked_engine("evaluator", evaluator)
+    checked_data("data", data)
+    if checked_tag(name) == "train":
+        raise ValueError("name='train' would write into the training curves. Pass 'train_eval'.")
+    with preserve_state(*models_used_by(evaluator), data, evaluation=True):
+        metrics = dry_evaluation(evaluator, unshared_loader(without_repeats(evaluator, data)))
+    trainer = attachments(evaluator).trainer(evaluator, with_followers=True)
+    for logger in Run(evaluator).handlers(MetricsLogger):
+        if logger.trainer in (None, trainer):
+            logger.log(evaluator, metrics, name)
+            logger.sink.flush()
+    return metrics

@@ -1,0 +1,273 @@
+"""The best weights of a run, and early stopping."""
+
+import math
+import numbers
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from ignite.engine import Engine, Events
+from torch import Tensor, nn
+
+from ignite_tb_ext._checks import (
+    optional_count,
+    optional_engine,
+    optional_module,
+    positive_number,
+)
+from ignite_tb_ext._distributed.groups import Group, rank
+from ignite_tb_ext._distributed.host_group import HostGroup, os_error_in
+from ignite_tb_ext._folders import folder_at
+from ignite_tb_ext._torch.modules import unwrap
+from ignite_tb_ext.control.averaging.average import Average
+from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
+from ignite_tb_ext.engine.evaluators import adopt_evaluator
+from ignite_tb_ext.engine.exported import exported_weights
+from ignite_tb_ext.engine.isolation.preserve import models_used_by
+from ignite_tb_ext.engine.network import networks, require_networks
+from ignite_tb_ext.engine.ranks import require_on_all
+from ignite_tb_ext.resume.model_state import load_weights, require_match
+from ignite_tb_ext.resume.serialization import as_plain
+from ignite_tb_ext.state.fields import Stateful, saved
+
+_FILE = "best.pt"
+_NOTES = "ignite_tb_ext.KeepBest"  # in the `_metadata` of the `state_dict`, so that it is one file
+
+
+class KeepBest(Handler, Stateful):
+    """Keeps the weights with the best validation metric in `<directory>/best.pt`.
+
+    The file is a plain `state_dict`, which `torch.load` opens without this library. It is replaced
+    whole or not at all. A value that is NaN or infinite is never the best, and of equal ones the
+    first stays. A new run renames the file of an earlier one to `earlier-1.pt`, and so on.
+
+    Args:
+        directory: A path, or an fsspec URL such as `s3://bucket/run/best`.
+        metric: One of the evaluator's. For `ema_<metric>`, the weights are the `EMA`'s.
+        mode: Whether `"min"` or `"max"` is best. A loss needs none.
+        patience: End the run after so many validations in a row without an improvement.
+        min_delta: For `patience`, the least change that is an improvement.
+        evaluator: By default the trainer's main one, or the only one that its handlers run.
+        model: Whose weights to keep. By default the network that the evaluator runs.
+        storage_options: For fsspec, such as `{"endpoint_url": ...}`.
+
+    Attributes:
+        path: The file's path or URL.
+        notes: The `iteration`, the `epoch` and the metrics that go with it. Empty if there is none.
+
+    Examples:
+        >>> best = KeepBest("runs/first/best", "loss", patience=3)
+        >>> best.attach(trainer)
+        >>> Validate(evaluator, loader).attach(trainer)
+        >>> _ = trainer.run(loader, max_epochs=2)
+        >>> best.notes["epoch"], list(torch.load(best.path))
+        (2, ['weight', 'bias'])
+        >>> best.load()
+    """
+
+    needs_networks = spans_runs = True
+
+    _reference: float | None = saved(None)  # the latest improvement, as a value to minimise
+    _waited: int = saved(0)
+    _evaluated_at: int | None = saved(None)
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        metric: str = "loss",
+        *,
+        mode: Literal["min", "max"] | None = None,
+        patience: int | None = None,
+        min_delta: float = 0.0,
+        evaluator: Engine | None = None,
+        model: nn.Module | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._folder = folder_at("directory", directory, storage_options)
+        if not isinstance(metric, str):
+            raise TypeError(f"metric must be a metric's name, such as 'accuracy', got {metric!r}.")
+        if mode not in ("min", "max") and (mode is not None or not metric.lower().endswith("loss")):
+            raise ValueError(
+                f"Say whether a low or a high {metric!r} is best: mode='min' or 'max'."
+            )
+        self.directory, self.metric, self.mode = self._folder.location, metric, mode or "min"
+        self.patience = optional_count("patience", patience)
+        self.min_delta = positive_number("min_delta", min_delta, or_zero=True)
+        self.evaluator = optional_engine("evaluator", evaluator)
+        self.model = optional_module("model", model)
+        location = self.directory
+        self.path = location / _FILE if isinstance(location, Path) else f"{location}/{_FILE}"
+        self.notes: dict[str, Any] = {}
+        self._ranks, self._kept = HostGroup(), self.model
+
+    @property
+    def score(self) -> float | None:
+        """The metric of the weights in the file."""
+        return self.notes.get("score")
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether the `patience` is spent."""
+        return self.patience is not None and self._waited >= self.patience
+
+    def load(self, model: nn.Module | None = None) -> None:
+        """Put the best weights into the model that they are of, or into this one.
+
+        With several ranks, all must call it.
+        """
+        target = self._kept if model is None else model
+        if target is None:
+            raise RuntimeError("KeepBest has seen no run, and so no model. Call load(model).")
+        weights = self._ranks.from_first(self._read)
+        if weights is None:
+            raise FileNotFoundError(
+                f"{self._folder.address(_FILE)} does not exist: no validation has given a finite "
+                f"{self.metric!r} yet. Train until one has."
+            )
+        require_match("the one that is to be loaded", target, weights, ())
+        load_weights(target, weights)
+        self.notes = _notes_of(weights)
+
+    @contextmanager
+    def file(self) -> Iterator[Path]:
+        """The file on this machine: of a URL, a copy that lasts for the block."""
+        with self._folder.reading(_FILE) as path:
+            yield path
+
+    def register(self, engine: Engine) -> None:
+        self.listen(engine, Events.STARTED, self._start, Stage.REPORT)
+        self.listen(engine, RunEvents.EVALUATION_COMPLETED, self._judge, Stage.MEASURE)
+
+    def prepare_run(self, engine: Engine) -> None:
+        adopt_evaluator(self, engine)
+
+    def check(self, engine: Engine) -> None:
+        evaluator = self.evaluator or Run(engine).evaluator
+        if evaluator is None:
+            raise ValueError(
+                "KeepBest cannot tell which engine validates. Attach it to the trainer, and pass "
+                "evaluator= or attach Validate."
+            )
+        self._kept = self.model or self._network_of(engine, evaluator)
+        require_on_all(self, engine, Group.world())
+        self._ranks.from_first(self._require_writable)
+        if engine.state.iteration:
+            self._start(engine)
+
+    def _network_of(self, engine: Engine, evaluator: Engine) -> nn.Module:
+        if (average := self._average(engine)) is not None:
+            return average.network.model
+        found = [network.model for network in require_networks(engine, self)]
+        used = {p for model in models_used_by(evaluator) for p in model.parameters()}
+        found = found if len(found) == 1 else [m for m in found if used & set(m.parameters())]
+        if len(found) != 1:
+            names = ", ".join(repr(network.name) for network in networks(engine))
+            raise ValueError(f"KeepBest cannot tell which of {names} to keep. Pass model=.")
+        return found[0]
+
+    def _average(self, engine: Engine) -> Average | None:
+        found = (a for a in Run(engine).handlers(Average) if getattr(a, "evaluate", True))
+        return next((a for a in found if self.metric.startswith(a.metric_prefix)), None)
+
+    def _require_writable(self) -> None:
+        try:
+            with self._folder.writing(".probe") as path:
+                path.touch()
+            self._folder.remove(".probe")
+        except OSError as error:
+            raise type(error)(
+                f"Cannot write the best model to {self._folder}: {error.strerror or error}. Pass a "
+                "directory that is writable, or can be made."
+            ) from error
+
+    def _start(self, engine: Engine) -> None:
+        """The file may be ahead of the checkpoint that is resumed, so it has its own score."""
+        is_new = Run(engine).iteration == 0
+        self.notes = self._ranks.from_first(lambda: self._notes_to_go_on_with(is_new=is_new))
+        if self.has_stopped:
+            engine.terminate()
+
+    def _notes_to_go_on_with(self, *, is_new: bool) -> dict[str, Any]:
+        names = self._folder.names()
+        if _FILE not in names:
+            return {}
+        notes = {} if is_new else _notes_of(self._read())
+        if (notes.get("metric"), notes.get("mode")) == (self.metric, self.mode):
+            return notes
+        free = (f"earlier-{number}.pt" for number in range(1, len(names) + 2))
+        self._folder.rename(_FILE, next(name for name in free if name not in names))
+        return {}
+
+    def _judge(self, engine: Engine) -> None:
+        run = Run(engine)
+        evaluator = self.evaluator or run.evaluator
+        if evaluator is None or run.latest_evaluator is not evaluator:
+            return
+        if not Run(evaluator).is_validation:
+            return
+        score = self._ranks.gathered(self._score_of(evaluator))[0]
+        sign = 1 if self.mode == "min" else -1
+        value = sign * score if math.isfinite(score) else math.inf
+        if value < (math.inf if self.score is None else sign * self.score):
+            self._keep(engine, evaluator, score)
+        if value < (math.inf if self._reference is None else self._reference - self.min_delta):
+            self._reference, self._waited = value, 0
+        elif self._evaluated_at != run.iteration:  # a restart may repeat an evaluation
+            self._waited += 1
+        self._evaluated_at = run.iteration
+        if self.has_stopped:
+            engine.terminate()
+            if rank() == 0:
+                print(f"KeepBest: no better {self.metric} in {self._waited} validations; stopping.")
+
+    def _score_of(self, evaluator: Engine) -> float:
+        scores, loss = _numbers_of(evaluator), Run(evaluator).loss_metric
+        prefix = self.metric.removesuffix("loss")
+        name = self.metric if self.metric in scores or prefix == self.metric else prefix + loss
+        if name not in scores:
+            raise ValueError(
+                f"KeepBest goes by {self.metric!r}, but the evaluator's metrics that are single "
+                f"numbers are {list(scores)}. Pass one of those."
+            )
+        return scores[name]
+
+    def _keep(self, engine: Engine, evaluator: Engine, score: float) -> None:
+        assert self._kept is not None
+        run, average, model = Run(engine), self._average(engine), unwrap(self._kept)
+        notes: dict[str, Any] = {**_numbers_of(evaluator), "iteration": run.iteration}
+        notes |= {"epoch": run.epoch, "metric": self.metric, "mode": self.mode, "score": score}
+        network = next((n for n in networks(engine) if unwrap(n.model) is model), None)
+        weights = exported_weights(model, network) if average is None else average.exported()
+        vars(weights).setdefault("_metadata", {})[_NOTES] = notes
+
+        def write() -> None:
+            with self._folder.writing(_FILE) as path, path.open("wb") as file:
+                weights.update(as_plain(dict(weights)))
+                torch.save(weights, file)
+
+        try:
+            self._ranks.from_first(write)
+            self.notes = notes
+        except Exception as error:
+            subject = f"KeepBest could not save iteration {run.iteration}; the earlier best stays"
+            self.warn_of_error(subject, os_error_in(error))
+
+    def _read(self) -> Any:
+        with suppress(FileNotFoundError), self.file() as path:
+            return torch.load(path, map_location="cpu", weights_only=True)
+        return None
+
+
+def _notes_of(weights: Any) -> dict[str, Any]:
+    return dict(getattr(weights, "_metadata", {}).get(_NOTES, {}))
+
+
+def _numbers_of(evaluator: Engine) -> dict[str, float]:
+    return {
+        str(name): float(value)
+        for name, value in evaluator.state.metrics.items()
+        if isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)
+    }

@@ -1,0 +1,260 @@
+import copy
+import math
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from ignite.engine import Engine, Events, create_supervised_evaluator, create_supervised_trainer
+from ignite.handlers import EarlyStopping
+from ignite.metrics import Accuracy, Loss
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
+
+import ignite_tb_ext as tb
+from tests.processes import in_process, on_ranks
+from tests.support import Kill, assert_identical, batches, mlp, sgd, steps
+
+NAN = math.nan
+
+
+class Scripted:
+    """An unchanged trainer whose own handler runs an evaluator that gives these scores."""
+
+    def __init__(self, scores, *handlers, crash_in=None):
+        self.model, self.weights = mlp(), {}
+        self.trainer = create_supervised_trainer(self.model, sgd(self.model), F.cross_entropy)
+        trainer, evaluator, weights, model = (
+            self.trainer,
+            Engine(lambda *_: None),
+            self.weights,
+            self.model,
+        )
+
+        @evaluator.on(Events.EPOCH_COMPLETED)
+        def score():
+            evaluator.state.metrics = {"score": scores[trainer.state.epoch - 1], "name": "text"}
+
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run([0]))
+
+        class Notes(tb.Handler):
+            def register(self, engine):
+                self.listen(engine, Events.EPOCH_STARTED, self.crash)
+                self.listen(engine, Events.EPOCH_COMPLETED, self.note)
+
+            def note(self, engine):
+                weights[engine.state.epoch] = copy.deepcopy(model.state_dict())
+
+            def crash(self, engine):
+                if engine.state.epoch == crash_in:
+                    raise Kill
+
+            def state_dict(self):
+                return {}
+
+            def load_state_dict(self, state):
+                pass
+
+        for handler in (Notes(), *handlers):
+            handler.attach(trainer)
+        self.run = lambda: trainer.run(batches(), max_epochs=len(scores)).epoch
+
+
+@pytest.mark.parametrize(
+    ("scores", "mode", "epoch"),
+    [
+        ([3, 1, 2, 1], "min", 2),
+        ([NAN, 1, 5, math.inf, NAN, 5], "max", 3),
+        ([NAN, -math.inf, 9], "min", 3),
+    ],
+)
+def test_the_file_has_the_first_best_weights_and_load_puts_them_back(scores, mode, epoch, tmp_path):
+    best = tb.KeepBest(tmp_path, "score", mode=mode)
+    (run := Scripted(scores, best)).run()
+    assert_identical(torch.load(best.path), run.weights[epoch])
+    assert (best.score, best.notes["epoch"], best.notes["iteration"]) == (
+        scores[epoch - 1],
+        epoch,
+        4 * epoch,
+    )
+    best.load()
+    assert_identical(run.model, run.weights[epoch])
+
+
+@pytest.mark.slow
+def test_another_script_loads_the_file_without_this_library(tmp_path):
+    Scripted([1], best := tb.KeepBest(tmp_path, "score", mode="min")).run()
+    script = (
+        "import sys, torch; from torch.nn import *; sys.modules['ignite_tb_ext'] = None;"
+        "Sequential(Linear(4, 8), Tanh(), Linear(8, 3)).load_state_dict(torch.load(sys.argv[1]))"
+    )
+    subprocess.run([sys.executable, "-c", script, best.path], check=True)
+
+
+@pytest.mark.parametrize(("options", "last"), [({}, 6), ({"min_delta": 0.5}, 4)])
+def test_patience_ends_the_run(options, last, tmp_path):
+    best = tb.KeepBest(tmp_path, "score", mode="min", patience=2, **options)
+    assert Scripted([5, 4, NAN, 3.9, 3.9, 7, 0, 0], best).run() == last
+    assert best.score == 3.9
+
+
+@pytest.mark.parametrize("crash_in", range(2, 7))
+@pytest.mark.parametrize("every", [4, 12])
+def test_a_restart_keeps_the_best_and_the_patience(crash_in, every, tmp_path):
+    def script(**options):
+        best = tb.KeepBest(tmp_path / "best", "score", mode="max", patience=3)
+        resume = tb.AutoResume(tmp_path / "saved", every=every)
+        return Scripted([1, 2, 5, 4, 3, 2, 9], best, resume, **options), best
+
+    (whole := Scripted([0] * 3)).run()
+    with pytest.raises(Kill):
+        script(crash_in=crash_in)[0].run()
+    for _ in range(2):  # a run that has stopped stays so
+        run, best = script()
+        assert run.run() == 6
+        assert_identical(torch.load(best.path), whole.weights[3])
+    assert run.weights == {}
+
+
+def dies_while_writing(folder):
+    class Fatal(nn.Module):
+        """Pickling this ends the process, with a part of the file written."""
+
+        def __reduce__(self):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    run = Scripted([2, 1], tb.KeepBest(folder, "score", mode="min"))
+
+    def add(module, state, *_):
+        if run.trainer.state.epoch == 2:
+            state["fatal"] = Fatal()
+
+    run.model.register_state_dict_post_hook(add)
+    for notes in [
+        h for h in tb.Run(run.trainer).handlers(tb.Handler) if type(h).__name__ == "Notes"
+    ]:
+        notes.detach(run.trainer)
+    run.run()
+
+
+@pytest.mark.slow
+def test_a_kill_in_the_middle_of_a_write_leaves_the_earlier_best(tmp_path):
+    assert in_process(dies_while_writing, tmp_path) == -signal.SIGKILL
+    (whole := Scripted([0])).run()
+    tb.KeepBest(tmp_path, "score", mode="min").load(model := mlp(seed=9))
+    assert_identical(model, whole.weights[1])
+
+
+@pytest.mark.parametrize("url", [False, True])
+def test_a_new_run_keeps_an_earlier_runs_file_aside(url, tmp_path):
+    folder = f"memory://{tmp_path.name}/best" if url else tmp_path
+    for scores in ([1], [7, 5]):
+        (run := Scripted(scores, best := tb.KeepBest(folder, "score", mode="min"))).run()
+    best.load(model := mlp(seed=9))
+    assert_identical(model, run.weights[2])
+    assert sorted(best._folder.names()) == ["best.pt", "earlier-1.pt"]
+
+
+def test_for_the_averages_metric_the_weights_are_the_averages(tmp_path, sink):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+    trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+    evaluator = tb.create_evaluator(model, {"loss": Loss(F.cross_entropy)})
+    best, valid = tb.KeepBest(tmp_path, "ema_loss"), batches(seed=2)
+    for handler in (best, tb.EMA(0.8), tb.Validate(evaluator, valid), tb.ModelArtifact(sink, best)):
+        handler.attach(trainer)
+    trainer.run(batches(), max_epochs=4)
+
+    (other := copy.deepcopy(model).eval()).load_state_dict(torch.load(best.path))
+    loss = sum(F.cross_entropy(other(x), y).item() for x, y in valid) / len(valid)
+    assert loss == pytest.approx(best.score) != best.notes["loss"]
+    [(_, artifact)] = sink.files["artifacts/model"]
+    assert_identical(torch.load(artifact.files["best.pt"]), other)
+    assert artifact.metadata["ema_loss"] == best.score
+
+
+def test_under_master_weights_the_file_has_the_fp32_values(tmp_path):
+    trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    evaluator = tb.create_evaluator(model, {"loss": Loss(F.cross_entropy)})
+    precision, best = tb.MixedPrecision(torch.bfloat16, master_weights=True), tb.KeepBest(tmp_path)
+    for handler in (precision, best, tb.Validate(evaluator, batches())):
+        handler.attach(trainer)
+    trainer.run(batches())
+    precision.detach(trainer)
+    assert_identical(torch.load(best.path), model)
+
+
+def test_wrong_set_ups_name_the_fix(tmp_path):
+    with pytest.raises(ValueError, match="mode='min' or 'max'"):
+        tb.KeepBest(tmp_path, "accuracy")
+    with pytest.raises(ValueError, match=r"'scor'.*\['score'\]"):
+        Scripted([1], tb.KeepBest(tmp_path, "scor", mode="min")).run()
+    Scripted([NAN], best := tb.KeepBest(tmp_path, "score", mode="min")).run()
+    with pytest.raises(FileNotFoundError, match="no validation has given a finite"):
+        best.load()
+    tb.KeepBest(tmp_path).attach(trainer := tb.create_trainer(m := mlp(), sgd(m), F.cross_entropy))
+    with pytest.raises(ValueError, match="evaluator="):
+        trainer.run(batches())
+
+
+def test_a_test_set_is_logged_under_its_name_and_decides_nothing(tmp_path, sink):
+    model, train, test = mlp(), batches(), batches(seed=5)
+    trainer = create_supervised_trainer(model, optimizer := sgd(model), F.cross_entropy)
+    evaluator = create_supervised_evaluator(
+        model, {"loss": Loss(F.cross_entropy), "hits": Accuracy()}
+    )
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+    scored, results = [], []
+    stopper = EarlyStopping(9, lambda e: scored.append(e.state.metrics["loss"]) or 0, trainer)
+    evaluator.add_event_handler(Events.COMPLETED, stopper)
+    best = tb.KeepBest(tmp_path, evaluator=evaluator)
+    for handler in (
+        tb.Validate(evaluator, train),
+        tb.Schedule(plateau),
+        best,
+        tb.Monitor(sink, evaluator=evaluator),
+    ):
+        handler.attach(trainer)
+    trainer.on(Events.EPOCH_COMPLETED(once=1))(lambda: results.append(tb.evaluate(evaluator, test)))
+    trainer.run(train, max_epochs=2)
+    results.append(tb.evaluate(evaluator, test, name="held_out"))
+
+    loss = sum(F.cross_entropy(model(x), y).item() for x, y in test) / len(test)
+    assert results[1]["loss"] == pytest.approx(loss)
+    assert sink.scalars["test/loss"] == [(4, results[0]["loss"])]
+    assert sink.scalars["held_out/hits"] == [(8, results[1]["hits"])]
+    assert steps(sink.scalars["valid/loss"]) == [4, 8]
+    assert (len(scored), plateau.last_epoch) == (2, 2)
+    assert best.score == min(scored) == evaluator.state.metrics["loss"]
+
+
+def on_two_ranks(rank, folder, sharded):
+    model = mlp()
+    model = (
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+        if sharded
+        else DistributedDataParallel(model)
+    )
+    trainer = tb.create_trainer(model, sgd(model, lr=2), F.cross_entropy)
+    evaluator = tb.create_evaluator(model, {"loss": Loss(F.cross_entropy)})
+    valid, best = batches(seed=7), tb.KeepBest(folder / "best", patience=2)
+    for handler in (best, tb.Validate(evaluator, valid), tb.Progress()):
+        handler.attach(trainer)
+    assert trainer.run(batches(seed=rank), max_epochs=50).epoch == best.notes["epoch"] + 2
+    best.load()
+    assert tb.evaluate(evaluator, valid)["loss"] == pytest.approx(best.score)
+    (plain := mlp()).load_state_dict(torch.load(best.path))
+    assert sum(F.cross_entropy(plain(x), y).item() for x, y in valid) / 4 == pytest.approx(
+        best.score
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sharded", [False, True])
+def test_all_ranks_stop_together_and_load_one_plain_file(sharded, tmp_path):
+    assert on_ranks(on_two_ranks, tmp_path, sharded) == [0, 0]
