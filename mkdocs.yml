@@ -23,6 +23,7 @@ nav:
   - Training:
       - Controlling the step: control.md
       - Recipes: recipes.md
+      - The whole job: whole-job.md
       - Never lose a run: resume.md
       - GPUs: gpus.md
       - Many processes: distributed.md

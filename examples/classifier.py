@@ -24,6 +24,7 @@ from ignite_tb_ext import (
     Monitor,
     OneCycle,
     PredictionTable,
+    Progress,
     Regularizer,
     ResetState,
     RunConfig,
@@ -66,7 +67,7 @@ def main(args):
         WeightAveraging(start, evaluator, every_epochs=args.epochs).attach(trainer)
     AutoResume(args.log_dir / "checkpoints", every=500).attach(trainer)
     EpochTable().attach(trainer)
-    launch.show_progress(trainer)
+    Progress().attach(trainer)
 
     with launch.open_sinks(args.log_dir, args.wandb) as sinks:
         Monitor(sinks, evaluator=evaluator, histograms_every=100).attach(trainer)

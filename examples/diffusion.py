@@ -64,6 +64,7 @@ tb.OneCycle(args.lr).attach(trainer)
 ema = tb.EMA(0.99, warmup=True)
 ema.attach(trainer)
 tb.EpochTable().attach(trainer)
+tb.Progress().attach(trainer)
 
 with tb.TensorBoardSink(log_dir) as sink:
     tb.Monitor(sink).attach(trainer)

@@ -56,6 +56,9 @@ tb.OneCycle([args.lr, 10 * args.lr]).attach(trainer)  # the new head has more to
 evaluator = tb.create_evaluator(model, {"loss": Loss(loss_fn), "accuracy": Accuracy()}, device)
 tb.Validate(evaluator, DataLoader(Subset(plain, valid.indices), batch_size=64)).attach(trainer)
 tb.EpochTable().attach(trainer)
+tb.Progress().attach(trainer)
+best = tb.KeepBest(log_dir / "best", "accuracy", mode="max")
+best.attach(trainer)
 
 with tb.TensorBoardSink(log_dir) as sink:
     tb.Monitor(sink, evaluator=evaluator, loss_every=5, stats_every=20).attach(trainer)
@@ -64,5 +67,6 @@ with tb.TensorBoardSink(log_dir) as sink:
     tb.RunConfig(sink, args).attach(trainer)
     tb.Doctor(sink).attach(trainer)
     trainer.run(loader, max_epochs=args.epochs)
+best.load()
 torch.save({"model": model.state_dict(), "classes": plain.classes}, log_dir / "model.pt")
 print(f"The model is in {log_dir}. To see the run: tensorboard --logdir runs")

@@ -111,7 +111,7 @@ def main(args):
             f"{scores['ema_classes_covered']} of {classes} classes covered"
         )
 
-    launch.show_progress(trainer)
+    tb.Progress().attach(trainer)
     with launch.open_sinks(args.log_dir, args.wandb) as sinks:
         tb.Monitor(
             sinks,

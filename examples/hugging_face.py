@@ -51,6 +51,7 @@ tb.GradientClipping(max_norm=1.0).attach(trainer)
 evaluator = tb.create_evaluator(model, {"loss": tb.WeightedMean(), "accuracy": Accuracy()}, device)
 tb.Validate(evaluator, DataLoader(valid, batch_size=64, collate_fn=pad)).attach(trainer)
 tb.EpochTable().attach(trainer)
+tb.Progress().attach(trainer)
 
 with tb.TensorBoardSink(log_dir) as sink:
     tb.Monitor(sink, evaluator=evaluator, loss_every=5, stats_every=20).attach(trainer)

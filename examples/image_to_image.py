@@ -19,6 +19,7 @@ from ignite_tb_ext import (
     ImageGrids,
     Monitor,
     OneCycle,
+    Progress,
     TensorBoardSink,
     Validate,
     create_evaluator,
@@ -45,7 +46,7 @@ def main(args):
     Validate(evaluator, launch.evaluation_loader(test)).attach(trainer)
     AutoResume(args.log_dir / "checkpoints", every=100).attach(trainer)
     EpochTable().attach(trainer)
-    launch.show_progress(trainer)
+    Progress().attach(trainer)
 
     with TensorBoardSink(args.log_dir) as sink:
         Monitor(sink, evaluator=evaluator, histograms_every=100).attach(trainer)

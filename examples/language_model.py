@@ -4,6 +4,11 @@ python examples/language_model.py
 python examples/language_model.py --text book.txt --batch-size 1 --accumulate 8 --precision bf16
 python examples/language_model.py --check-accumulation
 torchrun --nproc-per-node 2 examples/language_model.py
+
+Train at a constant rate, and then cool a branch down from the newest checkpoint:
+
+python examples/language_model.py --log-dir runs/long --decay 0
+python examples/language_model.py --epochs 3 --decay 0.33 --start-from runs/long/checkpoints
 """
 
 import argparse
@@ -26,9 +31,10 @@ from ignite_tb_ext import (
     GradientClipping,
     MixedPrecision,
     Monitor,
-    OneCycle,
+    Progress,
     TensorBoardSink,
     Validate,
+    WarmupDecay,
     WeightedMean,
     create_evaluator,
     create_trainer,
@@ -52,19 +58,25 @@ def main(args):
     valid_loader = launch.evaluation_loader(valid, args.batch_size)
     loader.collate_fn = valid_loader.collate_fn = pad
 
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = torch.optim.AdamW(model.parameters(), args.lr)
     trainer = language_trainer(launch.replicated(model), optimizer)
     GradientAccumulation(args.accumulate).attach(trainer)
     if args.precision != "fp32":
         MixedPrecision(PRECISIONS[args.precision]).attach(trainer)
     GradientClipping(max_norm=1.0).attach(trainer)
-    OneCycle(args.lr, momentums=None).attach(trainer)
+    WarmupDecay(warmup=4, decay=args.decay).attach(trainer)
 
     evaluator = language_evaluator(model)
     Validate(evaluator, valid_loader).attach(trainer)
-    AutoResume(args.log_dir / "checkpoints", every=args.save_every, keep=2).attach(trainer)
+    AutoResume(
+        args.log_dir / "checkpoints",
+        every=args.save_every,
+        keep=2,
+        keep_every=len(loader) if args.keep_epochs else None,
+        start_from=args.start_from,
+    ).attach(trainer)
     EpochTable().attach(trainer)
-    launch.show_progress(trainer)
+    Progress().attach(trainer)
 
     launch.say(f"Perplexity before: {evaluator.run(valid_loader).metrics['perplexity']:.2f}")
     with TensorBoardSink(args.log_dir) as sink:
@@ -154,7 +166,10 @@ def parse_args(arguments=None):
     add("--batch-size", type=count, default=2, help="per process")
     add("--accumulate", type=count, default=4, metavar="BATCHES")
     add("--max-length", type=count, default=48, metavar="TOKENS")
-    add("--lr", type=float, default=1e-4, help="the peak of the cycle")
+    add("--lr", type=float, default=1e-4, help="between the warm-up and the decay")
+    add("--decay", type=float, default=0.5, metavar="SHARE", help="of the run, at its end")
+    add("--keep-epochs", action="store_true", help="keep each epoch's checkpoint, to branch from")
+    add("--start-from", metavar="CHECKPOINT", help="a file of another run, or its newest's folder")
     precision = "fp16" if torch.cuda.is_available() else "fp32"
     add("--precision", choices=PRECISIONS, default=precision, help="by default fp16 on a GPU")
     add("--save-every", type=count, default=200, metavar="BATCHES")

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import ignite.distributed as idist
 import torch
-from ignite.handlers import ProgressBar
 from ignite.utils import manual_seed
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
@@ -95,11 +94,6 @@ def evaluation_loader(dataset, batch_size=256):
     """This rank's share. `DistributedSampler` would count some samples twice, to even them out."""
     share = range(idist.get_rank(), len(dataset), idist.get_world_size())
     return DataLoader(dataset, batch_size, sampler=share)
-
-
-def show_progress(trainer):
-    if idist.get_rank() == 0:
-        ProgressBar().attach(trainer)
 
 
 def say(message):

@@ -34,6 +34,7 @@ trainer = tb.create_trainer(model, optimizer, loss_fn, device)  # a plain ignite
 evaluator = tb.create_evaluator(model, {"loss": Loss(loss_fn), "accuracy": Accuracy()}, device)
 tb.Validate(evaluator, DataLoader(valid, batch_size=256)).attach(trainer)
 tb.EpochTable().attach(trainer)
+tb.Progress().attach(trainer)
 
 with tb.TensorBoardSink(log_dir) as sink:
     tb.Monitor(sink, evaluator=evaluator, histograms_every=100).attach(trainer)

@@ -8,8 +8,6 @@ torchrun --nproc-per-node 2 examples/segmentation.py --data fashion-mnist
 from pathlib import Path
 
 import torch
-from ignite.engine import Events
-from ignite.handlers import Checkpoint, DiskSaver
 from ignite.metrics import ConfusionMatrix, Loss, mIoU
 from torch.utils.data import TensorDataset
 
@@ -17,9 +15,11 @@ import launch
 from data import MEAN, STD, load_data
 from ignite_tb_ext import (
     DatasetArtifact,
+    KeepBest,
     ModelArtifact,
     Monitor,
     PredictionTable,
+    Progress,
     RunConfig,
     Validate,
     create_evaluator,
@@ -47,17 +47,9 @@ def main(args):
     metrics = {"loss": Loss(loss_fn), "miou": mIoU(ConfusionMatrix(len(classes), device=device))}
     evaluator = create_evaluator(model, metrics, device)
     Validate(evaluator, launch.evaluation_loader(test, 64)).attach(trainer)
-    best = Checkpoint(
-        {"model": model}, DiskSaver(args.log_dir / "best", require_empty=False), score_name="miou"
-    )
-    evaluator.add_event_handler(Events.COMPLETED, best)
-
-    @evaluator.on(Events.COMPLETED)
-    def report():
-        miou = evaluator.state.metrics["miou"]
-        launch.say(f"Epoch {trainer.state.epoch}/{args.epochs}: mean IoU {miou:.3f}")
-
-    launch.show_progress(trainer)
+    best = KeepBest(args.log_dir / "best", "miou", mode="max")
+    best.attach(trainer)
+    Progress().attach(trainer)
     with launch.open_sinks(args.log_dir, args.wandb) as sinks:
         Monitor(sinks, evaluator=evaluator).attach(trainer)
         RunConfig(sinks, args).attach(trainer)

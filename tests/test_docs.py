@@ -69,7 +69,7 @@ def test_a_quoted_finding_is_the_one_that_the_first_snippet_gets(name, quoted_in
 def test_the_manuals_csv_sink_keeps_its_history_over_a_restart(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = ROOT / "docs" / "extending.md"
-    (script,) = (script for script in snippets(page) if "class CsvSink" in script)
+    (script,) = (script for script in snippets(page) if "class RowSink" in script)
     script = script.replace('AutoResume("checkpoints")', 'AutoResume("checkpoints", every=2)')
 
     def create_crashing_trainer(*arguments):

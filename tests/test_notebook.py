@@ -291,3 +291,12 @@ def test_a_table_shows_its_pictures_and_text_stays_text(notebook):
     assert not {"b", "script"} & {tag for tag, _ in page.tags}
     (source,) = (attributes["src"] for tag, attributes in page.tags if tag == "img")
     assert (decode_png(base64.b64decode(source.partition(",")[2])) == 255).all()
+
+
+def test_progress_is_one_output_that_is_updated_in_place(notebook):
+    code = "Progress().attach(trainer); Validate(evaluator, data).attach(trainer)\n"
+    [output] = notebook.run(code + "trainer.run(data, max_epochs=3);")
+    page = Page([output])
+    assert ("progress", {"value": "1.0"}) in page.tags
+    assert page.text.strip().startswith("12/12 updates")
+    assert "valid after 12 updates: loss" in page.text

@@ -11,6 +11,8 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
+from ignite_tb_ext._torch.nested import tensors_in
+
 TRAINING_DATA = "train_eval"
 
 
@@ -80,7 +82,17 @@ def _source(data: Any) -> Any:
 
 
 def _identity(data: Any) -> tuple[int, int | None]:
-    return id(_source(data)), _length(_source(data))
+    """A script may make the same data anew, so this goes by the contents if they are at hand."""
+    source = _source(data)
+    size = _length(source)
+    if isinstance(source, list | tuple):
+        ends = (tensor for tensor in tensors_in(source[:1] + source[-1:]) if not tensor.is_sparse)
+        contents = [repr(tensor.flatten()[:16].tolist()) for tensor in ends if not tensor.is_nested]
+    else:
+        contents = (
+            _some_of_each_column(source, size) if size and isinstance(source, Dataset) else []
+        )
+    return hash(tuple(contents)) if contents else id(source), size
 
 
 def _is_from(data: Any, training_data: Any) -> bool:

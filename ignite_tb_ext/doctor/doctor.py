@@ -207,7 +207,7 @@ class Doctor(Observer, Stateful):
             self._collector.evaluations.append(noted)
             return
         self._inspector.failures["overfitting"] = why = (
-            "the evaluator has no Loss metric, nor one named 'loss'"
+            "the evaluator has no metric named 'loss', and no Loss"
         )
         if self.evaluator is not None:
             self._warn("loss", f"The Doctor cannot look for overfitting: {why}. Attach one.")

@@ -157,7 +157,7 @@ class Throughput(Observer):
         return {"tokens_per_second": per_batch * batches_per_second, "tokens_seen": total}
 
     def _is_probe_due(self, engine: Engine) -> bool:
-        is_next = self.every_updates is None and self.iteration(engine) % (self.every or 1) == 0
+        is_next = self.every_updates is not None or self.iteration(engine) % (self.every or 1) == 0
         return self._flops_per_sample is None and (is_next or self._wants_flops)
 
     def _start_probe(self, engine: Engine) -> None:

@@ -331,8 +331,6 @@ class AutoResume(Handler):
         with self._ranks.together(ValueError):
             self._require_same_data(engine, saved, keep_live=keep_live)
         self._is_past_end = Run(engine).plan.is_before(saved["iteration"], saved["epoch"])
-        if source is not None and self._is_past_end:
-            raise ValueError(f"this run would end before iteration {saved['iteration']}")
         saved["is_ahead"], saved["is_live"] = self._is_past_end, keep_live
         reasons += self._state.load_and_compare(saved, skip_script=keep_live)
         if not self._best.read() and saved["format_version"] < 3:
@@ -345,6 +343,8 @@ class AutoResume(Handler):
         start_epoch_at(engine, saved["batches_into_epoch"] if in_epoch else 0)
         self._loaded = saved
         if source is not None:  # it differs on purpose
+            if self._is_past_end or Run(engine).plan.is_finished:
+                raise ValueError("this run is no longer than that, so it would train nothing")
             self._is_exact, address = not reasons, source.address(saved["iteration"])
             notes = "".join(f"\n  {reason}" for reason in reasons)
             if rank() == 0:

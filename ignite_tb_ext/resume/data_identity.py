@@ -24,6 +24,7 @@ from ignite_tb_ext.resume.data_position import same_pass
 from ignite_tb_ext.resume.pipeline import Pipeline
 
 _STARTS = (Events.STARTED, Events.EPOCH_STARTED)
+_DRAWS = 6  # two shuffles of a short stream may begin alike by chance
 
 Measures = dict[str, list[float]]  # for each part of a batch, its size and three weighted sums
 
@@ -86,7 +87,8 @@ class DataIdentity:
             other = _differing(now, first["measures"])
             # Workers all start from one copy of any generator, so only this process can tell.
             loader = _without_workers(data)
-            random = _differing(drawn(loader), drawn(loader)) if other else set()
+            draws = [drawn(loader) for _ in range(_DRAWS)] if other else []
+            random = {key for draw in draws for key in _differing(draw, draws[0])}
         same = (now.keys() & first["measures"].keys()) - other
         # With the same labels, an unfinished run may only have had its preprocessing edited.
         if other - random and (is_finished or not same):

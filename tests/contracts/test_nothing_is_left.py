@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from ignite.engine import Events, create_supervised_evaluator, create_supervised_trainer
+from ignite.metrics import Loss
 from torch import nn
 from torch.nn.modules.module import _global_forward_pre_hooks
 from torch.optim.optimizer import _global_optimizer_post_hooks
@@ -30,7 +31,7 @@ def traces_on(engine):
 def test_detaching_every_handler_gives_ignites_engines_back(row, sink, tmp_path):
     run = Scenario(tmp_path)
     run.trainer = create_supervised_trainer(run.model, run.optimizer, run.loss_fn)
-    run.evaluator = create_supervised_evaluator(run.model)
+    run.evaluator = create_supervised_evaluator(run.model, {"loss": Loss(run.loss_fn)})
     engines = run.trainer, run.evaluator
     handler, engine = row.build(run, sink)
     before = list(map(traces_on, engines))

@@ -17,7 +17,8 @@ def test_the_default_run_makes_varied_digits_of_the_wanted_class(tmp_path):
     result = scripts.run("gan.py", cwd=tmp_path)
     (folder,) = (tmp_path / "runs").iterdir()
     assert f"tensorboard --logdir runs/{folder.name}" in result.stdout
-    assert "Epoch [" in result.stderr
+    assert " updates, " in result.stderr
+    assert len(result.stderr) < 5000
     assert "Warning" not in result.stderr
 
     scalars, events = read_scalars(folder), read_events(folder)

@@ -32,7 +32,7 @@ def test_a_killed_run_ends_as_the_whole_one_does(tmp_path, capsys, script, epoch
 
     result = scripts.run(script, *options, "cut", cwd=tmp_path)
     assert "Warning" not in result.stderr
-    assert "Epoch [1/" not in result.stderr
+    assert "AutoResume: going on" in result.stdout
     assert read_scalars(tmp_path / "cut")[tag] == expected
 
     capsys.readouterr()

@@ -42,7 +42,7 @@ def test_a_file_gets_a_few_plain_lines_that_end_with_the_logged_values(sink, dev
     ("handlers", "options", "expected"),
     [
         (lambda: [tb.MaxUpdates(7)], {"data": itertools.cycle(batches())}, "7/7 updates"),
-        (list, {"data": iter(batches())}, "4 updates"),
+        (list, {"data": iter(batches())}, "4/4 updates"),
         (list, {"own": {"gradient_accumulation_steps": 2}, "max_epochs": 2}, "10/10 iterations"),
         (lambda: [tb.GradientAccumulation(2, drop_last=True)], {"max_epochs": 2}, "4/4 updates"),
     ],

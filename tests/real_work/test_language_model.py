@@ -166,3 +166,19 @@ def test_a_wrong_text_names_the_fix(example, tokenizer, tmp_path, content, messa
         (tmp_path / "text").write_bytes(content)
     with pytest.raises(SystemExit, match=message):
         example.passages(tmp_path / "text", tokenizer, 48)
+
+
+def test_a_branch_cools_down_from_a_run_at_a_constant_rate(example, tiny, tmp_path):
+    def rates(folder, *options):
+        common = ["--model", tiny, "--lr", "0.01", "--log-dir", folder]
+        scripts.run("language_model.py", *common, *options, cwd=tmp_path)
+        return read_scalars(tmp_path / folder)["model/hyperparameters/lr"]
+
+    source = rates("long", "--decay", "0", "--keep-epochs")
+    first = min((tmp_path / "long" / "checkpoints").glob("*.pt"))
+    branch = rates("cool", "--decay", "0.5", "--start-from", first)
+    assert source[-1][1] == pytest.approx(0.01)
+    assert branch[0][0] > int(first.stem.partition("-")[2])
+    assert branch[-1][0] == source[-1][0]
+    assert [rate for _, rate in branch] == sorted((rate for _, rate in branch), reverse=True)
+    assert branch[-1][1] < 0.002

@@ -77,5 +77,5 @@ def test_wrong_sources_name_the_fix(tmp_path):
     torch.save(mlp().state_dict(), tmp_path / "model.pt")
     with pytest.raises(FileNotFoundError, match="none of AutoResume's"):
         train(tmp_path / "b", start_from=tmp_path / "model.pt")
-    with pytest.raises(ValueError, match="would end before iteration 6"):
+    with pytest.raises(ValueError, match="would train nothing"):
         train(tmp_path / "c", 4, start_from=source)

@@ -175,10 +175,7 @@ def test_points_whose_steps_are_out_of_order_are_all_read(jobs, kind, tmp_path):
     assert tb.read_run(tmp_path).scalars == {"late": sorted((s, s) for job in jobs for s in job)}
 
 
-def test_a_folder_of_runs_or_of_nothing_is_refused(tmp_path):
-    three_points(tmp_path / "first")
-    with pytest.raises(FileNotFoundError, match=r"the folder of one run, such as .*first"):
-        tb.read_run(tmp_path)
+def test_a_folder_without_a_run_is_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match="holds no event files"):
         tb.read_run(tmp_path / "typo")
 

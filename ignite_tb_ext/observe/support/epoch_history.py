@@ -94,9 +94,10 @@ class EpochHistory(Observer, Stateful):
         self._counts = {other: Run(other).count for other in self.evaluators(engine).values()}
 
     def _note_evaluation(self, engine: Engine) -> None:
-        """One at an epoch's end has that epoch's row."""
+        """One at the end of an epoch, or of the run, has that row."""
         evaluator, run = Run(engine).latest_evaluator, Run(engine)
-        if evaluator in self.evaluators(engine).values() and not run.ends_epoch:
+        has_row = run.ends_epoch or run.plan.is_last_iteration
+        if evaluator in self.evaluators(engine).values() and not has_row:
             self._is_validated = True
 
     def _collect(self, engine: Engine) -> None:
