@@ -26,6 +26,8 @@ from ignite_tb_ext.control.regularizer import Regularizer
 from ignite_tb_ext.control.reset_state import ResetState
 from ignite_tb_ext.control.schedule import Schedule
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
+from ignite_tb_ext.control.skip_spikes import SkipSpikes
+from ignite_tb_ext.control.support.incidents import Incident
 from ignite_tb_ext.control.warmup_decay import WarmupDecay
 from ignite_tb_ext.control.weight_decay import WeightDecay
 from ignite_tb_ext.core import (
@@ -39,6 +41,7 @@ from ignite_tb_ext.core import (
 )
 from ignite_tb_ext.doctor.doctor import Doctor
 from ignite_tb_ext.doctor.preflight_run import preflight
+from ignite_tb_ext.doctor.recovery.recover import Recover
 from ignite_tb_ext.doctor.rule import Finding, Rule
 from ignite_tb_ext.doctor.rules.curves import (
     DivergingRule,
@@ -153,6 +156,7 @@ __all__ = [
     "HyperparameterLogger",
     "ImageGrids",
     "ImageRecord",
+    "Incident",
     "Interpretation",
     "KeepBest",
     "LayerMaps",
@@ -185,6 +189,7 @@ __all__ = [
     "PredictionTable",
     "Progress",
     "Record",
+    "Recover",
     "Regularizer",
     "ResetState",
     "Rule",
@@ -199,6 +204,7 @@ __all__ = [
     "Signals",
     "Sink",
     "SkipNonFinite",
+    "SkipSpikes",
     "Stage",
     "Step",
     "StepEvents",

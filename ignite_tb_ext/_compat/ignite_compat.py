@@ -12,6 +12,10 @@ from ignite.metrics import Metric
 HandlerEntry = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
+class QuietExit(BaseException):
+    """Ends a run without reaching the user's handlers of `EXCEPTION_RAISED`."""
+
+
 def handler_lists(engine: Engine) -> dict[Any, list[HandlerEntry]]:
     """The engine's live lists of handlers, by event, in the order in which they run."""
     return engine._event_handlers
@@ -65,6 +69,11 @@ def start_over(engine: Engine, handlers: dict[Any, list[HandlerEntry]]) -> None:
     engine._internal_run_generator = engine._dataloader_iter = engine._init_iter = None
 
 
+def start_over_data(engine: Engine) -> None:
+    """Have the next `run` begin a new pass over its data."""
+    engine._dataloader_iter = engine._init_iter = None
+
+
 def on_failure(engine: Engine, action: Callable[[Engine], None] | None) -> None:
     """Call `action` when an exception is about to end `run`, maybe twice. None undoes this.
 
@@ -77,6 +86,8 @@ def on_failure(engine: Engine, action: Callable[[Engine], None] | None) -> None:
 
     def handle_and_clean_up(error: BaseException) -> None:
         try:
+            if isinstance(error, QuietExit):
+                raise error
             handle(error)
         except BaseException:
             action(engine)

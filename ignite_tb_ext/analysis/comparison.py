@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ class Comparison:
     has_configs: bool
 
     def __repr__(self) -> str:
-        lines = [f"  {name}: {_brief(a)} | {_brief(b)}" for name, (a, b) in self.settings.items()]
+        lines = [f"  {name}: {_side_by_side(a, b)}" for name, (a, b) in self.settings.items()]
         if len(lines) > _MOST_LINES:
             lines[_MOST_LINES:] = [f"  and {len(lines) - _MOST_LINES} more, which are in .settings"]
         same = "The recorded settings are the same."
@@ -140,6 +141,12 @@ def _differ(one: float, other: float, tolerance: float) -> bool:
     return not (are_nan or math.isclose(one, other, rel_tol=tolerance))
 
 
-def _brief(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
+def _side_by_side(*values: Any) -> str:
+    """Long ones are cut to the place where they part."""
+    texts = list(map(repr, values))
+    parting = next((at for at, (a, b) in enumerate(zip_longest(*texts)) if a != b), 0)
+    start = max(parting - 30, 0) if max(map(len, texts)) > 60 else 0
+    return " | ".join(
+        "..." * (start > 0) + text[start : start + 60] + "..." * (len(text) > start + 60)
+        for text in texts
+    )

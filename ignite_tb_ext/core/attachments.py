@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -76,6 +77,8 @@ class Attachments:
         is_borrowed: Whether that was a trainer that does not know this evaluator.
         latest_evaluator: The one that has most recently started or completed in this engine's run.
         preemption: While `AutoResume` is on this trainer, how to learn that the job must stop.
+        home: Where `AutoResume` keeps this trainer's checkpoints.
+        is_branching: Whether the latest run began from another run's checkpoint.
         plan: The latest run's, once somebody has asked for it.
         runs: How many runs have started.
         earlier: The length of the earlier runs that this one continues from iteration 0.
@@ -101,6 +104,8 @@ class Attachments:
         self.called_at: int | None = None
         self.latest_evaluator: Engine | None = None
         self.preemption: Any = None
+        self.home: Path | str = ""
+        self.is_branching = False
         self.plan: Plan | None = None
         self.failure: Failure | None = None
         self.earlier = Progress()

@@ -86,7 +86,9 @@ def _identity(data: Any) -> tuple[int, int | None]:
     source = _source(data)
     size = _length(source)
     if isinstance(source, list | tuple):
-        ends = (tensor for tensor in tensors_in(source[:1] + source[-1:]) if not tensor.is_sparse)
+        ends = (
+            tensor for tensor in tensors_in([*source[:1], *source[-1:]]) if not tensor.is_sparse
+        )
         contents = [repr(tensor.flatten()[:16].tolist()) for tensor in ends if not tensor.is_nested]
     else:
         contents = (

@@ -6,8 +6,9 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
-from ignite_tb_ext._checks import optional_engine, positive_int
+from ignite_tb_ext._checks import optional_engine, optional_function, positive_int
 from ignite_tb_ext._distributed.groups import rank
+from ignite_tb_ext.control.support.incidents import notify
 from ignite_tb_ext.core import Run, RunEvents, Stage
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.notebook import in_notebook
@@ -45,6 +46,7 @@ class Doctor(Observer, Stateful):
             next update, and in a few evaluations.
         every_updates: Updates in place of iterations.
         stop_on: Codes on which to end the run, as `engine.terminate()` does.
+        on_event: Is given each `Finding`, on rank 0, to send it by chat or mail, say. It may fail.
         rules: Rules of your own. One that has a built-in rule's code replaces it.
         ignore: Codes not to look for.
         output_transform: Picks the loss out of `state.output`, as for `LossLogger`.
@@ -79,6 +81,7 @@ class Doctor(Observer, Stateful):
         every: int = 25,
         every_updates: int | None = None,
         stop_on: str | Iterable[str] = (),
+        on_event: Callable[[Finding], object] | None = None,
         rules: Iterable[Rule] = (),
         ignore: str | Iterable[str] = (),
         output_transform: Callable[[Any], Any] | None = None,
@@ -91,6 +94,7 @@ class Doctor(Observer, Stateful):
         codes = list(dict.fromkeys([*CODES, *(rule.code for rule in known)]))
         self.ignore = checked_codes("ignore", ignore, codes)
         self.stop_on = checked_codes("stop_on", stop_on, [c for c in codes if c not in self.ignore])
+        self.on_event = optional_function("on_event", on_event, "print")
         self.output_transform = output_transform
         self.max_kept_bytes = positive_int("max_kept_bytes", max_kept_bytes)
         self._collector = Collector(output_transform)
@@ -256,6 +260,8 @@ class Doctor(Observer, Stateful):
             self._warn(finding, f"Doctor: {finding}{ending}")
         for finding in new:
             self.sink.text(f"doctor/{finding.code}", str(finding), self.iteration(engine))
+            if not finding.harmless:
+                notify(self, self.on_event, finding)
 
     def _warn(self, cause: Any, message: str) -> None:
         if rank() == 0:

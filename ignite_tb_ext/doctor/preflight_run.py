@@ -90,7 +90,7 @@ def preflight(
         valid_data = Run(trainer).evaluation_data(evaluator)
     checked_data("valid_data", () if valid_data is None else valid_data)
     ignored = [ignore] if isinstance(ignore, str) else list(ignore)
-    doctors = Run(trainer).handlers(Doctor)
+    doctors = [doctor for doctor in Run(trainer).handlers(Doctor) if doctor.part_of is None]
     rules = [rule for d in doctors for rule in d.rules if set(rule.occasions) != {"examination"}]
     codes = {*CODES, *(rule.code for rule in rules)}
     ignored += [code for doctor in doctors for code in doctor.ignore if code in codes]

@@ -41,6 +41,12 @@ class DatasetIndices:
         owner.listen(engine, Events.GET_BATCH_STARTED, self._catch_up, Stage.FLUSH)
         owner.listen(engine, Events.GET_BATCH_COMPLETED, self._advance, Stage.PREPARE)
 
+    @property
+    def latest(self) -> list[int] | None:
+        """The indices that the sampler has given for the batch at hand, if they are numbers."""
+        is_known = isinstance(self._latest, list) and set(map(type, self._latest)) == {int}
+        return self._latest if is_known else None
+
     def take(self, engine: Engine, count: int) -> NDArray[np.int64] | None:
         """The indices of the batch at hand. If a dataset's are not known, there is one warning.
 

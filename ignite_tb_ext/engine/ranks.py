@@ -66,10 +66,10 @@ def while_rank_zero_works(handler: Handler) -> AbstractContextManager[None]:
     return barrier_of(handler).while_rank_zero_works() if world_size() > 1 else nullcontext()
 
 
-def require_even_evaluation(handler: Handler, evaluator: Engine, data: Iterable[Any]) -> None:
-    """Raise if running the evaluator would leave a rank waiting in a collective."""
+def require_even_evaluation(handler: Handler, evaluator: Engine, data: Iterable[Any]) -> Group:
+    """The ranks that evaluate together. Raises if one would be left waiting in a collective."""
     if world_size() == 1:
-        return
+        return ALONE
     models = list(map(Replicas, models_of(evaluator).values()))
     is_sharded = any(replicas.sharded for replicas in models)
     if any(map(makes_collectives, owners_of(evaluator, Metric))):
@@ -95,6 +95,7 @@ def require_even_evaluation(handler: Handler, evaluator: Engine, data: Iterable[
             f"The ranks have from {min(lengths.values())} to {max(lengths.values())} validation "
             "batches, but a sharded model needs all ranks for each. Use a DistributedSampler."
         )
+    return group
 
 
 def _grace_factor(reference: "weakref.ref[Engine]") -> float:

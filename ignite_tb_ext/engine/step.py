@@ -17,7 +17,7 @@ from ignite_tb_ext._torch.modules import compute_device
 from ignite_tb_ext._torch.outputs import terms_of, total_of
 from ignite_tb_ext.engine.weights.reading import Reading
 
-SkipReason = Literal["overflow", "non_finite", "incomplete"]
+SkipReason = Literal["overflow", "non_finite", "spike", "incomplete"]
 
 
 class Trainable(Protocol):
@@ -59,11 +59,14 @@ class Step:
         backward_factor: From `BATCH_ACCUMULATED` on, what the stepper multiplied this batch's loss
             by: its share of the window, times the loss scale.
         skip_reason: At `UPDATE_SKIPPED`: `"overflow"` (a lower loss scale may help),
-            `"non_finite"` (it will not) or `"incomplete"` (a short window was discarded).
+            `"non_finite"` (it will not), `"spike"` (one of the `judges` has dropped it) or
+            `"incomplete"` (a short window was discarded).
         given_weight: The `weight` as `Stepper.backward` got it: maybe not worked out yet.
         weighted: Whether the weight takes part in the arithmetic. Set it to have a lone batch
             with nothing to count add nothing too.
         also_checked: More tensors for `check_finite` to cover. Read from a window's last step.
+        judges: With `check_finite`, functions `(loss, gradient norm) -> whether to drop the
+            update`, which may be asked more than once. Read from a window's last step.
         finish_backward: Called after the loss's backward pass, for gradients that it does not
             reach.
         is_retry: Whether `Microbatches("auto")` begins its batch again with this step, after
@@ -102,6 +105,7 @@ class Step:
     is_retry: bool = False
     recompute: Callable[["Step", bool], tuple[Any, Any]] | None = None
     regularizers: Sequence[Callable[["Step"], None]] = ()
+    judges: Sequence[Callable[[float, float], bool]] = ()
     closes_window: bool = False
     passes: list[int] = field(default_factory=list)
     backward_options: dict[str, Any] = field(default_factory=dict)

@@ -195,7 +195,7 @@ class Stepper(WeighedNetwork):
 
     def _update(self, engine: Engine, step: Step) -> None:
         self.weigher.end_window()
-        if skip_reason := self.window.close(engine.state.iteration, step.also_checked):
+        if skip_reason := self.window.close(step, engine.state.iteration):
             self.skip_update(engine, step, skip_reason)
             return
         if self.masters is not None:

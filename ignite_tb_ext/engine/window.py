@@ -15,7 +15,7 @@ from ignite_tb_ext._torch.devices import Weight, as_precise, copies_of
 from ignite_tb_ext._torch.modules import compute_device, named_parameters
 from ignite_tb_ext._torch.shapes import describe_mismatch
 from ignite_tb_ext.engine import gradients
-from ignite_tb_ext.engine.charted import Entry, entries_of
+from ignite_tb_ext.engine.charted import THE_LOSS, Entry, combined, entries_of
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.step import SkipReason, Step, kept_loss
 from ignite_tb_ext.engine.weights.counts import SUM
@@ -56,6 +56,7 @@ class Window:
         buffers: For the loss's terms that have other counts.
         closed: Of the latest window, if it was meant to have several batches.
         is_retried: Whether the next pass begins a batch again.
+        measures: The loss and the gradient norm that the latest window's `judges` were given.
         averages_late: Whether DDP is left out even at the last batch.
     """
 
@@ -77,6 +78,7 @@ class Window:
     closed: Closed | None = None
     is_retried: bool = False
     averages_late: bool = False
+    measures: tuple[float, float] | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -172,9 +174,9 @@ class Window:
             first, *rest = self.entries[-1]
             self.entries[-1] = [first._replace(value=first.value + more), *rest]
 
-    def close(self, iteration: int, also_checked: Sequence[Tensor] = ()) -> SkipReason | None:
+    def close(self, step: Step, iteration: int) -> SkipReason | None:
         """Make the gradients the true ones. If the update must be skipped, say why."""
-        network, reason = self.network, None
+        network, reason, self.measures = self.network, None, None
         if (self.batches < self.size or self.parts) and not self.summed:
             self._divide_by(network.replicas.mean(self.total))
         if self.buffers:
@@ -182,7 +184,7 @@ class Window:
         if not self.is_averaged(self.batches):
             network.replicas.average_gradients(network.parameters.values())
         if self.check_finite:
-            reason = self._unscale_and_check(also_checked)
+            reason = self._unscale_and_check(step)
         elif self.loss_scale != 1:
             gradients.multiply(network.parameters.values(), 1 / self.loss_scale)
         self.closed = Closed(iteration, self.entries) if self.size > 1 else None
@@ -324,13 +326,21 @@ class Window:
             gradients.multiply(self.network.parameters.values(), _ratio(self.divisor, divisor))
         self.divisor = divisor
 
-    def _unscale_and_check(self, also_checked: Sequence[Tensor]) -> SkipReason | None:
+    def _unscale_and_check(self, step: Step) -> SkipReason | None:
         bad_loss = ~torch.stack(self.losses).isfinite().all()
         values, device = gradients.stored_values(self.network.parameters.values()), bad_loss.device
         flag = gradients.unscale(values, self.loss_scale, device) * (1 + bad_loss)
-        if also_checked:
-            flag = torch.maximum(flag, 2 * gradients.unscale(also_checked, 1, device))
-        verdict = self.network.replicas.maximum(flag).item()  # the update's one read
+        if step.also_checked:
+            flag = torch.maximum(flag, 2 * gradients.unscale(step.also_checked, 1, device))
+        found = [flag]
+        if step.judges and values:
+            loss = combined(self.entries)[THE_LOSS] if self.entries else self.losses[-1]
+            found += [x.to(flag).nan_to_num(0) for x in (loss, gradients.total_norm(values))]
+        # The update's one read. Of the ranks' losses, the highest counts.
+        verdict, *measures = self.network.replicas.maximum(torch.stack(found)).tolist()
+        if verdict == 0 and measures:
+            self.measures = measures[0], measures[1]
+            return "spike" if any(judge(*measures) for judge in step.judges) else None
         if verdict == 0:
             return None
         return "overflow" if verdict == 1 and self.can_lower_scale else "non_finite"

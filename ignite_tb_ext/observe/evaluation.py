@@ -5,7 +5,7 @@ from typing import Any
 
 from ignite.engine import Engine
 
-from ignite_tb_ext._checks import checked_data, checked_engine, checked_tag
+from ignite_tb_ext._checks import checked_engine, checked_tag
 from ignite_tb_ext._compat.torch_compat import unshared_loader
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.attachments import attachments
@@ -20,8 +20,8 @@ def evaluate(evaluator: Engine, data: Iterable[Any], name: str = "test") -> dict
 
     They go to the sinks of the evaluator's `MetricsLogger`s, such as `Monitor`'s, at the trainer's
     iteration. None of its other handlers runs, so no early stopping, schedule or best model is
-    affected, and its `state.metrics` stay those of the last validation. With several ranks, all
-    must call it.
+    affected, and its `state.metrics` stay those of the last validation. It is of the model as it
+    is, not of an average. With several ranks, all must call it.
 
     Examples:
         >>> Monitor(sink, evaluator=evaluator).attach(trainer)
@@ -32,7 +32,8 @@ def evaluate(evaluator: Engine, data: Iterable[Any], name: str = "test") -> dict
         [4]
     """
     checked_engine("evaluator", evaluator)
-    checked_data("data", data)
+    if not isinstance(data, Iterable):
+        raise TypeError(f"data must be a DataLoader or other batches, got {type(data).__name__}.")
     if checked_tag(name) == "train":
         raise ValueError("name='train' would write into the training curves. Pass 'train_eval'.")
     with preserve_state(*models_used_by(evaluator), data, evaluation=True):

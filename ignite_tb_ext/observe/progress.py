@@ -28,6 +28,7 @@ from ignite_tb_ext.observe.support.smoothed_losses import SmoothedLosses
 
 _REDRAW_SECONDS = 0.2
 _MOST_METRICS = 8
+_WIDE = 80  # columns; in fewer, there is no room for the bar and the time so far
 _BAR = "{percentage:3.0f}%|{bar}| {desc}"
 
 
@@ -93,6 +94,7 @@ class Progress(Observer):
         self._waiting: dict[str, Callable[[], Any]] = {}  # what is on its way from the device
         self._values: dict[str, float] = {}
         self._results, self._next_at, self._began = "", 0.0, monotonic()
+        self._is_running = True
         self._output = LiveOutput() if self.file is None and in_notebook() else None
         self._lags = any(compute_device(n.model).type != "cpu" for n in networks(engine))
 
@@ -139,12 +141,13 @@ class Progress(Observer):
         share = min(done / total, 1) if total else 0.0
         since, first = self._started = self._started or (now, share)
         parts = [f"{done:,}{f'/{total:,}' if total else ''} {unit}"]
-        parts.append(f"{tqdm.format_interval(now - self._began)} so far")
-        if first < share < 1:
+        is_narrow = self._bar is not None and 0 < (self._bar.ncols or 0) < _WIDE
+        parts += [f"{tqdm.format_interval(now - self._began)} so far"] * (not is_narrow)
+        if first < share < 1 and self._is_running:
             left = (now - since) / (share - first) * (1 - share)
             parts.append(f"{tqdm.format_interval(left)} left")
         parts += [f"{name} {value:.4g}" for name, value in self._values.items()]
-        self._draw(", ".join(parts), share if total else None)
+        self._draw(", ".join(parts), share if total and not is_narrow else None)
         self._is_shown = True
 
     def _draw(self, text: str, share: float | None) -> None:
@@ -184,8 +187,9 @@ class Progress(Observer):
             self._stream.flush()
 
     def _finish(self, engine: Engine) -> None:
+        self._is_running, is_plain = False, self._is_plain
         try:
-            if not self._is_shown or (self._lags and self._started):
+            if not self._is_shown or (self._started and (self._lags or not is_plain)):
                 self._fetch(engine, waits=True)
                 self._show(engine)
         finally:

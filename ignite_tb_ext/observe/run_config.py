@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -171,8 +172,10 @@ def _model(model: nn.Module) -> dict[str, Any]:
 
 
 def _optimizer(optimizer: Optimizer) -> dict[str, Any]:
+    """The rate is the one that a schedule sets out from, so that it is the same after a restart."""
     groups = [
         {key: plain(value) for key, value in group.items() if key not in ("params", "param_names")}
+        | ({"lr": plain(group["initial_lr"])} if "initial_lr" in group else {})
         | {"parameters": _count(group["params"])}
         for group in optimizer.param_groups
     ]
@@ -262,9 +265,16 @@ def _loss(loss: Any) -> str:
     keywords = loss.keywords if isinstance(loss, partial) else {}
     more = [f"{k}={v}" for k, v in keywords.items() if isinstance(v, int | float)]
     more += [f"reduction={reduction_of(loss)}"] * bool(reduction_of(loss))
-    weights = keywords.get("weight", getattr(loss, "weight", None))
-    more += ["with class weights"] * isinstance(weights, Tensor)
+    held = dict(loss.named_buffers()) if isinstance(loss, nn.Module) else keywords
+    more += [f"{k}={_values(v)}" for k, v in held.items() if isinstance(v, Tensor)]
     return ", ".join([call_of(loss), *more])
+
+
+def _values(tensor: Tensor) -> str:
+    """The first few, and a checksum if there are more."""
+    values = tensor.flatten().tolist()
+    more = [f"... {zlib.crc32(repr(values).encode()):08x}"] * (len(values) > _MOST_VARIANTS)
+    return f"[{', '.join([f'{value:.6g}' for value in values[:_MOST_VARIANTS]] + more)}]"
 
 
 def _loader(loader: Any) -> dict[str, Any] | None:

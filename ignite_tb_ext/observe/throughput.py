@@ -11,6 +11,7 @@ from ignite_tb_ext._checks import positive_number
 from ignite_tb_ext._torch.devices import download, peak_memory
 from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.core import RunEvents, Stage
+from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.ranks import data_ranks, model_ranks
 from ignite_tb_ext.observe.support.flops import FlopProbe
 from ignite_tb_ext.observe.support.observer import Observer
@@ -56,6 +57,7 @@ class Throughput(Observer):
     _intervals: list[Interval] = unsaved([])  # since the last point
     _flops_per_sample: float | None = unsaved(None)  # NaN if they cannot be counted
     _wants_flops: bool = unsaved(False)
+    _trained: list[bool] = unsaved([])  # of each parameter, when they were counted
 
     def __init__(
         self,
@@ -158,10 +160,12 @@ class Throughput(Observer):
 
     def _is_probe_due(self, engine: Engine) -> bool:
         is_next = self.every_updates is not None or self.iteration(engine) % (self.every or 1) == 0
-        return self._flops_per_sample is None and (is_next or self._wants_flops)
+        if self._flops_per_sample is None:
+            return is_next or self._wants_flops
+        return is_next and self._trained != _trained(engine)
 
     def _start_probe(self, engine: Engine) -> None:
-        self._flops_per_sample = math.nan
+        self._flops_per_sample, self._trained = math.nan, _trained(engine)
         self._probe = FlopProbe(engine)
 
     def _count_flops(self, engine: Engine) -> None:
@@ -176,6 +180,10 @@ class Throughput(Observer):
                 "Throughput has no FLOP/s and no MFU, since it has not seen the step call a model. "
                 "Call it as a whole, as model(x), and compile it as model = torch.compile(model).",
             )
+
+
+def _trained(engine: Engine) -> list[bool]:
+    return [p.requires_grad for network in networks(engine) for p in network.model.parameters()]
 
 
 def _widened(value: Any) -> torch.Tensor:

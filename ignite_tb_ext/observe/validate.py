@@ -26,7 +26,7 @@ from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.engine.cadence import listen_to_updates
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
 from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
-from ignite_tb_ext.engine.network import models_of, require_networks
+from ignite_tb_ext.engine.network import models_of, networks, require_networks
 from ignite_tb_ext.engine.phase import current_phase
 from ignite_tb_ext.engine.preemption import Preempted, heeding_signals, interruptible
 from ignite_tb_ext.engine.ranks import require_even_evaluation
@@ -219,13 +219,17 @@ class Validate(Handler):
 
     def _evaluate(self, trainer: Engine) -> None:
         evaluator, data = self.evaluator, self.evaluation_data(trainer)
-        self._require_even_ranks(trainer)
+        ranks = require_even_evaluation(self, evaluator, data)
         if data is trainer.state.dataloader:
             data = unshared_loader(data)
         # Start afresh, even if the last evaluation failed, was cut short or had other data.
         forget_run(evaluator)
         evaluator.state.max_epochs = evaluator.state.max_iters = evaluator.state.epoch_length = None
         with preserve_state(trainer, *self._models(), data, evaluation=True):
+            if ranks.size == world_size() > 1:  # else each would score its own BatchNorm statistics
+                for network in networks(trainer):
+                    network.replicas.broadcast_buffers_next()
+                    network.replicas.broadcast_buffers_now()
             set_epoch(data, max(trainer.state.epoch - 1, 0), spare=trainer.state.dataloader)
             with heeding_signals(evaluator), ExitStack() as stack:
                 stack.callback(setattr, attachments(evaluator), "is_validating", False)

@@ -151,12 +151,12 @@ class AutoResume(Handler):
             require_saveable(name, as_saveable(value))
         self._signals = SignalCatcher(signals)
         self.signals = self._signals.others
-        self._ranks = Ranks(Store(folder, self.keep, self.keep_every))
-        self._saver = Saver(self._ranks, self.max_background_bytes, self._warn_of_failure)
+        self.ranks = Ranks(Store(folder, self.keep, self.keep_every))
+        self._saver = Saver(self.ranks, self.max_background_bytes, self._warn_of_failure)
         self._position = DataPosition(self.every, self._warn_inexact)
         self._interruption = Interruption(self._position)
         self._best = BestFiles(
-            self._ranks, partial(self.warn_of_error, "The best score was not noted")
+            self.ranks, partial(self.warn_of_error, "The best score was not noted")
         )
         self._identity: DataIdentity
         self._shorter_epochs = ShorterEpochs()
@@ -171,6 +171,7 @@ class AutoResume(Handler):
         self._left_in_epoch = False  # as of the last checkpoint
         self._left_unfinished = False
         self._is_past_end = False  # whether the checkpoint is from a later `run` of the script
+        self.begun = 0  # the iteration of the latest checkpoint that this process has begun
         self._is_exact = True  # as far as has been said of this run
 
     def register(self, engine: Engine) -> None:
@@ -241,11 +242,11 @@ class AutoResume(Handler):
                     "the ranks. Save it with torch.distributed.checkpoint."
                 )
         require_on_all(self, engine, Group.world())
-        self._ranks.open()
-        if self._ranks.blind and rank() == 0:
+        self.ranks.open()
+        if self.ranks.blind and rank() == 0:
             self.warn_once(
                 "blind",
-                f"Ranks {self._ranks.blind} do not see {self.directory} as rank 0 does. A restart "
+                f"Ranks {self.ranks.blind} do not see {self.directory} as rank 0 does. A restart "
                 "finds the checkpoints only if rank 0 is on this machine again, and cannot load a "
                 "sharded model. Use a folder that all ranks share, or a URL such as s3://.",
             )
@@ -259,11 +260,26 @@ class AutoResume(Handler):
         for reason in known_limits(engine, self._state.objects()):
             self._warn_inexact(reason)
 
+    def wait(self) -> None:
+        """Return when the checkpoint that is being written, if any, is whole."""
+        self._saver.background.wait()
+
+    def take_back(self, iteration: int) -> None:
+        """Delete the checkpoints after this iteration. All ranks must call this."""
+        self.wait()
+        self._saver.notes, self._saver.written, self.begun = None, iteration or None, iteration
+        self.ranks.from_first(lambda: self.ranks.store.take_back(iteration))
+        self._has_begun = bool(self.ranks.from_first(self.ranks.store.iterations))
+
+    def other_objects(self) -> list[Any]:
+        """Those with a `state_dict` that it saves, beside the networks and the handlers."""
+        return list(self._state.objects().values())
+
     def _load(self, engine: Engine) -> None:
         self._state.on_signals = list(map(signal.getsignal, signal.valid_signals()))
         self._signals.watch()
         preemption = Preemption(
-            lambda: bool(self._signals.received), self._ranks.any, self._leave_epoch
+            lambda: bool(self._signals.received), self.ranks.any, self._leave_epoch
         )
         attachments(engine).preemption = preemption
         self._loaded, self._given_epoch_length = None, engine.state.epoch_length
@@ -275,10 +291,11 @@ class AutoResume(Handler):
         if left_at == engine.state.iteration != 0 and not self._left_in_epoch:
             return  # Ignite goes on by itself
         parameters = [p for network in networks(engine) for p in network.model.parameters()]
-        saved = self._ranks.read_newest(parameters)
+        saved = self.ranks.read_newest(parameters)
         source = self._source if saved is None and not self._has_begun else None
-        if saved := saved if source is None else source.read(parameters, self._ranks.blind):
-            address = (source or self._ranks.store).address(saved["iteration"])
+        attachments(engine).home, attachments(engine).is_branching = self.directory, bool(source)
+        if saved := saved if source is None else source.read(parameters, self.ranks.blind):
+            address = (source or self.ranks.store).address(saved["iteration"])
             migrate(saved, engine, self._state.search())
             if left_at and self._left_unfinished and not engine.state.iteration:
                 self.warn_once(
@@ -290,10 +307,10 @@ class AutoResume(Handler):
             try:
                 self._adopt(engine, saved, keep_live=left_at == saved["iteration"], source=source)
             except ValueError as error:
+                other = "start from another" if source else "give AutoResume a new directory"
                 raise ValueError(
-                    f"Cannot resume from {address}: "
-                    f"{str(error).rstrip('.')}. Restore the set-up that it was saved with, or give "
-                    "AutoResume a new directory."
+                    f"Cannot resume from {address}: {str(error).rstrip('.')}. Restore the set-up "
+                    f"that it was saved with, or {other}."
                 ) from error
         elif engine.state.iteration and Run(engine).count > 1:
             self._warn_inexact(
@@ -323,12 +340,12 @@ class AutoResume(Handler):
                 f"{world_size()}. Weights, optimizers, schedules and counts go on, but the order "
                 "of the data and the RNG state differ, and an open accumulation window is dropped"
             )
-        with self._ranks.together(ValueError):
+        with self.ranks.together(ValueError):
             self._state.require_match(saved)
         if state.epoch_length not in (None, saved["given_epoch_length"], saved["epoch_length"]):
             lengths = saved["epoch_length"], state.epoch_length
             raise ValueError("its epochs had {} batches, and these have {}".format(*lengths))
-        with self._ranks.together(ValueError):
+        with self.ranks.together(ValueError):
             self._require_same_data(engine, saved, keep_live=keep_live)
         self._is_past_end = Run(engine).plan.is_before(saved["iteration"], saved["epoch"])
         saved["is_ahead"], saved["is_live"] = self._is_past_end, keep_live
@@ -378,7 +395,7 @@ class AutoResume(Handler):
 
         Metrics and optimizers have it after an iteration.
         """
-        with self._ranks.together(TypeError):
+        with self.ranks.together(TypeError):
             shared, own = self._state.gather()
             require_writable("The state of this run", lambda: shared | own)
 
@@ -388,10 +405,10 @@ class AutoResume(Handler):
     def _announce(self, engine: Engine, iteration: int, *, keep_live: bool) -> None:
         """Say what was resumed, and take up the notes on it."""
         store, is_over = (
-            self._ranks.store,
+            self.ranks.store,
             Run(engine).plan.is_finished or self._state.has_stopped_early(),
         )
-        known = self._ranks.from_first(lambda: store.read_notes(iteration))
+        known = self.ranks.from_first(lambda: store.read_notes(iteration))
         if is_over:
             loggers = loggers_of(engine)
             done = loggers if self._is_past_end else known.get("completed", ())
@@ -452,7 +469,7 @@ class AutoResume(Handler):
         """Handlers on `STARTED` and `EPOCH_STARTED` have run a second time, so load once more."""
         self._loaded = None
         self._load_again(saved)
-        found = self._ranks.gathered(self._state.verify(saved) if self._is_exact else (None, None))
+        found = self.ranks.gathered(self._state.verify(saved) if self._is_exact else (None, None))
         if reason := next(_faults_in(found), None):
             self._warn_inexact(reason)
         if with_data:
@@ -488,7 +505,7 @@ class AutoResume(Handler):
         state, notes = engine.state, self._saver.notes
         if not self._signals.watching:  # `run` has returned from an interruption since it started
             self._signals.watch()
-            self._ranks.from_first(self._ranks.store.lock)
+            self.ranks.from_first(self.ranks.store.lock)
             self._best.watch(checkpoints_of(engine, self.extra))
         if not self._is_tested:
             self._require_saveable()
@@ -497,7 +514,7 @@ class AutoResume(Handler):
         if notes is not None and notes.wants_losses:
             notes.add_losses(engine)
         is_due = state.iteration % self.every == 0 and self.every_updates is None
-        is_due |= self._ranks.store.is_milestone(state.iteration)
+        is_due |= self.ranks.store.is_milestone(state.iteration)
         if is_due or state.iteration == state.max_iters:
             self._scheduled = True
         if engine.should_terminate_single_epoch and not engine.should_terminate:
@@ -519,7 +536,7 @@ class AutoResume(Handler):
     def _vote(self) -> bool:
         """Schedule a checkpoint if any rank wants one. Returns whether any has had a signal."""
         is_wanted = self._best.has_news or time.monotonic() >= self._deadline
-        highest = self._ranks.highest(2 if self._signals.received else int(is_wanted))
+        highest = self.ranks.highest(2 if self._signals.received else int(is_wanted))
         self._scheduled |= highest == 1
         return highest == 2
 
@@ -549,7 +566,7 @@ class AutoResume(Handler):
         self._saver.background.wait()
         with self._interruption.saveable(engine, failure) as found:
             is_new = engine.state.iteration not in (0, self._saver.written)
-            if found is not None and self._ranks.from_first(lambda: is_new):
+            if found is not None and self.ranks.from_first(lambda: is_new):
                 self._save(engine, found[0], replaced=found[1])
 
     def _completed(self, engine: Engine) -> None:
@@ -582,7 +599,7 @@ class AutoResume(Handler):
     def _release(self) -> None:
         self._best.stop_watching()
         self._saver.background.close()
-        self._ranks.store.close()
+        self.ranks.store.close()
         self._signals.stop_watching()
 
     def _save(self, engine: Engine, place: str, *, wait: bool = True, replaced: Any = None) -> None:
@@ -615,6 +632,7 @@ class AutoResume(Handler):
             moment |= {"identity": self._identity.state_dict(), "logs": log_positions(engine)}
             return shared, own | as_plain(moment)
 
+        self.begun = state.iteration
         self._saver.save(engine, gather, wait=wait)
         self._restart_clock()
         self._left_in_epoch = place != "between_epochs" and self._saver.written == state.iteration

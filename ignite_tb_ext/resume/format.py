@@ -14,6 +14,7 @@ FORMAT_VERSION = 3
 UNKNOWN_ARGUMENTS = "?"  # in `script`, for a handler that cannot be compared
 
 _NETWORK = "counts skipped scale"
+_DOCTOR = "findings signals intake due suspicions inspector examined_at"
 _GRADIENT_OBSERVER = "due served"
 
 # By class, the keys of each built-in handler's `state_dict`.
@@ -26,12 +27,14 @@ TRAINING_STATE = {
     "GradientAccumulation": "windows",
     "MixedPrecision": "scales masters before",  # 3: before
     "Phases": "number optimizers weights",
+    "Recover": "before good candidate skipped_at dropped adopted",  # 3
+    "SkipSpikes": "before counts recent peaks streak non_finite samples",  # 3
     "SkipNonFinite": "in_a_row before",
     "WeightAveraging": "weights buffers count epoch refitted",
 }
 OBSERVER_STATE = {
     "ActivationStats": "due",
-    "Doctor": "findings signals intake due suspicions inspector examined_at",  # 2, 3: the last two
+    "Doctor": _DOCTOR,  # 2, 3: the last two
     "EpochTable": "history curves",
     "GradientHistograms": _GRADIENT_OBSERVER,
     "GradientNoiseScale": f"{_GRADIENT_OBSERVER} open averages",
@@ -39,6 +42,7 @@ OBSERVER_STATE = {
     "KeepBest": "reference waited evaluated_at",  # 3
     "LayerMaps": f"{_GRADIENT_OBSERVER} histories",  # 2
     "LivePlot": "history curves points stride",
+    "Lookout": _DOCTOR,  # 3
     "LossLogger": "curves all_due updates_due",  # 2: updates_due
     "ModelArtifact": "entry moment evaluated_at",
     "ModelGraph": "logged",

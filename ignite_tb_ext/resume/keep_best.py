@@ -1,5 +1,6 @@
 """The best weights of a run, and early stopping."""
 
+import hashlib
 import math
 import numbers
 import os
@@ -11,6 +12,7 @@ from typing import Any, Literal
 import torch
 from ignite.engine import Engine, Events
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from ignite_tb_ext._checks import (
     optional_count,
@@ -24,6 +26,7 @@ from ignite_tb_ext._folders import folder_at
 from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext.control.averaging.average import Average
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
+from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.engine.evaluators import adopt_evaluator
 from ignite_tb_ext.engine.exported import exported_weights
 from ignite_tb_ext.engine.isolation.preserve import models_used_by
@@ -35,6 +38,7 @@ from ignite_tb_ext.state.fields import Stateful, saved
 
 _FILE = "best.pt"
 _NOTES = "ignite_tb_ext.KeepBest"  # in the `_metadata` of the `state_dict`, so that it is one file
+_RUN = "ignite_tb_ext.run"
 
 
 class KeepBest(Handler, Stateful):
@@ -42,7 +46,8 @@ class KeepBest(Handler, Stateful):
 
     The file is a plain `state_dict`, which `torch.load` opens without this library. It is replaced
     whole or not at all. A value that is NaN or infinite is never the best, and of equal ones the
-    first stays. A new run renames the file of an earlier one to `earlier-1.pt`, and so on.
+    first stays. A new run renames the file of an earlier one to `earlier-1.pt`, and so on. A branch
+    needs a directory of its own, and so does each `KeepBest`.
 
     Args:
         directory: A path, or an fsspec URL such as `s3://bucket/run/best`.
@@ -140,6 +145,7 @@ class KeepBest(Handler, Stateful):
     def register(self, engine: Engine) -> None:
         self.listen(engine, Events.STARTED, self._start, Stage.REPORT)
         self.listen(engine, RunEvents.EVALUATION_COMPLETED, self._judge, Stage.MEASURE)
+        self.listen(engine, Events.TERMINATE, self._announce, Stage.REPORT)
 
     def prepare_run(self, engine: Engine) -> None:
         adopt_evaluator(self, engine)
@@ -150,6 +156,12 @@ class KeepBest(Handler, Stateful):
             raise ValueError(
                 "KeepBest cannot tell which engine validates. Attach it to the trainer, and pass "
                 "evaluator= or attach Validate."
+            )
+        others = (other for other in Run(engine).handlers(KeepBest) if other is not self)
+        if _resolved(self.directory) in (_resolved(other.directory) for other in others):
+            raise ValueError(
+                f"Two KeepBest handlers would write the same file in {self._folder}. Give each a "
+                "directory of its own."
             )
         self._kept = self.model or self._network_of(engine, evaluator)
         require_on_all(self, engine, Group.world())
@@ -185,16 +197,20 @@ class KeepBest(Handler, Stateful):
 
     def _start(self, engine: Engine) -> None:
         """The file may be ahead of the checkpoint that is resumed, so it has its own score."""
-        is_new = Run(engine).iteration == 0
-        self.notes = self._ranks.from_first(lambda: self._notes_to_go_on_with(is_new=is_new))
+        self.notes = self._ranks.from_first(lambda: self._notes_to_go_on_with(engine))
         if self.has_stopped:
             engine.terminate()
 
-    def _notes_to_go_on_with(self, *, is_new: bool) -> dict[str, Any]:
+    def _notes_to_go_on_with(self, engine: Engine) -> dict[str, Any]:
         names = self._folder.names()
         if _FILE not in names:
             return {}
-        notes = {} if is_new else _notes_of(self._read())
+        notes = _notes_of(self._read()) if Run(engine).iteration else {}
+        if attachments(engine).is_branching and _run_of(self._read()) != _run_name(engine):
+            raise ValueError(
+                f"This branch would write over {self._folder.address(_FILE)}, which is another "
+                "run's. Give KeepBest a new directory."
+            )
         if (notes.get("metric"), notes.get("mode")) == (self.metric, self.mode):
             return notes
         free = (f"earlier-{number}.pt" for number in range(1, len(names) + 2))
@@ -220,8 +236,10 @@ class KeepBest(Handler, Stateful):
         self._evaluated_at = run.iteration
         if self.has_stopped:
             engine.terminate()
-            if rank() == 0:
-                print(f"KeepBest: no better {self.metric} in {self._waited} validations; stopping.")
+
+    def _announce(self, engine: Engine) -> None:
+        if self.has_stopped and rank() == 0:
+            tqdm.write(f"KeepBest: no better {self.metric} in {self._waited} validations; stopped.")
 
     def _score_of(self, evaluator: Engine) -> float:
         scores, loss = _numbers_of(evaluator), Run(evaluator).loss_metric
@@ -241,7 +259,8 @@ class KeepBest(Handler, Stateful):
         notes |= {"epoch": run.epoch, "metric": self.metric, "mode": self.mode, "score": score}
         network = next((n for n in networks(engine) if unwrap(n.model) is model), None)
         weights = exported_weights(model, network) if average is None else average.exported()
-        vars(weights).setdefault("_metadata", {})[_NOTES] = notes
+        metadata = {_NOTES: notes, _RUN: {"name": _run_name(engine)}}
+        vars(weights).setdefault("_metadata", {}).update(metadata)
 
         def write() -> None:
             with self._folder.writing(_FILE) as path, path.open("wb") as file:
@@ -263,6 +282,19 @@ class KeepBest(Handler, Stateful):
 
 def _notes_of(weights: Any) -> dict[str, Any]:
     return dict(getattr(weights, "_metadata", {}).get(_NOTES, {}))
+
+
+def _run_of(weights: Any) -> object:
+    return getattr(weights, "_metadata", {}).get(_RUN, {}).get("name")
+
+
+def _run_name(engine: Engine) -> str:
+    """A hash of where its checkpoints are: a file that is shared is not to hold a path."""
+    return hashlib.sha256(os.fsencode(_resolved(attachments(engine).home))).hexdigest()
+
+
+def _resolved(location: Path | str) -> str:
+    return str(location.resolve() if isinstance(location, Path) else location)
 
 
 def _numbers_of(evaluator: Engine) -> dict[str, float]:

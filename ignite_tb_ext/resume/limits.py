@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ignite_tb_ext.control.schedule import Schedule
+from ignite_tb_ext.control.warmup_decay import WarmupDecay
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.state.walk import find
@@ -20,7 +21,9 @@ def known_limits(engine: Engine, saved: Mapping[str, Any]) -> Iterator[str]:
     holders = (
         value for value in (*saved.values(), *schedulers) if not isinstance(value, Optimizer)
     )
-    covered = find(*holders, kind=Optimizer)
+    covered = list(find(*holders, kind=Optimizer))
+    for handler in Run(engine).handlers(WarmupDecay):
+        covered += [o for network in handler.networks(engine) for o in network.optimizers]
     optimizers = [optimizer for network in networks(engine) for optimizer in network.optimizers]
     # Torch's schedulers leave their mark on the optimizer, also one that nothing here can reach.
     if any("initial_lr" in o.param_groups[0] and o not in covered for o in optimizers):

@@ -126,7 +126,11 @@ def _roots(trainer: Engine) -> dict[Scope, list[tuple[str, Any]]]:
         for handler in Run(engine).handlers(Handler):
             own = roots[Scope.STEP if isinstance(handler, Control) else Scope.HANDLER]
             if is_built_in(handler):
-                own += [item for item in handler.get_arguments().items() if callable(item[1])]
+                own += [
+                    (k, v)
+                    for k, v in handler.get_arguments().items()
+                    if callable(v) and k != "on_event"
+                ]
             elif not hasattr(handler, "state_dict"):
                 ours = (one.callback for one in listeners if one.place.owner is handler)
                 own.append((name := type(handler).__name__, _Attributes(handler, vars(handler))))

@@ -43,10 +43,10 @@ class Source:
         ranks.blind = blind
         present = ranks.from_first(ranks.store.iterations)
         if not present or wanted not in (None, *present):
-            has = f"It has those of {present[::-1]}" if present else "It has none of AutoResume's"
+            has = f" Its folder has those of {present[::-1]}." * bool(present)
             raise FileNotFoundError(
-                f"start_from names a checkpoint that {ranks.store.folder} lacks. {has}. Pass one "
-                "that is there; keep_every= keeps them from being pruned."
+                f"start_from is {self.location}, but there is no checkpoint of AutoResume's.{has} "
+                "Pass one that is there, or its folder; keep_every= keeps them from being pruned."
             )
         try:
             return ranks.read(wanted or present[0], parameters)

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -35,6 +35,7 @@ class Store:
 
     def __init__(self, folder: Folder, keep: int, keep_every: int | None = None) -> None:
         self.folder, self.keep, self.keep_every = folder, keep, keep_every
+        self.protected: Collection[int | None] = ()  # from being pruned, for the time being
         self._lock = FolderLock(folder.location) if isinstance(folder, LocalFolder) else None
         self._is_valid: dict[int, bool] = {}  # of those that this process has written or read
 
@@ -124,8 +125,18 @@ class Store:
             if other < iteration and name_of(other, "keep") not in names and self._checked(other)
         ]
         for surplus in older[self.keep - 1 :]:
-            for suffix in ("pt", "json", "shards"):
-                self.folder.remove(name_of(surplus, suffix))
+            if surplus not in self.protected:
+                self.remove(surplus)
+
+    def remove(self, iteration: int) -> None:
+        for suffix in ("pt", "json", "shards", "keep"):
+            self.folder.remove(name_of(iteration, suffix))
+
+    def take_back(self, iteration: int) -> None:
+        """Remove the later checkpoints, newest first, and this one's notes on what followed it."""
+        for later in (other for other in self.iterations() if other > iteration):
+            self.remove(later)
+        self.folder.remove(name_of(iteration, "json"))
 
     def make_room(self, iteration: int) -> None:
         """Rename a checkpoint here, so that it is never paired with half-written shards."""

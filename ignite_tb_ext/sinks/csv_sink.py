@@ -46,9 +46,12 @@ class CsvSink(Sink):
         self.path = checked_path("path", path)
         self._held: list[str] = []
         self._early: list[str] = []  # this sink's rows at step 0, which belong to the next run
+        self._last: set[str] = set()  # which a finished job that is run again would repeat
         if rank() == 0:
             try:
-                self._replace(self._rows())  # without a row that a killed job has torn
+                self._replace(rows := self._rows())  # without a row that a killed job has torn
+                step = rows[-1].partition(",")[0] if rows else "0"
+                self._last = {row for row in rows if step != "0" and row.startswith(f"{step},")}
             except OSError as error:
                 raise type(error)(
                     f"Cannot write to {self.path}: {error.strerror or error}. Pass the path of a "
@@ -61,7 +64,9 @@ class CsvSink(Sink):
             cells = record.step, "'" * bool(_FORMULA.match(tag)) + tag, float(record.value)
             # With quotes, a spreadsheet that splits at semicolons leaves a tag whole too.
             csv.writer(row := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerow(cells)
-            self._held.append(row.getvalue().rstrip() + "\n")
+            if (line := row.getvalue().rstrip() + "\n") in self._last:
+                return
+            self._held.append(line)
             self._early = [*self._early, self._held[-1]] if record.step <= 0 else []
 
     def commit(self) -> None:
@@ -81,6 +86,7 @@ class CsvSink(Sink):
 
     def begin(self, step: int) -> None:
         rows = self._rows() if step == 0 else []
+        self._last = set() if step == 0 else self._last
         if earlier := rows[: len(rows) - len(self._early)]:
             stem, suffix = self.path.stem, self.path.suffix
             names = (f"{stem}.earlier-{number}{suffix}" for number in range(1, 1 << 30))
@@ -97,7 +103,7 @@ class CsvSink(Sink):
         known = {row.rpartition(",")[0] for row in earlier}
         new = [row for row in self._early if row.rpartition(",")[0] not in known]
         self._replace(row for row in earlier + new if int(row.partition(",")[0]) <= step)
-        self._early = []
+        self._early, self._last = [], set()
 
     def __repr__(self) -> str:
         return f"CsvSink({str(self.path)!r})"

@@ -138,3 +138,18 @@ def test_a_trial_that_optuna_prunes_is_no_crash(tmp_path):
     (study := optuna.create_study()).optimize(objective, n_trials=2, catch=[OSError])
     assert [trial.state.name for trial in study.trials] == ["PRUNED", "FAIL"]
     assert ["crash" in run.texts for run in tb.read_run(tmp_path).values()] == [False, True]
+
+
+def test_class_weights_that_differ_are_named(tmp_path):
+    losses = (nn.CrossEntropyLoss(torch.tensor([1.0, weight, 1])) for weight in (1, 5))
+    runs = [train(tmp_path / str(at), loss=loss) for at, loss in enumerate(losses)]
+    assert "weight=[1, 5, 1]" in str(tb.compare_runs(*runs))
+
+
+def test_under_a_schedule_the_recorded_rate_is_the_scripts(sink):
+    trainer = create_supervised_trainer(model := mlp(), sgd(model, 0.3), F.cross_entropy)
+    for handler in (tb.WarmupDecay(warmup=3), tb.RunConfig(sink)):
+        handler.attach(trainer)
+    trainer.run(batches())
+    [optimizer] = sink.configs["config"][0][1]["networks"]["model"]["optimizers"]
+    assert optimizer["groups"][0]["lr"] == 0.3

@@ -52,6 +52,10 @@ def auto_resume(run, sink, every):
     return tb.AutoResume(tempfile.mkdtemp(dir=run.folder), every=every)
 
 
+def checkpoints(run):
+    return [auto_resume(run, None, 1000)]
+
+
 def prediction_table(run, sink, every):
     return tb.PredictionTable(sink, tb.views.Image(), tb.views.Label(CLASSES), n=3)
 
@@ -137,6 +141,7 @@ CONTROLS = [
     control(tb.MixedPrecision, init_scale=2**17, growth_interval=2),
     control(tb.GradientClipping, 0.5),
     control(tb.SkipNonFinite),
+    control(tb.SkipSpikes),
     control(tb.WeightDecay, 0.1),
     control(tb.Regularizer, lambda step: 0.1 * step.output.float().square().mean()),
     control(tb.FreezeLayers),
@@ -153,8 +158,11 @@ RIVALS = {
     "OneCycle": quiet("Schedule", schedule),
     "Phases": control(tb.MaxUpdates, 12),
 }
-# These are rivals of both.
-MORE = [control(tb.WarmupDecay, 0.2, 0.5)]
+# The first is a rival of both, and the second needs an `AutoResume` that is there.
+MORE = [
+    control(tb.WarmupDecay, 0.2, 0.5),
+    quiet("Recover", lambda run: tb.Recover(), needs=checkpoints),
+]
 
 
 @contextmanager

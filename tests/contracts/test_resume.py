@@ -32,7 +32,8 @@ def run_with(rows, folder, crash_after=None):
         torch.manual_seed(99)  # nothing may depend on the RNG state that a restart begins with
     for row in rows:
         if len(rows) == 1:
-            row.prepare(run)
+            if row.name != "Recover":  # which needs only what follows
+                row.prepare(run)
             row.attach(run, sink, every=4)
         else:
             handler, engine = row.build(run, sink, every=4)

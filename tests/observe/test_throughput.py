@@ -147,3 +147,13 @@ def on_two_ranks(rank, folder):
 @pytest.mark.slow
 def test_the_ranks_are_added_up(tmp_path):
     assert on_ranks(on_two_ranks, tmp_path) == [0, 0]
+
+
+def test_flops_are_counted_again_when_layers_thaw(sink):
+    trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    first = next(model.parameters()).requires_grad_(False)
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: first.requires_grad_(True))
+    tb.Throughput(sink, every=2).attach(trainer)
+    trainer.run(batches(), max_epochs=2)
+    assert ratio(sink, "flops_per_second", 0) == pytest.approx(MLP_FLOPS - 2 * first.numel())
+    assert ratio(sink, "flops_per_second") == pytest.approx(MLP_FLOPS)

@@ -72,10 +72,18 @@ def test_wrong_sources_name_the_fix(tmp_path):
     train(source := tmp_path / "source", 6)
     with pytest.raises(ValueError, match="write into its source"):
         tb.AutoResume(source, start_from=source / "checkpoint-000000006.pt")
-    with pytest.raises(FileNotFoundError, match=r"It has those of \[6\].*keep_every"):
+    with pytest.raises(FileNotFoundError, match=r"folder has those of \[6\].*keep_every"):
         train(tmp_path / "a", start_from=source / "checkpoint-000000003.pt")
     torch.save(mlp().state_dict(), tmp_path / "model.pt")
-    with pytest.raises(FileNotFoundError, match="none of AutoResume's"):
+    with pytest.raises(FileNotFoundError, match="no checkpoint of AutoResume's"):
         train(tmp_path / "b", start_from=tmp_path / "model.pt")
     with pytest.raises(ValueError, match="would train nothing"):
         train(tmp_path / "c", 4, start_from=source)
+
+
+def test_the_schedule_needs_nothing_saved(tmp_path, recwarn):
+    trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    for handler in (tb.WarmupDecay(), tb.AutoResume(tmp_path)):
+        handler.attach(trainer)
+    trainer.run(batches())
+    assert not recwarn.list

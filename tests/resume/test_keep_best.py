@@ -258,3 +258,43 @@ def on_two_ranks(rank, folder, sharded):
 @pytest.mark.parametrize("sharded", [False, True])
 def test_all_ranks_stop_together_and_load_one_plain_file(sharded, tmp_path):
     assert on_ranks(on_two_ranks, tmp_path, sharded) == [0, 0]
+
+
+def test_a_branch_leaves_its_sources_best_alone_and_has_its_own(tmp_path):
+    def run(scores, folder, best, **options):
+        resume = tb.AutoResume(tmp_path / folder, every=4, keep_every=4, **options)
+        Scripted(scores, resume, handler := tb.KeepBest(tmp_path / best, "score", mode="min")).run()
+        return handler
+
+    source = run([3, 2, 1], "long", "best").path
+    before, milestone = source.read_bytes(), tmp_path / "long/checkpoint-000000004.pt"
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"another run's\. Give KeepBest a new directory"):
+            run([3, 0], "branch", "best", start_from=milestone)
+    assert source.read_bytes() == before
+    for _ in range(2):
+        assert run([3, 2.5], "branch", "own", start_from=milestone).score == 2.5
+
+
+def test_two_in_one_directory_are_refused(tmp_path):
+    both = (tb.KeepBest(tmp_path, "score", mode=mode) for mode in ("min", "max"))
+    with pytest.raises(ValueError, match="Give each a directory of its own"):
+        Scripted([1], *both).run()
+
+
+def with_batch_norm(rank, folder):
+    model = nn.Sequential(nn.BatchNorm1d(batches()[0][0].shape[1]), mlp())
+    trainer = tb.create_trainer(DistributedDataParallel(model), sgd(model), F.cross_entropy)
+    evaluator = tb.create_evaluator(model, {"loss": Loss(F.cross_entropy)})
+    valid, best = batches(seed=7), tb.KeepBest(folder / "best")
+    for handler in (best, tb.Validate(evaluator, valid[rank::2])):
+        handler.attach(trainer)
+    trainer.run([(x + 3 * rank, y) for x, y in batches(seed=rank)], max_epochs=2)
+    model.eval().load_state_dict(torch.load(best.path))
+    losses = [F.cross_entropy(model(x), y).item() for x, y in valid]
+    assert best.score == pytest.approx(sum(losses) / 4)
+
+
+@pytest.mark.slow
+def test_the_score_is_the_files_although_the_ranks_statistics_differ(tmp_path):
+    assert on_ranks(with_batch_norm, tmp_path) == [0, 0]

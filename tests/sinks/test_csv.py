@@ -87,3 +87,16 @@ def test_rows_that_cannot_be_written_wait_until_they_can(tmp_path):
             sink.flush()
         path.rmdir()
     assert (path.read_text(), sink.dropped) == ('step,tag,value\n1,"a",1.0\n', 0)
+
+
+def test_a_finished_job_that_is_run_again_repeats_no_row(tmp_path):
+    contents = []
+    for _ in range(2):
+        trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+        with tb.CsvSink(tmp_path / "scalars.csv") as sink:
+            for handler in (tb.LossLogger(sink, every=1), tb.AutoResume(tmp_path / "saved")):
+                handler.attach(trainer)
+            sink.scalar("test/loss", 0.5, trainer.run(batches()).iteration)
+        contents.append(sink.path.read_text())
+    assert contents[0] == contents[1]
+    assert contents[1].count("test/loss") == 1

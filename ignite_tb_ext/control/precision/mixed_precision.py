@@ -211,7 +211,7 @@ class MixedPrecision(SkippingControl):
     def _back_off(self, step: Step) -> None:
         if step.name not in self._guarded:
             self._restore(step)
-        if step.skip_reason == "incomplete":
+        if step.skip_reason in ("incomplete", "spike"):
             return
         scale = self._scales[step.name]
         scale.clean_updates, scale.skips_in_a_row = 0, scale.skips_in_a_row + 1

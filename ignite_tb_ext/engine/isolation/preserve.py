@@ -56,16 +56,8 @@ def preserve_state(
         >>> model.training, model.weight.grad, torch.equal(torch.get_rng_state(), before)
         (True, None, True)
     """
-    engines = [thing for thing in things if isinstance(thing, Engine)]
-    trained = [t for t in chain(things, *map(networks, engines)) if isinstance(t, Network)]
-    nodes = _state_of(things, engines, trained, evaluation=evaluation, weights=weights)
-    with Snapshot(nodes, whole=weights) as snapshot:
-        snapshot.keeps_decisions = evaluation
-        snapshot.callback(set_rng_state, rng_state())
-        # With master weights, the gradients that matter are not the model's.
-        updated = (p for n in trained for g in n.groups for p in (*g["params"], *n.members(g)))
-        gradients = {p: p.grad for p in chain(snapshot.weights, updated)}
-        snapshot.callback(_set_gradients, gradients)
+    snapshot, engines, gradients = _begun(things, evaluation=evaluation, weights=weights)
+    with snapshot:
         is_guarded = not (evaluation or weights)
         lazily &= is_guarded and not any(map(_hides_its_state, snapshot.modules))
         if not lazily:
@@ -82,6 +74,31 @@ def preserve_state(
             for engine in () if weights else engines:  # training keeps its hidden state
                 announce(engine, RunEvents.STATE_PRESERVED)
             yield
+
+
+def restore_point(*things: Any) -> Snapshot:
+    """What `preserve_state(weights=True)` would restore. Close it to do so, or just let it go."""
+    snapshot, _, _ = _begun(things, evaluation=False, weights=True)
+    snapshot.copy_state("cpu")
+    snapshot.copy_weights()
+    return snapshot
+
+
+def _begun(
+    things: Any, *, evaluation: bool, weights: bool
+) -> tuple[Snapshot, list[Engine], dict[Tensor, Any]]:
+    """A snapshot that has copied no tensor yet, the engines among the things, and each `.grad`."""
+    engines = [thing for thing in things if isinstance(thing, Engine)]
+    trained = [t for t in chain(things, *map(networks, engines)) if isinstance(t, Network)]
+    nodes = _state_of(things, engines, trained, evaluation=evaluation, weights=weights)
+    snapshot = Snapshot(nodes, whole=weights)
+    snapshot.keeps_decisions = evaluation
+    snapshot.callback(set_rng_state, rng_state())
+    # With master weights, the gradients that matter are not the model's.
+    updated = (p for n in trained for g in n.groups for p in (*g["params"], *n.members(g)))
+    gradients = {p: p.grad for p in chain(snapshot.weights, updated)}
+    snapshot.callback(_set_gradients, gradients)
+    return snapshot, engines, gradients
 
 
 def models_used_by(engine: Engine) -> list[nn.Module]:

@@ -17,7 +17,7 @@ from ignite_tb_ext.core.listeners import entries_of, listener_in, owner_of, owne
 from ignite_tb_ext.engine.preemption import heeding_signals
 
 _AROUND_THE_STEP = {*Events, *RunEvents}
-_SILENT = logging.Logger("ignite_tb_ext.scratch", logging.CRITICAL)  # there may be very many
+SILENT = logging.Logger("ignite_tb_ext.scratch", logging.CRITICAL)  # there may be very many
 
 
 @contextmanager
@@ -50,7 +50,7 @@ def scratch_engine(
     before = dict(vars(engine))
     ours = [handler for handler in attachments(engine).handlers if id(handler) in kept]
     try:
-        engine.state, engine.logger = state, _SILENT
+        engine.state, engine.logger = state, SILENT
         start_over(engine, lists)
         forget_attachments(engine)
         for handler in ours:

@@ -157,7 +157,7 @@ class StepEventsAdapter(WeighedNetwork):
         held.clear()
         self.weigher.end_window()
         self.window.check_finite |= follower.scaler is not None
-        reason = "incomplete" if drop else self.window.close(step.iteration, step.also_checked)
+        reason = "incomplete" if drop else self.window.close(step, step.iteration)
         if reason is not None:
             self.window.discard()
             self.skip_update(engine, step, reason)

@@ -59,7 +59,7 @@ class HeldWindow:
         window = self._window
         self.pending = self.held()
         self.is_full = window.batches >= window.size or (step.closes_window and may_close)
-        self.skip_reason = window.close(step.iteration, step.also_checked) if self.is_full else None
+        self.skip_reason = window.close(step, step.iteration) if self.is_full else None
         gradients.multiply(self._parameters, scale / (1 if self.is_full else window.loss_scale))
 
     def commit(self) -> None:

@@ -377,6 +377,6 @@ def _add_gradients(found: dict[Tensor, Tensor], factor: Weight) -> None:
 
 def _refuse(follower: Follower, habit: str, fix: str = _REWRITE) -> NoReturn:
     raise RuntimeError(
-        f"GradientAccumulation, MixedPrecision and SkipNonFinite cannot control "
+        "Handlers that accumulate, set the precision or skip updates cannot control "
         f"{follower.network.name!r}: the step function {habit}. {fix}"
     )

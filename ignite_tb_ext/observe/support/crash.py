@@ -53,7 +53,8 @@ def _describe(engine: Engine, error: BaseException) -> str:
         )
     lines += ["", "".join(traceback.format_exception(error)).rstrip()]
     for handler in Run(engine).handlers(Handler):
-        lines += ["", handler.crash_report()] if hasattr(handler, "crash_report") else []
+        report = handler.crash_report() if hasattr(handler, "crash_report") else ""
+        lines += ["", report] * bool(report)
     return str(redacted("\n".join(lines)))
 
 

@@ -1,10 +1,12 @@
 """Counting the floating-point operations of one training step."""
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from ignite.engine import Engine
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from ignite_tb_ext._compat.torch_compat import has_compiled_code, is_compiled, wrapped_module
@@ -53,6 +55,8 @@ class FlopProbe:
                 any_collective_in_lockstep(),
                 unobserved(),
                 torch.set_grad_enabled(call.has_gradients),
+                # The counter does not know the CPU's kernel for attention.
+                sdpa_kernel(SDPBackend.MATH) if device == "cpu" else nullcontext(),
                 FlopCounterMode(display=False) as counter,
             ):
                 args, kwargs = map_tensors(call.arguments, Tensor.clone)

@@ -33,8 +33,9 @@ class MlflowSink(Sink):
     """Writes scalars, the config, pictures, texts, tables and files to an MLflow run.
 
     Needs `mlflow`. It never ends the run. MLflow has no histograms or graphs, so those are ignored.
-    While the server is away, records wait in memory and training goes on. Closing the sink waits
-    for them for five minutes. After a restart in the same run, nothing is logged twice.
+    While the server is away, records wait in memory and training goes on; the next checkpoint
+    waits ten seconds for them, and closing the sink five minutes. After a restart in the same run,
+    nothing is logged twice.
 
     Args:
         run_id: By default the active run's. With several ranks, only rank 0 needs one.

@@ -1,0 +1,104 @@
+"""Noticing that a run has diverged or contains NaN, and since when."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ignite.engine import Engine
+
+from ignite_tb_ext.doctor.collector import Collector
+from ignite_tb_ext.doctor.doctor import Doctor
+from ignite_tb_ext.doctor.origin import has_non_finite_weights
+from ignite_tb_ext.doctor.rules import CODES
+from ignite_tb_ext.doctor.rules.learning import PATIENCE
+from ignite_tb_ext.doctor.series import BLOCK, LossCurve
+from ignite_tb_ext.engine.ranks import model_ranks
+
+_KEPT = ("diverging", "not_learning")  # the second tells harder data from a ruined model
+STANDSTILL_SHOWS = PATIENCE + 2 * BLOCK  # the iteration from which `not_learning` can
+_NON_FINITE_IN_A_ROW = 10
+_LOOK_BACK = 150  # iterations, within which a rise has been noticed
+
+
+class Trouble(NamedTuple):
+    """What has gone wrong.
+
+    Attributes:
+        began: The iteration of the first loss that showed it.
+        noticed: The iteration at which it was certain.
+        limit: The highest loss that was normal before.
+    """
+
+    evidence: str
+    began: int
+    noticed: int
+    limit: float
+
+
+class _Collector(Collector):
+    is_left_out: Callable[[], bool] = staticmethod(bool)
+
+    def note_losses(self, engine: Engine) -> None:
+        if not self.is_left_out():
+            super().note_losses(engine)
+
+
+class Lookout(Doctor):
+    """A silent doctor that reads only the loss curves.
+
+    Args:
+        is_left_out: Whether this iteration's batch has been skipped on purpose.
+    """
+
+    def __init__(self, is_left_out: Callable[[], bool]) -> None:
+        super().__init__(ignore=[code for code in CODES if code not in _KEPT])
+        self._collector = self._parts["intake"] = collector = _Collector(None)
+        collector.is_left_out = is_left_out
+
+    def get_arguments(self) -> dict[str, Any]:
+        return {}
+
+    def observe(self, engine: Engine) -> None:
+        self._measurements.examination = True
+        self._inspector.schedule(engine)
+
+    def crash_report(self) -> str:
+        return ""
+
+    def trouble(self, engine: Engine) -> Trouble | None:
+        """Call it on every rank, after an examination."""
+        now, curves = engine.state.iteration, self.signals.losses
+        for curve in curves.values():
+            fresh = curve.values[len(curve.values) - curve.fresh :]
+            if not math.isfinite(sum(fresh)):
+                is_lasting = not curve.latest(_NON_FINITE_IN_A_ROW)
+                if any(model_ranks(engine).gathered(has_non_finite_weights(engine))):
+                    return _located("The weights contain NaN or Inf.", curve, now)
+                if is_lasting and len(curve.values) >= _NON_FINITE_IN_A_ROW:
+                    return _located("The loss stays NaN or infinite.", curve, now)
+        for finding in (finding for finding in self.findings if finding.code == "diverging"):
+            evidence = finding.message.removesuffix(finding.advice).strip()
+            return _located(evidence, self.signals.descending()[finding.where], now)
+        return None
+
+    def standstill(self, since: int) -> Trouble | None:
+        """Whether the model has come to learn nothing, after this iteration."""
+        for finding in self.findings:
+            if finding.code == "not_learning" and finding.iteration > since:
+                return Trouble("The model learns nothing.", since + 1, finding.iteration, math.inf)
+        return None
+
+    def _warn(self, cause: Any, message: str) -> None:
+        """`Recover` speaks for it."""
+
+
+def _located(evidence: str, curve: LossCurve, now: int) -> Trouble:
+    level = min(curve.lowest, curve.first) if math.isfinite(curve.first) else 0.0
+    room = 0.4 * max(abs(level), curve.first - level if math.isfinite(curve.first) else 0)
+    points = list(zip(curve.iterations, curve.values, strict=True))
+    normal = [value <= level + room for _, value in points]
+    # The trouble follows the last three normal losses, or begins with one that is far out.
+    last = max((at for at in range(2, len(points)) if all(normal[at - 2 : at + 1])), default=-1)
+    starts = [iteration for iteration, _ in points[last + 1 : last + 2]]
+    starts += [at for at, value in points[-_LOOK_BACK:] if not value <= level + 10 * room][:1]
+    return Trouble(evidence, min(starts, default=max(now - _LOOK_BACK, 1)), now, level + room)

@@ -1,0 +1,111 @@
+"""Restarting a run from an earlier checkpoint, inside its own call of `run`."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NoReturn
+
+from ignite.engine import Engine, Events
+
+from ignite_tb_ext._compat.ignite_compat import QuietExit, forget_run, start_over_data
+from ignite_tb_ext.core import Handler, Run, Stage
+from ignite_tb_ext.core.attachments import attachments
+from ignite_tb_ext.engine.isolation.preserve import restore_point
+from ignite_tb_ext.engine.isolation.scratch import SILENT
+from ignite_tb_ext.resume.auto_resume import AutoResume
+from ignite_tb_ext.state.snapshot import Snapshot
+
+_PLACE = ("iteration", "epoch", "max_epochs", "max_iters", "epoch_length", "dataloader")
+
+
+class _Abandoned(QuietExit):
+    """Ends one attempt. Its argument is what to raise then, if anything."""
+
+
+class Rollback:
+    """Stands in for the engine's `run`, so that it can call that again.
+
+    A checkpoint holds only what has changed by its time. So the state from before the run is kept
+    in memory and restored first, and the process is then as a restarted one would be.
+    """
+
+    def __init__(self, owner: Handler, engine: Engine) -> None:
+        self._name, self._own_run = type(owner).__name__, vars(engine).get("run")
+        self._start: Snapshot | None = None
+        self._is_wrapped = False
+        vars(engine)["run"] = partial(self._run, engine, engine.run)
+        owner.listen(engine, Events.STARTED, self._note_start, Stage.PREPARE)
+
+    def remove(self, engine: Engine) -> None:
+        vars(engine).pop("run", None)
+        if self._own_run is not None:
+            vars(engine)["run"] = self._own_run
+
+    def check(self, engine: Engine) -> None:
+        found = Run(engine).handlers(AutoResume)
+        if not found:
+            raise RuntimeError(f"{self._name} needs checkpoints. Attach AutoResume(directory) too.")
+        if isinstance(engine.state.dataloader, Iterator):
+            raise ValueError(
+                f"{self._name} goes through the data again, which an iterator does not allow. Pass "
+                "a DataLoader, or an object whose __iter__ starts from the beginning."
+            )
+        self._resume = found[0]
+
+    @property
+    def latest(self) -> int:
+        """The iteration of the latest checkpoint that has been begun."""
+        return self._resume.begun
+
+    def saved(self) -> list[int]:
+        """The iterations of the checkpoints that are there. All ranks must call this."""
+        self._resume.wait()
+        return list(self._resume.ranks.from_first(self._resume.ranks.store.iterations))
+
+    def protect(self, *iterations: int | None) -> None:
+        self._resume.ranks.store.protected = iterations
+
+    def read(self, name: str) -> dict[str, Any]:
+        ranks = self._resume.ranks
+        return dict(ranks.from_first(lambda: ranks.store.read_json(name)))
+
+    def write(self, name: str, value: Mapping[str, Any]) -> None:
+        self._resume.ranks.from_first(lambda: self._resume.ranks.store.write_json(name, value))
+
+    def abandon_run(
+        self, engine: Engine, iteration: int, error: Exception | None = None
+    ) -> NoReturn:
+        """Delete the checkpoints after this iteration, and go on from it; or raise `error`."""
+        self._resume.take_back(iteration)
+        if not self._is_wrapped:
+            raise error or RuntimeError(
+                f"The run has been taken back to {iteration}. Run it again."
+            )
+        engine.logger = SILENT  # Ignite would report an exception
+        raise _Abandoned(error)
+
+    def _note_start(self, engine: Engine) -> None:
+        if self._is_wrapped:
+            shapers = [handler for handler in Run(engine).handlers(Handler) if handler.shapes_step]
+            self._start = restore_point(engine, *shapers, *self._resume.other_objects())
+
+    def _run(self, engine: Engine, run: Any, *args: Any, **kwargs: Any) -> Any:
+        place = {name: getattr(engine.state, name) for name in _PLACE}
+        logger, left = engine.logger, attachments(engine).left
+        try:
+            while True:
+                self._is_wrapped = True
+                try:
+                    return run(*args, **kwargs)
+                except _Abandoned as abandoned:
+                    error = abandoned.args[0]
+                engine.logger = logger
+                assert self._start is not None
+                self._start.close()
+                if error is not None:
+                    raise error
+                vars(engine.state).update(place)
+                attachments(engine).left = left
+                forget_run(engine)
+                start_over_data(engine)
+        finally:
+            engine.logger, self._start, self._is_wrapped = logger, None, False

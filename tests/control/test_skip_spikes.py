@@ -1,0 +1,179 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from ignite.engine import Engine, Events, create_supervised_trainer
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, TensorDataset
+
+import ignite_tb_ext as tb
+from tests.processes import on_ranks
+from tests.support import CountOperations, Kill, Log, assert_identical, joined, plain_loop
+
+ENGINES = [tb.create_trainer, create_supervised_trainer]
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 1))
+
+
+def regression(count=40, bad=(), seed=1, size=8):
+    x = torch.randn(count, size, 4, generator=torch.Generator().manual_seed(seed))
+    y = x[..., :1] - x[..., 1:2]
+    for batch, row in bad:
+        y[batch, row] += 300
+    return list(zip(x, y, strict=True))
+
+
+def train(make, data, *handlers, optimizer=torch.optim.Adam, device="cpu"):
+    model = network().to(device)
+    optimizer = optimizer(model.parameters(), 0.01)
+    trainer = make(model, optimizer, nn.MSELoss(), device)
+    for handler in handlers:
+        handler.attach(trainer)
+    trainer.run(data)
+    return model, optimizer
+
+
+@pytest.mark.parametrize("make", ENGINES)
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.SGD, torch.optim.RMSprop])
+def test_the_run_is_the_one_without_the_bad_batches(make, kind, device):
+    data = regression(bad=[(15, 2), (17, 0), (18, 5), (30, 1)])
+    model, optimizer = train(make, data, spikes := tb.SkipSpikes(), optimizer=kind, device=device)
+    plain = network().to(device)
+    rest = [
+        (x.to(device), y.to(device)) for at, (x, y) in enumerate(data) if at not in (15, 17, 18, 30)
+    ]
+    plain_loop(plain, theirs := kind(plain.parameters(), 0.01), F.mse_loss, rest)
+    assert_identical([model, optimizer], [plain, theirs])
+    assert spikes.counts == {"model": {"spike": 4}}
+
+
+def test_an_average_and_the_loss_scale_stay_as_they_were():
+    def run(data):
+        handlers = tb.SkipSpikes(), tb.EMA(0.9), tb.MixedPrecision(init_scale=2.0)
+        train(tb.create_trainer, data, *handlers)
+        return handlers[1].state_dict()["weights"], handlers[2].scale
+
+    data = regression(bad=[(20, 2)])
+    assert_identical(run(data), run(data[:20] + data[21:]))
+
+
+def test_a_gradient_spike_with_a_usual_loss_is_dropped():
+    optimizer, spikes = torch.optim.SGD((model := network()).parameters(), 0.01), tb.SkipSpikes()
+
+    def step(engine, batch):
+        optimizer.zero_grad()
+        (output := model(batch[0])).register_hook(
+            lambda g: g * (1e3 if engine.state.iteration == 25 else 1)
+        )
+        F.mse_loss(output, batch[1]).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+
+    spikes.attach(trainer := Engine(step))
+    trainer.run(regression())
+    assert spikes.counts == {"model": {"spike": 1}}
+
+
+def test_a_lasting_change_of_level_is_accepted_after_a_few_updates():
+    data = regression(30) + [(x, y + 40) for x, y in regression(30, seed=2)]
+    train(tb.create_trainer, data, spikes := tb.SkipSpikes())
+    assert spikes.counts == {"model": {"spike": 4}}
+
+
+@pytest.mark.parametrize("make", ENGINES)
+@pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.parametrize("value", [300, torch.nan])
+def test_a_skip_names_its_samples_by_their_index_in_the_data_set(make, window, value, sink, capsys):
+    x, y = joined(regression(60))
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(0)).tolist()
+    bad, events = {order[8 * 41 + 3], order[8 * 41 + 6]}, []
+    y[list(bad)] += value
+    handlers = (
+        tb.SkipSpikes(on_event=events.append),
+        tb.GradientAccumulation(window),
+        tb.Monitor(sink),
+    )
+    train(make, DataLoader(TensorDataset(x, y), 8, sampler=order), *handlers)
+
+    [event] = events
+    assert (event.code, event.iteration, set(event.samples)) == ("skip", 42, bad)
+    assert sink.texts["skips"] == [(42, str(event))]
+    assert sink.scalars[f"model/skips/{'spike' if value == 300 else 'non_finite'}"] == [(42, 1)]
+    assert sink.scalars["model/hyperparameters/skipped_updates"][-1] == (50, 1)
+    assert f"sample {min(bad)} of the data set" in capsys.readouterr().out
+
+
+def test_the_skips_of_other_handlers_are_charted_too(sink):
+    others = tb.GradientAccumulation(3, drop_last=True), tb.MixedPrecision(init_scale=2**20)
+    train(tb.create_trainer, regression(), spikes := tb.SkipSpikes(), tb.LossLogger(sink), *others)
+    assert sink.scalars["model/skips/incomplete"] == [(40, 1)]
+    assert len(sink.scalars["model/skips/overflow"]) == spikes.counts["model"]["overflow"] > 0
+
+
+def test_beside_fp16_it_makes_no_further_read():
+    def reads(*handlers):
+        with CountOperations() as counter:
+            train(tb.create_trainer, regression(), tb.MixedPrecision(init_scale=2), *handlers)
+        return counter.reads
+
+    assert reads(tb.SkipSpikes()) == reads() > 0
+
+
+@pytest.mark.parametrize("handler", [tb.SkipSpikes, tb.Doctor])
+def test_a_failing_on_event_is_one_warning_and_its_draws_change_nothing(handler):
+    def fails(event):
+        calls.append(torch.rand(3))
+        raise ConnectionError("no chat")
+
+    def run(on_event):
+        data = regression(80, bad=[(60, 0), (70, 0)])
+        return train(tb.create_trainer, data, handler(on_event=on_event))[0], torch.get_rng_state()
+
+    calls = Log()
+    with pytest.warns(UserWarning, match="on_event .* has failed") as caught:
+        outcome = run(fails)
+    assert len(calls) >= sum("on_event" in str(warning.message) for warning in caught) == 1
+    assert_identical(outcome, run(None))
+
+
+def test_nan_without_end_stops_the_run():
+    with pytest.raises(RuntimeError, match="non-finite 100 times in a row"):
+        train(tb.create_trainer, [(x * torch.nan, y) for x, y in regression(120)], tb.SkipSpikes())
+
+
+@pytest.mark.filterwarnings("error:A resumed run")
+def test_a_restart_drops_the_same_updates(tmp_path):
+    class Crash(tb.Handler):
+        def register(self, engine):
+            self.listen(engine, Events.ITERATION_STARTED(once=23), self.crash)
+
+        def crash(self, engine):
+            raise Kill
+
+    data = regression(20) + [(x, y + 40) for x, y in regression(20, seed=2)]
+    with pytest.raises(Kill):
+        train(tb.create_trainer, data, tb.SkipSpikes(), tb.AutoResume(tmp_path, every=2), Crash())
+    resumed = train(tb.create_trainer, data, tb.SkipSpikes(), tb.AutoResume(tmp_path, every=2))
+    assert_identical(resumed, train(tb.create_trainer, data, tb.SkipSpikes()))
+
+
+def on_two_ranks(rank, folder):
+    def run(data, *handlers):
+        model = DistributedDataParallel(network())
+        trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters(), 0.01), F.mse_loss)
+        for handler in handlers:
+            handler.attach(trainer)
+        trainer.run(data)
+        return list(model.parameters())
+
+    data, events = regression(bad=[(20, 3)] * rank, seed=rank), []
+    assert_identical(run(data, tb.SkipSpikes(on_event=events.append)), run(data[:20] + data[21:]))
+    assert ["position 3 in batch 21" in str(event) for event in events] == [True] * (rank == 0)
+
+
+@pytest.mark.slow
+def test_a_spike_on_one_rank_is_dropped_on_all(tmp_path):
+    assert on_ranks(on_two_ranks, tmp_path) == [0, 0]

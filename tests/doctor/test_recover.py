@@ -1,0 +1,205 @@
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+from ignite.engine import Events, create_supervised_trainer
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, TensorDataset
+
+import ignite_tb_ext as tb
+from tests.processes import on_ranks
+from tests.support import Kill, assert_identical, steps, values
+
+pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
+ENGINES = [tb.create_trainer, create_supervised_trainer]
+X = torch.randn(800, 4, generator=torch.Generator().manual_seed(0))
+Y = X[:, :1] - X[:, 1:2] + 0.1 * X[:, 2:3] ** 2
+
+
+class Script:
+    """400 iterations, with dropout, shuffling and a scheduler.
+
+    Args:
+        damage: The iteration at which a weight becomes NaN, the first time that it is reached.
+        bad: The iterations whose batches are corrupt, every time.
+    """
+
+    def __init__(self, folder, make=tb.create_trainer, damage=None, bad=(), rate=0.02, **options):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Dropout(0.05), nn.Linear(16, 1))
+        self.model = model = options.get("wrap", lambda model: model)(model)
+        optimizer = torch.optim.SGD(model.parameters(), rate, 0.5)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+        self.trainer = trainer = make(model, optimizer, F.mse_loss)
+        self.events, self.folder = [], folder
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: scheduler.step())
+        mark, crash_at = folder / f"damaged-{os.getpid()}", options.get("crash_at")
+
+        @trainer.on(Events.ITERATION_STARTED)
+        def faults():
+            if trainer.state.iteration == crash_at:
+                raise Kill
+            if trainer.state.iteration in bad:
+                trainer.state.batch = [trainer.state.batch[0] * 1e4, trainer.state.batch[1]]
+            if trainer.state.iteration == damage and not mark.exists():
+                mark.touch()
+                next(model.parameters()).data[0, 0] = torch.nan
+
+        tb.AutoResume(folder / "saved", every=options.get("every", 20), keep=1).attach(trainer)
+        self.recover = tb.Recover(on_event=self.events.append, tries=options.get("tries", 10))
+        if options.get("recovers", True):
+            self.recover.attach(trainer)
+
+    def run(self, *handlers):
+        for handler in handlers:
+            handler.attach(self.trainer)
+        self.trainer.run(DataLoader(TensorDataset(X, Y), 8, shuffle=True), max_epochs=4)
+        return self.model
+
+    @property
+    def codes(self):
+        return [event.code for event in self.events]
+
+    @property
+    def loss(self):
+        return F.mse_loss(self.model.eval()(X), Y).item()
+
+
+def clean(folder, **options):
+    (script := Script(folder / "clean", recovers=False, **options)).run()
+    return script
+
+
+@pytest.mark.parametrize("make", ENGINES)
+def test_a_healthy_run_is_left_as_it_is(make, tmp_path):
+    assert_identical((script := Script(tmp_path, make)).run(), clean(tmp_path).model)
+    assert script.events == []
+    assert len(list((tmp_path / "saved").glob("*.pt"))) <= 3
+
+
+@pytest.mark.parametrize("make", ENGINES)
+@pytest.mark.parametrize(
+    ("damage", "every"), [(3, 20), (130, 20), (201, 100), (260, 1000), (397, 20)]
+)
+def test_after_a_fault_that_does_not_recur_the_run_is_the_clean_one(
+    make, damage, every, tmp_path, caplog
+):
+    script = Script(tmp_path, make, damage, every=every)
+    completed = script.trainer.state.completed = []
+    script.trainer.on(Events.COMPLETED)(lambda: completed.append(1))
+    with tb.TensorBoardSink(tmp_path / "logs") as sink:
+        model = script.run(tb.LossLogger(sink, every=5))
+
+    assert_identical(model, clean(tmp_path).model)
+    assert (script.codes, completed, caplog.text) == (["rollback", "recovered"], [1], "")
+    logs = tb.read_run(tmp_path / "logs")
+    assert steps(logs.scalars["train/loss"]) == list(range(5, 401, 5))
+    assert torch.tensor(values(logs.scalars["train/loss"])).isfinite().all()
+    assert "unchanged" in logs.texts["recover"][-1][1]
+
+
+@pytest.mark.parametrize("make", ENGINES)
+@pytest.mark.parametrize("bad", [[150], range(150, 190)], ids=["batch", "stretch"])
+def test_batches_that_ruin_it_every_time_are_skipped(make, bad, tmp_path):
+    script = Script(tmp_path, make, bad=bad)
+    script.run()
+    assert script.codes == ["rollback", "rollback", "recovered"]
+    assert "without the updates" in str(script.events[-1])
+    skipped = tb.Run(script.trainer).handlers(tb.Network)[0].skipped_updates
+    assert len(bad) <= skipped <= len(bad) + 10  # and sound batches that are above the limit
+    assert script.loss < 1.5 * clean(tmp_path).loss
+
+
+def test_a_rate_that_is_too_high_is_halved_until_it_works(tmp_path, sink):
+    script = Script(tmp_path, rate=2.0)
+    script.run(tb.HyperparameterLogger(sink, every=400))
+    [remedy] = script.recover.journal.adopted
+    assert script.codes[-1] == "recovered"
+    assert_identical(script.model, clean(tmp_path, rate=2.0 * remedy.rate).model)
+    assert values(sink.scalars["model/hyperparameters/lr"])[-1] == pytest.approx(
+        2 * remedy.rate * 0.999**399
+    )
+
+
+@pytest.mark.parametrize("fault", [{"bad": range(150, 170)}, {"rate": 2.0}], ids=["skip", "rate"])
+@pytest.mark.parametrize("crash_at", [pytest.param(178, marks=pytest.mark.slow), 390])
+def test_a_later_restart_repeats_the_remedy(fault, crash_at, tmp_path):
+    with pytest.raises(Kill):
+        Script(tmp_path, crash_at=crash_at, **fault).run()
+    assert_identical(Script(tmp_path, **fault).run(), Script(tmp_path / "whole", **fault).run())
+
+
+def test_when_the_tries_are_spent_it_stops_at_the_good_checkpoint(tmp_path):
+    script = Script(tmp_path, bad=range(150, 999), tries=1)
+    with (
+        pytest.raises(RuntimeError, match=r"(?s)None of 1 remedies.*iteration 140.*non_finite"),
+        pytest.warns(UserWarning, match="Doctor|could not save"),
+    ):
+        script.run(tb.Doctor())
+    assert script.codes == ["rollback", "gave_up"]
+    newest = max((tmp_path / "saved").glob("*.pt"))
+    assert newest.name == "checkpoint-000000140.pt"
+    assert all(weight.isfinite().all() for weight in torch.load(newest)["models"]["model"].values())
+
+
+def test_a_finite_weight_that_leaves_no_gradient_finite_is_undone(tmp_path):
+    class Root(nn.Module):
+        """With an offset of 0, the output is the same, and the gradient is NaN."""
+
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("offset", torch.ones(()))
+
+        def forward(self, x):
+            return x + 0 * (0 * x + self.offset).sqrt()
+
+    def run(folder, damage):
+        script = Script(folder, wrap=lambda model: model.append(Root()))
+
+        @script.trainer.on(Events.ITERATION_STARTED(once=damage))
+        def harm():
+            if not (folder / "mark").exists():
+                (folder / "mark").touch()
+                script.model[-1].offset.zero_()
+
+        script.run(tb.SkipSpikes())
+        return script
+
+    damaged = run(tmp_path / "damaged", 130)
+    assert damaged.codes == ["rollback", "recovered"]
+    assert_identical(damaged.model, run(tmp_path / "sound", 999).model)
+
+
+def test_a_rollback_does_not_reach_the_scripts_handler_of_exceptions(tmp_path):
+    script, caught = Script(tmp_path, damage=50), []
+    script.trainer.add_event_handler(Events.EXCEPTION_RAISED, lambda _, error: caught.append(error))
+    assert_identical(script.run(), clean(tmp_path).model)
+    assert caught == []
+
+
+def test_wrong_set_ups_name_the_fix_and_detach_gives_run_back(tmp_path):
+    trainer = tb.create_trainer(
+        model := nn.Linear(4, 1), torch.optim.SGD(model.parameters()), F.mse_loss
+    )
+    (recover := tb.Recover()).attach(trainer)
+    with pytest.raises(RuntimeError, match="Attach AutoResume"):
+        trainer.run([(X, Y)])
+    tb.AutoResume(tmp_path).attach(trainer)
+    with pytest.raises(ValueError, match="an iterator does not allow"):
+        trainer.run(iter([(X, Y)]))
+    recover.detach(trainer)
+    assert "run" not in vars(trainer)
+    assert tb.Run(trainer).handlers(tb.Doctor) == ()
+
+
+def on_two_ranks(rank, folder):
+    script = Script(folder, damage=130 if rank else None, wrap=DistributedDataParallel)
+    assert_identical(script.run(), clean(folder, wrap=DistributedDataParallel).model)
+    assert script.codes == ["rollback", "recovered"] * (rank == 0)
+
+
+@pytest.mark.slow
+def test_damage_on_one_rank_takes_all_back(tmp_path):
+    assert on_ranks(on_two_ranks, tmp_path) == [0, 0]
