@@ -5,6 +5,7 @@ nav:
   - Quick start: index.md
   - How-to:
       - My run does not learn: how-to/not-learning.md
+      - Let a run heal itself: how-to/healing.md
       - Fine-tuning: how-to/fine-tuning.md
       - Hugging Face models: how-to/hugging-face.md
       - Diffusion and GANs: how-to/diffusion-and-gans.md

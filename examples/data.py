@@ -2,10 +2,9 @@
 
 import gzip
 import math
-import struct
 import sys
+import tempfile
 import zlib
-from collections import deque
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,13 +14,15 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch.utils.data import TensorDataset
-from torchvision.datasets import FashionMNIST
+from torchvision.datasets import FashionMNIST, ImageFolder
+from torchvision.datasets.mnist import read_image_file, read_label_file
 
 DATA_HELP = (
     "digits (bundled with scikit-learn), fashion-mnist (downloaded), or a folder of MNIST-style "
     "IDX files or of pictures"
 )
 DOWNLOADS = Path("~/.cache/ignite_tb_ext").expanduser()
+HELD_OUT = ("val", "valid", "validation", "test")  # the first of these folders that has classes
 MEAN = STD = 0.5  # views.Image(MEAN, STD) shows the images as they were
 WHITE = {"8-bit": 255, "16- or 32-bit": 65535, "float": 1}  # as a rule, in pictures of each kind
 
@@ -85,21 +86,31 @@ def load_idx(folder):
 
 
 def load_pictures(folder, side=32):
-    """Every picture under `folder`, cropped to a square. Its class is the folder that holds it."""
-    extensions = {e for e, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    pictures, names = [], []
-    for path in sorted(path for path in _files_under(folder) if path.suffix.lower() in extensions):
+    """The pictures under `folder`, cropped to a square. Each class has a folder, or all are one.
+
+    If there is a folder `train`, the classes are in that, and `val` or `test` is held out.
+    """
+    named = {path.name.lower(): path for path in folder.iterdir() if path.is_dir()}
+    inside = named.get("train", named.get("training", folder))
+    train = _labelled(inside) or dict.fromkeys(_pictures(inside, "."), folder.resolve().name)
+    given = [named[name] for name in HELD_OUT if name in named and inside != folder]
+    test = next(filter(None, map(_labelled, given)), {})
+    if unknown := set(test.values()) - set(train.values()):
+        raise DataError(f"{inside} lacks the classes {sorted(unknown)}. Add them, or remove them.")
+    read = {}
+    for path in train | test:
         try:
-            pictures.append(_read_picture(path, side))
+            read[path] = _read_picture(path, side)
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            _skip(path, error)
-        else:
-            names.append(folder.resolve().name if path.parent == folder else path.parent.name)
-    if len(pictures) < 4:
+            print(f"Skipping {path}: {error}", file=sys.stderr)
+    if len(read) < 4:
         raise DataError(
-            f"Found {len(pictures)} readable pictures under {folder}, and need at least 4. For "
+            f"Found {len(read)} readable pictures under {folder}, and need at least 4. For "
             f"--data, pass {DATA_HELP}."
         )
+    if left_out := {path for path in folder.rglob("*") if path.is_file()} - read.keys():
+        print(f"Left out {len(left_out)} files, such as {min(left_out)}.", file=sys.stderr)
+    pictures, names = list(read.values()), [train.get(path) or test[path] for path in read]
     images = torch.from_numpy(np.stack([pixels for pixels, _ in pictures])).permute(0, 3, 1, 2)
     for kind in {kind for _, kind in pictures}:
         chosen = torch.tensor([its_kind == kind for _, its_kind in pictures])
@@ -107,36 +118,37 @@ def load_pictures(folder, side=32):
     if (images == images[:, :1]).all():
         images = images[:, :1]
     classes, labels = np.unique(names, return_inverse=True)
-    return Data(*_split(_dataset(images, labels)), classes.tolist())
+    dataset, is_test = _dataset(images, labels), torch.tensor([path in test for path in read])
+    splits = [TensorDataset(*dataset[mask]) for mask in (~is_test, is_test)]
+    return Data(*(splits if is_test.any() else _split(dataset)), classes.tolist())
 
 
-def _files_under(root):
-    """All that are not hidden. Symbolic links are followed, and no folder is read twice."""
-    waiting, seen = deque([root]), set()
-    while waiting:
-        folder = waiting.popleft()
-        real = folder.resolve()
-        way = [parent.resolve() for parent in folder.parents if parent.is_relative_to(root)]
-        if real in seen or any(parent.is_relative_to(real) for parent in way):
-            _skip(folder, f"it leads back to {real}")
-            continue
-        seen.add(real)
-        try:
-            paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-        except OSError as error:
-            _skip(folder, error)
-            continue
-        for path in paths:
-            if path.is_file():
-                yield path
-            elif not path.exists():
-                _skip(path, "the link leads nowhere")
-            elif path.is_dir():  # links wait, so that a folder's own name is its class
-                (waiting.append if path.is_symlink() else waiting.appendleft)(path)
+def _pictures(root, name):
+    """The files under `root / name` that Pillow has a reader for, and that are not hidden."""
+    extensions = tuple(e for e, kind in Image.registered_extensions().items() if kind in Image.OPEN)
+    found = ImageFolder.make_dataset(root, {name: 0}, extensions, allow_empty=True)
+    paths = (Path(path) for path, _ in found)
+    return [path for path in paths if all(p[0] != "." for p in path.relative_to(root).parts)]
 
 
-def _skip(path, reason):
-    print(f"Skipping {path}: {reason}", file=sys.stderr)
+def _labelled(root):
+    """Each picture's class: the name of the folder in `root` that it is under."""
+    classes = {
+        path: own.name for own in sorted(root.iterdir()) for path in _pictures(root, own.name)
+    }
+    folders = {}
+    for folder in dict.fromkeys(path.parent for path in classes):
+        if (other := folders.setdefault(folder.resolve(), folder)) != folder:
+            raise DataError(f"{folder} and {other} are the same folder. Remove the link.")
+    if (
+        len(inner := {part for f in folders.values() for part in f.relative_to(root).parts[1:2]})
+        > 1
+    ):
+        raise DataError(
+            f"Cannot tell the classes in {root}: it has {sorted(set(classes.values()))}, and in "
+            f"those {sorted(inner)}. Put each class's pictures right in its folder."
+        )
+    return classes
 
 
 def _read_picture(path, side):
@@ -171,38 +183,45 @@ def _from_black_to_white(images, kind):
 
 
 def _idx_pair(folder, split):
-    images = _read_idx(folder, f"{split}-images-idx3-ubyte", dimensions=3)
-    labels = _read_idx(folder, f"{split}-labels-idx1-ubyte", dimensions=1)
+    images = _read_idx(folder, f"{split}-images-idx3-ubyte", read_image_file)
+    labels = _read_idx(folder, f"{split}-labels-idx1-ubyte", read_label_file)
     if len(images) != len(labels):
         raise DataError(
             f"{folder} has {len(images)} {split} images but {len(labels)} labels. Use files of "
             "one data set."
         )
-    images = torch.tensor(images)[:, None] / 255
+    images = images[:, None] / 255
     side = 4 * math.ceil(max(images.shape[2:]) / 4)  # the models halve it twice
     if images.shape[2:] != (side, side):
         images = F.interpolate(images, size=side, mode="bilinear")
     return _dataset(images, labels)
 
 
-def _read_idx(folder, name, dimensions):
+def _read_idx(folder, name, read):
     path = next((p for p in (folder / name, folder / f"{name}.gz") if p.is_file()), None)
     if path is None:
         raise DataError(f"{folder} has IDX files, but no {name} or {name}.gz. Put it there.")
     try:
-        raw = path.read_bytes()
-        raw = gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw
-        magic, *shape = struct.unpack_from(f">{1 + dimensions}I", raw)
-        if magic != 0x800 + dimensions or 0 in shape:
-            raise ValueError("wrong header")
-        return np.frombuffer(raw, np.uint8, offset=4 * (1 + dimensions)).reshape(shape)
-    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
+        with tempfile.TemporaryDirectory() as scratch:
+            plain = path
+            if path.suffix == ".gz":
+                (plain := Path(scratch, name)).write_bytes(gzip.decompress(path.read_bytes()))
+            return read(str(plain))
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        TypeError,
+        AssertionError,
+        RuntimeError,
+        zlib.error,
+    ) as error:
         raise DataError(f"Cannot read {path} as an IDX file ({error}). Fetch it again.") from error
 
 
 def _dataset(images, labels):
     images = images.contiguous().sub_(MEAN).div_(STD)
-    return TensorDataset(images, torch.tensor(labels, dtype=torch.int64))
+    return TensorDataset(images, torch.as_tensor(labels, dtype=torch.int64))
 
 
 def _split(dataset):

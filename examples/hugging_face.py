@@ -7,8 +7,15 @@ python examples/hugging_face.py --csv reviews.csv --model distilbert/distilbert-
 import argparse
 import csv
 import inspect
+import io
+import sys
 import time
+from collections import Counter
+from functools import partial
+from itertools import zip_longest
+from pathlib import Path
 
+import ftfy
 import torch
 from ignite.metrics import Accuracy
 from scipy import integrate, linalg, ndimage, optimize
@@ -18,7 +25,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Data
 import ignite_tb_ext as tb
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("--csv", help="with the columns text and label; by default SciPy's docstrings")
+parser.add_argument(
+    "--csv", type=Path, help="with the columns text and label; by default docstrings"
+)
 parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="or a folder")
 parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--lr", type=float, default=2e-4)
@@ -27,14 +36,58 @@ log_dir = time.strftime("runs/hugging_face-%Y%m%d-%H%M%S")
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
 
+
+def table_in(path):
+    """The header, and the rows below it with their line numbers. A title may stand above."""
+    text = ftfy.guess_bytes(path.read_bytes())[0].replace("\ufeff", "")
+    for separator in ",;\t|":
+        cells_in = partial(csv.reader, delimiter=separator, skipinitialspace=True)
+        lines = io.StringIO(text, newline=None)
+        for above, line in enumerate(lines, 1):
+            header = [name.strip().lower() for name in next(cells_in([line]))]
+            if header.count("text") == header.count("label") == 1:
+                reader = cells_in(lines, strict=True)
+                return header, [(above + reader.line_num, row) for row in reader]
+    sys.exit(f"{path} has no header with the columns text and label. Add it, and save as CSV.")
+
+
+def rows_in(path):
+    """Pairs of a text and a label. Labels that differ only in case or spaces are one."""
+    csv.field_size_limit(2**31 - 1)
+    try:
+        header, table = table_in(path)
+    except (OSError, ValueError, csv.Error) as error:
+        sys.exit(f"Cannot read {path}: {error}. Pass a CSV file in which each quote is closed.")
+    rows, spellings = [], {}
+    width = max(place for place, name in enumerate(header, 1) if name)
+    for line, cells in table:
+        row = dict(zip_longest(header, map(str.strip, cells), fillvalue=""))
+        if not "".join(cells).strip() or [cell.strip().lower() for cell in cells] == header:
+            continue
+        if any(cell.strip() for cell in cells[width:]):
+            sys.exit(f"Line {line} of {path} has too many cells. Put its text in double quotes.")
+        if not (row["text"] and row["label"]):
+            sys.exit(
+                f"Line {line} of {path} lacks its text or its label. Fill it in, or delete it."
+            )
+        label = " ".join(row["label"].split())
+        rows.append((row["text"], spellings.setdefault(label.casefold(), label)))
+    if len(spellings) < 2:
+        sys.exit(
+            f"{path} has the labels {list(spellings)}. Add rows, so that there are two or more."
+        )
+    return rows
+
+
 if args.csv:
-    with open(args.csv, encoding="utf-8-sig", newline="") as file:
-        rows = [(row["text"], row["label"]) for row in csv.DictReader(file)]
+    rows = rows_in(args.csv.expanduser())
 else:  # from the first line of a function's docstring, tell which package it is in
     packages = integrate, linalg, ndimage, optimize
     docs = [(inspect.getdoc(getattr(p, name)), p.__name__) for p in packages for name in p.__all__]
     rows = list({doc.splitlines()[0]: package for doc, package in docs if doc}.items())
-names = sorted({label for _, label in rows})
+counts = Counter(label for _, label in rows)
+names = sorted(counts)
+print("Classes:", ", ".join(f"{name} ({counts[name]})" for name in names))
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 model = AutoModelForSequenceClassification.from_pretrained(

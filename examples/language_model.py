@@ -17,6 +17,7 @@ import re
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import ftfy
 import ignite.distributed as idist
 import torch
 from ignite.metrics import MetricsLambda
@@ -140,12 +141,15 @@ def check_accumulation(model, samples, pad):
 def passages(path, tokenizer, max_length):
     """The text's paragraphs, cut to `max_length` tokens. The last tenth is held out."""
     try:
-        text = topics["execmodel"] if path is None else path.read_text(encoding="utf-8")
+        text = topics["execmodel"] if path is None else ftfy.guess_bytes(path.read_bytes())[0]
     except (OSError, UnicodeDecodeError) as error:
-        raise SystemExit(f"Cannot read {path} ({error}). Pass --text a UTF-8 file.") from None
+        raise SystemExit(f"Cannot read {path} ({error}). Pass --text a text file.") from None
+    if "\0" in text:
+        raise SystemExit(f"{path} is no plain text. Save it as text, in UTF-8.")
     samples = []
+    text = "\n".join(text.removeprefix("\ufeff").splitlines()).strip("\n")
     for paragraph in re.split(r"\n\s*\n", text):
-        ids = tokenizer(" ".join(paragraph.split()) + "\n", verbose=False)["input_ids"]
+        ids = tokenizer(paragraph + "\n\n", verbose=False)["input_ids"]
         pieces = (ids[start : start + max_length] for start in range(0, len(ids), max_length))
         samples += [{"input_ids": piece, "labels": piece} for piece in pieces if len(piece) > 1]
     held_out = len(samples) // 10

@@ -32,9 +32,10 @@ def quietly():
     """Yields a folder for checkpoints."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        warnings.catch_warnings(action="ignore"),
+        warnings.catch_warnings(),
         contextlib.redirect_stdout(io.StringIO()),
     ):
+        warnings.simplefilter("ignore")
         yield Path(folder)
 
 

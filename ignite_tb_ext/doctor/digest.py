@@ -5,7 +5,7 @@ It stays in memory, and is never saved.
 
 import zlib
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, islice
 from operator import ne
 from typing import Any
 
@@ -17,6 +17,7 @@ from ignite_tb_ext._torch.batches import Keywords, inputs_and_target
 from ignite_tb_ext._torch.nested import tensors_in
 
 _WIDTH = 1024  # values of a sample; of a larger one, evenly spaced values stand for it
+_VIEWED = 256  # samples
 SAMPLED, _FEATURES, _TARGETS = 768, 256, 16  # rows that are kept, and their columns
 
 
@@ -27,6 +28,7 @@ class Digest:
     Attributes:
         batches: How many it has taken.
         hashes: Of each sample's inputs.
+        views: For the first samples, a hash of each input that is as large as the largest.
         labels: Each sample's class, in the order of drawing. Empty if the targets are no classes.
         moments: Of each batch of float inputs, their mean and standard deviation.
         features: Some values of the first samples' float inputs.
@@ -34,11 +36,12 @@ class Digest:
         is_continuous: Whether two samples could not be equal by chance.
         dimensions: Of the largest input.
         target_values: The first few different targets' hashes.
-        validation_hashes: Those of earlier evaluations' first samples, by their labels.
+        validation_hashes: The `views` of earlier evaluations, by their labels.
     """
 
     batches: int = 0
     hashes: list[int] = field(default_factory=list)
+    views: list[list[int]] = field(default_factory=list)
     labels: list[int] = field(default_factory=list)
     moments: list[tuple[float, float]] = field(default_factory=list)
     features: Tensor | None = None
@@ -46,7 +49,7 @@ class Digest:
     is_continuous: bool = False
     dimensions: int = 0
     target_values: list[int] = field(default_factory=list)
-    validation_hashes: dict[tuple[int, ...], list[int]] = field(default_factory=dict)
+    validation_hashes: dict[tuple[int, ...], list[list[int]]] = field(default_factory=dict)
 
     @property
     def may_be_sorted(self) -> bool:
@@ -70,6 +73,11 @@ class Digest:
         rows = np.concatenate(parts, 1)
         # Without the zeros at the end, so that padding to another length changes nothing.
         self.hashes += [zlib.crc32(row.tobytes().rstrip(b"\0")) for row in rows]
+        largest = [
+            part for part, t in zip(parts, inputs[0], strict=True) if t.shape == inputs[0][0].shape
+        ]
+        samples = islice(zip(*largest, strict=True), _VIEWED - len(self.views))
+        self.views += [[zlib.crc32(view.tobytes()) for view in sample] for sample in samples]
         values = None if targets[0] is None else _rows(targets)
         if values is not None:
             self.labels += _classes(values, targets[0].is_floating_point())

@@ -60,8 +60,9 @@ class WatchedStep:
         return set(nodes_behind(leaf.node for leaf in seen if isinstance(leaf, Seen)))
 
     def trains_on(self, call: Call) -> bool:
-        """Whether the call's result is part of a loss that was differentiated."""
-        return isinstance(call.result, Seen) and call.result.node in self.reached
+        """Whether the call's result, or one of them, is part of a loss that was differentiated."""
+        results = leaves(call.result, lambda value: isinstance(value, Seen))
+        return any(isinstance(seen, Seen) and seen.node in self.reached for _, seen in results)
 
     @cached_property
     def loss_calls(self) -> list[tuple[Call, Seen, Seen]]:

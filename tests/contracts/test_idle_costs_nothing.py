@@ -63,7 +63,7 @@ def test_a_plain_step_reads_nothing(tmp_path):
 def test_a_control_handler_reads_only_to_check_for_overflow(row, sink, tmp_path):
     run = without_other_reads(tmp_path)
     row.attach(run, sink)
-    checks = row.name in ("MixedPrecision", "SkipNonFinite")
+    checks = row.name in ("MixedPrecision", "SkipNonFinite", "SkipSpikes")
     assert count(run).reads == (EPOCH_LENGTH - 1 if checks else 0)
 
 

@@ -147,10 +147,11 @@ def test_pictures_of_every_size_mode_and_extension_keep_their_colour(tmp_path, c
     loaded = data.load_data(str(tmp_path))
     assert len(loaded.train) + len(loaded.test) == len(pictures)
     for name, (_, colour) in pictures.items():
-        image = by_class(loaded)[(tmp_path / name).parent.name]
+        image = by_class(loaded)[name.partition("/")[0]]
         expected = torch.tensor(colour, dtype=torch.uint8).view(3, 1, 1).expand(3, 32, 32)
         torch.testing.assert_close(image, expected, atol=2, rtol=0)
-    first, second = capsys.readouterr().err.splitlines()
+    first, second, count = capsys.readouterr().err.splitlines()
+    assert "Left out 4 files" in count
     assert "cut.jpg" in first
     assert "fake.png" in second
 
@@ -197,24 +198,33 @@ def test_links_are_followed_and_a_class_has_the_name_of_its_link(tmp_path, capsy
         ("pets/dog/loop", "."),
         ("store/loop", "pets"),
         ("pets/another_name", "pets/dog"),
-        ("pets/itself", "pets/itself"),
-        ("pets/bird", "unmounted"),
     ],
 )
-def test_a_link_that_loops_or_is_broken_is_named_and_adds_nothing(
-    tmp_path, monkeypatch, capsys, link, target
-):
+def test_a_folder_that_is_reached_twice_is_refused(tmp_path, link, target):
     write_greys(tmp_path / "pets/dog", 10, 20)
     write_greys(tmp_path / "store", 30, 40)
-    write_greys(tmp_path / "unrelated", 50)
     (tmp_path / "pets/cat").symlink_to(tmp_path / "store")
     (tmp_path / link).symlink_to(tmp_path / target)
-    monkeypatch.chdir(tmp_path / "pets")
-    expected = [("cat", 30), ("cat", 40), ("dog", 10), ("dog", 20)]
-    for source in (str(tmp_path / "pets"), ".", "../pets"):
-        assert shades_by_class(data.load_data(source)) == expected
-        (message,) = capsys.readouterr().err.splitlines()
-        assert f"{(tmp_path / link).name}: " in message
+    with pytest.raises(data.DataError, match=r"are the same folder\. Remove the link"):
+        data.load_data(str(tmp_path / "pets"))
+
+
+@pytest.mark.parametrize(("train", "test"), [("train", "test"), ("Train", "val")])
+def test_a_split_that_is_given_is_used(tmp_path, train, test):
+    write_greys(tmp_path / train / "cat", 10, 20)
+    write_greys(tmp_path / train / "dog", 30)
+    write_greys(tmp_path / test / "dog", 40, 50)
+    write_greys(tmp_path / train / ".ipynb_checkpoints", 60)
+    loaded = data.load_data(str(tmp_path))
+    assert shades_by_class(loaded._replace(train=[])) == [("dog", 40), ("dog", 50)]
+    assert shades_by_class(loaded._replace(test=[])) == [("cat", 10), ("cat", 20), ("dog", 30)]
+
+
+def test_two_levels_that_could_be_the_classes_are_named(tmp_path):
+    for name in ("cat/2023", "cat/2024", "dog/2023", "dog/2024"):
+        write_greys(tmp_path / name, 10, 20)
+    with pytest.raises(data.DataError, match=r"\['cat', 'dog'\], and in those \['2023', '2024'\]"):
+        data.load_data(str(tmp_path))
 
 
 @pytest.mark.parametrize(

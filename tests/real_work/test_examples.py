@@ -65,3 +65,75 @@ def test_a_text_classifier_is_fine_tuned_on_a_csv_file(tmp_path):
     assert names["rows"] == [(text, label) for label, text in rows]
     config = transformers.AutoConfig.from_pretrained(tmp_path / names["log_dir"] / "model")
     assert config.id2label == {0: "bad", 1: "good"}
+
+
+def read_by(script, *arguments, cwd):
+    """The script's names, when it has read its data and fails for want of a model."""
+    (cwd / "no-model").mkdir()
+    with pytest.raises((RuntimeError, ValueError, OSError)) as caught:
+        scripts.run_here(script, *arguments, "--model", "./no-model", cwd=cwd)
+    return next(e.frame.f_locals for e in caught.traceback if str(e.path).endswith(script))
+
+
+CLEAN = 'text,label\n"Café, ""open""",good\nDull,bad\nFine,good\n'
+SAVED = {
+    "semicolons": CLEAN.replace(",g", ";g").replace(",b", ";b").replace(",l", ";l").encode(),
+    "tabs in UTF-16": CLEAN.replace(",g", "\tg")
+    .replace(",b", "\tb")
+    .replace(",l", "\tl")
+    .encode("utf-16"),
+    "Windows": CLEAN.replace("\n", "\r\n").encode("cp1252"),
+    "a title, capitals and empty cells": (
+        "Reviews\n\nText, Label ,\n" + CLEAN[11:] + ",,\n\n"
+    ).encode(),
+    "a label spelt otherwise": CLEAN.replace("Fine,good", "Fine, Good ").encode(),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_csv_file_is_read_however_it_was_saved(way, tmp_path, capsys):
+    (tmp_path / "a.csv").write_bytes(SAVED[way])
+    rows = read_by("hugging_face.py", "--csv", "a.csv", cwd=tmp_path)["rows"]
+    assert rows == [('Café, "open"', "good"), ("Dull", "bad"), ("Fine", "good")]
+    assert "Classes: bad (1), good (2)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN + "Slow, dull,bad\n", "Line 5 .* too many cells"),
+        (CLEAN + "Slow,\n", "Line 5 .* lacks its text or its label"),
+        (CLEAN + '"Slow,bad\nNice,good\n', "each quote is closed"),
+        (CLEAN.replace("label", "class"), "no header"),
+        (CLEAN.replace("bad", "good"), "two or more"),
+    ],
+)
+def test_a_malformed_csv_file_is_refused_with_the_cause(text, message, tmp_path):
+    (tmp_path / "a.csv").write_text(text, "utf-8")
+    with pytest.raises(SystemExit, match=message):
+        scripts.run_here("hugging_face.py", "--csv", "a.csv", cwd=tmp_path)
+
+
+def write_pictures(root, *folders):
+    """Of 16 bits, and stored with the bright top on the left."""
+    values, exif = np.zeros((4, 6), np.uint16), PIL.Image.Exif()
+    values[:, :3], exif[0x0112] = 100 * 257, 6
+    for folder in folders:
+        (root / folder).mkdir(parents=True)
+        PIL.Image.fromarray(values).save(root / folder / "a.png", exif=exif)
+        (root / folder / "._a.png").write_text("no picture")
+
+
+def test_a_given_split_of_pictures_is_used_and_they_are_upright(tmp_path, capsys):
+    write_pictures(tmp_path / "pets", "train/cat", "train/dog", "train/.old", "val/cat", "val/dog")
+    names = read_by("fine_tuning.py", "--data", tmp_path / "pets", cwd=tmp_path)
+    assert names["augmented"].classes == ["cat", "dog"]
+    assert names["plain"].root == tmp_path / "pets/val"
+    assert np.asarray(names["plain"][0][0])[:, 0, 0].tolist() == [100, 100, 100, 0, 0, 0]
+    assert "Left out: 6 files" in capsys.readouterr().out
+
+
+def test_pictures_whose_classes_are_in_doubt_are_refused(tmp_path):
+    write_pictures(tmp_path, "cat/2023", "cat/2024", "dog/2023", "dog/2024")
+    with pytest.raises(SystemExit, match=r"\['cat', 'dog'\], and in those \['2023', '2024'\]"):
+        scripts.run_here("fine_tuning.py", "--data", tmp_path, cwd=tmp_path)

@@ -159,7 +159,7 @@ def test_a_tokenizer_s_output_is_a_batch_for_predict_and_summary(example, tiny):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "Cannot read"), (b"\xff\xfe", "a UTF-8 file"), (b"One line.", "a longer --text")],
+    [(None, "Cannot read"), (b"PK\3\4\0", "no plain text"), (b"One line.", "a longer --text")],
 )
 def test_a_wrong_text_names_the_fix(example, tokenizer, tmp_path, content, message):
     if content is not None:
@@ -182,3 +182,12 @@ def test_a_branch_cools_down_from_a_run_at_a_constant_rate(example, tiny, tmp_pa
     assert branch[-1][0] == source[-1][0]
     assert [rate for _, rate in branch] == sorted((rate for _, rate in branch), reverse=True)
     assert branch[-1][1] < 0.002
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_text_is_read_as_it_was_written(example, tmp_path, encoding, newline):
+    text = "A café,\n  indented.\n\n" * 10
+    (tmp_path / "text").write_text(text, encoding, newline=newline)
+    train, held_out = example.passages(tmp_path / "text", lambda s, **_: {"input_ids": s}, 48)
+    assert "".join(sample["input_ids"] for sample in train + held_out) == text

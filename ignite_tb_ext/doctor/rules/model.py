@@ -92,6 +92,8 @@ def no_activation(signals: Signals) -> Iterator[Finding]:
     for network, forward in signals.forwards():
         calls = [c for c in forward.calls if signals.trains_on(c) and c.name != "forward"]
         products = [i for i, c in enumerate(calls) if c.name.startswith(("linear", "conv"))]
+        behind = set(nodes_behind(calls[at].result.node for at in products[-1:]))
+        products = [at for at in products if calls[at].result.node in behind]  # not side by side
         if len(products) < 2 or any(c.name not in _AFFINE for c in calls[: products[-1]]):
             continue
         # A narrow middle is a low-rank map, which may well be meant.
@@ -113,8 +115,8 @@ def identical_units(signals: Signals) -> Iterator[Finding]:
     layers = [m for m in signals.modules if isinstance(m, _DENSE)] if signals.trained() else []
     trained = [m for m in layers if own_parameters(m).get("weight") in reached - {None}]
     weights = {m: local_part(m.weight.detach()) for m in trained}
-    rows = {m: w.flatten(1)[:8, :64] for m, w in weights.items() if len(w) > 2 and w.numel()}
-    alike = [m for m, own in rows.items() if bool((own == own[0]).all())]
+    rows = {m: w.flatten(1) for m, w in weights.items() if len(w) > 2 and w.numel()}
+    alike = [m for m, own in rows.items() if torch.equal(own, own[:1].expand_as(own))]
     # One layer of zeros is a usual start for a residual branch or an adapter.
     alike = [m for m in alike if len(alike) == len(rows) > 1 or bool(rows[m].any())]
     if alike and weights:

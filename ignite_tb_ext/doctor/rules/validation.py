@@ -163,8 +163,10 @@ def augmented(signals: Signals) -> Iterator[Finding]:
     if len(set(validation.labels)) < 2 or validation.dimensions != 4:
         return
     earlier = signals.training_data.validation_hashes
-    before = earlier.setdefault(tuple(validation.labels), validation.hashes[:256])
-    changed = fmean(old != new for old, new in zip(before, validation.hashes, strict=False))
+    before = earlier.setdefault(tuple(validation.labels), validation.views)
+    # A partner that is drawn at random changes, but not its anchor.
+    pairs = zip(before, validation.views, strict=False)
+    changed = fmean(set(old).isdisjoint(new) for old, new in pairs)
     if changed > 0.25 and not _is_training_data(signals) and not _is_part_of_training(signals):
         yield Finding.of(
             "data",
