@@ -29,7 +29,8 @@ class SkipSpikes(SkippingControl):
     """Drops an update whose loss or true gradient norm is far above the recent ones, or not finite.
 
     Weights, optimizer state, buffers and averages stay as they were, and all ranks decide alike.
-    It reads from the device once for each update, in the read that fp16 makes anyway.
+    It reads from the device once for each update, in the read that fp16 makes anyway. It refuses
+    a step function that accumulates by itself, or whose optimizer takes a closure.
 
     A value is a spike if it is above the median of the recent ones by all of these: `sigmas`
     standard deviations, as estimated from the median absolute deviation; `factor` times as much as
@@ -181,6 +182,7 @@ class SkipSpikes(SkippingControl):
 
 
 def _described(culprit: Culprit) -> str:
+    loss = f"{culprit.loss:.3g}" if math.isfinite(culprit.loss) else "not finite"
     if culprit.index_in_data is not None:
-        return f"sample {culprit.index_in_data} of the data set ({culprit.loss:.3g})"
-    return f"position {culprit.position} in batch {culprit.iteration} ({culprit.loss:.3g})"
+        return f"sample {culprit.index_in_data} of the data set ({loss})"
+    return f"position {culprit.position} in batch {culprit.iteration} ({loss})"

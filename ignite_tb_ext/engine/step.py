@@ -67,6 +67,7 @@ class Step:
         also_checked: More tensors for `check_finite` to cover. Read from a window's last step.
         judges: With `check_finite`, functions `(loss, gradient norm) -> whether to drop the
             update`, which may be asked more than once. Read from a window's last step.
+        on_refusal: Called before the error that says that an unchanged step cannot be controlled.
         finish_backward: Called after the loss's backward pass, for gradients that it does not
             reach.
         is_retry: Whether `Microbatches("auto")` begins its batch again with this step, after
@@ -106,6 +107,7 @@ class Step:
     recompute: Callable[["Step", bool], tuple[Any, Any]] | None = None
     regularizers: Sequence[Callable[["Step"], None]] = ()
     judges: Sequence[Callable[[float, float], bool]] = ()
+    on_refusal: Callable[[], None] | None = None
     closes_window: bool = False
     passes: list[int] = field(default_factory=list)
     backward_options: dict[str, Any] = field(default_factory=dict)

@@ -268,6 +268,7 @@ class AutoResume(Handler):
         """Delete the checkpoints after this iteration. All ranks must call this."""
         self.wait()
         self._saver.notes, self._saver.written, self.begun = None, iteration or None, iteration
+        self._left_at = None
         self.ranks.from_first(lambda: self.ranks.store.take_back(iteration))
         self._has_begun = bool(self.ranks.from_first(self.ranks.store.iterations))
 

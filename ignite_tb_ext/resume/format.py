@@ -27,7 +27,7 @@ TRAINING_STATE = {
     "GradientAccumulation": "windows",
     "MixedPrecision": "scales masters before",  # 3: before
     "Phases": "number optimizers weights",
-    "Recover": "before good candidate skipped_at dropped adopted",  # 3
+    "Recover": "before good candidate sound_at skipped_at dropped adopted",  # 3
     "SkipSpikes": "before counts recent peaks streak non_finite samples",  # 3
     "SkipNonFinite": "in_a_row before",
     "WeightAveraging": "weights buffers count epoch refitted",

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -108,8 +109,48 @@ def test_batches_that_ruin_it_every_time_are_skipped(make, bad, tmp_path):
     assert script.codes == ["rollback", "rollback", "recovered"]
     assert "without the updates" in str(script.events[-1])
     skipped = tb.Run(script.trainer).handlers(tb.Network)[0].skipped_updates
-    assert len(bad) <= skipped <= len(bad) + 10  # and sound batches that are above the limit
+    assert len(bad) <= skipped <= len(bad) + 3
     assert script.loss < 1.5 * clean(tmp_path).loss
+
+
+def test_a_second_bad_batch_is_skipped_too_and_nothing_after_it(tmp_path):
+    script = Script(tmp_path, bad=[130, 190])
+
+    @script.trainer.on(Events.ITERATION_STARTED)
+    def new_task(trainer):
+        trainer.state.batch[1] += 0.5 * (trainer.state.iteration > 240)
+
+    script.run()
+    assert script.codes == ["rollback"] * 3 + ["recovered"]
+    assert tb.Run(script.trainer).handlers(tb.Network)[0].skipped_updates <= 6
+    assert F.mse_loss(script.model.eval()(X), Y + 0.5) < 0.05
+
+
+def test_dropping_all_that_is_left_of_a_run_is_no_remedy(tmp_path):
+    script = Script(tmp_path, bad=range(340, 999), tries=2, every=300)
+    with pytest.raises(RuntimeError, match="does not come down while the updates are dropped"):
+        script.run()
+    assert script.codes == ["rollback", "rollback", "gave_up"]
+
+
+def test_a_step_that_accumulates_by_itself_goes_on_to_a_lower_rate(tmp_path):
+    make = partial(create_supervised_trainer, gradient_accumulation_steps=2)
+    (script := Script(tmp_path, make, rate=2.0, every=1000)).run()
+    [remedy] = script.recover.journal.adopted
+    assert_identical(script.model, clean(tmp_path, make=make, rate=2.0 * remedy.rate).model)
+
+
+def test_a_huge_weight_that_no_loss_shows_is_undone(tmp_path):
+    script = Script(tmp_path)
+
+    @script.trainer.on(Events.ITERATION_STARTED(once=110))
+    def harm():
+        if not (tmp_path / "mark").exists():
+            (tmp_path / "mark").touch()
+            script.model[0].bias.data[0] = -1e36
+
+    assert_identical(script.run(), clean(tmp_path).model)
+    assert script.codes == ["rollback", "recovered"]
 
 
 def test_a_rate_that_is_too_high_is_halved_until_it_works(tmp_path, sink):

@@ -1,5 +1,6 @@
 """Telling the user of what a handler has done to save a run."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -56,6 +57,8 @@ def notify(handler: Handler, on_event: Callable[[Any], object] | None, event: ob
     if on_event is not None and rank() == 0:
         try:
             with preserve_state():
-                on_event(event)
+                if inspect.iscoroutine(result := on_event(event)):
+                    result.close()
+                    raise TypeError("it is async. Pass a plain function")
         except Exception as error:
             handler.warn_of_error(f"The on_event of {type(handler).__name__} has failed", error)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ignite.engine import Engine
+from torch.nn.parameter import is_lazy
 
 from ignite_tb_ext.doctor.collector import Collector
 from ignite_tb_ext.doctor.doctor import Doctor
@@ -12,11 +13,14 @@ from ignite_tb_ext.doctor.origin import has_non_finite_weights
 from ignite_tb_ext.doctor.rules import CODES
 from ignite_tb_ext.doctor.rules.learning import PATIENCE
 from ignite_tb_ext.doctor.series import BLOCK, LossCurve
+from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.ranks import model_ranks
+from ignite_tb_ext.observe.support.norms import norms
 
 _KEPT = ("diverging", "not_learning")  # the second tells harder data from a ruined model
 STANDSTILL_SHOWS = PATIENCE + 2 * BLOCK  # the iteration from which `not_learning` can
 _NON_FINITE_IN_A_ROW = 10
+_HUGE = 1e19  # whose square is beyond float32
 _LOOK_BACK = 150  # iterations, within which a rise has been noticed
 
 
@@ -92,6 +96,13 @@ class Lookout(Doctor):
         """`Recover` speaks for it."""
 
 
+def has_sound_weights(engine: Engine) -> bool:
+    """On all ranks, which must all call this."""
+    weights = [p for network in networks(engine) for p in network.parameters.values()]
+    sizes = norms(weight.detach() for weight in weights if not is_lazy(weight))
+    return all(model_ranks(engine).gathered(all(size < _HUGE for size in sizes)))
+
+
 def _located(evidence: str, curve: LossCurve, now: int) -> Trouble:
     level = min(curve.lowest, curve.first) if math.isfinite(curve.first) else 0.0
     room = 0.4 * max(abs(level), curve.first - level if math.isfinite(curve.first) else 0)
@@ -99,6 +110,6 @@ def _located(evidence: str, curve: LossCurve, now: int) -> Trouble:
     normal = [value <= level + room for _, value in points]
     # The trouble follows the last three normal losses, or begins with one that is far out.
     last = max((at for at in range(2, len(points)) if all(normal[at - 2 : at + 1])), default=-1)
-    starts = [iteration for iteration, _ in points[last + 1 : last + 2]]
+    starts = [at for at, value in points[last + 1 :] if not value <= level + room][:1]
     starts += [at for at, value in points[-_LOOK_BACK:] if not value <= level + 10 * room][:1]
     return Trouble(evidence, min(starts, default=max(now - _LOOK_BACK, 1)), now, level + room)

@@ -13,8 +13,20 @@ from ignite_tb_ext.control.support.rates import assigned
 from ignite_tb_ext.control.support.skipping import SkippingControl
 from ignite_tb_ext.core import Run, Stage, StepEvents
 from ignite_tb_ext.doctor.doctor import Doctor
-from ignite_tb_ext.doctor.recovery.lookout import STANDSTILL_SHOWS, Lookout, Trouble
-from ignite_tb_ext.doctor.recovery.remedies import MARGIN, Journal, Trial, remedy_for
+from ignite_tb_ext.doctor.recovery.lookout import (
+    STANDSTILL_SHOWS,
+    Lookout,
+    Trouble,
+    has_sound_weights,
+)
+from ignite_tb_ext.doctor.recovery.remedies import (
+    LONGEST_SKIP,
+    MARGIN,
+    Journal,
+    Remedy,
+    Trial,
+    next_remedy,
+)
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.resume.rollback import Rollback
 from ignite_tb_ext.state.fields import rebuilt, saved, stored
@@ -35,7 +47,8 @@ class Recover(SkippingControl):
     Each try is a restart inside `trainer.run`, so handlers of `STARTED` run again, and the sinks
     hide what was abandoned. It says what it does in the terminal, and as the text `recover`. A
     later restart repeats the remedies. When the tries are spent, `run` raises a `RuntimeError` with
-    the doctor's report, and the good checkpoint is the newest.
+    the doctor's report, and the good checkpoint is the newest. It acts also where `TerminateOnNan`
+    or a doctor's `stop_on` would end the run.
 
     Args:
         tries: The most remedies to try for one trouble.
@@ -56,6 +69,7 @@ class Recover(SkippingControl):
 
     _good: int | None = saved(None)  # the iteration of a checkpoint that is known to be good
     _candidate: int | None = saved(None)  # and of the one that may become the next
+    _sound_at: int | None = saved(None)  # when the weights were last seen to be
     _skipped_at: int = saved(0)
     _dropped: dict[str, list[int]] = saved({})  # the iterations of those that are in a row
 
@@ -81,7 +95,7 @@ class Recover(SkippingControl):
             return self._lookout.signals.iteration == engine.state.iteration
 
         def may_skip(engine: Engine) -> bool:
-            return any(remedy.may_skip(engine.state.iteration) for remedy in self.journal)
+            return bool(self._skipping(engine.state.iteration))
 
         def is_slowed(engine: Engine) -> bool:
             return self.journal.rate_at(engine.state.iteration) != 1
@@ -129,6 +143,8 @@ class Recover(SkippingControl):
         elif not engine.state.iteration:
             self.journal = Journal()
         self._good = engine.state.iteration if self._good is None else self._good
+        if self._sound_at is None and has_sound_weights(engine):  # else they are meant so
+            self._sound_at = engine.state.iteration
         self._protect(engine)
         news, self._news = self._news, None
         if news is not None:
@@ -143,17 +159,36 @@ class Recover(SkippingControl):
 
     def _judge(self, engine: Engine) -> None:
         now, trial = engine.state.iteration, self.journal.trial
-        trouble = self._lookout.trouble(engine) or self._stall(now)
-        if trouble is None and trial is not None and trial.number:  # a remedy may kill quietly
-            trouble = self._lookout.standstill(since=trial.remedy.after)
+        has_ended = engine.last_event_name == Events.COMPLETED and not engine.should_terminate
+        trouble = self._lookout.trouble(engine) or self._damage(engine) or self._stall(now)
         if trouble is not None:
             self._go_back(engine, trouble)
         elif trial is not None:
-            has_ended = engine.last_event_name == Events.COMPLETED and not engine.should_terminate
+            if trial.number and (trouble := self._lookout.standstill(since=trial.remedy.after)):
+                self._go_back(engine, trouble, is_fatal=True)
+            if self._skips_in_vain(trial.remedy, now, has_ended=has_ended):
+                evidence = "The loss does not come down while the updates are dropped."
+                self._go_back(engine, trial.trouble._replace(evidence=evidence, noticed=now))
             if has_ended or now >= max(trial.until, self._skipped_at + MARGIN):
                 self._adopt(engine, trial)
         elif self._candidate is not None and now >= self._candidate + _PROVEN:
             self._good, self._candidate = self._candidate, None
+
+    def _skips_in_vain(self, remedy: Remedy, now: int, *, has_ended: bool) -> bool:
+        if not remedy.skipped or remedy.covers(self._skipped_at):
+            return False
+        is_spent = self._skipped_at + self._window > remedy.skipped[-1][0] + LONGEST_SKIP
+        return is_spent or (has_ended and self._skipped_at + self._window > now)
+
+    def _damage(self, engine: Engine) -> Trouble | None:
+        """A weight that few samples use may be damaged long before a loss shows it."""
+        if self._sound_at is None:
+            return None
+        if has_sound_weights(engine):
+            self._sound_at = engine.state.iteration
+            return None
+        evidence = "A weight is NaN, or too large to square."
+        return Trouble(evidence, self._sound_at + 1, engine.state.iteration, inf)
 
     def _note_drop(self, step: Step) -> None:
         earlier = self._dropped.pop(step.name, [])
@@ -168,26 +203,35 @@ class Recover(SkippingControl):
     def _adopt(self, engine: Engine, trial: Trial) -> None:
         self._write(Journal(list(self.journal)))
         message = (
-            f"The run has got past the trouble of iteration {trial.trouble.began} by going on from "
-            f"iteration {trial.remedy.after} {trial.remedy}. {trial.trouble.evidence}"
+            f"The run has got past the trouble of iteration {trial.trouble.began}, by going on "
+            f"from iteration {trial.remedy.after} {trial.remedy}."
         )
         report(self, engine, "recover", Incident("recovered", engine.state.iteration, message))
 
-    def _go_back(self, engine: Engine, trouble: Trouble) -> None:
-        trial, window = self.journal.trial, max(n.window.size for n in self.networks(engine))
+    def _go_back(
+        self, engine: Engine, trouble: Trouble, *, is_fatal: bool = False, can_skip: bool = True
+    ) -> None:
+        """With `is_fatal`, even the checkpoint that was tried may be from after the harm."""
+        trial, window = self.journal.trial, self._window
         if trial is None:
-            earlier = (at for at in self._rollback.saved() if at < trouble.began - window)
-            first, after, number = trouble, max([self._good or 0, *earlier]), 0
+            last = min(
+                trouble.began - window - 1, inf if self._sound_at is None else self._sound_at
+            )
+            earlier = (at for at in self._rollback.saved() if at <= last)
+            first, remedy, number = trouble, Remedy(max([self._good or 0, *earlier])), 0
         else:
-            first, after, number = trial.trouble, trial.remedy.after, trial.number + 1
+            skipped_at = self._skipped_at if can_skip and not is_fatal else None
+            remedy = next_remedy(trial.remedy, trouble, window, skipped_at)
+            remedy.after = min(remedy.after, self._good or 0) if is_fatal else remedy.after
+            first, number = trial.trouble, trial.number + 1
+        after = remedy.after
         # What was done about later troubles is abandoned with them.
         adopted = [remedy for remedy in self.journal.adopted if remedy.after <= after]
         what = f"At iteration {trouble.noticed}: {trouble.evidence} It began at {trouble.began}."
         if number >= self.tries:
             self._write(Journal(adopted))
             self._give_up(engine, f"{what} None of {self.tries} remedies has helped.", after)
-        remedy = remedy_for(first, after, number, window)
-        until = max(first.noticed + MARGIN, STANDSTILL_SHOWS)
+        until = max(first.noticed + MARGIN, trouble.noticed + MARGIN, STANDSTILL_SHOWS)
         self._write(Journal(adopted, Trial(first, remedy, number, until)))
         self._news = f"{what} Going back to iteration {after}, to try it {remedy}."
         report(self, engine, "recover", Incident("rollback", trouble.noticed, self._news))
@@ -196,7 +240,8 @@ class Recover(SkippingControl):
     def _give_up(self, engine: Engine, what: str, after: int) -> None:
         own = (doctor for doctor in Run(engine).handlers(Doctor) if doctor is not self._lookout)
         where = f"The newest checkpoint is the good one, of iteration {after}." if after else ""
-        message = f"{what} {where}\n{next(own, self._lookout).report()}"
+        reports = [doctor.report() for doctor in own] or ["Attach a Doctor to look for the cause."]
+        message = f"{what} {where}\n{reports[0]}"
         report(self, engine, "recover", Incident("gave_up", engine.state.iteration, message))
         self._rollback.abandon_run(engine, after, RuntimeError(f"Recover gives up. {message}"))
 
@@ -207,9 +252,26 @@ class Recover(SkippingControl):
     def _is_skipping(self) -> bool:
         return self._skipped_at == self.require_engine().state.iteration
 
+    @property
+    def _window(self) -> int:
+        return max(network.window.size for network in self.networks(self.require_engine()))
+
+    def _skipping(self, iteration: int) -> list[Remedy]:
+        """The remedies that may drop this update. Three in a row that pass end a stretch."""
+        remedies = [remedy for remedy in self.journal if remedy.may_cover(iteration)]
+        goes_on = bool(remedies) and iteration - self._skipped_at <= 3 * self._window
+        return [remedy for remedy in remedies if goes_on or remedy.covers(iteration)]
+
+    def _pass_over(self) -> None:
+        if (trial := self.journal.trial) is not None:
+            evidence = "The updates of this step function cannot be dropped."
+            trouble = trial.trouble._replace(evidence=evidence)
+            self._go_back(self.require_engine(), trouble, can_skip=False)
+
     def _prepare_to_skip(self, step: Step) -> None:
-        remedies = (remedy for remedy in self.journal if remedy.may_skip(step.iteration))
+        remedies = self._skipping(step.iteration)
         step.judges = (*step.judges, *(partial(r.skips, step.iteration) for r in remedies))
+        step.on_refusal = self._pass_over
         step.check_finite = True
         self._back_up(step)
 

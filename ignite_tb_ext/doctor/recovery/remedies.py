@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from ignite_tb_ext.doctor.recovery.lookout import Trouble
 
-LONGEST_SKIP = 200  # iterations
 MARGIN = 100  # iterations without trouble, beyond where it was noticed, that make a success
+LONGEST_SKIP = 200  # iterations
+_MOST_STRETCHES = 4
 
 
 @dataclass
@@ -17,29 +18,33 @@ class Remedy:
     Attributes:
         after: The iteration of the checkpoint from which it holds.
         rate: What the learning rate is multiplied by from there on.
-        skipped: The first and the last iteration whose updates are dropped.
-        limit: For a while after those, so is any update with a higher loss than this.
+        skipped: Of each stretch, the first and the last iteration whose updates are dropped.
+        limit: A stretch goes on for as long as the loss is above this.
     """
 
     after: int
     rate: float = 1.0
-    skipped: tuple[int, int] | None = None
+    skipped: list[tuple[int, int]] = field(default_factory=list)
     limit: float = math.inf
 
-    def may_skip(self, iteration: int) -> bool:
-        return self.skipped is not None and 0 <= iteration - self.skipped[0] <= LONGEST_SKIP
+    def covers(self, iteration: int) -> bool:
+        return any(first <= iteration <= last for first, last in self.skipped)
+
+    def may_cover(self, iteration: int) -> bool:
+        return any(0 <= iteration - first <= LONGEST_SKIP for first, _ in self.skipped)
 
     def skips(self, iteration: int, loss: float, norm: float) -> bool:
-        return self.skipped is not None and (iteration <= self.skipped[1] or loss > self.limit)
+        return self.covers(iteration) or loss > self.limit
 
     def __str__(self) -> str:
-        if self.skipped is not None:
+        if self.skipped:
+            stretches = " and ".join(f"{first} to {last}" for first, last in self.skipped)
             return (
-                f"without the updates of the iterations {self.skipped[0]} to {self.skipped[1]}, "
-                f"nor those soon after whose loss is above {self.limit:.3g}"
+                f"without the updates of the iterations {stretches}, and of those that follow for "
+                f"as long as the loss is above {self.limit:.3g}"
             )
         if self.rate != 1:
-            return f"with 1/{round(1 / self.rate)} of the learning rate"
+            return f"with 1/{round(1 / self.rate)} of the learning rate that it had"
         return "unchanged"
 
 
@@ -73,9 +78,19 @@ class Journal:
         return math.prod(remedy.rate for remedy in self if iteration > remedy.after)
 
 
-def remedy_for(trouble: Trouble, after: int, number: int, window: int) -> Remedy:
-    """The mildest come first. A batch may do its harm one update before any loss shows it."""
-    if number == 1:
-        first = max(trouble.began - window, after + 1)
-        return Remedy(after, skipped=(first, max(trouble.began, first)), limit=trouble.limit)
-    return Remedy(after, rate=0.5 ** max(number - 1, 0))
+def next_remedy(failed: Remedy, trouble: Trouble, window: int, skipped_at: int | None) -> Remedy:
+    """The mildest come first. A batch may do its harm one update before any loss shows it.
+
+    Args:
+        failed: The one that has been tried.
+        trouble: What has come of it.
+        window: The iterations of one update.
+        skipped_at: The latest iteration that it has dropped; None if none can be.
+    """
+    count = len(failed.skipped)
+    is_another = skipped_at is not None and (not count or trouble.began > skipped_at + 10 * window)
+    if failed.rate == 1 and is_another and count < _MOST_STRETCHES:
+        first = max(trouble.began - window, failed.after + 1)
+        stretches = [*failed.skipped, (first, max(trouble.began, first))]
+        return Remedy(failed.after, skipped=stretches, limit=min(failed.limit, trouble.limit))
+    return Remedy(failed.after, rate=failed.rate / 2)

@@ -376,6 +376,8 @@ def _add_gradients(found: dict[Tensor, Tensor], factor: Weight) -> None:
 
 
 def _refuse(follower: Follower, habit: str, fix: str = _REWRITE) -> NoReturn:
+    if follower.step is not None and follower.step.on_refusal is not None:
+        follower.step.on_refusal()
     raise RuntimeError(
         "Handlers that accumulate, set the precision or skip updates cannot control "
         f"{follower.network.name!r}: the step function {habit}. {fix}"
