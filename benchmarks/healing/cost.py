@@ -14,12 +14,13 @@ from .runs import quietly
 
 def add_arguments(parser):
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--side", type=int, default=32, help="of the images")
 
 
 def main(args):
     """Two engines take turns, step by step. Both have AutoResume, with no checkpoint due."""
     torch.set_num_threads(1)
-    data = [(torch.randn(32, 3, 32, 32), torch.randint(10, (32,)))] * (args.steps + 5)
+    data = [(torch.randn(32, 3, args.side, args.side), torch.randint(10, (32,)))] * args.steps
     seconds = [[], []]
     with quietly() as folder:
         engines = [trainer(folder / name) for name in ("plain", "protected")]
@@ -30,10 +31,13 @@ def main(args):
                 start = process_time()
                 engines[which].run(data, max_epochs=1)
                 seconds[which].append(process_time() - start)
+        for engine in engines:
+            engine.run(data, max_epochs=1)  # to its end
     plain, protected = (sum(own) for own in seconds)
     error = stdev(b - a for a, b in zip(*seconds, strict=True)) * args.steps**0.5 / plain
     print(
-        f"ResNet-18, 32×3×32×32, one thread, {1e3 * plain / args.steps:.0f} ms a step: "
+        f"ResNet-18, 32×3×{args.side}×{args.side}, one thread, "
+        f"{1e3 * plain / args.steps:.0f} ms a step: "
         f"{protected / plain - 1:+.2%} ± {error:.2%} (standard error)"
     )
 

@@ -329,13 +329,19 @@ class Window:
     def _unscale_and_check(self, step: Step) -> SkipReason | None:
         bad_loss = ~torch.stack(self.losses).isfinite().all()
         values, device = gradients.stored_values(self.network.parameters.values()), bad_loss.device
-        flag = gradients.unscale(values, self.loss_scale, device) * (1 + bad_loss)
+        has_judges = bool(step.judges and values)
+        needs_pass = self.loss_scale != 1 or not has_judges  # else the norm tells it
+        flag = gradients.unscale(values if needs_pass else [], self.loss_scale, device)
+        norm = gradients.total_norm(values).to(flag) if has_judges else None
+        if norm is not None and not needs_pass:
+            flag = (~norm.isfinite()).to(flag)
+        flag = flag * (1 + bad_loss)
         if step.also_checked:
             flag = torch.maximum(flag, 2 * gradients.unscale(step.also_checked, 1, device))
         found = [flag]
-        if step.judges and values:
+        if norm is not None:
             loss = combined(self.entries)[THE_LOSS] if self.entries else self.losses[-1]
-            found += [x.to(flag).nan_to_num(0) for x in (loss, gradients.total_norm(values))]
+            found += [x.to(flag).nan_to_num(0) for x in (loss, norm)]
         # The update's one read. Of the ranks' losses, the highest counts.
         verdict, *measures = self.network.replicas.maximum(torch.stack(found)).tolist()
         if verdict == 0 and measures:
