@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import mul
 from statistics import median
 
 from ignite.engine import Engine
@@ -20,7 +21,7 @@ from ignite_tb_ext.state.fields import saved, unsaved
 
 _FEWEST = 10  # updates to compare with
 _MOST_NON_FINITE = 100  # in a row
-_NORM_FACTOR = 5  # healthy runs have gradient norms of several times their level
+_LEAST = 0.5, 5  # rises of the loss and the norm, in highest levels: healthy norms vary much
 _MAD_TO_SIGMA = 1.4826
 
 Row = tuple[float, float, int]  # an update's loss, gradient norm and samples
@@ -35,8 +36,8 @@ class SkipSpikes(SkippingControl):
 
     A value is a spike if it is above the median of the recent ones by all of these: `sigmas`
     standard deviations, as estimated from the median absolute deviation; `factor` times as much as
-    the third highest is; and the highest level that the run has had, since near zero all is spiky.
-    For a gradient norm, it is five times that level.
+    the third highest is; and, since near zero all is spiky, half the highest level that the loss
+    has had, or five times that of the norm.
 
     The sinks of the trainer's observers get `<name>/skips/<reason>`, the count so far, at every
     dropped update, whoever dropped it. A spike is also described in the text `skips`.
@@ -113,7 +114,7 @@ class SkipSpikes(SkippingControl):
             return False
         losses, norms, sizes = zip(*rows, strict=True)
         noise = math.sqrt(max(median(sizes) / max(self._samples[name], 1), 1))  # of a short batch
-        least = self._peaks[name][0], _NORM_FACTOR * self._peaks[name][1]
+        least = map(mul, _LEAST, self._peaks[name])
         pairs = zip((loss, norm), (losses, norms), least, strict=True)
         return any(self._is_above(value, recent, peak, noise) for value, recent, peak in pairs)
 
