@@ -29,11 +29,9 @@ nav:
       - GPUs: gpus.md
       - Many processes: distributed.md
   - Examples: examples.md
-  - Other people's models: real-work.md
   - Your own handler, view and sink: extending.md
   - Coming from Ignite or fastai: migrating.md
   - Performance: performance.md
-  - Limits: limits.md
   - API reference: reference.md
 
 # Under --strict these fail the build: a page that the nav lacks, a link to no heading.

@@ -14,6 +14,7 @@ from collections import Counter
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
+from unicodedata import normalize
 
 import ftfy
 import torch
@@ -52,7 +53,7 @@ def table_in(path):
 
 
 def rows_in(path):
-    """Pairs of a text and a label. Labels that differ only in case or spaces are one."""
+    """Pairs of a text and a label. Labels that differ only in case, spaces or a stop are one."""
     csv.field_size_limit(2**31 - 1)
     try:
         header, table = table_in(path)
@@ -70,7 +71,7 @@ def rows_in(path):
             sys.exit(
                 f"Line {line} of {path} lacks its text or its label. Fill it in, or delete it."
             )
-        label = " ".join(row["label"].split())
+        label = " ".join(normalize("NFKC", row["label"]).split()).removesuffix(".")
         rows.append((row["text"], spellings.setdefault(label.casefold(), label)))
     if len(spellings) < 2:
         sys.exit(

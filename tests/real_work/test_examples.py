@@ -86,7 +86,7 @@ SAVED = {
     "a title, capitals and empty cells": (
         "Reviews\n\nText, Label ,\n" + CLEAN[11:] + ",,\n\n"
     ).encode(),
-    "a label spelt otherwise": CLEAN.replace("Fine,good", "Fine, Good ").encode(),
+    "a label spelt otherwise": CLEAN.replace("Fine,good", "Fine, Good. ").encode(),
 }
 
 
