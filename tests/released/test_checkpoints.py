@@ -258,6 +258,7 @@ def test_the_handlers_save_no_name_that_the_table_lacks(tmp_path):
         handler, engine = row.build(run, tb.MemorySink())
         handler.attach(engine)
     RIVALS["OneCycle"].attach(run, None)
+    tb.Recover().attach(run.trainer)
 
     @run.trainer.on(Events.ITERATION_COMPLETED)
     def note():
