@@ -306,11 +306,16 @@ def test_a_global_hook_is_forgotten_with_its_flag():
     assert not any(global_hooks())
 
 
-def test_the_innermost_function_mode_is_known():
-    with torch.overrides.BaseTorchFunctionMode() as outer:
-        assert torch_compat.is_innermost_mode(outer)
-        with torch.overrides.BaseTorchFunctionMode():
-            assert not torch_compat.is_innermost_mode(outer)
+def test_a_function_mode_leaves_from_under_its_own_kind_only():
+    class Other(torch.overrides.BaseTorchFunctionMode):
+        pass
+
+    lower, upper = (torch.overrides.BaseTorchFunctionMode().__enter__() for _ in range(2))
+    with Other():
+        assert not torch_compat.leave_mode(lower)
+    assert torch_compat.leave_mode(lower)
+    assert torch.overrides._get_current_function_mode_stack() == [upper]
+    assert torch_compat.leave_mode(upper)
 
 
 @pytest.mark.slow

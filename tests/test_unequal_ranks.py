@@ -76,7 +76,7 @@ def test_observers_that_need_no_other_rank_work_on_one_without_a_word(tmp_path):
     assert on_ranks(silent_on_rank_0, tmp_path) == [0, 0]
 
 
-NEED_EVERY_RANK = ("Validate", "WeightAveraging", "EMA", "AutoResume")
+NEED_EVERY_RANK = ("Validate", "WeightAveraging", "EMA", "AutoResume", "KeepBest")
 
 
 def each_observer_on_rank_0(rank, folder, wrapper):

@@ -284,9 +284,18 @@ def has_compiled_code() -> bool:
     return frames is not None and bool(getattr(frames, "FRAME_COUNTER", True))
 
 
-def is_innermost_mode(mode: object) -> bool:
-    """Whether leaving this `TorchFunctionMode` now would take it, and no other, off the stack."""
-    return torch.overrides._get_current_function_mode() is mode
+def leave_mode(mode: object) -> bool:
+    """Take this `TorchFunctionMode` off the stack, unless one of another class lies above it."""
+    overrides: Any = torch.overrides
+    stack = overrides._get_current_function_mode_stack()
+    upper = stack[stack.index(mode) :] if mode in stack else []
+    if not upper or any(type(other) is not type(mode) for other in upper):
+        return False
+    for _ in upper:
+        overrides._pop_mode()
+    for other in upper[1:]:
+        overrides._push_mode(other)
+    return True
 
 
 def forget_hook(handle: Any) -> None:

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from ignite_tb_ext._compat.torch_compat import forget_hook, is_innermost_mode, own_parameters
+from ignite_tb_ext._compat.torch_compat import forget_hook, leave_mode, own_parameters
 from ignite_tb_ext._torch.hooks import is_observed
 from ignite_tb_ext._torch.modules import compute_device
 from ignite_tb_ext._torch.users_code import is_users_module, users_line
@@ -146,7 +146,7 @@ class Recording(TorchFunctionMode):
         ):
             self._undo.callback(forget_hook, handle)
         self._push()
-        self._undo.callback(self._pop)
+        self._undo.callback(leave_mode, self)
         return self
 
     def stop(self) -> None:
@@ -244,8 +244,7 @@ class Recording(TorchFunctionMode):
             self.calls.append(call)
         self._running.append(call)
         # Under any mode these leave their fused kernels, and round differently.
-        if isinstance(module, _FUSED) and not module.training and is_innermost_mode(self):
-            self._pop()
+        if isinstance(module, _FUSED) and not module.training and leave_mode(self):
             self._paused_by = module
 
     def _open_forward(self, model: nn.Module, line: str | None) -> None:
@@ -285,10 +284,6 @@ class Recording(TorchFunctionMode):
 
     def _push(self) -> None:
         self.__enter__()  # type: ignore[no-untyped-call]
-
-    def _pop(self) -> None:
-        if is_innermost_mode(self):
-            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
 
 def _seen(value: Any, keep: float = 0) -> Any:

@@ -213,6 +213,11 @@ def test_a_finite_weight_that_leaves_no_gradient_finite_is_undone(tmp_path):
     assert_identical(damaged.model, run(tmp_path / "sound", 999).model)
 
 
+def test_beside_a_doctor_nothing_is_left_watching(tmp_path):
+    Script(tmp_path, damage=50).run(tb.Doctor(ignore="non_finite"))
+    assert not torch.overrides._get_current_function_mode_stack()
+
+
 def test_a_rollback_does_not_reach_the_scripts_handler_of_exceptions(tmp_path):
     script, caught = Script(tmp_path, damage=50), []
     script.trainer.add_event_handler(Events.EXCEPTION_RAISED, lambda _, error: caught.append(error))

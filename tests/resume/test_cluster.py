@@ -257,7 +257,7 @@ def beside_another_back_end(rank, folder):
     trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
     (resume := tb.AutoResume(folder / "saved")).attach(trainer)
     trainer.run(batches())
-    assert resume._ranks.process_group._get_backend(torch.device("cpu")).options._timeout == limit
+    assert resume.ranks.process_group._get_backend(torch.device("cpu")).options._timeout == limit
     dist.barrier()
 
 
