@@ -113,3 +113,7 @@ def _is_scalar(value: Any) -> bool:
 
 def is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
+def numbers_among(metrics: Mapping[str, Any]) -> dict[str, float]:
+    return {str(name): float(value) for name, value in metrics.items() if is_number(value)}

@@ -17,6 +17,7 @@ from ignite_tb_ext.control.support.skipping import SkippingControl
 from ignite_tb_ext.core import Run, StepEvents
 from ignite_tb_ext.engine.dataset_indices import DatasetIndices
 from ignite_tb_ext.engine.step import Step
+from ignite_tb_ext.engine.weighed import WeighedNetwork
 from ignite_tb_ext.state.fields import saved, unsaved
 
 _FEWEST = 10  # updates to compare with
@@ -124,10 +125,11 @@ class SkipSpikes(SkippingControl):
         usual = sorted(recent)[-3] - level
         return value - level > noise * max(self.sigmas * sigma, self.factor * usual, peak)
 
+    def _network_of(self, step: Step) -> WeighedNetwork:
+        return next(n for n in self.networks(self.require_engine()) if n.name == step.name)
+
     def _row(self, step: Step) -> Row | None:
-        measures = next(
-            n for n in self.networks(self.require_engine()) if n.name == step.name
-        ).window.measures
+        measures = self._network_of(step).window.measures
         return measures and (*measures, self._samples.get(step.name, 1))
 
     def _updated(self, step: Step) -> None:
@@ -174,7 +176,7 @@ class SkipSpikes(SkippingControl):
 
     def _report(self, step: Step, evidence: str, window: list[Seen]) -> None:
         engine, rows = self.require_engine(), self._recent.get(step.name)
-        network = next(n for n in self.networks(engine) if n.name == step.name)
+        network = self._network_of(step)
         own = culprits_in(engine, network, window, median(r[0] for r in rows) if rows else math.inf)
         culprits = [culprit for found in network.replicas.data.gathered(own) for culprit in found]
         iteration = Run(engine).iteration

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import numbers
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -11,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 from ignite.engine import Engine, Events
-from torch import Tensor, nn
+from torch import nn
 from tqdm import tqdm
 
 from ignite_tb_ext._checks import (
@@ -24,6 +23,7 @@ from ignite_tb_ext._distributed.groups import Group, rank
 from ignite_tb_ext._distributed.host_group import HostGroup, os_error_in
 from ignite_tb_ext._folders import folder_at
 from ignite_tb_ext._torch.modules import unwrap
+from ignite_tb_ext._torch.outputs import numbers_among
 from ignite_tb_ext.control.averaging.average import Average
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
 from ignite_tb_ext.core.attachments import attachments
@@ -205,8 +205,10 @@ class KeepBest(Handler, Stateful):
         names = self._folder.names()
         if _FILE not in names:
             return {}
-        notes = _notes_of(self._read()) if Run(engine).iteration else {}
-        if attachments(engine).is_branching and _run_of(self._read()) != _run_name(engine):
+        is_resumed, is_branching = bool(Run(engine).iteration), attachments(engine).is_branching
+        weights = self._read() if is_resumed or is_branching else None
+        notes = _notes_of(weights) if is_resumed else {}
+        if is_branching and _run_of(weights) != _run_name(engine):
             raise ValueError(
                 f"This branch would write over {self._folder.address(_FILE)}, which is another "
                 "run's. Give KeepBest a new directory."
@@ -242,7 +244,7 @@ class KeepBest(Handler, Stateful):
             tqdm.write(f"KeepBest: no better {self.metric} in {self._waited} validations; stopped.")
 
     def _score_of(self, evaluator: Engine) -> float:
-        scores, loss = _numbers_of(evaluator), Run(evaluator).loss_metric
+        scores, loss = numbers_among(evaluator.state.metrics), Run(evaluator).loss_metric
         prefix = self.metric.removesuffix("loss")
         name = self.metric if self.metric in scores or prefix == self.metric else prefix + loss
         if name not in scores:
@@ -255,7 +257,10 @@ class KeepBest(Handler, Stateful):
     def _keep(self, engine: Engine, evaluator: Engine, score: float) -> None:
         assert self._kept is not None
         run, average, model = Run(engine), self._average(engine), unwrap(self._kept)
-        notes: dict[str, Any] = {**_numbers_of(evaluator), "iteration": run.iteration}
+        notes: dict[str, Any] = {
+            **numbers_among(evaluator.state.metrics),
+            "iteration": run.iteration,
+        }
         notes |= {"epoch": run.epoch, "metric": self.metric, "mode": self.mode, "score": score}
         network = next((n for n in networks(engine) if unwrap(n.model) is model), None)
         weights = exported_weights(model, network) if average is None else average.exported()
@@ -295,11 +300,3 @@ def _run_name(engine: Engine) -> str:
 
 def _resolved(location: Path | str) -> str:
     return str(location.resolve() if isinstance(location, Path) else location)
-
-
-def _numbers_of(evaluator: Engine) -> dict[str, float]:
-    return {
-        str(name): float(value)
-        for name, value in evaluator.state.metrics.items()
-        if isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)
-    }

@@ -1,16 +1,15 @@
 """Each epoch's losses and metrics, for the handlers that show them to a person."""
 
 import math
-import numbers
 from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
 from ignite.engine import Engine, Events
-from torch import Tensor
 
 from ignite_tb_ext._checks import optional_engine
 from ignite_tb_ext._distributed.groups import rank
+from ignite_tb_ext._torch.outputs import numbers_among
 from ignite_tb_ext.core import Run, RunEvents, Stage
 from ignite_tb_ext.core.notebook import LiveOutput
 from ignite_tb_ext.engine.evaluators import adopt_evaluator
@@ -78,7 +77,7 @@ class EpochHistory(Observer, Stateful):
         self.has_rows_in_epochs |= engine.last_event_name == Events.ITERATION_COMPLETED
         row: dict[str, float] = {"epoch": engine.state.epoch, "iteration": engine.state.iteration}
         row |= {_column(name): self._read(name) for name in self.losses}
-        for name, value in _numbers(engine.state.metrics).items():
+        for name, value in numbers_among(engine.state.metrics).items():
             row.setdefault(_column(name), value)
         self._add_metrics(engine, row)
         self.history.append(row | {"time": perf_counter() - self._started})
@@ -131,7 +130,7 @@ class EpochHistory(Observer, Stateful):
         prefixes = Run(engine).metric_prefixes
         losses = ["loss", *(f"{prefix}loss" for prefix in prefixes)]
         for index, (source, evaluator) in enumerate(self.evaluators(engine).items()):
-            metrics = _numbers(Run(evaluator).validation_metrics)
+            metrics = numbers_among(Run(evaluator).validation_metrics)
             if only_prefixed or Run(evaluator).count == self._counts.get(evaluator, 0):
                 metrics = {name: v for name, v in metrics.items() if name.startswith(prefixes)}
             for name in sorted(metrics, key=lambda n: (n.startswith(prefixes), n not in losses)):
@@ -143,11 +142,3 @@ class EpochHistory(Observer, Stateful):
 
 def _column(loss_name: str) -> str:
     return f"train_{loss_name}"
-
-
-def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
-    return {
-        str(name): float(value)
-        for name, value in metrics.items()
-        if isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)
-    }
