@@ -19,7 +19,8 @@ from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.engine.isolation.iterators import giving, taps_of
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.isolation.unmixed import may_be_time_first, unmixed
-from ignite_tb_ext.engine.replay import checksums_of_inputs, fresh_copy
+from ignite_tb_ext.engine.pairs import named_pair
+from ignite_tb_ext.engine.replay import can_run_again, checksums_of_inputs, fresh_copy
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.weights.counts import Weighting
 from ignite_tb_ext.engine.weights.experiment import Subject
@@ -91,7 +92,7 @@ class KeptPasses:
 
         def on_output(batch: tuple[Any, ...]) -> Reading:
             loss = with_graph(reading.loss_fn(batch[1], batch[0]), batch[1])
-            return Reading(loss, batch[0], batch[1], None)
+            return Reading(named_pair(loss), batch[0], batch[1], None)
 
         weights = *self._network.model.parameters(), *self._network.parameters.values()
         trained = [weight for weight in dict.fromkeys(weights) if weight.requires_grad]
@@ -105,6 +106,15 @@ class KeptPasses:
             return subjects
         give = partial(giving, taps_of(engine))
         return [subject.drawing(kept.drawn, give) for subject in subjects]
+
+    def subjects_now(self, step: Step, reading: Reading, earlier: int) -> list[Subject]:
+        """Those of a pass that has not been kept. There are none if the step cannot run again."""
+        taps = taps_of(engine := self._network.require_engine())
+        if not can_run_again(engine, taps):
+            return []
+        batch = (step.inputs, step.target) if step.recompute else engine.state.batch
+        drawn = [list(tap.drawn) for tap in taps]
+        return self.subjects(KeptPass(step, batch, {}, (0, 0), earlier, drawn=drawn), reading)
 
     def repeat(
         self, context: Callable[[], Context | None], add: Callable[[KeptPass, Step, Reading], None]
@@ -151,8 +161,7 @@ class KeptPasses:
             with step.autocast(), context:
                 loss, prediction = real.recompute(step, as_real)
         step.regularizers = ()
-        loss = loss if not isinstance(loss, tuple) else {"loss": loss[0], "output_1": loss[1]}
-        step.set_loss(loss)
+        step.set_loss(loss := named_pair(loss))
         for regularizer in real.regularizers:
             regularizer(step)
         return step, loss, prediction

@@ -12,18 +12,24 @@ from ignite_tb_ext._torch.devices import Weight
 from ignite_tb_ext._torch.loss_functions import is_torchs
 from ignite_tb_ext.engine.isolation.iterators import taps_of
 from ignite_tb_ext.engine.kept_passes import KeptPass, KeptPasses, reading_of
-from ignite_tb_ext.engine.pairs import NO_COUNT, goes_by_prediction, is_shown, is_total
+from ignite_tb_ext.engine.pairs import NO_COUNT, is_metric, is_total, named_pair
 from ignite_tb_ext.engine.replay import can_run_again, fresh_copy
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.weights.check import WeightCheck, is_check_due
 from ignite_tb_ext.engine.weights.counts import EQUAL, SUM, Weighting, checked_weight
 from ignite_tb_ext.engine.weights.drift import Drift
+from ignite_tb_ext.engine.weights.evidence import Evidence
 from ignite_tb_ext.engine.weights.reading import Reading
 from ignite_tb_ext.engine.weights.separation import ScalarRecorder
 from ignite_tb_ext.engine.window import Window
 
 _DRIFT_EVERY = 256  # updates, after 1, 2, 4 and so on
 _RANKS, _PASSES = 1, 2  # what a check was made for; only ranks may fall back on their mean
+_STATE_IT = (
+    "To go on with each batch's own gradient, state its weight: batch_weight= to create_trainer or "
+    "GradientAccumulation, or weight= to Stepper.backward. That is the number of samples, or for "
+    "text of real tokens, as in batch_weight=lambda x, y: (y != -100).sum()."
+)
 
 
 class NoWeightError(ValueError):
@@ -102,10 +108,15 @@ class Weigher:
         """The loss and the weight of `(total, count)`. After a mean, the second is a metric."""
         total, second = reading_of(step, pair[0], prediction, batch), pair[1]
         if not is_total(total, second):
-            return {"loss": pair[0], "output_1": second}, None
+            return named_pair(pair), None
         count = torch.as_tensor(checked_weight(second))
-        if not self._network.attempted_updates and self._is_metric(total, float(second), step):
-            self._refuse(f"The loss of {self._network.name!r} {NO_COUNT}")
+        if not self._network.attempted_updates:
+            subjects = self._kept.subjects_now(step, total, self._passes[1])
+            if self._network.replicas.sharded:  # a rank cannot run the model by itself
+                subjects = [subject for subject in subjects if not subject.has_model]
+            with step.autocast():
+                if is_metric(total, second, subjects):
+                    self._refuse(f"The loss of {self._network.name!r} {NO_COUNT}")
         return pair[0] / count.where(count > 0, 1), count if isinstance(second, Tensor) else second
 
     def stated(self, weight: Weight) -> Weight:
@@ -137,16 +148,19 @@ class Weigher:
         is_known = self._window.stated_sum or (step.recompute and is_torchs(step.loss_fn))
         is_exempt = not isinstance(reading, Reading) or bool(is_known and not step.regularizers)
         can_repeat = all(k.drawn is not None and len(k.drawn) == len(taps) for k in passes)
-        own = is_exempt, can_repeat, self._window.parts or 1
-        exempt, repeatable, parts = zip(*ranks.gathered(own), strict=True)
+        # The first update cannot wait for a window in which the step has all its iterators.
+        can_try = can_repeat or not (kept.drawn is None or self._network.attempted_updates)
+        own = is_exempt, can_try, can_repeat, self._window.parts or 1
+        exempt, triable, repeatable, parts = zip(*ranks.gathered(own), strict=True)
         # Ranks may split a batch into different numbers of parts, and must experiment together.
         self._shared_parts = (min(parts) if is_first else self._shared_parts) - 1
         self._examined_at = step.iteration
         if any(exempt) or not isinstance(reading, Reading):
             self._end_check()
             return backward(step)
-        if not all(repeatable):  # the next window may be, once the step has made its iterators
+        if not all(triable):
             check.note_proposal(reading)
+            kept.weighting = reading.weighting
             return backward(step)
 
         subjects, check.splits = self._kept.subjects(kept, reading), bool(self._window.parts)
@@ -166,7 +180,13 @@ class Weigher:
         found = self.weighting
         is_stale = found and not all(found.fills_alike(kept.weighting) for kept in passes)
         stale, full = zip(*ranks.gathered((bool(is_stale), check.is_full)), strict=True)
-        if any(stale):
+        if any(stale) and not all(repeatable):
+            self._refuse(
+                f"The first batch of {self._network.name!r} has to be repeated with the right "
+                "weight, and cannot be, since the step function made an iterator for it. Make "
+                f"that iterator before the run. {_STATE_IT}"
+            )
+        elif any(stale):
             again, loss = self._repeat_passes(backward)
             step.given_weight, step.weighted = again.weight, again.weighted
             step.backward_factor, self._repeated_at = again.backward_factor, step.iteration
@@ -250,13 +270,11 @@ class Weigher:
 
     def _examine_once(self, step: Step, reading: Reading) -> WeightCheck:
         """Experiment on the batch at hand, if the step can run again."""
-        engine, ranks = self._network.require_engine(), self._network.replicas.everyone
-        check, taps = WeightCheck(ranks, reading.weighting, Drift()), taps_of(engine)
-        if all(ranks.gathered(can_run_again(engine, taps))):
-            batch = (step.inputs, step.target) if step.recompute else engine.state.batch
-            drawn = [list(tap.drawn) for tap in taps]
-            kept = KeptPass(step, batch, {}, (0, 0), self._passes[1], drawn=drawn)
-            check.examine(self._kept.subjects(kept, reading), reading)
+        ranks = self._network.replicas.everyone
+        subjects = self._kept.subjects_now(step, reading, self._passes[1])
+        check = WeightCheck(ranks, reading.weighting, Drift())
+        if all(ranks.gathered(bool(subjects))):
+            check.examine(subjects, reading)
         return check
 
     def _end_check(self) -> None:
@@ -268,13 +286,6 @@ class Weigher:
         has_terms = self.weighting is not None and self.weighting.terms and self._is_strict
         self._recorder = ScalarRecorder() if has_terms and not has_compiled_code() else None
         return self._recorder
-
-    def _is_metric(self, total: Reading, second: float, step: Step) -> bool:
-        """A pair that is given to a `Stepper` is the user's word, unless it has a share."""
-        if step.recompute is not None and step.loss_fn is not None:
-            with step.autocast():
-                return goes_by_prediction(step.loss_fn, total.batch[1], step.target)
-        return (step.recompute is not None or 0 < second < 1) and not is_shown(total, second)
 
     def _weighed(self, reading: Reading) -> Reading:
         reading.unit = self._unit or self._agree_on_unit(reading.items_per_sample)
@@ -308,7 +319,7 @@ class Weigher:
         elif check.has_failed and not self._is_strict:
             self.weighting = Weighting(EQUAL)
         elif check.has_failed:
-            self._refuse(_no_weight(self._network.name, check.evidence.least_error))
+            self._refuse(_no_weight(self._network.name, check.evidence))
 
     def _refuse(self, message: str) -> None:
         network = self._network
@@ -335,15 +346,17 @@ class Weigher:
         return made[0]
 
 
-def _no_weight(name: str, error: float) -> str:
-    off = f"{error:.1%}" if error < 10 else "far"
+def _no_weight(name: str, evidence: Evidence) -> str:
+    off = f"{evidence.least_error:.1%}" if evidence.least_error < 10 else "far"
+    cause = (
+        "the loss clamps or bends a mean over its batch, as flooding and free bits do. Apply that "
+        "to each sample instead. Or make it"
+        if evidence.has_kink
+        else f"taken in parts, a few samples gave one that is {off} off, at best. If the loss "
+        "compares samples, as a contrastive, a batch Dice or a load-balancing loss does, make it"
+    )
     return (
-        f"The batches of {name!r} cannot be combined into one big batch's gradient: taken in "
-        f"parts, a few samples gave one that is {off} off, at best. If the loss compares samples, "
-        "as a contrastive, a batch Dice or a load-balancing loss does, make it a loss_fn of "
-        "create_trainer, and give large batches to Microbatches. If torch.compile or a kernel "
-        "hides its denominator, have it return (total, count). To go on with each batch's own "
-        "gradient, state its weight: batch_weight= to create_trainer or GradientAccumulation, or "
-        "weight= to Stepper.backward. That is the number of samples, or for text of real tokens, "
-        "as in batch_weight=lambda x, y: (y != -100).sum()."
+        f"The batches of {name!r} cannot be combined into one big batch's gradient: {cause} a "
+        "loss_fn of create_trainer, and give large batches to Microbatches. If torch.compile or a "
+        f"kernel hides its denominator, have it return (total, count). {_STATE_IT}"
     )

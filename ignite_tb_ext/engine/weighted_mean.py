@@ -32,7 +32,7 @@ from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.engine.evaluator import EvaluationStep
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.isolation.unmixed import unmixed
-from ignite_tb_ext.engine.pairs import NO_COUNT, goes_by_prediction, is_shown, is_total
+from ignite_tb_ext.engine.pairs import NO_COUNT, is_metric, is_total
 from ignite_tb_ext.engine.weights.check import WeightCheck, is_check_due
 from ignite_tb_ext.engine.weights.counts import SAMPLES, SUM, Weighting, checked_weight
 from ignite_tb_ext.engine.weights.drift import Drift
@@ -235,8 +235,7 @@ class WeightedMean(Metric):
             return
         if not self._has_begun:
             if not self._evaluations:
-                with refusing_collectives():
-                    self._refuse_metric(reading)
+                self._refuse_metric(reading, subjects)
             # Of a model, two numbers may also be its loss and a metric.
             is_stated = _COUNT in reading.named and bool(subjects) and reading.weighting.main == SUM
             if self._is_checked and not is_stated and is_check_due(self._evaluations):
@@ -277,7 +276,8 @@ class WeightedMean(Metric):
             return found[0]  # type: ignore[no-any-return]
 
         guard = partial(self._guard, partial(unmixed, engine, self._fn))
-        return [Subject((engine.state.batch,), run, guard, True, step.autocast_dtype).spread()]
+        subject = Subject((engine.state.batch,), run, guard, True, step.autocast_dtype)
+        return [subject._replace(parameters=[*step.model.parameters()]).spread()]
 
     def _guard(self, preserve: Callable[[], Any]) -> ExitStack:
         """Ranks differ in their batches, so each makes its experiments alone."""
@@ -338,15 +338,11 @@ class WeightedMean(Metric):
         value = value.detach().to(self._device) if isinstance(value, Tensor) else value
         return torch.as_tensor(value, dtype=self._total.dtype, device=self._device).reshape(())
 
-    def _refuse_metric(self, reading: Reading) -> None:
+    def _refuse_metric(self, reading: Reading, subjects: list[Subject]) -> None:
         """A summed loss beside its hits has the form of `(total, count)`."""
         is_divided = _COUNT in reading.named and reading.weighting.main == SUM
-        if not (is_divided and self._is_checked and getattr(reading.objective, "grad_fn", None)):
-            return
-        (target, prediction, _), count = reading.batch, float(reading.named[_COUNT])
-        if self._fn is None:
-            is_metric = 0 < count < 1 and not is_shown(reading, count)
-        else:
-            is_metric = goes_by_prediction(reading.loss_fn, prediction, target)
-        if is_metric:
+        is_loss = is_divided and self._is_checked and getattr(reading.objective, "grad_fn", None)
+        if is_loss and is_metric(
+            reading, reading.named[_COUNT], subjects or self._model_subjects()
+        ):
             raise ValueError(f"The value of {self!r} {NO_COUNT}")

@@ -341,32 +341,6 @@ def test_a_loss_beside_an_accuracy_is_no_total_and_count(compiled):
     assert evaluator.run(data).metrics["loss"] == pytest.approx(big_batch(tokens, data)[0])
 
 
-def test_a_total_beside_a_share_is_refused_by_a_stepper():
-    model = tagger()
-    stepper = tb.Stepper(model, torch.optim.SGD(model.parameters(), 0.1))
-
-    def step(engine, batch):
-        with stepper.forward():
-            total = each(model(batch[0]), batch[1]).sum()
-        return stepper.backward((total, torch.tensor(0.25)))
-
-    stepper.attach(trainer := Engine(step))
-    with pytest.raises(ValueError, match="If it is a metric"):
-        trainer.run(padded((4, 3)))
-
-
-def test_a_models_total_beside_its_hits_is_refused():
-    class Classifier(nn.Linear):
-        def forward(self, x, y):
-            scores = super().forward(x)
-            return F.cross_entropy(scores, y, reduction="sum"), (scores.argmax(1) == y).sum()
-
-    model = Classifier(4, 10)
-    trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters(), 0.1))
-    with pytest.raises(ValueError, match="If it is a metric"):
-        trainer.run([(torch.randn(100, 4), torch.arange(100) % 10)])
-
-
 def test_a_validation_value_that_is_no_mean_is_averaged_by_samples():
     model, data = tagger(), padded((4, 3, 5))
     wanted = sum(contrastive(model(x), y).item() * len(y) for x, y in data) / 12

@@ -144,9 +144,20 @@ def test_a_dry_run_leaves_the_items(held):
     assert max(errors_of(loss, model, trainer)) < 1e-12
 
 
+def test_an_iterator_that_the_first_batch_makes_is_fine_if_that_batch_was_weighed_right():
+    def loss(p, y, q, u):
+        return F.mse_loss(p, y) + 0 * q.sum()
+
+    assert max(errors_of(loss, *script(loss, on_first_use))) < 1e-12
+
+
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
-def test_an_iterator_that_the_first_batch_makes_is_checked_from_the_second_update(loss):
-    assert max(errors_of(loss, *script(loss, on_first_use))[1:]) < 1e-12
+def test_a_first_batch_that_makes_an_iterator_and_needs_repeating_is_refused(loss):
+    model, trainer = script(loss, on_first_use)
+    before = flat(model.parameters()).clone()
+    with pytest.raises(ValueError, match="Make that iterator before the run"):
+        trainer.run(ragged())
+    assert flat(model.parameters()).equal(before)
 
 
 def test_a_loss_that_compares_the_drawn_samples_is_refused():

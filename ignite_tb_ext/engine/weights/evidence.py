@@ -29,6 +29,7 @@ class Evidence:
         distinct: The terms that real batches have shown to have a count of their own, with that.
         is_hidden: Whether the real loss shows nothing.
         has_loops: Whether it has a term for each sample. Their names then stand for no count.
+        has_kink: Whether it bends at a mean over samples, so that no count stays right.
         terms_are_free: Whether to take terms apart even where one count is within tolerance.
     """
 
@@ -41,6 +42,7 @@ class Evidence:
     distinct: dict[str, Count] = field(default_factory=dict)
     is_hidden: bool = False
     has_loops: bool = False
+    has_kink: bool = False
     terms_are_free: bool = False
 
     def add(self, other: "Evidence") -> None:
@@ -53,6 +55,7 @@ class Evidence:
         self.unusable |= other.unusable
         self.is_hidden |= other.is_hidden
         self.has_loops |= other.has_loops
+        self.has_kink |= other.has_kink
 
     def add_for_terms(self, exact: "Evidence", names: Container[str]) -> None:
         """If one count was right for a whole loss, those that were wrong are doubted for its terms.
@@ -73,6 +76,8 @@ class Evidence:
 
     def weighting(self, present: Weighting | None) -> Weighting | None:
         """The simplest weighting that is right, or None. `present` is an earlier check's."""
+        if self.has_kink:
+            return None
         first = [] if present is None else present.counts
         tolerance = max(TOLERANCE, self.noise)
         likely = [c for c in self._usable(LOSS) if c.is_from_graph or not c.of or c in first]

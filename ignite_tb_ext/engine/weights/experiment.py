@@ -18,6 +18,7 @@ from ignite_tb_ext._torch.rng import ConstantNoise, seed_everything
 from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.engine.gradients import set_aside
 from ignite_tb_ext.engine.weights.evidence import LOSS, Key
+from ignite_tb_ext.engine.weights.kinks import Kink, kinks_in, spans_samples
 from ignite_tb_ext.engine.weights.reading import Reading
 from ignite_tb_ext.engine.weights.sampling import Batch, joined
 from ignite_tb_ext.engine.weights.separation import scaled_terms
@@ -96,6 +97,7 @@ class Subject(NamedTuple):
 class _Outcome(NamedTuple):
     reading: Reading
     results: dict[Key, Tensor]  # vectors on the CPU
+    kinks: list[Kink]
 
 
 class Experiment:
@@ -177,6 +179,7 @@ class Experiment:
             f for f, n in sizes[0].items() if n == sum(part[f] for part in sizes[1:]) > 1
         }
         trial.has_loops = bool(self._loops)
+        trial.has_kink = spans_samples(*(outcome.kinks for outcome in (whole, *parts)))
         for name, term in whole.reading.terms.items():
             if term.family in self._loops and len(term.divisors) > term.shared:
                 trial.doubted.add(name)
@@ -191,6 +194,7 @@ class Experiment:
             reading = self._subject.run(joined(samples))
             results = {("value", name): _vector(value) for name, value in reading.named.items()}
             groups = self._groups(reading) if by_term else {}
+            kinks = [] if self._by_value else kinks_in(reading.objective)
             if self._by_value:
                 results[LOSS] = _vector(reading.objective)
                 self._note_type(reading.objective)
@@ -203,7 +207,7 @@ class Experiment:
                 # Another scale rounds in another way.
                 results[LOSS] = self._gradient(reading.objective, 1 + 2 * seed, keep=False)
         reading.keep_counts_only()
-        return _Outcome(reading, results)
+        return _Outcome(reading, results, kinks)
 
     def _groups(self, reading: Reading) -> dict[str, list[str]]:
         """The terms that are measured together: each by itself, but a loop's as one."""

@@ -123,7 +123,7 @@ def _origin(edge: Edge, heads: Mapping[Edge, int]) -> tuple[str, bool]:
         operations.add(operation := operation_of(node := edge[0]))
         if operation == "Select" and saved_in(node, "dim"):
             steps += f"[{saved_in(node, 'index')}]"
-        if len(edges := list(_edges(node))) != 1:
+        if len(edges := list(edges_of(node))) != 1:
             break
         edge = edges[0]
     chooses = bool(steps and operations & {"Index", "MaskedSelect"})
@@ -140,18 +140,18 @@ def _operation(name: str) -> str:
     return name.rstrip("0123456789").removesuffix("Backward")
 
 
-def _edges(node: Any) -> Iterator[Edge]:
+def edges_of(node: Any) -> Iterator[Edge]:
     return (edge for edge in node.next_functions if edge[0] is not None)
 
 
-def _size(edge: Edge) -> int:
+def size_of(edge: Edge) -> int:
     return math.prod(output_shape(*edge))
 
 
 def _summands(term: Term) -> list[Term] | None:
     """The scalars that this one is a linear combination of; else None."""
     node, index = term.edge
-    operation, edges = operation_of(node), list(_edges(node))
+    operation, edges = operation_of(node), list(edges_of(node))
     if operation in _IDENTITIES:
         return [term._replace(edge=node.next_functions[index], entries=((node, index),))]
     if operation in ("Mul", "Div") and _has_constant(node):
@@ -159,11 +159,11 @@ def _summands(term: Term) -> list[Term] | None:
         if any(isinstance(factor, int | float) and not factor for factor in term.factors):
             return []
     elif operation in ("Sum", "Mean"):
-        size, joined = _size(edges[0]), edges[0][0]
-        while operation_of(joined) in (*_LINEAR, "Mul", "Div") and len([*_edges(joined)]) == 1:
+        size, joined = size_of(edges[0]), edges[0][0]
+        while operation_of(joined) in (*_LINEAR, "Mul", "Div") and len([*edges_of(joined)]) == 1:
             if not output_shape(joined):
                 break
-            joined = next(_edges(joined))[0]
+            joined = next(edges_of(joined))[0]
         if operation_of(joined) in ("Stack", "Cat") and len(joined.next_functions) == size:
             term, node = term.divided_by(size) if operation == "Mean" else term, joined
         elif size > 1 or output_shape(joined):  # else `loss.mean()`, as for `DataParallel`
@@ -171,7 +171,7 @@ def _summands(term: Term) -> list[Term] | None:
     elif operation not in _LINEAR:
         return None
     inputs = {at: edge for at, edge in enumerate(node.next_functions) if edge[0] is not None}
-    if not inputs or any(_size(edge) != 1 for edge in inputs.values()):
+    if not inputs or any(size_of(edge) != 1 for edge in inputs.values()):
         return None
     return [term._replace(edge=edge, entries=((node, at),)) for at, edge in inputs.items()]
 
@@ -181,12 +181,12 @@ def _reduced(term: Term, edge: Edge) -> Term:
     columns: list[tuple[int, int]] = []  # as they were selected, the last first
     while True:
         node = edge[0]
-        operation, edges = operation_of(node), list(_edges(node))
+        operation, edges = operation_of(node), list(edges_of(node))
         if operation in ("Sum", "Mean", "Nansum"):
             if operation == "Mean":
-                term = term.divided_by(_size(edges[0]) // max(_size(edge), 1))
+                term = term.divided_by(size_of(edges[0]) // max(size_of(edge), 1))
             elif not term.is_visible:
-                term = term._replace(items=_size(edges[0]))
+                term = term._replace(items=size_of(edges[0]))
             term = term._replace(is_visible=True)
         elif operation in ("Mul", "Div") and _has_constant(node):
             try:
@@ -214,7 +214,7 @@ def _reduced(term: Term, edge: Edge) -> Term:
 
 def _items_of_loss(node: Any) -> tuple[Number, bool]:
     """The denominator of one of torch's losses, and whether it may be zero without harm."""
-    operation, shape = operation_of(node), output_shape(*next(_edges(node)))
+    operation, shape = operation_of(node), output_shape(*next(edges_of(node)))
     if not operation.startswith("NllLoss"):
         by_rows = operation in ("MultiMarginLoss", "MultilabelMarginLoss")
         return math.prod(shape[:-1] if by_rows else shape), False

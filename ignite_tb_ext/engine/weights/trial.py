@@ -24,6 +24,7 @@ class Trial:
         noise: As for `Evidence`.
         overlap: As for `Evidence`.
         has_loops: As for `Evidence`.
+        has_kink: As for `Evidence`.
         doubted: The terms whose divisors may be those of one sample in a loop.
         is_chunked: Whether the step has given the model fewer samples at a time than it got.
     """
@@ -33,6 +34,7 @@ class Trial:
     noise: float = 0.0
     overlap: float = 0.0
     has_loops: bool = False
+    has_kink: bool = False
     doubted: set[str] = field(default_factory=set)
     is_chunked: bool = False
 
@@ -44,6 +46,7 @@ class Trial:
 
     def evidence(self, counts: Iterable[Count]) -> Evidence:
         evidence = Evidence(noise=self.noise, overlap=self.overlap, has_loops=self.has_loops)
+        evidence.has_kink = self.has_kink
         evidence.sizes = {k: self._distance(k) for k in self.products if k[0] == "term"}
         by_task = {key: size for key, size in evidence.sizes.items() if self._has_tasks(key[1])}
         by_task[LOSS] = math.hypot(*by_task.values())
