@@ -25,6 +25,12 @@ def accuracies(output: Tensor, target: Tensor) -> Iterator[float]:
         yield from (_mean(guess == true), _mean((guess == true).flatten(1).all(1)))
 
 
+def error_rates(output: Tensor, target: Tensor) -> Iterator[float]:
+    """The share of wrong classes, if each sample has one. Any other error may be a distance."""
+    if target.ndim == 1 and class_axis(output, target) is not None:
+        yield from (1 - accuracy for accuracy in accuracies(output, target))
+
+
 def areas_under_curve(output: Tensor, target: Tensor) -> Iterator[float]:
     """How often a positive sample scores higher than a negative one, if there are two classes."""
     scores = output[:, 1] - output[:, 0] if output.shape[1:] == (2,) else output.flatten()

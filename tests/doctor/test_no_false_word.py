@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import ignite_tb_ext as tb
+from ignite_tb_ext.doctor.series import LossCurve
 from tests.doctor.support import (
     QUIET,
     Net,
@@ -126,3 +127,43 @@ def test_an_autoencoder_may_read_all_of_its_input(scored, expected):
     model = Net(lambda net, x: net.rnn(net.embed(x))[0], **layers)
     trainer = trainer_for(model, loss_fn=lambda s, y: F.cross_entropy(s[:, scored].mT, y))
     assert codes(trainer, [(x, x[:, 1:]) for x in torch.randint(20, (6, 16, 10))]) == expected
+
+
+def trained_by(loss_of, batches, epochs, outputs=4):
+    """The codes for an MLP with 8 inputs, under Adam, at the doctor's own intervals."""
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, outputs))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    trainer = Engine(lambda _, batch: descend(loss_of(model, batch), optimizer))
+    return codes(trainer, batches, epochs, every=None)
+
+
+def test_a_policy_that_is_only_ever_punished_is_not_diverging():
+    def reinforce(model, x):
+        action = (policy := torch.distributions.Categorical(logits=model(x))).sample((4,))
+        return -(policy.log_prob(action) * -(action != x[:, :4].argmax(1)).float()).mean()
+
+    torch.manual_seed(0)
+    assert trained_by(reinforce, list(torch.randn(150, 16, 8)), 1) == []
+
+
+def test_one_hard_triplet_among_easy_ones_is_no_spike():
+    def mined(model, batch):
+        anchor, near, far = map(model, batch)
+        losses = F.relu((anchor - near).norm(dim=1) - (anchor - far).norm(dim=1) + 1)
+        return losses.sum() / (losses > 0).sum().clamp(min=1)
+
+    torch.manual_seed(1)
+    centres, own = 1.5 * torch.randn(10, 8), torch.randint(10, (400, 16))
+    classes = torch.stack([own, own, (own + torch.randint_like(own, 1, 10)) % 10], 1)
+    batches = centres[classes] + 0.4 * torch.randn(400, 3, 16, 8)
+    assert trained_by(mined, [list(batch) for batch in batches], 1) == []
+
+
+@pytest.mark.parametrize(("chance", "is_found"), [(7.0, False), (2.0, True)])
+def test_targets_that_have_grown_are_no_divergence_though_no_step_was_watched(chance, is_found):
+    curve = LossCurve()
+    for iteration, loss in enumerate([0.8] * 25 + [0.4] * 375 + [1.2] * 100, 1):
+        curve.add(iteration, loss, 96)
+    signals = tb.Signals(500, {"loss": curve}, fits=[(400, (0.9, 96))])
+    signals.chances = [(400, (0.4, chance))]
+    assert bool(list(tb.DivergingRule().examine(signals))) == is_found

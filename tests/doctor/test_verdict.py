@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import ignite_tb_ext as tb
 from ignite_tb_ext.doctor.findings import add_findings
+from ignite_tb_ext.doctor.rules.learning import not_generalising
+from ignite_tb_ext.doctor.series import LossCurve
 from ignite_tb_ext.functional import scores
 from ignite_tb_ext.functional.chance import against_constant
 from tests.doctor.support import (
@@ -227,6 +229,25 @@ def test_a_validation_loss_that_never_beat_a_constant_is_no_overfitting():
     assert codes(trainer, noise(8), 30, every=None) == ["labels_unrelated", "not_generalising"]
 
 
+@pytest.mark.parametrize(
+    ("losses", "expected"),
+    [
+        ([2.04, 2.40, 2.3570, 2.3569, 2.3565], ["not_generalising"]),
+        ([1.00, 2.40, 2.3570, 2.3569, 2.3565], ["overfitting"]),
+        ([2.90, 2.70, 2.5000, 2.4000, 2.3565], []),
+    ],
+)
+def test_a_validation_loss_that_has_settled_above_a_constants(losses, expected):
+    curve, ends = LossCurve(), range(100, 501, 100)
+    for iteration in range(1, 501):
+        curve.add(iteration, 2.3 / iteration, 32)
+    series = [(end, loss, 2.3 / end) for end, loss in zip(ends, losses, strict=True)]
+    signals = tb.Signals(500, {"loss": curve}, validation={1: series}, validation_chance={1: 2.3})
+    signals.chances = [(500, (0.005, 2.3))]
+    rules = not_generalising, tb.OverfittingRule()
+    assert [rule.code for rule in rules if list(rule.examine(signals))] == expected
+
+
 def with_own_metric(name, compute, valid=None, loss_fn=F.cross_entropy):
     """`compute` is given each batch's scores, labels and loss, of this evaluation and earlier."""
     model, rows = network(), []
@@ -253,6 +274,8 @@ def guesses(rows):
     [
         ("accuracy", lambda rows, _: metrics.accuracy_score(*guesses(rows)), True),
         ("val_acc", lambda rows, _: 100 * metrics.accuracy_score(*guesses(rows)), True),
+        ("error", lambda rows, _: metrics.zero_one_loss(*guesses(rows)), True),
+        ("error", lambda rows, _: metrics.accuracy_score(*guesses(rows)), False),
         ("top2_accuracy", lambda rows, _: 1, True),
         ("f1", lambda rows, _: metrics.f1_score(*guesses(rows), average="weighted"), True),
         ("loss", lambda rows, _: np.mean([loss for *_, loss in rows]), True),

@@ -128,4 +128,5 @@ CAUSES = {
     "n_tags_behind_a_tab": ("constant_targets",),
     "n_recordings_and_labels_in_different_orders": ("labels_unrelated",),
     "n_correct_predictions_counted_in_a_byte": ("wrong_metric",),
+    "n_error_rate_from_a_broadcast_comparison": ("wrong_metric",),
 }

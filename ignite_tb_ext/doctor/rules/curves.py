@@ -98,7 +98,8 @@ class DivergingRule(Rule):
             is_good = any(
                 loss < (1 - LITTLE) * chance for _, (loss, chance) in signals.chances[-1:]
             )
-            is_harder = is_good and signals.fits_well(signals.iteration - self.steps)
+            since = 0 if (signals.removed() or 0) > 0.75 else signals.iteration - self.steps
+            is_harder = is_good and signals.fits_well(since)
             is_new = curve.changes and signals.iteration - curve.changes[-1] < self.steps + BLOCK
             if not evidence and not is_harder and not is_new:
                 evidence = (
@@ -211,7 +212,9 @@ class LossSpikeRule(Rule):
                     continue
                 level, highest = median(before), max(before)
                 tail = min(highest / level, 4 * self.factor) if level > 0 else 0
-                least = curve.scale * max(self.least, self.samples / curve.sizes[index])
+                # A loss that is mostly zero may be a mean over the one sample that was hard.
+                size = curve.sizes[index] if level else 1
+                least = curve.scale * max(self.least, self.samples / size)
                 jumped = value - level > max(max(self.factor, tail) * (highest - level), least)
                 if jumped and not _is_meant(signals, curve, index, level):
                     yield Finding.of(
@@ -243,7 +246,8 @@ class OverfittingRule(Rule):
     That best must have been below a constant prediction's loss, where that is known.
 
     Args:
-        evaluations: How many in a row must be up by half the rise, the latest the highest.
+        evaluations: How many in a row must be up by half the rise. The latest must be the
+            highest, unless all are worse than a constant prediction.
         rise: How far up the latest must be, as a share of the best validation loss.
         least: And as a share of the first training losses: near zero, any rise is a large share.
         fall: How much of the training loss must have gone since the best evaluation.
@@ -273,6 +277,7 @@ class OverfittingRule(Rule):
             margin = max(self.rise * abs(best), self.least * (curve.scale or abs(series[0][2])))
             rises = [row[1] - best for row in latest]
             is_up = min(rises) > margin / 2 and rises[-1] == max(rises) > margin
+            is_up |= best / (1 - 3 * LITTLE) < chance < best + min(rises) and min(rises) > margin
             falls = training_then - training > self.fall * abs(training_then)
             has_blown_up = training > 10 * curve.first > 0
             if is_up and falls and not has_blown_up:

@@ -127,8 +127,10 @@ def failed_validation(signals: Signals) -> tuple[float, float] | None:
     for length, series in (signals.validation or {}).items():
         lowest, chance = min(row[1] for row in series), signals.validation_chance.get(length, 0)
         chance = chance and max(chance, signals.chance() or 0)  # the classes' shares may differ
-        is_late = len(series) >= 3 and series[-1][0] >= PATIENCE and series[-1][1] >= series[-3][1]
-        if is_late and lowest > (1 - LITTLE) * chance > 0 and (signals.removed() or 0) > 0.3:
+        latest = [row[1] for row in series[-3:]]
+        is_late = len(series) >= 3 and series[-1][0] >= PATIENCE and latest[-1] > 0.999 * latest[0]
+        least = 3 * LITTLE if min(latest) > chance else LITTLE
+        if is_late and lowest > (1 - least) * chance > 0 and (signals.removed() or 0) > 0.3:
             return lowest, chance
     return None
 
@@ -224,4 +226,7 @@ def _is_policy_gradient(signals: Signals) -> bool:
             # The weights of classes or of samples are positive too, and seldom large.
             if min(values) < 0 or max(values) > (1.001 if is_density else 10):
                 returns.update(values)
-    return len(returns) > 2 or (len(returns) == 2 and min(returns) < 0 < max(returns))
+    if len(returns) != 2 or min(returns) >= 0:
+        return len(returns) > 2
+    # A mask with a minus sign has two values too, but makes a loss that is above zero.
+    return max(returns) > 0 or any(root.args[0].values < 0 for root in signals.named("backward"))

@@ -17,7 +17,7 @@ from ignite_tb_ext.doctor.rule import Finding, rule
 from ignite_tb_ext.doctor.signals import Signals
 from ignite_tb_ext.engine.evaluator import prediction_and_target
 from ignite_tb_ext.functional.chance import against_constant, bounds_of
-from ignite_tb_ext.functional.scores import accuracies, areas_under_curve, overlaps
+from ignite_tb_ext.functional.scores import accuracies, areas_under_curve, error_rates, overlaps
 
 _PREFIX = re.compile(r"^(val|valid|validation|test|eval|train)[ _/]?")
 _MARGIN = 0.02
@@ -30,6 +30,7 @@ _OVERLAPS: dict[str, tuple[float, float]] = {
 _OVERLAPS |= {"recall": (0, 1), "miou": (1, 1)}
 _SCORES: dict[str, Callable[[Tensor, Tensor], Iterator[float]]] = {
     **dict.fromkeys(("acc", "accuracy"), accuracies),
+    **dict.fromkeys(("err", "error", "error_rate"), error_rates),
     **dict.fromkeys(("auc", "auroc", "roc_auc"), areas_under_curve),
     **{name: partial(overlaps, extra=a, missed=b) for name, (a, b) in _OVERLAPS.items()},
 }
