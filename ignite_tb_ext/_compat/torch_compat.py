@@ -282,6 +282,13 @@ def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Any]]:
     return list((parameter._backward_hooks or {}).values())
 
 
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Those on its forward and backward passes, and on its own parameters."""
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
+    own = (hook for parameter in module.parameters(False) for hook in gradient_hooks(parameter))
+    return [*(hook for table in tables for hook in table.values()), *own]
+
+
 def has_accumulation_hook(parameter: Tensor) -> bool:
     return bool(getattr(parameter, "_post_accumulate_grad_hooks", None))
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from ignite.engine import Engine, Events
+from ignite.engine import DeterministicEngine, Engine, Events
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
@@ -73,7 +73,8 @@ class DatasetIndices:
     def _tap(self, engine: Engine) -> None:
         self._untap(engine)
         loader: Any = engine.state.dataloader
-        if can_follow(loader):
+        # Such an engine makes a new loader of the sampler's, and sets its attributes.
+        if can_follow(loader) and not isinstance(engine, DeterministicEngine):
             self._tapped = loader
             set_index_sampler(loader, _Recorder(index_sampler(loader), self._start_pass))
 

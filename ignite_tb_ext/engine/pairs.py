@@ -1,7 +1,7 @@
 """A loss that is two numbers: `(total, count)`, or a loss and a metric."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -19,20 +19,12 @@ from ignite_tb_ext.engine.weights.counts import Count
 from ignite_tb_ext.engine.weights.experiment import Subject
 from ignite_tb_ext.engine.weights.reading import Reading
 
-Shuffle = Callable[[Tensor], Tensor]
-
 NO_COUNT = (
     "is a sum and a second number that looks like a metric, and would be taken for (total, count). "
     "If it is a metric, return a dict, as {'loss': loss, 'correct': correct}. If it is the count, "
     "return total / count."
 )
-# They keep a tensor's values, which a loss may accept only in some range.
-_SHUFFLES: tuple[Shuffle, ...] = (
-    lambda x: x,
-    lambda x: x.flatten().flip(0).view(x.shape),
-    lambda x: x.flatten().roll(1).view(x.shape),
-    lambda x: x.flatten().roll(x.numel() // 2 + 1).view(x.shape),
-)
+_SHUFFLES = 12  # half as many of a model. In a tiny batch, a metric often stays as it is by chance
 
 
 def named_pair(loss: Any) -> Any:
@@ -61,50 +53,47 @@ def is_metric(total: Reading, second: Weight, subjects: Iterable[Subject]) -> bo
     If none of the subjects shows that, it has to count something in the batch. This reads tensors.
     """
     for subject in subjects:
-        if subject.has_model and _is_among(second, _summed_items(total)):
-            return False
         with suppress(Exception):  # a loss may refuse such a prediction in any way
-            seconds = {_second_of(subject, total, shuffle) for shuffle in _SHUFFLES}
+            turns = range(1 + _SHUFFLES // (1 + subject.has_model))
+            seconds = {_second_of(subject, total, turn) for turn in turns}
             if seconds != {0}:
                 return len(seconds) > 1
-    counts = [*_summed_items(total), *(float(total.count(c) or 0) for c in total.candidates())]
-    counts += [tensor.numel() for tensor in tensors_in(total.batch)]
+    sums = [Count("items", name, len(term.divisors)) for name, term in total.terms.items()]
+    counts = [float(total.count(count) or 0) for count in (*sums, *total.candidates())]
+    counts += [sum(counts[: len(sums)]), *(tensor.numel() for tensor in tensors_in(total.batch))]
     is_empty = not torch.as_tensor(total.objective).nan_to_num().any()
-    return not (is_empty or _is_among(second, counts))
+    return not (is_empty or any(n and math.isclose(n, second, rel_tol=1e-2) for n in counts))
 
 
 class _Shuffled(TorchDispatchMode):
-    """Gives each operation a shuffled copy of these tensors, which themselves stay as they are."""
+    """Gives each operation a shuffled copy of these tensors, which themselves stay as they are.
 
-    def __init__(self, tensors: Iterable[Tensor], shuffle: Shuffle) -> None:
+    That keeps their values, which a loss may accept only in some range. Turn 0 shuffles nothing.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor], turn: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._ids = {id(tensor) for tensor in tensors if tensor.is_floating_point()}
-        self._shuffle = shuffle
+        self._turn = turn
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args = map_tensors(args, lambda x: self._shuffle(x) if id(x) in self._ids else x)
-        return func(*args, **(kwargs or {}))
+        return func(*map_tensors(args, self._shuffled), **(kwargs or {}))
+
+    def _shuffled(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._ids:
+            return tensor
+        rolled = tensor.flatten().roll(self._turn * (self._turn + 1) // 2)
+        return (rolled.flip(0) if self._turn % 2 else rolled).view(tensor.shape)
 
 
-def _second_of(subject: Subject, total: Reading, shuffle: Shuffle) -> float:
+def _second_of(subject: Subject, total: Reading, turn: int) -> float:
     """The second number, with the weights shuffled; or for a loss function, its prediction."""
     tensors = subject.parameters if subject.has_model else tensors_in(total.batch[1])
     torch.clear_autocast_cache()
     try:
         with subject.guard(), refusing_collectives(), unobserved(), light_graph():
-            with _Shuffled(tensors, shuffle):
+            with _Shuffled(tensors, turn):
                 [second] = subject.run(map_tensors(subject.batch, Tensor.clone)).named.values()
             return float(second)
     finally:
         torch.clear_autocast_cache()
-
-
-def _summed_items(total: Reading) -> list[float]:
-    """How many items each term adds up, and all of them."""
-    sums = (Count("items", name, len(term.divisors)) for name, term in total.terms.items())
-    counts = [float(total.count(count) or 0) for count in sums]
-    return [*counts, sum(counts)]
-
-
-def _is_among(number: Weight, counts: Iterable[float]) -> bool:
-    return any(count and math.isclose(count, number, rel_tol=1e-2) for count in counts)

@@ -99,7 +99,7 @@ class WeightedMean(Metric):
         self._reads_model = fn is None and output_transform is None
         self._is_checked = not (count or batch_dim or is_torchs(fn))
         self._weighting: Weighting | None = None
-        self._evaluations, self._drift = 0, Drift()
+        self._evaluations, self._drift, self._has_metric = 0, Drift(), False
         self._engine: Engine | None = None  # during an iteration
         self._replayed: list[Reading] | None = None  # during an experiment
         super().__init__(output_transform or (lambda output: output), device, skip_unrolling=True)
@@ -235,7 +235,7 @@ class WeightedMean(Metric):
             return
         if not self._has_begun:
             if not self._evaluations:
-                self._refuse_metric(reading, subjects)
+                self._has_metric = self._is_beside_metric(reading, subjects)
             # Of a model, two numbers may also be its loss and a metric.
             is_stated = _COUNT in reading.named and bool(subjects) and reading.weighting.main == SUM
             if self._is_checked and not is_stated and is_check_due(self._evaluations):
@@ -322,6 +322,8 @@ class WeightedMean(Metric):
     def _stated_count(self, reading: Reading) -> Any:
         weighting, (target, prediction, _) = reading.weighting, reading.batch
         if _COUNT in reading.named and weighting.main == weighting.values.get(_COUNT, SUM) == SUM:
+            if self._has_metric:
+                raise ValueError(f"The value of {self!r} {NO_COUNT}")
             return reading.named[_COUNT]
         if prediction is None and self._engine is not None:
             prediction = logits_in(vars(self._engine.state).get("model_output"))
@@ -338,11 +340,9 @@ class WeightedMean(Metric):
         value = value.detach().to(self._device) if isinstance(value, Tensor) else value
         return torch.as_tensor(value, dtype=self._total.dtype, device=self._device).reshape(())
 
-    def _refuse_metric(self, reading: Reading, subjects: list[Subject]) -> None:
+    def _is_beside_metric(self, reading: Reading, subjects: list[Subject]) -> bool:
         """A summed loss beside its hits has the form of `(total, count)`."""
-        is_divided = _COUNT in reading.named and reading.weighting.main == SUM
-        is_loss = is_divided and self._is_checked and getattr(reading.objective, "grad_fn", None)
-        if is_loss and is_metric(
-            reading, reading.named[_COUNT], subjects or self._model_subjects()
-        ):
-            raise ValueError(f"The value of {self!r} {NO_COUNT}")
+        is_loss = self._is_checked and getattr(reading.objective, "grad_fn", None)
+        if not (is_loss and _COUNT in reading.named):
+            return False
+        return is_metric(reading, reading.named[_COUNT], subjects or self._model_subjects())

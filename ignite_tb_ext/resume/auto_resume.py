@@ -4,7 +4,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, NoReturn
 
@@ -139,9 +139,11 @@ class AutoResume(Handler):
           a flag that a signal handler can set, or that changed in the iteration that called
           `terminate()`; or samples that the step or a handler keeps. A value counts as a sample if
           it shares a row with the latest batch, or is a new tensor in the shape of a batch or a
-          sample. Labels are stored, and so is what a layer or the loss keeps of its inputs. A value
-          that a handler of `STARTED` has set is stored only if it changes later. Of a data set's
-          lists it stores only the order, and arrays of indices.
+          sample. So does a dict whose keys are a batch's texts or file names. Labels are stored,
+          and so is what a layer or the loss keeps of its inputs. A value that a handler of
+          `STARTED` has set is stored only if it changes later, or is tensors that the step uses, up
+          to twice the models' size. Of a data set's lists it stores only the order, and arrays of
+          indices. Of `state.output` it stores the single numbers, and the rest comes back as None.
         - An object that the script holds from its start is stored by its name. One that the run has
           made is stored as its attributes, and is rebuilt without its constructor. A checkpoint can
           ask for that only for a module, a class with a `state_dict`, or a class that the script
@@ -366,14 +368,17 @@ class AutoResume(Handler):
         self._restart_clock()
         self._restorer.load(engine)
 
-    def _require_saveable(self) -> None:
+    def _require_saveable(self, place: Callable[[Engine], Any] = lambda _: None) -> None:
         """Raise if some state cannot be saved.
 
-        Metrics and optimizers have it after an iteration.
+        Metrics, optimizers and the `place` in the data have it after an iteration.
         """
         with self.ranks.together(TypeError):
             shared, own = self._state.gather()
-            require_writable("The state of this run", lambda: shared | own)
+            engine = self.require_engine()
+            require_writable(
+                "The state of this run", lambda: shared | own | {"data": place(engine)}
+            )
 
     def _epoch_started(self, engine: Engine) -> None:
         self._restorer.enter_epoch(engine)
@@ -391,7 +396,7 @@ class AutoResume(Handler):
             self.ranks.from_first(self.ranks.store.lock)
             self._best.watch(checkpoints_of(engine, self.extra))
         if not self._is_tested:
-            self._require_saveable()
+            self._require_saveable(self._position.state_dict)
             self._is_tested = self._restorer.has_begun = True
         self._interruption.mark_iteration(engine)
         if notes is not None and notes.wants_losses:

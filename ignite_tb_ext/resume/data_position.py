@@ -172,7 +172,9 @@ class DataPosition:
 def with_own_state(engine: Engine, place: dict[str, Any] | None) -> dict[str, Any] | None:
     """The position, with the present state of a loader that has one."""
     data: Any = engine.state.dataloader
-    return {**place, "loader": data.state_dict()} if place and saves_itself(data) else place
+    with suppress(AttributeError, NotImplementedError):  # Accelerate's loader may lack one inside
+        return {**place, "loader": data.state_dict()} if place and saves_itself(data) else place
+    return place
 
 
 def position_after(data: Any, batches: int) -> dict[str, Any]:

@@ -170,6 +170,10 @@ def _replay_all(replays: list[_Replay], counts: list[int]) -> None:
 
 
 def _steps_of(scheduler: Any) -> int:
+    if isinstance(scheduler, handlers.CyclicalScheduler):  # it counts from each cycle's beginning
+        size, growth = scheduler.cycle_size + scheduler.warmup_duration, scheduler.cycle_mult
+        earlier = (round(size / growth**back) for back in range(1, scheduler.cycle + 1))
+        return scheduler.event_index + sum(earlier)
     for name in ("last_epoch", "event_index"):
         if hasattr(scheduler, name) and not isinstance(scheduler, ConcatScheduler):
             return int(getattr(scheduler, name))
@@ -177,9 +181,14 @@ def _steps_of(scheduler: Any) -> int:
     return int(combined(map(_steps_of, _schedulers_in(scheduler))))
 
 
+def is_timms(value: Any) -> bool:
+    """Whether it is a scheduler of timm's, whose state is nothing but its settings."""
+    return hasattr(type(value), "step_update")
+
+
 def _can_replay(value: Any) -> bool:
-    is_known = isinstance(value, LRScheduler | ConcatScheduler | handlers.LRScheduler)
-    return is_known and not isinstance(value, ReduceLROnPlateau)
+    by_metric = isinstance(value, ReduceLROnPlateau | handlers.ReduceLROnPlateauScheduler)
+    return isinstance(value, LRScheduler | handlers.ParamScheduler) and not by_metric
 
 
 def _has_other_function(scheduler: Any) -> bool:
@@ -241,7 +250,8 @@ def _settings_of(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[s
                 yield f"{key} of {where}", _group_setting(optimizer, at, key)
         yield f"{_FROZEN} of {network.name!r}", _frozen_setting(network.model)
     for key, value in objects.items():
-        state = as_saveable(value).state_dict() if isinstance(value, SCHEDULERS) else {}
+        is_scheduler = isinstance(value, SCHEDULERS) or is_timms(value)
+        state = as_saveable(value).state_dict() if is_scheduler else {}
         for name in (name for name in state if not name.startswith("_") or name in _PARTS):
             label = f"{name.lstrip('_')} of {key.removesuffix('/0')}"
             yield label, _state_setting(as_saveable(value), name)
@@ -253,11 +263,10 @@ def _group_setting(optimizer: Any, at: int, key: str) -> _Setting:
 
     def restore(before: Any) -> None:
         group = optimizer.param_groups[at]
-        if base != key and before:  # the schedule goes on from where it was, at another height
-            group[key] = group[key] * (own[base] / before)
-        elif base != key:
-            group[key] = copy.copy(own[key])
+        now, is_scheduled = group[key], base != key or (key == "lr" and group[key] != before)
         group[base] = copy.copy(own[base])
+        if is_scheduled:  # it goes on from where it was, at another height
+            group[key] = now * (own[base] / before) if before else copy.copy(own[key])
 
     return _Setting(lambda: plain(optimizer.param_groups[at].get(base)), restore)
 

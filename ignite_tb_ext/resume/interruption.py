@@ -11,12 +11,10 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from ignite.engine import Engine, Events
-from torch import Tensor
 
 from ignite_tb_ext._compat.ignite_compat import HandlerEntry, fire_event, handler_lists
 from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext._distributed.store import meet
-from ignite_tb_ext._torch.nested import leaves
 from ignite_tb_ext.core import Handler, Run, Stage
 from ignite_tb_ext.core.attachments import Failure
 from ignite_tb_ext.core.listeners import (
@@ -108,7 +106,7 @@ class Interruption:
             yield None
             return
         left = dict(list(zip(_keys_of(engine, entries), entries, strict=True))[at:])
-        record = {"event": event.name, "remaining": list(left), "output": None, "has_drawn": False}
+        record = {"event": event.name, "remaining": list(left), "has_drawn": False}
         if event == Events.ITERATION_COMPLETED:
             record |= _finish_iteration(engine, left, failure.error)
             yield "end_of_epoch" if Run(engine).ends_epoch else "in_epoch", {"interrupted": record}
@@ -148,7 +146,7 @@ def finish_iteration(engine: Engine, record: Mapping[str, Any]) -> Iterator[str]
     """Call the user's handlers that the last iteration had not reached. Yields what is inexact."""
     if record["has_drawn"]:
         yield "the handler that raised had run an evaluator, which may have drawn random numbers"
-    entries, engine.state.output = entries_of(engine)[Events.ITERATION_COMPLETED], record["output"]
+    entries = entries_of(engine)[Events.ITERATION_COMPLETED]
     for key, entry in zip(_keys_of(engine, entries), entries, strict=True):
         try:
             if key in record["remaining"]:
@@ -183,18 +181,12 @@ def _finish_iteration(engine: Engine, left: dict[str, HandlerEntry], error: Base
         if listener.place.stage < Stage.SAVE:
             with suppress(Exception):
                 listener(engine)
-    output, frames = engine.state.output, traceback.walk_tb(error.__traceback__)
-    is_loss = all(_is_number(part) for _, part in leaves(output))
+    frames = traceback.walk_tb(error.__traceback__)
     has_evaluated = any(frame.f_code is Engine.run.__code__ for frame, _ in frames)
     return {
         "remaining": [key for key in left if key not in own],
-        "output": output if is_loss else None,  # anything else may hold samples
         "has_drawn": has_evaluated and next(iter(left)) not in own,
     }
-
-
-def _is_number(value: Any) -> bool:
-    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float)
 
 
 def _all_ranks_come(purpose: str) -> bool:

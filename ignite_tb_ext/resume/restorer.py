@@ -195,6 +195,8 @@ class Restorer:
             raise ValueError("its epochs had {} batches, and these have {}".format(*lengths))
         with self._ranks.together(ValueError):
             self._require_same_data(engine, saved, keep_live=keep_live)
+        if not keep_live:
+            self._state.load_length(saved)
         self.is_past_end = Run(engine).plan.is_before(saved["iteration"], saved["epoch"])
         saved["is_ahead"], saved["is_live"] = self.is_past_end, keep_live
         reasons += self._state.load_and_compare(saved, skip_script=keep_live)
@@ -290,8 +292,9 @@ class Restorer:
             )
         if (name := self._state.other_handler(saved)) and with_data and not saved["is_live"]:
             self.warn_inexact(
-                f"the handler {name!r} had been added or removed during the run, and this start "
-                "has not done that. Attach it before the run, and give it an event filter"
+                f"the handler or hook {name!r} had been added or removed during the run, and this "
+                "start has not done that. Attach it before the run, and give it an event filter "
+                "or a condition"
             )
         record = saved["own"]["interrupted"]
         if how := with_data and saved["own"]["ends_epoch"]:  # as `terminate_epoch` had asked

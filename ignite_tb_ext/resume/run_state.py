@@ -6,12 +6,13 @@ from contextlib import ExitStack, suppress
 from inspect import isroutine
 from typing import Any
 
+import numpy as np
 from ignite.engine import Engine
 from ignite.handlers import EarlyStopping
 from ignite.metrics import Metric
 from torch import Tensor
 
-from ignite_tb_ext._compat.torch_compat import note_scheduler
+from ignite_tb_ext._compat.torch_compat import all_modules, hooks_of, note_scheduler
 from ignite_tb_ext._distributed.groups import rank, world_size
 from ignite_tb_ext._torch.modules import (
     bare_state_dict,
@@ -19,6 +20,8 @@ from ignite_tb_ext._torch.modules import (
     named_modules,
     named_parameters,
 )
+from ignite_tb_ext._torch.nested import map_leaves
+from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.listeners import owner_of, owners_of, users_entries
@@ -27,7 +30,7 @@ from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.unchanged.adapter import StepEventsAdapter
 from ignite_tb_ext.engine.unchanged.interception import Replaced
-from ignite_tb_ext.resume.edits import CYCLE, Script
+from ignite_tb_ext.resume.edits import CYCLE, Script, is_timms
 from ignite_tb_ext.resume.format import keyed, unused_keys
 from ignite_tb_ext.resume.frozen_base import FrozenBase, require_same_base
 from ignite_tb_ext.resume.keep_best import KeepBest
@@ -62,6 +65,8 @@ from ignite_tb_ext.state.slots import paths_of
 from ignite_tb_ext.state.tracked import TrackedState
 from ignite_tb_ext.state.walk import Node, Scope, walk
 
+_MOST_OUTPUTS = 8  # a longer list of numbers may be a sample
+
 
 class RunState:
     """Splits the state in two: what all ranks share, and what is each rank's own."""
@@ -82,8 +87,12 @@ class RunState:
         self._first_handlers: Counter[str] | None = None  # once the run has started
         self.on_signals: list[Any] = []  # the script's own handlers of signals
         self._stateful = stateful_in(self._tracked.nodes)
-        self._initial = {k: fingerprint(Numbers(v).state_dict()) for k, v in self._stateful.items()}
+        others = (
+            (k, v) for k, v in self._stateful.items() if not is_timms(v)
+        )  # which never change
+        self._initial = {key: fingerprint(Numbers(value).state_dict()) for key, value in others}
         self._script = Script(engine, self.objects(), wins=prefer != "checkpoint")
+        self._max_epochs: int | None = None  # as `run` was given it
         self._fresh_optimizers: list[str] = []  # the networks whose saved ones do not fit
         self._stand_ins = ExitStack()
 
@@ -92,6 +101,19 @@ class RunState:
 
     def start_run(self) -> None:
         self._script.note_length()
+        self._max_epochs = self._engine.state.max_epochs
+
+    def load_length(self, saved: Mapping[str, Any]) -> None:
+        """A handler may have changed `max_epochs`. That stands unless the script's is edited."""
+        given, reached = saved["own"].get("max_epochs", (None, None))
+        plan, state = Run(self._engine).plan, self._engine.state
+        if (
+            given
+            and reached
+            and given == state.max_epochs
+            and not (plan.phases or plan.max_updates)
+        ):
+            state.max_epochs = reached
 
     def end_start(self) -> None:
         """What the first run's handlers of `STARTED` have set is part of the script."""
@@ -132,9 +154,11 @@ class RunState:
             "metrics": dict(_metric_states(self._metrics())),
             "metric_values": list(map(_metric_values, engines_of(engine))),
             "user_keys": {key: getattr(engine.state, key) for key in engine.state_dict_user_keys},
+            "output": _numbers_in(engine.state.output),
             "frozen_base": left_out,
             "script": self._script.described,
             "added": self._added_handlers(),
+            "max_epochs": (self._max_epochs, engine.state.max_epochs),
             "layouts": {name: (first, now) for name, first, now in layouts if first != now},
         }
         return _trained_state(saved_networks(engine), left_out), {
@@ -212,6 +236,8 @@ class RunState:
                     load_into(objects[key], own[kind][key])
         for member, values in zip(engines_of(engine), own["metric_values"], strict=False):
             member.state.metrics.update(values)
+        if not saved["is_live"]:  # the script's handlers of the epoch's or the run's end read it
+            engine.state.output = own.get("output")
         self.load_changes(saved)
         for node in self.search():
             note_scheduler(node.value)
@@ -259,7 +285,10 @@ class RunState:
 
     def _scripts_handlers(self) -> Counter[str]:
         owners = map(owner_of, users_entries(self._engine))
-        others = (owner for owner in owners if not is_built_in(owner))
+        modules = all_modules(network.model for network in saved_networks(self._engine))
+        hooks = (getattr(hook, "func", hook) for module in modules for hook in hooks_of(module))
+        others = [owner for owner in owners if not is_built_in(owner)]
+        others += [hook for hook in hooks if is_users(hook if isroutine(hook) else type(hook))]
         return Counter((o if isroutine(o) else type(o)).__name__ for o in others)
 
     def _added_handlers(self) -> dict[str, int]:
@@ -269,7 +298,8 @@ class RunState:
 
     def _beside_handlers(self) -> dict[str, Any]:
         self._name_optimizers()
-        changes = self._tracked.changes(self._engine.state.batch)
+        batches = [engine.state.batch for engine in engines_of(self._engine)]
+        changes = self._tracked.changes(*batches)
         self._stateful = stateful_in(self._tracked.nodes)
         found = {key: Numbers(value).state_dict() for key, value in self._stateful.items()}
         return {
@@ -356,6 +386,21 @@ def _trained_part(saved: Mapping[str, Any], name: str) -> Mapping[str, Any]:
 
 def _is_this_ranks_own(network: Network) -> bool:
     return rank() > 0 and network.replicas.everyone.size < world_size()
+
+
+def _numbers_in(output: Any) -> Any:
+    """A step's output, with None for all but its single numbers, since the rest may be samples."""
+
+    def is_leaf(part: Any) -> bool:
+        is_short = type(part) in (tuple, list) and len(part) <= _MOST_OUTPUTS
+        return not (is_short or (type(part) is dict and {*map(type, part)} <= {str}))
+
+    def kept(leaf: Any, _: object) -> Any:
+        if type(leaf) is Tensor and not leaf.ndim:
+            return leaf.detach()
+        return leaf if isinstance(leaf, int | float | np.number) else None
+
+    return map_leaves(output, kept, is_leaf)
 
 
 def _metric_values(engine: Engine) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from ignite.engine import Engine
-from ignite.handlers import Checkpoint
+from ignite.handlers import Checkpoint, EpochOutputStore
 from ignite.metrics import Metric
 from torch import nn
 
@@ -129,6 +129,8 @@ def _roots(trainer: Engine) -> dict[Scope, list[tuple[str, Any]]]:
             name = getattr(owner, "__name__", type(owner).__name__)
             if "param_name" in getattr(owner, "__dict__", ()):  # a metric makes up any attribute
                 name += f" of {vars(owner)['param_name']}"
+            if engine is trainer and isinstance(owner, EpochOutputStore):
+                roots[Scope.HANDLER].append(("outputs", _Attributes(owner, {"data": owner.data})))
             roots[Scope.HANDLER] += (name, owner), (f"arguments of {name}", entry[1:])
         listeners = [listener for _, listener in listeners_of(engine)]
         for handler in Run(engine).handlers(Handler):

@@ -1,6 +1,7 @@
 """Telling the samples that a script keeps from its state, so that no checkpoint holds them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Container, Iterable
+from pathlib import PurePath
 from typing import Any, Literal
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ignite_tb_ext._torch.dtensors import is_sharded
 from ignite_tb_ext._torch.nested import leaves, tensors_in
+from ignite_tb_ext.state.known import digest
 
 _FEWEST = 4  # fewer values may be equal by chance
 
@@ -19,15 +21,24 @@ class SampleTest:
     Args:
         batch: The latest.
         weights: The shapes of the models' weight matrices. A copy of those is no sample.
+        others: The evaluators' latest batches, for their texts.
     """
 
-    def __init__(self, batch: Any, weights: Collection[tuple[int, ...]]) -> None:
+    def __init__(self, batch: Any, weights: Collection[tuple[int, ...]], *others: Any) -> None:
         dense = (x for x in tensors_in(batch) if x.layout == torch.strided and not x.is_nested)
         found = [x.detach() for x in dense if x.ndim and x.numel() and not is_sharded(x)]
         wide = {len(x) for x in found if x.numel() > len(x)}
         # One number beside each input, such as its class, is no sample.
         self._batch = [x for x in found if x.numel() > len(x) or len(x) not in wide]
         self._weights = weights
+        texts = [leaf for _, leaf in leaves((batch, *others)) if type(leaf) is str]
+        files = list(map(PurePath, texts))
+        self._texts = {*texts, *(file.name for file in files), *(file.stem for file in files)}
+
+    def names_samples(self, keys: Iterable[Any], known: Container[str]) -> bool:
+        """Whether a dict goes by samples' texts or file names. A few `known` ones are chance."""
+        found = self._texts.intersection(keys) if self._texts else ()
+        return len(found) >= _FEWEST or any(digest(key) not in known for key in found)
 
     def verdict(self, state: Any) -> Literal["values", "pool", "shape", None]:
         """What an encoded value has in common with the samples. A pool has them among more."""

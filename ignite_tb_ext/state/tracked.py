@@ -16,7 +16,9 @@ from torch.utils.data import Sampler
 
 from ignite_tb_ext._compat.torch_compat import own_parameters, tensor_version
 from ignite_tb_ext._torch.dtensors import is_sharded
+from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.rng import GENERATORS, generator_state
+from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.state.encoding import NUMBERS, NotStateError, encoded
 from ignite_tb_ext.state.fingerprints import fingerprint
 from ignite_tb_ext.state.known import Known, digest, is_object, reference
@@ -44,6 +46,7 @@ from ignite_tb_ext.state.walk import (
 _FEWEST_INDICES = 16  # fewer tokens may all differ
 # By path: the key in its holder, the encoded value, and whether more than handlers reach it.
 Changes = dict[str, tuple[Any, Any, bool]]
+_LEFT_OUT = None, ("left out", None, False), True
 
 
 class _Initial(NamedTuple):
@@ -86,6 +89,11 @@ class TrackedState:
             if not is_lazy(p) and p.ndim > 1
         }
         self._loaded: set[str] = set()
+        self._started: set[str] = set()  # the paths of what the script has computed as it started
+        self._keyed: set[str] = set()  # of the dicts that have gone by samples
+        self._size = sum(
+            p.numel() for m in models for p in own_parameters(m).values() if not is_lazy(p)
+        )
         self._torn: set[Node] = set()
         self.nodes = paths_of(search())
         self._slots, ids = slots_of(self.nodes), covered()
@@ -97,10 +105,18 @@ class TrackedState:
         self._initial = {path: self._as_it_is(slot, ids) for path, slot in self._slots.items()}
 
     def begin_anew(self) -> None:
-        """Take the script's own values as they are now for the initial ones: a start time, say."""
+        """Take the script's own values as they are now for the initial ones: a start time, say.
+
+        The step's new tensors are stored all the same, since they may come from the first weights,
+        as a penalty's anchors do. If they are larger than the models, they are a cache.
+        """
         self._slots, covered = slots_of(paths_of(self._search())), self._covered()
         for path, slot in self._slots.items():
             if slot.holder.scope in (Scope.STEP, Scope.HANDLER):
+                is_new = not self._is_unchanged(slot, self._initial.get(path), covered)
+                if is_new and slot.holder.scope is Scope.STEP:
+                    size = sum(tensor.numel() for tensor in tensors_in(slot.value))
+                    self._started |= {path} if 0 < size <= 2 * self._size else set()
                 self._initial[path] = self._as_it_is(slot, covered)
 
     def flags(self, kinds: Collection[type] = (bool,)) -> dict[str, Slot]:
@@ -109,8 +125,8 @@ class TrackedState:
         own = ((p, s) for p, s in slots if s.holder.scope in (Scope.STEP, Scope.HANDLER))
         return {path: slot for path, slot in own if type(slot.value) in kinds}
 
-    def changes(self, batch: Any = None, *, only_numbers: bool = False) -> Changes:
-        """Tensors are not copied. What looks like a part of the `batch` is left out.
+    def changes(self, batch: Any = None, *others: Any, only_numbers: bool = False) -> Changes:
+        """Tensors are not copied. What looks like a part of these batches is left out.
 
         With `only_numbers`, and generators, it looks only at the objects that it found last time.
         """
@@ -127,7 +143,8 @@ class TrackedState:
         else:
             self._slots = slots = slots_of(nodes)
             found |= dict(self._new_orders())
-        samples, lost, known = SampleTest(batch, self._weights), [], self.known
+        samples, lost, known = SampleTest(batch, self._weights, *others), [], self.known
+        keyed = self._keyed_by_samples(samples)
         torn = self._torn = self._torn if only_numbers else set()
         own = {id(node.value) for node in nodes.values() if node.is_own}
         moved = self._moved(nodes)
@@ -139,21 +156,25 @@ class TrackedState:
                 continue
             if is_drawn_from(slot):
                 lost.append(path)
-            if path not in self._loaded and self._is_unchanged(slot, initial, covered):
+            is_started = path in self._started and self._is_unchanged(slot, initial, covered)
+            is_kept = is_started or path in self._loaded
+            if not is_kept and self._is_unchanged(slot, initial, covered):
                 continue
             made = len(known.made)
             try:
-                stored = self._stored(slot, initial, covered, own)
+                stored = self._stored(
+                    slot, initial, {*covered, *keyed.values()} if keyed else covered, own
+                )
             except NotStateError:
                 if slot.holder.scope is Scope.DATA:
                     torn.add(slot.holder)
-                elif isinstance(slot.value, (str, *CONTAINERS)) and not has_slots(slot.value):
+                elif _is_missed(slot, initial) and not is_started:
                     lost.append(path)
                 elif id(slot.value) in own and _acts_otherwise(slot, initial):
                     found[path] = None, ("replaced", None, False), True
             else:
-                outcome = _outcome(slot, initial, stored, samples)
-                lost += [path] * (outcome == "lost")
+                outcome = _outcome(slot, None if is_started else initial, stored, samples)
+                lost += [path] * (outcome == "lost" and not is_started)
                 if outcome == "stored":
                     found[path] = name_of_key(slot.key), stored, _is_needed(slot.holder)
                     continue
@@ -167,7 +188,12 @@ class TrackedState:
             holder, _, value = slots[path]
             if holder in torn or (type(value) is int and (holder, value) in counts):
                 del found[path]
-        return found | dict.fromkeys(lost, (None, ("left out", None, False), True))
+        found |= dict.fromkeys(lost, _LEFT_OUT)
+        for top in keyed:  # the paths of its items hold the samples' texts
+            for path in [path for path in found if path.startswith(f"{top}.")]:
+                del found[path]
+                found[top] = _LEFT_OUT
+        return found
 
     def load(
         self,
@@ -201,6 +227,12 @@ class TrackedState:
                 assign(slot.holder.value, slot.key, initial.mark)
         self.load(changes)
 
+    def _keyed_by_samples(self, samples: SampleTest) -> dict[str, int]:
+        """By path, the ids of the dicts that go by samples' texts, now or at an earlier time."""
+        dicts = {p: n.value for p, n in self.nodes.items() if issubclass(type(n.value), dict)}
+        self._keyed |= {p for p, d in dicts.items() if samples.names_samples(d, self.known.texts)}
+        return {path: id(value) for path, value in dicts.items() if path in self._keyed}
+
     def _new_orders(self) -> Iterator[tuple[str, Any]]:
         """The lists that have been shuffled. Their items may be samples, which are not stored."""
         for path, (items, first) in self._orders.items():
@@ -225,7 +257,8 @@ class TrackedState:
         """The encoded value of a slot that has changed."""
         earlier = initial.objects if initial else {}
         is_foreign = is_object(slot.value) and id(slot.value) not in own
-        if _is_content(slot) or (is_foreign and hasattr(slot.value, "state_dict")):
+        is_opaque = _is_table(slot.value) or (is_foreign and hasattr(slot.value, "state_dict"))
+        if _is_content(slot) or is_opaque:
             raise NotStateError
 
         def is_original(part: Any) -> bool:
@@ -241,7 +274,8 @@ class TrackedState:
             return _Initial(value, {})
         if type(value) in ATOMS or (type(value) is tuple and ATOMS.issuperset(map(type, value))):
             return _Initial((value,), {})
-        size = len(value) if isinstance(value, list | dict | set | deque) else None
+        is_sized = isinstance(value, list | dict | set | deque) or _is_table(value)
+        size = len(value) if is_sized else None
         if _is_content(slot) or has_slots(value):
             return _Initial((id(value),), {id(value): reference(value)}, size)
         tensors: list[Tensor] = []
@@ -291,6 +325,22 @@ def _outcome(slot: Slot, initial: _Initial | None, stored: Any, samples: SampleT
     is_filled = initial and initial.size is not None and id(slot.value) in initial.objects
     is_lost = is_filled or verdict == "pool" or (verdict == "shape" and _is_needed(slot.holder))
     return "lost" if is_lost else "passing"
+
+
+def _is_missed(slot: Slot, initial: _Initial | None) -> bool:
+    """Whether to name a value that has changed, and cannot be stored."""
+    if isinstance(slot.value, str):  # a package fills in a blank by itself, and would do so again
+        is_packages = slot.holder.kind == "object" and not is_users(type(slot.holder.value))
+        is_blank = initial is not None and initial.mark is None
+        return not (is_packages and is_blank and slot.holder.scope is Scope.MODEL)
+    return (isinstance(slot.value, CONTAINERS) and not has_slots(slot.value)) or _is_table(
+        slot.value
+    )
+
+
+def _is_table(value: Any) -> bool:
+    """Whether it is a data frame."""
+    return hasattr(type(value), "iloc")
 
 
 def _acts_otherwise(slot: Slot, initial: _Initial | None) -> bool:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from ignite.engine import Engine, Events
+from ignite.engine import Engine, Events, create_supervised_trainer
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -167,3 +167,24 @@ def test_targets_that_have_grown_are_no_divergence_though_no_step_was_watched(ch
     signals = tb.Signals(500, {"loss": curve}, fits=[(400, (0.9, 96))])
     signals.chances = [(400, (0.4, chance))]
     assert bool(list(tb.DivergingRule().examine(signals))) == is_found
+
+
+def test_two_schedulers_that_take_turns_are_not_forecast_alone():
+    optimizer = torch.optim.AdamW((model := network()).parameters(), 0.02)
+    first = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)
+    later = torch.optim.swa_utils.SWALR(optimizer, 0.005, 2)
+    trainer = tb.create_trainer(model, optimizer, F.cross_entropy)
+    trainer.on(Events.EPOCH_COMPLETED)(lambda e: (first if e.state.epoch < 2 else later).step())
+    assert codes(trainer, learnable(6), 5, every=None) == []
+
+
+def test_a_deterministic_engine_trains_as_it_does_unwatched():
+    def weights(*handlers):
+        optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)
+        trainer = create_supervised_trainer(model, optimizer, F.cross_entropy, deterministic=True)
+        for handler in handlers:
+            handler.attach(trainer)
+        trainer.run(DataLoader(TensorDataset(*learnable(1, 64)[0]), 8, shuffle=True), max_epochs=4)
+        return model.state_dict()
+
+    torch.testing.assert_close(weights(tb.Doctor()), weights(), rtol=0, atol=0)

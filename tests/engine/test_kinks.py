@@ -13,6 +13,8 @@ pytestmark = pytest.mark.filterwarnings("error:.*cannot be combined")
 
 BENT = {
     "flooding": lambda p, y: (tokens(p, y) - 0.3).abs() + 0.3,
+    "flooding by where": lambda p, y: (loss := tokens(p, y)).where(loss > 0.3, 0.6 - loss),
+    "flooding by its sign": lambda p, y: (loss := tokens(p, y)) * (loss - 0.3).sign(),
     "a floor": lambda p, y: tokens(p, y).clamp(min=0.3),
     "a tensor as the floor": lambda p, y: torch.max(tokens(p, y), torch.tensor(0.3)),
     "a hinge that is not yet active": lambda p, y: tokens(p, y) + F.relu(p.square().mean() - 50),
@@ -21,6 +23,8 @@ BENT = {
 }
 STRAIGHT = {
     "a guard at zero": lambda p, y: tokens(p, y).clamp(min=1e-8),
+    "a score's range": lambda p, y: ((1 - p.tanh().mean()) / 2).clamp(0, 1),
+    "zero if nothing counts": lambda p, y: (1 - p.tanh().mean()).where((y != 9).any(), 0),
     "a hinge for each item": lambda p, y: F.relu(1 - p).mean(),
     "a hinge for each sample": lambda p, y: F.relu(5 - p.mean((1, 2))).mean(),
     "free bits for each sample": lambda p, y: p.square().mean(1).clamp(min=0.1).sum(1).mean(),

@@ -1,5 +1,6 @@
 """Losses and steps whose looks mislead, against one big batch at every update."""
 
+import copy
 import io
 import queue
 import random
@@ -320,3 +321,24 @@ def test_a_pool_of_earlier_samples_is_no_reason_to_refuse_two_critics(seed):
     trainer.on(tb.StepEvents.UPDATE_COMPLETED)(lambda: updates.append(trainer.state.iteration))
     trainer.run(ragged(seed, times=3))
     assert updates == list(range(WINDOW, 3 * len(SIZES) + 1, WINDOW))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("factor", [None, 0.5])
+def test_a_penalty_that_begins_at_zero_counts_once(factor, reduction):
+    def loss(model, x, y):
+        pairs = zip(model.parameters(), anchors, strict=True)
+        distances = ((p - first).square().sum() for p, first in pairs)
+        penalty = sum(distances) if factor is None else factor * sum(distances)
+        return F.mse_loss(model(x), y, reduction=reduction) + penalty
+
+    model, data = network(), ragged()[: 4 * WINDOW]
+    twin, anchors = copy.deepcopy(model), [p.detach().clone() for p in model.parameters()]
+    trainer = own_trainer(model, lambda batch: loss(model, *batch))
+    tb.GradientAccumulation(WINDOW).attach(trainer)
+    trainer.run(data)
+    for start in range(0, len(data), WINDOW):
+        twin.zero_grad()
+        loss(twin, *joined(data[start : start + WINDOW])).backward()
+        torch.optim.SGD(twin.parameters(), 0.02).step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())

@@ -94,3 +94,21 @@ def test_no_shuffled_weight_stays_in_autocasts_cache():
     with torch.autocast("cpu"):
         found, (total, count) = trainer.run([batch()] * 2).output, twin(*batch())
     assert found.item() == pytest.approx((total / count).item())
+
+
+def test_hits_beside_a_mean_times_the_batch_size_are_refused():
+    def pair(p, y):
+        return F.cross_entropy(p, y) * len(y), METRICS["hits"](p, y)
+
+    with pytest.raises(ValueError, match="If it is a metric"):
+        validating(tb.WeightedMean(pair), nn.Linear(4, 2)).run([batch()] * 2)
+
+
+@pytest.mark.parametrize("make", TRAINERS.values(), ids=TRAINERS)
+def test_hits_are_refused_in_batches_of_four(make):
+    for seed in range(20):
+        model = Classifier(METRICS["hits"])
+        torch.manual_seed(seed)
+        model.body = nn.Linear(4, 2)
+        with pytest.raises(ValueError, match="If it is a metric"):
+            make(model).run([(torch.randn(4, 4), torch.randint(2, (4,)))])

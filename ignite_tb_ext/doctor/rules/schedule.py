@@ -3,6 +3,7 @@
 import copy
 import gc
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -54,9 +55,11 @@ def scheduler_cadence(signals: Signals) -> Iterator[Finding]:
         is_stepped = any(s.last_epoch for s in own)
         troubles = [] if is_stepped else [_never_stepped(signals, network, own, epochs_done)]
         inner = {id(part) for s in own for part in find(*vars(s).values(), kind=LRScheduler)}
-        troubles += [
-            _of_scheduler(signals, network, s) for s in own if s.last_epoch and id(s) not in inner
-        ]
+        outer = [s for s in own if id(s) not in inner]
+        # Two that share an optimizer take turns or multiply, so neither's rates can be forecast.
+        shared = Counter(s.optimizer for s in outer if not isinstance(s, ReduceLROnPlateau))
+        judged = (s for s in outer if isinstance(s, ReduceLROnPlateau) or shared[s.optimizer] == 1)
+        troubles += [_of_scheduler(signals, network, s) for s in judged if s.last_epoch]
         for trouble in filter(None, troubles):
             yield Finding.of(network.name, *trouble)
 

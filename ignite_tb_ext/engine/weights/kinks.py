@@ -17,7 +17,7 @@ from ignite_tb_ext.engine.weights.terms import edges_of, operation_of, size_of
 # Autograd's operations that are linear on either side of a kink.
 _BENDS = frozenset({
     "Abs", "Clamp", "ClampMax", "ClampMin", "Fmax", "Fmin", "Hardtanh", "LeakyRelu", "Maximum",
-    "Minimum", "Relu", "Threshold",
+    "Minimum", "Relu", "Sign", "Threshold", "Where",
 })  # fmt: skip
 _DEPTH = 16
 _EPSILON = 1e-4  # a floor up to here only guards against rounding
@@ -50,14 +50,14 @@ def spans_samples(whole: Sequence[Kink], *parts: Sequence[Kink]) -> bool:
 
 
 def _kink_at(node: Any) -> Iterator[Kink]:
-    """A mean that is only kept from going below zero, or above a limit, has none."""
-    size = size_of((node, 0))
+    """A guard has none: one that keeps a mean above zero, below a limit, or within its range."""
+    size, operation = size_of((node, 0)), operation_of(node)
     behind = list(nodes_behind([node], lambda other: size_of((other, 0)) == size, reach=_DEPTH))
     floor = saved_in(node, "min") or saved_in(node, "threshold")
-    has_floor = operation_of(node) in ("Maximum", "Fmax") or (
-        floor is not None and floor > _EPSILON
-    )
-    if has_floor or any(map(_shifts, behind)):
+    has_floor = operation in ("Maximum", "Fmax") or (floor is not None and floor > _EPSILON)
+    is_range = saved_in(node, "min") is not None and saved_in(node, "max") is not None
+    is_fallback = operation == "Where" and len([*edges_of(node)]) == 1
+    if has_floor or (any(map(_shifts, behind)) and not (is_range or is_fallback)):
         inputs = (size_of(edge) for other in behind for edge in edges_of(other))
         yield Kink(size, sum(count for count in inputs if count != size))
 

@@ -73,7 +73,14 @@ class Trial:
         terms = self.readings[0].terms if self.readings else {}
         own = list(map(self._shares_in_graph, terms))
         by_task = (self._has_tasks(name) for name in terms)
-        return any(not _are_alike(own[0], shares) for shares in own) or any(by_task)
+        is_mixed = len(set(map(self._adds_up_weights, terms))) > 1
+        return any(not _are_alike(own[0], shares) for shares in own) or any(by_task) or is_mixed
+
+    def _adds_up_weights(self, name: str) -> bool:
+        """Whether a term is a sum of as many items in each part as in the whole batch."""
+        divisors = self.readings[0].terms[name].divisors
+        whole, *parts = self.numbers(Count("items", name, len(divisors)))
+        return bool(whole) and {*parts} == {whole}
 
     def _has_tasks(self, name: str) -> bool:
         """Whether a term divides by a count for each task, so that no weight fits.
@@ -108,6 +115,8 @@ class Trial:
             return False
         if own := self._shares_in_graph(key[1]):
             return count == SUM or not _are_alike(own, numbers[1:])
+        if self._adds_up_weights(key[1]):
+            return count == SUM
         return count != SUM and term.is_plain_sum
 
     def _errors(self, key: Key, count: Count, numbers: list[float]) -> Iterator[float]:

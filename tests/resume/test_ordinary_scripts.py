@@ -1,0 +1,180 @@
+"""Scripts that use Ignite, Accelerate and timm in their usual ways, stopped and started again."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from ignite.engine import Engine, Events, create_supervised_trainer
+from ignite.handlers import CosineAnnealingScheduler, EpochOutputStore, PiecewiseLinear
+from torch.utils.data import DataLoader, TensorDataset
+
+import ignite_tb_ext as tb
+from tests.doctor.support import descend
+from tests.support import assert_identical, batches, joined, mlp
+
+pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
+
+
+def start(folder, set_up, stop=None, epochs=4, lr=0.05):
+    """Returns the weights, and what the script has noted. An epoch has four batches."""
+    torch.manual_seed(0)
+    model, data = mlp(), TensorDataset(*joined(batches()))
+    run = SimpleNamespace(model=model, optimizer=torch.optim.SGD(model.parameters(), lr), noted=[])
+    run.data, run.penalty = DataLoader(data, -(-len(data) // 4), shuffle=True), lambda batch: 0
+
+    def step(engine, batch):
+        loss = F.cross_entropy(model(batch[0]), batch[1]) + run.penalty(batch)
+        return {"loss": descend(loss, run.optimizer), "x": batch[0]}
+
+    run.trainer = Engine(step)
+    set_up(run)
+    tb.AutoResume(folder).attach(run.trainer)
+    if stop:
+        run.trainer.on(Events.ITERATION_COMPLETED(once=stop))(Engine.terminate)
+    run.trainer.run(run.data, max_epochs=epochs)
+    return model.state_dict(), run.noted
+
+
+def last_loss(run):
+    run.trainer.on(Events.EPOCH_COMPLETED)(lambda e: run.noted.append(e.state.output["loss"]))
+
+
+def anchors(run):
+    first, weights = [], list(run.model.parameters())
+
+    @run.trainer.on(Events.STARTED)
+    def remember():
+        first[:] = [weight.detach().clone() for weight in weights]
+
+    run.penalty = lambda _: sum((a - b).square().sum() for a, b in zip(first, weights, strict=True))
+
+
+def output_store(run):
+    EpochOutputStore(lambda output: output["loss"]).attach(run.trainer, "losses")
+    run.trainer.on(Events.EPOCH_COMPLETED)(lambda e: run.noted.append(sum(e.state.losses)))
+
+
+def shortened(run):
+    run.trainer.on(Events.EPOCH_COMPLETED(once=1))(lambda e: setattr(e.state, "max_epochs", 3))
+
+
+def accelerated(run):
+    loaders = pytest.importorskip("accelerate.data_loader")
+    run.data = loaders.prepare_data_loader(run.data, num_processes=1, process_index=0)
+
+
+@pytest.mark.parametrize("set_up", [last_loss, anchors, output_store, shortened, accelerated])
+@pytest.mark.parametrize("stop", [6, 8])
+def test_it_resumes_exactly_and_silently(set_up, stop, tmp_path):
+    start(tmp_path / "parts", set_up, stop)
+    assert_identical(start(tmp_path / "parts", set_up), start(tmp_path / "whole", set_up))
+
+
+def test_a_finished_run_has_its_last_loss_and_no_sample(tmp_path):
+    outputs = []
+    for _ in range(2):
+        trainer = create_supervised_trainer(
+            model := mlp(),
+            torch.optim.SGD(model.parameters(), 0.1),
+            F.cross_entropy,
+            output_transform=lambda x, y, _, loss: (loss.item(), x),
+        )
+        tb.AutoResume(tmp_path).attach(trainer)
+        outputs.append(trainer.run(batches()).output)
+    assert outputs[1] == (outputs[0][0], None)
+
+
+def late_hook(run):
+    def double(module, inputs, output):
+        return 2 * output
+
+    run.trainer.on(Events.EPOCH_COMPLETED(once=1))(lambda: run.model.register_forward_hook(double))
+
+
+def data_frame(run):
+    history = pytest.importorskip("pandas").DataFrame(columns=["loss"])
+
+    @run.trainer.on(Events.EPOCH_COMPLETED)
+    def note(engine):
+        history.loc[engine.state.epoch] = engine.state.output["loss"]
+
+
+@pytest.mark.filterwarnings("always:A resumed run")
+@pytest.mark.parametrize(("set_up", "name"), [(late_hook, "'double'"), (data_frame, "'history'")])
+def test_what_does_not_come_back_is_named(set_up, name, tmp_path):
+    start(tmp_path, set_up, 6)
+    with pytest.warns(UserWarning, match=name):
+        start(tmp_path, set_up)
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_dict_that_goes_by_samples_is_named_and_not_stored(is_prepared, is_nested, tmp_path):
+    def by_patient(run):
+        names = [f"patient {number}" for number in range(len(run.data.dataset))]
+        rows = [
+            (*row, f"scans/{name}.png") for row, name in zip(run.data.dataset, names, strict=True)
+        ]
+        seen = dict.fromkeys(names if is_prepared else (), 0)
+        holder = [seen] if is_nested else seen
+
+        def count(batch):
+            counts = holder[0] if is_nested else holder
+            counts.update({file[6:-4]: counts.get(file[6:-4], 0) + 1 for file in batch[2]})
+            return 0
+
+        run.data, run.penalty = DataLoader(rows, run.data.batch_size), count
+
+    start(tmp_path, by_patient, 6)
+    assert not any(b"patient" in file.read_bytes() for file in tmp_path.glob("checkpoint-*"))
+    with pytest.warns(UserWarning, match="'holder.*did not come back"):
+        start(tmp_path, by_patient)
+
+
+SCHEDULES = {
+    "piecewise": lambda o, n: PiecewiseLinear(o, "lr", [(0, 0.0), (n, 0.1), (16, 0.0)]),
+    "cycles": lambda o, n: CosineAnnealingScheduler(o, "lr", 0.1, 0.01, n, cycle_mult=2),
+}
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
+def test_an_edited_schedule_of_ignites_is_as_if_it_had_been_there_all_along(schedule, tmp_path):
+    def rates(folder, length, stop=None):
+        def set_up(run):
+            run.trainer.add_event_handler(Events.ITERATION_STARTED, schedule(run.optimizer, length))
+            note = run.trainer.on(Events.ITERATION_COMPLETED)
+            note(lambda: run.noted.append(run.optimizer.param_groups[0]["lr"]))
+
+        return start(tmp_path / folder, set_up, stop)[1]
+
+    rates("edited", 3, stop=6)
+    with pytest.warns(UserWarning, match="has been edited"):
+        assert rates("edited", 10)[6:] == rates("whole", 10)[6:]
+
+
+def test_an_edited_rate_scales_one_that_the_script_has_lowered(tmp_path):
+    def halving(run):
+        @run.trainer.on(Events.EPOCH_COMPLETED)
+        def halve():
+            run.optimizer.param_groups[0]["lr"] /= 2
+            run.noted.append(run.optimizer.param_groups[0]["lr"])
+
+    start(tmp_path, halving, 6, lr=0.1)
+    with pytest.warns(UserWarning, match="has been edited"):
+        assert start(tmp_path, halving, lr=0.08)[1] == pytest.approx([0.05, 0.02, 0.01, 0.005])
+
+
+def test_an_edit_to_a_scheduler_of_timms_is_reported(tmp_path):
+    schedulers = pytest.importorskip("timm.scheduler")
+
+    def with_length(length):
+        def set_up(run):
+            scheduler = schedulers.CosineLRScheduler(run.optimizer, length)
+            run.trainer.on(Events.EPOCH_COMPLETED)(lambda e: scheduler.step(e.state.epoch))
+
+        return set_up
+
+    start(tmp_path, with_length(4), 6)
+    with pytest.warns(UserWarning, match="t_initial of CosineLRScheduler is 4 in the checkpoint"):
+        start(tmp_path, with_length(8))
