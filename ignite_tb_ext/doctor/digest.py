@@ -39,7 +39,7 @@ class Digest:
         target_values: The first few different classes, or other values, among the targets.
         validation_hashes: The `views` of earlier evaluations, by their labels.
         loss: The function that their whole loss is taken with, and the range of its predictions.
-        validation_loss: The evaluator's, if that is the same one of torch's.
+        validation_loss: The evaluator's, if that is one of torch's.
         computed_loss: `loss` of the latest evaluation's outputs, if the evaluator reports none.
         has_raw_outputs: Whether it returns the model's output and the batch's target as they are.
     """

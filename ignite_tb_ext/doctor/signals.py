@@ -83,7 +83,8 @@ class Signals(LiveSignals):
         if curve is None or not rows:
             return None
         iterations, losses, chances = zip(*rows, strict=True)
-        if len(rows) < 4 or not 0.8 < sum(losses) / sum(chances) < 1.25:
+        is_near = all(chance / 2 < loss < 2 * chance for _, loss, chance in rows)
+        if len(rows) < 4 or not (is_near and 0.8 < sum(losses) / sum(chances) < 1.25):
             return fmean(chances)
         # Near chance both go up and down with the batch, so their ratio is far less noisy.
         first, last = (
@@ -91,6 +92,16 @@ class Signals(LiveSignals):
         )
         span = list(filter(math.isfinite, curve.values[first:last]))
         return fmean(span or losses) * sum(chances) / sum(losses)
+
+    def chance_of(self, length: int) -> float | None:
+        """What to hold this validation set's losses against. None if nothing is of their scale.
+
+        That is the higher of its own constant's loss and training's, as classes' shares may differ.
+        """
+        own, training = self.validation_chance.get(length), self.chance() or 0
+        level = own or min(row[1] for row in (self.validation or {})[length])
+        is_alike = level / 2 < training < 2 * level
+        return max(own or 0, training) if is_alike else own
 
     def removed(self) -> float | None:
         """The share of `chance` that training has removed. It is negative for a worse model."""

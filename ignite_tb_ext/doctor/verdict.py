@@ -14,7 +14,7 @@ def verdict(signals: Signals) -> str:
     is_falling = curve.is_falling() if curve.count >= 2 * BLOCK else None
     said = [_sentence("training", curve.level(), signals.chance(), is_falling)]
     for length, series in (signals.validation or {}).items():
-        *earlier, loss = (row[1] for row in series[-3:])
+        *earlier, loss = (row[1] for row in series)
         is_falling = loss < min(earlier) - 0.01 * abs(loss) if earlier else None
         said.append(
             _sentence("validation", loss, signals.validation_chance.get(length), is_falling)
@@ -26,6 +26,7 @@ def _sentence(split: str, loss: float, chance: float | None, is_falling: bool | 
     said = f"The {split} loss is {loss:.3g}"
     if chance is not None:
         share = f"{1 - loss / chance:.0%} below" if loss <= chance else f"{loss / chance:.2f} times"
+        share = "below" if loss < 0 else share  # its zero is no perfect score
         said += f", {share} the {chance:.3g} of the best constant prediction"
     if is_falling is not None:
         said += f", and is {'still' if is_falling else 'no longer'} falling"

@@ -55,7 +55,7 @@ def class_axis(output: Tensor, target: Tensor) -> int | None:
 
 
 def _constants(output: Tensor, target: Tensor) -> Iterator[Tensor]:
-    """The mean output; and the mean target, in each form in which a loss may take it."""
+    """The mean output; the median target; and the mean target, in each form that losses take."""
     if len(output) > 1:
         yield _of_others(output)
     if (axis := class_axis(output, target)) is not None:
@@ -67,6 +67,8 @@ def _constants(output: Tensor, target: Tensor) -> Iterator[Tensor]:
             yield means if bounds_of(output)[0] == 0 else means.log()
     elif target.numel() == output.numel() and len(output) > 1:
         each = _of_others(target.reshape(output.shape).float())
+        halves = target.reshape(output.shape).float().chunk(2)  # each gets the other's median
+        yield torch.cat([b.median(0).values.expand_as(a) for a, b in (halves, halves[::-1])])
         places = [0, *range(2, each.ndim)]  # of a map, which few samples would fit badly one by one
         for means in (each, each.mean(places, keepdim=True).expand_as(each))[: 1 + (each.ndim > 2)]:
             yield means

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from ignite.engine import Engine, Events
-from ignite.metrics import Accuracy, Loss, TopKCategoricalAccuracy
+from ignite.metrics import Accuracy, Average, Loss, TopKCategoricalAccuracy
 from sklearn import metrics
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -18,6 +18,7 @@ import ignite_tb_ext as tb
 from ignite_tb_ext.doctor.findings import add_findings
 from ignite_tb_ext.doctor.rules.learning import not_generalising
 from ignite_tb_ext.doctor.series import LossCurve
+from ignite_tb_ext.doctor.verdict import verdict
 from ignite_tb_ext.functional import scores
 from ignite_tb_ext.functional.chance import against_constant
 from tests.doctor.support import (
@@ -393,3 +394,58 @@ def test_a_loop_of_runs_is_examined_in_each():
     for _ in range(2):
         trainer.run(learnable(40))
     assert (rule.seen, doctor.findings) == ([25, 40, 10, 35, 40], [])
+
+
+def validated(model, loss_fn, evaluator, x, y, epochs=8, size=32):
+    """The doctor of a run under Adam, which validates on the last fifth."""
+    data, cut = list(zip(x.split(size), y.split(size), strict=True)), len(x) * 4 // 5 // size
+    trainer = tb.create_trainer(model, torch.optim.Adam(model.parameters(), 3e-3), loss_fn)
+    for handler in (tb.Validate(evaluator, data[cut:]), doctor := tb.Doctor()):
+        handler.attach(trainer)
+    trainer.run(data[:cut], max_epochs=epochs)
+    return doctor
+
+
+def wide(inputs, outputs):
+    return nn.Sequential(nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, outputs))
+
+
+def test_a_validation_loss_of_another_kind_has_its_own_constant_which_may_be_the_median():
+    model, x = wide(4, 1), torch.randn(1600, 4)
+    y = 5 * (x[:, :1] - 0.5).relu()
+    evaluator = tb.create_evaluator(model, {"loss": Loss(nn.L1Loss())})
+    doctor, held_out = validated(model, F.mse_loss, evaluator, x, y, epochs=4), y[1280:]
+    best = (held_out - held_out.median()).abs().mean()
+    assert figures(doctor.report())[1][2] == pytest.approx(float(best), rel=0.01)
+    assert not doctor.findings
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_failed_validation_is_found_whatever_the_evaluator_returns(reduction):
+    model = wide(40, 4)
+    evaluator = tb.create_evaluator(model, {"loss": Loss(F.cross_entropy)})
+    if reduction == "mean":
+        evaluator = Engine(lambda _, batch: F.cross_entropy(model(batch[0]), batch[1]).item())
+        Average().attach(evaluator, "loss")
+    data, loss_fn = (
+        (torch.randn(480, 40), torch.randint(4, (480,))),
+        nn.CrossEntropyLoss(reduction=reduction),
+    )
+    doctor = validated(model, loss_fn, evaluator, *data, epochs=30)
+    assert "not_generalising" in [finding.code for finding in doctor.findings]
+
+
+def test_a_weak_signal_is_not_taken_for_unrelated_labels():
+    model, x, loss_fn = nn.Linear(10, 1), torch.randn(40_000, 10), nn.BCEWithLogitsLoss()
+    y = torch.bernoulli((0.35 * x[:, :3].sum(1, keepdim=True) - 2.5).sigmoid())
+    model.bias.data.fill_(-2.5)
+    evaluator = tb.create_evaluator(model, {"loss": Loss(loss_fn)})
+    doctor = validated(model, loss_fn, evaluator, x, y, epochs=3, size=128)
+    assert [finding.code for finding in doctor.findings] == ["not_learning"]
+
+
+def test_a_loss_below_zero_gets_no_percentage():
+    curve = LossCurve()
+    curve.add(1, -0.9, 32)
+    said = verdict(tb.Signals(1, {"loss": curve}, chances=[(1, (0.2, 0.1))]))
+    assert said == "The training loss is -0.9, below the 0.1 of the best constant prediction."

@@ -268,13 +268,12 @@ class OverfittingRule(Rule):
         for length, series in (signals.validation or {}).items():
             best_at, best, training_then = min(series, key=lambda row: row[1])
             latest = [row for row in series[-self.evaluations :] if row[0] > best_at]
-            chance = (
-                max(signals.validation_chance.get(length, 0), signals.chance() or 0) or math.inf
-            )
+            chance = signals.chance_of(length) or math.inf
             if len(latest) < self.evaluations or best > (1 - LITTLE) * chance:
                 continue
             at, loss, training = latest[-1]
-            margin = max(self.rise * abs(best), self.least * (curve.scale or abs(series[0][2])))
+            scale = min(curve.scale or abs(series[0][2]), 2 * chance)  # training's may be a sum
+            margin = max(self.rise * abs(best), self.least * scale)
             rises = [row[1] - best for row in latest]
             is_up = min(rises) > margin / 2 and rises[-1] == max(rises) > margin
             is_up |= best / (1 - 3 * LITTLE) < chance < best + min(rises) and min(rises) > margin

@@ -1,6 +1,7 @@
 """Whether the labels belong to their inputs, by the model and by each sample's neighbours."""
 
 from collections.abc import Iterator
+from statistics import median
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,13 @@ def labels_unrelated(signals: Signals) -> Iterator[Finding]:
     """By the data alone this cannot be told from a hard task, so the model must have failed too."""
     digest = signals.training_data
     if not (is_stuck(signals) or failed_validation(signals)) or len(set(digest.hashes)) < 128:
+        return
+    # Neighbours show no weak signal, such as clicks have. Only validation can.
+    for length, series in (signals.validation or {}).items():
+        if median(row[1] for row in series[-3:]) < 0.99 * signals.validation_chance.get(length, 0):
+            return
+    is_early = max(map(len, (signals.validation or {}).values()), default=0) < 3
+    if signals.validation is not None and is_early and not signals.is_final:
         return
     if (fit := _neighbours_fit(digest)) is not None and fit.z < 3:
         yield Finding.of(

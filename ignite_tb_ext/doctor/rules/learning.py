@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -25,6 +26,7 @@ from ignite_tb_ext.functional.chance import against_constant, bounds_of
 from ignite_tb_ext.functional.fit import Fit, fit_of
 
 PATIENCE = 150  # updates; some tasks begin with a plateau
+_REDUCED = ("mean", "sum")
 _LOGARITHMS = ("LogSoftmax", "LogBackward", "Logsumexp", "NllLoss")
 
 
@@ -125,10 +127,11 @@ def is_stuck(signals: Signals) -> bool:
 def failed_validation(signals: Signals) -> tuple[float, float] | None:
     """The lowest validation loss and a constant's, if the model has learnt only its own data."""
     for length, series in (signals.validation or {}).items():
-        lowest, chance = min(row[1] for row in series), signals.validation_chance.get(length, 0)
-        chance = chance and max(chance, signals.chance() or 0)  # the classes' shares may differ
+        lowest, chance = min(row[1] for row in series), signals.chance_of(length) or 0
         latest = [row[1] for row in series[-3:]]
         is_late = len(series) >= 3 and series[-1][0] >= PATIENCE and latest[-1] > 0.999 * latest[0]
+        # A loss whose own constant is not known may be of another kind, so it must have risen too.
+        is_late &= length in signals.validation_chance or latest[-1] > (1 + 3 * LITTLE) * lowest
         least = 3 * LITTLE if min(latest) > chance else LITTLE
         if is_late and lowest > (1 - least) * chance > 0 and (signals.removed() or 0) > 0.3:
             return lowest, chance
@@ -183,8 +186,11 @@ def _by_loss_calls(signals: Signals) -> float:
         own, chance = against_constant(loss_fn, output.values, target.values, weights)
         part = float((call.result.values * weights).sum())
         rise += part * (chance / own - 1)
-        if math.isclose(part, whole, rel_tol=1e-2) and call.kwargs.get("reduction") == "mean":
-            signals.training_data.loss = loss_fn, bounds_of(output.values)
+        if math.isclose(part, whole, rel_tol=1e-2) and call.kwargs.get("reduction") in _REDUCED:
+            signals.training_data.loss = (
+                partial(loss_fn, reduction="mean"),
+                bounds_of(output.values),
+            )
     return 1 + rise / whole if signals.loss_calls else math.nan
 
 

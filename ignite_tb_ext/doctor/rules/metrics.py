@@ -63,15 +63,14 @@ def score_differs(signals: Signals) -> Iterator[Finding]:
 
 @rule("wrong_metric", "evaluated step")
 def note_validation_loss(signals: Signals) -> None:
-    """Note if the evaluator takes the one loss that training does, of what it returns."""
+    """Note the one loss of torch's that the evaluator takes of what it returns, if there is one."""
     assert signals.evaluator is not None
     known, calls = signals.training_data, signals.loss_calls
     known.validation_loss = None
     with suppress(TypeError, ValueError, AttributeError):
         ((call, output, target),) = calls
         returned = prediction_and_target(signals.evaluator.state.output)
-        is_same = call.as_function().func is (known.loss or [None])[0].func  # type: ignore[union-attr]
-        if is_same and all(map(Tensor.equal, returned, (output.values, target.values))):  # type: ignore[arg-type]
+        if all(map(Tensor.equal, returned, (output.values, target.values))):  # type: ignore[arg-type]
             known.validation_loss = partial(call.as_function(), reduction="mean")
 
 
@@ -99,14 +98,16 @@ def loss_differs(signals: Signals) -> Iterator[Finding]:
     assert signals.evaluator is not None
     state, name = signals.evaluator.state, Run(signals.evaluator).loss_metric
     reported, length = numbers_among(state.metrics).get(name), state.epoch_length or 0
-    if not (signals.predictions and signals.training_data.loss):
+    trained, bounds = signals.training_data.loss or (None, None)
+    taken = signals.training_data.validation_loss if reported is not None else None
+    if not (signals.predictions and signals.has_all_predictions and (loss_fn := taken or trained)):
         return
-    (loss_fn, bounds), (output, target), own = signals.training_data.loss, signals.predictions, 0.0
-    same_fn = signals.training_data.validation_loss
+    (output, target), own = signals.predictions, 0.0
+    is_same = taken is not None and taken.func is getattr(trained, "func", None)
     has_agreed = length in signals.validation_chance
     with suppress(Exception):
-        own, chance = against_constant(same_fn or loss_fn, output, target)
-    if not (own > 0 and signals.has_all_predictions and bounds_of(output) == bounds):
+        own, chance = against_constant(loss_fn, output, target)
+    if not (own > 0 and (taken or bounds_of(output) == bounds)):
         return
     if reported is None and world_size() == 1 and signals.training_data.has_raw_outputs:
         reported = signals.training_data.computed_loss = own
@@ -116,7 +117,7 @@ def loss_differs(signals: Signals) -> Iterator[Finding]:
     if any(0.8 < reported / own / n < 1.25 for n in (1, target.numel() / len(target))):
         if chance > 0:
             signals.validation_chance[length] = chance * reported / own
-    elif (same_fn or has_agreed) and world_size() == 1:
+    elif (is_same or has_agreed) and world_size() == 1:
         yield Finding.of(
             f"evaluator.{name}",
             f"It reports {reported:.3g} as {name!r}, but the mean loss of its {len(output)} "

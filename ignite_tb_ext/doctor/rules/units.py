@@ -70,7 +70,7 @@ class SaturatedUnitsRule(Rule):
     """`saturated_units`: most of a hidden tanh's or sigmoid's values lie within 1% of an end.
 
     A confident prediction belongs there, so the model's last activation counts only if all its
-    values are at the same end, and the loss is stuck.
+    values are at the same end, and the loss is stuck. If the model has learnt well, it is a note.
 
     Args:
         share: Of the layer's values, in every sampled batch.
@@ -105,6 +105,7 @@ class SaturatedUnitsRule(Rule):
                         "ends, where almost no gradient passes.",
                         "Normalise the inputs, shrink that layer's initial weights, or lower the "
                         "learning rate.",
+                        harmless=(signals.removed() or 0) > 0.75,
                     )
 
 
