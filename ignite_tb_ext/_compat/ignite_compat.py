@@ -54,6 +54,16 @@ def step_function(engine: Engine) -> Callable[[Engine, Any], Any]:
     return engine._process_function if wrapper is None else wrapper.watched_step
 
 
+def batch_options(engine: Engine) -> dict[str, Any]:
+    """What `create_supervised_trainer` was told about its batches. Nothing for another engine."""
+    step = step_function(engine)
+    if not (inspect.isfunction(step) and step.__module__ == "ignite.engine"):
+        return {}
+    names = "device", "non_blocking", "prepare_batch", "model_fn", "model_transform"
+    given = ((k, v) for k, v in inspect.getclosurevars(step).nonlocals.items() if k in names)
+    return {k: v for k, v in given if getattr(v, "__module__", None) != "ignite.engine"}
+
+
 def step_wrapper(engine: Engine) -> Any:
     called = engine._process_function
     return called if "watched_step" in getattr(called, "__dict__", ()) else None

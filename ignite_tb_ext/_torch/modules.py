@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.nn.parallel import DistributedDataParallel
 
 from ignite_tb_ext._compat.torch_compat import (
@@ -185,7 +186,7 @@ def refuse_fsdp1(model: nn.Module) -> None:
 
 def is_container(model: nn.Module) -> bool:
     """Whether it only holds modules, and cannot be called."""
-    return type(model).forward is nn.Module.forward
+    return not isinstance(model, ScriptModule) and type(model).forward is nn.Module.forward
 
 
 def called_modules(model: nn.Module) -> list[nn.Module]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from ignite.engine import Engine
-from torch import Tensor
+from torch import Tensor, nn
 
 from ignite_tb_ext import views
 from ignite_tb_ext._checks import import_extra, ordered_names, positive_int
@@ -27,6 +27,8 @@ from ignite_tb_ext.views.html import Rows
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_EDGES = (-1e-6, 0.4, 0.6, 1.0)  # logits that spread so far would pass an end too
+
 
 class ClassificationInterpretation(Interpretation):
     """The confusion matrix and the worst samples of an evaluator's latest run.
@@ -40,7 +42,7 @@ class ClassificationInterpretation(Interpretation):
         classes: The names of the classes, in order; or a dict, such as a `class_to_idx`.
         loss_fn: As for `Interpretation`. By default cross-entropy, of logits.
         activation: Turns the model's output into probabilities. By default softmax; for one
-            logit, the sigmoid.
+            logit, the sigmoid, unless `loss_fn` is `BCELoss`.
         view: As for `Interpretation`.
         keep: As for `Interpretation`.
         sink: As for `Interpretation`.
@@ -86,6 +88,8 @@ class ClassificationInterpretation(Interpretation):
             output_transform=output_transform,
         )
         self.classes = ordered_names("classes", classes)
+        if isinstance(loss_fn, nn.BCELoss) or loss_fn is F.binary_cross_entropy:
+            self.activation = activation or nn.Identity()
 
     def confusion_matrix(self) -> Tensor:
         """Counts, with a row for each actual class and a column for each predicted one."""
@@ -122,6 +126,12 @@ class ClassificationInterpretation(Interpretation):
         return plots.confusion(counts, names, normalize, title, cmap, decimals, cell_text)
 
     def _counts(self) -> Tensor:
+        below, low, _, high, above = self._results().table("scores", len(_EDGES) + 1).tolist()
+        if low and high and not (below or above):
+            raise ValueError(
+                "The model's scores all lie between 0 and 1, as a sigmoid's do, and would be taken "
+                "for logits. Pass loss_fn=torch.nn.BCELoss(), or else activation=torch.sigmoid."
+            )
         return self._results().table("confusion", len(self.classes), len(self.classes))
 
     def _mistakes(self) -> list[tuple[Any, Any, int]]:
@@ -130,6 +140,9 @@ class ClassificationInterpretation(Interpretation):
     def _judge(self, tally: Tally, prediction: Any, target: Any, count: int) -> Judgement:
         given, prediction = prediction, self._classes_second(prediction, target)
         actual, predicted = self._classes_of(prediction, target)
+        if self.activation is None and _is_one_logit(prediction):
+            ranges = torch.bucketize(prediction.flatten().cpu(), torch.tensor(_EDGES))
+            tally.table("scores", len(_EDGES) + 1).index_add_(0, ranges, torch.ones_like(ranges))
         counted = actual != ignored_class(self.loss_fn)
         actual, predicted = actual[counted].cpu(), predicted[counted].cpu()
         size = len(self.classes)

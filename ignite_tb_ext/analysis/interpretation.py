@@ -261,7 +261,7 @@ class Interpretation(Handler):
         assert self._open is not None
         run = Run(engine, self.trainer)
         self._step = run.evaluation_step
-        self._prefix = (self.tag == "valid" and run.name) or self.tag
+        self._prefix = (self.tag == "valid" and (run.data_name or run.name)) or self.tag
         with with_all_ranks(self, engine, self._step):
             ranks = data_ranks(engine).present()
         tally, *others = ranks.gathered(self._open)

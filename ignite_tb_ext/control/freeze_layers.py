@@ -12,6 +12,7 @@ from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext._torch.modules import is_normalisation, named_modules
 from ignite_tb_ext.core import RunEvents, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.step import Step
 
 Layer = str | nn.Module | type[nn.Module]
@@ -22,7 +23,8 @@ class FreezeLayers(Control):
 
     Setting `requires_grad = False` does not stop batch norm from updating its running statistics.
     With this handler it does, for as long as the layer's parameters are frozen. A layer that has
-    none goes by those of the module around it.
+    none goes by those of the module around it. In a step function that stays as it is, this holds
+    for all the modules that it refers to, unless `only` names one.
 
     Args:
         layers: More to keep in eval mode: names as in `model.named_modules()`, modules, or classes.
@@ -61,7 +63,11 @@ class FreezeLayers(Control):
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
-        models = [named_modules(network.model) for network in self.networks(engine)]
+        found = self.networks(engine)
+        # A frozen backbone is in no optimizer, and so in no network that has been found.
+        is_whole_step = self.only is None and any(network.is_found for network in found)
+        used = models_used_by(engine) if is_whole_step else [network.model for network in found]
+        models = list(map(named_modules, used))
         named = [module for layer in self.layers for module in _modules_of(layer, models)]
         self._named = [inner for module in named for inner in module.modules() if _is_modal(inner)]
         self._wholes = [(_all_of(module), list(module.parameters())) for module in named]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer, RMSprop
 
 from ignite_tb_ext._checks import positive_int, positive_number
-from ignite_tb_ext.control.support.rates import RATE, assigned, unshare_rates
+from ignite_tb_ext.control.support.rates import RATE, assigned, refuse_schedulers, unshare_rates
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.epochs import EpochPlan, Stretch
 from ignite_tb_ext.engine.control import Control
@@ -110,6 +110,7 @@ class OneCycle(Control):
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
+        refuse_schedulers(self, engine)
         self._is_starting = True
         if Run(engine).plan.max_updates is None:
             self._lay_out(engine)

@@ -16,6 +16,8 @@ from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.step import Step
 
+_OWED = "_ignite_tb_ext_owes_step"
+
 
 class Schedule(Control):
     """Steps a torch, transformers or timm scheduler once for each update of its own optimizer.
@@ -55,7 +57,8 @@ class Schedule(Control):
         if not all(hasattr(scheduler, name) for name in ("optimizer", "step", "state_dict")):
             raise TypeError(
                 f"scheduler must be a torch LRScheduler, got {type(scheduler).__name__}. One of "
-                "Ignite's is a handler itself: add it to StepEvents.UPDATE_COMPLETED."
+                "Ignite's is a handler itself: add it to StepEvents.UPDATE_COMPLETED. Of "
+                "Accelerate's, pass its .scheduler."
             )
         if per not in ("update", "epoch"):
             raise ValueError(f"per must be 'update' or 'epoch', got {per!r}.")
@@ -80,6 +83,7 @@ class Schedule(Control):
         self.scheduler = scheduler
         self.per = per
         self._updates = 0  # like a torch scheduler's own count, it goes on from run to run
+        self._count: int | None = None  # the scheduler's own, after the latest step from here
         self.metric = metric
         self.evaluator = optional_engine("evaluator", evaluator)
 
@@ -90,11 +94,16 @@ class Schedule(Control):
         elif by_epoch:
             # Last, so that an `EPOCH_COMPLETED` handler sees the rate that the epoch had.
             self.listen(engine, Events.EPOCH_COMPLETED, self._after_epoch, Stage.REPORT)
+            self.listen(engine, Events.EPOCH_COMPLETED, self._owe_step, Stage.PREPARE)
+            self.listen(
+                engine, Events.EPOCH_STARTED, self._after_epoch, Stage.CONTROL, when=self._owes
+            )
         if self._is_timms or not (by_epoch or self.metric):
             self.on_step(engine, StepEvents.UPDATE_COMPLETED, self._after_update)
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
+        self._count = None
         run, network = Run(engine), self._network(engine)
         if network is None and not run.handlers(Phases):
             raise ValueError(
@@ -125,6 +134,7 @@ class Schedule(Control):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The state of a scheduler of another class is not taken."""
+        self._count = None
         if state.get("kind") in (None, type(self.scheduler).__name__):
             self.scheduler.load_state_dict(dict(state["scheduler"]))
             self._updates = state.get("updates", 0)
@@ -139,16 +149,33 @@ class Schedule(Control):
             if self._is_timms:
                 self.scheduler.step_update(self._updates)
             else:
-                self.scheduler.step()
+                self._step()
 
-    def _step(self, engine: Engine, *metric: Any) -> None:
-        self.scheduler.step(*[Run(engine).epoch] * self._is_timms, *metric)
+    def _step(self, *arguments: Any) -> None:
+        if self._count is not None and self.scheduler.last_epoch == self._count + 1:
+            said = (
+                f"The script steps its {type(self.scheduler).__name__} too, so the schedule runs "
+                "too fast. Take that call out, or leave Schedule out."
+            )
+            if self._updates == 2:  # nothing is lost yet
+                raise RuntimeError(said)
+            self.warn_once("twice", said)
+        self.scheduler.step(*arguments)
+        self._count = getattr(self.scheduler, "last_epoch", None)
+
+    def _owe_step(self, engine: Engine) -> None:
+        """A handler of the user's may save the scheduler first. The mark is then in its state."""
+        vars(self.scheduler)[_OWED] = True
+
+    def _owes(self, engine: Engine) -> bool:
+        return _OWED in vars(self.scheduler)
 
     def _after_epoch(self, engine: Engine) -> None:
+        vars(self.scheduler).pop(_OWED, None)
         if (network := self._network(engine)) is not None:
-            if network.updates:
+            if network.updates or engine.state.iteration:
                 note_optimizer_step(self.scheduler.optimizer)
-            self._step(engine)
+            self._step(*[Run(engine).epoch] * self._is_timms)
 
     def _after_evaluation(self, engine: Engine) -> None:
         run = Run(engine)
@@ -163,4 +190,4 @@ class Schedule(Control):
                 f"Schedule goes by the metric {metric!r}, but the evaluator has only "
                 f"{list(evaluator.state.metrics)}. Pass one of those as metric=."
             )
-        self._step(engine, evaluator.state.metrics[metric])
+        self._step(*[run.epoch] * self._is_timms, evaluator.state.metrics[metric])

@@ -6,7 +6,7 @@ from typing import Literal
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import positive_number
-from ignite_tb_ext.control.support.rates import RATE, assigned, unshare_rates
+from ignite_tb_ext.control.support.rates import RATE, assigned, refuse_schedulers, unshare_rates
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.position import require_length, update_position
 
@@ -74,6 +74,7 @@ class WarmupDecay(Control):
     def check(self, engine: Engine) -> None:
         super().check(engine)
         require_length(engine, self)
+        refuse_schedulers(self, engine)
 
     def _set_rates(self, engine: Engine) -> None:
         for network in self.networks(engine):

@@ -1,7 +1,7 @@
 """Names for the data sets that a script runs one evaluator on."""
 
 import weakref
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, Subset, SubsetRandomSampler
 
 from ignite_tb_ext._torch.nested import tensors_in
 
@@ -98,8 +98,34 @@ def _identity(data: Any) -> tuple[int, int | None]:
 
 
 def _is_from(data: Any, training_data: Any) -> bool:
-    own, theirs = _source(data), _source(training_data)
-    return _are_alike(own, theirs) or (isinstance(own, Subset) and _are_alike(own.dataset, theirs))
+    """Whether each of its samples is among the training data."""
+    if isinstance(data, list | tuple) and isinstance(training_data, list | tuple):
+        return bool(data) and set(map(id, data)) <= set(map(id, training_data))
+    if _are_alike(_source(data), _source(training_data)):
+        return True
+    trained = [*_parts(training_data), (_source(training_data), None)]
+    return all(
+        any(
+            _are_alike(own, theirs)
+            and (known is None or (rows is not None and {*rows} <= {*known}))
+            for theirs, known in trained
+        )
+        for own, rows in _parts(data)
+    )
+
+
+def _parts(data: Any) -> Iterator[tuple[Any, list[int] | None]]:
+    """The data sets that a loader draws from, each with those indices, unless it draws all."""
+    source, sampler = _source(data), getattr(data, "sampler", None)
+    if isinstance(sampler, SubsetRandomSampler):
+        yield data.dataset, np.asarray(sampler.indices).tolist()
+    elif isinstance(source, Subset):
+        yield source.dataset, np.asarray(source.indices).tolist()
+    else:
+        yield from (
+            (part, None)
+            for part in (source.datasets if isinstance(source, ConcatDataset) else [source])
+        )
 
 
 def _are_alike(one: Any, other: Any) -> bool:

@@ -83,7 +83,7 @@ class Signals(LiveSignals):
         if curve is None or not rows:
             return None
         iterations, losses, chances = zip(*rows, strict=True)
-        is_near = all(chance / 2 < loss < 2 * chance for _, loss, chance in rows)
+        is_near = all(loss > chance / 3 for _, loss, chance in rows)
         if len(rows) < 4 or not (is_near and 0.8 < sum(losses) / sum(chances) < 1.25):
             return fmean(chances)
         # Near chance both go up and down with the batch, so their ratio is far less noisy.

@@ -125,7 +125,16 @@ def losses_of(
         return _unweighted(numbers_in_output(output))
     # A script that accumulates by itself gives `backward` only a fraction of its loss.
     is_fraction = networks[0].accumulates_itself
-    if is_fraction or (with_others and (len(networks) > 1 or isinstance(output, Mapping))):
+    for network in networks if is_fraction else ():
+        if (name := loss_name(network.name)) in losses and network.fraction > 1:
+            losses[name] = losses[name][0] * network.fraction, losses[name][1]
+    # Gradients may be set by hand, so that nothing reaches `backward`.
+    is_unseen = not losses and networks[0].updated_at == iteration
+    if (
+        is_fraction
+        or is_unseen
+        or (with_others and (len(networks) > 1 or isinstance(output, Mapping)))
+    ):
         with suppress(TypeError):
             others = _unweighted(numbers_in_output(output, () if is_fraction else losses))
             return losses | others

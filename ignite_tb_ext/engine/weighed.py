@@ -34,10 +34,12 @@ class WeighedNetwork(Network):
 
     Attributes:
         accumulates_itself: Whether the script has been seen to add up batches by itself.
+        fraction: The whole number that it has divided its latest loss by, as it would for that.
     """
 
     fires_events = tuple(StepEvents)
     accumulates_itself = _has_tried_hooks = False
+    fraction = 1
 
     def __init__(
         self, model: nn.Module, optimizer: Optimizers, name: str, task: Task | None = None

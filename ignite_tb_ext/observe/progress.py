@@ -71,6 +71,7 @@ class Progress(Observer):
         self._bar: Any = None
         self._started: tuple[float, float] | None = None  # the time and the share, after one batch
         self._is_shown = True
+        self._output: LiveOutput | None = None
 
     def register(self, engine: Engine) -> None:
         if rank() != 0:
@@ -124,7 +125,12 @@ class Progress(Observer):
         self._read()
         for name in [name for name, rows in self._losses.unread.items() if rows]:
             self._waiting[name] = _last_of(self._losses.take_smoothed(name))
-        rates = [group["lr"] for n in networks(engine) for group in n.groups if "lr" in group]
+        rates = [
+            group["lr"]
+            for n in networks(engine)
+            for group in n.groups
+            if group.get("lr") is not None
+        ]
         if rates:
             read = download(rates)
             self._waiting["lr"] = lambda: max(map(float, read()))

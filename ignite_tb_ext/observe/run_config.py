@@ -127,7 +127,9 @@ class RunConfig(Observer):
         """Note the optimizers' settings before the first update, and so before a scheduler acts."""
         self._first_batch = engine.state.batch  # MONAI takes it apart during the iteration
         self._first_groups = {}  # so that an exception is not raised on every iteration
-        self._first_groups = self._optimizers(engine)
+        weights = (p for network in networks(engine) for p in network.parameters.values())
+        if not any(map(nn.parameter.is_lazy, weights)):  # else they cannot be counted yet
+            self._first_groups = self._optimizers(engine)
 
     def _optimizers(self, engine: Engine) -> dict[str, Any]:
         named = {network.name: network.optimizers for network in networks(engine)}

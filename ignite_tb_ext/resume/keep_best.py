@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from ignite.engine import Engine, Events
 from torch import nn
+from torch.nn.parameter import is_lazy
 from tqdm import tqdm
 
 from ignite_tb_ext._checks import (
@@ -19,6 +20,7 @@ from ignite_tb_ext._checks import (
     optional_module,
     positive_number,
 )
+from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._distributed.groups import Group, rank
 from ignite_tb_ext._distributed.host_group import HostGroup, os_error_in
 from ignite_tb_ext._folders import folder_at
@@ -33,6 +35,7 @@ from ignite_tb_ext.engine.exported import exported_weights
 from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.network import networks, require_networks
 from ignite_tb_ext.engine.ranks import require_on_all
+from ignite_tb_ext.engine.replay import used_by
 from ignite_tb_ext.resume.model_state import load_weights, require_match
 from ignite_tb_ext.resume.serialization import as_plain
 from ignite_tb_ext.state.fields import Stateful, saved
@@ -57,7 +60,7 @@ class KeepBest(Handler, Stateful):
         patience: End the run after so many validations in a row without an improvement.
         min_delta: For `patience`, the least change that is an improvement.
         evaluator: By default the trainer's main one, or the only one that its handlers run.
-        model: Whose weights to keep. By default the network that the evaluator runs.
+        model: Whose weights to keep. By default the network that the evaluator runs, or its copy.
         storage_options: For fsspec, such as `{"endpoint_url": ...}`.
 
     Attributes:
@@ -174,7 +177,19 @@ class KeepBest(Handler, Stateful):
         if (average := self._average(engine)) is not None:
             return average.network.model
         found = [network.model for network in require_networks(engine, self)]
-        used = {p for model in models_used_by(evaluator) for p in model.parameters()}
+        referred = models_used_by(evaluator)
+        referred += [
+            x.model for x in used_by(step_function(evaluator)) if issubclass(type(x), Average)
+        ]
+        used = {p for model in referred for p in model.parameters()}
+        copies = {unwrap(m) for m in referred if any(_is_copy(m, live) for live in found)}
+        if copies and (len(copies) > 1 or any(used & set(m.parameters()) for m in found)):
+            raise ValueError(
+                "KeepBest cannot tell whose weights to keep: the evaluator refers to more than one "
+                "copy of the model, such as an average. Pass the one that it scores as model=."
+            )
+        if copies:
+            return copies.pop()
         found = found if len(found) == 1 else [m for m in found if used & set(m.parameters())]
         if len(found) != 1:
             names = ", ".join(repr(network.name) for network in networks(engine))
@@ -292,6 +307,11 @@ class KeepBest(Handler, Stateful):
         with suppress(FileNotFoundError), self.file() as path:
             return torch.load(path, map_location="cpu", weights_only=True)
         return None
+
+
+def _is_copy(model: nn.Module, live: nn.Module) -> bool:
+    own, theirs = ([p for p in m.parameters() if not is_lazy(p)] for m in (model, live))
+    return set(own).isdisjoint(theirs) and [p.shape for p in own] == [p.shape for p in theirs] != []
 
 
 def _notes_of(weights: Any) -> dict[str, Any]:

@@ -32,10 +32,11 @@ from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.exported import exported_weights
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
 from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
-from ignite_tb_ext.engine.network import Network, models_of
+from ignite_tb_ext.engine.network import Network, models_of, networks
 from ignite_tb_ext.engine.ranks import require_on_all, with_all_ranks
 from ignite_tb_ext.engine.repeats import without_repeats
 from ignite_tb_ext.engine.step import Step
+from ignite_tb_ext.engine.unchanged.discovery import find_networks
 
 _SHOWN = "_ignite_tb_ext_shown"  # what the copy was last brought up to date for
 
@@ -231,7 +232,9 @@ class Average(Control):
     def _averaged(self) -> AveragedWeights:
         if self._mean is not None and self.attached_engine is None:
             return self._mean
-        found = self._candidates(self.require_engine())
+        if not networks(engine := self.require_engine()):  # no run has looked for them yet
+            find_networks(engine)
+        found = self._candidates(engine)
         if len(found) != 1:
             raise ValueError(
                 f"{type(self).__name__} averages one network, but finds {len(found)}. Build the "

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 from ignite.engine import Engine, Events
+from ignite.metrics import Metric
 
 from ignite_tb_ext._checks import positive_int, positive_number
 from ignite_tb_ext.control.precision.holders import bypassed_hooks, refuse_other_holders
@@ -14,6 +15,7 @@ from ignite_tb_ext.control.precision.master_weights import MasterWeights
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
 from ignite_tb_ext.control.support.skipping import SkippingControl
 from ignite_tb_ext.core import Run, RunEvents, StepEvents
+from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.engine.evaluator import EvaluationStep
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.step import Step
@@ -169,6 +171,12 @@ class MixedPrecision(SkippingControl):
 
     def check(self, engine: Engine) -> None:
         if EvaluationStep.of(engine) is None:
+            if not self.networks(engine) and owners_of(engine, Metric):
+                raise RuntimeError(
+                    "MixedPrecision finds no optimizer in this engine. If it evaluates, build it "
+                    "with create_evaluator(), or use torch.autocast in its step. If it trains, "
+                    "attach StepEventsAdapter(model, optimizer)."
+                )
             super().check(engine)
             guards = Run(engine).handlers(SkipNonFinite)
             self._guarded = {network.name for guard in guards for network in guard.networks(engine)}

@@ -1,10 +1,39 @@
-"""Setting an optimizer's rates, which may be tensors."""
+"""Setting an optimizer's rates, which may be tensors, and which nothing else may set."""
 
+from itertools import chain
 from typing import Any
 
-from torch import Tensor
+from ignite.engine import Engine
+from ignite.handlers import ParamScheduler
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from ignite_tb_ext._compat.ignite_compat import step_function
+from ignite_tb_ext.core import Run
+from ignite_tb_ext.core.listeners import users_entries
+from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.evaluators import NOT_ENTERED, evaluators_in_handlers
+from ignite_tb_ext.state.walk import find
 
 RATE = "the learning rate"  # what a `Control` that sets it decides
+
+
+def refuse_schedulers(control: Control, engine: Engine) -> None:
+    """Raise if the script has a scheduler for a rate that this handler sets. One would be lost."""
+    engines = engine, *Run(engine).evaluators.values(), *evaluators_in_handlers(engine)
+    roots = step_function(engine), *chain.from_iterable(map(users_entries, engines))
+    opaque = *NOT_ENTERED, Optimizer, nn.Module
+    for scheduler in find(*roots, kind=(LRScheduler, ParamScheduler), opaque=opaque):
+        groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
+        is_shared = any(
+            o.param_groups is groups for n in control.networks(engine) for o in n.optimizers
+        )
+        if is_shared and getattr(scheduler, "param_name", "lr") == "lr":
+            raise ValueError(
+                f"{type(control).__name__} decides the learning rate, and so would the script's "
+                f"{type(scheduler).__name__}. Leave one of them out."
+            )
 
 
 def unshare_rates(groups: list[dict[str, Any]]) -> None:

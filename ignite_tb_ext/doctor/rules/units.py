@@ -105,7 +105,7 @@ class SaturatedUnitsRule(Rule):
                         "ends, where almost no gradient passes.",
                         "Normalise the inputs, shrink that layer's initial weights, or lower the "
                         "learning rate.",
-                        harmless=(signals.removed() or 0) > 0.75,
+                        harmless=(signals.removed() or 0) > 0.97,
                     )
 
 

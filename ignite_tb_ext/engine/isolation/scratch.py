@@ -9,14 +9,17 @@ from typing import Any
 
 from ignite.engine import Engine, Events, State
 from ignite.metrics import Metric
+from torch import nn
 
 from ignite_tb_ext._compat.ignite_compat import HandlerEntry, start_over
 from ignite_tb_ext.core import RunEvents
 from ignite_tb_ext.core.attachments import announce, attachments, forget_attachments, install
 from ignite_tb_ext.core.listeners import entries_of, listener_in, owner_of, owners_of
 from ignite_tb_ext.engine.preemption import heeding_signals
+from ignite_tb_ext.state.walk import find
 
 _AROUND_THE_STEP = {*Events, *RunEvents}
+_BEFORE_THE_STEP = Events.STARTED, Events.EPOCH_STARTED, Events.ITERATION_STARTED
 SILENT = logging.Logger("ignite_tb_ext.scratch", logging.CRITICAL)  # there may be very many
 
 
@@ -73,8 +76,15 @@ def dry_evaluation(
 ) -> dict[str, Any]:
     """The evaluator's Ignite metrics on `data`. Call it inside `preserve_state`.
 
-    No other handler fires outside its step, and its state and its metrics' stay as they are.
+    No other handler fires outside its step, and its state and its metrics' stay as they are. The
+    modules that such a handler refers to before a step are put in eval mode, as it would do.
     """
+    earlier = (
+        entry for event in _BEFORE_THE_STEP for entry in entries_of(evaluator).get(event, ())
+    )
+    users = [entry for entry in earlier if listener_in(entry) is None]
+    for module in find(*users, kind=nn.Module, opaque=(Metric,)):
+        module.eval()
     announce(evaluator, RunEvents.STATE_PRESERVED)
     metrics = owners_of(evaluator, Metric) if with_metrics else []
     with scratch_engine(evaluator, metrics, whole_step=True), ExitStack() as undo:

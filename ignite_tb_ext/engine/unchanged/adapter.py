@@ -10,11 +10,12 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from ignite_tb_ext._compat.ignite_compat import is_running
+from ignite_tb_ext._compat.ignite_compat import batch_options, is_running
 from ignite_tb_ext._torch.optimizers import Optimizers
 from ignite_tb_ext.core import RunEvents, Stage
 from ignite_tb_ext.engine.replay import can_run_again
 from ignite_tb_ext.engine.step import Step
+from ignite_tb_ext.engine.task import Task
 from ignite_tb_ext.engine.unchanged.follower import Follower
 from ignite_tb_ext.engine.unchanged.parts import Parts, optimizers_at_hand
 from ignite_tb_ext.engine.unchanged.passes import set_gradients
@@ -48,8 +49,8 @@ class StepEventsAdapter(WeighedNetwork):
         - Under accumulation with several networks, DDP's communication hook is bypassed. A loop of
           several updates in one iteration fills a window as several batches do.
         - Several backward passes before one update are added up as the loss. If the step
-          accumulates by itself, the `loss` that it returns is logged, and not the fraction that
-          reaches `backward`.
+          accumulates by itself, the `loss` that it returns is logged. Without one, its division by
+          a whole number before `backward` is undone.
 
     Examples:
         >>> from ignite.engine import create_supervised_trainer
@@ -97,6 +98,7 @@ class StepEventsAdapter(WeighedNetwork):
 
     def register(self, engine: Engine) -> None:
         super().register(engine)
+        self.task = Task(**batch_options(engine))
         self._hook_optimizers()
         self._watch = StepWatch.of(engine)
         self._watch.add(self.follower)

@@ -120,7 +120,7 @@ class Follower:
         self.scaler = backward.scaler
         if step.loss is not None or backward.loss is None:
             return []
-        step.loss = backward.loss
+        step.loss, self.network.fraction = backward.loss, backward.fraction
         self.network.fire(engine, StepEvents.LOSS_COMPLETED, step)
         return step.penalties
 

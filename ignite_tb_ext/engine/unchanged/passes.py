@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -9,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
+from ignite_tb_ext._compat.graph_compat import UnreadableError, saved_in
 from ignite_tb_ext._compat.torch_compat import tensor_version
 from ignite_tb_ext._torch.autograd import leaf_of, nodes_behind
 from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext.engine.gradients import stored_values
+from ignite_tb_ext.engine.weights.terms import operation_of
 
 # A script's `scaler.scale(loss)`: the scaler, the loss and the result.
 Scaling = tuple[GradScaler, Any, Any]
@@ -62,6 +65,16 @@ class BackwardPass:
         roots = [root.grad_fn for root in tensors_in(self.arguments["tensors"])]
         found = map(leaf_of, nodes_behind(roots, reach=1 << 30))
         return [leaf for leaf in found if leaf is not None]
+
+    @property
+    def fraction(self) -> int:
+        """The whole number that the loss was last divided by, unless that made a sum a mean."""
+        node: Any = getattr(self.loss, "grad_fn", None)
+        if operation_of(node) != "Div" or operation_of(node.next_functions[0][0]) == "Sum":
+            return 1
+        with suppress(UnreadableError):
+            return divisor if type(divisor := saved_in(node, "other")) is int else 1
+        return 1
 
     @cached_property
     def place(self) -> str:

@@ -1,0 +1,251 @@
+"""Handlers beside what a script already has: its average, its scheduler and its evaluations."""
+
+import copy
+import io
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from ignite.engine import Engine, Events, create_supervised_evaluator, create_supervised_trainer
+from ignite.handlers import Checkpoint, EMAHandler, PiecewiseLinear
+from ignite.metrics import Loss
+from torch import nn
+from torch.optim.lr_scheduler import ExponentialLR
+from torch.optim.swa_utils import AveragedModel
+from torch.utils.data import ConcatDataset, DataLoader, SubsetRandomSampler, TensorDataset
+
+import ignite_tb_ext as tb
+from tests.doctor.support import descend, learnable
+from tests.support import assert_identical, joined, values
+
+DATA, VALID = learnable(4, 8), learnable(3, 8, seed=2)
+
+
+def script(model=None, **options):
+    torch.manual_seed(0)
+    model = model or nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 3))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return model, optimizer, create_supervised_trainer(model, optimizer, F.cross_entropy, **options)
+
+
+def attach(engine, *handlers):
+    for handler in handlers:
+        handler.attach(engine)
+    return handlers[0]
+
+
+def evaluator_of(model):
+    return create_supervised_evaluator(model, {"loss": Loss(F.cross_entropy)})
+
+
+def loss_of(model, data=VALID):
+    x, y = joined(data)
+    return pytest.approx(F.cross_entropy(copy.deepcopy(model).eval()(x), y).item(), rel=1e-5)
+
+
+def ignites_average(model, trainer):
+    (handler := EMAHandler(model, 0.1)).attach(trainer)
+    return handler.ema_model
+
+
+def torchs_average(model, trainer):
+    average = AveragedModel(model)
+    trainer.on(Events.ITERATION_COMPLETED)(lambda: average.update_parameters(model))
+    return average
+
+
+def our_average(model, trainer):
+    return attach(trainer, tb.EMA(0.9, evaluate=False)).model
+
+
+@pytest.mark.parametrize("make", [ignites_average, torchs_average, our_average])
+def test_the_best_weights_are_those_of_the_copy_that_was_scored(make, tmp_path):
+    model, _, trainer = script()
+    average = make(model, trainer)
+    other = copy.deepcopy(average)
+    best = attach(trainer, tb.KeepBest(tmp_path), tb.Validate(evaluator_of(average), VALID))
+    trainer.run(DATA, max_epochs=3)
+    other.load_state_dict(torch.load(best.path))
+    assert best.score == loss_of(other)
+    assert best.score != loss_of(model)
+
+
+def test_an_evaluator_that_may_score_either_copy_is_refused(tmp_path):
+    model, _, trainer = script()
+    (handler := EMAHandler(model, 0.1)).attach(trainer)
+    evaluator = Engine(lambda _, batch: (handler.ema_model(batch[0]), batch[1]))
+    attach(trainer, tb.KeepBest(tmp_path), tb.Validate(evaluator, VALID))
+    with pytest.raises(ValueError, match="as model="):
+        trainer.run(DATA)
+
+
+@pytest.mark.parametrize("event", [Events.STARTED, Events.EPOCH_STARTED])
+def test_eval_mode_that_a_handler_sets_holds_for_an_average_and_a_test_set(event):
+    model, _, trainer = script()
+    evaluator = Engine(lambda _, batch: (model(batch[0]).detach(), batch[1]))
+    Loss(F.cross_entropy).attach(evaluator, "loss")
+    evaluator.on(event)(lambda: model.eval())
+    average = attach(trainer, tb.EMA(0.9), tb.Validate(evaluator, VALID))
+    trainer.run(DATA)
+    assert evaluator.state.metrics["ema_loss"] == loss_of(average.model)
+    assert tb.evaluate(evaluator, DATA)["loss"] == loss_of(model, DATA)
+    assert model.training
+
+
+@pytest.mark.parametrize("make", [tb.WarmupDecay, lambda: tb.OneCycle(0.1)])
+@pytest.mark.parametrize("name", ["torch's", "lr", "momentum"])
+def test_the_scripts_own_scheduler_of_the_rate_is_refused(make, name):
+    _, optimizer, trainer = script()
+    if name == "torch's":
+        trainer.on(Events.EPOCH_COMPLETED)(ExponentialLR(optimizer, 0.5).step)
+    else:
+        trainer.add_event_handler(
+            Events.ITERATION_STARTED, PiecewiseLinear(optimizer, name, [(0, 0.1)])
+        )
+    attach(trainer, make())
+    if name == "momentum":
+        assert trainer.run(DATA).iteration == len(DATA)
+        return
+    with pytest.raises(ValueError, match="Leave one of them out"):
+        trainer.run(DATA)
+
+
+def test_a_scheduler_that_the_script_steps_too_is_refused():
+    _, optimizer, trainer = script()
+    attach(trainer, tb.Schedule(scheduler := ExponentialLR(optimizer, 0.5)))
+    trainer.on(Events.ITERATION_COMPLETED)(lambda: scheduler.step())
+    with pytest.raises(RuntimeError, match="steps its ExponentialLR too"):
+        trainer.run(DATA)
+
+
+def test_a_schedule_by_epochs_and_an_average_resume_from_ignites_checkpoint(tmp_path):
+    def parts():
+        model, optimizer, trainer = script()
+        scheduler, average = ExponentialLR(optimizer, 0.5), tb.EMA(0.9)
+        attach(trainer, tb.Schedule(scheduler, "epoch"), average)
+        return {"m": model, "o": optimizer, "t": trainer, "s": scheduler, "a": average}
+
+    whole, resumed = parts(), parts()
+    whole["t"].add_event_handler(Events.EPOCH_COMPLETED(once=2), Checkpoint(whole, tmp_path))
+    whole["t"].run(DATA, max_epochs=4)
+    Checkpoint.load_objects(resumed, tmp_path / "checkpoint_8.pt")
+    resumed["t"].run(DATA, max_epochs=4)
+    assert_identical(resumed["m"], whole["m"])
+    assert_identical(resumed["a"].model, whole["a"].model)
+
+
+def test_a_frozen_backbone_that_no_optimizer_has_keeps_its_statistics():
+    backbone, head = nn.BatchNorm1d(4).requires_grad_(False), nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(head.parameters(), 0.1)
+    trainer = Engine(lambda _, b: descend(F.cross_entropy(head(backbone(b[0])), b[1]), optimizer))
+    attach(trainer, tb.FreezeLayers())
+    trainer.run(DATA)
+    assert not backbone.running_mean.any()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_model_is_averaged():
+    _, _, trainer = script(torch.jit.script(nn.Linear(4, 3)))
+    average = attach(trainer, tb.EMA())
+    trainer.run(DATA)
+    assert average.state_dict()["count"] == len(DATA)
+
+
+def test_mixed_precision_on_ignites_evaluator_names_the_fix():
+    attach(evaluator := evaluator_of(nn.Linear(4, 3)), tb.MixedPrecision(torch.bfloat16))
+    with pytest.raises(RuntimeError, match="create_evaluator"):
+        evaluator.run(VALID)
+
+
+def test_the_division_of_a_step_that_accumulates_is_undone(sink):
+    _, _, trainer = script(
+        gradient_accumulation_steps=2, output_transform=lambda x, y, p, _: (p, y)
+    )
+    attach(trainer, tb.LossLogger(sink, every=1))
+    losses = []
+    trainer.on(Events.ITERATION_COMPLETED)(
+        lambda e: losses.append(F.cross_entropy(*e.state.output).item())
+    )
+    trainer.run(DATA)
+    assert values(sink.scalars["train/loss"]) == pytest.approx(losses)
+
+
+def test_a_returned_loss_is_logged_if_none_reaches_backward(sink):
+    model, optimizer, _ = script(nn.Linear(4, 3))
+
+    def step(engine, batch):
+        loss = F.cross_entropy(model(batch[0]), batch[1])
+        model.weight.grad, model.bias.grad = torch.autograd.grad(loss, [model.weight, model.bias])
+        optimizer.step()
+        return loss.item()
+
+    attach(trainer := Engine(step), tb.LossLogger(sink, every=1))
+    assert trainer.run(DATA).output == values(sink.scalars["train/loss"])[-1]
+
+
+def by_samplers(train, valid):
+    both = TensorDataset(*joined([train.tensors, valid.tensors]))
+    rows = range(32), range(32), range(32, len(both))
+    return [DataLoader(both, 8, sampler=SubsetRandomSampler(own)) for own in rows]
+
+
+def by_parts(train, valid):
+    more = TensorDataset(*joined(learnable(1, 8, seed=3)))
+    return [DataLoader(own, 8) for own in (ConcatDataset([train, more]), train, valid)]
+
+
+@pytest.mark.parametrize("loaders", [by_samplers, by_parts, lambda *_: (DATA, DATA[:2], VALID)])
+def test_a_part_of_the_training_data_is_no_validation(loaders, sink):
+    model, _, trainer = script()
+    train, part, valid = loaders(*(TensorDataset(*joined(own)) for own in (DATA, VALID)))
+    attach(trainer, tb.Monitor(sink, evaluator=(evaluator := evaluator_of(model))))
+    attach(evaluator, tb.ClassificationInterpretation(["a", "b", "c"], sink=sink))
+    trainer.on(Events.EPOCH_COMPLETED)(lambda: (evaluator.run(part), evaluator.run(valid)))
+    trainer.run(train)
+    assert values(sink.scalars["valid/loss"]) == [loss_of(model)]
+    assert [len(sink.images[f"{tag}/confusion_matrix"]) for tag in ("train_eval", "valid")] == [
+        1,
+        1,
+    ]
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"prepare_batch": lambda batch, **_: (batch[0] / 2, batch[1])},
+        {"model_fn": lambda model, x: model(x) / 2},
+        {"model_transform": lambda output: output / 2},
+    ],
+)
+def test_image_grids_call_the_model_as_ignites_trainer_does(option, sink):
+    model, x = nn.Conv2d(1, 1, 1, bias=False), torch.ones(4, 1, 40, 40)
+    nn.init.ones_(model.weight)
+    optimizer, data = torch.optim.SGD(model.parameters(), 0), DataLoader(TensorDataset(x, x / 2), 4)
+    trainer = create_supervised_trainer(model, optimizer, F.mse_loss, **option)
+    attach(trainer, tb.Monitor(sink, images=data, images_every=1))
+    trainer.run(data)
+    assert np.median(np.asarray(sink.images["images/valid/generated"][0][1])) == 128
+
+
+def test_a_sigmoids_outputs_are_not_taken_for_logits():
+    scores = torch.linspace(0.05, 0.95, 10)[:, None]
+    plain, told = (
+        tb.ClassificationInterpretation(["no", "yes"], loss_fn=f) for f in (None, nn.BCELoss())
+    )
+    attach(evaluator := Engine(lambda _, batch: batch), plain, told)
+    evaluator.run([(scores, scores.round())])
+    assert told.confusion_matrix().tolist() == [[5, 0], [0, 5]]
+    with pytest.raises(ValueError, match="BCELoss"):
+        plain.confusion_matrix()
+
+
+def test_progress_and_the_config_take_a_lazy_model_and_no_rate(sink):
+    transformers = pytest.importorskip("transformers")
+    optimizer = transformers.Adafactor((model := nn.LazyLinear(3)).parameters())
+    trainer = create_supervised_trainer(model, optimizer, F.cross_entropy)
+    attach(trainer, tb.Progress(file=(shown := io.StringIO())), tb.RunConfig(sink))
+    trainer.run(DATA)
+    [described] = sink.configs["config"][0][1]["networks"]["model"]["optimizers"]
+    assert described["groups"][0]["parameters"] == 15
+    assert "4/4" in shown.getvalue()
