@@ -152,7 +152,7 @@ class Schedule(Control):
                 self._step()
 
     def _step(self, *arguments: Any) -> None:
-        if self._count is not None and self.scheduler.last_epoch == self._count + 1:
+        if self._count is not None and self.scheduler.last_epoch > self._count:
             said = (
                 f"The script steps its {type(self.scheduler).__name__} too, so the schedule runs "
                 "too fast. Take that call out, or leave Schedule out."
@@ -165,17 +165,17 @@ class Schedule(Control):
 
     def _owe_step(self, engine: Engine) -> None:
         """A handler of the user's may save the scheduler first. The mark is then in its state."""
-        vars(self.scheduler)[_OWED] = True
+        vars(self.scheduler)[_OWED] = Run(engine).epoch
 
     def _owes(self, engine: Engine) -> bool:
         return _OWED in vars(self.scheduler)
 
     def _after_epoch(self, engine: Engine) -> None:
-        vars(self.scheduler).pop(_OWED, None)
+        epoch = vars(self.scheduler).pop(_OWED, Run(engine).epoch)
         if (network := self._network(engine)) is not None:
             if network.updates or engine.state.iteration:
                 note_optimizer_step(self.scheduler.optimizer)
-            self._step(*[Run(engine).epoch] * self._is_timms)
+            self._step(*[epoch] * self._is_timms)
 
     def _after_evaluation(self, engine: Engine) -> None:
         run = Run(engine)

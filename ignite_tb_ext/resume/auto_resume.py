@@ -102,11 +102,14 @@ class AutoResume(Handler):
         - With several ranks, a SIGTERM that also kills the loaders' workers during a fetch leaves
           only the last regular checkpoint. A signal does not interrupt an evaluator that you run
           yourself. Forked children do not inherit the signal handler.
+        - If a handler makes the updates, as in REINFORCE, a checkpoint and an exit on a signal wait
+          for the next update or the epoch's end, since the steps' graphs cannot be saved.
         - Ctrl-C is left alone if your script has its own handler for SIGINT.
         - After an exception, what the failing handler had already changed is saved with the rest.
           Your handlers of `ITERATION_COMPLETED` that had yet to run are called at the restart, with
-          the loss but without the batch. Several ranks save only if all fail at the same place
-          within ten seconds.
+          the loss. They and those of the epoch's end get the last batch if the data is replayed
+          without workers, and otherwise None. Several ranks save only if all fail at the same
+          place within ten seconds.
         - A lock keeps a second job out of a local folder. Windows, some network file systems and
           URLs have none.
         - A loader that has a `state_dict`, such as torchdata's `StatefulDataLoader`, saves its own
@@ -139,11 +142,11 @@ class AutoResume(Handler):
           a flag that a signal handler can set, or that changed in the iteration that called
           `terminate()`; or samples that the step or a handler keeps. A value counts as a sample if
           it shares a row with the latest batch, or is a new tensor in the shape of a batch or a
-          sample. So does a dict whose keys are a batch's texts or file names. Labels are stored,
-          and so is what a layer or the loss keeps of its inputs. A value that a handler of
-          `STARTED` has set is stored only if it changes later, or is tensors that the step uses, up
-          to twice the models' size. Of a data set's lists it stores only the order, and arrays of
-          indices. Of `state.output` it stores the single numbers, and the rest comes back as None.
+          sample. So does a dict of many keys that are samples' texts or file names. Labels are
+          stored, and so is what a layer or the loss keeps of its inputs. A value that a handler of
+          `STARTED` has set is stored only if it changes later, or is a copy of weights that the
+          step uses. Of a data set's lists it stores only the order, and arrays of indices. Of
+          `state.output` it stores the single numbers, and the rest comes back as None.
         - An object that the script holds from its start is stored by its name. One that the run has
           made is stored as its attributes, and is rebuilt without its constructor. A checkpoint can
           ask for that only for a module, a class with a `state_dict`, or a class that the script
@@ -408,7 +411,7 @@ class AutoResume(Handler):
         if engine.should_terminate_single_epoch and not engine.should_terminate:
             return
         stop = self._vote()
-        if self._scheduled or stop or engine.should_terminate:
+        if ((self._scheduled or stop) and not _awaits_update(engine)) or engine.should_terminate:
             at_end = Run(engine).ends_epoch
             # At an epoch's end, wait for its handlers, unless they are not going to run.
             place = "end_of_epoch" if at_end else "in_epoch"
@@ -455,6 +458,7 @@ class AutoResume(Handler):
         self._saver.background.wait()
         with self._interruption.saveable(engine, failure) as found:
             is_new = engine.state.iteration not in (0, self._saver.written)
+            is_new &= not _awaits_update(engine)
             if found is not None and self.ranks.from_first(lambda: is_new):
                 self._save(engine, found[0], replaced=found[1])
 
@@ -528,6 +532,13 @@ class AutoResume(Handler):
                 f"AutoResume could not save iteration {iteration} on {self._signals.received.name} "
                 f"({type(error).__name__}: {error}). A restart goes on from an older checkpoint.",
             )
+
+
+def _awaits_update(engine: Engine) -> bool:
+    """Whether a handler has yet to learn from steps whose graphs no checkpoint can hold."""
+    late = (n for n in networks(engine) if getattr(n, "is_updated_by_handler", False))
+    is_last = Run(engine).plan.is_last_iteration
+    return not is_last and any(network.updated_at != engine.state.iteration for network in late)
 
 
 def _ends_at(engine: Engine, place: str) -> bool:

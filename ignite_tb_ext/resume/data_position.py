@@ -139,7 +139,7 @@ class DataPosition:
             self._iterator, trouble = iter(()), None
             _start_workers(data)
         else:
-            self._iterator, trouble = _replay(self._pipeline(data), saved)
+            self._iterator, engine.state.batch, trouble = _replay(self._pipeline(data), saved)
         if has_live_workers(data) and (
             saved.get("has_workers") or _is_used_up(data, saved["taken"])
         ):
@@ -235,19 +235,22 @@ def _draws_in_workers(loader: DataLoader[Any]) -> str | None:
     )
 
 
-def _replay(pipeline: Pipeline, saved: Mapping[str, Any]) -> tuple[Iterator[Any], str | None]:
-    check, trouble, restarts = saved["check"], None, dict(saved.get("inner", {}).values())
+def _replay(pipeline: Pipeline, saved: Mapping[str, Any]) -> tuple[Iterator[Any], Any, str | None]:
+    """The iterator, the last batch that had been taken, and why the replay is not exact."""
+    check, restarts = saved["check"], dict(saved.get("inner", {}).values())
+    batch = trouble = None
     with same_pass(pipeline, saved) as iterator:
         try:
             for number in range(1, saved["taken"] + 1):
                 if number in restarts:
                     pipeline.go_to(restarts[number])
-                if number != check["number"]:
+                if number not in (check["number"], saved["taken"]):
                     skip_batch(iterator)
                     continue
-                if check["streams"] is not None:
+                if number == check["number"] and check["streams"] is not None:
                     pipeline.go_to(check["streams"])
-                if _checksum(next(iterator)) != check["checksum"]:
+                batch = next(iterator)
+                if number == check["number"] and _checksum(batch) != check["checksum"]:
                     trouble = (
                         "replaying the data gave another batch than before. Either the data has "
                         "changed, or it has randomness or state of its own; give such a loader "
@@ -255,7 +258,7 @@ def _replay(pipeline: Pipeline, saved: Mapping[str, Any]) -> tuple[Iterator[Any]
                     )
         except StopIteration:
             trouble = f"the data ends before the {saved['taken']} batches that had been taken"
-    return iterator, trouble
+    return iterator, batch, trouble
 
 
 def _checksum(batch: Any) -> int:

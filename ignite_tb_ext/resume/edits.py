@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -36,6 +37,7 @@ SCHEDULERS = (LRScheduler, BaseParamScheduler)
 CYCLE = "the length of OneCycle"
 _RATES, _FROZEN = "what sets the learning rate", "frozen"
 _PARTS = ("_milestones", "_schedulers")  # the settings of torch's schedulers that hold others
+_GROUP = ParamGroupScheduler.__name__  # its members are compared, where a checkpoint has them
 _SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas")
 _NO_SETTINGS = {"params", "param_names", "initial_lr"}  # the last is compared in place of `lr`
 
@@ -89,6 +91,10 @@ class Script:
         objects = {**objects, **{f"Schedule/{key}": s for key, s in schedulers.items()}}
         inner = [part for x in objects.values() for part in _schedulers_in(x)]
         objects = {key: x for key, x in objects.items() if not any(x is part for part in inner)}
+        for key, group in [item for item in objects.items() if _GROUP in item[0]]:
+            objects |= {
+                f"{key}/{at}": x for at, x in enumerate(getattr(group, "schedulers", ()), 1)
+            }
         self._settings = dict(_settings_of(engine, objects))
         self._replays = {
             key.removesuffix("/0"): _Replay(x) for key, x in objects.items() if _can_replay(x)
@@ -129,7 +135,7 @@ class Script:
             edits.append(f"{_setting_edit(label, before, now)} (the {winner} won)")
             edited.add(label.partition(" of ")[2])
         known = {label.partition(" of ")[2] for label in earlier}
-        new = [key for key in self._replays if key not in known]
+        new = [key for key in self._replays if key not in known and not _is_member(key)]
         edits += [f"{key.rpartition('/')[2]} starts from its beginning" for key in new]
         for key, replay in self._replays.items() if self._wins else ():
             if key not in (*new, *edited) and _has_other_function(replay.scheduler):
@@ -171,9 +177,11 @@ def _replay_all(replays: list[_Replay], counts: list[int]) -> None:
 
 def _steps_of(scheduler: Any) -> int:
     if isinstance(scheduler, handlers.CyclicalScheduler):  # it counts from each cycle's beginning
-        size, growth = scheduler.cycle_size + scheduler.warmup_duration, scheduler.cycle_mult
-        earlier = (round(size / growth**back) for back in range(1, scheduler.cycle + 1))
-        return scheduler.event_index + sum(earlier)
+        steps, sizes = scheduler.event_index, [scheduler.cycle_size, scheduler.warmup_duration]
+        for _ in range(scheduler.cycle):
+            sizes = [math.ceil(size / scheduler.cycle_mult) for size in sizes]
+            steps += sum(sizes)
+        return steps
     for name in ("last_epoch", "event_index"):
         if hasattr(scheduler, name) and not isinstance(scheduler, ConcatScheduler):
             return int(getattr(scheduler, name))
@@ -213,9 +221,8 @@ def _fixed_parts(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[s
     shown = [(type(h).__name__, repr(h) if is_built_in(h) else call_of(h)) for h in controls]
     losses = (network.task.loss_fn for network in saved_networks(engine))
     objects = {**objects, **keyed([*losses, *owners_of(engine, EMAHandler)], named=False)}
-    others = [
-        x for key, x in objects.items() if not key.startswith("Schedule/") and _is_plain_setup(x)
-    ]
+    own = (x for key, x in objects.items() if not (key.startswith("Schedule/") or _is_member(key)))
+    others = list(filter(_is_plain_setup, own))
     shown += [(type(x).__name__, _call_of(x)) for x in others]
     for kind in sorted({kind for kind, _ in shown}):
         yield kind, " and ".join(sorted(text for its, text in shown if its == kind))
@@ -224,6 +231,10 @@ def _fixed_parts(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[s
         yield f"the optimizer of {network.name!r}", " and ".join(kinds)
     setters = [x for x in objects.values() if isinstance(x, SCHEDULERS) and hasattr(x, "optimizer")]
     yield _RATES, len(setters) + sum(control.decides == RATE for control in controls)
+
+
+def _is_member(key: str) -> bool:
+    return key.startswith(_GROUP) and key.count("/") > 1
 
 
 def _is_plain_setup(value: Any) -> bool:

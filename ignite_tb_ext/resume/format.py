@@ -51,7 +51,8 @@ TRAINING_STATE = {
     "EMA": "weights buffers count frozen",  # 2; 3: frozen
     "Microbatches": "size cache",  # 2; 3: cache
     "Schedule": "scheduler kind updates",  # 2; 3: the last two
-    "StepEventsAdapter": f"{_NETWORK} unit weighting checked drift not_own habits",  # 3: from unit
+    # 3: from unit
+    "StepEventsAdapter": f"{_NETWORK} unit weighting checked drift not_own habits own_window",
     "GradientAccumulation": "windows",
     "MixedPrecision": "scales masters before",  # 3: before
     "Phases": "number optimizers weights",

@@ -11,7 +11,6 @@ from typing import Any, Literal
 import torch
 from ignite.engine import Engine, Events
 from torch import nn
-from torch.nn.parameter import is_lazy
 from tqdm import tqdm
 
 from ignite_tb_ext._checks import (
@@ -20,7 +19,6 @@ from ignite_tb_ext._checks import (
     optional_module,
     positive_number,
 )
-from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._distributed.groups import Group, rank
 from ignite_tb_ext._distributed.host_group import HostGroup, os_error_in
 from ignite_tb_ext._folders import folder_at
@@ -35,8 +33,8 @@ from ignite_tb_ext.engine.exported import exported_weights
 from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.network import networks, require_networks
 from ignite_tb_ext.engine.ranks import require_on_all
-from ignite_tb_ext.engine.replay import used_by
 from ignite_tb_ext.resume.model_state import load_weights, require_match
+from ignite_tb_ext.resume.scored_copy import ScoredCopy
 from ignite_tb_ext.resume.serialization import as_plain
 from ignite_tb_ext.state.fields import Stateful, saved
 
@@ -111,6 +109,7 @@ class KeepBest(Handler, Stateful):
         self.path = location / _FILE if isinstance(location, Path) else f"{location}/{_FILE}"
         self.notes: dict[str, Any] = {}
         self._ranks, self._kept = HostGroup(), self.model
+        self._scored: ScoredCopy | None = None
 
     @property
     def score(self) -> float | None:
@@ -148,8 +147,14 @@ class KeepBest(Handler, Stateful):
 
     def register(self, engine: Engine) -> None:
         self.listen(engine, Events.STARTED, self._start, Stage.REPORT)
+        self.listen(engine, RunEvents.EVALUATION_STARTED, self._watch, when=lambda _: self._scored)
+        self.listen(engine, RunEvents.RETURNING, self.unregister)
         self.listen(engine, RunEvents.EVALUATION_COMPLETED, self._judge, Stage.MEASURE)
         self.listen(engine, Events.TERMINATE, self._announce, Stage.REPORT)
+
+    def unregister(self, engine: Engine) -> None:
+        if self._scored is not None:
+            self._scored.stop()
 
     def prepare_run(self, engine: Engine) -> None:
         adopt_evaluator(self, engine)
@@ -168,6 +173,8 @@ class KeepBest(Handler, Stateful):
                 "directory of its own."
             )
         self._kept = self.model or self._network_of(engine, evaluator)
+        if self.model is None and self._average(engine) is None:
+            self._scored = ScoredCopy(self._kept, engine, evaluator)
         require_on_all(self, engine, Group.world())
         self._ranks.from_first(self._require_writable)
         if engine.state.iteration:
@@ -177,19 +184,7 @@ class KeepBest(Handler, Stateful):
         if (average := self._average(engine)) is not None:
             return average.network.model
         found = [network.model for network in require_networks(engine, self)]
-        referred = models_used_by(evaluator)
-        referred += [
-            x.model for x in used_by(step_function(evaluator)) if issubclass(type(x), Average)
-        ]
-        used = {p for model in referred for p in model.parameters()}
-        copies = {unwrap(m) for m in referred if any(_is_copy(m, live) for live in found)}
-        if copies and (len(copies) > 1 or any(used & set(m.parameters()) for m in found)):
-            raise ValueError(
-                "KeepBest cannot tell whose weights to keep: the evaluator refers to more than one "
-                "copy of the model, such as an average. Pass the one that it scores as model=."
-            )
-        if copies:
-            return copies.pop()
+        used = {p for model in models_used_by(evaluator) for p in model.parameters()}
         found = found if len(found) == 1 else [m for m in found if used & set(m.parameters())]
         if len(found) != 1:
             names = ", ".join(repr(network.name) for network in networks(engine))
@@ -236,13 +231,20 @@ class KeepBest(Handler, Stateful):
         self._folder.rename(_FILE, next(name for name in free if name not in names))
         return {}
 
+    def _watch(self, engine: Engine) -> None:
+        assert self._scored is not None
+        self._scored.start()
+
     def _judge(self, engine: Engine) -> None:
+        self.unregister(engine)
         run = Run(engine)
         evaluator = self.evaluator or run.evaluator
         if evaluator is None or run.latest_evaluator is not evaluator:
             return
         if not Run(evaluator).is_validation or self._waits_for_average(engine, evaluator):
             return
+        if self._scored is not None:
+            self._kept, self._scored = self._scored.model(), None
         score = self._ranks.gathered(self._score_of(evaluator))[0]
         sign = 1 if self.mode == "min" else -1
         value = sign * score if math.isfinite(score) else math.inf
@@ -307,11 +309,6 @@ class KeepBest(Handler, Stateful):
         with suppress(FileNotFoundError), self.file() as path:
             return torch.load(path, map_location="cpu", weights_only=True)
         return None
-
-
-def _is_copy(model: nn.Module, live: nn.Module) -> bool:
-    own, theirs = ([p for p in m.parameters() if not is_lazy(p)] for m in (model, live))
-    return set(own).isdisjoint(theirs) and [p.shape for p in own] == [p.shape for p in theirs] != []
 
 
 def _notes_of(weights: Any) -> dict[str, Any]:

@@ -287,8 +287,9 @@ class Restorer:
             more = f" and {len(missing) - 1} more" * (len(missing) > 1)
             self.warn_inexact(
                 f"{missing[0]!r}{more} did not come back. Samples and iterators are not stored, "
-                "nor are texts and functions that the run has made. To save such a list or tensor, "
-                "pass it in extra=; anything else there needs a state_dict"
+                "nor are texts and functions that the run has made, or what a handler of STARTED "
+                "computes. To save such a list or tensor, pass it in extra=; anything else there "
+                "needs a state_dict"
             )
         if (name := self._state.other_handler(saved)) and with_data and not saved["is_live"]:
             self.warn_inexact(

@@ -54,6 +54,7 @@ from ignite_tb_ext.resume.search import (
     all_handlers,
     covered_in,
     engines_of,
+    engines_used_by,
     lists_of_incidents,
     saved_networks,
     state_of,
@@ -61,6 +62,7 @@ from ignite_tb_ext.resume.search import (
 )
 from ignite_tb_ext.resume.serialization import as_plain, load_into, placed_like
 from ignite_tb_ext.state.fingerprints import fingerprint, first_difference
+from ignite_tb_ext.state.samples import texts_of_samples
 from ignite_tb_ext.state.slots import paths_of
 from ignite_tb_ext.state.tracked import TrackedState
 from ignite_tb_ext.state.walk import Node, Scope, walk
@@ -152,9 +154,9 @@ class RunState:
             "unreplicated": _trained_state(unreplicated, left_out),
             "adapters": {a.name: adapter_state(a) for a in _adapters(engine)},
             "metrics": dict(_metric_states(self._metrics())),
-            "metric_values": list(map(_metric_values, engines_of(engine))),
+            "metric_values": list(map(_metric_values, engines_used_by(engine))),
             "user_keys": {key: getattr(engine.state, key) for key in engine.state_dict_user_keys},
-            "output": _numbers_in(engine.state.output),
+            "output": _numbers_in(engine.state.output, engine.state.batch),
             "frozen_base": left_out,
             "script": self._script.described,
             "added": self._added_handlers(),
@@ -234,7 +236,7 @@ class RunState:
             for key in filter(own[kind].__contains__, objects):
                 if saved["world_size"] == world_size() or not isinstance(objects[key], Metric):
                     load_into(objects[key], own[kind][key])
-        for member, values in zip(engines_of(engine), own["metric_values"], strict=False):
+        for member, values in zip(engines_used_by(engine), own["metric_values"], strict=False):
             member.state.metrics.update(values)
         if not saved["is_live"]:  # the script's handlers of the epoch's or the run's end read it
             engine.state.output = own.get("output")
@@ -388,12 +390,15 @@ def _is_this_ranks_own(network: Network) -> bool:
     return rank() > 0 and network.replicas.everyone.size < world_size()
 
 
-def _numbers_in(output: Any) -> Any:
+def _numbers_in(output: Any, batch: Any) -> Any:
     """A step's output, with None for all but its single numbers, since the rest may be samples."""
+    texts = texts_of_samples(batch)
 
     def is_leaf(part: Any) -> bool:
-        is_short = type(part) in (tuple, list) and len(part) <= _MOST_OUTPUTS
-        return not (is_short or (type(part) is dict and {*map(type, part)} <= {str}))
+        if type(part) is dict:
+            return not ({*map(type, part)} <= {str} and texts.isdisjoint(part))
+        is_row = type(part) is tuple or (type(part) is list and part is output)
+        return not (is_row and len(part) <= _MOST_OUTPUTS)
 
     def kept(leaf: Any, _: object) -> Any:
         if type(leaf) is Tensor and not leaf.ndim:

@@ -8,6 +8,7 @@ import torch
 
 from ignite_tb_ext._torch.rng import GENERATORS, set_generator_state
 from ignite_tb_ext.state.encoding import NotStateError, decoded
+from ignite_tb_ext.state.fingerprints import fingerprint
 from ignite_tb_ext.state.known import Known
 from ignite_tb_ext.state.slots import Slot, slots_of
 from ignite_tb_ext.state.walk import Node, assign
@@ -39,6 +40,9 @@ def put_back(
         kind = saved[0] if type(saved) is tuple else None
         if kind == "replaced":  # a handler of `EPOCH_STARTED` may have replaced it again
             if path in slots and has_changed(path, slots[path]):
+                continue
+        elif kind == "computed":
+            if path not in slots or fingerprint(slots[path].value) == saved[1]:
                 continue
         elif kind == "order":
             items, first = orders.get(path.removesuffix("[]"), ([], []))

@@ -1,6 +1,6 @@
 """Telling the samples that a script keeps from its state, so that no checkpoint holds them."""
 
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Collection, Container
 from pathlib import PurePath
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from ignite_tb_ext._torch.nested import leaves, tensors_in
 from ignite_tb_ext.state.known import digest
 
 _FEWEST = 4  # fewer values may be equal by chance
+_MOST_KINDS = 16
 
 
 class SampleTest:
@@ -31,14 +32,16 @@ class SampleTest:
         # One number beside each input, such as its class, is no sample.
         self._batch = [x for x in found if x.numel() > len(x) or len(x) not in wide]
         self._weights = weights
-        texts = [leaf for _, leaf in leaves((batch, *others)) if type(leaf) is str]
-        files = list(map(PurePath, texts))
-        self._texts = {*texts, *(file.name for file in files), *(file.stem for file in files)}
+        self._texts = texts_of_samples((batch, *others))
 
-    def names_samples(self, keys: Iterable[Any], known: Container[str]) -> bool:
-        """Whether a dict goes by samples' texts or file names. A few `known` ones are chance."""
+    def names_samples(self, keys: Collection[Any], known: Container[str]) -> bool:
+        """Whether a dict goes by samples' texts or file names.
+
+        A few `known` ones are chance, and a few keys in all are tasks or classes.
+        """
         found = self._texts.intersection(keys) if self._texts else ()
-        return len(found) >= _FEWEST or any(digest(key) not in known for key in found)
+        is_meant = len(found) >= _FEWEST or any(digest(key) not in known for key in found)
+        return is_meant and (len(keys) > _MOST_KINDS or 2 * len(found) >= _MOST_KINDS)
 
     def verdict(self, state: Any) -> Literal["values", "pool", "shape", None]:
         """What an encoded value has in common with the samples. A pool has them among more."""
@@ -49,6 +52,9 @@ class SampleTest:
             sizes = [tensor.numel() for tensor in tensors[-8:] if _shares_a_row(tensor, x)]
             if sizes or _ends_in(numbers, x):
                 return "pool" if max(sizes, default=0) > x.numel() else "values"
+        is_nested = state[0] == "list" and {*map(type, state[1])} == {tuple}
+        if is_nested and any(x.ndim > 1 and x.numel() == len(numbers) for x in self._batch):
+            return "shape"  # an earlier batch's `tolist`
         shapes = {x.shape for x in self._batch}
         rows = {x.shape[1:] for x in self._batch if x.ndim > 1}
         is_mixed = len({tensor.shape for tensor in tensors} - shapes) > 1
@@ -56,6 +62,13 @@ class SampleTest:
             return None
         others = (t.shape for t in tensors if t.shape in shapes or t.shape not in self._weights)
         return "shape" if any(s in shapes | rows or s[1:] in rows for s in others) else None
+
+
+def texts_of_samples(batch: Any) -> set[str]:
+    """A batch's texts; of paths, also the files' names."""
+    texts = [leaf for _, leaf in leaves(batch) if type(leaf) is str]
+    files = list(map(PurePath, texts))
+    return {*texts, *(file.name for file in files), *(file.stem for file in files)}
 
 
 def _shares_a_row(tensor: Tensor, x: Tensor) -> bool:

@@ -89,11 +89,8 @@ class TrackedState:
             if not is_lazy(p) and p.ndim > 1
         }
         self._loaded: set[str] = set()
-        self._started: set[str] = set()  # the paths of what the script has computed as it started
+        self._started: dict[str, bool] = {}  # whether what it has computed as it started is weights
         self._keyed: set[str] = set()  # of the dicts that have gone by samples
-        self._size = sum(
-            p.numel() for m in models for p in own_parameters(m).values() if not is_lazy(p)
-        )
         self._torn: set[Node] = set()
         self.nodes = paths_of(search())
         self._slots, ids = slots_of(self.nodes), covered()
@@ -107,16 +104,17 @@ class TrackedState:
     def begin_anew(self) -> None:
         """Take the script's own values as they are now for the initial ones: a start time, say.
 
-        The step's new tensors are stored all the same, since they may come from the first weights,
-        as a penalty's anchors do. If they are larger than the models, they are a cache.
+        The step's new tensors may come from the first weights, which a restart does not have.
+        Copies of those, such as a penalty's anchors, are stored. Any others are compared.
         """
         self._slots, covered = slots_of(paths_of(self._search())), self._covered()
+        weights = [p for module in self._models for p in own_parameters(module).values()]
         for path, slot in self._slots.items():
             if slot.holder.scope in (Scope.STEP, Scope.HANDLER):
                 is_new = not self._is_unchanged(slot, self._initial.get(path), covered)
-                if is_new and slot.holder.scope is Scope.STEP:
-                    size = sum(tensor.numel() for tensor in tensors_in(slot.value))
-                    self._started |= {path} if 0 < size <= 2 * self._size else set()
+                is_own = is_new and slot.holder.scope is Scope.STEP and not has_slots(slot.value)
+                if tensors := [*tensors_in(slot.value)] if is_own else []:
+                    self._started[path] = all(_is_among(tensor, weights) for tensor in tensors)
                 self._initial[path] = self._as_it_is(slot, covered)
 
     def flags(self, kinds: Collection[type] = (bool,)) -> dict[str, Slot]:
@@ -157,8 +155,12 @@ class TrackedState:
             if is_drawn_from(slot):
                 lost.append(path)
             is_started = path in self._started and self._is_unchanged(slot, initial, covered)
-            is_kept = is_started or path in self._loaded
-            if not is_kept and self._is_unchanged(slot, initial, covered):
+            if is_started and not self._started[path]:
+                found[path] = None, ("computed", fingerprint(slot.value), False), True
+                continue
+            if not (is_started or path in self._loaded) and self._is_unchanged(
+                slot, initial, covered
+            ):
                 continue
             made = len(known.made)
             try:
@@ -168,13 +170,13 @@ class TrackedState:
             except NotStateError:
                 if slot.holder.scope is Scope.DATA:
                     torn.add(slot.holder)
-                elif _is_missed(slot, initial) and not is_started:
+                elif _is_missed(slot, initial):
                     lost.append(path)
                 elif id(slot.value) in own and _acts_otherwise(slot, initial):
                     found[path] = None, ("replaced", None, False), True
             else:
-                outcome = _outcome(slot, None if is_started else initial, stored, samples)
-                lost += [path] * (outcome == "lost" and not is_started)
+                outcome = "stored" if is_started else _outcome(slot, initial, stored, samples)
+                lost += [path] * (outcome == "lost")
                 if outcome == "stored":
                     found[path] = name_of_key(slot.key), stored, _is_needed(slot.holder)
                     continue
@@ -336,6 +338,11 @@ def _is_missed(slot: Slot, initial: _Initial | None) -> bool:
     return (isinstance(slot.value, CONTAINERS) and not has_slots(slot.value)) or _is_table(
         slot.value
     )
+
+
+def _is_among(tensor: Tensor, weights: list[Any]) -> bool:
+    alike = (w for w in weights if not is_lazy(w) and w.shape == tensor.shape)
+    return any(fingerprint(weight) == fingerprint(tensor) for weight in alike)
 
 
 def _is_table(value: Any) -> bool:

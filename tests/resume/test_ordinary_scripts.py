@@ -1,12 +1,22 @@
 """Scripts that use Ignite, Accelerate and timm in their usual ways, stopped and started again."""
 
+import signal
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from ignite.engine import Engine, Events, create_supervised_trainer
-from ignite.handlers import CosineAnnealingScheduler, EpochOutputStore, PiecewiseLinear
+from ignite.handlers import (
+    Checkpoint,
+    CosineAnnealingScheduler,
+    DiskSaver,
+    EpochOutputStore,
+    ParamGroupScheduler,
+    PiecewiseLinear,
+)
+from ignite.metrics import Loss
 from torch.utils.data import DataLoader, TensorDataset
 
 import ignite_tb_ext as tb
@@ -40,6 +50,12 @@ def last_loss(run):
     run.trainer.on(Events.EPOCH_COMPLETED)(lambda e: run.noted.append(e.state.output["loss"]))
 
 
+def last_batch(run):
+    run.trainer.on(Events.EPOCH_COMPLETED)(
+        lambda e: run.noted.append(e.state.batch[0].sum().item())
+    )
+
+
 def anchors(run):
     first, weights = [], list(run.model.parameters())
 
@@ -55,6 +71,18 @@ def output_store(run):
     run.trainer.on(Events.EPOCH_COMPLETED)(lambda e: run.noted.append(sum(e.state.losses)))
 
 
+def by_language(run):
+    languages, seen = ["en", "de", "fr", "it"], {}
+    rows = [(*row, languages[at % 4]) for at, row in enumerate(run.data.dataset)]
+
+    def count(batch):
+        seen.update({name: seen.get(name, 0) + 1 for name in batch[2]})
+        run.noted.append(sum(seen.values()))
+        return 0
+
+    run.data, run.penalty = DataLoader(rows, run.data.batch_size), count
+
+
 def shortened(run):
     run.trainer.on(Events.EPOCH_COMPLETED(once=1))(lambda e: setattr(e.state, "max_epochs", 3))
 
@@ -64,7 +92,9 @@ def accelerated(run):
     run.data = loaders.prepare_data_loader(run.data, num_processes=1, process_index=0)
 
 
-@pytest.mark.parametrize("set_up", [last_loss, anchors, output_store, shortened, accelerated])
+@pytest.mark.parametrize(
+    "set_up", [last_loss, last_batch, anchors, output_store, by_language, shortened, accelerated]
+)
 @pytest.mark.parametrize("stop", [6, 8])
 def test_it_resumes_exactly_and_silently(set_up, stop, tmp_path):
     start(tmp_path / "parts", set_up, stop)
@@ -92,6 +122,12 @@ def late_hook(run):
     run.trainer.on(Events.EPOCH_COMPLETED(once=1))(lambda: run.model.register_forward_hook(double))
 
 
+def centre(run):
+    known, x = {}, run.data.dataset.tensors[0]
+    run.trainer.on(Events.STARTED)(lambda: known.update(centre=run.model(x).detach().mean(0)))
+    run.penalty = lambda batch: (run.model(batch[0]) - known["centre"]).square().mean()
+
+
 def data_frame(run):
     history = pytest.importorskip("pandas").DataFrame(columns=["loss"])
 
@@ -101,7 +137,10 @@ def data_frame(run):
 
 
 @pytest.mark.filterwarnings("always:A resumed run")
-@pytest.mark.parametrize(("set_up", "name"), [(late_hook, "'double'"), (data_frame, "'history'")])
+@pytest.mark.parametrize(
+    ("set_up", "name"),
+    [(late_hook, "'double'"), (data_frame, "'history'"), (centre, "'known.centre'")],
+)
 def test_what_does_not_come_back_is_named(set_up, name, tmp_path):
     start(tmp_path, set_up, 6)
     with pytest.warns(UserWarning, match=name):
@@ -134,7 +173,8 @@ def test_a_dict_that_goes_by_samples_is_named_and_not_stored(is_prepared, is_nes
 
 SCHEDULES = {
     "piecewise": lambda o, n: PiecewiseLinear(o, "lr", [(0, 0.0), (n, 0.1), (16, 0.0)]),
-    "cycles": lambda o, n: CosineAnnealingScheduler(o, "lr", 0.1, 0.01, n, cycle_mult=2),
+    "cycles": lambda o, n: CosineAnnealingScheduler(o, "lr", 0.1, 0.01, n, cycle_mult=1.5),
+    "group": lambda o, n: ParamGroupScheduler([SCHEDULES["piecewise"](o, n)]),
 }
 
 
@@ -178,3 +218,63 @@ def test_an_edit_to_a_scheduler_of_timms_is_reported(tmp_path):
     start(tmp_path, with_length(4), 6)
     with pytest.warns(UserWarning, match="t_initial of CosineLRScheduler is 4 in the checkpoint"):
         start(tmp_path, with_length(8))
+
+
+def test_a_finished_run_has_the_metrics_of_an_evaluator_that_a_handler_runs(tmp_path):
+    def validating(run):
+        run.trainer.on(Events.EPOCH_COMPLETED)(lambda: evaluators[-1].run(batches()))
+        evaluators.append(tb.create_evaluator(run.model, {"loss": Loss(F.cross_entropy)}))
+
+    evaluators = []
+    start(tmp_path, validating)
+    first = evaluators.pop().state.metrics["loss"]
+    start(tmp_path, validating)
+    assert evaluators[0].state.metrics == {"loss": first}
+
+
+def test_ignites_regular_checkpoint_removes_the_earlier_starts_files(tmp_path):
+    def saving(run):
+        saver = DiskSaver(tmp_path / "own", require_empty=False)
+        run.trainer.add_event_handler(Events.EPOCH_COMPLETED, Checkpoint({"m": run.model}, saver))
+
+    start(tmp_path / "run", saving, 6)
+    start(tmp_path / "run", saving)
+    assert [file.name for file in (tmp_path / "own").iterdir()] == ["m_16.pt"]
+
+
+def test_earlier_batches_that_are_kept_as_lists_are_not_stored(tmp_path):
+    def keeping(run):
+        rows = []
+        run.penalty = lambda batch: rows.append({"x": batch[0].tolist()}) or 0
+        run.trainer.on(Events.ITERATION_COMPLETED(once=1))(lambda e: first.append(e.state.batch[0]))
+
+    first = []
+    start(tmp_path, keeping, 3)
+    assert repr(first[0][0, 0].item()) not in repr(torch.load(max(tmp_path.glob("*.pt"))))
+
+
+def test_a_signal_inside_an_episode_waits_for_the_handlers_update(tmp_path):
+    def reinforce(folder, stop=None):
+        torch.manual_seed(0)
+        optimizer, terms = torch.optim.SGD((model := mlp()).parameters(), 0.1), []
+
+        def act(engine, batch):
+            policy = torch.distributions.Categorical(logits=model(batch[0]))
+            terms.append(
+                -(policy.log_prob(action := policy.sample()) * (action == batch[1])).mean()
+            )
+
+        @(trainer := Engine(act)).on(Events.EPOCH_COMPLETED)
+        def learn():
+            descend(sum(terms), optimizer)
+            terms.clear()
+
+        tb.AutoResume(tmp_path / folder, every=1).attach(trainer)
+        if stop:
+            trainer.on(Events.ITERATION_COMPLETED(once=stop))(lambda: signal.raise_signal(15))
+        with suppress(SystemExit):
+            trainer.run(batches(), max_epochs=3)
+        return model.state_dict(), trainer.state.iteration
+
+    assert reinforce("parts", stop=6)[1] == 8
+    assert_identical(reinforce("parts"), reinforce("whole"))

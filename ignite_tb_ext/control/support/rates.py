@@ -1,5 +1,6 @@
 """Setting an optimizer's rates, which may be tensors, and which nothing else may set."""
 
+import sys
 from itertools import chain
 from typing import Any
 
@@ -24,7 +25,8 @@ def refuse_schedulers(control: Control, engine: Engine) -> None:
     engines = engine, *Run(engine).evaluators.values(), *evaluators_in_handlers(engine)
     roots = step_function(engine), *chain.from_iterable(map(users_entries, engines))
     opaque = *NOT_ENTERED, Optimizer, nn.Module
-    for scheduler in find(*roots, kind=(LRScheduler, ParamScheduler), opaque=opaque):
+    timms = getattr(sys.modules.get("timm.scheduler.scheduler"), "Scheduler", ())
+    for scheduler in find(*roots, kind=(LRScheduler, ParamScheduler, timms), opaque=opaque):
         groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
         is_shared = any(
             o.param_groups is groups for n in control.networks(engine) for o in n.optimizers

@@ -12,9 +12,11 @@ from ignite.metrics import Metric
 from torch import nn
 
 from ignite_tb_ext._compat.ignite_compat import HandlerEntry, start_over
+from ignite_tb_ext._torch.modules import eval_mode
 from ignite_tb_ext.core import RunEvents
 from ignite_tb_ext.core.attachments import announce, attachments, forget_attachments, install
 from ignite_tb_ext.core.listeners import entries_of, listener_in, owner_of, owners_of
+from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.preemption import heeding_signals
 from ignite_tb_ext.state.walk import find
 
@@ -76,20 +78,19 @@ def dry_evaluation(
 ) -> dict[str, Any]:
     """The evaluator's Ignite metrics on `data`. Call it inside `preserve_state`.
 
-    No other handler fires outside its step, and its state and its metrics' stay as they are. The
-    modules that such a handler refers to before a step are put in eval mode, as it would do.
+    No other handler fires outside its step, and its state and its metrics' stay as they are. A
+    model in train mode that such a handler refers to before a step is evaluated in eval mode.
     """
-    earlier = (
-        entry for event in _BEFORE_THE_STEP for entry in entries_of(evaluator).get(event, ())
-    )
-    users = [entry for entry in earlier if listener_in(entry) is None]
-    for module in find(*users, kind=nn.Module, opaque=(Metric,)):
-        module.eval()
     announce(evaluator, RunEvents.STATE_PRESERVED)
     metrics = owners_of(evaluator, Metric) if with_metrics else []
+    earlier = (e for event in _BEFORE_THE_STEP for e in entries_of(evaluator).get(event, ()))
+    named = find(*(e for e in earlier if listener_in(e) is None), kind=nn.Module, opaque=(Metric,))
+    prepared = [m for m in models_used_by(evaluator) if m in named and m.training] if named else []
     with scratch_engine(evaluator, metrics, whole_step=True), ExitStack() as undo:
         for metric in metrics:  # `reset` makes new accumulators
             undo.callback(vars(metric).update, dict(vars(metric)))
+        for model in prepared:
+            undo.enter_context(eval_mode(model))
         evaluator.state.metrics = {}
         with heeding_signals(evaluator):
             return Engine.run(evaluator, data).metrics

@@ -50,7 +50,7 @@ class StepEventsAdapter(WeighedNetwork):
           several updates in one iteration fills a window as several batches do.
         - Several backward passes before one update are added up as the loss. If the step
           accumulates by itself, the `loss` that it returns is logged. Without one, its division by
-          a whole number before `backward` is undone.
+          the number of batches before `backward` is undone.
 
     Examples:
         >>> from ignite.engine import create_supervised_trainer

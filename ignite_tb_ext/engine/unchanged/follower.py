@@ -49,6 +49,7 @@ class Follower:
         edits_gradients: Whether the script may clip, or otherwise change gradients by itself.
         updates_in_scope: How often the script has stepped, in this call of its step function.
         usual_updates: How often it did in the last call in which it did.
+        own_window: The most iterations from one of its updates to the next; 0 before the first.
     """
 
     def __init__(self, network: WeighedNetwork) -> None:
@@ -74,10 +75,11 @@ class Follower:
 
     def state_dict(self) -> dict[str, Any]:
         habits = self.network.accumulates_itself, self.is_in_handlers, self.edits_gradients
-        return {"not_own": sorted(self.not_own), "habits": [*habits, self.usual_updates]}
+        state = {"not_own": sorted(self.not_own), "habits": [*habits, self.usual_updates]}
+        return state | {"own_window": self.own_window}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.not_own = set(state.get("not_own", ()))
+        self.not_own, self.own_window = set(state.get("not_own", ())), state.get("own_window", 0)
         *habits, self.usual_updates = state.get("habits", (False, False, False, 1))
         self.network.accumulates_itself, self.is_in_handlers, self.edits_gradients = habits
 
@@ -120,7 +122,7 @@ class Follower:
         self.scaler = backward.scaler
         if step.loss is not None or backward.loss is None:
             return []
-        step.loss, self.network.fraction = backward.loss, backward.fraction
+        step.loss, self.network.fraction = backward.loss, backward.fraction(self.own_window)
         self.network.fire(engine, StepEvents.LOSS_COMPLETED, step)
         return step.penalties
 
@@ -241,6 +243,9 @@ class Follower:
         if self.mark is not None and self.mark.is_stray and not self.mark.is_gone:
             self.not_own.discard(self.mark.place)
         self.mark = self._ended = None
+        if self.network.updated_at is not None or not self.network.attempted_updates:
+            gap = engine.state.iteration - (self.network.updated_at or 0)
+            self.own_window = max(self.own_window, gap)
         self.network.updated_at = engine.state.iteration
         self.updates_in_scope += 1
         vars(engine.state)["step"] = step

@@ -1,6 +1,7 @@
 """A script's call of `backward`, and what has become of the gradients that it left."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
@@ -16,7 +17,7 @@ from ignite_tb_ext._torch.autograd import leaf_of, nodes_behind
 from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext.engine.gradients import stored_values
-from ignite_tb_ext.engine.weights.terms import operation_of
+from ignite_tb_ext.engine.weights.terms import edges_of, operation_of
 
 # A script's `scaler.scale(loss)`: the scaler, the loss and the result.
 Scaling = tuple[GradScaler, Any, Any]
@@ -66,14 +67,21 @@ class BackwardPass:
         found = map(leaf_of, nodes_behind(roots, reach=1 << 30))
         return [leaf for leaf in found if leaf is not None]
 
-    @property
-    def fraction(self) -> int:
-        """The whole number that the loss was last divided by, unless that made a sum a mean."""
+    def fraction(self, window: int) -> int:
+        """What the loss was last divided by, if that is the length of the script's own `window`.
+
+        While that is not known, it is any whole number that a mean was divided by.
+        """
         node: Any = getattr(self.loss, "grad_fn", None)
-        if operation_of(node) != "Div" or operation_of(node.next_functions[0][0]) == "Sum":
+        if window == 1 or (operation := operation_of(node)) not in ("Div", "Mul"):
             return 1
         with suppress(UnreadableError):
-            return divisor if type(divisor := saved_in(node, "other")) is int else 1
+            value, inner = saved_in(node, "other"), next(edges_of(node))[0]
+            if isinstance(value, int | float) and value > 0:
+                divisor = value if operation == "Div" else 1 / value
+                is_mean = operation_of(inner) == "Mean" or saved_in(inner, "reduction") == 1
+                length = window or (round(divisor) if is_mean else 1)
+                return length if math.isclose(divisor, length) else 1
         return 1
 
     @cached_property

@@ -63,7 +63,7 @@ def our_average(model, trainer):
 def test_the_best_weights_are_those_of_the_copy_that_was_scored(make, tmp_path):
     model, _, trainer = script()
     average = make(model, trainer)
-    other = copy.deepcopy(average)
+    other = copy.deepcopy(model)
     best = attach(trainer, tb.KeepBest(tmp_path), tb.Validate(evaluator_of(average), VALID))
     trainer.run(DATA, max_epochs=3)
     other.load_state_dict(torch.load(best.path))
@@ -71,13 +71,20 @@ def test_the_best_weights_are_those_of_the_copy_that_was_scored(make, tmp_path):
     assert best.score != loss_of(model)
 
 
-def test_an_evaluator_that_may_score_either_copy_is_refused(tmp_path):
+@pytest.mark.parametrize("called", [["ema_model"], ["model"], ["ema_model", "model"]])
+def test_of_two_copies_at_hand_the_one_that_is_called_is_kept(called, tmp_path):
     model, _, trainer = script()
     (handler := EMAHandler(model, 0.1)).attach(trainer)
-    evaluator = Engine(lambda _, batch: (handler.ema_model(batch[0]), batch[1]))
-    attach(trainer, tb.KeepBest(tmp_path), tb.Validate(evaluator, VALID))
-    with pytest.raises(ValueError, match="as model="):
-        trainer.run(DATA)
+
+    def step(engine, batch):
+        outputs = [getattr(handler, name).eval()(batch[0]).detach() for name in called]
+        return outputs[-1], batch[1]
+
+    Loss(F.cross_entropy).attach(evaluator := Engine(step), "loss")
+    best = attach(trainer, tb.KeepBest(tmp_path), tb.Validate(evaluator, VALID))
+    trainer.run(DATA, max_epochs=2)
+    best.load(model)
+    assert best.score == loss_of(model)
 
 
 @pytest.mark.parametrize("event", [Events.STARTED, Events.EPOCH_STARTED])
@@ -168,6 +175,29 @@ def test_the_division_of_a_step_that_accumulates_is_undone(sink):
         lambda e: losses.append(F.cross_entropy(*e.state.output).item())
     )
     trainer.run(DATA)
+    assert values(sink.scalars["train/loss"]) == pytest.approx(losses)
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "prepare"),
+    [
+        (F.cross_entropy, lambda loss: loss * (1 / 4)),
+        (lambda p, y: F.cross_entropy(p, y, reduction="sum") / len(y), lambda loss: loss),
+        (lambda p, y: (F.cross_entropy(p, y) + p.square().mean()) / 2, lambda loss: loss),
+    ],
+)
+def test_only_a_division_by_the_windows_length_is_undone(loss_of, prepare, sink):
+    (model, optimizer, _), losses = script(), []
+
+    def step(engine, batch):
+        prepare(loss := loss_of(model(batch[0]), batch[1])).backward()
+        losses.append(loss.item())
+        if engine.state.iteration % 4 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    attach(trainer := Engine(step), tb.LossLogger(sink, every=1))
+    trainer.run(DATA, max_epochs=3)
     assert values(sink.scalars["train/loss"]) == pytest.approx(losses)
 
 

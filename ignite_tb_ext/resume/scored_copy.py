@@ -1,0 +1,58 @@
+"""Finding out whether an evaluator scores a network itself, or a copy such as its average."""
+
+from ignite.engine import Engine
+from torch import nn
+from torch.jit import ScriptModule
+
+from ignite_tb_ext._compat.ignite_compat import step_function
+from ignite_tb_ext._compat.torch_compat import all_modules
+from ignite_tb_ext._torch.hooks import Hooks, is_observed
+from ignite_tb_ext._torch.modules import unwrap
+from ignite_tb_ext.control.averaging.average import Average
+from ignite_tb_ext.engine.isolation.preserve import models_used_by
+from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext.engine.replay import used_by
+
+
+class ScoredCopy:
+    """Watches one evaluation, if the evaluator refers to a copy of the `live` model."""
+
+    def __init__(self, live: nn.Module, trainer: Engine, evaluator: Engine) -> None:
+        averages = (x for x in used_by(step_function(evaluator)) if issubclass(type(x), Average))
+        referred = all_modules([*models_used_by(evaluator), *(x.model for x in averages)])
+        trained = {unwrap(network.model) for network in networks(trainer)}
+        alike = (m for m in dict.fromkeys(referred) if type(m) is type(unwrap(live)))
+        self._live, self._hooks, self._called = live, Hooks(), set[nn.Module]()
+        self._copies = [m for m in alike if m not in trained and _names(m) == _names(live)]
+
+    def start(self) -> None:
+        self.stop()
+        self._called.clear()
+        for module in all_modules([self._live, *self._copies]) if self._copies else ():
+            if not isinstance(module, ScriptModule):
+                self._hooks.add(module.register_forward_pre_hook(self._note))
+
+    def stop(self) -> None:
+        self._hooks.remove_all()
+
+    def model(self) -> nn.Module:
+        """The live one, unless only a copy was called."""
+        own = set(self._live.modules())
+        copies = [m for m in self._copies if self._called.intersection(m.modules()) - own]
+        shared = set(all_modules(self._copies))
+        if not copies or self._called & own - shared:
+            return self._live
+        if len(copies) > 1:
+            raise ValueError(
+                "KeepBest cannot tell whose weights to keep: the evaluator calls several copies of "
+                "the model, and not the model itself. Pass the one that it scores as model=."
+            )
+        return copies[0]
+
+    def _note(self, module: nn.Module, inputs: object) -> None:
+        if is_observed():  # an average's refit calls the live model
+            self._called.add(module)
+
+
+def _names(model: nn.Module) -> list[str]:
+    return [name for name, _ in unwrap(model).named_parameters()]
