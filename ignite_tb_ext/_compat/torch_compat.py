@@ -273,6 +273,12 @@ def never_compiled(function: Callable[..., Data]) -> Callable[..., Data]:
     return torch._disable_dynamo(function)  # type: ignore[attr-defined]
 
 
+def forget_used_parameters(wrapper: nn.parallel.DistributedDataParallel) -> None:
+    """DDP notes those of passes under `no_sync`, and needs their gradients when it averages."""
+    if wrapper.find_unused_parameters and not wrapper.static_graph:
+        wrapper.reducer._reset_state()
+
+
 def has_communication_hook(wrapper: nn.parallel.DistributedDataParallel) -> bool:
     return bool(getattr(wrapper, "_comm_hooks", None))
 

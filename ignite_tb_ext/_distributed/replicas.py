@@ -9,7 +9,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ignite_tb_ext._compat.torch_compat import broadcast_buffers, fsdp_process_groups
+from ignite_tb_ext._compat.torch_compat import (
+    broadcast_buffers,
+    forget_used_parameters,
+    fsdp_process_groups,
+)
 from ignite_tb_ext._distributed.groups import ALONE, Group
 from ignite_tb_ext._torch.devices import Weight, as_precise, widest_float
 from ignite_tb_ext._torch.dtensors import is_sharded
@@ -85,6 +89,11 @@ class Replicas:
             for parameter, gradient in loaded.items():
                 parameter.grad = None
                 parameter.backward(gradient)
+
+    def mark_as_unused(self) -> None:
+        """Tell DDP that the passes since it last averaged are over."""
+        for wrapper in self._wrappers:
+            forget_used_parameters(wrapper)
 
     def mean(self, weight: Weight) -> Weight:
         if self.count == 1:

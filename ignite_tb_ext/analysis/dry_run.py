@@ -22,6 +22,7 @@ from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.isolation.scratch import scratch_engine
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.ranks import require_call_on_all
+from ignite_tb_ext.engine.replay import without_logging
 from ignite_tb_ext.engine.unchanged.adapter import StepEventsAdapter
 
 
@@ -71,6 +72,7 @@ def dry_run(
         things = trainer, data, *shapers, *map(type, shapers), *callbacks, *also
         stack.enter_context(borrowed_iterators(trainer))
         stack.enter_context(preserve_state(*things, weights=True))
+        stack.enter_context(without_logging(trainer))
         stack.enter_context(scratch_engine(trainer, [*shapers, *also]))
         for handler in Run(trainer).handlers(SkipNonFinite):
             handler.patience = sys.maxsize  # here, diverging is the aim

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,10 @@ import numpy as np
 import torch
 from ignite.engine import Engine, Events
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from ignite_tb_ext._checks import checked_engine, optional_function, positive_int, positive_number
+from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext.analysis.dry_run import dry_run, prepare_step
 from ignite_tb_ext.analysis.lr_curve import LRCurve
 from ignite_tb_ext.core import Handler, Stage, StepEvents
@@ -20,8 +23,10 @@ from ignite_tb_ext.engine.network import Network, require_networks
 from ignite_tb_ext.engine.step import current_step
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.engine.unchanged.discovery import with_networks
+from ignite_tb_ext.engine.unchanged.interception import Replaced
 from ignite_tb_ext.engine.weighed import WeighedNetwork
 from ignite_tb_ext.functional.smoothing import ExponentialAverage
+from ignite_tb_ext.state.walk import find
 
 Rates = float | Sequence[float]
 
@@ -70,7 +75,8 @@ def lr_find(
     Notes:
         - Only the control handlers that shape the step take part, with `Mixup` and your own
           `Control`s. No observer, schedule, checkpoint or plain function fires, not even on
-          `StepEvents`. Hooks on a module or an optimizer do run.
+          `StepEvents`. Hooks on a module or an optimizer do run. The step function's loggers, open
+          files and progress bars are silent, but not its `print`.
         - It restores weights, buffers, gradients, modes, hidden state, optimizer state, master
           weights, the loss scale, an open window, the RNG state and the engine's state. Meanwhile,
           a copy of the weights and the optimizer state is in CPU memory.
@@ -109,7 +115,11 @@ def lr_find(
             scales = (group.get("lr_scale", 1) for group in network.groups)
             ranges = [(ranges[0][0] * scale, ranges[0][1] * scale) for scale in scales]
         sweep = _Sweep(network, ranges, steps, stop_on_divergence, output_transform)
-        dry_run(trainer, data, sweep, extra.values())
+        with ExitStack() as stack:
+            for scheduler in find(step_function(trainer), kind=LRScheduler):  # it may end too soon
+                if scheduler.optimizer in network.optimizers:
+                    stack.enter_context(Replaced(scheduler, "step", lambda *_, **__: None))
+            dry_run(trainer, data, sweep, extra.values())
     return sweep.curve
 
 

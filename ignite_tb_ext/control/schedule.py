@@ -14,6 +14,7 @@ from ignite_tb_ext.control.support.rates import RATE
 from ignite_tb_ext.core import Run, RunEvents, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Network, networks
+from ignite_tb_ext.engine.ranks import with_all_ranks
 from ignite_tb_ext.engine.step import Step
 
 _OWED = "_ignite_tb_ext_owes_step"
@@ -29,6 +30,7 @@ class Schedule(Control):
             does, and goes by its own `t_in_epochs`.
         per: `"update"` or `"epoch"`. A `ReduceLROnPlateau` is stepped after each evaluation.
         metric: The evaluator's metric that a `ReduceLROnPlateau` is given; by default its loss.
+            With several ranks all must evaluate, and rank 0's value counts.
         evaluator: Whose metric that is. By default the trainer's, if it has only one.
 
     Notes:
@@ -180,7 +182,11 @@ class Schedule(Control):
     def _after_evaluation(self, engine: Engine) -> None:
         run = Run(engine)
         evaluator = self.evaluator or run.evaluator
-        if evaluator is None or run.latest_evaluator is not evaluator or not self._network(engine):
+        if (
+            evaluator is None
+            or run.latest_evaluator is not evaluator
+            or not (network := self._network(engine))
+        ):
             return
         if not Run(evaluator).is_validation:
             return
@@ -190,4 +196,7 @@ class Schedule(Control):
                 f"Schedule goes by the metric {metric!r}, but the evaluator has only "
                 f"{list(evaluator.state.metrics)}. Pass one of those as metric=."
             )
-        self._step(*[run.epoch] * self._is_timms, evaluator.state.metrics[metric])
+        # Each rank may have scored only its own data, and all need the same rate.
+        with with_all_ranks(self, engine, run.iteration):
+            value = network.replicas.everyone.gathered(float(evaluator.state.metrics[metric]))[0]
+        self._step(*[run.epoch] * self._is_timms, value)

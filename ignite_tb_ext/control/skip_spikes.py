@@ -5,10 +5,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from operator import mul
 from statistics import median
+from typing import Any
 
 from ignite.engine import Engine
+from torch import Tensor
 
 from ignite_tb_ext._checks import optional_function, positive_int, positive_number
+from ignite_tb_ext._torch.batches import inputs_and_target
 from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
 from ignite_tb_ext.control.support.culprits import Culprit, Seen, culprits_in
@@ -16,6 +19,7 @@ from ignite_tb_ext.control.support.incidents import Incident, report, sinks_in_u
 from ignite_tb_ext.control.support.skipping import SkippingControl
 from ignite_tb_ext.core import Run, StepEvents
 from ignite_tb_ext.engine.dataset_indices import DatasetIndices
+from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.weighed import WeighedNetwork
 from ignite_tb_ext.state.fields import saved, unsaved
@@ -39,7 +43,8 @@ class SkipSpikes(SkippingControl):
     standard deviations, as estimated from the median absolute deviation; `factor` times as much as
     the third highest is; and, since near zero all is spiky, half the highest level that the loss
     has had, or five times that of the norm. All three grow with the root of how much shorter the
-    batch is than usual, or the history so far than `history`.
+    batch is than usual, or the history so far than `history`. A batch that has one label for each
+    sample, and a rare one among them, is no spike: under class weights it would never be learnt.
 
     The sinks of the trainer's observers get `<name>/skips/<reason>`, the count so far, at every
     dropped update, whoever dropped it. A spike is also described in the text `skips`.
@@ -115,11 +120,17 @@ class SkipSpikes(SkippingControl):
         if len(rows) < _FEWEST or len(self._streak.get(name, ())) >= self.patience:
             return False
         losses, norms, sizes = zip(*rows, strict=True)
-        noise = math.sqrt(max(median(sizes) / max(self._samples[name], 1), 1))  # of a short batch
-        noise *= math.sqrt(self.history / len(rows))  # at first, the usual range is hardly known
         least = map(mul, _LEAST, self._peaks[name])
-        pairs = zip((loss, norm), (losses, norms), least, strict=True)
-        return any(self._is_above(value, recent, peak, noise) for value, recent, peak in pairs)
+        pairs = list(zip((loss, norm), (losses, norms), least, strict=True))
+        noise = math.sqrt(self.history / len(rows))  # at first, the usual range is hardly known
+        if not any(self._is_above(*pair, noise) for pair in pairs):
+            return False
+        shortness = max(median(sizes) / max(self._samples[name], 1), 1)
+        is_rare = any(_has_rare_class(seen.batch) for seen in self._seen.get(name, ()))
+        [network] = networks(self.require_engine(), name)
+        short, rare = zip(*network.replicas.everyone.gathered((shortness, is_rare)), strict=True)
+        noise *= math.sqrt(max(short))
+        return not any(rare) and any(self._is_above(*pair, noise) for pair in pairs)
 
     def _is_above(self, value: float, recent: Sequence[float], peak: float, noise: float) -> bool:
         level = median(recent)
@@ -155,7 +166,7 @@ class SkipSpikes(SkippingControl):
         counts = self.counts.setdefault(name, {})
         counts[reason] = counts.get(reason, 0) + 1
         sinks_in_use(engine).scalar(f"{name}/skips/{reason}", counts[reason], Run(engine).iteration)
-        row, window = self._row(step), self._seen.pop(name, [])
+        row, window = self._row(step), self._seen.get(name, [])
         if reason == "non_finite":
             self._report(step, "its gradients contain NaN or Inf", window)
             self._count_non_finite(step)
@@ -167,6 +178,7 @@ class SkipSpikes(SkippingControl):
                 f"{usual[0]:.3g} and {usual[1]:.3g} are usual"
             )
             self._report(step, evidence, window)
+        self._seen[name] = []
 
     def _count_non_finite(self, step: Step) -> None:
         count = self._non_finite[step.name] = self._non_finite.get(step.name, 0) + 1
@@ -188,6 +200,15 @@ class SkipSpikes(SkippingControl):
             message += f" The highest losses: {', '.join(map(_described, culprits))}."
         indices = tuple(c.index_in_data for c in culprits if c.index_in_data is not None)
         report(self, engine, "skips", Incident("skip", iteration, message, indices))
+
+
+def _has_rare_class(batch: Any) -> bool:
+    """Whether nearly all its labels are alike, but not all. The rest may weigh much."""
+    labels = inputs_and_target(batch)[1]
+    if not isinstance(labels, Tensor) or not labels.ndim or labels.numel() != len(labels):
+        return False
+    counts = labels.cpu().unique(return_counts=True)[1]
+    return 0 < len(labels) - int(counts.max()) <= min(2, len(labels) // 8) + len(labels) // 32
 
 
 def _described(culprit: Culprit) -> str:

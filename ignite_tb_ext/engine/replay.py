@@ -4,6 +4,7 @@ import io
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -25,7 +26,9 @@ from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.state.walk import Scope, refill, walk
 
-_WRITING = ("add_", "log", "write", "put", "update", "set_postfix", "set_description")
+_WRITING = ("add_", "log", "write", "update", "set_postfix", "set_description")
+_SINKS = ("scalar", "histogram", "image", "text", "table", "file")
+_TRACKERS = {"wandb": ("log",), "mlflow": ("log_metric", "log_metrics")}
 
 
 class Reached(BaseException):
@@ -86,11 +89,27 @@ def silenced(engine: Engine, batch: Any) -> Iterator[None]:
         stack.callback(refill, vars(engine.state), dict(vars(engine.state)))
         copy_containers(engine.state)
         engine.state.batch = batch
-        for outlet in filter(_is_outlet, used_by(step_function(engine))):
-            stack.callback(refill, vars(outlet), dict(vars(outlet)))
-            vars(outlet).update(dict.fromkeys(_writing_methods(type(outlet)), _nothing))
+        stack.enter_context(without_logging(engine, "put"))
         vars(engine)["fire_event"] = _nothing  # the script's own events
         stack.callback(vars(engine).pop, "fire_event")
+        yield
+
+
+@contextmanager
+def without_logging(engine: Engine, *more: str) -> Iterator[None]:
+    """Inside, the step function's loggers, files and progress bars are silent.
+
+    Args:
+        engine: Whose step function.
+        more: How the names of further methods to silence begin.
+    """
+    with ExitStack() as stack:
+        for outlet in {id(value): value for value in used_by(step_function(engine))}.values():
+            own = vars(outlet) if (names := _writing_methods(outlet, more)) else {}
+            for name in names:
+                undo = (own.__setitem__, name, own[name]) if name in own else (own.pop, name, None)
+                stack.callback(*undo)
+                own[name] = _nothing
         yield
 
 
@@ -144,8 +163,14 @@ def _is_outlet(value: Any) -> bool:
     return bool(cls.__dictoffset__) and (is_foreign or hasattr(cls, "add_scalar"))
 
 
-def _writing_methods(cls: type) -> list[str]:
-    return [n for n in dir(cls) if n.startswith(_WRITING) and callable(getattr(cls, n))]
+def _writing_methods(value: Any, more: tuple[str, ...]) -> list[str]:
+    cls = type(value)
+    if issubclass(cls, ModuleType):
+        return [name for name in _TRACKERS.get(value.__name__, ()) if name in vars(value)]
+    is_sink = hasattr(cls, "scalar") and hasattr(cls, "rewind")  # whose `write` is its worker's
+    starts = _SINKS if is_sink else (*_WRITING, *more)
+    names = dir(cls) if is_sink or _is_outlet(value) else ()
+    return [name for name in names if name.startswith(starts) and callable(getattr(cls, name))]
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

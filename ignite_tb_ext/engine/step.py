@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ignite_tb_ext._compat.torch_compat import is_fresh
+from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext._distributed.shards import whole
 from ignite_tb_ext._torch.devices import Weight
 from ignite_tb_ext._torch.modules import compute_device
@@ -216,5 +217,8 @@ def checked_scalar(what: str, value: Any) -> Tensor:
 
 
 def kept_loss(loss: Tensor) -> Tensor:
-    """A CUDA graph would overwrite it, and `mse_loss` keeps a whole batch's memory behind it."""
-    return loss.detach() if is_fresh(loss) else whole(loss.detach()).clone()
+    """A CUDA graph would overwrite it, and `mse_loss` keeps a whole batch's memory behind it.
+
+    On several ranks, a script may add up its losses in place.
+    """
+    return loss.detach() if is_fresh(loss) and world_size() == 1 else whole(loss.detach()).clone()

@@ -118,7 +118,8 @@ class Stepper(WeighedNetwork):
         """
         if self.replay is not None:
             return self.replay.backward(self, loss)  # type: ignore[no-any-return]
-        return self.finish(loss, weight, self._pass and self._pass.step.output)
+        kept = self.finish(loss, weight, self._pass and self._pass.step.output)
+        return kept.clone() if self.replicas.count > 1 else kept  # it may be added up in place
 
     def finish(self, loss: Any, weight: Any, prediction: Any) -> Tensor:
         """`backward`, for a step function that knows the `prediction` in the model's output."""

@@ -112,10 +112,11 @@ def create_trainer(
             step, prediction = splitters[0].train_on(stepper, x, y, output_transform is not None)
         else:
             step, prediction = train_on(stepper, x, y)
-        if output_transform is None:
-            return step.loss
         assert step.loss is not None
-        return output_transform(step.inputs, step.target, prediction, step.loss)
+        loss = step.loss.clone() if stepper.replicas.count > 1 else step.loss  # as `backward` does
+        if output_transform is None:
+            return loss
+        return output_transform(step.inputs, step.target, prediction, loss)
 
     vars(train_step)["can_split"] = True
     trainer = Engine(train_step)

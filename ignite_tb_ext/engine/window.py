@@ -98,6 +98,8 @@ class Window:
         self.can_lower_scale, self.check_finite = step.can_lower_scale, step.check_finite
 
     def discard(self) -> None:
+        if self.batches and not self.is_averaged(self.batches):
+            self.network.replicas.mark_as_unused()
         self.is_open, self.batches, self.total, self.least, self.divisor = False, 0, 0, 0, 0
         self.losses, self.entries, self.buffers = [], [], []
 

@@ -107,9 +107,9 @@ class AutoResume(Handler):
         - Ctrl-C is left alone if your script has its own handler for SIGINT.
         - After an exception, what the failing handler had already changed is saved with the rest.
           Your handlers of `ITERATION_COMPLETED` that had yet to run are called at the restart, with
-          the loss. They and those of the epoch's end get the last batch if the data is replayed
-          without workers, and otherwise None. Several ranks save only if all fail at the same
-          place within ten seconds.
+          the loss. They and those of the epoch's end get the last batch, loaded anew. They get
+          None from a loader that has a `state_dict`, and at the end of one that has workers.
+          Several ranks save only if all fail at the same place within ten seconds.
         - A lock keeps a second job out of a local folder. Windows, some network file systems and
           URLs have none.
         - A loader that has a `state_dict`, such as torchdata's `StatefulDataLoader`, saves its own

@@ -155,7 +155,7 @@ def finish_iteration(engine: Engine, record: Mapping[str, Any]) -> Iterator[str]
         except Exception as error:
             yield (
                 f"{key.partition('/')[0]} missed iteration {engine.state.iteration}, and without "
-                f"that batch it raises {type(error).__name__}: {str(error).rstrip('.')}"
+                f"that step it raises {type(error).__name__}: {str(error).rstrip('.')}"
             )
 
 

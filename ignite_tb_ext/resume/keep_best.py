@@ -32,7 +32,7 @@ from ignite_tb_ext.engine.evaluators import adopt_evaluator
 from ignite_tb_ext.engine.exported import exported_weights
 from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.network import networks, require_networks
-from ignite_tb_ext.engine.ranks import require_on_all
+from ignite_tb_ext.engine.ranks import require_on_all, with_all_ranks
 from ignite_tb_ext.resume.model_state import load_weights, require_match
 from ignite_tb_ext.resume.scored_copy import ScoredCopy
 from ignite_tb_ext.resume.serialization import as_plain
@@ -245,7 +245,8 @@ class KeepBest(Handler, Stateful):
             return
         if self._scored is not None:
             self._kept, self._scored = self._scored.model(), None
-        score = self._ranks.gathered(self._score_of(evaluator))[0]
+        with with_all_ranks(self, engine, run.iteration):  # it says so if only some have evaluated
+            score = Group.world().gathered(self._score_of(evaluator))[0]
         sign = 1 if self.mode == "min" else -1
         value = sign * score if math.isfinite(score) else math.inf
         if value < (math.inf if self.score is None else sign * self.score):

@@ -113,6 +113,7 @@ class TrackedState:
             if slot.holder.scope in (Scope.STEP, Scope.HANDLER):
                 is_new = not self._is_unchanged(slot, self._initial.get(path), covered)
                 is_own = is_new and slot.holder.scope is Scope.STEP and not has_slots(slot.value)
+                is_own &= path not in self._loaded
                 if tensors := [*tensors_in(slot.value)] if is_own else []:
                     self._started[path] = all(_is_among(tensor, weights) for tensor in tensors)
                 self._initial[path] = self._as_it_is(slot, covered)
@@ -205,7 +206,10 @@ class TrackedState:
         variables: bool = True,
     ) -> list[str]:
         """Returns the paths that were left out or have no place, unless only handlers had them."""
-        self._loaded |= changes.keys()
+        kinds = (
+            (path, type(saved) is tuple and saved[0]) for path, (_, saved, _) in changes.items()
+        )
+        self._loaded |= {path for path, kind in kinds if kind != "computed"}
         load = partial(
             put_back,
             known=self.known,

@@ -318,7 +318,7 @@ def test_the_second_pass_repeats_dropout_and_buffers_move_once(device):
         return model.float().to(device)
 
     def with_all_graphs(model, x):
-        parts = [model(part) for part in x.split(4)]
+        parts = [model(part) for part in x.split([4, 4, 2] if len(x) == 10 else [4, 3, 2])]
         views = [torch.cat(column) for column in zip(*(p["views"] for p in parts), strict=True)]
         return {"views": views, "scale": parts[0]["scale"]}
 
@@ -462,3 +462,13 @@ def test_a_restart_remembers_that_the_loss_needs_the_cache(tmp_path):
     trainer.on(tb.StepEvents.STEP_STARTED)(lambda: passes.append(1))
     trainer.run(data)
     assert len(passes) == 3
+
+
+def test_no_part_has_one_sample_for_squeeze_to_take_apart():
+    def loss_fn(p, y):
+        return F.binary_cross_entropy_with_logits(p.squeeze(), y)
+
+    model, x, y = nn.Linear(4, 1), torch.randn(17, 4), torch.rand(17).round()
+    trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters(), 0), loss_fn)
+    tb.Microbatches(8).attach(trainer)
+    assert trainer.run([(x, y)]).output.item() == pytest.approx(loss_fn(model(x), y).item())

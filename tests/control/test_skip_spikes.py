@@ -223,3 +223,17 @@ def test_a_modest_rise_is_a_spike_only_once_the_usual_range_is_known(before, is_
     (handler := tb.SkipSpikes()).attach(trainer)
     trainer.run([(torch.ones(4, 1), torch.full((4, 1), y)) for y in [1.0] * before + [2.0]])
     assert bool(handler.counts) == is_dropped
+
+
+def test_a_rare_class_that_weighs_much_is_learnt():
+    def weights(*handlers):
+        torch.manual_seed(0)
+        x, model = torch.randn(200, 32, 4), nn.Linear(4, 1)
+        loss_fn = nn.BCEWithLogitsLoss(pos_weight=torch.tensor(500.0))
+        trainer = tb.create_trainer(model, torch.optim.Adam(model.parameters(), 0.01), loss_fn)
+        for handler in handlers:
+            handler.attach(trainer)
+        trainer.run([(rows, (rows[:, :1] > 2.9).float()) for rows in x])
+        return model
+
+    assert_identical(weights(tb.SkipSpikes()), weights())

@@ -191,3 +191,13 @@ def on_two_ranks(rank, folder):
 @pytest.mark.slow
 def test_all_ranks_leave_out_the_stretch(tmp_path):
     assert on_ranks(on_two_ranks, tmp_path) == [0, 0]
+
+
+def test_data_that_become_harder_are_left_alone(tmp_path):
+    noisy = [
+        (x + min(max(at - 100, 0) / 80, 1) * torch.randn_like(x), y)
+        for at, (x, y) in enumerate(batches())
+    ]
+    model, codes, _ = healed(tmp_path, noisy)
+    assert codes == []
+    assert_identical(model, plain(noisy))

@@ -319,3 +319,14 @@ def test_two_handlers_on_one_checkpoint_do_not_wrap_it_again_and_again(sink, tmp
     training.run()
     assert len(seen) == 1
     assert [artifact.metadata["accuracy"] for _, artifact in sink.files[TAG]] == [0.9, 0.9]
+
+
+def test_two_models_of_one_step_are_both_kept(tmp_path):
+    models = [torch.nn.Linear(4, 3) for _ in range(2)]
+    trainer = Engine(lambda engine, batch: None)
+    with tb.TensorBoardSink(tmp_path) as sink:
+        for model in models:
+            tb.ModelArtifact(sink, model=model).attach(trainer)
+        trainer.run([0])
+    kept = [torch.load(file)["bias"].tolist() for file in tmp_path.rglob("model.pt")]
+    assert sorted(kept) == sorted(model.bias.tolist() for model in models)

@@ -165,20 +165,20 @@ def test_nothing_is_saved_from_inside_a_step_or_an_update(event, tmp_path):
     assert saved_in(tmp_path) == [2]
 
 
-def test_a_handler_that_needs_the_lost_batch_is_named_and_does_not_keep_the_run_out(tmp_path):
+def test_a_handler_that_needs_the_lost_output_is_named_and_does_not_keep_the_run_out(tmp_path):
     def go(fails_at):
         trainer, _ = simple(tmp_path)
         trainer.on(Events.ITERATION_COMPLETED(once=fails_at))(lambda: 1 / 0)
 
         @trainer.on(Events.ITERATION_COMPLETED)
-        def look_at_batch():
-            len(trainer.state.batch)
+        def look_at_output():
+            len(trainer.state.batch), len(trainer.state.step.output)
 
         return trainer.run(batches()).iteration
 
     with pytest.raises(ZeroDivisionError):
         go(2)
-    with pytest.warns(UserWarning, match="look_at_batch missed iteration 2.*TypeError"):
+    with pytest.warns(UserWarning, match="look_at_output missed iteration 2.*AttributeError"):
         assert go(99) == 4
 
 

@@ -204,3 +204,14 @@ def test_what_the_server_refuses_is_counted_and_said_once(run):
 def test_without_a_run_it_names_the_fix(port):
     with pytest.raises(RuntimeError, match=r"mlflow.start_run\(\)"):
         tb.MlflowSink()
+
+
+def test_each_fold_of_one_run_keeps_its_model_and_its_settings(run, tmp_path):
+    with run.sink() as sink:
+        for fold in range(3):
+            trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+            tb.RunConfig(sink, {"fold": fold}).attach(trainer)
+            tb.ModelArtifact(sink).attach(trainer)
+            trainer.run(batches())
+    assert sorted(v for k, v in run.data.params.items() if k.startswith("fold")) == ["0", "1", "2"]
+    assert sum(name.endswith("model.pt") for name in run.files(tmp_path)) == 3

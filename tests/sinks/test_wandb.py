@@ -479,3 +479,24 @@ def test_made_names_are_legal_and_stay_apart():
     assert [wandb.Artifact(name, "model").name for name in legal] == legal
     assert legal[:2] == ["ok_1.0-a", "a-b-c-d"]
     assert len(set(legal)) == len(names)
+
+
+def test_a_dry_run_leaves_no_trace_in_the_steps_own_logs(tmp_path, sink):
+    optimizer, losses = sgd(model := mlp()), []
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=4)
+
+    def step(engine, batch):
+        optimizer.zero_grad()
+        (loss := LOSS(model(batch[0]), batch[1])).backward()
+        optimizer.step()
+        scheduler.step()
+        losses.append(loss.item())
+        wandb.log({"mine": loss.item()}, step=engine.state.iteration)
+        sink.scalar("mine", loss.item(), engine.state.iteration)
+        file.write("line\n")
+
+    with offline_run(tmp_path), (tmp_path / "own.txt").open("w") as file:
+        tb.lr_find(trainer := Engine(step), batches(), steps=10, end_lr=0.1)
+        trainer.run(batches())
+    assert read_run(tmp_path).series("mine") == sink.scalars["mine"] == [*enumerate(losses, 1)]
+    assert (tmp_path / "own.txt").read_text() == "line\n" * 4

@@ -10,7 +10,6 @@ from ignite.engine import Engine
 from torch import nn
 
 from ignite_tb_ext._checks import positive_int
-from ignite_tb_ext._compat.torch_compat import BatchNorm
 from ignite_tb_ext._torch.devices import as_precise, is_out_of_memory, release_cached_memory
 from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext._torch.nested import map_tensors
@@ -82,7 +81,7 @@ class Microbatches(Splitter):
         self.current_size = None if size == "auto" else positive_int("size", size)
         self.gradient_cache = gradient_cache
         self._in_step = False  # whether all ranks must make the same number of passes
-        self._has_batch_norm = self._is_checked = self._needs_cache = False
+        self._is_checked = self._needs_cache = False
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
@@ -100,7 +99,6 @@ class Microbatches(Splitter):
                 "Microbatches('auto') cannot try a batch again under FSDP2, tensor parallelism, "
                 "SyncBatchNorm or a static graph: the other ranks would wait. Pass a number."
             )
-        self._has_batch_norm = any(isinstance(module, BatchNorm) for module in modules)
         self._is_checked = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -186,8 +184,8 @@ class Microbatches(Splitter):
     def _edges(self, stepper: Stepper, samples: int, size: int) -> list[int]:
         """Where each micro-batch starts, and where the last one ends."""
         edges = [*range(0, samples, size or 1), samples] if samples else [0, 0]
-        if self._has_batch_norm and size > 2 and samples % size == 1:
-            edges[-2] -= 1  # batch norm cannot train on one sample
+        if size > 2 and samples > size and samples % size == 1:
+            edges[-2] -= 1  # one sample is too few for batch norm, and for `squeeze()`
         if not self._in_step:
             return edges
         found = stepper.replicas.everyone.gathered((len(edges) - 1, samples))

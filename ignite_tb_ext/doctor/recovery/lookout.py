@@ -80,7 +80,10 @@ class Lookout(Doctor):
                     return _located("The weights contain NaN or Inf.", curve, now)
                 if is_lasting and len(curve.values) >= _NON_FINITE_IN_A_ROW:
                     return _located("The loss stays NaN or infinite.", curve, now)
-        for finding in (finding for finding in self.findings if finding.code == "diverging"):
+        risen = [finding for finding in self.findings if finding.code == "diverging"]
+        # The data may only have become harder.
+        is_useful = (self.signals.removed() or 0) > 2 * LITTLE
+        for finding in () if risen and all(model_ranks(engine).gathered(is_useful)) else risen:
             evidence = finding.message.removesuffix(finding.advice).strip()
             return _located(evidence, self.signals.descending()[finding.where], now)
         return None

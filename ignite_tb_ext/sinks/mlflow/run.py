@@ -6,6 +6,7 @@ import math
 import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ class MlflowRun:
         self._unfetched: set[str] = set(data.metrics)
         self._earlier: dict[tuple[str, int], set[float]] = {}
         self._files: dict[str, list[str]] = {}  # by folder, as they were before this sink
+        self._folders: dict[str, tuple[int, float]] = {}  # the number of each, and its latest step
 
     def log_scalars(self, records: Sequence[tuple[ScalarRecord, int]]) -> None:
         from mlflow.entities import Metric
@@ -55,11 +57,9 @@ class MlflowRun:
         for name, value in flattened(config).items():
             text = value if isinstance(value, str) else json.dumps(value)
             text, key = text[:_LONGEST_VALUE], legal_key(name)
-            key = (
-                key
-                if self._params.get(key, text) == text
-                else legal_key(f"{name}.from_step_{step}")
-            )
+            later = (f"{name}.from_step_{step}" + f".{n}" * (n > 1) for n in count(1))
+            while self._params.get(key, text) != text:  # as for the folds of one run
+                key = legal_key(next(later))
             if key not in self._params:
                 new[key] = text
         params = [Param(*item) for item in new.items()]
@@ -89,8 +89,14 @@ class MlflowRun:
             columns = {column: list(map(_cell, table[column])) for column in table.columns}
             self._client.log_table(self._id, columns, f"{folder}/{name}")
 
-    def log_files(self, tag: str, artifact: Artifact, files: Mapping[str, Path]) -> None:
+    def folder_for(self, tag: str, artifact: Artifact, step: int) -> str:
+        """A later step's files replace an earlier one's. Another fold's get a new folder."""
         folder = _file_key(f"{tag}/{artifact.name}" if artifact.name else tag)
+        number, latest = self._folders.get(folder, (0, math.inf))
+        self._folders[folder] = (number := number + (step <= latest)), step
+        return folder + f"-{number}" * (number > 1)
+
+    def log_files(self, folder: str, artifact: Artifact, files: Mapping[str, Path]) -> None:
         for name, file in files.items():
             inner = posixpath.join(folder, posixpath.dirname(name)).rstrip("/")
             self._client.log_artifact(self._id, str(file), inner)

@@ -48,8 +48,8 @@ class MlflowSink(Sink):
           is away, records wait in memory: they are lost if the job is killed meanwhile.
         - Scalars are metrics, sent in batches. A tag that MLflow would refuse is changed, and gets
           a digest. The config becomes parameters with dotted names, cut to 6,000 characters, and
-          `config.json`. Pictures, texts, tables and files are artifacts. Histograms and graphs are
-          left out.
+          `config.json`. Pictures, texts, tables and files are artifacts. A model replaces that of
+          an earlier step. Another trainer's goes to a folder that ends in `-2`, and so on.
 
     Examples:
         >>> import mlflow  # doctest: +SKIP
@@ -103,7 +103,9 @@ class MlflowSink(Sink):
         elif isinstance(record, TableRecord):
             add(Request(record.tag, partial(run.log_table, record)))
         elif isinstance(record, FileRecord):
-            add(Request(record.tag, partial(self._upload, record, *_kept(record.value))))
+            place = run.folder_for(record.tag, record.value, record.step)
+            upload = partial(self._upload, place, record.value, *_kept(record.value))
+            add(Request(record.tag, upload))
 
     def commit(self) -> None:
         scalars, self._scalars = self._scalars, []
@@ -131,8 +133,8 @@ class MlflowSink(Sink):
     def _forget_held(self) -> None:
         self._scalars, self._sender = [], Sender(_is_outage, self._note_loss)
 
-    def _upload(self, record: FileRecord, files: dict[str, Path], folder: Any) -> None:
-        self._run.log_files(record.tag, record.value, files)
+    def _upload(self, place: str, artifact: Artifact, files: dict[str, Path], folder: Any) -> None:
+        self._run.log_files(place, artifact, files)
         if folder is not None:
             folder.cleanup()
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -93,6 +94,7 @@ class TensorBoardSink(Sink):
         self._has_curves = False
         self._held: dict[str, dict[int, list[Any]]] = {}  # scalars, by run and step
         self._held_since = 0.0
+        self._artifacts: Counter[str] = Counter()  # by folder
         if rank() == 0:
             try:
                 self._run.open()
@@ -200,7 +202,9 @@ class TensorBoardSink(Sink):
     def _kept(self, artifact: Artifact, step: int) -> Artifact:
         """Files that exist nowhere else are copied into the log folder."""
         later = f"run-{self.run_number}/" * (self.run_number > 1)
-        inner = f"{later}artifacts/{artifact.kind}-{step}"
+        first = f"{later}artifacts/{artifact.kind}-{step}"
+        self._artifacts[first] += 1  # a run may record its live weights and their average
+        inner = first + f"-{self._artifacts[first]}" * (self._artifacts[first] > 1)
         if isinstance(self._folder, RemoteFolder):
             for name, file in artifact.files.items():
                 with self._folder.writing(f"{inner}/{name}") as path:
