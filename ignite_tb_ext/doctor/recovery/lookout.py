@@ -69,7 +69,7 @@ class Lookout(Doctor):
     def crash_report(self) -> str:
         return ""
 
-    def trouble(self, engine: Engine) -> Trouble | None:
+    def trouble(self, engine: Engine, *, is_trial: bool) -> Trouble | None:
         """Call it on every rank, after an examination."""
         now, curves = engine.state.iteration, self.signals.losses
         for curve in curves.values():
@@ -82,7 +82,7 @@ class Lookout(Doctor):
                     return _located("The loss stays NaN or infinite.", curve, now)
         risen = [finding for finding in self.findings if finding.code == "diverging"]
         # The data may only have become harder.
-        is_useful = (self.signals.removed() or 0) > 2 * LITTLE
+        is_useful = not is_trial and (self.signals.removed() or 0) > 2 * LITTLE
         for finding in () if risen and all(model_ranks(engine).gathered(is_useful)) else risen:
             evidence = finding.message.removesuffix(finding.advice).strip()
             return _located(evidence, self.signals.descending()[finding.where], now)

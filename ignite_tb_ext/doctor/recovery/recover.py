@@ -161,7 +161,8 @@ class Recover(RemedyControl):
 
     def _judge(self, engine: Engine) -> None:
         now, trial = engine.state.iteration, self.journal.trial
-        trouble = self._lookout.trouble(engine) or self._damage(engine) or self._stall(now)
+        trouble = self._lookout.trouble(engine, is_trial=trial is not None)
+        trouble = trouble or self._damage(engine) or self._stall(now)
         if trouble is not None:
             self._go_back(engine, trouble)
         elif trial is None:
