@@ -89,7 +89,7 @@ class TrackedState:
             if not is_lazy(p) and p.ndim > 1
         }
         self._loaded: set[str] = set()
-        self._started: dict[str, bool] = {}  # whether what it has computed as it started is weights
+        self._started: dict[str, bool] = {}  # of what was set at the start, whether it is weights
         self._keyed: set[str] = set()  # of the dicts that have gone by samples
         self._torn: set[Node] = set()
         self.nodes = paths_of(search())
@@ -144,6 +144,7 @@ class TrackedState:
             found |= dict(self._new_orders())
         samples, lost, known = SampleTest(batch, self._weights, *others), [], self.known
         keyed = self._keyed_by_samples(samples)
+        refused = {*covered, *keyed.values()}
         torn = self._torn = self._torn if only_numbers else set()
         own = {id(node.value) for node in nodes.values() if node.is_own}
         moved = self._moved(nodes)
@@ -155,19 +156,14 @@ class TrackedState:
                 continue
             if is_drawn_from(slot):
                 lost.append(path)
-            is_started = path in self._started and self._is_unchanged(slot, initial, covered)
-            if is_started and not self._started[path]:
-                found[path] = None, ("computed", fingerprint(slot.value), False), True
-                continue
-            if not (is_started or path in self._loaded) and self._is_unchanged(
-                slot, initial, covered
-            ):
+            is_same = path not in self._loaded and self._is_unchanged(slot, initial, covered)
+            if is_same and not self._started.get(path):
+                if path in self._started:
+                    found[path] = None, ("computed", fingerprint(slot.value), False), True
                 continue
             made = len(known.made)
             try:
-                stored = self._stored(
-                    slot, initial, {*covered, *keyed.values()} if keyed else covered, own
-                )
+                stored = self._stored(slot, initial, refused, own)
             except NotStateError:
                 if slot.holder.scope is Scope.DATA:
                     torn.add(slot.holder)
@@ -176,7 +172,7 @@ class TrackedState:
                 elif id(slot.value) in own and _acts_otherwise(slot, initial):
                     found[path] = None, ("replaced", None, False), True
             else:
-                outcome = "stored" if is_started else _outcome(slot, initial, stored, samples)
+                outcome = "stored" if is_same else _outcome(slot, initial, stored, samples)
                 lost += [path] * (outcome == "lost")
                 if outcome == "stored":
                     found[path] = name_of_key(slot.key), stored, _is_needed(slot.holder)
