@@ -72,7 +72,7 @@ def dry_run(
         things = trainer, data, *shapers, *map(type, shapers), *callbacks, *also
         stack.enter_context(borrowed_iterators(trainer))
         stack.enter_context(preserve_state(*things, weights=True))
-        stack.enter_context(without_logging(trainer))
+        stack.enter_context(without_logging(trainer, if_sure=True))
         stack.enter_context(scratch_engine(trainer, [*shapers, *also]))
         for handler in Run(trainer).handlers(SkipNonFinite):
             handler.patience = sys.maxsize  # here, diverging is the aim

@@ -7,11 +7,13 @@ from operator import mul
 from statistics import median
 from typing import Any
 
+import torch
 from ignite.engine import Engine
 from torch import Tensor
 
 from ignite_tb_ext._checks import optional_function, positive_int, positive_number
 from ignite_tb_ext._torch.batches import inputs_and_target
+from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
 from ignite_tb_ext.control.support.culprits import Culprit, Seen, culprits_in
@@ -28,6 +30,7 @@ _FEWEST = 10  # updates to compare with
 _MOST_NON_FINITE = 100  # in a row
 _LEAST = 0.5, 5  # rises of the loss and the norm, in highest levels: healthy norms vary much
 _MAD_TO_SIGMA = 1.4826
+_ORDINARY = 10  # times the largest value of the last good batch
 
 Row = tuple[float, float, int]  # an update's loss, gradient norm and samples
 
@@ -43,8 +46,8 @@ class SkipSpikes(SkippingControl):
     standard deviations, as estimated from the median absolute deviation; `factor` times as much as
     the third highest is; and, since near zero all is spiky, half the highest level that the loss
     has had, or five times that of the norm. All three grow with the root of how much shorter the
-    batch is than usual, or the history so far than `history`. A batch that has one label for each
-    sample, and a rare one among them, is no spike: under class weights it would never be learnt.
+    batch is than usual, or the history so far than `history`. A batch with inputs of the usual size
+    and a rare label among its samples' is no spike: under class weights it would never be learnt.
 
     The sinks of the trainer's observers get `<name>/skips/<reason>`, the count so far, at every
     dropped update, whoever dropped it. A spike is also described in the text `skips`.
@@ -78,6 +81,7 @@ class SkipSpikes(SkippingControl):
     _non_finite: dict[str, int] = saved({})
     _samples: dict[str, int] = saved({})  # in the open window
     _seen: dict[str, list[Seen]] = unsaved({})
+    _usual: dict[str, Any] = unsaved({})  # the batch of the latest update
 
     def __init__(
         self,
@@ -126,7 +130,9 @@ class SkipSpikes(SkippingControl):
         if not any(self._is_above(*pair, noise) for pair in pairs):
             return False
         shortness = max(median(sizes) / max(self._samples[name], 1), 1)
-        is_rare = any(_has_rare_class(seen.batch) for seen in self._seen.get(name, ()))
+        window, usual = [seen.batch for seen in self._seen.get(name, ())], self._usual.get(name)
+        is_sound = usual is None or _largest_in(window) <= _ORDINARY * _largest_in(usual)
+        is_rare = is_sound and any(map(_has_rare_class, window))
         [network] = networks(self.require_engine(), name)
         short, rare = zip(*network.replicas.everyone.gathered((shortness, is_rare)), strict=True)
         noise *= math.sqrt(max(short))
@@ -149,6 +155,7 @@ class SkipSpikes(SkippingControl):
         name, row, streak = step.name, self._row(step), self._streak.pop(step.name, [])
         self._forget(step)
         self._non_finite[name], self._seen[name] = 0, []
+        self._usual[name] = self.require_engine().state.batch
         if row is None:
             return
         accepted = [*streak, row] if len(streak) >= self.patience else [row]
@@ -200,6 +207,11 @@ class SkipSpikes(SkippingControl):
             message += f" The highest losses: {', '.join(map(_described, culprits))}."
         indices = tuple(c.index_in_data for c in culprits if c.index_in_data is not None)
         report(self, engine, "skips", Incident("skip", iteration, message, indices))
+
+
+def _largest_in(batch: Any) -> float:
+    dense = (x for x in tensors_in(batch) if x.layout == torch.strided and x.is_floating_point())
+    return max((float(x.abs().max()) for x in dense if x.numel()), default=0)
 
 
 def _has_rare_class(batch: Any) -> bool:

@@ -1,6 +1,7 @@
 """Computing a pass's loss again, on another batch, with no events and no backward pass."""
 
 import io
+import os
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -26,7 +27,7 @@ from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.state.walk import Scope, refill, walk
 
-_WRITING = ("add_", "log", "write", "update", "set_postfix", "set_description")
+_WRITING = ("add_", "log", "write", "put", "update", "set_postfix", "set_description")
 _SINKS = ("scalar", "histogram", "image", "text", "table", "file")
 _TRACKERS = {"wandb": ("log",), "mlflow": ("log_metric", "log_metrics")}
 
@@ -89,23 +90,23 @@ def silenced(engine: Engine, batch: Any) -> Iterator[None]:
         stack.callback(refill, vars(engine.state), dict(vars(engine.state)))
         copy_containers(engine.state)
         engine.state.batch = batch
-        stack.enter_context(without_logging(engine, "put"))
+        stack.enter_context(without_logging(engine, if_sure=False))
         vars(engine)["fire_event"] = _nothing  # the script's own events
         stack.callback(vars(engine).pop, "fire_event")
         yield
 
 
 @contextmanager
-def without_logging(engine: Engine, *more: str) -> Iterator[None]:
+def without_logging(engine: Engine, *, if_sure: bool) -> Iterator[None]:
     """Inside, the step function's loggers, files and progress bars are silent.
 
-    Args:
-        engine: Whose step function.
-        more: How the names of further methods to silence begin.
+    With `if_sure`, what the step may need in order to go on is left alone: a queue, a pipe, a
+    buffer, and an object of the user's own class.
     """
     with ExitStack() as stack:
         for outlet in {id(value): value for value in used_by(step_function(engine))}.values():
-            own = vars(outlet) if (names := _writing_methods(outlet, more)) else {}
+            names = [] if if_sure and _may_answer(outlet) else _writing_methods(outlet)
+            own = vars(outlet) if names else {}
             for name in names:
                 undo = (own.__setitem__, name, own[name]) if name in own else (own.pop, name, None)
                 stack.callback(*undo)
@@ -163,12 +164,18 @@ def _is_outlet(value: Any) -> bool:
     return bool(cls.__dictoffset__) and (is_foreign or hasattr(cls, "add_scalar"))
 
 
-def _writing_methods(value: Any, more: tuple[str, ...]) -> list[str]:
+def _may_answer(value: Any) -> bool:
+    if issubclass(cls := type(value), io.IOBase):
+        return not isinstance(getattr(value, "name", None), str | os.PathLike)
+    return cls is not ModuleType and (is_users(cls) or hasattr(cls, "put_nowait"))
+
+
+def _writing_methods(value: Any) -> list[str]:
     cls = type(value)
     if issubclass(cls, ModuleType):
         return [name for name in _TRACKERS.get(value.__name__, ()) if name in vars(value)]
     is_sink = hasattr(cls, "scalar") and hasattr(cls, "rewind")  # whose `write` is its worker's
-    starts = _SINKS if is_sink else (*_WRITING, *more)
+    starts = _SINKS if is_sink else _WRITING
     names = dir(cls) if is_sink or _is_outlet(value) else ()
     return [name for name in names if name.startswith(starts) and callable(getattr(cls, name))]
 

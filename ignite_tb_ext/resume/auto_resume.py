@@ -103,7 +103,7 @@ class AutoResume(Handler):
           only the last regular checkpoint. A signal does not interrupt an evaluator that you run
           yourself. Forked children do not inherit the signal handler.
         - If a handler makes the updates, as in REINFORCE, a checkpoint and an exit on a signal wait
-          for the next update or the epoch's end, since the steps' graphs cannot be saved.
+          for the next update or the epoch's end while the steps' graphs are held.
         - Ctrl-C is left alone if your script has its own handler for SIGINT.
         - After an exception, what the failing handler had already changed is saved with the rest.
           Your handlers of `ITERATION_COMPLETED` that had yet to run are called at the restart, with
@@ -411,7 +411,8 @@ class AutoResume(Handler):
         if engine.should_terminate_single_epoch and not engine.should_terminate:
             return
         stop = self._vote()
-        if ((self._scheduled or stop) and not _awaits_update(engine)) or engine.should_terminate:
+        is_wanted = (self._scheduled or stop) and not self._awaits_update(engine)
+        if is_wanted or engine.should_terminate:
             at_end = Run(engine).ends_epoch
             # At an epoch's end, wait for its handlers, unless they are not going to run.
             place = "end_of_epoch" if at_end else "in_epoch"
@@ -423,6 +424,14 @@ class AutoResume(Handler):
         self._save_if(
             self._scheduled or Run(engine).plan.is_finished, engine, "between_epochs", stop=stop
         )
+
+    def _awaits_update(self, engine: Engine) -> bool:
+        """Whether a handler has yet to learn from steps whose graphs no checkpoint can hold."""
+        late = (n for n in networks(engine) if getattr(n, "is_updated_by_handler", False))
+        is_open = any(network.updated_at != engine.state.iteration for network in late)
+        if not is_open or Run(engine).plan.is_last_iteration:
+            return False
+        return bool(self.ranks.highest(int(self._state.holds_graph())))
 
     def _vote(self) -> bool:
         """Schedule a checkpoint if any rank wants one. Returns whether any has had a signal."""
@@ -458,8 +467,11 @@ class AutoResume(Handler):
         self._saver.background.wait()
         with self._interruption.saveable(engine, failure) as found:
             is_new = engine.state.iteration not in (0, self._saver.written)
-            is_new &= not _awaits_update(engine)
-            if found is not None and self.ranks.from_first(lambda: is_new):
+            if (
+                found is not None
+                and not self._awaits_update(engine)
+                and self.ranks.from_first(lambda: is_new)
+            ):
                 self._save(engine, found[0], replaced=found[1])
 
     def _completed(self, engine: Engine) -> None:
@@ -532,13 +544,6 @@ class AutoResume(Handler):
                 f"AutoResume could not save iteration {iteration} on {self._signals.received.name} "
                 f"({type(error).__name__}: {error}). A restart goes on from an older checkpoint.",
             )
-
-
-def _awaits_update(engine: Engine) -> bool:
-    """Whether a handler has yet to learn from steps whose graphs no checkpoint can hold."""
-    late = (n for n in networks(engine) if getattr(n, "is_updated_by_handler", False))
-    is_last = Run(engine).plan.is_last_iteration
-    return not is_last and any(network.updated_at != engine.state.iteration for network in late)
 
 
 def _ends_at(engine: Engine, place: str) -> bool:

@@ -29,7 +29,7 @@ class BestFiles:
         report: Is told if the list cannot be written.
 
     Attributes:
-        has_news: Whether a best file has been saved since this was last set to False.
+        has_news: Whether a file has been saved since this was last set to False.
     """
 
     def __init__(self, ranks: Ranks, report: Callable[[Exception], None]) -> None:
@@ -59,7 +59,7 @@ class BestFiles:
     def read(self) -> bool:
         """Read the list, on every rank as it resumes.
 
-        Returns whether every `Checkpoint` that has a score is in the list.
+        Returns whether every `Checkpoint` is in the list.
         """
 
         def settled() -> dict[str, dict[str, Any]]:
@@ -70,7 +70,6 @@ class BestFiles:
         return all(
             key in self._entries or saved_files(guard.checkpoint)
             for key, guard in self._guards.items()
-            if guard.checkpoint.score_function
         )
 
     def restore(self) -> None:
@@ -81,8 +80,7 @@ class BestFiles:
             guard.files = as_plain(saved_files(guard.checkpoint))
 
     def _note(self, key: str, entry: dict[str, Any]) -> None:
-        self._entries[key] = entry
-        self.has_news |= self._guards[key].checkpoint.score_function is not None
+        self._entries[key], self.has_news = entry, True
         try:
             if rank() == 0:
                 self._ranks.store.write_json(_LIST, self._entries)

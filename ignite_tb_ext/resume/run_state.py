@@ -138,6 +138,10 @@ class RunState:
             return True
         return any(s.counter >= s.patience for s in stoppers if s.trainer is self._engine)
 
+    def holds_graph(self) -> bool:
+        """Whether the script keeps a tensor that has an autograd graph."""
+        return any(type(node.value) is Tensor and node.value.grad_fn for node in self.search())
+
     def new_weight(self) -> str | None:
         """The name of one that a network has gained or lost since the run began."""
         return min(self._weight_names() ^ self._first_weights, default=None)

@@ -107,9 +107,9 @@ def engines_used_by(trainer: Engine) -> list[Engine]:
 
 
 def checkpoints_of(trainer: Engine, extra: Mapping[str, Any]) -> list[Checkpoint]:
-    """Ignite's, on the engines and in `extra`. A handler may call one itself."""
+    """Ignite's, if they go by a score or are in `extra`. A handler may call one itself."""
     entries = chain.from_iterable(map(users_entries, engines_used_by(trainer)))
-    found = find(*entries, kind=Checkpoint, opaque=(Metric,))
+    found = [x for x in find(*entries, kind=Checkpoint, opaque=(Metric,)) if x.score_function]
     return list(dict.fromkeys([*found, *(x for x in extra.values() if isinstance(x, Checkpoint))]))
 
 

@@ -1,6 +1,7 @@
 """Training after a sweep is, bit for bit, training without it."""
 
 import copy
+import io
 from contextlib import nullcontext
 
 import pytest
@@ -252,3 +253,18 @@ def test_a_monitors_adapter_serves_the_sweep_wherever_phases_stand(order, tmp_pa
     for handler in [monitor, tb.Phases([tb.Phase(3, run.loader)])][::order]:
         handler.attach(trainer)
     assert len(tb.lr_find(trainer, run.loader, end_lr=0.01, steps=20).lrs) == 20
+
+
+def test_a_buffer_that_the_step_reads_back_is_not_silenced():
+    model, buffer = torch.nn.Linear(4, 3), io.BytesIO()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(engine, batch):
+        buffer.seek(0)
+        buffer.write(batch[0].numpy().tobytes())
+        x = torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.float32).view(-1, 4)
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    assert len(lr_find(Engine(step), [(torch.randn(8, 4), 0)], steps=3, end_lr=0.1).losses) == 3

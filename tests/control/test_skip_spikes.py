@@ -237,3 +237,15 @@ def test_a_rare_class_that_weighs_much_is_learnt():
         return model
 
     assert_identical(weights(tb.SkipSpikes()), weights())
+
+
+def test_corrupt_inputs_beside_a_rare_class_are_dropped():
+    x, model, incidents = torch.randn(60, 32, 4), nn.Linear(4, 1), Log()
+    y = torch.zeros(60, 32, 1).index_fill(1, torch.tensor(0), 1)
+    x[50] *= 1e4
+    trainer = tb.create_trainer(
+        model, torch.optim.SGD(model.parameters(), 0.1), nn.BCEWithLogitsLoss()
+    )
+    tb.SkipSpikes(on_event=incidents.append).attach(trainer)
+    trainer.run(list(zip(x, y, strict=True)))
+    assert [incident.iteration for incident in incidents] == [51]

@@ -9,9 +9,7 @@ import torch
 import torch.nn.functional as F
 from ignite.engine import Engine, Events, create_supervised_trainer
 from ignite.handlers import (
-    Checkpoint,
     CosineAnnealingScheduler,
-    DiskSaver,
     EpochOutputStore,
     ParamGroupScheduler,
     PiecewiseLinear,
@@ -232,16 +230,6 @@ def test_a_finished_run_has_the_metrics_of_an_evaluator_that_a_handler_runs(tmp_
     assert evaluators[0].state.metrics == {"loss": first}
 
 
-def test_ignites_regular_checkpoint_removes_the_earlier_starts_files(tmp_path):
-    def saving(run):
-        saver = DiskSaver(tmp_path / "own", require_empty=False)
-        run.trainer.add_event_handler(Events.EPOCH_COMPLETED, Checkpoint({"m": run.model}, saver))
-
-    start(tmp_path / "run", saving, 6)
-    start(tmp_path / "run", saving)
-    assert [file.name for file in (tmp_path / "own").iterdir()] == ["m_16.pt"]
-
-
 def test_earlier_batches_that_are_kept_as_lists_are_not_stored(tmp_path):
     def keeping(run):
         rows = []
@@ -278,3 +266,12 @@ def test_a_signal_inside_an_episode_waits_for_the_handlers_update(tmp_path):
 
     assert reinforce("parts", stop=6)[1] == 8
     assert_identical(reinforce("parts"), reinforce("whole"))
+
+
+def test_a_handlers_update_is_not_waited_for_if_no_graph_is_held(tmp_path):
+    optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.1)
+    trainer = Engine(lambda _, batch: F.cross_entropy(model(batch[0]), batch[1]).backward())
+    trainer.on(Events.EPOCH_COMPLETED)(lambda: optimizer.step())
+    tb.AutoResume(tmp_path, every=1, keep=9).attach(trainer)
+    trainer.run(batches())
+    assert len(list(tmp_path.glob("*.pt"))) == 4
