@@ -21,7 +21,6 @@ from ignite_tb_ext.control.support.incidents import Incident, report, sinks_in_u
 from ignite_tb_ext.control.support.skipping import SkippingControl
 from ignite_tb_ext.core import Run, StepEvents
 from ignite_tb_ext.engine.dataset_indices import DatasetIndices
-from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.weighed import WeighedNetwork
 from ignite_tb_ext.state.fields import saved, unsaved
@@ -133,7 +132,7 @@ class SkipSpikes(SkippingControl):
         window, usual = [seen.batch for seen in self._seen.get(name, ())], self._usual.get(name)
         is_sound = usual is None or _largest_in(window) <= _ORDINARY * _largest_in(usual)
         is_rare = is_sound and any(map(_has_rare_class, window))
-        [network] = networks(self.require_engine(), name)
+        network = self._network_named(name)
         short, rare = zip(*network.replicas.everyone.gathered((shortness, is_rare)), strict=True)
         noise *= math.sqrt(max(short))
         return not any(rare) and any(self._is_above(*pair, noise) for pair in pairs)
@@ -144,11 +143,11 @@ class SkipSpikes(SkippingControl):
         usual = sorted(recent)[-3] - level
         return value - level > noise * max(self.sigmas * sigma, self.factor * usual, peak)
 
-    def _network_of(self, step: Step) -> WeighedNetwork:
-        return next(n for n in self.networks(self.require_engine()) if n.name == step.name)
+    def _network_named(self, name: str) -> WeighedNetwork:
+        return next(n for n in self.networks(self.require_engine()) if n.name == name)
 
     def _row(self, step: Step) -> Row | None:
-        measures = self._network_of(step).window.measures
+        measures = self._network_named(step.name).window.measures
         return measures and (*measures, self._samples.get(step.name, 1))
 
     def _updated(self, step: Step) -> None:
@@ -198,7 +197,7 @@ class SkipSpikes(SkippingControl):
 
     def _report(self, step: Step, evidence: str, window: list[Seen]) -> None:
         engine, rows = self.require_engine(), self._recent.get(step.name)
-        network = self._network_of(step)
+        network = self._network_named(step.name)
         own = culprits_in(engine, network, window, median(r[0] for r in rows) if rows else math.inf)
         culprits = [culprit for found in network.replicas.data.gathered(own) for culprit in found]
         iteration = Run(engine).iteration

@@ -89,9 +89,8 @@ class RunState:
         self._first_handlers: Counter[str] | None = None  # once the run has started
         self.on_signals: list[Any] = []  # the script's own handlers of signals
         self._stateful = stateful_in(self._tracked.nodes)
-        others = (
-            (k, v) for k, v in self._stateful.items() if not is_timms(v)
-        )  # which never change
+        # The state of timm's schedulers is their settings, which only an edit changes.
+        others = ((k, v) for k, v in self._stateful.items() if not is_timms(v))
         self._initial = {key: fingerprint(Numbers(value).state_dict()) for key, value in others}
         self._script = Script(engine, self.objects(), wins=prefer != "checkpoint")
         self._max_epochs: int | None = None  # as `run` was given it

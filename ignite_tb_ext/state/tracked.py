@@ -335,9 +335,8 @@ def _is_missed(slot: Slot, initial: _Initial | None) -> bool:
         is_packages = slot.holder.kind == "object" and not is_users(type(slot.holder.value))
         is_blank = initial is not None and initial.mark is None
         return not (is_packages and is_blank and slot.holder.scope is Scope.MODEL)
-    return (isinstance(slot.value, CONTAINERS) and not has_slots(slot.value)) or _is_table(
-        slot.value
-    )
+    is_container = isinstance(slot.value, CONTAINERS) and not has_slots(slot.value)
+    return is_container or _is_table(slot.value)
 
 
 def _is_among(tensor: Tensor, weights: list[Any]) -> bool:
