@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ignite_tb_ext._checks import checked_engine, optional_function, positive_int, positive_number
 from ignite_tb_ext._compat.ignite_compat import step_function
+from ignite_tb_ext._torch.methods import Replaced
 from ignite_tb_ext.analysis.dry_run import dry_run, prepare_step
 from ignite_tb_ext.analysis.lr_curve import LRCurve
 from ignite_tb_ext.core import Handler, Stage, StepEvents
@@ -23,7 +24,6 @@ from ignite_tb_ext.engine.network import Network, require_networks
 from ignite_tb_ext.engine.step import current_step
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.engine.unchanged.discovery import with_networks
-from ignite_tb_ext.engine.unchanged.interception import Replaced
 from ignite_tb_ext.engine.weighed import WeighedNetwork
 from ignite_tb_ext.functional.smoothing import ExponentialAverage
 from ignite_tb_ext.state.walk import find
@@ -118,7 +118,7 @@ def lr_find(
         with ExitStack() as stack:
             for scheduler in find(step_function(trainer), kind=LRScheduler):  # it may end too soon
                 if scheduler.optimizer in network.optimizers:
-                    stack.enter_context(Replaced(scheduler, "step", lambda *_, **__: None))
+                    stack.enter_context(Replaced(scheduler, "step"))
             dry_run(trainer, data, sweep, extra.values())
     return sweep.curve
 

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ignite_tb_ext._checks import optional_engine
 from ignite_tb_ext._compat.torch_compat import note_optimizer_step
 from ignite_tb_ext.control.phases import Phases
-from ignite_tb_ext.control.support.rates import RATE
+from ignite_tb_ext.control.support.rates import RATE, TimmScheduler
 from ignite_tb_ext.core import Run, RunEvents, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Network, networks
@@ -64,7 +64,7 @@ class Schedule(Control):
             )
         if per not in ("update", "epoch"):
             raise ValueError(f"per must be 'update' or 'epoch', got {per!r}.")
-        self._is_timms = hasattr(scheduler, "step_update")
+        self._is_timms = isinstance(scheduler, TimmScheduler)
         if isinstance(scheduler, ReduceLROnPlateau):
             metric = metric or "loss"
         arguments = inspect.signature(scheduler.step).parameters.values()
@@ -155,13 +155,10 @@ class Schedule(Control):
 
     def _step(self, *arguments: Any) -> None:
         if self._count is not None and self.scheduler.last_epoch > self._count:
-            said = (
-                f"The script steps its {type(self.scheduler).__name__} too, so the schedule runs "
-                "too fast. Take that call out, or leave Schedule out."
+            raise RuntimeError(
+                f"The script steps its {type(self.scheduler).__name__} too, so the schedule would "
+                "run too fast. Take that call out, or leave Schedule out."
             )
-            if self._updates == 2:  # nothing is lost yet
-                raise RuntimeError(said)
-            self.warn_once("twice", said)
         self.scheduler.step(*arguments)
         self._count = getattr(self.scheduler, "last_epoch", None)
 

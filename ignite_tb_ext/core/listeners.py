@@ -20,6 +20,7 @@ from ignite_tb_ext._compat.ignite_compat import (
 )
 from ignite_tb_ext.core.order import FIRST, Place, Stage, in_order
 
+STARTS = Events.STARTED, Events.EPOCH_STARTED, Events.ITERATION_STARTED
 _EACH_ITERATION = (
     Events.GET_BATCH_STARTED,
     Events.GET_BATCH_COMPLETED,
@@ -104,9 +105,10 @@ def listeners_of(engine: Engine) -> Iterator[tuple[Any, Listener]]:
         yield from ((event, listener) for listener in map(listener_in, entries) if listener)
 
 
-def users_entries(engine: Engine) -> list[HandlerEntry]:
-    """The handlers that were added in Ignite's way."""
-    entries = chain.from_iterable(entries_of(engine).values())
+def users_entries(engine: Engine, *events: Any) -> list[HandlerEntry]:
+    """The handlers that were added in Ignite's way: to these events, or else to any."""
+    lists = entries_of(engine)
+    entries = chain.from_iterable(lists.get(event, ()) for event in events or lists)
     return [entry for entry in entries if listener_in(entry) is None]
 
 

@@ -18,7 +18,7 @@ from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._torch.optimizers import Optimizers
 from ignite_tb_ext.analysis.dry_run import dry_run, prepare_step
 from ignite_tb_ext.core import Handler, Run, Stage, StepEvents
-from ignite_tb_ext.core.listeners import entries_of, listener_in, owner_of
+from ignite_tb_ext.core.listeners import STARTS, owner_of, users_entries
 from ignite_tb_ext.doctor.doctor import Doctor
 from ignite_tb_ext.doctor.live_signals import DryRun
 from ignite_tb_ext.doctor.report import FindingList, show_report
@@ -201,14 +201,12 @@ class Preflight(Doctor):
 
 
 def _users_handlers(engine: Engine, *events: Any) -> list[Any]:
-    entries = (entry for event in events for entry in entries_of(engine).get(event, ()))
-    owners = (owner_of(entry) for entry in entries if listener_in(entry) is None)
+    owners = map(owner_of, users_entries(engine, *events))
     return [owner for owner in owners if not isinstance(owner, Metric)]
 
 
 def _may_set_modes(engine: Engine) -> bool:
-    starts = Events.STARTED, Events.EPOCH_STARTED, Events.ITERATION_STARTED
-    functions = _users_handlers(engine, *starts)
+    functions = _users_handlers(engine, *STARTS)
     return any(not str(getattr(f, "__module__", "")).startswith("ignite") for f in functions)
 
 

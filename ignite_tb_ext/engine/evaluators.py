@@ -1,4 +1,4 @@
-"""Finding the evaluator that a script's own handlers run."""
+"""Finding the evaluators that work for a trainer, also those that only its own handlers run."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from ignite.handlers import Checkpoint
 from ignite.handlers.base_logger import BaseLogger
 from ignite.metrics import Metric
 
+from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.listeners import users_entries
@@ -20,6 +21,22 @@ def evaluators_in_handlers(trainer: Engine) -> list[Engine]:
     """The other engines that the user's own handlers on a trainer refer to, unless they train."""
     found = find(*users_entries(trainer), kind=Engine, opaque=NOT_ENTERED)
     return [engine for engine in found if engine is not trainer and not networks(engine)]
+
+
+def engines_of(trainer: Engine) -> list[Engine]:
+    """The trainer and all that evaluate for it, in the order that a checkpoint's lists have."""
+    return [trainer, *attachments(trainer).evaluators(trainer, with_followers=True)]
+
+
+def engines_used_by(trainer: Engine) -> list[Engine]:
+    """The trainer's engines, and the evaluators that the user's own handlers on it refer to."""
+    return list(dict.fromkeys([*engines_of(trainer), *evaluators_in_handlers(trainer)]))
+
+
+def script_of(trainer: Engine) -> list[Any]:
+    """The user's code that a run calls: the step function, and the handlers on all its engines."""
+    handlers = (entry for engine in engines_used_by(trainer) for entry in users_entries(engine))
+    return [step_function(trainer), *handlers]
 
 
 def adopt_evaluator(handler: Any, trainer: Engine) -> None:

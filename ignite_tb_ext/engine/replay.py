@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._torch.devices import at_least_fp32
 from ignite_tb_ext._torch.hooks import Hooks
+from ignite_tb_ext._torch.methods import Replaced
 from ignite_tb_ext._torch.modules import called_modules, unwrap
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.outputs import total_of
@@ -91,8 +92,7 @@ def silenced(engine: Engine, batch: Any) -> Iterator[None]:
         copy_containers(engine.state)
         engine.state.batch = batch
         stack.enter_context(without_logging(engine, if_sure=False))
-        vars(engine)["fire_event"] = _nothing  # the script's own events
-        stack.callback(vars(engine).pop, "fire_event")
+        stack.enter_context(Replaced(engine, "fire_event"))  # the script's own events
         yield
 
 
@@ -105,12 +105,8 @@ def without_logging(engine: Engine, *, if_sure: bool) -> Iterator[None]:
     """
     with ExitStack() as stack:
         for outlet in {id(value): value for value in used_by(step_function(engine))}.values():
-            names = [] if if_sure and _may_answer(outlet) else _writing_methods(outlet)
-            own = vars(outlet) if names else {}
-            for name in names:
-                undo = (own.__setitem__, name, own[name]) if name in own else (own.pop, name, None)
-                stack.callback(*undo)
-                own[name] = _nothing
+            for name in () if if_sure and _may_answer(outlet) else _writing_methods(outlet):
+                stack.enter_context(Replaced(outlet, name))
         yield
 
 
@@ -178,10 +174,6 @@ def _writing_methods(value: Any) -> list[str]:
     starts = _SINKS if is_sink else _WRITING
     names = dir(cls) if is_sink or _is_outlet(value) else ()
     return [name for name in names if name.startswith(starts) and callable(getattr(cls, name))]
-
-
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    """Stands in for a method that would log or fire an event a second time."""
 
 
 def fresh_copy(step: Step, inputs: Any, target: Any) -> Step:

@@ -118,8 +118,11 @@ class Stepper(WeighedNetwork):
         """
         if self.replay is not None:
             return self.replay.backward(self, loss)  # type: ignore[no-any-return]
-        kept = self.finish(loss, weight, self._pass and self._pass.step.output)
-        return kept.clone() if self.replicas.count > 1 else kept  # it may be added up in place
+        return self.for_script(self.finish(loss, weight, self._pass and self._pass.step.output))
+
+    def for_script(self, loss: Tensor) -> Tensor:
+        """The loss to hand out. With several ranks a copy, which the script may add up in place."""
+        return loss.clone() if self.replicas.count > 1 else loss
 
     def finish(self, loss: Any, weight: Any, prediction: Any) -> Tensor:
         """`backward`, for a step function that knows the `prediction` in the model's output."""

@@ -22,7 +22,7 @@ from ignite_tb_ext._torch.modules import named_parameters
 from ignite_tb_ext.control.max_updates import MaxUpdates
 from ignite_tb_ext.control.one_cycle import OneCycle
 from ignite_tb_ext.control.schedule import Schedule
-from ignite_tb_ext.control.support.rates import RATE
+from ignite_tb_ext.control.support.rates import RATE, TimmScheduler
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.core.settings import call_of, is_built_in
@@ -189,11 +189,6 @@ def _steps_of(scheduler: Any) -> int:
     return int(combined(map(_steps_of, _schedulers_in(scheduler))))
 
 
-def is_timms(value: Any) -> bool:
-    """Whether it is a scheduler of timm's, whose state is nothing but its settings."""
-    return hasattr(type(value), "step_update")
-
-
 def _can_replay(value: Any) -> bool:
     by_metric = isinstance(value, ReduceLROnPlateau | handlers.ReduceLROnPlateauScheduler)
     return isinstance(value, LRScheduler | handlers.ParamScheduler) and not by_metric
@@ -261,7 +256,7 @@ def _settings_of(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[s
                 yield f"{key} of {where}", _group_setting(optimizer, at, key)
         yield f"{_FROZEN} of {network.name!r}", _frozen_setting(network.model)
     for key, value in objects.items():
-        is_scheduler = isinstance(value, SCHEDULERS) or is_timms(value)
+        is_scheduler = isinstance(value, (*SCHEDULERS, TimmScheduler))
         state = as_saveable(value).state_dict() if is_scheduler else {}
         for name in (name for name in state if not name.startswith("_") or name in _PARTS):
             label = f"{name.lstrip('_')} of {key.removesuffix('/0')}"

@@ -7,8 +7,9 @@ from typing import Any
 from ignite.engine import Engine
 
 from ignite_tb_ext.core.attachments import attachments, named_engine
+from ignite_tb_ext.engine.evaluators import engines_of
 from ignite_tb_ext.resume.format import keyed
-from ignite_tb_ext.resume.search import all_handlers, engines_of
+from ignite_tb_ext.resume.search import all_handlers
 from ignite_tb_ext.sinks.sink import Sink, SinkGroup
 from ignite_tb_ext.sinks.tensorboard.sink import TensorBoardSink
 

@@ -17,11 +17,12 @@ from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.listeners import users_entries
 from ignite_tb_ext.core.settings import is_built_in
 from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.evaluators import engines_used_by
 from ignite_tb_ext.engine.isolation.preserve import restore_point
 from ignite_tb_ext.engine.isolation.scratch import SILENT
 from ignite_tb_ext.resume.auto_resume import AutoResume
 from ignite_tb_ext.resume.logs import sinks_of
-from ignite_tb_ext.resume.search import all_handlers, engines_used_by, lists_of_incidents
+from ignite_tb_ext.resume.search import all_handlers, lists_of_incidents
 from ignite_tb_ext.state.snapshot import Snapshot
 
 _PLACE = ("iteration", "epoch", "max_epochs", "max_iters", "epoch_length", "dataloader")

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ignite_tb_ext._compat.torch_compat import all_modules, hooks_of, note_scheduler
 from ignite_tb_ext._distributed.groups import rank, world_size
+from ignite_tb_ext._torch.methods import Replaced
 from ignite_tb_ext._torch.modules import (
     bare_state_dict,
     compute_device,
@@ -23,14 +24,15 @@ from ignite_tb_ext._torch.modules import (
 from ignite_tb_ext._torch.nested import map_leaves
 from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.control.phases import Phases
+from ignite_tb_ext.control.support.rates import TimmScheduler
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.listeners import owner_of, owners_of, users_entries
 from ignite_tb_ext.core.settings import is_built_in
 from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.evaluators import engines_of, engines_used_by
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.unchanged.adapter import StepEventsAdapter
-from ignite_tb_ext.engine.unchanged.interception import Replaced
-from ignite_tb_ext.resume.edits import CYCLE, Script, is_timms
+from ignite_tb_ext.resume.edits import CYCLE, Script
 from ignite_tb_ext.resume.format import keyed, unused_keys
 from ignite_tb_ext.resume.frozen_base import FrozenBase, require_same_base
 from ignite_tb_ext.resume.keep_best import KeepBest
@@ -53,8 +55,6 @@ from ignite_tb_ext.resume.saveable import Container, Numbers, as_saveable
 from ignite_tb_ext.resume.search import (
     all_handlers,
     covered_in,
-    engines_of,
-    engines_used_by,
     lists_of_incidents,
     saved_networks,
     state_of,
@@ -90,7 +90,7 @@ class RunState:
         self.on_signals: list[Any] = []  # the script's own handlers of signals
         self._stateful = stateful_in(self._tracked.nodes)
         # The state of timm's schedulers is their settings, which only an edit changes.
-        others = ((k, v) for k, v in self._stateful.items() if not is_timms(v))
+        others = ((k, v) for k, v in self._stateful.items() if not isinstance(v, TimmScheduler))
         self._initial = {key: fingerprint(Numbers(value).state_dict()) for key, value in others}
         self._script = Script(engine, self.objects(), wins=prefer != "checkpoint")
         self._max_epochs: int | None = None  # as `run` was given it
@@ -190,9 +190,7 @@ class RunState:
             n for n in saved_networks(self._engine) if n.name in own.get("layouts", ())
         ):
             for optimizer in network.optimizers:
-                self._stand_ins.enter_context(
-                    Replaced(optimizer, "add_param_group", lambda *_, **__: None)
-                )
+                self._stand_ins.enter_context(Replaced(optimizer, "add_param_group"))
         if own["script"] is not None and not skip_script:
             # `OneCycle` itself speaks up if a finished cycle is prolonged.
             earlier = {

@@ -20,11 +20,10 @@ from ignite_tb_ext._torch.modules import named_modules
 from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.control.schedule import Schedule
 from ignite_tb_ext.core import Handler, Run
-from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.listeners import listeners_of, owner_of, users_entries
 from ignite_tb_ext.core.settings import is_built_in
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.evaluators import NOT_ENTERED, evaluators_in_handlers
+from ignite_tb_ext.engine.evaluators import NOT_ENTERED, engines_of, engines_used_by
 from ignite_tb_ext.engine.isolation.preserve import users_state
 from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.replay import used_by
@@ -90,20 +89,10 @@ def covered_in(trainer: Engine) -> set[int]:
     return {id(trainer.state.dataloader), *map(id, weights)}
 
 
-def engines_of(trainer: Engine) -> list[Engine]:
-    """The trainer and all that evaluate for it, in the order that a checkpoint's lists have."""
-    return [trainer, *attachments(trainer).evaluators(trainer, with_followers=True)]
-
-
 def all_handlers(engine: Engine) -> list[Handler]:
     """This library's handlers on a trainer, and on the evaluators that those work with."""
     found = (handler for member in engines_of(engine) for handler in Run(member).handlers(Handler))
     return list(dict.fromkeys(found))
-
-
-def engines_used_by(trainer: Engine) -> list[Engine]:
-    """The trainer's engines, and the evaluators that the user's own handlers on it refer to."""
-    return list(dict.fromkeys([*engines_of(trainer), *evaluators_in_handlers(trainer)]))
 
 
 def checkpoints_of(trainer: Engine, extra: Mapping[str, Any]) -> list[Checkpoint]:

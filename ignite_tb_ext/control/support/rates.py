@@ -1,7 +1,6 @@
 """Setting an optimizer's rates, which may be tensors, and which nothing else may set."""
 
-import sys
-from itertools import chain
+from abc import ABC
 from typing import Any
 
 from ignite.engine import Engine
@@ -10,23 +9,25 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ignite_tb_ext._compat.ignite_compat import step_function
-from ignite_tb_ext.core import Run
-from ignite_tb_ext.core.listeners import users_entries
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.evaluators import NOT_ENTERED, evaluators_in_handlers
+from ignite_tb_ext.engine.evaluators import NOT_ENTERED, script_of
 from ignite_tb_ext.state.walk import find
 
 RATE = "the learning rate"  # what a `Control` that sets it decides
 
 
+class TimmScheduler(ABC):  # noqa: B024
+    """A scheduler of timm's. It is told the epoch and the update, so its state is its settings."""
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        return hasattr(other, "step_update")
+
+
 def refuse_schedulers(control: Control, engine: Engine) -> None:
     """Raise if the script has a scheduler for a rate that this handler sets. One would be lost."""
-    engines = engine, *Run(engine).evaluators.values(), *evaluators_in_handlers(engine)
-    roots = step_function(engine), *chain.from_iterable(map(users_entries, engines))
-    opaque = *NOT_ENTERED, Optimizer, nn.Module
-    timms = getattr(sys.modules.get("timm.scheduler.scheduler"), "Scheduler", ())
-    for scheduler in find(*roots, kind=(LRScheduler, ParamScheduler, timms), opaque=opaque):
+    kinds, opaque = (LRScheduler, ParamScheduler, TimmScheduler), (Optimizer, nn.Module)
+    for scheduler in find(*script_of(engine), kind=kinds, opaque=(*NOT_ENTERED, *opaque)):
         groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
         is_shared = any(
             o.param_groups is groups for n in control.networks(engine) for o in n.optimizers

@@ -5,7 +5,6 @@ import gc
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 import torch
@@ -20,12 +19,11 @@ from torch.optim.lr_scheduler import (
     ReduceLROnPlateau,
 )
 
-from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._torch.nested import leaves
 from ignite_tb_ext.core import Handler, Run
-from ignite_tb_ext.core.listeners import users_entries
 from ignite_tb_ext.doctor.rule import Finding, rule
 from ignite_tb_ext.doctor.signals import Signals
+from ignite_tb_ext.engine.evaluators import script_of
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.replay import used_by
@@ -113,10 +111,8 @@ def schedulers_of(engine: Engine) -> list[Any]:
 
 
 def _steppers(engine: Engine) -> list[Any]:
-    engines = [engine, *Run(engine).evaluators.values()]
-    users = chain.from_iterable(map(users_entries, engines))
     ours = [getattr(handler, "scheduler", None) for handler in Run(engine).handlers(Handler)]
-    return [step_function(engine), *users, *ours]
+    return [*script_of(engine), *ours]
 
 
 def _has_other_scheduler(signals: Signals, network: Network) -> bool:

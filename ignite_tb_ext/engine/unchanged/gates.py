@@ -12,9 +12,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ignite_tb_ext._compat.ignite_compat import enclosing_engines
 from ignite_tb_ext._compat.torch_compat import forget_unscaling, note_optimizer_step
+from ignite_tb_ext._torch.methods import Replaced
 from ignite_tb_ext.engine.unchanged.follower import Follower
 from ignite_tb_ext.engine.unchanged.habits import refuse
-from ignite_tb_ext.engine.unchanged.interception import Replaced
 from ignite_tb_ext.engine.unchanged.parts import NAME_EACH, Parts
 
 

@@ -17,7 +17,7 @@ from ignite_tb_ext._torch.autograd import leaf_of, nodes_behind
 from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext.engine.gradients import stored_values
-from ignite_tb_ext.engine.weights.terms import edges_of, operation_of
+from ignite_tb_ext.engine.weights.terms import MEAN_REDUCTION, edges_of, operation_of
 
 # A script's `scaler.scale(loss)`: the scaler, the loss and the result.
 Scaling = tuple[GradScaler, Any, Any]
@@ -79,7 +79,9 @@ class BackwardPass:
             value, inner = saved_in(node, "other"), next(edges_of(node))[0]
             if isinstance(value, int | float) and value > 0:
                 divisor = value if operation == "Div" else 1 / value
-                is_mean = operation_of(inner) == "Mean" or saved_in(inner, "reduction") == 1
+                is_mean = (
+                    operation_of(inner) == "Mean" or saved_in(inner, "reduction") == MEAN_REDUCTION
+                )
                 length = window or (round(divisor) if is_mean else 1)
                 return length if math.isclose(divisor, length) else 1
         return 1

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._torch.hooks import unobserved
+from ignite_tb_ext._torch.methods import Replaced
 from ignite_tb_ext.engine.gradients import set_aside
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.replay import Reached, fresh_copy, silenced
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.unchanged.forward import ForwardWatch, autocast_off, autocast_on
-from ignite_tb_ext.engine.unchanged.interception import Replaced, intercepting_backward
+from ignite_tb_ext.engine.unchanged.interception import intercepting_backward
 from ignite_tb_ext.engine.unchanged.parts import Parts
 from ignite_tb_ext.engine.unchanged.passes import BackwardPass, copies_of_gradients, set_gradients
 

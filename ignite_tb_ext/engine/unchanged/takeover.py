@@ -9,6 +9,7 @@ from ignite.engine import Engine
 from torch import Tensor
 
 from ignite_tb_ext._torch.batches import inputs_and_target
+from ignite_tb_ext._torch.methods import Replaced
 from ignite_tb_ext.engine import gradients
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.step import Step
@@ -16,7 +17,6 @@ from ignite_tb_ext.engine.unchanged.follower import Follower
 from ignite_tb_ext.engine.unchanged.forward import autocast_depth, autocast_off, autocast_on
 from ignite_tb_ext.engine.unchanged.gates import Gates
 from ignite_tb_ext.engine.unchanged.habits import Habits, refuse, refuse_leftovers
-from ignite_tb_ext.engine.unchanged.interception import Replaced
 from ignite_tb_ext.engine.unchanged.parts import Parts
 from ignite_tb_ext.engine.unchanged.passes import BackwardPass, are_zero
 from ignite_tb_ext.engine.unchanged.sharing import add_gradients, divided, share

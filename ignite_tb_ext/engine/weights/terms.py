@@ -28,7 +28,7 @@ _LINEAR = frozenset({
 # DDP, module hooks and tensor parallelism pass each tensor through these.
 _IDENTITIES = frozenset({"_DDPSink", "BackwardHookFunction", "_ToTorchTensor", "Redistribute"})
 _DEPTH = 16  # operations between a model's output and its loss
-_MEAN, _SUM = 1, 2  # torch's codes for a loss's `reduction`
+MEAN_REDUCTION, _SUM_REDUCTION = 1, 2  # torch's codes for a loss's `reduction`
 
 
 class Term(NamedTuple):
@@ -196,9 +196,9 @@ def _reduced(term: Term, edge: Edge) -> Term:
         elif operation == "Mul" and not term.is_visible:  # a learned coefficient
             sides = (_reduced(term, side) for side in edges)
             return max(sides, key=lambda side: (len(side.divisors), side.is_visible))
-        elif (reduction := saved_in(node, "reduction")) in (_MEAN, _SUM):
+        elif (reduction := saved_in(node, "reduction")) in (MEAN_REDUCTION, _SUM_REDUCTION):
             term = term._replace(is_visible=True)
-            if reduction == _SUM:
+            if reduction == _SUM_REDUCTION:
                 with suppress(UnreadableError):
                     term = term._replace(items=_items_of_loss(node)[0])
                 return term
