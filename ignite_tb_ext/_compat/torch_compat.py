@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -55,6 +56,14 @@ def skip_batch(iterator: Any) -> None:
 def index_sampler(loader: DataLoader[Any]) -> Any:
     """What yields the indices of each batch."""
     return loader._index_sampler
+
+
+def loader_of(iterator: Any) -> Any:
+    """For a `DataLoader`'s iterator, what has that loader's `dataset` and `sampler`. Else None."""
+    if not isinstance(iterator, torch.utils.data.dataloader._BaseDataLoaderIter):
+        return None
+    indices = iterator._index_sampler
+    return SimpleNamespace(dataset=iterator._dataset, sampler=getattr(indices, "sampler", indices))
 
 
 def set_index_sampler(loader: DataLoader[Any], sampler: Any) -> None:
@@ -279,8 +288,9 @@ def forget_used_parameters(wrapper: nn.parallel.DistributedDataParallel) -> None
         wrapper.reducer._reset_state()
 
 
-def has_communication_hook(wrapper: nn.parallel.DistributedDataParallel) -> bool:
-    return bool(getattr(wrapper, "_comm_hooks", None))
+def communication_states(wrapper: nn.parallel.DistributedDataParallel) -> list[Any]:
+    """The `state` that each call of `register_comm_hook` has given it."""
+    return [state for _, state in getattr(wrapper, "_comm_hooks", ())]
 
 
 def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Any]]:

@@ -1,11 +1,15 @@
 """The parts of a data loader that decide the order of its samples."""
 
+import gc
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.weak import WeakIdKeyDictionary
+
+from ignite_tb_ext._compat.torch_compat import loader_of
 
 _TOLD = WeakIdKeyDictionary()  # what `set_epoch` has last told each sampler; None once marked
 
@@ -30,6 +34,17 @@ class LoaderParts(NamedTuple):
 def sampler_of(data: Any, kind: Any) -> Any:
     """The loader's sampler of this kind, or None."""
     return next((part for part in LoaderParts.of(data) if isinstance(part, kind)), None)
+
+
+def loaders_behind(iterator: Any) -> list[Any]:
+    """The loaders that it draws from, as `islice(loader, 10)` or a generator does."""
+    found, parts = [], [iterator]
+    for part in parts:  # the list grows
+        if (loader := part if isinstance(part, DataLoader) else loader_of(part)) is not None:
+            found.append(loader)
+        elif isinstance(part, Iterator | tuple):
+            parts += [x for x in gc.get_referents(part) if not any(x is known for known in parts)]
+    return found
 
 
 def generators_of(data: Any) -> list[torch.Generator]:

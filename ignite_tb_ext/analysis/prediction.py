@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -67,8 +68,9 @@ def predict(
         `out`, memory-mapped arrays in place of tensors; None on other ranks.
 
     Notes:
-        - It joins batches along their first dimension, so sequences must be padded to one length.
-          It keeps the whole output, so the result for a transformers model has `.logits`.
+        - It joins batches along their first dimension, so sequences must be padded to one length,
+          and an output with time first needs a `model_transform` that transposes it. It keeps the
+          whole output, so the result for a transformers model has `.logits`.
         - `out` also works for data of unknown length, and a file appears only when it is complete.
           The parts of a dict go to `logits.<key>.npy`, and bf16 is stored as fp32.
         - Over a `DistributedSampler`, the outputs come without the sampler's repeats, and in the
@@ -86,7 +88,8 @@ def predict(
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         model = unwrap(model)  # its forward pass would wait for the other ranks
     device = device_of(model) if device is None else device
-    batches = unshared_loader(_as_batches(model, data, with_targets))
+    is_one_batch = _is_one_batch(model, data, with_targets)
+    batches = [data] if is_one_batch else unshared_loader(data)
 
     def run(batch: Any) -> tuple[Any, ...]:
         if prepare_batch is None and pass_targets:
@@ -105,6 +108,8 @@ def predict(
         output = model_fn(model, x)
         output = without_cache(output) if model_transform is None else model_transform(output)
         size = batch_size((x, y, output))
+        if model_transform is None and not is_one_batch:
+            _require_samples_first(output, getattr(data, "batch_size", None) or size)
         return (_kept(output, size), _kept(y, size)) if with_targets else (_kept(output, size),)
 
     path = None if out is None else checked_path("out", out)
@@ -118,9 +123,9 @@ def predict(
     return joined if with_targets else joined[0]
 
 
-def _as_batches(model: nn.Module, data: Any, with_targets: bool) -> Iterable[Any]:
+def _is_one_batch(model: nn.Module, data: Any, with_targets: bool) -> bool:
     if isinstance(data, Tensor | Mapping | PackedSequence):
-        return [data]
+        return True
     is_samples = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
     if is_samples or isinstance(data, np.ndarray | str) or not isinstance(data, Iterable):
         raise TypeError(
@@ -128,20 +133,41 @@ def _as_batches(model: nn.Module, data: Any, with_targets: bool) -> Iterable[Any
             "dataset in a DataLoader, and convert an array with torch.from_numpy."
         )
     if not isinstance(data, tuple | list):
-        return data
+        return False
     if not any(isinstance(item, Tensor) for item in data):
         is_pair = len(data) == 2 and all(map(is_list_of_samples, data))  # images, and their boxes
-        return [data] if is_pair and isinstance(data[1][0], Mapping) else data
+        return is_pair and isinstance(data[1][0], Mapping)
     # A loader gives its batch as the list [x, y], which may look like two batches of inputs.
     kinds = {(item.shape[1:], item.dtype) if isinstance(item, Tensor) else None for item in data}
-    if isinstance(data, tuple) or with_targets or len(kinds) > 1 or len(data) == 1:
-        return [data]
-    if _accepts(model, len(data)) or _accepts(model, len(data) - 1):
+    if with_targets or len(kinds) > 1 or len(data) == 1:
+        return True
+    if _accepts(model, 1) and all(starmap(_are_separate_batches, pairwise(data))):
+        return False
+    if isinstance(data, list) and (_accepts(model, len(data)) or _accepts(model, len(data) - 1)):
         raise ValueError(
             f"This list of {len(data)} like tensors may be one batch, or several. Pass "
             "tuple(data) for one, or iter(data) for several."
         )
-    return data
+    return isinstance(data, tuple)
+
+
+def _are_separate_batches(one: Tensor, other: Tensor) -> bool:
+    """Whether they differ in length, or one goes on where the other ends, as after `split`."""
+    if one.layout != torch.strided or not one.ndim:
+        return False
+    is_shared = one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
+    end = int(one.storage_offset()) + len(one) * one.stride(0)
+    return len(one) != len(other) or (is_shared and int(other.storage_offset()) == end)
+
+
+def _require_samples_first(output: Any, size: int | None) -> None:
+    for shape in (tensor.shape for tensor in tensors_in(output) if tensor.ndim > 2):
+        if shape[0] != size == shape[1]:
+            raise ValueError(
+                f"An output of shape {list(shape)} has the batch's {size} samples as its second "
+                "dimension, and predict joins along the first. Pick out what you need, or "
+                "transpose it, as with model_transform=lambda output: output.transpose(0, 1)."
+            )
 
 
 def _split(model: nn.Module, batch: Any, may_lack_target: bool) -> tuple[Any, Any]:

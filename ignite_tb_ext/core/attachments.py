@@ -36,6 +36,7 @@ from ignite_tb_ext.core.listeners import (
     listener_in,
     listeners_of,
     owner_of,
+    prepared_modules,
     remove_listeners,
 )
 from ignite_tb_ext.core.order import FIRST, LAST, Place, Stage
@@ -72,6 +73,7 @@ class Attachments:
         caller: Of the trainers that know this evaluator, the one that it works for at present.
         called_at: That trainer's iteration, when this engine last started.
         data_names: Of an evaluator's data sets.
+        in_train_mode: What an evaluator's handlers had left so, as its latest run came to a step.
         is_validating: Whether `Validate` is running it.
         is_nested: Whether the latest run was inside another engine's.
         is_borrowed: Whether that was a trainer that does not know this evaluator.
@@ -96,6 +98,7 @@ class Attachments:
     def __init__(self) -> None:
         self.ambiguity: str | None = None
         self.data_names, self.is_validating = DataNames(), False
+        self.in_train_mode: set[nn.Module] = set()
         self.handlers: list[Any] = []
         self.by_kind: dict[type, tuple[Any, ...]] = {}  # for `handlers_of`, which steps call
         self.model: nn.Module | None = None
@@ -114,7 +117,7 @@ class Attachments:
         self._disabled: list[object] = []
         self.runs = self.epoch_start = 0
         self.starting = self.returning = self.has_updated = self._has_failed = False
-        self.is_nested = self.is_borrowed = False
+        self.is_nested = self.is_borrowed = self._notes_modes = False
         self.warnings = WarnOnce()
         self._during_run = ExitStack()
         self._arranged: list[int] = []
@@ -254,6 +257,10 @@ class Attachments:
         self._find_caller(engine)
         self.called_at = None if self.caller is None else self.caller.state.iteration
         self._name_data(engine)
+        if not self._notes_modes and self.caller is not None and prepared_modules(engine):
+            self._notes_modes = True
+            notes = Listener(self._note_modes, Place(self, Stage.FLUSH, LAST))
+            engine.add_event_handler(Events.ITERATION_STARTED(once=1), notes)
         let_exceptions_through(engine)
         self.check(engine)
         self.runs += 1
@@ -262,6 +269,14 @@ class Attachments:
         if not (self.has_updated or self.task or any(h.implies_trainer for h in self.handlers)):
             note = partial(self._note_update, weakref.ref(engine))
             self._during_run.callback(register_optimizer_step_post_hook(note).remove)
+
+    def _note_modes(self, engine: Engine) -> None:
+        before, self.in_train_mode = (
+            self.in_train_mode,
+            {m for m in prepared_modules(engine) if m.training},
+        )
+        if self.in_train_mode != before:
+            self._tell_trainer(engine, RunEvents.MODES_CHANGED)
 
     def _name_data(self, engine: Engine) -> None:
         trainer, data = self.trainer(engine, with_followers=True), engine.state.dataloader

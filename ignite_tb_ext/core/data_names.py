@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, Subset, SubsetRandomSampler
 
+from ignite_tb_ext._torch.loaders import loaders_behind
 from ignite_tb_ext._torch.nested import tensors_in
 
 TRAINING_DATA = "train_eval"
@@ -99,6 +100,8 @@ def _identity(data: Any) -> tuple[int, int | None]:
 
 def _is_from(data: Any, training_data: Any) -> bool:
     """Whether each of its samples is among the training data."""
+    if isinstance(data, Iterator) and (loaders := loaders_behind(data)):
+        return all(_is_from(loader, training_data) for loader in loaders)
     if isinstance(data, list | tuple) and isinstance(training_data, list | tuple):
         return bool(data) and set(map(id, data)) <= set(map(id, training_data))
     if _are_alike(_source(data), _source(training_data)):

@@ -11,6 +11,8 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 from ignite.handlers import BasicTimeProfiler, HandlersTimeProfiler
+from ignite.metrics import Metric
+from torch import nn
 
 from ignite_tb_ext._compat.ignite_compat import (
     HandlerEntry,
@@ -18,7 +20,9 @@ from ignite_tb_ext._compat.ignite_compat import (
     handler_lists,
     is_engines_loop,
 )
+from ignite_tb_ext._compat.torch_compat import all_modules
 from ignite_tb_ext.core.order import FIRST, Place, Stage, in_order
+from ignite_tb_ext.state.walk import find
 
 STARTS = Events.STARTED, Events.EPOCH_STARTED, Events.ITERATION_STARTED
 _EACH_ITERATION = (
@@ -116,6 +120,11 @@ def owners_of(engine: Engine, kind: Any = object) -> list[Any]:
     """The handlers of a `kind` that were added in Ignite's way, such as metrics."""
     owners = map(owner_of, users_entries(engine))
     return list({id(owner): owner for owner in owners if isinstance(owner, kind)}.values())
+
+
+def prepared_modules(engine: Engine) -> list[nn.Module]:
+    """The modules that the user's handlers reach before a step, and may set the modes of."""
+    return all_modules(find(*users_entries(engine, *STARTS), kind=nn.Module, opaque=(Metric,)))
 
 
 def remove_listeners(engine: Engine, owner: object) -> None:

@@ -4,10 +4,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from ignite.engine import Engine
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from ignite_tb_ext._compat.torch_compat import all_modules, communication_states
 from ignite_tb_ext.control.schedule import Schedule
 from ignite_tb_ext.control.warmup_decay import WarmupDecay
 from ignite_tb_ext.core import Run
@@ -35,11 +38,22 @@ def known_limits(engine: Engine, saved: Mapping[str, Any]) -> Iterator[str]:
             "or step it with Schedule(scheduler)"
         )
 
-    if any(_drops_out_in_cudnn(m) for network in networks(engine) for m in network.model.modules()):
+    modules = all_modules(network.model for network in networks(engine))
+    if any(map(_communicates_with_state, modules)):
+        yield (
+            "DDP's communication hook keeps a state that is not saved, as PowerSGD does. It goes "
+            "by DDP's buckets, which each start lays out anew"
+        )
+    if any(map(_drops_out_in_cudnn, modules)):
         yield (
             "cuDNN keeps an RNG state of its own for the dropout inside a recurrent layer. "
             "Stack single layers, with nn.Dropout between them"
         )
+
+
+def _communicates_with_state(module: nn.Module) -> bool:
+    states = communication_states(module) if isinstance(module, DistributedDataParallel) else ()
+    return not all(state is None or isinstance(state, dist.ProcessGroup) for state in states)
 
 
 def _drops_out_in_cudnn(module: nn.Module) -> bool:

@@ -7,12 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import unserializable_hook
 
 from ignite_tb_ext._torch.dtensors import is_sharded, local_part
+from ignite_tb_ext._torch.hooks import unobserved
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext.state.snapshot import Snapshot
+from ignite_tb_ext.state.walk import Scope, walk
 
 _OPERATORS = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor")
 _WRITERS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
@@ -35,6 +38,14 @@ class CopyOnWrite(TorchFunctionMode):
         self._state |= {id(weight) for weight in snapshot.weights if is_lazy(weight)}
         self._gradients = [p.grad for p in parameters if p.grad is not None]
         self._unwritten: dict[int, list[Tensor]] | None = None  # by their memory
+
+    def before_update(self, optimizer: Optimizer, *_: object) -> None:
+        """A hook of `step`. If it updates these weights, the optimizer is restored with them."""
+        own = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if not own.isdisjoint(self._parameters):
+            moments = Snapshot(walk({Scope.MODEL: [("optimizer", optimizer)]}))
+            self._snapshot.enter_context(moments).copy_state("cpu")
+            self._snapshot.enter_context(unobserved())  # it is no update of the training's
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None

@@ -36,6 +36,10 @@ class Accumulator(nn.Module):
         DATA,
         tuple(DATA),
         list(X.split(8)),
+        X.split(8),
+        X.chunk(2),
+        (X[:9].clone(), X[9:].clone()),
+        (X, X.clone()),
         DataLoader(X, 8),
         DataLoader(TensorDataset(X), 8),
         DataLoader(TensorDataset(X, Y), 8),
@@ -157,6 +161,21 @@ def test_a_hidden_state_is_not_joined_along_its_layers():
         predict(model, DataLoader(x, 4))
     found = predict(model, DataLoader(x, 4), model_transform=lambda output: output[0])
     torch.testing.assert_close(found, model(x)[0])
+
+
+def test_the_halves_of_a_tensor_are_two_batches():
+    torch.testing.assert_close(predict(mlp(), X[:16].chunk(2)), mlp()(X[:16]))
+
+
+@pytest.mark.parametrize("turns_in_model", [False, True])
+def test_an_output_with_time_first_is_not_joined_along_time(turns_in_model):
+    x, model = torch.randn(8, 5, 2), nn.Linear(2, 3)
+    loader = DataLoader(x, 4, collate_fn=lambda samples: torch.stack(samples, 1 - turns_in_model))
+    options = {"model_fn": lambda model, x: model(x.transpose(0, 1) if turns_in_model else x)}
+    with pytest.raises(ValueError, match="second dimension"):
+        predict(model, loader, **options)
+    found = predict(model, loader, model_transform=lambda output: output.transpose(0, 1), **options)
+    torch.testing.assert_close(found, model(x))
 
 
 @pytest.mark.parametrize(

@@ -194,6 +194,31 @@ def test_an_observer_may_have_only_callbacks_of_its_own(sink):
     assert sink.scalars == {"end": [(2, 1)]}
 
 
+@pytest.mark.parametrize("own_step", [False, True])
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
+def test_an_observer_that_tries_an_update_leaves_the_optimizer_as_it_was(options, own_step, sink):
+    def train(is_watched):
+        model = mlp()
+        optimizer = torch.optim.Adam(model.parameters(), 0.1, **options)
+
+        def descend(engine, batch):
+            optimizer.zero_grad()
+            F.cross_entropy(model(batch[0]), batch[1]).backward()
+            optimizer.step()
+
+        trainer = (
+            Engine(descend) if own_step else tb.create_trainer(model, optimizer, F.cross_entropy)
+        )
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        tb.Schedule(scheduler).attach(trainer)
+        for event in (Events.ITERATION_STARTED, Events.ITERATION_COMPLETED) * is_watched:
+            Calls(sink, lambda engine: descend(engine, batches()[0])).attach(trainer, event)
+        trainer.run(batches())
+        return model.state_dict(), optimizer.state_dict(), scheduler.last_epoch
+
+    assert_identical(train(True), train(False))
+
+
 def test_an_observers_own_module_may_learn(sink):
     probe, model = nn.BatchNorm1d(4), mlp()
     trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)

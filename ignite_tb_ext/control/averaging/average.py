@@ -28,7 +28,6 @@ from ignite_tb_ext.control.averaging.batch_norm import (
 from ignite_tb_ext.control.averaging.folding import unfolded
 from ignite_tb_ext.control.averaging.twin import Twin
 from ignite_tb_ext.core import RunEvents, Stage, StepEvents
-from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.exported import exported_weights
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
@@ -37,6 +36,7 @@ from ignite_tb_ext.engine.network import Network, models_of, networks
 from ignite_tb_ext.engine.ranks import require_on_all, with_all_ranks
 from ignite_tb_ext.engine.repeats import without_repeats
 from ignite_tb_ext.engine.step import Step
+from ignite_tb_ext.engine.unchanged.discovery import find_networks
 
 _SHOWN = "_ignite_tb_ext_shown"  # what the copy was last brought up to date for
 
@@ -233,7 +233,7 @@ class Average(Control):
         if self._mean is not None and self.attached_engine is None:
             return self._mean
         if not networks(engine := self.require_engine()):  # no run has looked for them yet
-            attachments(engine).find_networks(engine)
+            find_networks(engine)  # one rank may ask alone, so no run is announced
         found = self._candidates(engine)
         if len(found) != 1:
             raise ValueError(

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ignite_tb_ext._compat.torch_compat import has_accumulation_hook, has_communication_hook
+from ignite_tb_ext._compat.torch_compat import communication_states, has_accumulation_hook
 from ignite_tb_ext.engine.network import refuse_halved
 from ignite_tb_ext.engine.stepper import Stepper
 
@@ -48,7 +48,7 @@ def refuse_other_holders(stepper: Stepper) -> None:
 def bypassed_hooks(stepper: Stepper) -> Iterator[str]:
     """The hooks that training goes on without, or that do not do what they were meant to."""
     for wrapper in (m for m in stepper.model.modules() if isinstance(m, DistributedDataParallel)):
-        if has_communication_hook(wrapper):
+        if communication_states(wrapper):
             yield "DDP's communication hook is not used, and gradients are averaged plainly"
     if any(map(has_accumulation_hook, stepper.model.parameters())):
         yield "a post-accumulate-grad hook sees one batch's gradient, scaled and in half precision"

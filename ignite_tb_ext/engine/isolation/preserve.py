@@ -10,6 +10,7 @@ from ignite.engine import Engine, State
 from ignite.metrics import Metric
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._compat.torch_compat import has_compiled_code, is_compiled, is_fsdp
@@ -34,8 +35,8 @@ def preserve_state(
 
     On leaving it restores the RNG state of torch, numpy and `random`, and all that the models,
     their losses and the loaders hold: modes, buffers, gradients, generators, counters and hidden
-    state. A weight or a gradient is copied when it is first written into, and is restored too.
-    Compiled code runs eagerly meanwhile.
+    state. A weight or a gradient is copied when it is first written into, and is restored too,
+    as is an optimizer that steps. Compiled code runs eagerly meanwhile.
 
     Args:
         things: Engines, networks, modules and loaders. An engine stands for its loader, its
@@ -84,7 +85,10 @@ def preserve_state(
             shield_gradients(snapshot, gradients)
         if is_guarded and (has_compiled_code() or any(map(is_compiled, snapshot.modules))):
             snapshot.enter_context(torch.compiler.set_stance("force_eager"))
-        with CopyOnWrite(snapshot, [*gradients], lazily=lazily) if is_guarded else nullcontext():
+        if is_guarded:
+            guard = CopyOnWrite(snapshot, [*gradients], lazily=lazily)
+            snapshot.enter_context(register_optimizer_step_pre_hook(guard.before_update))
+        with guard if is_guarded else nullcontext():
             for engine in () if weights else engines:  # training keeps its hidden state
                 announce(engine, RunEvents.STATE_PRESERVED)
             yield

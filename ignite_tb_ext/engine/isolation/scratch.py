@@ -9,19 +9,22 @@ from typing import Any
 
 from ignite.engine import Engine, Events, State
 from ignite.metrics import Metric
-from torch import nn
 
 from ignite_tb_ext._compat.ignite_compat import HandlerEntry, start_over
-from ignite_tb_ext._torch.modules import eval_mode
+from ignite_tb_ext._torch.modules import modes_of, set_modes
 from ignite_tb_ext.core import RunEvents
 from ignite_tb_ext.core.attachments import announce, attachments, forget_attachments, install
-from ignite_tb_ext.core.listeners import entries_of, listener_in, owner_of, owners_of
+from ignite_tb_ext.core.listeners import (
+    entries_of,
+    listener_in,
+    owner_of,
+    owners_of,
+    prepared_modules,
+)
 from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.preemption import heeding_signals
-from ignite_tb_ext.state.walk import find
 
 _AROUND_THE_STEP = {*Events, *RunEvents}
-_BEFORE_THE_STEP = Events.STARTED, Events.EPOCH_STARTED, Events.ITERATION_STARTED
 SILENT = logging.Logger("ignite_tb_ext.scratch", logging.CRITICAL)  # there may be very many
 
 
@@ -79,18 +82,19 @@ def dry_evaluation(
     """The evaluator's Ignite metrics on `data`. Call it inside `preserve_state`.
 
     No other handler fires outside its step, and its state and its metrics' stay as they are. A
-    model in train mode that such a handler refers to before a step is evaluated in eval mode.
+    module that such a handler refers to before a step has the mode that it had in the latest
+    evaluation, or else eval mode.
     """
     announce(evaluator, RunEvents.STATE_PRESERVED)
     metrics = owners_of(evaluator, Metric) if with_metrics else []
-    earlier = (e for event in _BEFORE_THE_STEP for e in entries_of(evaluator).get(event, ()))
-    named = find(*(e for e in earlier if listener_in(e) is None), kind=nn.Module, opaque=(Metric,))
-    prepared = [m for m in models_used_by(evaluator) if m in named and m.training] if named else []
+    prepared, training = set(prepared_modules(evaluator)), attachments(evaluator).in_train_mode
+    models = [model for model in models_used_by(evaluator) if model in prepared] if prepared else []
     with scratch_engine(evaluator, metrics, whole_step=True), ExitStack() as undo:
         for metric in metrics:  # `reset` makes new accumulators
             undo.callback(vars(metric).update, dict(vars(metric)))
-        for model in prepared:
-            undo.enter_context(eval_mode(model))
+        for model in models:
+            undo.callback(set_modes, model, modes_of(model))
+            set_modes(model, {module: module in training for module in model.modules()})
         evaluator.state.metrics = {}
         with heeding_signals(evaluator):
             return Engine.run(evaluator, data).metrics

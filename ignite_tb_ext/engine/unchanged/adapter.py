@@ -11,6 +11,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from ignite_tb_ext._compat.ignite_compat import batch_options, is_running
+from ignite_tb_ext._torch.hooks import is_observed
 from ignite_tb_ext._torch.optimizers import Optimizers
 from ignite_tb_ext.core import RunEvents, Stage
 from ignite_tb_ext.engine.replay import can_run_again
@@ -208,7 +209,12 @@ class StepEventsAdapter(WeighedNetwork):
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         engine = self.attached_engine
-        if engine is None or not is_running(engine) or not self.follower.enter(engine, optimizer):
+        if not (
+            engine
+            and is_running(engine)
+            and is_observed()
+            and self.follower.enter(engine, optimizer)
+        ):
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if closure is None:
@@ -221,7 +227,7 @@ class StepEventsAdapter(WeighedNetwork):
         return args, {**kwargs, "closure": announcing}
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if (engine := self.attached_engine) is not None:
+        if (engine := self.attached_engine) is not None and is_observed():
             self.follower.leave(engine, optimizer)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -100,6 +101,47 @@ def test_eval_mode_that_a_handler_sets_holds_for_an_average_and_a_test_set(event
     assert model.training
 
 
+def test_dropout_that_a_handler_turns_on_holds_for_an_average_and_a_test_set():
+    model, _, trainer = script(nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3), nn.Dropout(1.0)))
+    evaluator = Engine(lambda _, batch: (model(batch[0]).detach(), batch[1]))
+    Loss(F.cross_entropy).attach(evaluator, "loss")
+    evaluator.on(Events.STARTED)(lambda: model.eval()[2].train())
+    attach(trainer, tb.EMA(0.9), tb.Validate(evaluator, VALID))
+    trainer.run(DATA)
+    of_zeros = pytest.approx(np.log(3))
+    assert evaluator.state.metrics == {"loss": of_zeros, "ema_loss": of_zeros}
+    for mode in (True, False):
+        model.train(mode)
+        assert tb.evaluate(evaluator, DATA)["loss"] == of_zeros
+        assert {module.training for module in model.modules()} == {mode}
+
+
+def first_two(loader):
+    yield from islice(loader, 2)
+
+
+@pytest.mark.parametrize(
+    "part_of",
+    [
+        iter,
+        first_two,
+        lambda x: islice(x, 2),
+        lambda x: (b for _, b in zip(range(2), x, strict=False)),
+    ],
+)
+def test_an_iterator_over_the_training_data_is_no_validation(part_of, sink):
+    model, _, trainer = script()
+    evaluator = create_supervised_evaluator(model, {"loss": Loss(F.cross_entropy)})
+    training, held_out = (DataLoader(TensorDataset(*joined(data)), 4) for data in (DATA, VALID))
+    trainer.on(Events.EPOCH_COMPLETED)(
+        lambda: [evaluator.run(part_of(x)) for x in (training, held_out)]
+    )
+    attach(trainer, tb.Monitor(sink, evaluator=evaluator))
+    trainer.run(training)
+    assert values(sink.scalars["valid/loss"]) == [pytest.approx(evaluator.state.metrics["loss"])]
+    assert len(sink.scalars["train_eval/loss"]) == 1
+
+
 @pytest.mark.parametrize("make", [tb.WarmupDecay, lambda: tb.OneCycle(0.1)])
 @pytest.mark.parametrize("name", ["torch's", "lr", "momentum"])
 def test_the_scripts_own_scheduler_of_the_rate_is_refused(make, name):
@@ -124,6 +166,15 @@ def test_a_scheduler_that_the_script_steps_too_is_refused():
     trainer.on(Events.ITERATION_COMPLETED)(lambda: scheduler.step())
     with pytest.raises(RuntimeError, match="steps its ExponentialLR too"):
         trainer.run(DATA)
+
+
+@pytest.mark.parametrize("per", ["update", "epoch"])
+def test_so_is_one_that_it_steps_after_each_epoch(per):
+    _, optimizer, trainer = script()
+    attach(trainer, tb.Schedule(scheduler := ExponentialLR(optimizer, 0.5), per))
+    trainer.on(Events.EPOCH_COMPLETED)(lambda: scheduler.step())
+    with pytest.raises(RuntimeError, match="steps its ExponentialLR too"):
+        trainer.run(DATA, max_epochs=3)
 
 
 def test_a_schedule_by_epochs_and_an_average_resume_from_ignites_checkpoint(tmp_path):
