@@ -3,16 +3,18 @@
 import ignite.metrics
 import pytest
 import torch
+import torch.distributed as dist
 from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint
 from ignite.metrics import ConfusionMatrix, MetricGroup
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.data import DataLoader
 
 from ignite_tb_ext._compat import graph_compat, ignite_compat, kernels_compat, torch_compat
 from ignite_tb_ext.resume.serialization import move_to_own_device
-from tests.processes import run_script
+from tests.processes import on_ranks, run_script
 from tests.support import assert_identical, global_hooks
 
 
@@ -291,6 +293,48 @@ def test_an_optimizers_marks():
     assert not torch_compat.has_accumulation_hook(weight)
     weight.register_post_accumulate_grad_hook(print)
     assert torch_compat.has_accumulation_hook(weight)
+
+
+def test_a_modules_hooks():
+    layer = nn.Linear(1, 1)
+    layer.register_forward_pre_hook(min)
+    layer.register_forward_hook(max)
+    layer.register_full_backward_hook(sum)
+    layer.bias.register_hook(abs)
+    assert torch_compat.hooks_of(layer) == [min, max, sum, abs]
+
+
+def test_the_loader_of_an_iterator():
+    for loader in (DataLoader(range(4), 2, shuffle=True), DataLoader(range(4), None)):
+        found = torch_compat.loader_of(iter(loader))
+        assert (found.dataset, found.sampler) == (loader.dataset, loader.sampler)
+    assert torch_compat.loader_of(iter([])) is None
+
+
+def ddps_private_parts(rank, folder):
+    model = nn.parallel.DistributedDataParallel(TwoWays(), find_unused_parameters=True)
+    model.register_comm_hook(dist.group.WORLD, allreduce_hook)
+    assert torch_compat.communication_states(model) == [dist.group.WORLD]
+    with model.no_sync():
+        model(0).backward()
+    model.zero_grad()
+    torch_compat.forget_used_parameters(model)
+    model(1).backward()
+    assert [weight.grad for weight in model.parameters()] == [None, 1]
+
+
+class TwoWays(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.ones(()) for _ in range(2))
+
+    def forward(self, way):
+        return 1 * self.weights[way]
+
+
+@pytest.mark.slow
+def test_ddps_private_parts(tmp_path):
+    assert on_ranks(ddps_private_parts, tmp_path) == [0, 0]
 
 
 def test_needs_prediction_and_target():

@@ -1,4 +1,4 @@
-"""Every use of a private name of Ignite. `tests/_torch/test_compat.py` checks each."""
+"""Every use of a private name of Ignite. `tests/test_compat.py` checks each."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator

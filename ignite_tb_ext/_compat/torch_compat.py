@@ -1,4 +1,4 @@
-"""The private names of torch that are no kernels. `tests/_torch/test_compat.py` checks each.
+"""The private names of torch that are no kernels. `tests/test_compat.py` checks each.
 
 One that only buys speed falls back to the public way. Only `TorchDispatchMode`, which torch's
 manual documents, is needed at import.

@@ -57,8 +57,8 @@ def preflight(
 
     As in `lr_find`, only the handlers that shape the step take part, with those of yours that refer
     to nothing but a scheduler. Afterwards training goes bit for bit as it would have without
-    this, though what the step prints stays. Compiled code is run eagerly. With several
-    ranks, call it on all of them.
+    this, though what the step prints, or writes to a file that it opens, stays. Compiled code is
+    run eagerly. With several ranks, call it on all of them.
 
     Args:
         trainer: Any engine.

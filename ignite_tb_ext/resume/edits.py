@@ -2,25 +2,19 @@
 
 import copy
 import inspect
-import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from types import FunctionType
 from typing import Any, NamedTuple
 
-from ignite import handlers
 from ignite.engine import Engine
 from ignite.handlers import EMAHandler
-from ignite.handlers.param_scheduler import BaseParamScheduler, ConcatScheduler, ParamGroupScheduler
+from ignite.handlers.param_scheduler import ParamGroupScheduler
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from ignite_tb_ext._compat.torch_compat import note_optimizer_step
 from ignite_tb_ext._torch.modules import named_parameters
 from ignite_tb_ext.control.max_updates import MaxUpdates
 from ignite_tb_ext.control.one_cycle import OneCycle
+from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.control.schedule import Schedule
 from ignite_tb_ext.control.support.rates import RATE, TimmScheduler
 from ignite_tb_ext.core import Run
@@ -29,16 +23,21 @@ from ignite_tb_ext.core.settings import call_of, is_built_in
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.resume.format import UNKNOWN_ARGUMENTS, keyed
 from ignite_tb_ext.resume.saveable import as_saveable
+from ignite_tb_ext.resume.schedulers import (
+    SCHEDULERS,
+    SchedulerReplay,
+    can_replay,
+    has_other_function,
+    replay_all,
+    schedulers_in,
+)
 from ignite_tb_ext.resume.search import saved_networks
 from ignite_tb_ext.sinks.json_values import plain
-from ignite_tb_ext.state.walk import find
 
-SCHEDULERS = (LRScheduler, BaseParamScheduler)
 CYCLE = "the length of OneCycle"
 _RATES, _FROZEN = "what sets the learning rate", "frozen"
 _PARTS = ("_milestones", "_schedulers")  # the settings of torch's schedulers that hold others
 _GROUP = ParamGroupScheduler.__name__  # its members are compared, where a checkpoint has them
-_SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas")
 _NO_SETTINGS = {"params", "param_names", "initial_lr"}  # the last is compared in place of `lr`
 
 
@@ -52,24 +51,6 @@ class _Setting(NamedTuple):
 
     read: Callable[[], Any]
     restore: Callable[[Any], None]
-
-
-class _Replay:
-    """A scheduler as the script has made it, with its optimizer's settings."""
-
-    def __init__(self, scheduler: Any) -> None:
-        self.scheduler, self.optimizer = scheduler, scheduler.optimizer
-        groups = [{k: g[k] for k in _SCHEDULED if k in g} for g in self.optimizer.param_groups]
-        self.groups, self.state = copy.deepcopy((groups, scheduler.state_dict()))
-        self._start = _steps_of(self.scheduler)
-
-    @property
-    def count(self) -> int:
-        """How often it has been stepped since."""
-        return _steps_of(self.scheduler) - self._start
-
-    def step(self) -> None:
-        _ = self.scheduler.step() if hasattr(self.scheduler, "step") else self.scheduler(None)
 
 
 class Script:
@@ -89,7 +70,7 @@ class Script:
         self._engine, self._wins = engine, wins
         schedulers = keyed((s.scheduler for s in Run(engine).handlers(Schedule)), named=False)
         objects = {**objects, **{f"Schedule/{key}": s for key, s in schedulers.items()}}
-        inner = [part for x in objects.values() for part in _schedulers_in(x)]
+        inner = [part for x in objects.values() for part in schedulers_in(x)]
         objects = {key: x for key, x in objects.items() if not any(x is part for part in inner)}
         for key, group in [item for item in objects.items() if _GROUP in item[0]]:
             objects |= {
@@ -97,12 +78,17 @@ class Script:
             }
         self._settings = dict(_settings_of(engine, objects))
         self._replays = {
-            key.removesuffix("/0"): _Replay(x) for key, x in objects.items() if _can_replay(x)
+            key.removesuffix("/0"): SchedulerReplay(x)
+            for key, x in objects.items()
+            if can_replay(x)
         }
         self._own = dict(_fixed_parts(engine, objects))
         self._own |= {label: setting.read() for label, setting in self._settings.items()}
         self.described = dict(self._own)
         self._restores: list[Callable[[], None]] = []
+        self._begun: dict[
+            str, Any
+        ] = {}  # the optimizers' settings, after the handlers of `STARTED`
 
     def note_length(self) -> None:
         """Note the run's length as each run starts, since it is given to `run`."""
@@ -131,14 +117,13 @@ class Script:
                 self._restores.append(partial(setting.restore, None if rates_are_freed else before))
             else:
                 self.described[label] = before
-            winner = "script" if self._wins else "checkpoint"
-            edits.append(f"{_setting_edit(label, before, now)} (the {winner} won)")
+            edits.append(self._outcome(label, before, now))
             edited.add(label.partition(" of ")[2])
         known = {label.partition(" of ")[2] for label in earlier}
         new = [key for key in self._replays if key not in known and not _is_member(key)]
         edits += [f"{key.rpartition('/')[2]} starts from its beginning" for key in new]
         for key, replay in self._replays.items() if self._wins else ():
-            if key not in (*new, *edited) and _has_other_function(replay.scheduler):
+            if key not in (*new, *edited) and has_other_function(replay.scheduler):
                 edits.append(f"the function of {key.rpartition('/')[2]} differs (the script won)")
                 edited.add(key)
         optimizers = {
@@ -148,7 +133,33 @@ class Script:
         }
         replays = [r for r in self._replays.values() if r.optimizer in optimizers]
         if replays:
-            self._restores.append(partial(_replay_all, replays, [r.count for r in replays]))
+            self._restores.append(partial(replay_all, replays, [r.count for r in replays]))
+        return edits
+
+    def unchanged(self) -> dict[str, Any]:
+        """The optimizers' settings that are still as the handlers of `STARTED` left them."""
+        return {k: value for k, value in self._begun.items() if self._settings[k].read() == value}
+
+    def before_start(self, unchanged: Mapping[str, Any]) -> None:
+        """Show the handlers of `STARTED` the script's values of a checkpoint's `unchanged`."""
+        self._begun = {k: value for k, value in unchanged.items() if k in self._settings}
+        for label in self._begun:
+            if self._settings[label].read() != self._own[label]:
+                self._settings[label].restore(None)
+
+    def after_start(self, *, is_resumed: bool) -> list[str]:
+        """Returns how what those handlers have set differs from the checkpoint."""
+        is_scheduled = self._own[_RATES] or Run(self._engine).handlers(Phases)
+        made = {} if is_scheduled else dict(_group_settings(self._engine))
+        if not is_resumed:
+            self._begun = {
+                label: setting.read() for label, setting in made.items() if label in self._own
+            }
+        edits = []
+        for label, before in self._begun.items() if is_resumed else ():
+            if label in made and (now := made[label].read()) != self._own[label]:
+                self._restores += [partial(made[label].restore, None)] * self._wins
+                edits += [self._outcome(label, before, now)] * (now != before)
         return edits
 
     def forget_edits(self) -> None:
@@ -158,56 +169,11 @@ class Script:
         """Put back the settings in which the script has won, after each loading."""
         for restore in self._restores:
             restore()
+        self._begun = {label: self._settings[label].read() for label in self._begun}
 
-
-def _replay_all(replays: list[_Replay], counts: list[int]) -> None:
-    """Step the script's schedulers from their beginning, since each rate follows from the last."""
-    for replay in replays:
-        replay.scheduler.load_state_dict(copy.deepcopy(replay.state))
-        for group, settings in zip(replay.optimizer.param_groups, replay.groups, strict=False):
-            group.update(copy.deepcopy(settings))
-        note_optimizer_step(replay.optimizer)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for step in range(max(counts)):
-            for replay, count in zip(replays, counts, strict=True):
-                if step < count:
-                    replay.step()
-
-
-def _steps_of(scheduler: Any) -> int:
-    if isinstance(scheduler, handlers.CyclicalScheduler):  # it counts from each cycle's beginning
-        steps, sizes = scheduler.event_index, [scheduler.cycle_size, scheduler.warmup_duration]
-        for _ in range(scheduler.cycle):
-            sizes = [math.ceil(size / scheduler.cycle_mult) for size in sizes]
-            steps += sum(sizes)
-        return steps
-    for name in ("last_epoch", "event_index"):
-        if hasattr(scheduler, name) and not isinstance(scheduler, ConcatScheduler):
-            return int(getattr(scheduler, name))
-    combined = sum if isinstance(scheduler, ConcatScheduler) else max  # in turn, or side by side
-    return int(combined(map(_steps_of, _schedulers_in(scheduler))))
-
-
-def _can_replay(value: Any) -> bool:
-    by_metric = isinstance(value, ReduceLROnPlateau | handlers.ReduceLROnPlateauScheduler)
-    return isinstance(value, LRScheduler | handlers.ParamScheduler) and not by_metric
-
-
-def _has_other_function(scheduler: Any) -> bool:
-    """A checkpoint has no function, but the rates that it gave last."""
-    if not isinstance(scheduler, LambdaLR):
-        return False
-    pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
-    return scheduler.get_last_lr() != [
-        rate * factor(scheduler.last_epoch) for rate, factor in pairs
-    ]
-
-
-def _schedulers_in(value: Any) -> list[Any]:
-    kinds = (*SCHEDULERS, ParamGroupScheduler)
-    is_scheduler = isinstance(value, kinds)
-    return find(vars(value), kind=kinds, opaque=(Optimizer, FunctionType)) if is_scheduler else []
+    def _outcome(self, label: str, before: Any, now: Any) -> str:
+        winner = "script" if self._wins else "checkpoint"
+        return f"{_setting_edit(label, before, now)} (the {winner} won)"
 
 
 def _fixed_parts(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -246,7 +212,7 @@ def _call_of(value: Any) -> str:
     return f"{type(value).__name__}({', '.join(f'{k}={v}' for k, v in numbers.items())})"
 
 
-def _settings_of(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[str, _Setting]]:
+def _group_settings(engine: Engine) -> Iterator[tuple[str, _Setting]]:
     for network in saved_networks(engine):
         # By position, since loading replaces an optimizer's groups.
         places = [(o, at) for o in network.optimizers for at in range(len(o.param_groups))]
@@ -254,6 +220,11 @@ def _settings_of(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[s
             where = repr(network.name) + (f", group {number}" if len(places) > 1 else "")
             for key in sorted(optimizer.param_groups[at].keys() - _NO_SETTINGS):
                 yield f"{key} of {where}", _group_setting(optimizer, at, key)
+
+
+def _settings_of(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[str, _Setting]]:
+    yield from _group_settings(engine)
+    for network in saved_networks(engine):
         yield f"{_FROZEN} of {network.name!r}", _frozen_setting(network.model)
     for key, value in objects.items():
         is_scheduler = isinstance(value, (*SCHEDULERS, TimmScheduler))

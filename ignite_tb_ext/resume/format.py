@@ -20,7 +20,9 @@ Notes:
       (3), `identity` (3; sums over the data), `logs` (3; which run of each log folder) and
       `interrupted` (3; the handlers that had yet to run), `added` (3; those that came or went in
       mid-run), `max_epochs` (3; as given and now), `layouts` (3; the class and groups of optimizers
-      that the run has changed, at its start and now), `output` (3; the numbers in the step's).
+      that the run has changed, at its start and now), `last_output` (3; the numbers in the step's,
+      encoded as `changes` are), `unchanged` (3; the optimizers' settings that the run has left
+      alone).
     - `checkpoint-<iteration>.json` holds the `losses` that followed and, once the run has
       `completed`, the handlers that have logged its end. A checkpoint resumes without it. One that
       has a `checkpoint-<iteration>.keep` beside it is never pruned.

@@ -127,7 +127,8 @@ class Restorer:
     def end_start(self, engine: Engine) -> None:
         """Call this after all handlers of `STARTED`."""
         saved = self.pending
-        self._state.end_start()
+        for reason in self._state.end_start(is_resumed=saved is not None):
+            self.warn_inexact(reason)
         if saved is None:
             return
         if self._state.has_stopped_early():
@@ -291,7 +292,8 @@ class Restorer:
                 "computes. To save such a list or tensor, pass it in extra=; anything else there "
                 "needs a state_dict"
             )
-        if (name := self._state.other_handler(saved)) and with_data and not saved["is_live"]:
+        name = self._state.added.missing(saved["own"].get("added", {}))
+        if name and with_data and not saved["is_live"]:
             self.warn_inexact(
                 f"the handler or hook {name!r} had been added or removed during the run, and this "
                 "start has not done that. Attach it before the run, and give it an event filter "

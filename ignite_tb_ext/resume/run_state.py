@@ -1,18 +1,16 @@
 """All of a trainer's state but its place in the data: finding it, saving it and loading it."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
-from inspect import isroutine
 from typing import Any
 
-import numpy as np
 from ignite.engine import Engine
 from ignite.handlers import EarlyStopping
 from ignite.metrics import Metric
 from torch import Tensor
 
-from ignite_tb_ext._compat.torch_compat import all_modules, hooks_of, note_scheduler
+from ignite_tb_ext._compat.torch_compat import note_scheduler
 from ignite_tb_ext._distributed.groups import rank, world_size
 from ignite_tb_ext._torch.methods import Replaced
 from ignite_tb_ext._torch.modules import (
@@ -21,17 +19,15 @@ from ignite_tb_ext._torch.modules import (
     named_modules,
     named_parameters,
 )
-from ignite_tb_ext._torch.nested import map_leaves
-from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.control.support.rates import TimmScheduler
 from ignite_tb_ext.core import Run
-from ignite_tb_ext.core.listeners import owner_of, owners_of, users_entries
-from ignite_tb_ext.core.settings import is_built_in
+from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.evaluators import engines_of, engines_used_by
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.unchanged.adapter import StepEventsAdapter
+from ignite_tb_ext.resume.added_handlers import AddedHandlers
 from ignite_tb_ext.resume.edits import CYCLE, Script
 from ignite_tb_ext.resume.format import keyed, unused_keys
 from ignite_tb_ext.resume.frozen_base import FrozenBase, require_same_base
@@ -51,6 +47,7 @@ from ignite_tb_ext.resume.optimizer_state import (
     optimizer_state,
     outside_of,
 )
+from ignite_tb_ext.resume.output import load_output, stored_output
 from ignite_tb_ext.resume.saveable import Container, Numbers, as_saveable
 from ignite_tb_ext.resume.search import (
     all_handlers,
@@ -62,12 +59,9 @@ from ignite_tb_ext.resume.search import (
 )
 from ignite_tb_ext.resume.serialization import as_plain, load_into, placed_like
 from ignite_tb_ext.state.fingerprints import fingerprint, first_difference
-from ignite_tb_ext.state.samples import texts_of_samples
 from ignite_tb_ext.state.slots import paths_of
 from ignite_tb_ext.state.tracked import TrackedState
 from ignite_tb_ext.state.walk import Node, Scope, walk
-
-_MOST_OUTPUTS = 8  # a longer list of numbers may be a sample
 
 
 class RunState:
@@ -86,7 +80,7 @@ class RunState:
             self.search, lambda: covered_in(engine) | set(map(id, extra.values())), modules
         )
         self._flags = self._tracked.flags()
-        self._first_handlers: Counter[str] | None = None  # once the run has started
+        self.added = AddedHandlers(engine)
         self.on_signals: list[Any] = []  # the script's own handlers of signals
         self._stateful = stateful_in(self._tracked.nodes)
         # The state of timm's schedulers is their settings, which only an edit changes.
@@ -116,11 +110,17 @@ class RunState:
         ):
             state.max_epochs = reached
 
-    def end_start(self) -> None:
-        """What the first run's handlers of `STARTED` have set is part of the script."""
+    def end_start(self, *, is_resumed: bool) -> list[str]:
+        """What the first run's handlers of `STARTED` have set is part of the script.
+
+        Returns the reasons why that is not the checkpoint's script.
+        """
         if Run(self._engine).count == 1:
             self._tracked.begin_anew()
-            self._flags, self._first_handlers = self._tracked.flags(), self._scripts_handlers()
+            self.added.begin()
+            self._flags = self._tracked.flags()
+            return _edited(self._script.after_start(is_resumed=is_resumed))
+        return []
 
     def note_flags(self) -> None:
         """Note the flags, after each iteration that does not end the run."""
@@ -159,10 +159,11 @@ class RunState:
             "metrics": dict(_metric_states(self._metrics())),
             "metric_values": list(map(_metric_values, engines_used_by(engine))),
             "user_keys": {key: getattr(engine.state, key) for key in engine.state_dict_user_keys},
-            "output": _numbers_in(engine.state.output, engine.state.batch),
+            "last_output": stored_output(engine.state),
             "frozen_base": left_out,
             "script": self._script.described,
-            "added": self._added_handlers(),
+            "unchanged": self._script.unchanged(),
+            "added": self.added.counts(),
             "max_epochs": (self._max_epochs, engine.state.max_epochs),
             "layouts": {name: (first, now) for name, first, now in layouts if first != now},
         }
@@ -198,10 +199,9 @@ class RunState:
             }
             edits = self._script.compare(earlier)
             self._script.apply()
+            self._script.before_start({} if own.get("layouts") else own.get("unchanged", {}))
         edits += [f"the optimizer of {name!r} starts afresh" for name in self._fresh_optimizers]
-        if edits:
-            return [f"the script has been edited: {'; '.join(edits)}"]
-        return list(self._differences(saved))
+        return _edited(edits) or list(self._differences(saved))
 
     def load(self, saved: Mapping[str, Any]) -> None:
         engine, own = self._engine, saved["own"]
@@ -240,7 +240,7 @@ class RunState:
         for member, values in zip(engines_used_by(engine), own["metric_values"], strict=False):
             member.state.metrics.update(values)
         if not saved["is_live"]:  # the script's handlers of the epoch's or the run's end read it
-            engine.state.output = own.get("output")
+            load_output(engine.state, own.get("last_output"))
         self.load_changes(saved)
         for node in self.search():
             note_scheduler(node.value)
@@ -257,11 +257,6 @@ class RunState:
         self.note_flags()
         told, lists = lists_of_incidents(self._engine), self._tracked.flags((list, deque))
         return [path for path in missing if path not in lists or id(lists[path].value) not in told]
-
-    def other_handler(self, saved: Mapping[str, Any]) -> str | None:
-        """One that the earlier start had added or removed since it began, and this one has not."""
-        then, now = saved["own"].get("added", {}), self._added_handlers()
-        return next((name for name in then if then[name] != now.get(name)), None)
 
     def verify(self, saved: Mapping[str, Any]) -> tuple[str | None, int | None]:
         """The first tensor that is not as it was saved, and a fingerprint of DDP's weights."""
@@ -285,19 +280,6 @@ class RunState:
             if network.replicas.count == world_size() > 1 and not network.replicas.sharded:
                 replicated.append(named_parameters(network.model))
         return first_difference(expected, present), fingerprint(replicated) if replicated else None
-
-    def _scripts_handlers(self) -> Counter[str]:
-        owners = map(owner_of, users_entries(self._engine))
-        modules = all_modules(network.model for network in saved_networks(self._engine))
-        hooks = (getattr(hook, "func", hook) for module in modules for hook in hooks_of(module))
-        others = [owner for owner in owners if not is_built_in(owner)]
-        others += [hook for hook in hooks if is_users(hook if isroutine(hook) else type(hook))]
-        return Counter((o if isroutine(o) else type(o)).__name__ for o in others)
-
-    def _added_handlers(self) -> dict[str, int]:
-        now = self._scripts_handlers()
-        now.subtract(now if self._first_handlers is None else self._first_handlers)
-        return {name: count for name, count in now.items() if count}
 
     def _beside_handlers(self) -> dict[str, Any]:
         self._name_optimizers()
@@ -366,6 +348,10 @@ class RunState:
         return keyed(owners_of(self._engine, Metric), named=False)
 
 
+def _edited(edits: list[str]) -> list[str]:
+    return [f"the script has been edited: {'; '.join(edits)}"] if edits else []
+
+
 def _adapters(engine: Engine) -> list[StepEventsAdapter]:
     return [network for network in saved_networks(engine) if isinstance(network, StepEventsAdapter)]
 
@@ -389,24 +375,6 @@ def _trained_part(saved: Mapping[str, Any], name: str) -> Mapping[str, Any]:
 
 def _is_this_ranks_own(network: Network) -> bool:
     return rank() > 0 and network.replicas.everyone.size < world_size()
-
-
-def _numbers_in(output: Any, batch: Any) -> Any:
-    """A step's output, with None for all but its single numbers, since the rest may be samples."""
-    texts = texts_of_samples(batch)
-
-    def is_leaf(part: Any) -> bool:
-        if type(part) is dict:
-            return not ({*map(type, part)} <= {str} and texts.isdisjoint(part))
-        is_row = type(part) is tuple or (type(part) is list and part is output)
-        return not (is_row and len(part) <= _MOST_OUTPUTS)
-
-    def kept(leaf: Any, _: object) -> Any:
-        if type(leaf) is Tensor and not leaf.ndim:
-            return leaf.detach()
-        return leaf if isinstance(leaf, int | float | np.number) else None
-
-    return map_leaves(output, kept, is_leaf)
 
 
 def _metric_values(engine: Engine) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from ignite.engine import Events
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -297,3 +298,19 @@ def test_what_dead_workers_have_left_in_the_store_does_not_mislead_the_next(dies
     for attempt, (its_end, status) in enumerate([(dies, 9), (None, 0)]):
         calls = [(in_a_lasting_store, (rank, tmp_path, attempt, its_end)) for rank in (0, 1)]
         assert in_processes(calls) == [status] * 2
+
+
+def with_communication_hooks(rank, folder):
+    compressed = powerSGD_hook.PowerSGDState(None), powerSGD_hook.powerSGD_hook
+    for at, (state, hook) in enumerate([(None, default_hooks.allreduce_hook), compressed]):
+        (model := DistributedDataParallel(mlp())).register_comm_hook(state, hook)
+        trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+        tb.AutoResume(folder / str(at)).attach(trainer)
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            trainer.run(batches())
+        assert sum("communication hook" in str(warning.message) for warning in said) == at
+
+
+def test_a_communication_hook_that_has_a_state_is_named_at_the_start(tmp_path):
+    assert on_ranks(with_communication_hooks, tmp_path) == [0, 0]

@@ -2,7 +2,9 @@
 
 import signal
 from contextlib import suppress
+from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -97,6 +99,73 @@ def accelerated(run):
 def test_it_resumes_exactly_and_silently(set_up, stop, tmp_path):
     start(tmp_path / "parts", set_up, stop)
     assert_identical(start(tmp_path / "parts", set_up), start(tmp_path / "whole", set_up))
+
+
+class Named(NamedTuple):
+    loss: float
+    x: torch.Tensor
+
+
+@dataclass
+class Fields:
+    loss: float
+    x: torch.Tensor
+
+
+@pytest.mark.parametrize("kind", [Named, Fields])
+def test_an_output_of_the_scripts_own_class_comes_back_without_its_samples(kind, tmp_path):
+    outputs = []
+    for _ in range(2):
+        trainer = create_supervised_trainer(
+            model := mlp(),
+            torch.optim.SGD(model.parameters(), 0.1),
+            F.cross_entropy,
+            output_transform=lambda x, y, _, loss: kind(loss=loss.item(), x=x),
+        )
+        tb.AutoResume(tmp_path).attach(trainer)
+        outputs.append(trainer.run(batches()).output)
+    assert outputs[1] == kind(loss=outputs[0].loss, x=None)
+
+
+def rate_at_the_start(rule):
+    def set_up(run):
+        @run.trainer.on(Events.STARTED)
+        def set_rate(engine):
+            group = run.optimizer.param_groups[0]
+            group["lr"] = rule(group["lr"], engine.state.iteration)
+
+        run.trainer.on(Events.COMPLETED)(
+            lambda: run.noted.append(run.optimizer.param_groups[0]["lr"])
+        )
+
+    return set_up
+
+
+RULES = {
+    "none": lambda rate, _: rate,
+    "fixed": lambda *_: 0.01,
+    "another": lambda *_: 0.02,
+    "halved": lambda rate, _: rate / 2,
+    "only at first": lambda rate, iteration: rate if iteration else 0.01,
+}
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_rate_that_a_handler_sets_at_the_start_is_no_edit(rule, tmp_path):
+    set_up = rate_at_the_start(RULES[rule])
+    for stop in (6, 8):
+        start(tmp_path / "parts", set_up, stop)
+    assert_identical(start(tmp_path / "parts", set_up), start(tmp_path / "whole", set_up))
+
+
+@pytest.mark.parametrize("before", ["none", "fixed", "halved"])
+def test_an_edit_to_that_handler_wins_and_is_reported_once(before, tmp_path):
+    start(tmp_path, rate_at_the_start(RULES[before]), 6)
+    with pytest.warns(
+        UserWarning, match=r"lr of 'model' is .* 0.02 in the script \(the script won"
+    ):
+        start(tmp_path, rate_at_the_start(RULES["another"]), 10)
+    assert start(tmp_path, rate_at_the_start(RULES["another"]))[1] == [0.02]
 
 
 def test_a_finished_run_has_its_last_loss_and_no_sample(tmp_path):

@@ -193,6 +193,24 @@ def test_a_schedule_by_epochs_and_an_average_resume_from_ignites_checkpoint(tmp_
     assert_identical(resumed["a"].model, whole["a"].model)
 
 
+@pytest.mark.parametrize("fix", [None, "eval mode", "model="])
+def test_the_best_weights_do_not_leave_out_a_backbones_statistics(fix, tmp_path):
+    backbone, head = nn.BatchNorm1d(4).requires_grad_(False), nn.Linear(4, 3)
+    optimizer, whole = torch.optim.SGD(head.parameters(), 0.1), nn.Sequential(backbone, head)
+    trainer = Engine(lambda _, b: descend(F.cross_entropy(head(backbone(b[0])), b[1]), optimizer))
+    best = tb.KeepBest(tmp_path, model=whole if fix == "model=" else None)
+    attach(trainer, best, tb.Validate(evaluator_of(whole), VALID))
+    backbone.train(fix != "eval mode")
+    if fix is None:
+        with pytest.raises(ValueError, match="outside the model"):
+            trainer.run(DATA)
+        return
+    trainer.run(DATA)
+    head(backbone(100 * VALID[0][0]))
+    best.load()
+    assert best.score == loss_of(whole)
+
+
 def test_a_frozen_backbone_that_no_optimizer_has_keeps_its_statistics():
     backbone, head = nn.BatchNorm1d(4).requires_grad_(False), nn.Linear(4, 3)
     optimizer = torch.optim.SGD(head.parameters(), 0.1)

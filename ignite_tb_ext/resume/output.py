@@ -1,0 +1,40 @@
+"""The step's latest output, for the handlers that read it at a restart before any step."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import State
+from torch import Tensor
+
+from ignite_tb_ext._torch.nested import map_leaves, parts_of
+from ignite_tb_ext.state.encoding import NotStateError, decoded, encoded
+from ignite_tb_ext.state.known import Known
+from ignite_tb_ext.state.samples import texts_of_samples
+
+_MOST_ITEMS = 8  # a longer list of numbers may be a sample
+
+
+def stored_output(state: State) -> Any:
+    """The output, encoded, with None for all but its single numbers: the rest may be samples."""
+    texts = texts_of_samples(state.batch)
+
+    def is_leaf(part: Any) -> bool:
+        parts = parts_of(part) or {}
+        if isinstance(part, tuple | list):
+            return len(parts) > _MOST_ITEMS or (type(part) is list and part is not state.output)
+        return not ({*map(type, parts)} <= {str} and texts.isdisjoint(parts))
+
+    def kept(leaf: Any, _: object) -> Any:
+        is_number = type(leaf) is Tensor and not leaf.ndim
+        return leaf if is_number or isinstance(leaf, int | float | np.number) else None
+
+    with suppress(NotStateError):
+        return encoded(map_leaves(state.output, kept, is_leaf), lambda _: False, Known((), {}))
+    return None
+
+
+def load_output(state: State, stored: Any) -> None:
+    with suppress(NotStateError):  # the script no longer has its class
+        state.output = decoded(stored, None, torch.device("cpu"), Known((), {}))
