@@ -337,6 +337,11 @@ def test_ddps_private_parts(tmp_path):
     assert on_ranks(ddps_private_parts, tmp_path) == [0, 0]
 
 
+def test_a_loss_metrics_function():
+    assert ignite_compat.function_of(ignite.metrics.Loss(max)) is max
+    assert ignite_compat.function_of(ignite.metrics.Accuracy()) is None
+
+
 def test_needs_prediction_and_target():
     metrics = (
         ignite.metrics.Accuracy(),

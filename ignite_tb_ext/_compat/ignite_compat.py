@@ -8,7 +8,7 @@ from typing import Any
 import ignite.distributed as idist
 from ignite.engine import Engine
 from ignite.handlers import Checkpoint
-from ignite.metrics import Metric
+from ignite.metrics import Loss, Metric
 
 HandlerEntry = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -183,6 +183,11 @@ def make_room_in(metric: Metric, state: Any) -> None:
 def makes_collectives(metric: Metric) -> bool:
     """Whether its `compute` is under `sync_all_reduce`, or uses `ignite.distributed` itself."""
     return "idist" in getattr(getattr(metric.compute, "__code__", None), "co_names", ())
+
+
+def function_of(metric: Any) -> Any:
+    """What a `Loss` metric computes. None for anything else."""
+    return metric._loss_fn if isinstance(metric, Loss) else None
 
 
 def needs_prediction_and_target(metric: Metric) -> bool:

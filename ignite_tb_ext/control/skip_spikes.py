@@ -4,18 +4,16 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import mul
-from statistics import median
-from typing import Any
+from statistics import fmean, median
 
-import torch
 from ignite.engine import Engine
-from torch import Tensor
 
 from ignite_tb_ext._checks import optional_function, positive_int, positive_number
 from ignite_tb_ext._torch.batches import inputs_and_target
-from ignite_tb_ext._torch.nested import tensors_in
+from ignite_tb_ext._torch.outputs import logits_in
 from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
+from ignite_tb_ext.control.support.class_weights import Scored, scored, unweighted_loss
 from ignite_tb_ext.control.support.culprits import Culprit, Seen, culprits_in
 from ignite_tb_ext.control.support.incidents import Incident, report, sinks_in_use
 from ignite_tb_ext.control.support.skipping import SkippingControl
@@ -29,7 +27,6 @@ _FEWEST = 10  # updates to compare with
 _MOST_NON_FINITE = 100  # in a row
 _LEAST = 0.5, 5  # rises of the loss and the norm, in highest levels: healthy norms vary much
 _MAD_TO_SIGMA = 1.4826
-_ORDINARY = 10  # times the largest value of the last good batch
 
 Row = tuple[float, float, int]  # an update's loss, gradient norm and samples
 
@@ -45,8 +42,9 @@ class SkipSpikes(SkippingControl):
     standard deviations, as estimated from the median absolute deviation; `factor` times as much as
     the third highest is; and, since near zero all is spiky, half the highest level that the loss
     has had, or five times that of the norm. All three grow with the root of how much shorter the
-    batch is than usual, or the history so far than `history`. A batch with inputs of the usual size
-    and a rare label among its samples' is no spike: under class weights it would never be learnt.
+    batch is than usual, or the history so far than `history`. A classifier's loss and norm are
+    first divided by how much more its classes weigh than the last good batch's, or a rare class
+    would never be learnt.
 
     The sinks of the trainer's observers get `<name>/skips/<reason>`, the count so far, at every
     dropped update, whoever dropped it. A spike is also described in the text `skips`.
@@ -80,7 +78,8 @@ class SkipSpikes(SkippingControl):
     _non_finite: dict[str, int] = saved({})
     _samples: dict[str, int] = saved({})  # in the open window
     _seen: dict[str, list[Seen]] = unsaved({})
-    _usual: dict[str, Any] = unsaved({})  # the batch of the latest update
+    _scored: dict[str, list[Scored]] = unsaved({})
+    _usual: dict[str, list[Scored]] = unsaved({})  # of the latest update
 
     def __init__(
         self,
@@ -104,6 +103,7 @@ class SkipSpikes(SkippingControl):
     def register(self, engine: Engine) -> None:
         self._indices = DatasetIndices(self, engine)
         self.on_step(engine, StepEvents.STEP_STARTED, self._start)
+        self.on_step(engine, StepEvents.LOSS_COMPLETED, self._note_prediction)
         self.on_step(engine, StepEvents.UPDATE_COMPLETED, self._updated)
         self.on_step(engine, StepEvents.UPDATE_SKIPPED, self._skipped)
 
@@ -112,30 +112,40 @@ class SkipSpikes(SkippingControl):
         step.check_finite, step.judges = True, (*step.judges, partial(self._is_spike, name))
         self._back_up(step)
         if step.opens_window:
-            self._seen[name], self._samples[name] = [], 0
+            self._seen[name], self._scored[name], self._samples[name] = [], [], 0
         window = self._seen.setdefault(name, [])
         if not window or window[-1].iteration != step.iteration:  # else it is a part of that batch
             window.append(Seen(step.iteration, batch, self._indices.latest))
             self._samples[name] = self._samples.get(name, 0) + (batch_size(batch) or 1)
+
+    def _note_prediction(self, step: Step) -> None:
+        batch, output = self.require_engine().state.batch, step.output
+        labels = inputs_and_target(batch)[1] if step.target is None else step.target
+        self._scored.setdefault(step.name, []).extend(scored(logits_in(output), labels))
 
     def _is_spike(self, name: str, loss: float, norm: float) -> bool:
         rows = self._recent.get(name, [])
         if len(rows) < _FEWEST or len(self._streak.get(name, ())) >= self.patience:
             return False
         losses, norms, sizes = zip(*rows, strict=True)
-        least = map(mul, _LEAST, self._peaks[name])
-        pairs = list(zip((loss, norm), (losses, norms), least, strict=True))
+
+        def is_above(noise: float, weight: float = 1) -> bool:
+            values, least = (loss / weight, norm / weight), map(mul, _LEAST, self._peaks[name])
+            return any(
+                self._is_above(*x, noise) for x in zip(values, (losses, norms), least, strict=True)
+            )
+
         noise = math.sqrt(self.history / len(rows))  # at first, the usual range is hardly known
-        if not any(self._is_above(*pair, noise) for pair in pairs):
+        if not is_above(noise):
             return False
         shortness = max(median(sizes) / max(self._samples[name], 1), 1)
-        window, usual = [seen.batch for seen in self._seen.get(name, ())], self._usual.get(name)
-        is_sound = usual is None or _largest_in(window) <= _ORDINARY * _largest_in(usual)
-        is_rare = is_sound and any(map(_has_rare_class, window))
-        network = self._network_named(name)
-        short, rare = zip(*network.replicas.everyone.gathered((shortness, is_rare)), strict=True)
-        noise *= math.sqrt(max(short))
-        return not any(rare) and any(self._is_above(*pair, noise) for pair in pairs)
+        own = shortness, *(unweighted_loss(w.get(name, ())) for w in (self._scored, self._usual))
+        short, now, before = zip(
+            *self._network_named(name).replicas.everyone.gathered(own), strict=True
+        )
+        usual = losses[-1] / fmean(before) if fmean(before) > 0 else 1
+        weight = loss / (usual * fmean(now)) if usual * fmean(now) > 0 else 1
+        return is_above(noise * math.sqrt(max(short)), max(weight, 1))
 
     def _is_above(self, value: float, recent: Sequence[float], peak: float, noise: float) -> bool:
         level = median(recent)
@@ -154,7 +164,7 @@ class SkipSpikes(SkippingControl):
         name, row, streak = step.name, self._row(step), self._streak.pop(step.name, [])
         self._forget(step)
         self._non_finite[name], self._seen[name] = 0, []
-        self._usual[name] = self.require_engine().state.batch
+        self._usual[name] = self._scored.pop(name, [])
         if row is None:
             return
         accepted = [*streak, row] if len(streak) >= self.patience else [row]
@@ -206,20 +216,6 @@ class SkipSpikes(SkippingControl):
             message += f" The highest losses: {', '.join(map(_described, culprits))}."
         indices = tuple(c.index_in_data for c in culprits if c.index_in_data is not None)
         report(self, engine, "skips", Incident("skip", iteration, message, indices))
-
-
-def _largest_in(batch: Any) -> float:
-    dense = (x for x in tensors_in(batch) if x.layout == torch.strided and x.is_floating_point())
-    return max((float(x.abs().max()) for x in dense if x.numel()), default=0)
-
-
-def _has_rare_class(batch: Any) -> bool:
-    """Whether nearly all its labels are alike, but not all. The rest may weigh much."""
-    labels = inputs_and_target(batch)[1]
-    if not isinstance(labels, Tensor) or not labels.ndim or labels.numel() != len(labels):
-        return False
-    counts = labels.cpu().unique(return_counts=True)[1]
-    return 0 < len(labels) - int(counts.max()) <= min(2, len(labels) // 8) + len(labels) // 32
 
 
 def _described(culprit: Culprit) -> str:

@@ -5,27 +5,31 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.utils.data import Sampler
 
 from ignite_tb_ext._compat.torch_compat import own_parameters, tensor_version
 from ignite_tb_ext._torch.dtensors import is_sharded
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.rng import GENERATORS, generator_state
-from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.state.encoding import NUMBERS, NotStateError, encoded
 from ignite_tb_ext.state.fingerprints import fingerprint
 from ignite_tb_ext.state.known import Known, digest, is_object, reference
+from ignite_tb_ext.state.left_out import (
+    Initial,
+    acts_otherwise,
+    is_content,
+    is_missed,
+    is_needed,
+    is_table,
+    outcome_of,
+)
 from ignite_tb_ext.state.loading import has_objects, put_back
 from ignite_tb_ext.state.samples import SampleTest
 from ignite_tb_ext.state.slots import (
-    MOST_KEYS,
     Slot,
     has_slots,
     is_drawn_from,
@@ -39,23 +43,12 @@ from ignite_tb_ext.state.walk import (
     Node,
     Scope,
     assign,
-    has_state_dict,
     texts_in,
 )
 
-_FEWEST_INDICES = 16  # fewer tokens may all differ
 # By path: the key in its holder, the encoded value, and whether more than handlers reach it.
 Changes = dict[str, tuple[Any, Any, bool]]
 _LEFT_OUT = None, ("left out", None, False), True
-
-
-class _Initial(NamedTuple):
-    """A slot as the run began."""
-
-    mark: Any
-    objects: dict[int, Callable[[], Any]]  # the tensors and containers in it, by their ids
-    size: int | None = None
-    held: Callable[[], Any] | None = None  # the value, if it is known only by which one it is
 
 
 class TrackedState:
@@ -132,7 +125,7 @@ class TrackedState:
         self.nodes = nodes = self.nodes if only_numbers else paths_of(self._search())
         covered = self._covered()
         found: Changes = {
-            path: (None, ("generator", generator_state(node.value), True), _is_needed(node))
+            path: (None, ("generator", generator_state(node.value), True), is_needed(node))
             for path, node in nodes.items()
             if isinstance(node.value, GENERATORS)
         }
@@ -167,15 +160,15 @@ class TrackedState:
             except NotStateError:
                 if slot.holder.scope is Scope.DATA:
                     torn.add(slot.holder)
-                elif _is_missed(slot, initial):
+                elif is_missed(slot, initial):
                     lost.append(path)
-                elif id(slot.value) in own and _acts_otherwise(slot, initial):
+                elif id(slot.value) in own and acts_otherwise(slot, initial):
                     found[path] = None, ("replaced", None, False), True
             else:
-                outcome = "stored" if is_same else _outcome(slot, initial, stored, samples)
+                outcome = "stored" if is_same else outcome_of(slot, initial, stored, samples)
                 lost += [path] * (outcome == "lost")
                 if outcome == "stored":
-                    found[path] = name_of_key(slot.key), stored, _is_needed(slot.holder)
+                    found[path] = name_of_key(slot.key), stored, is_needed(slot.holder)
                     continue
             known.forget_made(keep=made)
         known.forget_made()
@@ -254,13 +247,13 @@ class TrackedState:
         return moved
 
     def _stored(
-        self, slot: Slot, initial: _Initial | None, covered: Collection[int], own: Collection[int]
+        self, slot: Slot, initial: Initial | None, covered: Collection[int], own: Collection[int]
     ) -> Any:
         """The encoded value of a slot that has changed."""
         earlier = initial.objects if initial else {}
         is_foreign = is_object(slot.value) and id(slot.value) not in own
-        is_opaque = _is_table(slot.value) or (is_foreign and hasattr(slot.value, "state_dict"))
-        if _is_content(slot) or is_opaque:
+        is_opaque = is_table(slot.value) or (is_foreign and hasattr(slot.value, "state_dict"))
+        if is_content(slot) or is_opaque:
             raise NotStateError
 
         def is_original(part: Any) -> bool:
@@ -270,16 +263,16 @@ class TrackedState:
 
         return encoded(slot.value, is_original, self.known)
 
-    def _as_it_is(self, slot: Slot, covered: Collection[int]) -> _Initial:
+    def _as_it_is(self, slot: Slot, covered: Collection[int]) -> Initial:
         value, objects = slot.value, {}
         if type(value) in NUMBERS:
-            return _Initial(value, {})
+            return Initial(value, {})
         if type(value) in ATOMS or (type(value) is tuple and ATOMS.issuperset(map(type, value))):
-            return _Initial((value,), {})
-        is_sized = isinstance(value, list | dict | set | deque) or _is_table(value)
+            return Initial((value,), {})
+        is_sized = isinstance(value, list | dict | set | deque) or is_table(value)
         size = len(value) if is_sized else None
-        if _is_content(slot) or has_slots(value):
-            return _Initial((id(value),), {id(value): reference(value)}, size)
+        if is_content(slot) or has_slots(value):
+            return Initial((id(value),), {id(value): reference(value)}, size)
         tensors: list[Tensor] = []
 
         def note(part: Any) -> bool:
@@ -295,13 +288,13 @@ class TrackedState:
             is_models = slot.holder.kind == "module" and slot.holder.value in self._models
             # Ranks must agree on what is stored, and one may hold no part of a sharded tensor.
             if (tensors and is_models) or any(map(is_sharded, tensors)):
-                return _Initial(object(), objects, size)
-            return _Initial((fingerprint(state), *map(tensor_version, tensors)), objects, size)
+                return Initial(object(), objects, size)
+            return Initial((fingerprint(state), *map(tensor_version, tensors)), objects, size)
         except (NotStateError, RuntimeError):  # the second for a type of tensor without kernels
-            return _Initial((type(value), size), {}, size, reference(value))
+            return Initial((type(value), size), {}, size, reference(value))
 
     def _is_unchanged(
-        self, slot: Slot, initial: _Initial | None, covered: Collection[int] = ()
+        self, slot: Slot, initial: Initial | None, covered: Collection[int] = ()
     ) -> bool:
         if initial is None:
             return False
@@ -317,67 +310,10 @@ class TrackedState:
         return type(now.mark) is type(initial.mark) and now.mark == initial.mark and not has_shrunk
 
 
-def _outcome(slot: Slot, initial: _Initial | None, stored: Any, samples: SampleTest) -> str:
-    """Whether a changed value is `"stored"`, or holds samples and is `"lost"` or `"passing"`."""
-    is_scripts = slot.holder.scope in (Scope.STEP, Scope.HANDLER) and type(stored) is tuple
-    verdict = samples.verdict(stored) if is_scripts else None
-    had_a_tensor = initial and initial.objects and initial.size is None
-    if verdict is None or (verdict == "shape" and had_a_tensor):
-        return "stored"
-    is_filled = initial and initial.size is not None and id(slot.value) in initial.objects
-    is_lost = is_filled or verdict == "pool" or (verdict == "shape" and _is_needed(slot.holder))
-    return "lost" if is_lost else "passing"
-
-
-def _is_missed(slot: Slot, initial: _Initial | None) -> bool:
-    """Whether to name a value that has changed, and cannot be stored."""
-    if isinstance(slot.value, str):  # a package fills in a blank by itself, and would do so again
-        is_packages = slot.holder.kind == "object" and not is_users(type(slot.holder.value))
-        is_blank = initial is not None and initial.mark is None
-        return not (is_packages and is_blank and slot.holder.scope is Scope.MODEL)
-    is_container = isinstance(slot.value, CONTAINERS) and not has_slots(slot.value)
-    return is_container or _is_table(slot.value)
-
-
 def _is_among(tensor: Tensor, weights: list[Any]) -> bool:
     alike = (w for w in weights if not is_lazy(w) and w.shape == tensor.shape)
     return any(fingerprint(weight) == fingerprint(tensor) for weight in alike)
 
 
-def _is_table(value: Any) -> bool:
-    """Whether it is a data frame."""
-    return hasattr(type(value), "iloc")
-
-
-def _acts_otherwise(slot: Slot, initial: _Initial | None) -> bool:
-    """Whether it is another function, or an object whose state would not fit the first one."""
-    kind = type(slot.value)
-    if not is_object(slot.value) or not (callable(slot.value) or has_state_dict(slot.value)):
-        return False
-    return kind is FunctionType or initial is None or initial.mark != (kind, None)
-
-
-def _is_content(slot: Slot) -> bool:
-    """Whether a slot may hold samples.
-
-    In a data pipeline, only indices and a sampler's containers are sure to hold no sample.
-    """
-    is_data = slot.holder.scope is Scope.DATA and not isinstance(slot.holder.value, Sampler)
-    is_plain = type(slot.value) in NUMBERS or callable(slot.value)
-    return is_data and not (is_plain or _are_indices(slot.value))
-
-
-def _are_indices(value: Any) -> bool:
-    """Whether it begins with whole numbers that all differ, as neither tokens nor labels do."""
-    is_row = type(value) is list or (type(value) in (Tensor, np.ndarray) and value.ndim == 1)
-    first: Any = value[:MOST_KEYS] if is_row else []
-    first = first if isinstance(first, list) else first.tolist()
-    return {*map(type, first)} == {int} and len(set(first)) == len(first) >= _FEWEST_INDICES
-
-
 def _is_data_list(node: Node) -> bool:
     return node.scope is Scope.DATA and type(node.value) is list
-
-
-def _is_needed(node: Node) -> bool:
-    return node.scope is not Scope.HANDLER

@@ -225,18 +225,45 @@ def test_a_modest_rise_is_a_spike_only_once_the_usual_range_is_known(before, is_
     assert bool(handler.counts) == is_dropped
 
 
-def test_a_rare_class_that_weighs_much_is_learnt():
-    def weights(*handlers):
+def one_of_many(rows):
+    return torch.where(rows[:, 0] > 2.9, 3, rows[:, 1:].argmax(1))
+
+
+HEAVY = torch.tensor([1.0, 1, 1, 500])
+RARE = {
+    "binary": (1, nn.BCEWithLogitsLoss(pos_weight=HEAVY[3]), lambda x: (x[:, :1] > 2.9).float()),
+    "many classes": (4, nn.CrossEntropyLoss(HEAVY), one_of_many),
+    "summed": (4, nn.CrossEntropyLoss(HEAVY, reduction="sum"), one_of_many),
+    "written out": (
+        4,
+        lambda output, y: (HEAVY[y] * F.cross_entropy(output, y, reduction="none")).mean(),
+        one_of_many,
+    ),
+    "several labels": (
+        4,
+        nn.BCEWithLogitsLoss(pos_weight=HEAVY),
+        lambda x: (x > torch.tensor([0, 0, 0, 2.9])).float(),
+    ),
+}
+
+
+@pytest.mark.parametrize("make", ENGINES)
+@pytest.mark.parametrize("task", RARE)
+def test_a_rare_class_that_weighs_much_is_learnt_and_a_corrupt_batch_is_not(task, make):
+    outputs, loss_fn, labels_of = RARE[task]
+    data = [(rows, labels_of(rows)) for rows in torch.randn(200, 32, 4)]
+
+    def weights(data, *handlers):
         torch.manual_seed(0)
-        x, model = torch.randn(200, 32, 4), nn.Linear(4, 1)
-        loss_fn = nn.BCEWithLogitsLoss(pos_weight=torch.tensor(500.0))
-        trainer = tb.create_trainer(model, torch.optim.Adam(model.parameters(), 0.01), loss_fn)
+        model = nn.Linear(4, outputs)
+        trainer = make(model, torch.optim.Adam(model.parameters(), 0.01), loss_fn)
         for handler in handlers:
             handler.attach(trainer)
-        trainer.run([(rows, (rows[:, :1] > 2.9).float()) for rows in x])
+        trainer.run(data)
         return model
 
-    assert_identical(weights(tb.SkipSpikes()), weights())
+    corrupt = 1e4 * torch.randn(32, 4), data[0][1]
+    assert_identical(weights([*data[:150], corrupt, *data[150:]], tb.SkipSpikes()), weights(data))
 
 
 def test_corrupt_inputs_beside_a_rare_class_are_dropped():

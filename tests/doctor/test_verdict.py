@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from ignite.engine import Engine, Events
+from ignite.engine import Engine, Events, create_supervised_evaluator
 from ignite.metrics import Accuracy, Average, Loss, TopKCategoricalAccuracy
 from sklearn import metrics
 from torch import nn
@@ -433,6 +433,25 @@ def test_failed_validation_is_found_whatever_the_evaluator_returns(reduction):
     )
     doctor = validated(model, loss_fn, evaluator, *data, epochs=30)
     assert "not_generalising" in [finding.code for finding in doctor.findings]
+
+
+@pytest.mark.parametrize("is_alike", [True, False])
+def test_a_loss_that_reshapes_its_arguments_has_a_constant_in_validation(is_alike):
+    def token_loss(scores, tags):
+        return F.cross_entropy(scores.flatten(0, 1), tags.flatten())
+
+    def sequences(seed):
+        return [(x.view(8, 4, 4), y.view(8, 4)) for x, y in learnable(20, seed=seed)]
+
+    trainer = trainer_for(model := network(), adapter=True, loss_fn=token_loss)
+    valid = [(x, y if is_alike else (y + 1) % 3) for x, y in sequences(2)]
+    tb.Validate(create_supervised_evaluator(model, {"nll": Loss(token_loss)}), valid).attach(
+        trainer
+    )
+    (doctor := tb.Doctor()).attach(trainer)
+    trainer.run(sequences(1), max_epochs=10)
+    assert doctor.signals.validation_chance == {20: pytest.approx(math.log(3), rel=0.02)}
+    assert ("not_generalising" in [finding.code for finding in doctor.findings]) != is_alike
 
 
 def test_a_weak_signal_is_not_taken_for_unrelated_labels():

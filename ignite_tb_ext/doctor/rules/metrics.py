@@ -8,7 +8,9 @@ from functools import partial
 from ignite.metrics import Accuracy
 from torch import Tensor
 
+from ignite_tb_ext._compat.ignite_compat import function_of
 from ignite_tb_ext._distributed.groups import world_size
+from ignite_tb_ext._distributed.lockstep import refusing_collectives
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.outputs import numbers_among
 from ignite_tb_ext._torch.users_code import is_users
@@ -16,6 +18,7 @@ from ignite_tb_ext.core import Run
 from ignite_tb_ext.doctor.rule import Finding, rule
 from ignite_tb_ext.doctor.signals import Signals
 from ignite_tb_ext.engine.evaluator import prediction_and_target
+from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.functional.chance import against_constant, bounds_of
 from ignite_tb_ext.functional.scores import accuracies, areas_under_curve, error_rates, overlaps
 
@@ -125,3 +128,16 @@ def loss_differs(signals: Signals) -> Iterator[Finding]:
             "Start from zero in each evaluation, add up each batch's mean loss times its size, and "
             "divide by the number of samples. Ignite's Loss does, if its function takes the mean.",
         )
+
+
+@rule("not_generalising", "evaluation")
+def note_validation_chance(signals: Signals) -> None:
+    """Note a constant's loss by the function of Ignite's `Loss`, whatever that does inside."""
+    assert signals.evaluator is not None
+    run, state = Run(signals.evaluator), signals.evaluator.state
+    loss_fn, length = function_of(run.named_metrics().get(run.loss_metric)), state.epoch_length or 0
+    if loss_fn and signals.predictions and length not in signals.validation_chance:
+        with suppress(Exception), preserve_state(loss_fn), refusing_collectives():
+            own, chance = against_constant(loss_fn, *signals.predictions)
+            if chance > 0 and 0.8 < (ratio := state.metrics[run.loss_metric] / own) < 1.25:
+                signals.validation_chance[length] = chance * ratio

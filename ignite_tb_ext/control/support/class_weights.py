@@ -1,0 +1,41 @@
+"""How much of a classifier's loss is owed to the weights of its classes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ignite_tb_ext.functional.chance import bounds_of, class_axis
+
+Scored = tuple[Tensor, Tensor]  # a batch's prediction and its labels
+
+_MOST_SCORES = 1 << 20  # two windows are kept, and a language model's would take gigabytes
+
+
+def scored(prediction: Any, labels: Any) -> list[Scored]:
+    """The pair, if it may be a classifier's, with one label or a row of them for each sample."""
+    if type(prediction) is not Tensor or type(labels) is not Tensor:
+        return []
+    fits = labels.numel() == prediction.numel() or class_axis(prediction, labels) is not None
+    is_small = prediction.ndim < 3 and 0 < prediction.numel() <= _MOST_SCORES
+    return [(prediction.detach(), labels)] if fits and is_small else []
+
+
+def unweighted_loss(window: Sequence[Scored]) -> float:
+    """The mean of the batches' plain cross-entropies. NaN unless all labels are classes."""
+    losses = [_cross_entropy(scores.cpu().float(), labels.cpu()) for scores, labels in window]
+    return sum(losses) / len(losses) if losses else torch.nan
+
+
+def _cross_entropy(scores: Tensor, labels: Tensor) -> float:
+    are_probabilities = bounds_of(scores) == (0, 1)
+    if class_axis(scores, labels) is not None:
+        is_class = (labels >= 0) & (labels < scores.shape[1])
+        logits = scores.log() if are_probabilities else scores
+        return float(F.cross_entropy(logits[is_class], labels[is_class].long()))
+    if not ((labels == 0) | (labels == 1)).all():
+        return torch.nan
+    logits = scores.logit(1e-7) if are_probabilities else scores
+    return float(F.binary_cross_entropy_with_logits(logits.flatten(), labels.flatten().float()))

@@ -1,0 +1,84 @@
+"""Which changed values are left out of a checkpoint, and which of those a restart names."""
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Sampler
+
+from ignite_tb_ext._torch.users_code import is_users
+from ignite_tb_ext.state.encoding import NUMBERS
+from ignite_tb_ext.state.known import is_object
+from ignite_tb_ext.state.samples import SampleTest
+from ignite_tb_ext.state.slots import MOST_KEYS, Slot, has_slots
+from ignite_tb_ext.state.walk import CONTAINERS, Node, Scope, has_state_dict
+
+_FEWEST_INDICES = 16  # fewer tokens may all differ
+
+
+class Initial(NamedTuple):
+    """A slot as the run began."""
+
+    mark: Any
+    objects: dict[int, Callable[[], Any]]  # the tensors and containers in it, by their ids
+    size: int | None = None
+    held: Callable[[], Any] | None = None  # the value, if it is known only by which one it is
+
+
+def outcome_of(slot: Slot, initial: Initial | None, stored: Any, samples: SampleTest) -> str:
+    """Whether a changed value is `"stored"`, or holds samples and is `"lost"` or `"passing"`."""
+    is_scripts = slot.holder.scope in (Scope.STEP, Scope.HANDLER) and type(stored) is tuple
+    verdict = samples.verdict(stored) if is_scripts else None
+    had_a_tensor = initial and initial.objects and initial.size is None
+    if verdict is None or (verdict == "shape" and had_a_tensor):
+        return "stored"
+    is_filled = initial and initial.size is not None and id(slot.value) in initial.objects
+    is_lost = is_filled or verdict == "pool" or (verdict == "shape" and is_needed(slot.holder))
+    return "lost" if is_lost else "passing"
+
+
+def is_missed(slot: Slot, initial: Initial | None) -> bool:
+    """Whether to name a value that has changed, and cannot be stored."""
+    if isinstance(slot.value, str):  # a package fills in a blank by itself, and would do so again
+        is_packages = slot.holder.kind == "object" and not is_users(type(slot.holder.value))
+        is_blank = initial is not None and initial.mark is None
+        return not (is_packages and is_blank and slot.holder.scope is Scope.MODEL)
+    is_container = isinstance(slot.value, CONTAINERS) and not has_slots(slot.value)
+    return is_container or is_table(slot.value)
+
+
+def is_table(value: Any) -> bool:
+    """Whether it is a data frame."""
+    return hasattr(type(value), "iloc")
+
+
+def acts_otherwise(slot: Slot, initial: Initial | None) -> bool:
+    """Whether it is another function, or an object whose state would not fit the first one."""
+    kind = type(slot.value)
+    if not is_object(slot.value) or not (callable(slot.value) or has_state_dict(slot.value)):
+        return False
+    return kind is FunctionType or initial is None or initial.mark != (kind, None)
+
+
+def is_content(slot: Slot) -> bool:
+    """Whether a slot may hold samples.
+
+    In a data pipeline, only indices and a sampler's containers are sure to hold no sample.
+    """
+    is_data = slot.holder.scope is Scope.DATA and not isinstance(slot.holder.value, Sampler)
+    is_plain = type(slot.value) in NUMBERS or callable(slot.value)
+    return is_data and not (is_plain or _are_indices(slot.value))
+
+
+def _are_indices(value: Any) -> bool:
+    """Whether it begins with whole numbers that all differ, as neither tokens nor labels do."""
+    is_row = type(value) is list or (type(value) in (Tensor, np.ndarray) and value.ndim == 1)
+    first: Any = value[:MOST_KEYS] if is_row else []
+    first = first if isinstance(first, list) else first.tolist()
+    return {*map(type, first)} == {int} and len(set(first)) == len(first) >= _FEWEST_INDICES
+
+
+def is_needed(node: Node) -> bool:
+    return node.scope is not Scope.HANDLER
