@@ -1,7 +1,7 @@
 """The parts of a data loader that decide the order of its samples."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -36,14 +36,17 @@ def sampler_of(data: Any, kind: Any) -> Any:
     return next((part for part in LoaderParts.of(data) if isinstance(part, kind)), None)
 
 
-def loaders_behind(iterator: Any) -> list[Any]:
-    """The loaders that it draws from, as `islice(loader, 10)` or a generator does."""
-    found, parts = [], [iterator]
+def loaders_behind(data: Any) -> list[Any]:
+    """The loaders that it draws from, as `islice(loader, 10)`, a generator or `tqdm` does."""
+    found, parts = [], [] if isinstance(data, Sequence) else [data]
     for part in parts:  # the list grows
         if (loader := part if isinstance(part, DataLoader) else loader_of(part)) is not None:
             found.append(loader)
         elif isinstance(part, Iterator | tuple):
             parts += [x for x in gc.get_referents(part) if not any(x is known for known in parts)]
+        elif isinstance(part, Iterable):  # one that has several may draw from any
+            held = [x for x in getattr(part, "__dict__", {}).values() if isinstance(x, DataLoader)]
+            found += held if len(held) == 1 else ()
     return found
 
 

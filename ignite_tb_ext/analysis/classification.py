@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from ignite.engine import Engine
-from torch import Tensor, nn
+from torch import Tensor
 
 from ignite_tb_ext import views
 from ignite_tb_ext._checks import import_extra, ordered_names, positive_int
@@ -27,8 +27,6 @@ from ignite_tb_ext.views.html import Rows
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_EDGES = (-1e-6, 0.4, 0.6, 1.0)  # logits that spread so far would pass an end too
-
 
 class ClassificationInterpretation(Interpretation):
     """The confusion matrix and the worst samples of an evaluator's latest run.
@@ -40,7 +38,7 @@ class ClassificationInterpretation(Interpretation):
 
     Args:
         classes: The names of the classes, in order; or a dict, such as a `class_to_idx`.
-        loss_fn: As for `Interpretation`. By default cross-entropy, of logits.
+        loss_fn: As for `Interpretation`. By default cross-entropy, of logits or of a softmax.
         activation: Turns the model's output into probabilities. By default softmax; for one
             logit, the sigmoid, unless `loss_fn` is `BCELoss`.
         view: As for `Interpretation`.
@@ -51,6 +49,8 @@ class ClassificationInterpretation(Interpretation):
         output_transform: As for `Interpretation`.
 
     Notes:
+        - Sequences may be `(N, length, classes)`. If every batch is as long as there are classes,
+          the classes must come second, as for `cross_entropy`.
         - A confusion matrix without cell text is coloured by the square root, so that rare mistakes
           show. Beyond 250 classes, each of its squares shows the largest cell of a block.
 
@@ -88,8 +88,8 @@ class ClassificationInterpretation(Interpretation):
             output_transform=output_transform,
         )
         self.classes = ordered_names("classes", classes)
-        if isinstance(loss_fn, nn.BCELoss) or loss_fn is F.binary_cross_entropy:
-            self.activation = activation or nn.Identity()
+        self._class_axis: int | None = None  # of sequences, once a batch has shown it
+        self._has_guessed = False
 
     def confusion_matrix(self) -> Tensor:
         """Counts, with a row for each actual class and a column for each predicted one."""
@@ -126,12 +126,6 @@ class ClassificationInterpretation(Interpretation):
         return plots.confusion(counts, names, normalize, title, cmap, decimals, cell_text)
 
     def _counts(self) -> Tensor:
-        below, low, _, high, above = self._results().table("scores", len(_EDGES) + 1).tolist()
-        if low and high and not (below or above):
-            raise ValueError(
-                "The model's scores all lie between 0 and 1, as a sigmoid's do, and would be taken "
-                "for logits. Pass loss_fn=torch.nn.BCELoss(), or else activation=torch.sigmoid."
-            )
         return self._results().table("confusion", len(self.classes), len(self.classes))
 
     def _mistakes(self) -> list[tuple[Any, Any, int]]:
@@ -140,9 +134,8 @@ class ClassificationInterpretation(Interpretation):
     def _judge(self, tally: Tally, prediction: Any, target: Any, count: int) -> Judgement:
         given, prediction = prediction, self._classes_second(prediction, target)
         actual, predicted = self._classes_of(prediction, target)
-        if self.activation is None and _is_one_logit(prediction):
-            ranges = torch.bucketize(prediction.flatten().cpu(), torch.tensor(_EDGES))
-            tally.table("scores", len(_EDGES) + 1).index_add_(0, ranges, torch.ones_like(ranges))
+        if _is_one_logit(prediction):
+            self._note_scores(tally, prediction)
         counted = actual != ignored_class(self.loss_fn)
         actual, predicted = actual[counted].cpu(), predicted[counted].cpu()
         size = len(self.classes)
@@ -163,14 +156,19 @@ class ClassificationInterpretation(Interpretation):
         return losses.where(counted, 0).sum(1) / counted.sum(1), counted.any(1)
 
     def _classes_second(self, prediction: Any, target: Any) -> Any:
-        """Models of sequences give `(N, length, classes)`."""
-        shapes: Any = getattr(prediction, "shape", ()), getattr(target, "shape", ())
-        is_last = len(shapes[0]) == 3 and shapes[0] == (*shapes[1], len(self.classes))
-        return (
-            prediction.movedim(-1, 1)
-            if is_last and shapes[0][1] != len(self.classes)
-            else prediction
-        )
+        """Models of sequences give `(N, length, classes)`, and a batch may be as long as that."""
+        shape, size = list(getattr(prediction, "shape", ())), len(self.classes)
+        if len(shape) != 3 or getattr(target, "ndim", 0) != 2:
+            return prediction
+        if shape[1] != shape[2]:
+            self._class_axis = 2 if shape == [*target.shape, size] else 1
+        self._has_guessed |= self._class_axis is None
+        if self._has_guessed and self._class_axis == 2:
+            raise ValueError(
+                f"The first batch had {size} steps and as many classes, and its axes were taken "
+                "the wrong way round. Put the classes second with output_transform=."
+            )
+        return prediction.movedim(self._class_axis or 1, 1)
 
     def _classes_of(self, prediction: Any, target: Any) -> tuple[Tensor, Tensor]:
         """The actual and the predicted class at each position."""
@@ -205,7 +203,7 @@ class ClassificationInterpretation(Interpretation):
             positive = (self.activation or torch.sigmoid)(prediction)
             positive = positive[:, None] if positive.ndim == 1 else positive
             return torch.cat([1 - positive, positive], dim=1)
-        return prediction.softmax(1) if self.activation is None else self.activation(prediction)
+        return self.activation(prediction) if self.activation else _logits_of(prediction).softmax(1)
 
     def _caption(self, prediction: Any, target: Any) -> list[str]:
         prediction = self._classes_second(prediction, target)
@@ -240,10 +238,18 @@ def _is_one_logit(prediction: Tensor) -> bool:
     return prediction.ndim == 1 or (prediction.ndim > 1 and prediction.shape[1] == 1)
 
 
+def _logits_of(scores: Tensor) -> Tensor:
+    """The scores, unless they are a softmax's probabilities."""
+    is_softmax = (scores.min() >= 0) & ((scores.sum(1) - 1).abs().max() < 1e-4)
+    is_softmax &= scores.frac().any()
+    return scores.clamp(min=torch.finfo(scores.dtype).tiny).log() if is_softmax else scores
+
+
 def _cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     if _is_one_logit(logits):
         target = target.reshape(logits.shape).to(logits.dtype)
         return F.binary_cross_entropy_with_logits(logits, target, reduction="none")
+    logits = _logits_of(logits)
     if target.shape == logits.shape:
         return F.cross_entropy(logits, target.to(logits.dtype), reduction="none")
     return F.cross_entropy(logits, target.reshape(logits[:, 0].shape).long(), reduction="none")

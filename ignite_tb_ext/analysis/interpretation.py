@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from ignite.engine import Engine, Events
-from torch import Tensor
+from torch import Tensor, nn
 
 from ignite_tb_ext import views
 from ignite_tb_ext._checks import (
@@ -43,6 +43,7 @@ Activation = Callable[[Any], Any]
 Judgement = tuple[Tensor, Tensor | None]
 
 MISTAKE_COLUMNS = ("actual", "predicted", "count")
+_EDGES = (-1e-6, 0.4, 0.6, 1.0)  # logits that spread so far would pass an end too
 _SHOWN = 9  # samples in a plot, by default; and rows in a notebook's tables
 
 
@@ -105,6 +106,8 @@ class Interpretation(Handler):
             import_extra("matplotlib", f"{type(self).__name__} with a sink")
         self.loss_fn = checked_loss(loss_fn)
         self.activation = optional_function("activation", activation, "torch.sigmoid")
+        if isinstance(loss_fn, nn.BCELoss) or loss_fn is nn.functional.binary_cross_entropy:
+            self.activation = activation or nn.Identity()
         self.view = checked_image_view(view)
         self.keep = positive_int("keep", keep)
         self.sink = None if sink is None else SinkGroup(sink)
@@ -210,7 +213,19 @@ class Interpretation(Handler):
             )
         if self._finished.error is not None:
             raise RuntimeError(f"This {name} failed in its last run: {self._finished.error}")
+        below, low, _, high, above = self._finished.table("scores", len(_EDGES) + 1).tolist()
+        if low and high and not (below or above):
+            raise ValueError(
+                "The model's scores all lie between 0 and 1, as a sigmoid's do, and would be taken "
+                "for logits. Pass loss_fn=torch.nn.BCELoss(), or else activation=torch.sigmoid."
+            )
         return self._finished
+
+    def _note_scores(self, tally: Tally, scores: Tensor) -> None:
+        """Note the range of scores that will get a sigmoid, since they may have had one."""
+        if self.activation is None:
+            ends = torch.stack(scores.aminmax()).float().cpu()
+            tally.table("scores", len(_EDGES) + 1)[torch.bucketize(ends, torch.tensor(_EDGES))] += 1
 
     def _flush(self, engine: Engine) -> None:
         if self.sink is not None and not Run(engine, self.trainer).is_mid_training:

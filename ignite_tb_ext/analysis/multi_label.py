@@ -37,7 +37,8 @@ class MultiLabelInterpretation(Interpretation):
         classes: The names of the classes, in order; or a dict, such as a `class_to_idx`.
         threshold: A class is predicted if its probability is above this.
         loss_fn: As for `Interpretation`. By default binary cross-entropy, of logits.
-        activation: Turns the model's output into probabilities. By default the sigmoid.
+        activation: Turns the model's output into probabilities. By default the sigmoid, unless
+            `loss_fn` is `BCELoss`.
         view: As for `Interpretation`.
         keep: How many images to keep at either end of the losses, and how many losses of each
             class.
@@ -157,6 +158,7 @@ class MultiLabelInterpretation(Interpretation):
                 f"(N, {size}), but they have {shapes[0]} and {shapes[1]}. For one label a sample, "
                 "use ClassificationInterpretation."
             )
+        self._note_scores(tally, prediction)
         actual, predicted = self._labels(prediction, target)
         hits = actual & predicted
         totals = [labels.sum(0, dtype=np.int32) for labels in (actual, predicted, hits)]

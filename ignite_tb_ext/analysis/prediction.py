@@ -88,8 +88,8 @@ def predict(
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         model = unwrap(model)  # its forward pass would wait for the other ranks
     device = device_of(model) if device is None else device
-    is_one_batch = _is_one_batch(model, data, with_targets)
-    batches = [data] if is_one_batch else unshared_loader(data)
+    batches = [data] if _is_one_batch(model, data, with_targets) else unshared_loader(data)
+    faults: list[str | None] = []  # of the first two batches
 
     def run(batch: Any) -> tuple[Any, ...]:
         if prepare_batch is None and pass_targets:
@@ -108,8 +108,10 @@ def predict(
         output = model_fn(model, x)
         output = without_cache(output) if model_transform is None else model_transform(output)
         size = batch_size((x, y, output))
-        if model_transform is None and not is_one_batch:
-            _require_samples_first(output, getattr(data, "batch_size", None) or size)
+        if model_transform is None and len(faults) < 2:
+            faults.append(_time_first(output, getattr(data, "batch_size", None) or size))
+        if len(faults) == 2 and faults[0]:  # the first batch was no short last one
+            raise ValueError(faults[0])
         return (_kept(output, size), _kept(y, size)) if with_targets else (_kept(output, size),)
 
     path = None if out is None else checked_path("out", out)
@@ -160,14 +162,16 @@ def _are_separate_batches(one: Tensor, other: Tensor) -> bool:
     return len(one) != len(other) or (is_shared and int(other.storage_offset()) == end)
 
 
-def _require_samples_first(output: Any, size: int | None) -> None:
+def _time_first(output: Any, size: int | None) -> str | None:
+    """What to say if the output does not have its samples first."""
     for shape in (tensor.shape for tensor in tensors_in(output) if tensor.ndim > 2):
         if shape[0] != size == shape[1]:
-            raise ValueError(
+            return (
                 f"An output of shape {list(shape)} has the batch's {size} samples as its second "
                 "dimension, and predict joins along the first. Pick out what you need, or "
                 "transpose it, as with model_transform=lambda output: output.transpose(0, 1)."
             )
+    return None
 
 
 def _split(model: nn.Module, batch: Any, may_lack_target: bool) -> tuple[Any, Any]:
@@ -175,7 +179,22 @@ def _split(model: nn.Module, batch: Any, may_lack_target: bool) -> tuple[Any, An
     may_lack_target = may_lack_target and target is not None and not isinstance(batch, Mapping)
     if may_lack_target and _accepts(model, len(batch)) and not _accepts(model, len(batch) - 1):
         return tuple(batch), None
+    if (
+        may_lack_target
+        and _accepts(model, len(batch))
+        and _takes_mask(model, len(batch) - 1, target)
+    ):
+        raise ValueError(
+            "The batch's last tensor may be a target, or the mask that the model can take. Pass "
+            "pass_targets=True to give it to the model, or with_targets=True if it is a target."
+        )
     return inputs, target
+
+
+def _takes_mask(model: nn.Module, place: int, value: Any) -> bool:
+    names = list(inspect.signature(unwrap(model).forward).parameters)[place:]
+    is_binary = isinstance(value, Tensor) and value.ndim > 1 and value.equal(value.bool().to(value))
+    return is_binary and any("mask" in name for name in names[:1])
 
 
 def _accepts(model: nn.Module, count: int) -> bool:

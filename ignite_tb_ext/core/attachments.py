@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from ignite_tb_ext._compat.ignite_compat import (
 from ignite_tb_ext._compat.torch_compat import tensor_version
 from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext._distributed.lockstep import barrier_of
+from ignite_tb_ext._torch.loaders import loaders_behind
 from ignite_tb_ext._warnings import WarnOnce
 from ignite_tb_ext.core.data_names import DataNames
 from ignite_tb_ext.core.events import HOW_TO_GET, RunEvents, register_events
@@ -74,6 +75,8 @@ class Attachments:
         called_at: That trainer's iteration, when this engine last started.
         data_names: Of an evaluator's data sets.
         in_train_mode: What an evaluator's handlers had left so, as its latest run came to a step.
+            None until it has run for a trainer.
+        loaders: Those that the latest run's iterator drew from as it began.
         is_validating: Whether `Validate` is running it.
         is_nested: Whether the latest run was inside another engine's.
         is_borrowed: Whether that was a trainer that does not know this evaluator.
@@ -98,7 +101,8 @@ class Attachments:
     def __init__(self) -> None:
         self.ambiguity: str | None = None
         self.data_names, self.is_validating = DataNames(), False
-        self.in_train_mode: set[nn.Module] = set()
+        self.in_train_mode: set[nn.Module] | None = None
+        self.loaders: list[Any] = []
         self.handlers: list[Any] = []
         self.by_kind: dict[type, tuple[Any, ...]] = {}  # for `handlers_of`, which steps call
         self.model: nn.Module | None = None
@@ -117,7 +121,7 @@ class Attachments:
         self._disabled: list[object] = []
         self.runs = self.epoch_start = 0
         self.starting = self.returning = self.has_updated = self._has_failed = False
-        self.is_nested = self.is_borrowed = self._notes_modes = False
+        self.is_nested = self.is_borrowed = False
         self.warnings = WarnOnce()
         self._during_run = ExitStack()
         self._arranged: list[int] = []
@@ -257,8 +261,8 @@ class Attachments:
         self._find_caller(engine)
         self.called_at = None if self.caller is None else self.caller.state.iteration
         self._name_data(engine)
-        if not self._notes_modes and self.caller is not None and prepared_modules(engine):
-            self._notes_modes = True
+        if self.in_train_mode is None and self.caller is not None and prepared_modules(engine):
+            self.in_train_mode = set()
             notes = Listener(self._note_modes, Place(self, Stage.FLUSH, LAST))
             engine.add_event_handler(Events.ITERATION_STARTED(once=1), notes)
         let_exceptions_through(engine)
@@ -280,12 +284,16 @@ class Attachments:
 
     def _name_data(self, engine: Engine) -> None:
         trainer, data = self.trainer(engine, with_followers=True), engine.state.dataloader
+        # At the start, since `cycle` lets go of its loader after one pass.
+        self.loaders = loaders_behind(data) if isinstance(data, Iterator) else []
         if trainer is None or trainer.state.dataloader is None:
             self.data_names.latest = None
         elif self.is_validating:
             self.data_names.note_main(data, trainer.state.iteration)
         else:
-            self.data_names.note(data, trainer.state.dataloader, trainer.state.iteration)
+            present = trainer.state.dataloader
+            loaders = loaders_behind(present) or attachments(trainer).loaders
+            self.data_names.note(data, [present, *loaders], trainer.state.iteration)
 
     def _find_caller(self, engine: Engine) -> None:
         outer = [other for other in enclosing_engines() if other is not engine]

@@ -49,9 +49,10 @@ class DataNames:
     def note_main(self, data: Any, iteration: int) -> None:
         self._note(None, data, iteration)
 
-    def note(self, data: Any, training_data: Any, iteration: int) -> None:
+    def note(self, data: Any, trained_on: list[Any], iteration: int) -> None:
         """Name the data of an evaluation that is starting at this iteration of the trainer's."""
-        if _is_from(data, training_data):
+        parts = loaders_behind(data) or [data]
+        if all(any(_is_from(part, known) for known in trained_on) for part in parts):
             self.latest, self._rounds = TRAINING_DATA, self._rounds + 1
             return
         identity = _identity(data)
@@ -100,8 +101,6 @@ def _identity(data: Any) -> tuple[int, int | None]:
 
 def _is_from(data: Any, training_data: Any) -> bool:
     """Whether each of its samples is among the training data."""
-    if isinstance(data, Iterator) and (loaders := loaders_behind(data)):
-        return all(_is_from(loader, training_data) for loader in loaders)
     if isinstance(data, list | tuple) and isinstance(training_data, list | tuple):
         return bool(data) and set(map(id, data)) <= set(map(id, training_data))
     if _are_alike(_source(data), _source(training_data)):

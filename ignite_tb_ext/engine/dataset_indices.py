@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from ignite_tb_ext._compat.ignite_compat import data_iterator
 from ignite_tb_ext._compat.torch_compat import index_sampler, set_index_sampler, wrap_indices
+from ignite_tb_ext._torch.loaders import loaders_behind
 from ignite_tb_ext.core import Handler, RunEvents, Stage
 from ignite_tb_ext.engine.repeats import real_length
 
@@ -57,7 +58,7 @@ class DatasetIndices:
             indices = np.array(self._latest).reshape(-1)
         # A dataset may have keys of any kind, and collation may drop or split samples.
         if indices.dtype.kind not in "iu" or len(indices) != count:
-            if has_indices(loader) and not _is_in_order(loader, count):
+            if any(has_indices(x) and not _is_in_order(x, count) for x in loaders_behind(loader)):
                 self._owner.warn_once(
                     "indices",
                     f"{type(self._owner).__name__} cannot tell which of the dataset's samples a "

@@ -21,7 +21,8 @@ def evaluate(evaluator: Engine, data: Iterable[Any], name: str = "test") -> dict
     They go to the sinks of the evaluator's `MetricsLogger`s, such as `Monitor`'s, at the trainer's
     iteration. None of its other handlers runs, so no early stopping, schedule or best model is
     affected, and its `state.metrics` stay those of the last validation. It is of the model as it
-    is, not of an average. With several ranks, all must call it.
+    is, not of an average. With several ranks, all must call it. If a handler of the evaluator's
+    turns MC dropout on, that holds only after a validation; else turn it on before this call.
 
     Examples:
         >>> Monitor(sink, evaluator=evaluator).attach(trainer)

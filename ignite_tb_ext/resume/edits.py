@@ -24,6 +24,7 @@ from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.resume.format import UNKNOWN_ARGUMENTS, keyed
 from ignite_tb_ext.resume.saveable import as_saveable
 from ignite_tb_ext.resume.schedulers import (
+    SCHEDULED,
     SCHEDULERS,
     SchedulerReplay,
     can_replay,
@@ -147,16 +148,15 @@ class Script:
             if self._settings[label].read() != self._own[label]:
                 self._settings[label].restore(None)
 
-    def after_start(self, *, is_resumed: bool) -> list[str]:
+    def note_start(self) -> None:
+        """Call this after those handlers, in a run that has no checkpoint."""
+        made = self._unscheduled().items()
+        self._begun = {label: setting.read() for label, setting in made if label in self._own}
+
+    def compare_start(self) -> list[str]:
         """Returns how what those handlers have set differs from the checkpoint."""
-        is_scheduled = self._own[_RATES] or Run(self._engine).handlers(Phases)
-        made = {} if is_scheduled else dict(_group_settings(self._engine))
-        if not is_resumed:
-            self._begun = {
-                label: setting.read() for label, setting in made.items() if label in self._own
-            }
-        edits = []
-        for label, before in self._begun.items() if is_resumed else ():
+        made, edits = self._unscheduled(), []
+        for label, before in self._begun.items():
             if label in made and (now := made[label].read()) != self._own[label]:
                 self._restores += [partial(made[label].restore, None)] * self._wins
                 edits += [self._outcome(label, before, now)] * (now != before)
@@ -170,6 +170,13 @@ class Script:
         for restore in self._restores:
             restore()
         self._begun = {label: self._settings[label].read() for label in self._begun}
+
+    def _unscheduled(self) -> dict[str, _Setting]:
+        """The optimizers' settings as they are now. A scheduler may step at `STARTED` too."""
+        names = {getattr(replay.scheduler, "param_name", "") for replay in self._replays.values()}
+        names.update(SCHEDULED if self._own[_RATES] else ())
+        settings = () if Run(self._engine).handlers(Phases) else _group_settings(self._engine)
+        return {label: x for label, x in settings if label.partition(" of ")[0] not in names}
 
     def _outcome(self, label: str, before: Any, now: Any) -> str:
         winner = "script" if self._wins else "checkpoint"
@@ -241,9 +248,9 @@ def _group_setting(optimizer: Any, at: int, key: str) -> _Setting:
     def restore(before: Any) -> None:
         group = optimizer.param_groups[at]
         now, is_scheduled = group[key], base != key or (key == "lr" and group[key] != before)
-        group[base] = copy.copy(own[base])
+        group[base] = copy.deepcopy(own[base])
         if is_scheduled:  # it goes on from where it was, at another height
-            group[key] = now * (own[base] / before) if before else copy.copy(own[key])
+            group[key] = now * (own[base] / before) if before else copy.deepcopy(own[key])
 
     return _Setting(lambda: plain(optimizer.param_groups[at].get(base)), restore)
 

@@ -8,6 +8,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from ignite.engine import Engine, Events
@@ -15,6 +16,7 @@ from ignite.engine import Engine, Events
 from ignite_tb_ext._compat.ignite_compat import HandlerEntry, fire_event, handler_lists
 from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext._distributed.store import meet
+from ignite_tb_ext._torch.methods import do_nothing
 from ignite_tb_ext.core import Handler, Run, Stage
 from ignite_tb_ext.core.attachments import Failure
 from ignite_tb_ext.core.listeners import (
@@ -199,15 +201,20 @@ def _all_ranks_come(purpose: str) -> bool:
 
 
 def _fire_without(engine: Engine, event: Any, entries: list[Any], skipped: list[Any]) -> None:
-    """Afterwards the event has them again, with any handlers that were added or removed."""
-    lists, places = handler_lists(engine), {id(entry) for entry in skipped}
-    lists[event] = [entry for entry in entries if id(entry) not in places]
+    """Silent stand-ins keep their places, so that a checkpoint still finds what they hold."""
+    lists, silent = handler_lists(engine), {id(entry): _silent(entry) for entry in skipped}
+    lists[event] = [silent.get(id(entry), entry) for entry in entries]
     try:
         fire_event(engine, event)
     finally:
-        for at, entry in enumerate(entries):
-            if id(entry) in places:
-                lists[event].insert(at, entry)
+        originals = {id(silent[id(entry)]): entry for entry in skipped}
+        lists[event] = [originals.get(id(entry), entry) for entry in lists[event]]
+
+
+def _silent(entry: HandlerEntry) -> HandlerEntry:
+    stand_in = partial(do_nothing, entry[0])
+    vars(stand_in)["__wrapped__"] = entry[0]
+    return stand_in, entry[1], entry[2]
 
 
 def _first_remaining(engine: Engine, entries: list[Any], record: Mapping[str, Any]) -> int:

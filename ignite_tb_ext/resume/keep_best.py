@@ -19,7 +19,6 @@ from ignite_tb_ext._checks import (
     optional_module,
     positive_number,
 )
-from ignite_tb_ext._compat.torch_compat import all_modules
 from ignite_tb_ext._distributed.groups import Group, rank
 from ignite_tb_ext._distributed.host_group import HostGroup, os_error_in
 from ignite_tb_ext._folders import folder_at
@@ -149,8 +148,7 @@ class KeepBest(Handler, Stateful):
     def register(self, engine: Engine) -> None:
         self.listen(engine, Events.STARTED, self._start, Stage.REPORT)
         self.listen(engine, RunEvents.EVALUATION_STARTED, self._watch, when=lambda _: self._scored)
-        if self.model is None:
-            self.listen(engine, Events.ITERATION_COMPLETED(once=1), self._refuse_other_statistics)
+        self.listen(engine, Events.ITERATION_COMPLETED(once=1), self._note_modes)
         self.listen(engine, RunEvents.RETURNING, self.unregister)
         self.listen(engine, RunEvents.EVALUATION_COMPLETED, self._judge, Stage.MEASURE)
         self.listen(engine, Events.TERMINATE, self._announce, Stage.REPORT)
@@ -194,19 +192,9 @@ class KeepBest(Handler, Stateful):
             raise ValueError(f"KeepBest cannot tell which of {names} to keep. Pass model=.")
         return found[0]
 
-    def _refuse_other_statistics(self, engine: Engine) -> None:
-        """A frozen backbone that no optimizer has may still change its running statistics."""
-        evaluator = self.evaluator or Run(engine).evaluator
-        assert evaluator is not None
-        assert self._kept is not None
-        scored, trained = (set(all_modules(models_used_by(e))) for e in (evaluator, engine))
-        outside = (scored & trained) - set(self._kept.modules())
-        if any(m.training and getattr(m, "track_running_stats", False) for m in outside):
-            raise ValueError(
-                "The evaluator runs batch norm layers that learn their statistics, but are outside "
-                "the model that KeepBest would keep. Put them in eval mode, as FreezeLayers does, "
-                "or pass a model= that has all the parts, such as nn.Sequential(backbone, head)."
-            )
+    def _note_modes(self, engine: Engine) -> None:
+        if self._scored is not None:
+            self._scored.note_modes(engine)
 
     def _average(self, engine: Engine) -> Average | None:
         found = (a for a in Run(engine).handlers(Average) if getattr(a, "evaluate", True))

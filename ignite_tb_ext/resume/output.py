@@ -1,6 +1,8 @@
 """The step's latest output, for the handlers that read it at a restart before any step."""
 
 from contextlib import suppress
+from enum import Enum
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ import torch
 from ignite.engine import State
 from torch import Tensor
 
-from ignite_tb_ext._torch.nested import map_leaves, parts_of
+from ignite_tb_ext._torch.nested import has_only_builtins, map_leaves, parts_of
 from ignite_tb_ext.state.encoding import NotStateError, decoded, encoded
 from ignite_tb_ext.state.known import Known
 from ignite_tb_ext.state.samples import texts_of_samples
@@ -23,11 +25,17 @@ def stored_output(state: State) -> Any:
     def is_leaf(part: Any) -> bool:
         parts = parts_of(part) or {}
         if isinstance(part, tuple | list):
-            return len(parts) > _MOST_ITEMS or (type(part) is list and part is not state.output)
+            # Numbers in a row, inside the output, may be a sample's features or its tokens.
+            is_row = type(part) is list or (len(part) > 3 and has_only_builtins(part))
+            return len(parts) > _MOST_ITEMS or (is_row and part is not state.output)
         return not ({*map(type, parts)} <= {str} and texts.isdisjoint(parts))
 
     def kept(leaf: Any, _: object) -> Any:
-        is_number = type(leaf) is Tensor and not leaf.ndim
+        if type(leaf) is SimpleNamespace:
+            return SimpleNamespace(**map_leaves(vars(leaf), kept, is_leaf))
+        if type(leaf) is dict and leaf and all(isinstance(key, Enum) for key in leaf):  # MONAI
+            return map_leaves({key.value: part for key, part in leaf.items()}, kept, is_leaf)
+        is_number = type(leaf) in (Tensor, np.ndarray) and leaf.shape in ((), (1,))
         return leaf if is_number or isinstance(leaf, int | float | np.number) else None
 
     with suppress(NotStateError):

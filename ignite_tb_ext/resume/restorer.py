@@ -127,7 +127,7 @@ class Restorer:
     def end_start(self, engine: Engine) -> None:
         """Call this after all handlers of `STARTED`."""
         saved = self.pending
-        for reason in self._state.end_start(is_resumed=saved is not None):
+        for reason in self._state.end_start(saved):
             self.warn_inexact(reason)
         if saved is None:
             return
@@ -140,7 +140,8 @@ class Restorer:
                 call_on_reaching(engine, record, partial(self._return_to, engine, saved))
             return
         engine.state.epoch = saved["epoch"]
-        if saved["place"] == "end_of_epoch":  # Ignite cannot go through an epoch without a batch
+        # Ignite cannot go through an epoch without a batch. A skipped `run` must not end it.
+        if saved["place"] == "end_of_epoch" and not self.is_past_end:
             fire_event(engine, Events.EPOCH_STARTED)
             start_epoch_at(engine, 0)
             self._schedule(engine)

@@ -110,7 +110,7 @@ class RunState:
         ):
             state.max_epochs = reached
 
-    def end_start(self, *, is_resumed: bool) -> list[str]:
+    def end_start(self, saved: Mapping[str, Any] | None) -> list[str]:
         """What the first run's handlers of `STARTED` have set is part of the script.
 
         Returns the reasons why that is not the checkpoint's script.
@@ -119,8 +119,9 @@ class RunState:
             self._tracked.begin_anew()
             self.added.begin()
             self._flags = self._tracked.flags()
-            return _edited(self._script.after_start(is_resumed=is_resumed))
-        return []
+            if saved is None:
+                self._script.note_start()
+        return _edited(self._script.compare_start()) if saved and not saved["is_live"] else []
 
     def note_flags(self) -> None:
         """Note the flags, after each iteration that does not end the run."""

@@ -15,7 +15,7 @@ from ignite_tb_ext._compat.torch_compat import note_optimizer_step
 from ignite_tb_ext.state.walk import find
 
 SCHEDULERS = (LRScheduler, BaseParamScheduler)
-_SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas")
+SCHEDULED = ("lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas")
 
 
 class SchedulerReplay:
@@ -23,7 +23,7 @@ class SchedulerReplay:
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler, self.optimizer = scheduler, scheduler.optimizer
-        groups = [{k: g[k] for k in _SCHEDULED if k in g} for g in self.optimizer.param_groups]
+        groups = [{k: g[k] for k in SCHEDULED if k in g} for g in self.optimizer.param_groups]
         self.groups, self.state = copy.deepcopy((groups, scheduler.state_dict()))
         self._start = _steps_of(self.scheduler)
 

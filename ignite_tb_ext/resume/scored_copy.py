@@ -15,7 +15,7 @@ from ignite_tb_ext.engine.replay import used_by
 
 
 class ScoredCopy:
-    """Watches one evaluation, if the evaluator refers to a copy of the `live` model."""
+    """Watches one evaluation, if the evaluator may call more than the `live` model."""
 
     def __init__(self, live: nn.Module, trainer: Engine, evaluator: Engine) -> None:
         averages = (x for x in used_by(step_function(evaluator)) if issubclass(type(x), Average))
@@ -23,12 +23,21 @@ class ScoredCopy:
         trained = {unwrap(network.model) for network in networks(trainer)}
         alike = (m for m in dict.fromkeys(referred) if type(m) is type(unwrap(live)))
         self._live, self._hooks, self._called = live, Hooks(), set[nn.Module]()
+        self._norms: set[nn.Module] = set()  # outside the model, and in train mode
         self._copies = [m for m in alike if m not in trained and _names(m) == _names(live)]
+
+    def note_modes(self, trainer: Engine) -> None:
+        """Call this after a step. A backbone that no optimizer has may still learn statistics."""
+        outside = set(all_modules(models_used_by(trainer))) - set(self._live.modules())
+        self._norms = {
+            m for m in outside if m.training and getattr(m, "track_running_stats", False)
+        }
 
     def start(self) -> None:
         self.stop()
         self._called.clear()
-        for module in all_modules([self._live, *self._copies]) if self._copies else ():
+        models = [self._live, *self._copies] if self._copies else []
+        for module in all_modules([*models, *self._norms]):
             if not isinstance(module, ScriptModule):
                 self._hooks.add(module.register_forward_pre_hook(self._note))
 
@@ -36,6 +45,17 @@ class ScoredCopy:
         self._hooks.remove_all()
 
     def model(self) -> nn.Module:
+        """The one that was scored. Raises if the score goes by statistics that it lacks."""
+        model = self._chosen()
+        if (self._called & self._norms) - set(all_modules([model, *self._copies])):
+            raise ValueError(
+                "The evaluator runs batch norm layers that learn their statistics, but are outside "
+                "the model that KeepBest would keep. Put them in eval mode, as FreezeLayers does, "
+                "or pass a model= that has all the parts, such as nn.Sequential(backbone, head)."
+            )
+        return model
+
+    def _chosen(self) -> nn.Module:
         """The live one, unless only a copy was called."""
         own = set(self._live.modules())
         copies = [m for m in self._copies if self._called.intersection(m.modules()) - own]

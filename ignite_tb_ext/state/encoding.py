@@ -66,7 +66,11 @@ def encoded(value: Any, is_original: Callable[[Any], bool], known: Known | None 
         if isinstance(value, Tensor | np.ndarray | np.generic):
             return _encoded_tensor(value, original)
         if isinstance(value, dict) and {*map(type, value)} <= {str, int}:
-            return _kind_of_dict(value), {k: encode(v, within) for k, v in value.items()}, original
+            return (
+                _kind_of_dict(value, known),
+                {k: encode(v, within) for k, v in value.items()},
+                original,
+            )
         if isinstance(value, tuple) and hasattr(value, "_fields") and _is_defined(cls, known):
             return f"record {qualified(cls)}", [encode(item, within) for item in value], False
         if cls in (list, tuple, set, deque):
@@ -114,6 +118,13 @@ def decoded(saved: Any, present: Any, device: torch.device | None, known: Known)
         if len(getattr(record, "_fields", ())) != len(items) or not issubclass(record, tuple):
             raise NotStateError
         return tuple.__new__(record, items)
+    if kind == "mapping":
+        cls = known.definition(option)
+        mapping = _required(
+            cls.__new__(cls) if isinstance(cls, type) and issubclass(cls, dict) else None
+        )
+        refill(mapping, items)
+        return mapping
     if kind == "dict" and option:
         return defaultdict(_BUILDERS[option], items)
     return (
@@ -140,10 +151,12 @@ def _encoded_tensor(value: Any, original: bool) -> Any:
     return "tensor" if value.is_cpu else "device tensor", tensor, original
 
 
-def _kind_of_dict(value: dict[Any, Any]) -> str:
-    factory = getattr(value, "default_factory", int if isinstance(value, Counter) else None)
-    if factory in _BUILDERS.values():
-        return f"dict {factory.__name__}"  # type: ignore[union-attr]
+def _kind_of_dict(value: dict[Any, Any], known: Known | None) -> str:
+    factory = value.default_factory if isinstance(value, defaultdict) else None
+    if isinstance(value, Counter) or factory in _BUILDERS.values():
+        return f"dict {(factory or int).__name__}"
+    if type(value) not in (dict, OrderedDict, defaultdict) and _is_defined(type(value), known):
+        return f"mapping {qualified(type(value))}"
     return "OrderedDict" if isinstance(value, OrderedDict) else "dict"
 
 

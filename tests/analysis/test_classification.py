@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from sklearn.metrics import confusion_matrix
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+from tqdm import tqdm
 
 import ignite_tb_ext as tb
 from ignite_tb_ext.analysis import ClassificationInterpretation
@@ -197,3 +199,31 @@ def test_mistakes_name_their_fix(scores, targets):
 
 def test_classes_may_be_a_data_sets_class_to_idx():
     assert ClassificationInterpretation({"dog": 1, "cat": 0}).classes == ["cat", "dog"]
+
+
+def test_a_softmaxs_scores_get_no_second_one(scores, targets):
+    losses = F.cross_entropy(scores, targets, reduction="none")
+    found = interpret(scores.softmax(1), targets).top_losses(10)
+    torch.testing.assert_close(found, tuple(losses.topk(10)))
+
+
+@pytest.mark.parametrize("lengths", [(3, 4, 5), (4, 3)])
+def test_a_batch_that_is_as_long_as_there_are_classes(lengths):
+    tags = [torch.randint(4, (6, length)) for length in lengths]
+    data = [(5.0 * F.one_hot(y, 4), y) for y in tags]
+    (found := ClassificationInterpretation(CLASSES)).attach(
+        evaluator := tb.create_evaluator(nn.Identity())
+    )
+    if lengths[0] == 4:
+        with pytest.raises(ValueError, match="classes second"):
+            evaluator.run(data)
+        return
+    evaluator.run(data)
+    assert found.confusion_matrix().equal(torch.cat(tags, 1).flatten().bincount().diag())
+
+
+def test_a_wrapped_loader_that_shuffles_is_said_not_to_be_followed(scores, targets):
+    ClassificationInterpretation(CLASSES).attach(evaluator := tb.create_evaluator(nn.Identity()))
+    loader = DataLoader(TensorDataset(scores, targets), 7, shuffle=True)
+    with pytest.warns(UserWarning, match="in the order seen"):
+        evaluator.run(tqdm(loader, disable=True))

@@ -138,3 +138,13 @@ def test_the_default_loss_is_torchs_for_soft_targets_and_extreme_scores():
     losses, indices = interpret(scores, targets).top_losses()
     expected = F.binary_cross_entropy_with_logits(scores, targets, reduction="none").mean(1)
     torch.testing.assert_close(losses, expected[indices])
+
+
+def test_a_sigmoids_scores_get_no_second_one(scores, targets):
+    found = interpret(scores.sigmoid(), targets, loss_fn=nn.BCELoss())
+    expected = multilabel_confusion_matrix(targets, scores.sigmoid() > 0.3)
+    np.testing.assert_array_equal(found.confusion_matrix(), expected)
+    unsure = interpret(scores.sigmoid(), targets)
+    for result in (unsure.confusion_matrix, unsure.top_losses):
+        with pytest.raises(ValueError, match="BCELoss"):
+            result()

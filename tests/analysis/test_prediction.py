@@ -163,6 +163,23 @@ def test_a_hidden_state_is_not_joined_along_its_layers():
     torch.testing.assert_close(found, model(x)[0])
 
 
+@pytest.mark.parametrize("count", [3, 11])
+def test_a_short_batch_of_sequences_as_long_as_a_full_batch_has_its_samples_first(count):
+    x, model = torch.randn(count, 4, 2), nn.Linear(2, 3)
+    torch.testing.assert_close(predict(model, DataLoader(x, 4)), model(x))
+
+
+def test_what_may_be_an_optional_mask_is_not_dropped():
+    class Masked(nn.Module):
+        def forward(self, x, mask=None):
+            return x if mask is None else x * mask
+
+    with pytest.raises(ValueError, match="pass_targets=True"):
+        predict(Masked(), (X, X > 0))
+    assert predict(Masked(), (X, X > 0), pass_targets=True).equal(X * (X > 0))
+    assert predict(Masked(), (X, Y)).equal(X)
+
+
 def test_the_halves_of_a_tensor_are_two_batches():
     torch.testing.assert_close(predict(mlp(), X[:16].chunk(2)), mlp()(X[:16]))
 

@@ -219,6 +219,28 @@ def test_an_observer_that_tries_an_update_leaves_the_optimizer_as_it_was(options
     assert_identical(train(True), train(False))
 
 
+def test_one_that_calls_the_step_function_leaves_its_scheduler_and_its_scaler_too(sink):
+    def train(is_watched):
+        optimizer = sgd(model := mlp())
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        scaler = torch.amp.GradScaler("cpu", 2.0, growth_interval=3)
+
+        def step(engine, batch):
+            optimizer.zero_grad()
+            scaler.scale(F.cross_entropy(model(batch[0]), batch[1])).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scheduler.step()
+
+        tb.Monitor(sink).attach(trainer := Engine(step))
+        if is_watched:
+            Calls(sink, lambda engine: step(engine, engine.state.batch)).attach(trainer)
+        trainer.run(batches())
+        return model, scheduler, scaler
+
+    assert_identical(train(True), train(False))
+
+
 def test_an_observers_own_module_may_learn(sink):
     probe, model = nn.BatchNorm1d(4), mlp()
     trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)

@@ -3,6 +3,7 @@
 import signal
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from ignite.handlers import (
     PiecewiseLinear,
 )
 from ignite.metrics import Loss
+from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
 import ignite_tb_ext as tb
@@ -112,19 +114,40 @@ class Fields:
     x: torch.Tensor
 
 
-@pytest.mark.parametrize("kind", [Named, Fields])
-def test_an_output_of_the_scripts_own_class_comes_back_without_its_samples(kind, tmp_path):
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+
+def model_output(loss, x):
+    outputs = pytest.importorskip("transformers.modeling_outputs")
+    return outputs.SequenceClassifierOutput(loss=loss, logits=x)
+
+
+@pytest.mark.parametrize("number", [Tensor.item, Tensor.numpy, lambda loss: loss[None]])
+@pytest.mark.parametrize("kind", [Named, Fields, SimpleNamespace, Attributes, model_output])
+def test_an_output_of_the_scripts_own_class_comes_back_without_its_samples(kind, number, tmp_path):
     outputs = []
     for _ in range(2):
         trainer = create_supervised_trainer(
             model := mlp(),
             torch.optim.SGD(model.parameters(), 0.1),
             F.cross_entropy,
-            output_transform=lambda x, y, _, loss: kind(loss=loss.item(), x=x),
+            output_transform=lambda x, y, _, loss: kind(loss=number(loss.detach()), x=x),
         )
         tb.AutoResume(tmp_path).attach(trainer)
         outputs.append(trainer.run(batches()).output)
-    assert outputs[1] == kind(loss=outputs[0].loss, x=None)
+    assert type(outputs[1]) is type(outputs[0])
+    assert outputs[1].loss == outputs[0].loss
+    assert (outputs[1].logits if kind is model_output else outputs[1].x) is None
+
+
+def test_an_output_whose_keys_are_members_of_an_enum_of_texts_comes_back(tmp_path):
+    keys, outputs = Enum("Keys", {"LOSS": "loss"}, type=str), []
+    for _ in range(2):
+        trainer = Engine(lambda engine, batch: {keys.LOSS: batch})
+        tb.AutoResume(tmp_path, extra={"model": mlp()}).attach(trainer)
+        outputs.append(trainer.run([0.5]).output[keys.LOSS])
+    assert outputs == [0.5, 0.5]
 
 
 def rate_at_the_start(rule):
@@ -344,3 +367,61 @@ def test_a_handlers_update_is_not_waited_for_if_no_graph_is_held(tmp_path):
     tb.AutoResume(tmp_path, every=1, keep=9).attach(trainer)
     trainer.run(batches())
     assert len(list(tmp_path.glob("*.pt"))) == 4
+
+
+def test_an_edit_to_a_weight_decay_that_a_handler_sets_wins_beside_a_scheduler(tmp_path):
+    def decay(value):
+        def set_up(run):
+            tb.WarmupDecay().attach(run.trainer)
+            group = lambda: run.optimizer.param_groups[0]  # noqa: E731
+            run.trainer.on(Events.STARTED)(lambda: group().update(weight_decay=value))
+            run.trainer.on(Events.COMPLETED)(lambda: run.noted.append(group()["weight_decay"]))
+
+        return set_up
+
+    start(tmp_path, decay(0.01), 6)
+    with pytest.warns(UserWarning, match="weight_decay of 'model' is 0.01 in the checkpoint"):
+        assert start(tmp_path, decay(0.1))[1][-1] == 0.1
+
+
+def in_stages(folder, lengths, crash=None, rate=0.05):
+    """A crash is an iteration, and whether it comes in the step or after the epoch."""
+    optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.1)
+    scheduler, history = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), []
+
+    def step(engine, batch):
+        if crash == (engine.state.iteration, "step"):
+            raise ZeroDivisionError
+        return descend(F.cross_entropy(model(batch[0]), batch[1]), optimizer)
+
+    (trainer := Engine(step)).on(Events.STARTED)(
+        lambda: optimizer.param_groups[0].update(weight_decay=rate)
+    )
+
+    @trainer.on(Events.EPOCH_COMPLETED)
+    def note(engine):
+        scheduler.step()
+        history.append(engine.state.output)
+
+    trainer.on(Events.EPOCH_COMPLETED)(lambda e: 1 / (crash != (e.state.iteration, "epoch")))
+    tb.AutoResume(folder).attach(trainer)
+    with suppress(ZeroDivisionError):
+        for length in lengths:
+            trainer.run(batches(), max_epochs=length)
+    return model.state_dict(), history, optimizer.param_groups[0]["weight_decay"]
+
+
+@pytest.mark.parametrize("lengths", [(5,), (2, 5)])
+@pytest.mark.parametrize(
+    "crashes", [[(12, "epoch")], [(12, "epoch"), (14, "step")], [(20, "epoch"), None]]
+)
+def test_what_the_handlers_of_an_epochs_end_hold_outlasts_each_restart(crashes, lengths, tmp_path):
+    for crash in crashes:
+        in_stages(tmp_path / "parts", lengths, crash)
+    assert_identical(in_stages(tmp_path / "parts", lengths), in_stages(tmp_path / "whole", lengths))
+
+
+def test_an_edit_to_a_handler_of_the_start_holds_in_a_later_run(tmp_path):
+    in_stages(tmp_path, (2, 5), (12, "epoch"))
+    with pytest.warns(UserWarning, match="the script won"):
+        assert in_stages(tmp_path, (2, 5), rate=0.02)[2] == 0.02

@@ -169,10 +169,13 @@ class EMA(Average):
         if not any(map(self._shares_weights, models)):
             return
         if data is None or isinstance(data, Iterator):
+            metrics = evaluator.state.metrics  # which Ignite keeps from run to run
+            for name in [name for name in metrics if self.metric_prefix + name in metrics]:
+                del metrics[self.metric_prefix + name]
             self.warn_once(
                 "data",
-                "EMA has no metrics, since the evaluator's data cannot be gone through twice. Give "
-                "it a loader or a list of batches, or pass evaluate=False.",
+                "EMA has no metrics on an iterator, which cannot be gone through twice. Give the "
+                "evaluator a loader or a list of batches, or pass evaluate=False.",
             )
             return
         self._evaluate(evaluator, data, evaluator.state.epoch_length)

@@ -9,7 +9,9 @@ import torch
 from ignite.engine import Engine, State
 from ignite.metrics import Metric
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.nn.parameter import is_lazy
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ignite_tb_ext._compat.ignite_compat import step_function
@@ -131,10 +133,14 @@ def models_used_by(engine: Engine) -> list[nn.Module]:
     ]
 
 
-def generators_used_by(engine: Engine) -> list[Any]:
-    """The generators of random numbers that the step function refers to, outside its models."""
+def state_used_by(engine: Engine, *, evaluation: bool = False) -> list[Any]:
+    """The generators, schedulers and scalers that the step function refers to, outside its models.
+
+    An `evaluation` may step a scheduler on purpose, so for that it is only the generators.
+    """
     roots = step_function(engine), *users_state(engine).values()
-    return find(*roots, kind=GENERATORS, opaque=(nn.Module,))
+    kinds = GENERATORS if evaluation else (*GENERATORS, LRScheduler, GradScaler)
+    return find(*roots, kind=kinds, opaque=(nn.Module,))
 
 
 def users_state(engine: Engine) -> dict[str, Any]:
@@ -152,7 +158,7 @@ def _state_of(
     roots: dict[Scope, list[Any]] = {
         Scope.MODEL: [*models, *(network.task.loss_fn for network in trained)],
         Scope.DATA: [engine.state.dataloader for engine in engines],
-        Scope.STEP: [generator for engine in engines for generator in generators_used_by(engine)],
+        Scope.STEP: [x for engine in engines for x in state_used_by(engine, evaluation=evaluation)],
     }
     for thing in others:
         roots[Scope.DATA if hasattr(type(thing), "__iter__") else Scope.STEP].append(thing)

@@ -83,7 +83,7 @@ def dry_evaluation(
 
     No other handler fires outside its step, and its state and its metrics' stay as they are. A
     module that such a handler refers to before a step has the mode that it had in the latest
-    evaluation, or else eval mode.
+    evaluation for a trainer. Before there is one, a model in train mode is put in eval mode.
     """
     announce(evaluator, RunEvents.STATE_PRESERVED)
     metrics = owners_of(evaluator, Metric) if with_metrics else []
@@ -92,9 +92,9 @@ def dry_evaluation(
     with scratch_engine(evaluator, metrics, whole_step=True), ExitStack() as undo:
         for metric in metrics:  # `reset` makes new accumulators
             undo.callback(vars(metric).update, dict(vars(metric)))
-        for model in models:
+        for model in (model for model in models if training is not None or model.training):
             undo.callback(set_modes, model, modes_of(model))
-            set_modes(model, {module: module in training for module in model.modules()})
+            set_modes(model, {module: module in (training or ()) for module in model.modules()})
         evaluator.state.metrics = {}
         with heeding_signals(evaluator):
             return Engine.run(evaluator, data).metrics

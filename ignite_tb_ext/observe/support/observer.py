@@ -21,9 +21,9 @@ from ignite_tb_ext.core.listeners import Listener
 from ignite_tb_ext.core.settings import is_built_in
 from ignite_tb_ext.engine.cadence import listen_to_updates
 from ignite_tb_ext.engine.isolation.preserve import (
-    generators_used_by,
     models_used_by,
     preserve_state,
+    state_used_by,
 )
 from ignite_tb_ext.engine.network import networks, require_networks
 from ignite_tb_ext.engine.ranks import with_all_ranks
@@ -167,7 +167,7 @@ class Observer(Handler):
     def _call_preserved(self, callback: Callable[[Engine], object], engine: Engine) -> None:
         engines = list(filter(None, (engine, self._run_of(engine).trainer)))
         if engine not in self._in_use:
-            used = (*map(models_used_by, engines), *map(generators_used_by, engines))
+            used = (*map(models_used_by, engines), *map(state_used_by, engines))
             self._in_use[engine] = list(chain(*used))
         loaders = (known.state.dataloader for known in engines)
         trained = chain(*map(networks, engines))

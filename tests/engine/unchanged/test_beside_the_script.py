@@ -2,7 +2,7 @@
 
 import copy
 import io
-from itertools import islice
+from itertools import cycle, islice
 
 import numpy as np
 import pytest
@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.data import ConcatDataset, DataLoader, SubsetRandomSampler, TensorDataset
+from tqdm import tqdm
 
 import ignite_tb_ext as tb
 from tests.doctor.support import descend, learnable
@@ -56,11 +57,17 @@ def torchs_average(model, trainer):
     return average
 
 
+def in_the_step(model, trainer):
+    trainer.state.average = average = AveragedModel(model)
+    trainer.on(Events.ITERATION_COMPLETED)(lambda: average.update_parameters(model))
+    return average
+
+
 def our_average(model, trainer):
     return attach(trainer, tb.EMA(0.9, evaluate=False)).model
 
 
-@pytest.mark.parametrize("make", [ignites_average, torchs_average, our_average])
+@pytest.mark.parametrize("make", [ignites_average, torchs_average, in_the_step, our_average])
 def test_the_best_weights_are_those_of_the_copy_that_was_scored(make, tmp_path):
     model, _, trainer = script()
     average = make(model, trainer)
@@ -140,6 +147,54 @@ def test_an_iterator_over_the_training_data_is_no_validation(part_of, sink):
     trainer.run(training)
     assert values(sink.scalars["valid/loss"]) == [pytest.approx(evaluator.state.metrics["loss"])]
     assert len(sink.scalars["train_eval/loss"]) == 1
+
+
+def for_ever(loader):
+    while True:
+        yield from loader
+
+
+def with_bar(loader):
+    return tqdm(loader, disable=True)
+
+
+@pytest.mark.parametrize(
+    ("trained", "evaluated"), [(cycle, None), (for_ever, None), (with_bar, None), (None, with_bar)]
+)
+def test_nor_is_a_training_loader_that_is_wrapped(trained, evaluated, sink):
+    model, _, trainer = script()
+    evaluator, scores = evaluator_of(model), []
+    training, held_out = (DataLoader(TensorDataset(*joined(data)), 8) for data in (DATA, VALID))
+
+    @trainer.on(Events.EPOCH_COMPLETED)
+    def score():
+        for data in (training, held_out):
+            evaluator.run(evaluated(data) if evaluated else data)
+        scores.append(evaluator.state.metrics["loss"])
+
+    attach(trainer, tb.Monitor(sink, evaluator=evaluator))
+    trainer.run(trained(training) if trained else training, max_epochs=3, epoch_length=4)
+    assert values(sink.scalars["valid/loss"]) == pytest.approx(scores)
+    assert len(sink.scalars["train_eval/loss"]) == 3
+
+
+def test_an_averages_earlier_score_is_not_logged_for_data_that_it_has_not_seen(sink):
+    model, _, trainer = script()
+    evaluator = evaluator_of(model)
+    training = DataLoader(TensorDataset(*joined(DATA)), 8)
+    trainer.on(Events.EPOCH_COMPLETED)(lambda: [evaluator.run(x) for x in (iter(training), VALID)])
+    attach(trainer, tb.Monitor(sink, evaluator=evaluator), tb.EMA(0.9))
+    with pytest.warns(UserWarning, match="no metrics on an iterator"):
+        trainer.run(training, max_epochs=2)
+    assert [len(sink.scalars.get(f"{x}/ema_loss", ())) for x in ("train_eval", "valid")] == [0, 2]
+
+
+def test_dropout_that_is_on_in_a_model_in_eval_mode_stays_on_for_a_test_set():
+    model = nn.Sequential(nn.Linear(4, 3), nn.Dropout(1.0))
+    evaluator = Engine(lambda _, batch: (model(batch[0]).detach(), batch[1]))
+    Loss(F.cross_entropy).attach(evaluator, "loss")
+    evaluator.on(Events.STARTED)(lambda: model.eval()[1].train())
+    assert dict(evaluator.run(VALID).metrics) == tb.evaluate(evaluator, VALID)
 
 
 @pytest.mark.parametrize("make", [tb.WarmupDecay, lambda: tb.OneCycle(0.1)])
