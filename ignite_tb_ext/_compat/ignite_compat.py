@@ -1,7 +1,7 @@
 """Every use of a private name of Ignite. `tests/test_compat.py` checks each."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -56,12 +56,20 @@ def step_function(engine: Engine) -> Callable[[Engine, Any], Any]:
 
 def batch_options(engine: Engine) -> dict[str, Any]:
     """What `create_supervised_trainer` was told about its batches. Nothing for another engine."""
-    step = step_function(engine)
-    if not (inspect.isfunction(step) and step.__module__ == "ignite.engine"):
-        return {}
     names = "device", "non_blocking", "prepare_batch", "model_fn", "model_transform"
-    given = ((k, v) for k, v in inspect.getclosurevars(step).nonlocals.items() if k in names)
+    given = ((k, v) for k, v in _step_options(engine).items() if k in names)
     return {k: v for k, v in given if getattr(v, "__module__", None) != "ignite.engine"}
+
+
+def accumulation_steps(engine: Engine) -> int:
+    """The `gradient_accumulation_steps` of `create_supervised_trainer`. 0 for another engine."""
+    return int(_step_options(engine).get("gradient_accumulation_steps", 0))
+
+
+def _step_options(engine: Engine) -> Mapping[str, Any]:
+    step = step_function(engine)
+    is_ignites = inspect.isfunction(step) and step.__module__ == "ignite.engine"
+    return inspect.getclosurevars(step).nonlocals if is_ignites else {}
 
 
 def step_wrapper(engine: Engine) -> Any:

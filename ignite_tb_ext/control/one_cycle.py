@@ -6,20 +6,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from ignite.engine import Engine, Events
+from ignite.engine import Engine
 from torch import Tensor
 from torch.optim import Optimizer, RMSprop
 
 from ignite_tb_ext._checks import positive_int, positive_number
-from ignite_tb_ext.control.support.rates import RATE, assigned, refuse_schedulers, unshare_rates
+from ignite_tb_ext.control.support.rates import RateControl, assigned
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.epochs import EpochPlan, Stretch
-from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.position import require_length, update_position
 
 
-class OneCycle(Control):
+class OneCycle(RateControl):
     """Takes the learning rate up and then down along cosines, and the momentum the opposite way.
 
     The values are those of torch's `OneCycleLR`, stepped once per update. They follow from the
@@ -52,9 +51,6 @@ class OneCycle(Control):
         >>> optimizer.param_groups[0]["lr"]
         0.005
     """
-
-    decides = RATE
-    shapes_step = False
 
     def __init__(
         self,
@@ -102,15 +98,11 @@ class OneCycle(Control):
         self.total_epochs = total_epochs
         self.start_epoch = positive_int("start_epoch", start_epoch)
         self._cycle = EpochPlan()
-        self._run_length: int | None = None  # that the cycles were laid out for
+        self._run_length: tuple[int | None, ...] = ()  # that the cycles were laid out for
         self._is_starting = False
-
-    def register(self, engine: Engine) -> None:
-        self.listen(engine, Events.ITERATION_STARTED, self._set_values)
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
-        refuse_schedulers(self, engine)
         self._is_starting = True
         if Run(engine).plan.max_updates is None:
             self._lay_out(engine)
@@ -120,12 +112,11 @@ class OneCycle(Control):
             )
         for network in self.networks(engine):
             self._peaks(network)
-            unshare_rates(network.groups)
 
     def _lay_out(self, engine: Engine) -> None:
         state, plan = engine.state, Run(engine).plan.epochs
         require_length(engine, self)
-        self._run_length = Run(engine).plan.limit
+        self._run_length = Run(engine).plan.limit, state.epoch_length
         if state.epoch_length is None and (self.total_epochs or self.start_epoch > 1):
             raise ValueError(
                 "total_epochs and start_epoch need an epoch's length, and the data has none. "
@@ -153,10 +144,11 @@ class OneCycle(Control):
                 "new run.",
             )
 
-    def _set_values(self, engine: Engine) -> None:
+    def set_rates(self, engine: Engine) -> None:
         is_first, self._is_starting = self._is_starting, False
         plan = Run(engine).plan
-        if plan.max_updates is None and self._run_length != plan.limit:  # it has been prolonged
+        # The run may be prolonged, and a stream's length shows only at its end.
+        if plan.max_updates is None and self._run_length != (plan.limit, engine.state.epoch_length):
             self._lay_out(engine)
         for network in self.networks(engine):
             position, total = update_position(engine, network, self._cycle, self.start_epoch - 1)
@@ -169,15 +161,15 @@ class OneCycle(Control):
             for optimizer in network.optimizers if self.momentums is not None else ():
                 _add_momentum_buffers(optimizer)
             height = (1 + math.cos(math.pi * away)) / 2
-            for group, peak in zip(network.groups, self._peaks(network), strict=True):
-                low = peak / divisor
-                rate = low + (peak - low) * height
+            peaks = self._peaks(network)
+            rates = [peak / divisor + (peak - peak / divisor) * height for peak in peaks]
+            for group, rate, peak in zip(network.groups, rates, peaks, strict=True):
                 if is_first and engine.state.iteration > 1:
                     self._warn_of_jump(float(group["lr"]), rate, peak)
-                group["lr"] = assigned(group["lr"], rate)
                 if self.momentums is not None:
                     at_ends, at_peak = self.momentums
                     _set_momentum(group, at_ends + (at_peak - at_ends) * height)
+            self.rates_of(network).give(rates)
 
     def _peaks(self, network: Network) -> Sequence[float]:
         count, peaks = len(network.groups), self.max_lr

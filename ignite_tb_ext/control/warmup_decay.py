@@ -3,15 +3,15 @@
 import math
 from typing import Literal
 
-from ignite.engine import Engine, Events
+from ignite.engine import Engine
 
 from ignite_tb_ext._checks import positive_number
-from ignite_tb_ext.control.support.rates import RATE, assigned, refuse_schedulers, unshare_rates
-from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.control.support.rates import RateControl
+from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.engine.position import require_length, update_position
 
 
-class WarmupDecay(Control):
+class WarmupDecay(RateControl):
     """Raises the learning rate from zero, holds it at the optimizer's own, and then lowers it.
 
     Each parameter group keeps its ratio to the others. The length is the run's, counted in
@@ -21,6 +21,7 @@ class WarmupDecay(Control):
     Args:
         warmup: A share of the run, or above 1 a number of updates.
         decay: The same, at the run's end. 1 is all that follows the warm-up, and 0 is no decay.
+            Where updates cannot be counted ahead, a number is one of iterations.
         shape: Of the decay: `"cosine"` or `"linear"`.
         final: The share of its rate that the decay takes each group down to.
         only: The name of the one network to act on.
@@ -32,9 +33,6 @@ class WarmupDecay(Control):
         >>> [round(rate, 3) for _, rate in sink.scalars["model/hyperparameters/lr"]]
         [0.0, 0.05, 0.1, 0.1, 0.1, 0.075, 0.05, 0.025]
     """
-
-    decides = RATE
-    shapes_step = False
 
     def __init__(
         self,
@@ -57,39 +55,46 @@ class WarmupDecay(Control):
                 "decay over all that follows the warm-up, pass decay=1."
             )
         self.shape, self.final = shape, final
-        self._latest: dict[tuple[str, int], float] = {}  # the rate that each group was last given
-
-    def register(self, engine: Engine) -> None:
-        self.listen(engine, Events.ITERATION_STARTED, self._set_rates)
+        self._unseen: dict[str, int] = {}  # by network, the updates that it has not counted
 
     def prepare_run(self, engine: Engine) -> None:
         """Note the peaks before a checkpoint is loaded, so that an edited rate wins."""
+        super().prepare_run(engine)
+        self._unseen = {}
         for network in self.networks(engine):
-            unshare_rates(network.groups)
-            for at, group in enumerate(network.groups):
-                rate = float(group["lr"])
-                if "initial_lr" not in group or self._latest.get((network.name, at), rate) != rate:
-                    group["initial_lr"] = rate
+            for group, peak in zip(network.groups, self.rates_of(network).own, strict=True):
+                if peak is not None:
+                    group["initial_lr"] = peak
+                elif not engine.state.iteration:
+                    raise ValueError(
+                        f"The optimizer's rate is {float(group['lr']):.3g}, and a schedule has "
+                        f"left it initial_lr={float(group['initial_lr']):.3g}. Set both to the "
+                        "rate that WarmupDecay is to reach."
+                    )
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
         require_length(engine, self)
-        refuse_schedulers(self, engine)
 
-    def _set_rates(self, engine: Engine) -> None:
+    def set_rates(self, engine: Engine) -> None:
         for network in self.networks(engine):
-            factor = self._factor(*update_position(engine, network))
-            for group in network.groups:
-                if "initial_lr" not in group:  # a new group, or a new optimizer
-                    group["initial_lr"] = float(group["lr"])
-                rate = factor * float(group["initial_lr"]) * group.get("lr_scale", 1)  # timm's
-                group["lr"] = assigned(group["lr"], rate)
-            self._latest |= {(network.name, at): g["lr"] for at, g in enumerate(network.groups)}
+            position, total = update_position(engine, network)
+            if network.name not in self._unseen:  # Ignite's `Checkpoint` does not save the count
+                is_known = network.attempted_updates or attachments(engine).home
+                self._unseen[network.name] = 0 if is_known else position
+            # Where updates cannot be counted ahead, the position is that of the iteration.
+            made = network.attempted_updates + self._unseen[network.name]
+            warmup = _in_updates(self.warmup, total)
+            risen = (min(position, made) if self.warmup > 1 else position) / warmup if warmup else 1
+            factor = min(risen, self._decayed(position, total, warmup))
+            # A new group, or a new optimizer's, has no peak yet. The scale is timm's.
+            peaks = (
+                float(group.setdefault("initial_lr", float(group["lr"]))) * group.get("lr_scale", 1)
+                for group in network.groups
+            )
+            self.rates_of(network).give([factor * peak for peak in peaks])
 
-    def _factor(self, position: int, total: int) -> float:
-        warmup = _in_updates(self.warmup, total)
-        if position < warmup:
-            return position / warmup
+    def _decayed(self, position: int, total: int, warmup: int) -> float:
         decay = min(_in_updates(self.decay, total), total - warmup)
         if position < total - decay or decay <= 0:
             return 1.0

@@ -472,3 +472,22 @@ def test_no_part_has_one_sample_for_squeeze_to_take_apart():
     trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters(), 0), loss_fn)
     tb.Microbatches(8).attach(trainer)
     assert trainer.run([(x, y)]).output.item() == pytest.approx(loss_fn(model(x), y).item())
+
+
+def test_a_model_that_carries_a_hidden_state_is_not_split():
+    class Recurrent(nn.GRUCell):
+        def reset(self):
+            self.hidden = None
+
+        def forward(self, x):
+            output = super().forward(x, self.hidden)
+            self.hidden = output.detach()
+            return output
+
+    model = Recurrent(4, 3)
+    trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+    for handler in (tb.ResetState(), tb.Microbatches(4)):
+        handler.attach(trainer)
+    assert trainer.run(batches([4])).iteration == 1
+    with pytest.raises(ValueError, match="hidden state"):
+        trainer.run(batches([8]))

@@ -188,3 +188,11 @@ def test_groups_that_share_a_tensor_rate_each_get_their_own():
     tb.OneCycle([0.01, 1.0], final_div=10).attach(trainer)
     trainer.run(batches())
     assert [float(g["lr"]) for g in optimizer.param_groups] == pytest.approx([0.001, 0.1])
+
+
+def test_a_stream_whose_length_shows_at_its_end_has_one_cycle():
+    class Stream:
+        def __iter__(self):
+            return iter(batches([4] * 7))
+
+    assert ours(tb.OneCycle(0.1), data=Stream(), max_iters=20) == torchs(20)

@@ -1,7 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from ignite.engine import create_supervised_trainer
+from ignite.engine import Events, create_supervised_trainer
+from ignite.handlers import Checkpoint
 
 import ignite_tb_ext as tb
 from tests.support import batches, mlp, sgd
@@ -94,3 +95,77 @@ def test_wrong_set_ups_name_the_fix():
         rates(tb.WarmupDecay(), data=iter(batches()))
     with pytest.raises(ValueError, match="already decides the learning rate"):
         rates(tb.WarmupDecay(), tb.OneCycle(0.1))
+
+
+def stage(model, optimizer, handler, **options):
+    used = []
+    trainer = create_supervised_trainer(model, optimizer, F.cross_entropy, **options)
+    handler.attach(trainer)
+    with optimizer.register_step_pre_hook(lambda o, *_: used.append(o.param_groups[0]["lr"])):
+        trainer.run(batches([4] * 24))
+    return used
+
+
+@pytest.mark.parametrize("first", [tb.WarmupDecay, lambda: tb.OneCycle(0.5)])
+@pytest.mark.parametrize(("edit", "peak"), [(None, 0.1), (0.001, 0.001)])
+def test_a_later_stage_reaches_the_rate_that_the_script_has_set(first, edit, peak):
+    optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.1)
+    stage(model, optimizer, first())
+    if edit:
+        optimizer.param_groups[0]["lr"] = edit
+    assert max(stage(model, optimizer, tb.WarmupDecay())) == peak
+
+
+def test_an_optimizer_that_is_loaded_with_two_rates_is_refused():
+    model = mlp()
+    earlier, loaded = (torch.optim.SGD(model.parameters(), 0.1) for _ in range(2))
+    stage(model, earlier, tb.WarmupDecay())
+    loaded.load_state_dict(earlier.state_dict())
+    with pytest.raises(ValueError, match="Set both"):
+        stage(model, loaded, tb.WarmupDecay())
+    loaded.param_groups[0].update(lr=0.001, initial_lr=0.001)
+    assert max(stage(model, loaded, tb.WarmupDecay())) == 0.001
+
+
+def test_a_warm_up_counts_the_updates_of_an_engine_that_accumulates_by_itself():
+    optimizer = torch.optim.SGD((model := mlp()).parameters(), 1.0)
+    used = stage(model, optimizer, tb.WarmupDecay(4, 0), gradient_accumulation_steps=4)
+    assert used == [0, 0.25, 0.5, 0.75, 1, 1]
+
+
+@pytest.mark.parametrize("make", [tb.WarmupDecay, lambda: tb.OneCycle(0.5)])
+def test_a_rate_that_the_script_sets_in_mid_run_is_refused(make):
+    optimizer = sgd(model := mlp())
+    make().attach(trainer := create_supervised_trainer(model, optimizer, F.cross_entropy))
+    trainer.on(Events.EPOCH_COMPLETED)(lambda: optimizer.param_groups[0].update(lr=1e-3))
+    with pytest.raises(RuntimeError, match="the script has changed it"):
+        trainer.run(batches(), max_epochs=2)
+
+
+def test_a_run_from_ignites_checkpoint_does_not_warm_up_again(tmp_path):
+    def parts():
+        optimizer = torch.optim.SGD((model := mlp()).parameters(), 1.0)
+        trainer = create_supervised_trainer(model, optimizer, F.cross_entropy)
+        tb.WarmupDecay(6, 0).attach(trainer)
+        return {"optimizer": optimizer, "trainer": trainer}
+
+    first, second, used = parts(), parts(), []
+    first["trainer"].add_event_handler(Events.EPOCH_COMPLETED(once=1), Checkpoint(first, tmp_path))
+    first["trainer"].run(batches(), max_epochs=2)
+    Checkpoint.load_objects(second, tmp_path / "checkpoint_4.pt")
+    second["optimizer"].register_step_pre_hook(lambda o, *_: used.append(o.param_groups[0]["lr"]))
+    second["trainer"].run(batches(), max_epochs=2)
+    assert used == [4 / 6, 5 / 6, 1, 1]
+
+
+@pytest.mark.parametrize("first", [tb.WarmupDecay, lambda: tb.OneCycle(0.5)])
+def test_a_later_stage_has_the_same_rates_if_a_restart_has_skipped_the_first(first, tmp_path):
+    def second_stage():
+        optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.1)
+        trainer = create_supervised_trainer(model, optimizer, F.cross_entropy)
+        for handler in (first(), tb.AutoResume(tmp_path)):
+            handler.attach(trainer)
+        trainer.run(batches())
+        return stage(model, optimizer, tb.WarmupDecay())
+
+    assert second_stage() == second_stage()

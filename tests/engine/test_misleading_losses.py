@@ -342,3 +342,19 @@ def test_a_penalty_that_begins_at_zero_counts_once(factor, reduction):
         loss(twin, *joined(data[start : start + WINDOW])).backward()
         torch.optim.SGD(twin.parameters(), 0.02).step()
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("factor", [1e-5, 1e-4, 1e-3])
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_sum_that_is_small_beside_a_mean_in_a_few_samples(factor, is_own):
+    def loss_fn(output, y):
+        return F.mse_loss(output, y) + factor * output.abs().sum()
+
+    def loss_of(batch):
+        return loss_fn(model(batch[0]), batch[1])
+
+    model = network()
+    data = [tuple(torch.randn(2, 256, 4, dtype=torch.float64)) for _ in range(3 * WINDOW)]
+    trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters(), 0.02), loss_fn)
+    trainer = own_trainer(model, loss_of) if is_own else trainer
+    assert max(errors_of(trainer, [*model.parameters()], loss_of, data)) < 1e-9

@@ -10,17 +10,22 @@ from ignite.engine import Engine
 from torch import nn
 
 from ignite_tb_ext._checks import positive_int
+from ignite_tb_ext._compat.torch_compat import all_modules
 from ignite_tb_ext._torch.devices import as_precise, is_out_of_memory, release_cached_memory
 from ignite_tb_ext._torch.hooks import Hooks
-from ignite_tb_ext._torch.nested import map_tensors
+from ignite_tb_ext._torch.modules import resettable
+from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.samples import batch_size, cut_batch, joined_batches
 from ignite_tb_ext.control.microbatches.gradient_cache import GradientCache, refuse_batch_norm
 from ignite_tb_ext.control.microbatches.restore_point import RestorePoint
+from ignite_tb_ext.control.reset_state import ResetState
+from ignite_tb_ext.core import Run
 from ignite_tb_ext.engine.charted import THE_LOSS, combined
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.stepper import Stepper
 from ignite_tb_ext.engine.trainer import Splitter, train_on
 from ignite_tb_ext.engine.weigher import NoWeightError
+from ignite_tb_ext.state.walk import module_state
 
 
 class Microbatches(Splitter):
@@ -46,8 +51,9 @@ class Microbatches(Splitter):
 
     Notes:
         - Batch norm and `Mixup` see only the samples of one micro-batch. A model must not carry a
-          hidden state for each row from batch to batch. Under DDP, the gradient cache compares the
-          samples of one rank, as the plain step does.
+          hidden state for each row from batch to batch, and under `ResetState` is refused if it
+          does. Under DDP, the gradient cache compares the samples of one rank, as the plain step
+          does.
         - When a batch is retried, the first three step events fire again, beginning with a `Step`
           whose `is_retry` is true.
         - It refuses a batch whose first dimension a recurrent or attention layer takes for time.
@@ -178,7 +184,9 @@ class Microbatches(Splitter):
             logger = self.require_engine().logger
             logger.info(f"Out of memory. Micro-batches now have {self.current_size} samples.")
             return None
-        self._is_checked |= len(edges) > 2
+        if not self._is_checked and len(edges) > 2:
+            _refuse_hidden_state(stepper, edges[-1] - edges[-2])
+            self._is_checked = True
         return result
 
     def _edges(self, stepper: Stepper, samples: int, size: int) -> list[int]:
@@ -220,6 +228,21 @@ def _train_on_parts(
     step.loss, step.given_weight = numbers.pop(THE_LOSS), sum(map(as_precise, weights))
     (step.inputs, step.target), step.loss_fn = batch, stepper.task.loss_fn
     return step, joined_batches(predictions, edges) if with_prediction else None
+
+
+def _refuse_hidden_state(stepper: Stepper, rows: int) -> None:
+    """Call this after a micro-batch of so many rows."""
+    resets = any(
+        h.acts_on(stepper.name) for h in Run(stepper.require_engine()).handlers(ResetState)
+    )
+    layers = all_modules(resettable(stepper.model)) if resets else []
+    kept = tensors_in([module_state(layer) for layer in layers])
+    if any(x.ndim > 1 and rows in x.shape[:-1] and not isinstance(x, nn.Parameter) for x in kept):
+        raise ValueError(
+            "The model carries a hidden state for each row from batch to batch, and a "
+            "micro-batch would get that of other rows. Use smaller batches, with "
+            "GradientAccumulation."
+        )
 
 
 def _refuse_cuts_through_time(model: nn.Module, edges: list[int], hooks: Hooks) -> None:

@@ -1,16 +1,21 @@
 """Setting an optimizer's rates, which may be tensors, and which nothing else may set."""
 
+import math
 from abc import ABC
+from collections.abc import Iterable
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 from ignite.handlers import ParamScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ignite_tb_ext.core import RunEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.evaluators import NOT_ENTERED, script_of
+from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.state.walk import find
 
 RATE = "the learning rate"  # what a `Control` that sets it decides
@@ -24,7 +29,7 @@ class TimmScheduler(ABC):  # noqa: B024
         return hasattr(other, "step_update")
 
 
-def refuse_schedulers(control: Control, engine: Engine) -> None:
+def _refuse_schedulers(control: Control, engine: Engine) -> None:
     """Raise if the script has a scheduler for a rate that this handler sets. One would be lost."""
     kinds, opaque = (LRScheduler, ParamScheduler, TimmScheduler), (Optimizer, nn.Module)
     for scheduler in find(*script_of(engine), kind=kinds, opaque=(*NOT_ENTERED, *opaque)):
@@ -39,7 +44,86 @@ def refuse_schedulers(control: Control, engine: Engine) -> None:
             )
 
 
-def unshare_rates(groups: list[dict[str, Any]]) -> None:
+# By optimizer, for each group: the group, the rate that a run has left it, and the script's own.
+_LEFT: WeakKeyDictionary[Optimizer, list[tuple[Any, float, float]]] = WeakKeyDictionary()
+
+
+class Rates:
+    """Sets a network's rates for one run, and tells those from the ones that the script sets.
+
+    Loading an optimizer's state gives it new groups, whose rates are neither.
+
+    Attributes:
+        own: Each group's rate as the script has set it, before any schedule. None if it has been
+            loaded with one that may be a schedule's.
+    """
+
+    def __init__(self, control: Control, network: Network) -> None:
+        self._name, self._network = type(control).__name__, network
+        self._given: dict[int, tuple[Any, float]] = {}
+        self.own: list[float | None] = []
+        _unshare_rates(network.groups)
+        for group in network.groups:
+            rate = float(group["lr"])
+            left = [x[1:] for x in _LEFT.get(network.optimizers[0], ()) if x[0] is group]
+            if left and math.isclose(rate, left[0][0], rel_tol=1e-6):
+                self.own.append(left[0][1])
+            else:
+                self.own.append(rate if left or group.get("initial_lr", rate) == rate else None)
+
+    def give(self, rates: Iterable[float]) -> None:
+        """Set each group's. Raises if the script has changed one. A tensor is not read."""
+        for at, (group, rate) in enumerate(zip(self._network.groups, rates, strict=True)):
+            (known, last), present = self._given.get(at, (None, 0)), group["lr"]
+            if known is group and not isinstance(present, Tensor) and present != last:
+                raise RuntimeError(
+                    f"{self._name} decides the learning rate, and the script has changed it from "
+                    f"{last:.3g} to {present:.3g}. Leave one of them out."
+                )
+            group["lr"], self._given[at] = assigned(present, rate), (group, rate)
+
+    def leave(self) -> None:
+        """Call this as the run ends."""
+        left = _LEFT[self._network.optimizers[0]] = []
+        for at, (group, own) in enumerate(zip(self._network.groups, self.own, strict=False)):
+            known, last = self._given.get(at, (None, 0))
+            rate = last if known is group else float(group["lr"])
+            left.append((group, rate, own or float(group.get("initial_lr", rate))))
+
+
+class RateControl(Control):
+    """The base of controls that set the learning rate before each iteration."""
+
+    is_base = True
+    decides = RATE
+    shapes_step = False
+
+    _rates: dict[Network, Rates]
+
+    def register(self, engine: Engine) -> None:
+        self._rates = {}
+        self.listen(engine, Events.ITERATION_STARTED, self.set_rates)
+        self.listen(engine, RunEvents.RETURNING, self._leave)
+
+    def prepare_run(self, engine: Engine) -> None:
+        self._rates = {network: Rates(self, network) for network in self.networks(engine)}
+
+    def check(self, engine: Engine) -> None:
+        super().check(engine)
+        _refuse_schedulers(self, engine)
+
+    def rates_of(self, network: Network) -> Rates:
+        return self._rates.get(network) or self._rates.setdefault(network, Rates(self, network))
+
+    def set_rates(self, engine: Engine) -> None:
+        raise NotImplementedError
+
+    def _leave(self, engine: Engine) -> None:
+        for rates in self._rates.values():
+            rates.leave()
+
+
+def _unshare_rates(groups: list[dict[str, Any]]) -> None:
     """An optimizer hands a rate that is a tensor to all its groups, and each needs its own."""
     seen: set[Tensor] = set()
     for group in groups:

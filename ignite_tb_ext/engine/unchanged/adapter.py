@@ -10,7 +10,7 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from ignite_tb_ext._compat.ignite_compat import batch_options, is_running
+from ignite_tb_ext._compat.ignite_compat import accumulation_steps, batch_options, is_running
 from ignite_tb_ext._torch.hooks import is_observed
 from ignite_tb_ext._torch.optimizers import Optimizers
 from ignite_tb_ext.core import RunEvents, Stage
@@ -100,6 +100,7 @@ class StepEventsAdapter(WeighedNetwork):
     def register(self, engine: Engine) -> None:
         super().register(engine)
         self.task = Task(**batch_options(engine))
+        self.follower.stated_window = accumulation_steps(engine)
         self._hook_optimizers()
         self._watch = StepWatch.of(engine)
         self._watch.add(self.follower)

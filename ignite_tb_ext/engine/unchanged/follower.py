@@ -50,6 +50,7 @@ class Follower:
         updates_in_scope: How often the script has stepped, in this call of its step function.
         usual_updates: How often it did in the last call in which it did.
         own_window: The most iterations from one of its updates to the next; 0 before the first.
+        stated_window: That number, if Ignite's own step has been told it.
     """
 
     def __init__(self, network: WeighedNetwork) -> None:
@@ -57,6 +58,7 @@ class Follower:
         self.held = HeldWindow(network.window)
         self.forward = ForwardWatch(network.model)
         self.scaler: GradScaler | None = None
+        self.stated_window = 0
         self.reset()
 
     def reset(self) -> None:
@@ -122,9 +124,19 @@ class Follower:
         self.scaler = backward.scaler
         if step.loss is not None or backward.loss is None:
             return []
-        step.loss, self.network.fraction = backward.loss, backward.fraction(self.own_window)
-        self.network.fire(engine, StepEvents.LOSS_COMPLETED, step)
-        return step.penalties
+        network, window = self.network, self.stated_window or self.own_window
+        step.loss, network.fraction = backward.loss, backward.fraction(window)
+        network.fire(engine, StepEvents.LOSS_COMPLETED, step)
+        if step.penalties and network.accumulates_itself and not window:
+            raise RuntimeError(
+                "The step function accumulates gradients by itself, so a penalty's share of each "
+                "batch is not known. Add it to your loss, or use GradientAccumulation."
+            )
+        return (
+            [penalty / window for penalty in step.penalties]
+            if self.stated_window > 1
+            else step.penalties
+        )
 
     def note_gradients(self, engine: Engine, step: Step) -> None:
         """Call this after a pass. The script may clip before it is known to be the batch's last."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
-from ignite_tb_ext.engine.weights.counts import SAMPLES, Count, Weighting
+from ignite_tb_ext.engine.weights.counts import SAMPLES, SUM, Count, Weighting
 
 Key = tuple[str, str]  # the loss, a "term" of its graph, or a charted "value"; and its name
 
@@ -86,14 +86,14 @@ class Evidence:
         near = self._single(self._fitting(LOSS, tolerance, first, likely))
         by_term = self._by_term(first, tolerance)
         is_near_enough = near and not self.terms_are_free and self._misweighed(near.main) <= _SMALL
-        options = [exact, near if is_near_enough else by_term, near]
+        options = [exact, near if is_near_enough else None, by_term, near]
         if any(self._is_apart(key) for key in self.sizes):
             options.insert(0, by_term)
         elif present is not None and present.terms:  # later samples may happen to be all alike
             options.insert(0, present if self._upholds(present, self.noise) else by_term)
         options.append(self._single(self._fitting(LOSS, tolerance, first)))
         options.append(self._by_term(first, math.inf) if self.terms_are_free else None)
-        found = next(filter(None, options), None)
+        found = next((x for x in options if x and not self._drops_a_sum(x)), None)
         return found and self.completed(found._replace(values=self._for_values(found, present)))
 
     def completed(self, found: Weighting) -> Weighting:
@@ -115,6 +115,17 @@ class Evidence:
         """The size of the terms that it does not fit. Other batches may show more of them."""
         sizes = ((key, size or 1) for key, size in self.sizes.items())  # it had nothing to count
         return math.hypot(*(size for key, size in sizes if self.errors[key, count] > self.noise))
+
+    def _drops_a_sum(self, found: Weighting) -> bool:
+        """Whether it averages a summed term. However small here, that grows with the window."""
+        used = {key: found.terms.get(key[1], found.main) for key in self.sizes}
+        errors = (
+            (self.errors.get(pair, 0), self.errors.get((pair[0], SUM), math.inf))
+            for pair in used.items()
+        )
+        return not self.terms_are_free and any(
+            own > 10 * summed + self.noise / 10 for own, summed in errors
+        )
 
     def _single(self, fitting: list[Count]) -> Weighting | None:
         return Weighting(fitting[0]) if fitting else None

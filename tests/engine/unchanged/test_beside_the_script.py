@@ -403,3 +403,28 @@ def test_progress_and_the_config_take_a_lazy_model_and_no_rate(sink):
     [described] = sink.configs["config"][0][1]["networks"]["model"]["optimizers"]
     assert described["groups"][0]["parameters"] == 15
     assert "4/4" in shown.getvalue()
+
+
+def test_a_penalty_counts_once_in_a_window_of_ignites():
+    model, _, trainer = script(nn.Linear(4, 3), gradient_accumulation_steps=4)
+    plain = copy.deepcopy(model)
+    attach(trainer, tb.Regularizer(lambda step: step.model.weight.square().sum()))
+    trainer.run(DATA)
+    x, y = joined(DATA)
+    loss = F.cross_entropy(plain(x), y) + plain.weight.square().sum()
+    descend(loss, torch.optim.SGD(plain.parameters(), 0.1))
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_a_penalty_is_refused_in_a_window_that_the_script_fills_by_hand():
+    model, optimizer, _ = script()
+
+    def step(engine, batch):
+        (F.cross_entropy(model(batch[0]), batch[1]) / 2).backward()
+        if engine.state.iteration % 2 == 0:
+            optimizer.step()
+
+    attach(trainer := Engine(step), tb.Regularizer(lambda step: step.output.square().mean()))
+    with pytest.raises(RuntimeError, match="Add it to your loss"):
+        trainer.run(DATA)
+    assert trainer.state.iteration == 2
