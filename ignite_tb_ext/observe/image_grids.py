@@ -64,6 +64,7 @@ class ImageGrids(Observer):
           255 for `uint8`. For floats it is 0 to 1, else −1 to 1, else the target's own extremes; a
           few pixels that overshoot a range are clipped, and do not change it. A `views.Image` whose
           mean lies between 0 and 1 fixes the scale at 0 to 1.
+        - If the `loss_fn` of `create_trainer` is `BCEWithLogitsLoss`, the output gets a sigmoid.
         - A batch that you give `ImageGrids` yourself does not go through the trainer's
           `prepare_batch`, as a loader's does: give it as the model takes it.
 
@@ -139,9 +140,10 @@ class ImageGrids(Observer):
                     f"The model made {made}, which is no batch of images. It must give (N, H, W), "
                     "or (N, C, H, W) with 1, 3 or 4 channels"
                 )
-            shown = (
-                () if task.latent_dim else tensors_in(_without_target(inputs))
-            )  # noise may have any shape
+            if _takes_logits(task.loss_fn):
+                generated = generated.sigmoid()
+            # Noise may have any shape.
+            shown = () if task.latent_dim else tensors_in(_without_target(inputs))
             source = next(filter(is_image_batch, shown), None)
             target = target if is_image_batch(target) else None
             draw = partial(_draw, f"{self.tag}/{split}", step, self.view)
@@ -235,6 +237,11 @@ def _predicted(task: Task, model: nn.Module, inputs: Any) -> Any:
             return task.predict(model, inputs)
         inputs = next(filter(is_image_batch, tensors_in(_without_target(inputs))), inputs)
     return task.predict(model, inputs)
+
+
+def _takes_logits(loss_fn: Any) -> bool:
+    with_logits = nn.functional.binary_cross_entropy_with_logits
+    return isinstance(loss_fn, nn.BCEWithLogitsLoss) or loss_fn is with_logits
 
 
 def _has_noise(task: Task, *batch: Any) -> bool:

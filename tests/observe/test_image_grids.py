@@ -136,3 +136,14 @@ def test_a_loaders_batch_is_prepared_as_the_trainer_prepares_it(sink):
     trainer.run(data)
     [(_, grid)] = sink.images["images/valid/generated"]
     np.testing.assert_array_equal(tiles(np.asarray(grid), 8), pixels)
+
+
+def test_the_logits_of_pixels_are_shown_as_the_pixels_that_they_stand_for(sink):
+    original, model = random_bytes(1), nn.Conv2d(1, 1, 1)
+    nn.init.ones_(model.weight), nn.init.zeros_(model.bias)
+    batch = (original / 255).logit(1e-4), original / 255
+    trainer = create_trainer(model, torch.optim.SGD(model.parameters(), 0), nn.BCEWithLogitsLoss())
+    ImageGrids(sink, model, batch, every=1).attach(trainer)
+    trainer.run([batch])
+    ((_, grid),) = sink.images["images/valid/generated"]
+    np.testing.assert_allclose(tiles(grid, 8), original.expand(-1, 3, -1, -1), atol=1)
