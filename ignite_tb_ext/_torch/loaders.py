@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ignite_tb_ext._compat.torch_compat import loader_of
 
+_MOST_LOADERS = 16  # a longer tuple holds batches
 _TOLD = WeakIdKeyDictionary()  # what `set_epoch` has last told each sampler; None once marked
 
 
@@ -38,16 +39,18 @@ def sampler_of(data: Any, kind: Any) -> Any:
 
 def loaders_behind(data: Any) -> list[Any]:
     """The loaders that it draws from, as `islice(loader, 10)`, a generator or `tqdm` does."""
-    found, parts = [], [] if isinstance(data, Sequence) else [data]
+    found, parts, seen = {}, [] if isinstance(data, Sequence) else [data], {id(data)}
     for part in parts:  # the list grows
         if (loader := part if isinstance(part, DataLoader) else loader_of(part)) is not None:
-            found.append(loader)
-        elif isinstance(part, Iterator | tuple):
-            parts += [x for x in gc.get_referents(part) if not any(x is known for known in parts)]
-        elif isinstance(part, Iterable):  # one that has several may draw from any
-            held = [x for x in getattr(part, "__dict__", {}).values() if isinstance(x, DataLoader)]
-            found += held if len(held) == 1 else ()
-    return found
+            found[id(loader.dataset), id(loader.sampler)] = loader
+        elif isinstance(part, Iterator) or (type(part) is tuple and len(part) <= _MOST_LOADERS):
+            parts += [x for x in gc.get_referents(part) if id(x) not in seen]
+            seen.update(map(id, parts))
+        elif isinstance(part, Iterable):
+            parts += [
+                x for x in getattr(part, "__dict__", {}).values() if isinstance(x, DataLoader)
+            ]
+    return list(found.values())
 
 
 def generators_of(data: Any) -> list[torch.Generator]:

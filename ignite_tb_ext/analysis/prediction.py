@@ -89,6 +89,9 @@ def predict(
         model = unwrap(model)  # its forward pass would wait for the other ranks
     device = device_of(model) if device is None else device
     batches = [data] if _is_one_batch(model, data, with_targets) else unshared_loader(data)
+    # Collation may make several samples of each, so the loader is asked only if time may be first.
+    has_time_first = any(getattr(m, "batch_first", True) is False for m in model.modules())
+    stated_size = getattr(data, "batch_size", None) if has_time_first else None
     faults: list[str | None] = []  # of the first two batches
 
     def run(batch: Any) -> tuple[Any, ...]:
@@ -109,7 +112,7 @@ def predict(
         output = without_cache(output) if model_transform is None else model_transform(output)
         size = batch_size((x, y, output))
         if model_transform is None and len(faults) < 2:
-            faults.append(_time_first(output, getattr(data, "batch_size", None) or size))
+            faults.append(_time_first(output, stated_size or size))
         if len(faults) == 2 and faults[0]:  # the first batch was no short last one
             raise ValueError(faults[0])
         return (_kept(output, size), _kept(y, size)) if with_targets else (_kept(output, size),)
@@ -179,11 +182,7 @@ def _split(model: nn.Module, batch: Any, may_lack_target: bool) -> tuple[Any, An
     may_lack_target = may_lack_target and target is not None and not isinstance(batch, Mapping)
     if may_lack_target and _accepts(model, len(batch)) and not _accepts(model, len(batch) - 1):
         return tuple(batch), None
-    if (
-        may_lack_target
-        and _accepts(model, len(batch))
-        and _takes_mask(model, len(batch) - 1, target)
-    ):
+    if may_lack_target and _accepts(model, len(batch)) and _takes_mask(model, batch):
         raise ValueError(
             "The batch's last tensor may be a target, or the mask that the model can take. Pass "
             "pass_targets=True to give it to the model, or with_targets=True if it is a target."
@@ -191,10 +190,14 @@ def _split(model: nn.Module, batch: Any, may_lack_target: bool) -> tuple[Any, An
     return inputs, target
 
 
-def _takes_mask(model: nn.Module, place: int, value: Any) -> bool:
-    names = list(inspect.signature(unwrap(model).forward).parameters)[place:]
-    is_binary = isinstance(value, Tensor) and value.ndim > 1 and value.equal(value.bool().to(value))
-    return is_binary and any("mask" in name for name in names[:1])
+def _takes_mask(model: nn.Module, batch: Any) -> bool:
+    """Whether the batch's last tensor fits its first as a mask, and the model has one there."""
+    names, last = list(inspect.signature(unwrap(model).forward).parameters), batch[-1]
+    shape = getattr(last, "shape", ())
+    fits = len(shape) > 1 and shape == getattr(batch[0], "shape", ())[: len(shape)]
+    return (
+        fits and "mask" in "".join(names[len(batch) - 1 :][:1]) and last.equal(last.bool().to(last))
+    )
 
 
 def _accepts(model: nn.Module, count: int) -> bool:

@@ -10,10 +10,9 @@ from ignite.engine import Engine
 
 from ignite_tb_ext._checks import optional_function, positive_int, positive_number
 from ignite_tb_ext._torch.batches import inputs_and_target
-from ignite_tb_ext._torch.outputs import logits_in
 from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
-from ignite_tb_ext.control.support.class_weights import Scored, scored, unweighted_loss
+from ignite_tb_ext.control.support.class_weights import Scored, classes_in, scored, unweighted_loss
 from ignite_tb_ext.control.support.culprits import Culprit, Seen, culprits_in
 from ignite_tb_ext.control.support.incidents import Incident, report, sinks_in_use
 from ignite_tb_ext.control.support.skipping import SkippingControl
@@ -42,9 +41,9 @@ class SkipSpikes(SkippingControl):
     standard deviations, as estimated from the median absolute deviation; `factor` times as much as
     the third highest is; and, since near zero all is spiky, half the highest level that the loss
     has had, or five times that of the norm. All three grow with the root of how much shorter the
-    batch is than usual, or the history so far than `history`. A classifier's loss and norm are
-    first divided by how much more its classes weigh than the last good batch's, or a rare class
-    would never be learnt.
+    batch is than usual, or the history so far than `history`. If a classifier's batch has a class
+    that the last good one lacked, its loss and norm are first divided by how much more its classes
+    weigh, or a rare class would never be learnt.
 
     The sinks of the trainer's observers get `<name>/skips/<reason>`, the count so far, at every
     dropped update, whoever dropped it. A spike is also described in the text `skips`.
@@ -121,7 +120,7 @@ class SkipSpikes(SkippingControl):
     def _note_prediction(self, step: Step) -> None:
         batch, output = self.require_engine().state.batch, step.output
         labels = inputs_and_target(batch)[1] if step.target is None else step.target
-        self._scored.setdefault(step.name, []).extend(scored(logits_in(output), labels))
+        self._scored.setdefault(step.name, []).extend(scored(output, labels))
 
     def _is_spike(self, name: str, loss: float, norm: float) -> bool:
         rows = self._recent.get(name, [])
@@ -139,12 +138,13 @@ class SkipSpikes(SkippingControl):
         if not is_above(noise):
             return False
         shortness = max(median(sizes) / max(self._samples[name], 1), 1)
-        own = shortness, *(unweighted_loss(w.get(name, ())) for w in (self._scored, self._usual))
-        short, now, before = zip(
-            *self._network_named(name).replicas.everyone.gathered(own), strict=True
-        )
+        latest, earlier = self._scored.get(name, ()), self._usual.get(name, ())
+        is_new = bool(classes_in(latest) - classes_in(earlier))
+        own = shortness, is_new, unweighted_loss(latest), unweighted_loss(earlier)
+        ranks = self._network_named(name).replicas.everyone
+        short, new, now, before = zip(*ranks.gathered(own), strict=True)
         usual = losses[-1] / fmean(before) if fmean(before) > 0 else 1
-        weight = loss / (usual * fmean(now)) if usual * fmean(now) > 0 else 1
+        weight = loss / (usual * fmean(now)) if any(new) and usual * fmean(now) > 0 else 1
         return is_above(noise * math.sqrt(max(short)), max(weight, 1))
 
     def _is_above(self, value: float, recent: Sequence[float], peak: float, noise: float) -> bool:

@@ -3,11 +3,10 @@
 import math
 from typing import Literal
 
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import positive_number
 from ignite_tb_ext.control.support.rates import RateControl
-from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.engine.position import require_length, update_position
 
 
@@ -56,21 +55,19 @@ class WarmupDecay(RateControl):
             )
         self.shape, self.final = shape, final
         self._unseen: dict[str, int] = {}  # by network, the updates that it has not counted
+        self._counted: int | None = None  # the iterations whose updates are known, at the start
+
+    def register(self, engine: Engine) -> None:
+        super().register(engine)
+        self.listen(engine, Events.STARTED, self._note_start)
 
     def prepare_run(self, engine: Engine) -> None:
         """Note the peaks before a checkpoint is loaded, so that an edited rate wins."""
         super().prepare_run(engine)
-        self._unseen = {}
+        self._unseen, self._counted = {}, None if engine.state.iteration else 0
         for network in self.networks(engine):
             for group, peak in zip(network.groups, self.rates_of(network).own, strict=True):
-                if peak is not None:
-                    group["initial_lr"] = peak
-                elif not engine.state.iteration:
-                    raise ValueError(
-                        f"The optimizer's rate is {float(group['lr']):.3g}, and a schedule has "
-                        f"left it initial_lr={float(group['initial_lr']):.3g}. Set both to the "
-                        "rate that WarmupDecay is to reach."
-                    )
+                group["initial_lr"] = group["initial_lr"] if peak is None else peak
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
@@ -79,11 +76,15 @@ class WarmupDecay(RateControl):
     def set_rates(self, engine: Engine) -> None:
         for network in self.networks(engine):
             position, total = update_position(engine, network)
-            if network.name not in self._unseen:  # Ignite's `Checkpoint` does not save the count
-                is_known = network.attempted_updates or attachments(engine).home
-                self._unseen[network.name] = 0 if is_known else position
+            if engine.state.iteration == 1 and None in self.rates_of(network).own:
+                raise ValueError(
+                    "The optimizer has been loaded with the initial_lr of an earlier schedule, and "
+                    "another lr. Set both to the rate that WarmupDecay is to reach."
+                )
+            is_counted = self._counted == engine.state.iteration - 1
+            unseen = self._unseen.setdefault(network.name, 0 if is_counted else position)
             # Where updates cannot be counted ahead, the position is that of the iteration.
-            made = network.attempted_updates + self._unseen[network.name]
+            made = network.attempted_updates + unseen
             warmup = _in_updates(self.warmup, total)
             risen = (min(position, made) if self.warmup > 1 else position) / warmup if warmup else 1
             factor = min(risen, self._decayed(position, total, warmup))
@@ -93,6 +94,10 @@ class WarmupDecay(RateControl):
                 for group in network.groups
             )
             self.rates_of(network).give([factor * peak for peak in peaks])
+
+    def _note_start(self, engine: Engine) -> None:
+        """`AutoResume` has restored the count of updates by now. Ignite's `Checkpoint` does not."""
+        self._counted = None if self._counted is None else engine.state.iteration
 
     def _decayed(self, position: int, total: int, warmup: int) -> float:
         decay = min(_in_updates(self.decay, total), total - warmup)

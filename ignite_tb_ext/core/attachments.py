@@ -293,7 +293,7 @@ class Attachments:
         else:
             present = trainer.state.dataloader
             loaders = loaders_behind(present) or attachments(trainer).loaders
-            self.data_names.note(data, [present, *loaders], trainer.state.iteration)
+            self.data_names.note(data, present, loaders, trainer.state.iteration)
 
     def _find_caller(self, engine: Engine) -> None:
         outer = [other for other in enclosing_engines() if other is not engine]

@@ -49,10 +49,17 @@ class DataNames:
     def note_main(self, data: Any, iteration: int) -> None:
         self._note(None, data, iteration)
 
-    def note(self, data: Any, trained_on: list[Any], iteration: int) -> None:
-        """Name the data of an evaluation that is starting at this iteration of the trainer's."""
-        parts = loaders_behind(data) or [data]
-        if all(any(_is_from(part, known) for known in trained_on) for part in parts):
+    def note(self, data: Any, training_data: Any, behind: list[Any], iteration: int) -> None:
+        """Name the data of an evaluation that is starting at this iteration of the trainer's.
+
+        `behind` has the loaders that a wrapper around the training data draws from. It may take
+        only a part of one, and a wrapper around the evaluation's the rest.
+        """
+        loaders = loaders_behind(data)
+        is_whole = len(loaders) == 1 and _length(data) == _length(loaders[0]) is not None
+        trained = behind[0] if len(behind) == 1 and is_whole else training_data
+        parts = loaders if loaders and _length(trained) is not None else [data]
+        if all(_is_from(part, trained) for part in parts):
             self.latest, self._rounds = TRAINING_DATA, self._rounds + 1
             return
         identity = _identity(data)

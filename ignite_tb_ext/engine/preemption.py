@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from ignite.engine import Engine, Events
 
@@ -23,13 +23,13 @@ class Preemption(NamedTuple):
     Attributes:
         is_received: Whether this process has got the signal.
         on_any_rank: Whether a flag is true on any rank. All must call it.
-        leave_epoch: Saves, so that a restart goes on with this handler of `EPOCH_COMPLETED`, and
-            exits.
+        leave: Saves, so that a restart goes on with this handler of this event, and exits. It
+            returns if no checkpoint can be made there.
     """
 
     is_received: Callable[[], bool]
     on_any_rank: Callable[[bool], bool]
-    leave_epoch: Callable[[Handler], NoReturn]
+    leave: Callable[[Handler, Any], None]
 
 
 class Preempted(BaseException):
@@ -40,11 +40,11 @@ _TRAINER: ContextVar[Engine | None] = ContextVar("trainer", default=None)
 
 
 @contextmanager
-def interruptible(handler: Handler, trainer: Engine, *, ends_epoch: bool) -> Iterator[None]:
+def interruptible(handler: Handler, trainer: Engine, event: Any) -> Iterator[None]:
     """Let a signal end any evaluation in the block that is under `heeding_signals`.
 
-    If the handler is one of an epoch's end, the run is then saved, and exits. Otherwise this raises
-    `Preempted`. Either way the block must have left no trace, and be fit to be repeated.
+    The run is then saved, and exits; or if that cannot be done during the handler's `event`, this
+    raises `Preempted`. Either way the block must have left no trace, and be fit to be repeated.
     """
     preemption = attachments(trainer).preemption
     axes = () if preemption is None else Group.world().axes
@@ -53,9 +53,8 @@ def interruptible(handler: Handler, trainer: Engine, *, ends_epoch: bool) -> Ite
     try:
         yield
     except Preempted:
-        if not ends_epoch:
-            raise
-        preemption.leave_epoch(handler)
+        preemption.leave(handler, event)
+        raise
     finally:
         _TRAINER.reset(token)
 

@@ -164,6 +164,7 @@ class Weigher:
             return backward(step)
 
         subjects, check.splits = self._kept.subjects(kept, reading), bool(self._window.parts)
+        check.passes = self._window.size * (self._window.parts or 1) * self._network.replicas.count
         # The loss function alone can be tried while the graph is there, so no pass is repeated.
         on_output = [subject for subject in subjects if not subject.has_model]
         is_settled = bool(on_output) and check.examine(on_output, reading, more=True)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial, wraps
 from typing import Any
 
 from ignite.engine import Engine, Events, EventsList
@@ -207,7 +208,7 @@ class Validate(Handler):
         self, trainer: Engine, events: Any, when: Callable[[Engine], bool] | None = None
     ) -> None:
         for event in events if isinstance(events, EventsList) else [events]:
-            callback = self._validate_epoch if event == Events.EPOCH_COMPLETED else self._validate
+            callback = wraps(self._validate)(partial(self._validate, event))
             self.listen(trainer, event, callback, Stage.MEASURE, when=when)
 
     def _is_last_chance(self, trainer: Engine) -> bool:
@@ -217,13 +218,10 @@ class Validate(Handler):
     def _is_cut_short(self, trainer: Engine) -> bool:
         return self._is_last_chance(trainer) and not Run(trainer).ends_epoch
 
-    def _validate_epoch(self, trainer: Engine) -> None:
-        self._validate(trainer, ends_epoch=True)
-
-    def _validate(self, trainer: Engine, *, ends_epoch: bool = False) -> None:
+    def _validate(self, event: Any, trainer: Engine) -> None:
         self._is_due, self._validated_at = True, trainer.state.iteration  # until it has completed
         try:
-            with interruptible(self, trainer, ends_epoch=ends_epoch):
+            with interruptible(self, trainer, event):
                 self._evaluate(trainer)
         except Preempted:
             return

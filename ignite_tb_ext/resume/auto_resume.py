@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 from ignite.engine import DeterministicEngine, Engine, Events
 from ignite.handlers import FastaiLRFinder
@@ -363,7 +363,7 @@ class AutoResume(Handler):
         self._state.on_signals = list(map(signal.getsignal, signal.valid_signals()))
         self._signals.watch()
         attachments(engine).preemption = Preemption(
-            lambda: bool(self._signals.received), self.ranks.any, self._leave_epoch
+            lambda: bool(self._signals.received), self.ranks.any, self._leave
         )
         attachments(engine).home = self.directory
         self._given_epoch_length = engine.state.epoch_length
@@ -455,9 +455,17 @@ class AutoResume(Handler):
         if stop:
             self._signals.exit()
 
-    def _leave_epoch(self, handler: Handler) -> NoReturn:
+    def _leave(self, handler: Handler, event: Any) -> None:
         engine = self.require_engine()
-        self._save(engine, "end_of_epoch", replaced={"interrupted": left_from(engine, handler)})
+        ends_epoch = event == Events.EPOCH_COMPLETED
+        # Just after a restart, the checkpoint still owes the evaluation.
+        if ends_epoch or self._restorer.resumed_at != engine.state.iteration:
+            if not ends_epoch and (
+                event != Events.ITERATION_COMPLETED or self._awaits_update(engine)
+            ):
+                return
+            place = "end_of_epoch" if ends_epoch or Run(engine).ends_epoch else "in_epoch"
+            self._save(engine, place, replaced={"interrupted": left_from(engine, handler, event)})
         self._signals.exit()
 
     def _save_after_exception(self, engine: Engine) -> None:

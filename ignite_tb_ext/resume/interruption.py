@@ -29,6 +29,7 @@ from ignite_tb_ext.core.listeners import (
 )
 from ignite_tb_ext.core.order import Place
 from ignite_tb_ext.core.settings import is_built_in
+from ignite_tb_ext.observe.validate import Validate
 from ignite_tb_ext.resume.data_position import DataPosition, with_own_state
 from ignite_tb_ext.resume.format import keyed
 from ignite_tb_ext.state.fingerprints import fingerprint
@@ -107,10 +108,11 @@ class Interruption:
         if self._mark is None or not is_known or not _all_ranks_come(f"{state.iteration} {event}"):
             yield None
             return
-        left = dict(list(zip(_keys_of(engine, entries), entries, strict=True))[at:])
-        record = {"event": event.name, "remaining": list(left), "has_drawn": False}
+        record = _record(engine, event, entries, at)
         if event == Events.ITERATION_COMPLETED:
-            record |= _finish_iteration(engine, left, failure.error)
+            frames = traceback.walk_tb(failure.error.__traceback__)
+            has_evaluated = any(frame.f_code is Engine.run.__code__ for frame, _ in frames)
+            record["has_drawn"] = has_evaluated and not is_built_in(owner_of(entries[at]))
             yield "end_of_epoch" if Run(engine).ends_epoch else "in_epoch", {"interrupted": record}
             return
         iteration, data, rng = self._mark
@@ -127,17 +129,18 @@ class Interruption:
             state.iteration = reached
 
 
-def left_from(engine: Engine, handler: Handler) -> dict[str, Any]:
-    """The record of an epoch's end that a signal has interrupted in this handler."""
-    entries = entries_of(engine)[Events.EPOCH_COMPLETED]
-    at = list(map(owner_of, entries)).index(handler)
-    return {"event": Events.EPOCH_COMPLETED.name, "remaining": _keys_of(engine, entries)[at:]}
+def left_from(engine: Engine, handler: Handler, event: Any) -> dict[str, Any]:
+    """The record of an iteration's or an epoch's end that a signal has cut off in this handler."""
+    entries = entries_of(engine)[event]
+    return _record(engine, event, entries, list(map(owner_of, entries)).index(handler))
 
 
 def finish_epoch(engine: Engine, record: Mapping[str, Any] | None) -> None:
     """Fire `EPOCH_COMPLETED` for the handlers that it had not reached."""
     entries = entries_of(engine)[Events.EPOCH_COMPLETED]
     is_begun = record is not None and record["event"] == Events.EPOCH_COMPLETED.name
+    if engine.should_terminate and not is_begun:  # the run has stopped early, inside the epoch
+        return
     start = _first_remaining(engine, entries, record) if record and is_begun else 0
     # Listeners up to `Stage.WINDOW` bear repeating.
     done = [entry for entry in entries[:start] if _stage_of(entry) > Stage.WINDOW]
@@ -176,19 +179,25 @@ def call_on_reaching(engine: Engine, record: Mapping[str, Any], action: Callable
     handler_lists(engine)[event] = entries
 
 
-def _finish_iteration(engine: Engine, left: dict[str, HandlerEntry], error: BaseException) -> Any:
-    """The built-in handlers finish now, with the batch. The user's must not run after an error."""
-    own = {key: listener_in(entry) for key, entry in left.items() if is_built_in(owner_of(entry))}
-    for listener in filter(None, (own.get(key) for key in list(left)[1:])):
-        if listener.place.stage < Stage.SAVE:
-            with suppress(Exception):
-                listener(engine)
-    frames = traceback.walk_tb(error.__traceback__)
-    has_evaluated = any(frame.f_code is Engine.run.__code__ for frame, _ in frames)
-    return {
-        "remaining": [key for key in left if key not in own],
-        "has_drawn": has_evaluated and next(iter(left)) not in own,
-    }
+def _record(engine: Engine, event: Any, entries: list[HandlerEntry], at: int) -> dict[str, Any]:
+    """The handlers that had yet to run, from the one that has broken off.
+
+    At an iteration's end the built-in ones finish now, with the batch. The user's must not run
+    after an error, and they wait for any validation, which needs no batch.
+    """
+    left = dict(list(zip(_keys_of(engine, entries), entries, strict=True))[at:])
+    for number, (key, entry) in enumerate(list(left.items())):
+        owner, listener = owner_of(entry), listener_in(entry)
+        if (
+            event == Events.ITERATION_COMPLETED
+            and is_built_in(owner)
+            and not isinstance(owner, Validate)
+        ):
+            del left[key]
+            if number and listener and listener.place.stage < Stage.SAVE:
+                with suppress(Exception):
+                    listener(engine)
+    return {"event": event.name, "remaining": list(left), "has_drawn": False}
 
 
 def _all_ranks_come(purpose: str) -> bool:

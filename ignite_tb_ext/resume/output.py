@@ -13,20 +13,21 @@ from torch import Tensor
 from ignite_tb_ext._torch.nested import has_only_builtins, map_leaves, parts_of
 from ignite_tb_ext.state.encoding import NotStateError, decoded, encoded
 from ignite_tb_ext.state.known import Known
-from ignite_tb_ext.state.samples import texts_of_samples
+from ignite_tb_ext.state.samples import SampleTest, texts_of_samples
 
 _MOST_ITEMS = 8  # a longer list of numbers may be a sample
 
 
 def stored_output(state: State) -> Any:
     """The output, encoded, with None for all but its single numbers: the rest may be samples."""
-    texts = texts_of_samples(state.batch)
+    texts, samples = texts_of_samples(state.batch), SampleTest(state.batch, ())
 
     def is_leaf(part: Any) -> bool:
         parts = parts_of(part) or {}
         if isinstance(part, tuple | list):
-            # Numbers in a row, inside the output, may be a sample's features or its tokens.
-            is_row = type(part) is list or (len(part) > 3 and has_only_builtins(part))
+            is_row = type(part) is list or (
+                has_only_builtins(part) and bool(samples.verdict(("", part)))
+            )
             return len(parts) > _MOST_ITEMS or (is_row and part is not state.output)
         return not ({*map(type, parts)} <= {str} and texts.isdisjoint(parts))
 

@@ -49,6 +49,7 @@ class Restorer:
         position: The place in the data.
         identity: What tells the run's data from other data.
         pending: The checkpoint, until the run is back where it was.
+        resumed_at: The iteration of the run's own checkpoint that it has gone on from.
         has_begun: Whether a run has trained or resumed.
         left_in_epoch: Whether the latest checkpoint was saved inside an epoch.
         is_past_end: Whether the checkpoint is from a later `run` of the script.
@@ -74,6 +75,8 @@ class Restorer:
         self.pending: dict[str, Any] | None = None
         self.has_begun = self.left_in_epoch = self.is_past_end = self._left_unfinished = False
         self._left_at: int | None = None  # the iteration at which the last run ended normally
+        self._finished_logs: Any = None  # of a finished checkpoint, for a later `run`
+        self.resumed_at: int | None = None
 
     def start_run(self, engine: Engine, state: RunState) -> None:
         self._state, self.is_past_end = state, False
@@ -83,11 +86,14 @@ class Restorer:
 
     def load(self, engine: Engine) -> None:
         """Call this as a run starts, before the script's own handlers."""
-        self.pending, self._saver.notes = None, None
+        self.pending = self._saver.notes = self.resumed_at = None
         left_at, self._left_at = self._left_at, None
         if not self.has_begun:
             self.identity = DataIdentity(engine.state.dataloader)
         if left_at == engine.state.iteration != 0 and not self.left_in_epoch:
+            if self._finished_logs is not None and not Run(engine).plan.is_finished:
+                return_logs_to(engine, self._finished_logs, rewind=True)
+                self._finished_logs = None
             return  # Ignite goes on by itself
         parameters = [p for network in networks(engine) for p in network.model.parameters()]
         saved = self._ranks.read_newest(parameters)
@@ -122,7 +128,9 @@ class Restorer:
             return
         # Nothing of a finished run was abandoned, and later stages may have logged after it.
         is_over = saved is not None and Run(engine).plan.is_finished
-        return_logs_to(engine, saved["own"]["logs"] if saved else {}, rewind=not is_over)
+        logs = saved["own"]["logs"] if saved else {}
+        self._finished_logs = logs if is_over else None
+        return_logs_to(engine, logs, rewind=not is_over)
 
     def end_start(self, engine: Engine) -> None:
         """Call this after all handlers of `STARTED`."""
@@ -210,7 +218,7 @@ class Restorer:
         state.epoch_length = saved["epoch_length"] or state.epoch_length
         state.iteration, state.epoch = saved["iteration"], saved["epoch"] - in_epoch
         start_epoch_at(engine, saved["batches_into_epoch"] if in_epoch else 0)
-        self.pending = saved
+        self.pending, self.resumed_at = saved, None if source else saved["iteration"]
         if source is not None:  # it differs on purpose
             if self.is_past_end or Run(engine).plan.is_finished:
                 raise ValueError("this run is no longer than that, so it would train nothing")

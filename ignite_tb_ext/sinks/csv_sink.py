@@ -46,7 +46,7 @@ class CsvSink(Sink):
         self.path = checked_path("path", path)
         self._held: list[str] = []
         self._early: list[str] = []  # this sink's rows at step 0, which belong to the next run
-        self._last: set[str] = set()  # which a finished job that is run again would repeat
+        self._last: set[str] = set()  # rows at the step of a restart, which it may repeat
         if rank() == 0:
             try:
                 self._replace(rows := self._rows())  # without a row that a killed job has torn
@@ -103,7 +103,7 @@ class CsvSink(Sink):
         known = {row.rpartition(",")[0] for row in earlier}
         new = [row for row in self._early if row.rpartition(",")[0] not in known]
         self._replace(row for row in earlier + new if int(row.partition(",")[0]) <= step)
-        self._early, self._last = [], set()
+        self._early, self._last = [], {row for row in rows if row.startswith(f"{step},")}
 
     def start_over(self) -> None:
         self._early = [row for row in self._rows() if row.startswith("0,")]

@@ -177,7 +177,8 @@ def test_what_may_be_an_optional_mask_is_not_dropped():
     with pytest.raises(ValueError, match="pass_targets=True"):
         predict(Masked(), (X, X > 0))
     assert predict(Masked(), (X, X > 0), pass_targets=True).equal(X * (X > 0))
-    assert predict(Masked(), (X, Y)).equal(X)
+    for target in (Y, X[:, :3] > 0):
+        assert predict(Masked(), (X, target)).equal(X)
 
 
 def test_the_halves_of_a_tensor_are_two_batches():
@@ -186,13 +187,19 @@ def test_the_halves_of_a_tensor_are_two_batches():
 
 @pytest.mark.parametrize("turns_in_model", [False, True])
 def test_an_output_with_time_first_is_not_joined_along_time(turns_in_model):
-    x, model = torch.randn(8, 5, 2), nn.Linear(2, 3)
+    x, model = torch.randn(8, 5, 2), nn.GRU(2, 3)
     loader = DataLoader(x, 4, collate_fn=lambda samples: torch.stack(samples, 1 - turns_in_model))
-    options = {"model_fn": lambda model, x: model(x.transpose(0, 1) if turns_in_model else x)}
+    options = {"model_fn": lambda model, x: model(x.transpose(0, 1) if turns_in_model else x)[0]}
     with pytest.raises(ValueError, match="second dimension"):
         predict(model, loader, **options)
     found = predict(model, loader, model_transform=lambda output: output.transpose(0, 1), **options)
-    torch.testing.assert_close(found, model(x))
+    torch.testing.assert_close(found, model(x.transpose(0, 1))[0].transpose(0, 1))
+
+
+def test_several_patches_of_each_sample_are_joined():
+    x, model = torch.randn(4, 3, 1, 5, 5), nn.Conv2d(1, 2, 1)
+    found = predict(model, DataLoader(x, 2, collate_fn=torch.cat))
+    torch.testing.assert_close(found, model(x.flatten(0, 1)))
 
 
 @pytest.mark.parametrize(

@@ -266,6 +266,34 @@ def test_a_rare_class_that_weighs_much_is_learnt_and_a_corrupt_batch_is_not(task
     assert_identical(weights([*data[:150], corrupt, *data[150:]], tb.SkipSpikes()), weights(data))
 
 
+def test_so_it_is_if_the_model_returns_more_than_its_scores():
+    class WithFeatures(nn.Linear):
+        def forward(self, x):
+            return {"features": x, "out": super().forward(x)}
+
+    _, loss_fn, labels_of = RARE["binary"]
+    optimizer = torch.optim.Adam((model := WithFeatures(4, 1)).parameters(), 0.01)
+    trainer = create_supervised_trainer(model, optimizer, lambda out, y: loss_fn(out["out"], y))
+    (handler := tb.SkipSpikes()).attach(trainer)
+    trainer.run([(rows, labels_of(rows)) for rows in torch.randn(200, 32, 4)])
+    assert not handler.counts
+
+
+def test_wrong_labels_under_a_steep_loss_are_not_taken_for_heavy_classes():
+    x, model, incidents = 3 * torch.randn(200, 32, 4), nn.Linear(4, 1), Log()
+    x[..., 0] += 2 * x[..., 0].sign()
+    y = (x[..., :1] > 0).float()
+    y[180] = 1 - y[180]
+    trainer = tb.create_trainer(
+        model,
+        torch.optim.Adam(model.parameters(), 0.02),
+        lambda scores, labels: (1 - scores * (2 * labels - 1)).relu().square().mean(),
+    )
+    tb.SkipSpikes(on_event=incidents.append).attach(trainer)
+    trainer.run(list(zip(x, y, strict=True)))
+    assert [incident.iteration for incident in incidents] == [181]
+
+
 def test_corrupt_inputs_beside_a_rare_class_are_dropped():
     x, model, incidents = torch.randn(60, 32, 4), nn.Linear(4, 1), Log()
     y = torch.zeros(60, 32, 1).index_fill(1, torch.tensor(0), 1)

@@ -142,7 +142,8 @@ def test_a_rate_that_the_script_sets_in_mid_run_is_refused(make):
         trainer.run(batches(), max_epochs=2)
 
 
-def test_a_run_from_ignites_checkpoint_does_not_warm_up_again(tmp_path):
+@pytest.mark.parametrize("how", ["before", "beside AutoResume", "at the start"])
+def test_a_run_from_ignites_checkpoint_does_not_warm_up_again(how, tmp_path):
     def parts():
         optimizer = torch.optim.SGD((model := mlp()).parameters(), 1.0)
         trainer = create_supervised_trainer(model, optimizer, F.cross_entropy)
@@ -153,6 +154,11 @@ def test_a_run_from_ignites_checkpoint_does_not_warm_up_again(tmp_path):
     first["trainer"].add_event_handler(Events.EPOCH_COMPLETED(once=1), Checkpoint(first, tmp_path))
     first["trainer"].run(batches(), max_epochs=2)
     Checkpoint.load_objects(second, tmp_path / "checkpoint_4.pt")
+    if how == "beside AutoResume":
+        tb.AutoResume(tmp_path / "empty").attach(second["trainer"])
+    elif how == "at the start":
+        vars(state := second["trainer"].state).update(iteration=0, epoch=0)
+        second["trainer"].on(Events.STARTED)(lambda: vars(state).update(iteration=4, epoch=1))
     second["optimizer"].register_step_pre_hook(lambda o, *_: used.append(o.param_groups[0]["lr"]))
     second["trainer"].run(batches(), max_epochs=2)
     assert used == [4 / 6, 5 / 6, 1, 1]

@@ -358,3 +358,56 @@ def test_a_sum_that_is_small_beside_a_mean_in_a_few_samples(factor, is_own):
     trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters(), 0.02), loss_fn)
     trainer = own_trainer(model, loss_of) if is_own else trainer
     assert max(errors_of(trainer, [*model.parameters()], loss_of, data)) < 1e-9
+
+
+def over_positives(output, y):
+    return F.binary_cross_entropy_with_logits(output, y, reduction="sum") / y.sum().clamp(min=1)
+
+
+def with_boxes(output, y):
+    chosen = y[:, 0] > 0
+    boxes = F.l1_loss(output[chosen], y[chosen] / 2, reduction="sum")
+    return over_positives(output[:, 0], y[:, 0]) + boxes / chosen.sum().clamp(min=1)
+
+
+def with_late_penalty(output, y):
+    return F.mse_loss(output, y + 3) + 0.01 * (output - 1).relu().sum()
+
+
+def rare_positives(seed, size, share, updates):
+    torch.manual_seed(seed)
+    labels = (torch.rand(updates * WINDOW, size, 1) < share) * torch.tensor([1.0, 0, 0, 0])
+    return list(zip(torch.randn(len(labels), size, 4).double(), labels.double(), strict=True))
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("is_own", [False, True])
+@pytest.mark.parametrize(
+    ("loss_fn", "size", "share", "updates"),
+    [
+        (over_positives, 256, 0.05, 3),
+        (over_positives, 32, 0.03, 12),
+        (with_boxes, 64, 0.03, 6),
+        (with_late_penalty, 32, 0, 40),
+    ],
+)
+def test_what_a_few_samples_of_a_large_batch_hardly_show(
+    loss_fn, size, share, updates, is_own, seed
+):
+    def loss_of(batch):
+        return loss_fn(model(batch[0]), batch[1])
+
+    data, model = rare_positives(seed, size, share, updates), network()
+    trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters(), 0.02), loss_fn)
+    trainer = own_trainer(model, loss_of) if is_own else trainer
+    assert max(errors_of(trainer, [*model.parameters()], loss_of, data)) < 1e-9
+
+
+def test_the_hardest_of_more_samples_than_an_experiment_begins_with_are_refused():
+    def loss_of(batch):
+        losses = (model(batch[0]) - batch[1]).square().mean(1)
+        return losses.topk(min(32, len(losses))).values.mean()
+
+    tb.GradientAccumulation(WINDOW).attach(trainer := own_trainer(model := network(), loss_of))
+    with pytest.raises(ValueError, match="cannot be combined"):
+        trainer.run(rare_positives(0, 64, 0.5, 1))

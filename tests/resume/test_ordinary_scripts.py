@@ -141,6 +141,14 @@ def test_an_output_of_the_scripts_own_class_comes_back_without_its_samples(kind,
     assert (outputs[1].logits if kind is model_output else outputs[1].x) is None
 
 
+def test_a_tuple_of_numbers_in_the_output_comes_back_unless_it_is_a_sample(tmp_path):
+    for _ in range(2):
+        trainer = Engine(lambda _, b: {"terms": (1.0, 2.0, 3.0, 4.0), "x": tuple(b[0][0].tolist())})
+        tb.AutoResume(tmp_path, extra={"model": mlp()}).attach(trainer)
+        output = trainer.run(batches()).output
+    assert output == {"terms": (1.0, 2.0, 3.0, 4.0), "x": None}
+
+
 def test_an_output_whose_keys_are_members_of_an_enum_of_texts_comes_back(tmp_path):
     keys, outputs = Enum("Keys", {"LOSS": "loss"}, type=str), []
     for _ in range(2):

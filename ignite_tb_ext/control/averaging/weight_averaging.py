@@ -146,7 +146,7 @@ class WeightAveraging(Average):
             self._epoch, self._refitted = epoch, False
         is_last = state.epoch == state.max_epochs or Run(engine).plan.is_last_iteration
         if epoch == self._epoch and (is_last or epoch % self.every_epochs == 0):
-            with interruptible(self, engine, ends_epoch=True):
+            with interruptible(self, engine, Events.EPOCH_COMPLETED):
                 self._refit_and_evaluate(engine)
 
     def _refit_and_evaluate(self, engine: Engine) -> None:

@@ -1,12 +1,14 @@
 """How much of a classifier's loss is owed to the weights of its classes."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext.functional.chance import bounds_of, class_axis
 
 Scored = tuple[Tensor, Tensor]  # a batch's prediction and its labels
@@ -14,13 +16,24 @@ Scored = tuple[Tensor, Tensor]  # a batch's prediction and its labels
 _MOST_SCORES = 1 << 20  # two windows are kept, and a language model's would take gigabytes
 
 
-def scored(prediction: Any, labels: Any) -> list[Scored]:
-    """The pair, if it may be a classifier's, with one label or a row of them for each sample."""
-    if type(prediction) is not Tensor or type(labels) is not Tensor:
-        return []
-    fits = labels.numel() == prediction.numel() or class_axis(prediction, labels) is not None
-    is_small = prediction.ndim < 3 and 0 < prediction.numel() <= _MOST_SCORES
-    return [(prediction.detach(), labels)] if fits and is_small else []
+def scored(output: Any, labels: Any) -> list[Scored]:
+    """The first part of a model's output that may be a classifier's scores for these labels."""
+    for scores in tensors_in(output) if type(labels) is Tensor else ():
+        fits = labels.numel() == scores.numel() or class_axis(scores, labels) is not None
+        if (
+            fits
+            and type(scores) is Tensor
+            and 0 < scores.ndim < 3
+            and 0 < scores.numel() <= _MOST_SCORES
+        ):
+            return [(scores.detach(), labels)]
+    return []
+
+
+def classes_in(window: Sequence[Scored]) -> set[tuple[int, float]]:
+    """Each column of the labels, with each value that it has."""
+    columns = (enumerate(labels.reshape(len(labels), -1).T.tolist()) for _, labels in window)
+    return {(at, value) for at, values in chain(*columns) for value in values}
 
 
 def unweighted_loss(window: Sequence[Scored]) -> float:

@@ -63,13 +63,12 @@ class Rates:
         self._given: dict[int, tuple[Any, float]] = {}
         self.own: list[float | None] = []
         _unshare_rates(network.groups)
-        for group in network.groups:
-            rate = float(group["lr"])
-            left = [x[1:] for x in _LEFT.get(network.optimizers[0], ()) if x[0] is group]
-            if left and math.isclose(rate, left[0][0], rel_tol=1e-6):
-                self.own.append(left[0][1])
-            else:
-                self.own.append(rate if left or group.get("initial_lr", rate) == rate else None)
+        left = dict(enumerate(_LEFT.get(network.optimizers[0], ())))
+        for at, group in enumerate(network.groups):
+            rate, (known, last, own) = float(group["lr"]), left.get(at, (None, math.nan, None))
+            if not math.isclose(rate, last, rel_tol=1e-6):
+                own = rate if known is group or group.get("initial_lr", rate) == rate else None
+            self.own.append(own)
 
     def give(self, rates: Iterable[float]) -> None:
         """Set each group's. Raises if the script has changed one. A tensor is not read."""

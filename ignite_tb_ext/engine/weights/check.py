@@ -43,6 +43,7 @@ class WeightCheck:
     Attributes:
         evidence: What has been found so far.
         batches: How many the caller has kept.
+        passes: Set it to the number that one update has, over all ranks.
         splits: Set it if the losses are those of a batch's parts.
     """
 
@@ -50,7 +51,7 @@ class WeightCheck:
         self, ranks: Group, present: Weighting | None, drift: Drift, *, by_value: bool = False
     ) -> None:
         self._ranks, self._present, self._by_value = ranks, present, by_value
-        self.evidence, self.batches, self._bytes = Evidence(), 0, 0
+        self.evidence, self.batches, self._bytes, self.passes = Evidence(), 0, 0, 1
         self._pool, self._level, self._room = SamplePool(), 0, 2
         self._drift, self._has_drifted = drift, False  # since the latest experiment
         self._proposal: Weighting | None = None  # the first batch's
@@ -174,7 +175,7 @@ class WeightCheck:
         may_differ = any(self._ranks.gathered(self._trials[len(before[1])].terms_differ))
         if self.evidence.errors and (is_inexact or has_terms or may_differ):
             self._run_all(experiment, real, by_term=True)
-        self._most = self._next_size()
+        self._most = self._next_size(real)
         if self.evidence.noise == math.inf:  # the loss is random, or its gradient is all rounding
             self.evidence, self._trials = before
             self._experiments_left -= 1
@@ -185,11 +186,15 @@ class WeightCheck:
             self._experiments_left = 0
         return True
 
-    def _next_size(self) -> int:
-        """A few samples may give a term no gradient, as when it needs two of one class."""
+    def _next_size(self, real: Reading) -> int:
+        """A few samples may give a term no gradient, as when it needs two of one class.
+
+        Or all of them may count, where of the real batch only the hardest do.
+        """
         if any(self._ranks.gathered(self._trials[-1].is_chunked)):
             return _FEWEST_SAMPLES
         is_blank = not self.evidence.errors or 0 in self.evidence.sizes.values()
+        is_blank |= any(self._ranks.gathered(self._trials[-1].counts_all_unlike(real)))
         return _MOST_CHEAP_SAMPLES if is_blank and self.evidence.noise < math.inf else _MOST_SAMPLES
 
     def _is_plain(self, real: Reading) -> bool:
@@ -202,7 +207,13 @@ class WeightCheck:
         """Run it, and then twice each part that alone has given a term its gradient."""
         if not self._run(partial(experiment.run, by_term=by_term), real):
             return False
-        lone = self._trials[-1].lone_parts
+        trial, lone = self._trials[-1], self._trials[-1].lone_parts
+        # A divisor that is clamped to 1 looks like a constant, in samples that count 1 at most.
+        is_one = any(
+            max(trial.numbers(count), default=0) == 1 for count in real.proposals("divisors")
+        )
+        if any(self._ranks.gathered(is_one)):
+            self._run(partial(experiment.run_doubled, None, by_term=by_term), real)
         for part in [*lone, 0, 0][: min(max(self._ranks.gathered(len(lone))), 2)]:
             self._run(partial(experiment.run_doubled, part, by_term=by_term), real)
         return True
@@ -217,6 +228,8 @@ class WeightCheck:
         assert trial is not None
         self._trials.append(trial)
         own = Evidence(is_hidden=real.is_hidden, unusable=set(self.evidence.unusable))
+        tried = max((t.readings[0].samples or 1 for t in self._trials if t.readings), default=1)
+        own.growth = self.passes * (real.samples or 1) / tried
         found = [earlier.evidence(self._counts) for earlier in self._trials]
         for evidence in found:
             own.add(evidence)

@@ -24,6 +24,7 @@ class Evidence:
         sizes: Each term's largest share of the gradient.
         noise: The error that rounding and chance may cause. It is infinite for a random loss.
         overlap: How far the terms' gradients are from adding up to the loss's.
+        growth: How many times more samples an update has than the experiments had.
         as_proposed: The counts that have equalled what the graph proposed.
         unusable: Those that the real loss does not show, since it is compiled, say.
         distinct: The terms that real batches have shown to have a count of their own, with that.
@@ -37,6 +38,7 @@ class Evidence:
     sizes: dict[Key, float] = field(default_factory=dict)
     noise: float = 0.0
     overlap: float = 0.0
+    growth: float = 1.0
     as_proposed: set[Count] = field(default_factory=set)
     unusable: set[Count | Key] = field(default_factory=set)
     distinct: dict[str, Count] = field(default_factory=dict)
@@ -51,6 +53,7 @@ class Evidence:
         for term, size in other.sizes.items():
             self.sizes[term] = max(size, self.sizes.get(term, 0))
         self.noise, self.overlap = max(self.noise, other.noise), max(self.overlap, other.overlap)
+        self.growth = max(self.growth, other.growth)
         self.as_proposed |= other.as_proposed
         self.unusable |= other.unusable
         self.is_hidden |= other.is_hidden
@@ -93,7 +96,8 @@ class Evidence:
             options.insert(0, present if self._upholds(present, self.noise) else by_term)
         options.append(self._single(self._fitting(LOSS, tolerance, first)))
         options.append(self._by_term(first, math.inf) if self.terms_are_free else None)
-        found = next((x for x in options if x and not self._drops_a_sum(x)), None)
+        limits = self.noise / 10, TOLERANCE / self.growth  # the second, if terms cannot be apart
+        found = next((x for n in limits for x in options if x and self._lost_sum(x) <= n), None)
         return found and self.completed(found._replace(values=self._for_values(found, present)))
 
     def completed(self, found: Weighting) -> Weighting:
@@ -116,16 +120,13 @@ class Evidence:
         sizes = ((key, size or 1) for key, size in self.sizes.items())  # it had nothing to count
         return math.hypot(*(size for key, size in sizes if self.errors[key, count] > self.noise))
 
-    def _drops_a_sum(self, found: Weighting) -> bool:
-        """Whether it averages a summed term. However small here, that grows with the window."""
-        used = {key: found.terms.get(key[1], found.main) for key in self.sizes}
-        errors = (
-            (self.errors.get(pair, 0), self.errors.get((pair[0], SUM), math.inf))
-            for pair in used.items()
-        )
-        return not self.terms_are_free and any(
-            own > 10 * summed + self.noise / 10 for own, summed in errors
-        )
+    def _lost_sum(self, found: Weighting) -> float:
+        """The largest error of a summed term that it averages. That grows with the samples."""
+        errors = [0.0]
+        for key in () if self.terms_are_free else self.sizes:
+            error = self.errors.get((key, found.terms.get(key[1], found.main)), 0)
+            errors += [error] * (error > 10 * self.errors.get((key, SUM), math.inf))
+        return max(errors)
 
     def _single(self, fitting: list[Count]) -> Weighting | None:
         return Weighting(fitting[0]) if fitting else None

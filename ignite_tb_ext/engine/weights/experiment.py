@@ -141,9 +141,9 @@ class Experiment:
             )
             return self._trial(self._cut(2), by_term)
 
-    def run_doubled(self, number: int, *, by_term: bool) -> Trial:
-        """Two copies of one of the latest `run`'s parts, which tell a sum from a mean."""
-        part = self._parts[number]
+    def run_doubled(self, number: int | None, *, by_term: bool) -> Trial:
+        """Two copies of one of the latest `run`'s parts, or of all. They tell a sum from a mean."""
+        part = self._samples if number is None else self._parts[number]
         return self._trial([part, part], by_term)
 
     def _cut(self, *cuts: int) -> list[list[Batch]]:

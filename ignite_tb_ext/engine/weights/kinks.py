@@ -44,7 +44,8 @@ def spans_samples(whole: Sequence[Kink], *parts: Sequence[Kink]) -> bool:
     if any(len(part) != len(whole) for part in parts):  # a loop makes one for each sample
         return False
     return any(
-        all(other.bent == kink.bent for other in others) and any(other != kink for other in others)
+        all(0 < other.bent == kink.bent for other in others)
+        and any(other != kink for other in others)
         for kink, *others in zip(whole, *parts, strict=True)
     )
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
@@ -157,7 +157,9 @@ class Reading:
 
     def is_counted(self, count: Count) -> Weight:
         """1, or 0 if its weight is only a clamp, as for a detector's batch without objects."""
-        items = self.proposals("items") if count.kind == "clamped" else ()
+        items: Iterable[Count] = self.proposals("items") if count.kind == "clamped" else ()
+        if count.kind == "clamped" and count.shift:
+            items = [Count("unpadded", name) for name in self.tensors if name[0] == "0"][:1]
         return math.prod(self.weight(own) > 0 for own in items)
 
     def has(self, count: Count) -> bool:
@@ -201,6 +203,7 @@ class Reading:
         """All the counts that are worth trying. This reads from the device."""
         folded = *self.proposals("scale"), *self.proposals("items")
         clamped = [count._replace(kind="clamped") for count in self.proposals("divisors")][:1]
+        clamped += [count._replace(shift=1) for count in clamped]
         plain = (count for item in self.tensors.items() for count in counts_in(*item))
         return [*self.proposals("divisors"), SUM, SAMPLES, *folded, *plain, *clamped]
 

@@ -76,6 +76,14 @@ class Trial:
         is_mixed = len(set(map(self._adds_up_weights, terms))) > 1
         return any(not _are_alike(own[0], shares) for shares in own) or any(by_task) or is_mixed
 
+    def counts_all_unlike(self, real: Reading) -> bool:
+        """Whether a divisor is the number of samples here, and a smaller one in the real batch."""
+        for count in real.proposals("divisors") if self.readings else ():
+            number = real.count(count)
+            if isinstance(number, int) and number < (real.samples or 0):
+                return self.numbers(count) == self.numbers(SAMPLES)
+        return False
+
     def _adds_up_weights(self, name: str) -> bool:
         """Whether a term is a sum of as many items in each part as in the whole batch."""
         divisors = self.readings[0].terms[name].divisors
@@ -117,7 +125,9 @@ class Trial:
             return count == SUM or not _are_alike(own, numbers[1:])
         if self._adds_up_weights(key[1]):
             return count == SUM
-        return count != SUM and term.is_plain_sum
+        return count != SUM and (
+            term.is_plain_sum or (term.items is not None and not term.divisors)
+        )
 
     def _errors(self, key: Key, count: Count, numbers: list[float]) -> Iterator[float]:
         whole, *parts = numbers

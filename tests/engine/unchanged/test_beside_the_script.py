@@ -178,6 +178,27 @@ def test_nor_is_a_training_loader_that_is_wrapped(trained, evaluated, sink):
     assert len(sink.scalars["train_eval/loss"]) == 3
 
 
+def in_turn(first, second):
+    for batch, _ in zip(cycle(first), cycle(second)):
+        yield batch
+
+
+@pytest.mark.parametrize("how", ["the rest", "another domain"])
+def test_data_that_a_wrapper_only_holds_is_still_validation(how, sink):
+    model, _, trainer = script()
+    evaluator = evaluator_of(model)
+    first, second = (DataLoader(TensorDataset(*joined(data)), 8) for data in (DATA, VALID))
+    data, held_out = (
+        (islice(first, 2), islice(first, 2, None))
+        if how == "the rest"
+        else (in_turn(first, second), second)
+    )
+    trainer.on(Events.EPOCH_COMPLETED)(lambda: evaluator.run(held_out))
+    attach(trainer, tb.Monitor(sink, evaluator=evaluator))
+    trainer.run(data, epoch_length=2)
+    assert len(sink.scalars["valid/loss"]) == 1
+
+
 def test_an_averages_earlier_score_is_not_logged_for_data_that_it_has_not_seen(sink):
     model, _, trainer = script()
     evaluator = evaluator_of(model)
