@@ -192,12 +192,10 @@ def _split(model: nn.Module, batch: Any, may_lack_target: bool) -> tuple[Any, An
 
 def _takes_mask(model: nn.Module, batch: Any) -> bool:
     """Whether the batch's last tensor fits its first as a mask, and the model has one there."""
-    names, last = list(inspect.signature(unwrap(model).forward).parameters), batch[-1]
-    shape = getattr(last, "shape", ())
+    name = list(inspect.signature(unwrap(model).forward).parameters)[: len(batch)][-1]
+    shape, last = getattr(batch[-1], "shape", ()), batch[-1]
     fits = len(shape) > 1 and shape == getattr(batch[0], "shape", ())[: len(shape)]
-    return (
-        fits and "mask" in "".join(names[len(batch) - 1 :][:1]) and last.equal(last.bool().to(last))
-    )
+    return fits and "mask" in name and last.equal(last.bool().to(last))
 
 
 def _accepts(model: nn.Module, count: int) -> bool:

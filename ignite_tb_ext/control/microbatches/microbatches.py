@@ -232,12 +232,11 @@ def _train_on_parts(
 
 def _refuse_hidden_state(stepper: Stepper, rows: int) -> None:
     """Call this after a micro-batch of so many rows."""
-    resets = any(
-        h.acts_on(stepper.name) for h in Run(stepper.require_engine()).handlers(ResetState)
-    )
-    layers = all_modules(resettable(stepper.model)) if resets else []
+    resets = Run(stepper.require_engine()).handlers(ResetState)
+    is_reset = any(handler.acts_on(stepper.name) for handler in resets)
+    layers = all_modules(resettable(stepper.model)) if is_reset else []
     kept = tensors_in([module_state(layer) for layer in layers])
-    if any(x.ndim > 1 and rows in x.shape[:-1] and not isinstance(x, nn.Parameter) for x in kept):
+    if any(x.ndim > 1 and rows in x.shape[:-1] for x in kept):
         raise ValueError(
             "The model carries a hidden state for each row from batch to batch, and a "
             "micro-batch would get that of other rows. Use smaller batches, with "

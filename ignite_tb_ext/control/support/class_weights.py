@@ -20,19 +20,15 @@ def scored(output: Any, labels: Any) -> list[Scored]:
     """The first part of a model's output that may be a classifier's scores for these labels."""
     for scores in tensors_in(output) if type(labels) is Tensor else ():
         fits = labels.numel() == scores.numel() or class_axis(scores, labels) is not None
-        if (
-            fits
-            and type(scores) is Tensor
-            and 0 < scores.ndim < 3
-            and 0 < scores.numel() <= _MOST_SCORES
-        ):
+        is_small = scores.ndim in (1, 2) and 0 < scores.numel() <= _MOST_SCORES
+        if fits and is_small and type(scores) is Tensor:
             return [(scores.detach(), labels)]
     return []
 
 
 def classes_in(window: Sequence[Scored]) -> set[tuple[int, float]]:
     """Each column of the labels, with each value that it has."""
-    columns = (enumerate(labels.reshape(len(labels), -1).T.tolist()) for _, labels in window)
+    columns = (enumerate(y.reshape(len(scores), -1).T.tolist()) for scores, y in window)
     return {(at, value) for at, values in chain(*columns) for value in values}
 
 
