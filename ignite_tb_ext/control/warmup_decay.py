@@ -81,7 +81,7 @@ class WarmupDecay(RateControl):
                     "The optimizer has been loaded with the initial_lr of an earlier schedule, and "
                     "another lr. Set both to the rate that WarmupDecay is to reach."
                 )
-            is_counted = self._counted == engine.state.iteration - 1
+            is_counted = network.attempted_updates or self._counted == engine.state.iteration - 1
             unseen = self._unseen.setdefault(network.name, 0 if is_counted else position)
             # Where updates cannot be counted ahead, the position is that of the iteration.
             made = network.attempted_updates + unseen

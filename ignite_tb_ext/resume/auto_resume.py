@@ -460,12 +460,11 @@ class AutoResume(Handler):
         ends_epoch = event == Events.EPOCH_COMPLETED
         # Just after a restart, the checkpoint still owes the evaluation.
         if ends_epoch or self._restorer.resumed_at != engine.state.iteration:
-            if not ends_epoch and (
-                event != Events.ITERATION_COMPLETED or self._awaits_update(engine)
-            ):
+            is_end = event == Events.ITERATION_COMPLETED and not self._awaits_update(engine)
+            if not ((ends_epoch or is_end) and (record := left_from(engine, handler, event))):
                 return
             place = "end_of_epoch" if ends_epoch or Run(engine).ends_epoch else "in_epoch"
-            self._save(engine, place, replaced={"interrupted": left_from(engine, handler, event)})
+            self._save(engine, place, replaced={"interrupted": record})
         self._signals.exit()
 
     def _save_after_exception(self, engine: Engine) -> None:

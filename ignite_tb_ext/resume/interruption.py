@@ -9,9 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from ignite.engine import Engine, Events
+from ignite.metrics import Metric
 
 from ignite_tb_ext._compat.ignite_compat import HandlerEntry, fire_event, handler_lists
 from ignite_tb_ext._distributed.groups import world_size
@@ -29,10 +31,12 @@ from ignite_tb_ext.core.listeners import (
 )
 from ignite_tb_ext.core.order import Place
 from ignite_tb_ext.core.settings import is_built_in
+from ignite_tb_ext.engine.evaluators import NOT_ENTERED
 from ignite_tb_ext.observe.validate import Validate
 from ignite_tb_ext.resume.data_position import DataPosition, with_own_state
 from ignite_tb_ext.resume.format import keyed
 from ignite_tb_ext.state.fingerprints import fingerprint
+from ignite_tb_ext.state.walk import find
 
 BEFORE_STEP = (Events.GET_BATCH_STARTED, Events.GET_BATCH_COMPLETED, Events.ITERATION_STARTED)
 _EPOCHS = (Events.EPOCH_STARTED, Events.EPOCH_COMPLETED)
@@ -129,10 +133,28 @@ class Interruption:
             state.iteration = reached
 
 
-def left_from(engine: Engine, handler: Handler, event: Any) -> dict[str, Any]:
-    """The record of an iteration's or an epoch's end that a signal has cut off in this handler."""
+def left_from(engine: Engine, handler: Handler, event: Any) -> dict[str, Any] | None:
+    """The record of an iteration's or an epoch's end that a signal has cut off in this handler.
+
+    None if the iteration can end as usual, since none of the script's handlers reads an evaluator.
+    Otherwise those before the first that does, and Ignite's metrics, run now, with the batch.
+    """
     entries = entries_of(engine)[event]
-    return _record(engine, event, entries, list(map(owner_of, entries)).index(handler))
+    if event == Events.EPOCH_COMPLETED:
+        return _record(engine, event, entries, list(map(owner_of, entries)).index(handler))
+    at = [(owner_of(x), _stage_of(x)) for x in entries].index((handler, Stage.MEASURE))
+    users = [entry for entry in entries[at:] if listener_in(entry) is None]
+    ready = list(
+        takewhile(lambda x: {*find(x, kind=Engine, opaque=NOT_ENTERED)} <= {engine}, users)
+    )
+    if len(ready) == len(users):
+        return None
+    ready += [entry for entry in users[len(ready) :] if isinstance(owner_of(entry), Metric)]
+    waiting = [entry for entry in entries if not any(entry is other for other in ready)]
+    _fire_without(engine, event, entries, waiting)
+    record, keys = _record(engine, event, entries, at), _keys_of(engine, entries)
+    left = {key for key, entry in zip(keys, entries, strict=True) if id(entry) in map(id, waiting)}
+    return record | {"remaining": [key for key in record["remaining"] if key in left]}
 
 
 def finish_epoch(engine: Engine, record: Mapping[str, Any] | None) -> None:
@@ -158,6 +180,8 @@ def finish_iteration(engine: Engine, record: Mapping[str, Any]) -> Iterator[str]
                 others = [other for other in entries if other is not entry]
                 _fire_without(engine, Events.ITERATION_COMPLETED, entries, others)
         except Exception as error:
+            if isinstance(owner_of(entry), Validate):
+                raise
             yield (
                 f"{key.partition('/')[0]} missed iteration {engine.state.iteration}, and without "
                 f"that step it raises {type(error).__name__}: {str(error).rstrip('.')}"

@@ -175,3 +175,14 @@ def test_a_later_stage_has_the_same_rates_if_a_restart_has_skipped_the_first(fir
         return stage(model, optimizer, tb.WarmupDecay())
 
     assert second_stage() == second_stage()
+
+
+def test_a_warm_up_goes_on_in_a_second_run():
+    optimizer, used = torch.optim.SGD((model := mlp()).parameters(), 1.0), []
+    trainer = tb.create_trainer(model, optimizer, F.cross_entropy)
+    for handler in (tb.WarmupDecay(8, 0), tb.GradientAccumulation(lambda _: 2)):
+        handler.attach(trainer)
+    optimizer.register_step_pre_hook(lambda o, *_: used.append(o.param_groups[0]["lr"]))
+    for epochs in (1, 3):
+        trainer.run(batches(), max_epochs=epochs)
+    assert used == [update / 8 for update in range(6)]

@@ -454,6 +454,16 @@ def test_a_loss_that_reshapes_its_arguments_has_a_constant_in_validation(is_alik
     assert ("not_generalising" in [finding.code for finding in doctor.findings]) != is_alike
 
 
+def test_a_loss_metric_of_another_kind_than_trainings_is_not_wrong():
+    def halved(scores, labels):
+        return -scores.log_softmax(1).gather(1, labels[:, None]).mean() / 2
+
+    trainer = trainer_for(model := network(), adapter=True)
+    evaluator = create_supervised_evaluator(model, {"loss": Loss(halved)})
+    tb.Validate(evaluator, learnable(4, seed=2)).attach(trainer)
+    assert codes(trainer, learnable(20), epochs=4, every=25) == []
+
+
 def test_a_weak_signal_is_not_taken_for_unrelated_labels():
     model, x, loss_fn = nn.Linear(10, 1), torch.randn(40_000, 10), nn.BCEWithLogitsLoss()
     y = torch.bernoulli((0.35 * x[:, :3].sum(1, keepdim=True) - 2.5).sigmoid())

@@ -364,6 +364,11 @@ def over_positives(output, y):
     return F.binary_cross_entropy_with_logits(output, y, reduction="sum") / y.sum().clamp(min=1)
 
 
+def with_ignored(output, y):
+    losses = F.binary_cross_entropy_with_logits(output[y >= 0], y[y >= 0], reduction="sum")
+    return losses / (y > 0).sum().clamp(min=1)
+
+
 def with_boxes(output, y):
     chosen = y[:, 0] > 0
     boxes = F.l1_loss(output[chosen], y[chosen] / 2, reduction="sum")
@@ -387,6 +392,7 @@ def rare_positives(seed, size, share, updates):
     [
         (over_positives, 256, 0.05, 3),
         (over_positives, 32, 0.03, 12),
+        (with_ignored, 32, 0.03, 12),
         (with_boxes, 64, 0.03, 6),
         (with_late_penalty, 32, 0, 40),
     ],
@@ -398,6 +404,8 @@ def test_what_a_few_samples_of_a_large_batch_hardly_show(
         return loss_fn(model(batch[0]), batch[1])
 
     data, model = rare_positives(seed, size, share, updates), network()
+    for _, y in data if loss_fn is with_ignored else ():
+        y[torch.rand(len(y)) < 0.3, 3] = -1
     trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters(), 0.02), loss_fn)
     trainer = own_trainer(model, loss_of) if is_own else trainer
     assert max(errors_of(trainer, [*model.parameters()], loss_of, data)) < 1e-9

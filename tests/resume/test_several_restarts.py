@@ -16,11 +16,13 @@ from tests.support import Kill, assert_identical, batches, mlp, sgd
 pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
 
 
-def start(folder, stop=None, lengths=(3,), patience=None, every=3):
+def start(folder, stop=None, lengths=(3,), patience=None, every=3, with_metric=False):
     """A `stop` is an iteration and a way. Returns the weights, the script's notes and its log."""
     torch.manual_seed(0)
     optimizer, notes = sgd(model := mlp()), []
-    trainer = tb.create_trainer(model, optimizer, F.cross_entropy)
+    trainer = tb.create_trainer(
+        model, optimizer, F.cross_entropy, output_transform=lambda x, y, scores, _: (scores, y)
+    )
     evaluator = create_supervised_evaluator(model, {"loss": Loss(F.cross_entropy)})
     worsening = [(x, (y + 1) % 3) for x, y in batches()]
 
@@ -40,6 +42,9 @@ def start(folder, stop=None, lengths=(3,), patience=None, every=3):
     def note():
         notes.append((trainer.state.iteration, evaluator.state.metrics["loss"]))
 
+    if with_metric:  # which needs the step's output
+        Loss(F.cross_entropy).attach(trainer, "loss")
+        trainer.on(Events.EPOCH_COMPLETED)(lambda: notes.append(trainer.state.metrics["loss"]))
     with suppress(Kill, SystemExit, ZeroDivisionError), tb.CsvSink(folder / "log.csv") as sink:
         for handler in (
             tb.Validate(evaluator, worsening, every_updates=every),
@@ -71,6 +76,16 @@ def test_a_validation_that_broke_off_is_made_up_before_the_scripts_handlers(stop
     for stop in stops:
         start(tmp_path / "parts", stop)
     assert_identical(start(tmp_path / "parts"), start(tmp_path / "whole"))
+
+
+def test_a_metric_of_the_trainers_has_the_batch_after_which_a_signal_came(tmp_path):
+    start(tmp_path / "parts", (6, "signal"), with_metric=True)
+    assert_identical(*(start(tmp_path / name, with_metric=True) for name in ("parts", "whole")))
+
+
+def test_an_evaluator_that_fails_at_the_restart_too_raises(tmp_path):
+    first, again = (start(tmp_path, (6, "exception")) for _ in range(2))
+    assert_identical(again, first)
 
 
 def test_what_a_second_run_had_logged_before_its_first_checkpoint_is_taken_back(tmp_path):

@@ -107,7 +107,8 @@ def loss_differs(signals: Signals) -> Iterator[Finding]:
         return
     (output, target), own = signals.predictions, 0.0
     is_same = taken is not None and taken.func is getattr(trained, "func", None)
-    has_agreed = length in signals.validation_chance
+    is_ignites = function_of(Run(signals.evaluator).named_metrics().get(name)) is not None
+    has_agreed = length in signals.validation_chance and not is_ignites  # which resets itself
     with suppress(Exception):
         own, chance = against_constant(loss_fn, output, target)
     if not (own > 0 and (taken or bounds_of(output) == bounds)):

@@ -29,7 +29,7 @@ class Count(NamedTuple):
         of: The term's name, or the tensor's.
         value: How many divisors the term has, or the padding.
         shift: 1 to leave out each sample's first position, and -1 for its last. A `"clamped"`
-            count with 1 counts for nothing where the target is all zeros.
+            count with 1 counts for nothing where no target is above zero.
     """
 
     kind: str

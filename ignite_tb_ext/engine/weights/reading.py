@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -157,9 +158,10 @@ class Reading:
 
     def is_counted(self, count: Count) -> Weight:
         """1, or 0 if its weight is only a clamp, as for a detector's batch without objects."""
-        items: Iterable[Count] = self.proposals("items") if count.kind == "clamped" else ()
         if count.kind == "clamped" and count.shift:
-            items = [Count("unpadded", name) for name in self.tensors if name[0] == "0"][:1]
+            targets = (tensor for name, tensor in self.tensors.items() if name[0] == "0")
+            return math.prod((target > 0).any() for target in islice(targets, 1))
+        items = self.proposals("items") if count.kind == "clamped" else ()
         return math.prod(self.weight(own) > 0 for own in items)
 
     def has(self, count: Count) -> bool:

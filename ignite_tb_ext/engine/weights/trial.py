@@ -140,6 +140,8 @@ class Trial:
             counted = sum(map(mul, gates, parts))
             if math.isclose(counted or min(parts), whole, rel_tol=1e-3):
                 yield self._distance(key, *(part / whole for part in parts))
+        elif count.kind == "divisors" and set(numbers) == {1}:  # it may be clamped
+            yield max(self._distance(key, *parts), NEARLY * self._distance(key))
         elif len(set(numbers)) > 1:  # else it is a constant
             surplus = abs(sum(parts) - whole)
             if surplus <= 0.01 * whole:
