@@ -118,6 +118,20 @@ class Attributes(dict):
     __getattr__ = dict.__getitem__
 
 
+def outputs_of_two_starts(directory, output_transform):
+    outputs = []
+    for _ in range(2):
+        trainer = create_supervised_trainer(
+            model := mlp(),
+            torch.optim.SGD(model.parameters(), 0.1),
+            F.cross_entropy,
+            output_transform=output_transform,
+        )
+        tb.AutoResume(directory).attach(trainer)
+        outputs.append(trainer.run(batches()).output)
+    return outputs
+
+
 def model_output(loss, x):
     outputs = pytest.importorskip("transformers.modeling_outputs")
     return outputs.SequenceClassifierOutput(loss=loss, logits=x)
@@ -126,16 +140,9 @@ def model_output(loss, x):
 @pytest.mark.parametrize("number", [Tensor.item, Tensor.numpy, lambda loss: loss[None]])
 @pytest.mark.parametrize("kind", [Named, Fields, SimpleNamespace, Attributes, model_output])
 def test_an_output_of_the_scripts_own_class_comes_back_without_its_samples(kind, number, tmp_path):
-    outputs = []
-    for _ in range(2):
-        trainer = create_supervised_trainer(
-            model := mlp(),
-            torch.optim.SGD(model.parameters(), 0.1),
-            F.cross_entropy,
-            output_transform=lambda x, y, _, loss: kind(loss=number(loss.detach()), x=x),
-        )
-        tb.AutoResume(tmp_path).attach(trainer)
-        outputs.append(trainer.run(batches()).output)
+    outputs = outputs_of_two_starts(
+        tmp_path, lambda x, y, _, loss: kind(loss=number(loss.detach()), x=x)
+    )
     assert type(outputs[1]) is type(outputs[0])
     assert outputs[1].loss == outputs[0].loss
     assert (outputs[1].logits if kind is model_output else outputs[1].x) is None
@@ -200,16 +207,7 @@ def test_an_edit_to_that_handler_wins_and_is_reported_once(before, tmp_path):
 
 
 def test_a_finished_run_has_its_last_loss_and_no_sample(tmp_path):
-    outputs = []
-    for _ in range(2):
-        trainer = create_supervised_trainer(
-            model := mlp(),
-            torch.optim.SGD(model.parameters(), 0.1),
-            F.cross_entropy,
-            output_transform=lambda x, y, _, loss: (loss.item(), x),
-        )
-        tb.AutoResume(tmp_path).attach(trainer)
-        outputs.append(trainer.run(batches()).output)
+    outputs = outputs_of_two_starts(tmp_path, lambda x, y, _, loss: (loss.item(), x))
     assert outputs[1] == (outputs[0][0], None)
 
 
