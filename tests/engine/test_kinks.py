@@ -1,4 +1,4 @@
-"""Losses that bend at a mean over their batch, and those that only look so."""
+"""Losses that bend or curve at a mean over their batch, and those that only look so."""
 
 import pytest
 import torch
@@ -29,7 +29,28 @@ STRAIGHT = {
     "a hinge for each sample": lambda p, y: F.relu(5 - p.mean((1, 2))).mean(),
     "free bits for each sample": lambda p, y: p.square().mean(1).clamp(min=0.1).sum(1).mean(),
     "a loop of hinges": lambda p, y: sum(F.relu(5 - row.mean()) for row in p) / len(p),
+    "a Dice for each sample": lambda p, y: tokens(p, y) + dice(p, y, (1,)),
+    "a norm for each sample": lambda p, y: p.flatten(1).norm(dim=1).mean(),
+    "the size of a positive mean": lambda p, y: tokens(p, y).abs(),
 }
+CURVED = {
+    "Dice": lambda p, y: dice(p, y, (0, 1)),
+    "Dice, class by class": lambda p, y: sum(dice(p[..., [c]], y, (0, 1, 2)) for c in range(3)),
+    "a root": lambda p, y: (p + 3).square().mean().sqrt(),
+    "a norm": lambda p, y: (p + 3).norm() / p.numel() ** 0.5,
+    "a logarithm": lambda p, y: (p + 3).square().mean().log(),
+    "matched features": lambda p, y: (p.mean((0, 1)) - 3).square().mean(),
+}
+
+
+def dice(p, y, dims):
+    scores, wanted = p.sigmoid(), (y[..., None] % 2).to(p).expand_as(p)
+    return 1 - (2 * (scores * wanted).sum(dims) / (scores + wanted).sum(dims)).mean()
+
+
+def alike(sizes):
+    """Batches for which an untrained model's outputs hardly differ."""
+    return [(1e-3 * x, torch.arange(6).expand_as(y) % 5) for x, y in padded(sizes)]
 
 
 def assert_exact(loss_fn, home, handler, data):
@@ -62,3 +83,35 @@ def test_microbatches_are_exact_with_parts_on_both_sides_of_the_kink():
 @pytest.mark.matrix
 def test_a_kink_within_each_sample_is_exact(loss_fn, home):
     assert_exact(loss_fn, home, tb.GradientAccumulation(3), padded((4, 3, 5)))
+
+
+@pytest.mark.parametrize("home", HOMES)
+@pytest.mark.parametrize("term", CURVED.values(), ids=CURVED)
+@pytest.mark.matrix
+def test_a_curved_term_is_refused_although_its_parts_agree_as_yet(term, home):
+    trainer, model = trainer_with(home, lambda p, y: tokens(p, y) + 0.3 * term(p, y), lr=1)
+    with pytest.raises(ValueError, match="compares samples"):
+        run(trainer, alike((4, 3, 5)), tb.GradientAccumulation(3))
+    assert_identical(model, tagger())
+
+
+@pytest.mark.parametrize("term", CURVED.values(), ids=CURVED)
+@pytest.mark.matrix
+def test_microbatches_are_exact_when_a_curved_terms_parts_come_to_differ(term):
+    def loss_fn(p, y):
+        return tokens(p, y) + 0.3 * term(p, y)
+
+    trainer, model = trainer_with("loss_fn", loss_fn)
+    run(trainer, [*alike((12,)), *(later := padded((12,)))], tb.Microbatches(5))
+    expected = big_batch(loss_fn, later)[1]
+    assert relative_error(gradients_of(model.named_parameters()), expected) < 1e-10
+
+
+def test_a_curved_term_that_is_tiny_beside_the_rest_is_let_through():
+    def loss_fn(p, y):
+        return tokens(p, y) + 1e-3 * dice(p, y, (0, 1))
+
+    trainer, model = trainer_with("loss_fn", loss_fn)
+    run(trainer, data := padded((4, 3, 5)), tb.GradientAccumulation(3))
+    expected = big_batch(loss_fn, data)[1]
+    assert relative_error(gradients_of(model.named_parameters()), expected) < 1e-3

@@ -125,7 +125,8 @@ class Evidence:
         errors = [0.0]
         for key in () if self.terms_are_free else self.sizes:
             error = self.errors.get((key, found.terms.get(key[1], found.main)), 0)
-            errors += [error] * (error > 10 * self.errors.get((key, SUM), math.inf))
+            if error > 10 * self.errors.get((key, SUM), math.inf):
+                errors.append(error)
         return max(errors)
 
     def _single(self, fitting: list[Count]) -> Weighting | None:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from ignite_tb_ext._torch.nested import is_flat, map_tensors, tensors_in
 from ignite_tb_ext._torch.rng import ConstantNoise, seed_everything
 from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.engine.gradients import set_aside
+from ignite_tb_ext.engine.weights.curvature import Operations, compares_samples, operations_in
 from ignite_tb_ext.engine.weights.evidence import LOSS, Key
 from ignite_tb_ext.engine.weights.kinks import Kink, kinks_in, spans_samples
 from ignite_tb_ext.engine.weights.reading import Reading
@@ -98,6 +99,7 @@ class _Outcome(NamedTuple):
     reading: Reading
     results: dict[Key, Tensor]  # vectors on the CPU
     kinks: list[Kink]
+    operations: dict[str, Operations]  # by term
 
 
 class Experiment:
@@ -154,7 +156,7 @@ class Experiment:
     def _trial(self, batches: list[list[Batch]], by_term: bool) -> Trial:
         samples = list(chain(*batches))
         whole = self._outcome(samples, by_term)
-        parts = [self._outcome(batch, by_term) for batch in batches]
+        parts = [self._outcome(batch, by_term, whole) for batch in batches]
         again = self._outcome(samples, False, seed=1) if by_term else whole
         result = whole.results[LOSS]
         if not 0 < (size := float(result.norm())) < math.inf:
@@ -183,31 +185,39 @@ class Experiment:
         for name, term in whole.reading.terms.items():
             if term.family in self._loops and len(term.divisors) > term.shared:
                 trial.doubted.add(name)
+            if compares_samples([part.operations.get(name, {}) for part in parts]):
+                trial.curved.add(name)
         terms = [vector for key, vector in whole.results.items() if key[0] == "term"]
         if terms and not self._by_value:  # one term may be computed from another
             trial.overlap = float((sum(terms) - result).norm()) / size
         return trial
 
-    def _outcome(self, samples: list[Batch], by_term: bool, seed: int = 0) -> _Outcome:
+    def _outcome(
+        self, samples: list[Batch], by_term: bool, whole: _Outcome | None = None, seed: int = 0
+    ) -> _Outcome:
         with self._subject.guard(), torch.set_grad_enabled(not self._by_value), self._noise:
             seed_everything(seed, with_devices=True)
             reading = self._subject.run(joined(samples))
             results = {("value", name): _vector(value) for name, value in reading.named.items()}
             groups = self._groups(reading) if by_term else {}
-            kinks = [] if self._by_value else kinks_in(reading.objective)
+            outcome = _Outcome(reading, results, [], {})
             if self._by_value:
                 results[LOSS] = _vector(reading.objective)
                 self._note_type(reading.objective)
                 for label, names in groups.items() if reading.values else ():
                     results["term", label] = _vector(sum(reading.values[name] for name in names))
             else:
+                outcome.kinks.extend(kinks_in(reading.objective))
+                for name, term in islice(reading.terms.items(), _MOST_TERMS):
+                    of_whole = whole.operations.get(name, {}) if whole else {}
+                    outcome.operations[name] = operations_in(reading.objective, term, of_whole)
                 for label, names in groups.items():
                     with scaled_terms(reading, dict.fromkeys(names, 1)):
                         results["term", label] = self._gradient(reading.objective, 1, keep=True)
                 # Another scale rounds in another way.
                 results[LOSS] = self._gradient(reading.objective, 1 + 2 * seed, keep=False)
         reading.keep_counts_only()
-        return _Outcome(reading, results, kinks)
+        return outcome
 
     def _groups(self, reading: Reading) -> dict[str, list[str]]:
         """The terms that are measured together: each by itself, but a loop's as one."""

@@ -26,6 +26,7 @@ class Trial:
         has_loops: As for `Evidence`.
         has_kink: As for `Evidence`.
         doubted: The terms whose divisors may be those of one sample in a loop.
+        curved: The terms that are no linear function of their sums over the samples.
         is_chunked: Whether the step has given the model fewer samples at a time than it got.
     """
 
@@ -36,6 +37,7 @@ class Trial:
     has_loops: bool = False
     has_kink: bool = False
     doubted: set[str] = field(default_factory=set)
+    curved: set[str] = field(default_factory=set)
     is_chunked: bool = False
 
     def candidates(self) -> list[Count]:
@@ -48,8 +50,9 @@ class Trial:
         evidence = Evidence(noise=self.noise, overlap=self.overlap, has_loops=self.has_loops)
         evidence.has_kink = self.has_kink
         evidence.sizes = {k: self._distance(k) for k in self.products if k[0] == "term"}
-        by_task = {key: size for key, size in evidence.sizes.items() if self._has_tasks(key[1])}
-        by_task[LOSS] = math.hypot(*by_task.values())
+        # These may fit today by chance, and later be wrong by all of their size.
+        unfit = {key: size for key, size in evidence.sizes.items() if self._has_no_weight(key[1])}
+        unfit[LOSS] = math.hypot(*unfit.values())
         proposed = self.readings and self.numbers(self.readings[0].likeliest())
         for count in counts if self.readings else ():
             numbers = self.numbers(count)
@@ -58,7 +61,7 @@ class Trial:
             for key in self.products:
                 error = min(self._errors(key, count, numbers), default=math.inf)
                 is_doubted = count.of in self.doubted or self._is_untested(key, count, numbers)
-                evidence.errors[key, count] = max(error, NEARLY * is_doubted, by_task.get(key, 0))
+                evidence.errors[key, count] = max(error, NEARLY * is_doubted, unfit.get(key, 0))
         return evidence
 
     @property
@@ -72,9 +75,9 @@ class Trial:
         """Whether the graph shows terms that are counted in different ways."""
         terms = self.readings[0].terms if self.readings else {}
         own = list(map(self._shares_in_graph, terms))
-        by_task = (self._has_tasks(name) for name in terms)
+        is_unfit = any(map(self._has_no_weight, terms))
         is_mixed = len(set(map(self._adds_up_weights, terms))) > 1
-        return any(not _are_alike(own[0], shares) for shares in own) or any(by_task) or is_mixed
+        return any(not _are_alike(own[0], shares) for shares in own) or is_unfit or is_mixed
 
     def counts_all_unlike(self, real: Reading) -> bool:
         """Whether a divisor is the number of samples here, and a smaller one in the real batch."""
@@ -89,6 +92,9 @@ class Trial:
         divisors = self.readings[0].terms[name].divisors
         whole, *parts = self.numbers(Count("items", name, len(divisors)))
         return bool(whole) and {*parts} == {whole}
+
+    def _has_no_weight(self, name: str) -> bool:
+        return name in self.curved or self._has_tasks(name)
 
     def _has_tasks(self, name: str) -> bool:
         """Whether a term divides by a count for each task, so that no weight fits.
