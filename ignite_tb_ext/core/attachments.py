@@ -84,6 +84,7 @@ class Attachments:
         preemption: While `AutoResume` is on this trainer, how to learn that the job must stop.
         home: Where `AutoResume` keeps this trainer's checkpoints.
         is_branching: Whether the latest run began from another run's checkpoint.
+        is_repeating: Whether the events that start it had been fired before its checkpoint.
         is_taken_back: Whether `Recover` has begun it again, inside this call of `run`.
         plan: The latest run's, once somebody has asked for it.
         runs: How many runs have started.
@@ -113,7 +114,7 @@ class Attachments:
         self.latest_evaluator: Engine | None = None
         self.preemption: Any = None
         self.home: Path | str = ""
-        self.is_branching = self.is_taken_back = False
+        self.is_branching = self.is_repeating = self.is_taken_back = False
         self.plan: Plan | None = None
         self.failure: Failure | None = None
         self.earlier = Progress()
@@ -275,11 +276,9 @@ class Attachments:
             self._during_run.callback(register_optimizer_step_post_hook(note).remove)
 
     def _note_modes(self, engine: Engine) -> None:
-        before, self.in_train_mode = (
-            self.in_train_mode,
-            {m for m in prepared_modules(engine) if m.training},
-        )
-        if self.in_train_mode != before:
+        training = {module for module in prepared_modules(engine) if module.training}
+        if training != self.in_train_mode:
+            self.in_train_mode = training
             self._tell_trainer(engine, RunEvents.MODES_CHANGED)
 
     def _name_data(self, engine: Engine) -> None:

@@ -36,6 +36,13 @@ class Preempted(BaseException):
     """All ranks have given up the evaluation."""
 
 
+# A checkpoint can follow these with no step between. A restart makes up an evaluation at the first.
+_BETWEEN_STEPS = (
+    Events.GET_BATCH_STARTED,
+    Events.ITERATION_COMPLETED,
+    Events.EPOCH_COMPLETED,
+    Events.COMPLETED,
+)
 _TRAINER: ContextVar[Engine | None] = ContextVar("trainer", default=None)
 
 
@@ -45,15 +52,16 @@ def interruptible(handler: Handler, trainer: Engine, event: Any) -> Iterator[Non
 
     The run is then saved, and exits; or if that cannot be done during the handler's `event`, this
     raises `Preempted`. Either way the block must have left no trace, and be fit to be repeated.
+    On an event before a step it runs to its end, since a restart would have other weights.
     """
-    preemption = attachments(trainer).preemption
+    preemption = attachments(trainer).preemption if event in _BETWEEN_STEPS else None
     axes = () if preemption is None else Group.world().axes
     is_everywhere = all(barrier_of(handler).is_complete(axis) for axis in axes)
     token = _TRAINER.set(trainer if preemption is not None and is_everywhere else None)
     try:
         yield
     except Preempted:
-        preemption.leave(handler, event)
+        attachments(trainer).preemption.leave(handler, event)
         raise
     finally:
         _TRAINER.reset(token)

@@ -219,6 +219,8 @@ class Validate(Handler):
         return self._is_last_chance(trainer) and not Run(trainer).ends_epoch
 
     def _validate(self, event: Any, trainer: Engine) -> None:
+        if attachments(trainer).is_repeating:
+            return
         self._is_due, self._validated_at = True, trainer.state.iteration  # until it has completed
         try:
             with interruptible(self, trainer, event):

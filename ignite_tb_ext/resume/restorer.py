@@ -87,7 +87,7 @@ class Restorer:
     def load(self, engine: Engine) -> None:
         """Call this as a run starts, before the script's own handlers."""
         self.pending = self._saver.notes = self.resumed_at = None
-        left_at, self._left_at = self._left_at, None
+        left_at, self._left_at, attachments(engine).is_repeating = self._left_at, None, False
         if not self.has_begun:
             self.identity = DataIdentity(engine.state.dataloader)
         if left_at == engine.state.iteration != 0 and not self.left_in_epoch:
@@ -231,6 +231,7 @@ class Restorer:
             return
         for reason in reasons:
             self.warn_inexact(reason)
+        attachments(engine).is_repeating = not keep_live
         self._announce(engine, saved["iteration"], keep_live=keep_live)
 
     def _require_same_data(self, engine: Engine, saved: dict[str, Any], *, keep_live: bool) -> None:
@@ -283,7 +284,7 @@ class Restorer:
 
     def _return_to(self, engine: Engine, saved: dict[str, Any], *, with_data: bool = True) -> None:
         """Handlers on `STARTED` and `EPOCH_STARTED` have run a second time, so load once more."""
-        self.pending = None
+        self.pending, attachments(engine).is_repeating = None, False
         self._load_again(saved)
         found = self._ranks.gathered(self._state.verify(saved) if self._is_exact else (None, None))
         if reason := next(_faults_in(found), None):

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -199,6 +200,29 @@ def test_the_first_ctrl_c_finishes_the_iteration_saves_and_raises(ctrl_c, tmp_pa
     (resumed, found), (whole, expected) = simple(tmp_path / "parts"), simple(tmp_path / "whole")
     resumed.run(batches(), max_epochs=2), whole.run(batches(), max_epochs=2)
     assert_identical(found, expected)
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        Events.ITERATION_STARTED(every=3),
+        Events.EPOCH_STARTED,
+        Events.STARTED | Events.ITERATION_COMPLETED(every=3),
+    ],
+    ids=["before a step", "before an epoch", "at the start and after a step"],
+)
+def test_an_interrupted_validation_is_of_the_weights_that_it_was_due_for(event, ctrl_c, tmp_path):
+    def validations(name, *, is_interrupted=False):
+        (trainer, model), found = simple(tmp_path / name), Log()
+        evaluator = tb.create_evaluator(model, {"loss": tb.WeightedMean(F.cross_entropy)})
+        tb.Validate(evaluator, batches(seed=1)).attach(trainer, event)
+        evaluator.on(Events.COMPLETED)(lambda: found.append(evaluator.state.metrics["loss"]))
+        evaluator.on(Events.STARTED)(lambda: is_interrupted and len(found) == 1 and ctrl_c())
+        with pytest.raises(KeyboardInterrupt) if is_interrupted else nullcontext():
+            trainer.run(batches(), max_epochs=3)
+        return list(found)
+
+    assert validations("parts", is_interrupted=True) + validations("parts") == validations("whole")
 
 
 def test_the_second_acts_at_once(ctrl_c, tmp_path):
