@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ignite_tb_ext._compat.torch_compat import (
     COMPILED_PREFIX,
     NormWithStatistics,
+    all_modules,
     execution_device,
     own_children,
     own_parameters,
@@ -122,6 +123,11 @@ def is_normalisation(module: nn.Module) -> bool:
         return True
     name = type(module).__name__.rstrip("123d")
     return name.endswith("Norm") and next(module.children(), None) is None
+
+
+def time_first_layers(*models: nn.Module) -> list[nn.Module]:
+    """The layers that take their input's first dimension for time."""
+    return [layer for layer in all_modules(models) if getattr(layer, "batch_first", True) is False]
 
 
 def resettable(model: nn.Module) -> list[nn.Module]:

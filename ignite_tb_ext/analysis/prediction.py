@@ -19,7 +19,7 @@ from ignite_tb_ext._distributed.groups import Group, rank
 from ignite_tb_ext._distributed.replicas import Replicas
 from ignite_tb_ext._torch.batches import Device, call_model, inputs_and_target, to_device
 from ignite_tb_ext._torch.loaders import sampler_of
-from ignite_tb_ext._torch.modules import device_of, unwrap
+from ignite_tb_ext._torch.modules import device_of, time_first_layers, unwrap
 from ignite_tb_ext._torch.nested import is_packed, map_leaves, map_tensors, tensors_in
 from ignite_tb_ext._torch.outputs import without_cache
 from ignite_tb_ext._torch.samples import batch_size, is_list_of_samples
@@ -90,8 +90,7 @@ def predict(
     device = device_of(model) if device is None else device
     batches = [data] if _is_one_batch(model, data, with_targets) else unshared_loader(data)
     # Collation may make several samples of each, so the loader is asked only if time may be first.
-    has_time_first = any(getattr(m, "batch_first", True) is False for m in model.modules())
-    stated_size = getattr(data, "batch_size", None) if has_time_first else None
+    stated_size = getattr(data, "batch_size", None) if time_first_layers(model) else None
     faults: list[str | None] = []  # of the first two batches
 
     def run(batch: Any) -> tuple[Any, ...]:
@@ -167,7 +166,7 @@ def _are_separate_batches(one: Tensor, other: Tensor) -> bool:
 
 def _time_first(output: Any, size: int | None) -> str | None:
     """What to say if the output does not have its samples first."""
-    for shape in (tensor.shape for tensor in tensors_in(output) if tensor.ndim > 2):
+    for shape in (tensor.shape for tensor in tensors_in(output) if tensor.ndim > 1):
         if shape[0] != size == shape[1]:
             return (
                 f"An output of shape {list(shape)} has the batch's {size} samples as its second "

@@ -67,7 +67,8 @@ class WarmupDecay(RateControl):
         self._unseen, self._counted = {}, None if engine.state.iteration else 0
         for network in self.networks(engine):
             for group, peak in zip(network.groups, self.rates_of(network).own, strict=True):
-                group["initial_lr"] = group["initial_lr"] if peak is None else peak
+                if peak is not None:
+                    group["initial_lr"] = peak
 
     def check(self, engine: Engine) -> None:
         super().check(engine)

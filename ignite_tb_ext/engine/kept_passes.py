@@ -12,13 +12,13 @@ from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._torch.batches import inputs_and_target
 from ignite_tb_ext._torch.hooks import Hooks, unobserved
 from ignite_tb_ext._torch.loss_functions import with_graph
-from ignite_tb_ext._torch.modules import unwrap
+from ignite_tb_ext._torch.modules import time_first_layers, unwrap
 from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext._torch.rng import rng_state, set_rng_state
 from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.engine.isolation.iterators import giving, taps_of
-from ignite_tb_ext.engine.isolation.preserve import preserve_state
-from ignite_tb_ext.engine.isolation.unmixed import may_be_time_first, unmixed
+from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
+from ignite_tb_ext.engine.isolation.unmixed import unmixed
 from ignite_tb_ext.engine.pairs import named_pair
 from ignite_tb_ext.engine.replay import can_run_again, checksums_of_inputs, fresh_copy
 from ignite_tb_ext.engine.step import Step
@@ -76,7 +76,7 @@ class KeptPasses:
     def subjects(self, kept: KeptPass, reading: Reading) -> list[Subject]:
         """The ways to compute the pass's loss on other samples, the cheapest first."""
         engine, step = self._network.require_engine(), kept.step
-        options = step.autocast_dtype, may_be_time_first(engine)
+        options = step.autocast_dtype, bool(time_first_layers(*models_used_by(engine)))
 
         def on_model(batch: tuple[Any, ...]) -> Reading:
             with Hooks() as hooks:

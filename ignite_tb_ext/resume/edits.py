@@ -87,9 +87,8 @@ class Script:
         self._own |= {label: setting.read() for label, setting in self._settings.items()}
         self.described = dict(self._own)
         self._restores: list[Callable[[], None]] = []
-        self._begun: dict[
-            str, Any
-        ] = {}  # the optimizers' settings, after the handlers of `STARTED`
+        # The optimizers' settings, after the handlers of `STARTED`.
+        self._begun: dict[str, Any] = {}
 
     def note_length(self) -> None:
         """Note the run's length as each run starts, since it is given to `run`."""
@@ -158,8 +157,10 @@ class Script:
         made, edits = self._unscheduled(), []
         for label, before in self._begun.items():
             if label in made and (now := made[label].read()) != self._own[label]:
-                self._restores += [partial(made[label].restore, None)] * self._wins
-                edits += [self._outcome(label, before, now)] * (now != before)
+                if self._wins:
+                    self._restores.append(partial(made[label].restore, None))
+                if now != before:
+                    edits.append(self._outcome(label, before, now))
         return edits
 
     def forget_edits(self) -> None:

@@ -13,14 +13,14 @@ from torch import Tensor
 from ignite_tb_ext._torch.nested import has_only_builtins, map_leaves, parts_of
 from ignite_tb_ext.state.encoding import NotStateError, decoded, encoded
 from ignite_tb_ext.state.known import Known
-from ignite_tb_ext.state.samples import SampleTest, texts_of_samples
+from ignite_tb_ext.state.samples import SampleTest
 
 _MOST_ITEMS = 8  # a longer list of numbers may be a sample
 
 
 def stored_output(state: State) -> Any:
     """The output, encoded, with None for all but its single numbers: the rest may be samples."""
-    texts, samples = texts_of_samples(state.batch), SampleTest(state.batch, ())
+    samples = SampleTest(state.batch, ())
 
     def is_leaf(part: Any) -> bool:
         parts = parts_of(part) or {}
@@ -29,7 +29,7 @@ def stored_output(state: State) -> Any:
                 has_only_builtins(part) and bool(samples.verdict(("", part)))
             )
             return len(parts) > _MOST_ITEMS or (is_row and part is not state.output)
-        return not ({*map(type, parts)} <= {str} and texts.isdisjoint(parts))
+        return not ({*map(type, parts)} <= {str} and samples.texts.isdisjoint(parts))
 
     def kept(leaf: Any, _: object) -> Any:
         if type(leaf) is SimpleNamespace:

@@ -23,6 +23,9 @@ class SampleTest:
         batch: The latest.
         weights: The shapes of the models' weight matrices. A copy of those is no sample.
         others: The evaluators' latest batches, for their texts.
+
+    Attributes:
+        texts: Those of all these batches.
     """
 
     def __init__(self, batch: Any, weights: Collection[tuple[int, ...]], *others: Any) -> None:
@@ -32,14 +35,14 @@ class SampleTest:
         # One number beside each input, such as its class, is no sample.
         self._batch = [x for x in found if x.numel() > len(x) or len(x) not in wide]
         self._weights = weights
-        self._texts = texts_of_samples((batch, *others))
+        self.texts = _texts_in((batch, *others))
 
     def names_samples(self, keys: Collection[Any], known: Container[str]) -> bool:
         """Whether a dict goes by samples' texts or file names.
 
         A few `known` ones are chance, and a few keys in all are tasks or classes.
         """
-        found = self._texts.intersection(keys) if self._texts else ()
+        found = self.texts.intersection(keys) if self.texts else ()
         is_meant = len(found) >= _FEWEST or any(digest(key) not in known for key in found)
         return is_meant and (len(keys) > _MOST_KINDS or 2 * len(found) >= _MOST_KINDS)
 
@@ -64,7 +67,7 @@ class SampleTest:
         return "shape" if any(s in shapes | rows or s[1:] in rows for s in others) else None
 
 
-def texts_of_samples(batch: Any) -> set[str]:
+def _texts_in(batch: Any) -> set[str]:
     """A batch's texts; of paths, also the files' names."""
     texts = [leaf for _, leaf in leaves(batch) if type(leaf) is str]
     files = list(map(PurePath, texts))

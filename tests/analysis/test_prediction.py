@@ -196,6 +196,12 @@ def test_an_output_with_time_first_is_not_joined_along_time(turns_in_model):
     torch.testing.assert_close(found, model(x.transpose(0, 1))[0].transpose(0, 1))
 
 
+def test_nor_is_one_with_a_single_number_for_each_step():
+    loader = DataLoader(torch.randn(8, 5, 2), 4)
+    with pytest.raises(ValueError, match="second dimension"):
+        predict(nn.Linear(2, 1), loader, model_fn=lambda model, x: model(x)[..., 0].T)
+
+
 def test_several_patches_of_each_sample_are_joined():
     x, model = torch.randn(4, 3, 1, 5, 5), nn.Conv2d(1, 2, 1)
     found = predict(model, DataLoader(x, 2, collate_fn=torch.cat))

@@ -266,6 +266,22 @@ def test_a_rare_class_that_weighs_much_is_learnt_and_a_corrupt_batch_is_not(task
     assert_identical(weights([*data[:150], corrupt, *data[150:]], tb.SkipSpikes()), weights(data))
 
 
+@pytest.mark.parametrize("task", ["binary", "many classes"])
+@pytest.mark.parametrize("side", [4, 384], ids=["whole", "thinned"])
+@pytest.mark.matrix
+def test_so_it_is_with_a_rare_class_of_pixels(task, side):
+    outputs, loss_fn, _ = RARE[task]
+    x, incidents = torch.randn(8, 1, side, side), Log()
+    usual = torch.zeros(8, 1, side, side) if outputs == 1 else torch.zeros(8, side, side).long()
+    rare = usual.clone()
+    rare[0, ..., : side // 2] = 1 if outputs == 1 else 3
+    model = nn.Conv2d(1, outputs, 1)
+    trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters(), 0.2), loss_fn)
+    tb.SkipSpikes(history=10, on_event=incidents.append).attach(trainer)
+    trainer.run([(x, usual)] * 14 + [(1e4 * x, usual), (x, rare)])
+    assert [incident.iteration for incident in incidents] == [15]
+
+
 def test_so_it_is_if_the_model_returns_more_than_its_scores():
     class WithFeatures(nn.Linear):
         def forward(self, x):

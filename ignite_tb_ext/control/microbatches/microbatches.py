@@ -13,7 +13,7 @@ from ignite_tb_ext._checks import positive_int
 from ignite_tb_ext._compat.torch_compat import all_modules
 from ignite_tb_ext._torch.devices import as_precise, is_out_of_memory, release_cached_memory
 from ignite_tb_ext._torch.hooks import Hooks
-from ignite_tb_ext._torch.modules import resettable
+from ignite_tb_ext._torch.modules import resettable, time_first_layers
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.samples import batch_size, cut_batch, joined_batches
 from ignite_tb_ext.control.microbatches.gradient_cache import GradientCache, refuse_batch_norm
@@ -256,6 +256,5 @@ def _refuse_cuts_through_time(model: nn.Module, edges: list[int], hooks: Hooks) 
                 f"{type(layer).__name__} takes that for time. Make the batches batch-first."
             )
 
-    for layer in model.modules():
-        if getattr(layer, "batch_first", True) is False:
-            hooks.add(layer.register_forward_pre_hook(look))
+    for layer in time_first_layers(model):
+        hooks.add(layer.register_forward_pre_hook(look))

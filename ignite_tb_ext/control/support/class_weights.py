@@ -1,7 +1,6 @@
 """How much of a classifier's loss is owed to the weights of its classes."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 import torch
@@ -17,19 +16,31 @@ _MOST_SCORES = 1 << 20  # two windows are kept, and a language model's would tak
 
 
 def scored(output: Any, labels: Any) -> list[Scored]:
-    """The first part of a model's output that may be a classifier's scores for these labels."""
+    """The first part of a model's output that may be its scores for these samples or pixels.
+
+    Sequences are left out, since their loss may shift the labels.
+    """
     for scores in tensors_in(output) if type(labels) is Tensor else ():
-        fits = labels.numel() == scores.numel() or class_axis(scores, labels) is not None
-        is_small = scores.ndim in (1, 2) and 0 < scores.numel() <= _MOST_SCORES
-        if fits and is_small and type(scores) is Tensor:
+        axis = class_axis(scores, labels)
+        fits = axis == 1 or (axis is None and labels.numel() == scores.numel() > 0)
+        if not fits or type(scores) is not Tensor or scores.ndim in (0, 3):
+            continue
+        step = scores.numel() // _MOST_SCORES + 1
+        if step == 1:
             return [(scores.detach(), labels)]
+        if scores.ndim > 3 and scores.shape[-1] == labels.shape[-1]:
+            return [(scores.detach()[..., ::step].clone(), labels[..., ::step].clone())]
     return []
 
 
 def classes_in(window: Sequence[Scored]) -> set[tuple[int, float]]:
-    """Each column of the labels, with each value that it has."""
-    columns = (enumerate(y.reshape(len(scores), -1).T.tolist()) for scores, y in window)
-    return {(at, value) for at, values in chain(*columns) for value in values}
+    """Each column or channel of the labels, with each value that it has."""
+    found = set[tuple[int, float]]()
+    for scores, labels in window:
+        has_columns = scores.ndim > 1 and labels.numel() == scores.numel()
+        columns = labels.reshape(scores.shape).unbind(1) if has_columns else [labels]
+        found |= {(at, x) for at, own in enumerate(columns) for x in own.cpu().unique().tolist()}
+    return found
 
 
 def unweighted_loss(window: Sequence[Scored]) -> float:
@@ -43,7 +54,7 @@ def _cross_entropy(scores: Tensor, labels: Tensor) -> float:
     if class_axis(scores, labels) is not None:
         is_class = (labels >= 0) & (labels < scores.shape[1])
         logits = scores.log() if are_probabilities else scores
-        return float(F.cross_entropy(logits[is_class], labels[is_class].long()))
+        return float(F.cross_entropy(logits.movedim(1, -1)[is_class], labels[is_class].long()))
     if not ((labels == 0) | (labels == 1)).all():
         return torch.nan
     logits = scores.logit(1e-7) if are_probabilities else scores

@@ -38,12 +38,6 @@ def unmixed(engine: Engine, *things: Any) -> Iterator[None]:
         yield
 
 
-def may_be_time_first(engine: Engine) -> bool:
-    """Whether a model has a layer that takes its first dimension for time."""
-    layers = all_modules(models_used_by(engine))
-    return any(getattr(layer, "batch_first", True) is False for layer in layers)
-
-
 def _unchanged(module: nn.Module, mode: bool = True) -> nn.Module:
     return module
 
