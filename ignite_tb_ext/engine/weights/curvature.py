@@ -64,7 +64,7 @@ def _is_curved(loss: Tensor, node: Any) -> bool:
     with suppress(RuntimeError):  # the gradient is a constant, or has no derivative of its own
         inputs = [GradientEdge(*edge) for edge in edges_of(node)]
         gradients = torch.autograd.grad(loss, inputs, create_graph=True)
-        size = sum(gradient.float().square().sum() for gradient in gradients)
+        size = torch.stack([gradient.float().square().sum() for gradient in gradients]).sum()
         [change] = torch.autograd.grad(size, [GradientEdge(node, 0)], retain_graph=True)
         return bool(change.nan_to_num().any())
     return False
