@@ -31,6 +31,8 @@ def is_list_of_samples(value: Any, size: int | None = None) -> bool:
     """Whether `value` has one item for each sample; of a batch of this `size`, if that is known."""
     if type(value) not in (tuple, list) or size not in (None, len(value)):
         return False
+    if _are_columns(value):
+        return False
     lengths = set(_lengths(value))
     if size is not None and lengths != {size}:
         return True
@@ -83,6 +85,18 @@ def joined_batches(batches: Sequence[Any], edges: Sequence[int]) -> Any:
     return map_leaves(
         batches[0], lambda *_: next(waiting), lambda v: is_list_of_samples(v, sizes[0])
     )
+
+
+def _are_columns(value: Sequence[Any]) -> bool:
+    """Whether they are unlike, and each as long as their number, as two images and boxes are."""
+    kinds = set()
+    for item in value:
+        if not (type(item) in (tuple, list) or getattr(item, "shape", None)) or len(item) != len(
+            value
+        ):
+            return False
+        kinds.add((hasattr(item, "shape"), type(item[0])))
+    return len(kinds) > 1
 
 
 def _readings(value: Any) -> Iterator[Sequence[int]]:

@@ -353,7 +353,7 @@ def _no_weight(name: str, evidence: Evidence) -> str:
         "the loss clamps or bends a mean over its batch, as flooding and free bits do. Apply that "
         "to each sample instead. Or make it"
         if evidence.has_kink
-        else f"taken in parts, a few samples gave one that is {off} off, at best. If the loss "
+        else f"taken in parts, a few samples show that it can be {off} off, at best. If the loss "
         "compares samples, as a contrastive, a batch Dice or a load-balancing loss does, make it"
     )
     return (

@@ -3,6 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
 
 import ignite_tb_ext as tb
 from tests.engine.test_checked_weights import HOMES, run, trainer_with
@@ -31,6 +33,11 @@ STRAIGHT = {
     "a loop of hinges": lambda p, y: sum(F.relu(5 - row.mean()) for row in p) / len(p),
     "a Dice for each sample": lambda p, y: tokens(p, y) + dice(p, y, (1,)),
     "a norm for each sample": lambda p, y: p.flatten(1).norm(dim=1).mean(),
+    "a span of each sample": lambda p, y: torch.stack(spans(p, y, torch.mean)).square().mean(),
+    "the top of each sample": lambda p, y: (
+        torch.stack([r.topk(2, 0)[0] for r in p]).square().mean()
+    ),
+    "samples without padding": lambda p, y: torch.cat(spans(p, y, lambda x, _: x)).square().mean(),
     "the size of a positive mean": lambda p, y: tokens(p, y).abs(),
 }
 CURVED = {
@@ -46,6 +53,10 @@ CURVED = {
 def dice(p, y, dims):
     scores, wanted = p.sigmoid(), (y[..., None] % 2).to(p).expand_as(p)
     return 1 - (2 * (scores * wanted).sum(dims) / (scores + wanted).sum(dims)).mean()
+
+
+def spans(p, y, pool):
+    return [pool(p[at, :length], 0) for at, length in enumerate((y >= 0).sum(1))]
 
 
 def alike(sizes):
@@ -115,3 +126,23 @@ def test_a_curved_term_that_is_tiny_beside_the_rest_is_let_through():
     run(trainer, data := padded((4, 3, 5)), tb.GradientAccumulation(3))
     expected = big_batch(loss_fn, data)[1]
     assert relative_error(gradients_of(model.named_parameters()), expected) < 1e-3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_recurrent_layer_on_packed_sequences_compares_no_samples(seed):
+    class Reader(nn.GRU):
+        def forward(self, x, lengths):
+            return super().forward(pack_padded_sequence(x, lengths, True, False))[1].square().mean()
+
+    torch.manual_seed(seed)
+    model, x, lengths = (
+        Reader(3, 4).double(),
+        torch.randn(8, 9, 3).double(),
+        torch.randint(2, 10, (8,)),
+    )
+    expected = torch.autograd.grad(model(x, lengths), [*model.parameters()])
+    trainer = tb.create_trainer(
+        model, torch.optim.SGD(model.parameters(), 0), model_fn=lambda m, batch: m(*batch)
+    )
+    run(trainer, list(zip(x.split(2), lengths.split(2), strict=True)), tb.GradientAccumulation(4))
+    torch.testing.assert_close([p.grad for p in model.parameters()], list(expected))

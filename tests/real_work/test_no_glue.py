@@ -307,6 +307,22 @@ def test_a_detector_is_trained_and_evaluated(kind, sink):
     assert len(sink.tables["valid/predictions"][0][1].rows) == 5
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_retinanets_loss_is_a_mean_over_images_although_the_first_have_as_many_anchors(size):
+    backbone = nn.Sequential(nn.Conv2d(3, 32, 8, 8), nn.ReLU())
+    backbone.out_channels, anchors = 32, AnchorGenerator(((16,),), ((1.0,),))
+    model = detection.RetinaNet(backbone, 3, 32, 32, anchor_generator=anchors)
+    corners = torch.tensor([[0.0, 0, 16, 16], [8, 8, 24, 24], [16, 0, 32, 16]])
+    counts = [1] * (2 * size) + [1] * size + [3] * size
+    targets = [{"boxes": corners[:n], "labels": torch.ones(n).long()} for n in counts]
+    images, last = list(torch.rand(4 * size, 3, 32, 32)), slice(2 * size, None)
+    loss = sum(model(images[last], targets[last]).values())
+    expected = torch.autograd.grad(loss, [*model.parameters()])
+    data = [(images[at : at + size], targets[at : at + size]) for at in range(0, 4 * size, size)]
+    trained(model, torch.optim.SGD(model.parameters(), 0), data, tb.GradientAccumulation(2))
+    torch.testing.assert_close([p.grad for p in model.parameters()], list(expected))
+
+
 class Diffusion(nn.Module):
     """DDPM on 8×8 digits, which returns its own loss."""
 

@@ -15,6 +15,7 @@ from torch.autograd.graph import GradientEdge
 
 from ignite_tb_ext._compat.graph_compat import UnreadableError
 from ignite_tb_ext._torch.autograd import nodes_behind
+from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext.engine.weights.terms import Term, edges_of, operation_of, size_of
 
 _DEPTH = 16
@@ -26,13 +27,11 @@ class Operation(NamedTuple):
     Attributes:
         results: How many values it gives.
         inputs: How many it is given.
-        pools_samples: Whether it gives as many for a part of a batch as for all of it, from fewer.
-        is_curved: Whether the loss's gradient changes with such pooled values.
+        is_curved: Whether it has pooled values, and the loss's gradient changes with its results.
     """
 
     results: int
     inputs: int
-    pools_samples: bool = False
     is_curved: bool = False
 
 
@@ -48,23 +47,37 @@ def operations_in(loss: Tensor, term: Term, of_whole: Operations) -> Operations:
         with suppress(UnreadableError):
             own = Operation(size_of((node, 0)), sum(map(size_of, edges_of(node))))
             whole = of_whole.get((kind, kinds[kind]), own)
-            if 0 < own.results == whole.results and own.inputs != whole.inputs:
-                own = own._replace(pools_samples=True, is_curved=_is_curved(loss, node))
-            found[kind, kinds[kind]] = own
+            may_pool = whole.results == own.results < own.inputs < whole.inputs
+            found[kind, kinds[kind]] = own._replace(is_curved=may_pool and _is_curved(loss, node))
     return found
 
 
-def compares_samples(parts: Sequence[Operations]) -> bool:
-    """Whether one operation pools the samples of every part, and the loss is curved in it."""
-    curved = {key for part in parts for key, own in part.items() if own.is_curved}
-    return any(all(key in part and part[key].pools_samples for part in parts) for key in curved)
+def compares_samples(whole: Operations, parts: Sequence[Operations]) -> bool:
+    """Whether the loss is curved in an operation that makes as many results of any samples."""
+    for key in {key for part in parts for key, own in part.items() if own.is_curved}:
+        results, inputs, _ = zip(*(part.get(key, Operation(0, 0)) for part in parts), strict=True)
+        if {*results} == {whole[key].results} and sum(inputs) == whole[key].inputs:
+            return True
+    return False
 
 
 def _is_curved(loss: Tensor, node: Any) -> bool:
-    with suppress(RuntimeError):  # the gradient is a constant, or has no derivative of its own
-        inputs = [GradientEdge(*edge) for edge in edges_of(node)]
-        gradients = torch.autograd.grad(loss, inputs, create_graph=True)
-        size = torch.stack([gradient.float().square().sum() for gradient in gradients]).sum()
-        [change] = torch.autograd.grad(size, [GradientEdge(node, 0)], retain_graph=True)
-        return bool(change.nan_to_num().any())
+    """A node that only picks values out or splits them up, as into samples, does not count."""
+    passes: list[Any] = []
+    with suppress(RuntimeError):  # its gradient is a constant, or has no derivative
+        with node.register_hook(lambda *gradients: passes.append(gradients)):
+            torch.autograd.grad(loss, [GradientEdge(*e) for e in edges_of(node)], create_graph=True)
+        made, received = (torch.cat([x.flatten() for x in tensors_in(side)]) for side in passes[0])
+        # In a squared norm the two curves cancel, but for rounding.
+        is_curved = _slope(made, node) > _slope(received, node) / 10
+        return is_curved and int(made.count_nonzero()) > len(received)
     return False
+
+
+def _slope(gradient: Tensor, node: Any) -> float:
+    """How fast a gradient changes with the results of a node, relative to its size."""
+    if not gradient.requires_grad:
+        return 0.0
+    size, results = gradient.double().norm().log(), [GradientEdge(node, 0)]
+    [change] = torch.autograd.grad(size, results, retain_graph=True, allow_unused=True)
+    return 0.0 if change is None else float(change.nan_to_num().norm())

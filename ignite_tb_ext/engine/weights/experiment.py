@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from ignite_tb_ext.engine.weights.kinks import Kink, kinks_in, spans_samples
 from ignite_tb_ext.engine.weights.reading import Reading
 from ignite_tb_ext.engine.weights.sampling import Batch, joined
 from ignite_tb_ext.engine.weights.separation import scaled_terms
-from ignite_tb_ext.engine.weights.terms import operation_of
+from ignite_tb_ext.engine.weights.terms import Term, operation_of
 from ignite_tb_ext.engine.weights.trial import Trial
 
 _MOST_TERMS = 32
@@ -182,10 +182,9 @@ class Experiment:
         }
         trial.has_loops = bool(self._loops)
         trial.has_kink = spans_samples(*(outcome.kinks for outcome in (whole, *parts)))
-        for name, term in whole.reading.terms.items():
-            if term.family in self._loops and len(term.divisors) > term.shared:
-                trial.doubted.add(name)
-            if compares_samples([part.operations.get(name, {}) for part in parts]):
+        trial.doubted = _of_one_sample(whole.reading.terms, self._loops)
+        for name, operations in whole.operations.items():
+            if compares_samples(operations, [part.operations.get(name, {}) for part in parts]):
                 trial.curved.add(name)
         terms = [vector for key, vector in whole.results.items() if key[0] == "term"]
         if terms and not self._by_value:  # one term may be computed from another
@@ -262,6 +261,15 @@ class Experiment:
                 self._leaves.append(leaf)
                 self._note_type(leaf)
                 values += leaf.numel()
+
+
+def _of_one_sample(terms: Mapping[str, Term], loops: Collection[str]) -> set[str]:
+    """The terms in these loops that have a divisor which the others lack."""
+    looped = {name: term for name, term in terms.items() if term.family in loops}
+    alike = Counter(id(term.divisors) for term in looped.values())
+    return {
+        name for name, term in looped.items() if term.divisors and alike[id(term.divisors)] == 1
+    }
 
 
 def _widened(tensor: Tensor) -> Tensor:
