@@ -19,7 +19,7 @@ from ignite_tb_ext.doctor.measurements import Measurements
 from ignite_tb_ext.doctor.origin import Tracer, has_non_finite_weights
 from ignite_tb_ext.doctor.report import FindingList, Report
 from ignite_tb_ext.doctor.rule import Finding, Rule
-from ignite_tb_ext.doctor.rules import CODES, checked_codes, chosen_rules
+from ignite_tb_ext.doctor.rules import CODES, checked_codes, checked_rules, chosen_rules
 from ignite_tb_ext.doctor.series import BLOCK, MEMORY
 from ignite_tb_ext.doctor.signals import Signals
 from ignite_tb_ext.doctor.verdict import verdict
@@ -121,9 +121,8 @@ class Doctor(Observer, Stateful):
     ) -> None:
         super().__init__(sink, every=BLOCK if every is None else every, every_updates=every_updates)
         self.evaluator = optional_engine("evaluator", evaluator)
-        self.rules = [rules] if isinstance(rules, Rule) else list(rules)
-        known = chosen_rules(self.rules)
-        codes = list(dict.fromkeys([*CODES, *(rule.code for rule in known)]))
+        self.rules = checked_rules([rules] if isinstance(rules, Rule) else rules)
+        codes = list(dict.fromkeys([*CODES, *(rule.code for rule in self.rules)]))
         self.ignore = checked_codes("ignore", ignore, codes)
         self.stop_on = checked_codes("stop_on", stop_on, [c for c in codes if c not in self.ignore])
         self._is_adaptive = every is None and every_updates is None and not self.stop_on
@@ -133,7 +132,7 @@ class Doctor(Observer, Stateful):
         self._collector = Collector(output_transform)
         self._tracer = Tracer(self.max_kept_bytes)
         self._measurements = Measurements(lambda: self.signals, self._tracer)
-        rules = [rule for rule in known if rule.code not in self.ignore]
+        rules = chosen_rules(self.rules, self.ignore)
         self._inspector = Inspector(
             rules, lambda: self.signals, self.warn_of_error, max_bytes=self.max_kept_bytes // 4
         )

@@ -67,7 +67,7 @@ class LiveSignals(WatchedStep):
     memory: Memory
     training_data: Digest
     follows_update: frozenset[str] = frozenset()
-    validation_data: Digest | None = None
+    validation_data: Digest = unsaved(Digest())
     predictions: tuple[Tensor, Tensor] | None = None
     has_all_predictions: bool = False
     indices: Sequence[int] = ()

@@ -147,11 +147,8 @@ class Preflight(Doctor):
     ) -> None:
         rules = [NoGradientRule(updates=steps), NotInOptimizerRule(iterations=1)]
         quick = {"non_finite", *(rule.code for rule in rules)}
-        slow = {kind.code for kind in SYMPTOMS} - quick | {
-            "not_learning",
-            "wrong_sign",
-            "wrong_labels",
-        }
+        trends = {"not_learning", "not_generalising", "wrong_sign", "wrong_labels"}
+        slow = {kind.code for kind in SYMPTOMS} - quick | trends
         rules += [rule for rule in own_rules if rule.code not in quick]
         super().__init__(every=1, rules=rules, ignore=[*ignore, *slow])
         self._inspector.dry_run = self._known = known

@@ -38,8 +38,9 @@ _ALWAYS = LOSSES | DROPOUTS | {"backward", "grad"}
 _HELPERS = ("clip_grad", "grad_scaler")  # torch's files whose work is not one call
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _MOST_CALLS = 20_000  # beyond which only `_ALWAYS` are noted: a step may play a whole episode
-_ARITHMETIC = frozenset({"add", "add_", "__radd__", "mul", "__rmul__"})
-_SMALL = 4096  # values of a constant in that, which are worth keeping
+# By call, the most values of an argument that are kept. In arithmetic, only a constant's are.
+_KEPT = dict.fromkeys((*LOSSES, "backward"), math.inf)
+_KEPT |= dict.fromkeys(("add", "add_", "__radd__", "mul", "__rmul__"), 4096)
 
 
 class Seen(NamedTuple):
@@ -47,13 +48,14 @@ class Seen(NamedTuple):
 
     Attributes:
         node: Its `grad_fn`.
+        values: The tensor, detached, or None.
     """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     requires_grad: bool
     node: Any
-    values: Tensor | None
+    values: Any
 
 
 @dataclass(eq=False, slots=True)
@@ -101,7 +103,6 @@ class Forward:
 
     Attributes:
         calls: Those that it made.
-        callers: The modules that it was called inside, such as DDP's wrapper.
         first_input: What its first layer with weights was given.
         count: How often the model was called in all.
     """
@@ -110,7 +111,6 @@ class Forward:
     training: bool
     with_grad: bool
     autocast: tuple[str, torch.dtype] | None
-    callers: list[nn.Module]
     line: str | None
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -129,7 +129,6 @@ class Recording(TorchFunctionMode):
 
     Attributes:
         error: What ended the recording early, if anything did.
-        is_replay: Whether the model was called by this library, and so without its wrappers.
     """
 
     def __init__(
@@ -139,7 +138,6 @@ class Recording(TorchFunctionMode):
         self.calls: list[Call] = []
         self.forwards: dict[nn.Module, Forward] = {}
         self.error: Exception | None = None
-        self.is_replay = False
         self._models, self._measure = set(models), measure
         self._running: list[Call] = []
         self._open: dict[nn.Module, tuple[Forward, int]] = {}
@@ -173,7 +171,6 @@ class Recording(TorchFunctionMode):
 
     def note_root(self, loss: Tensor) -> None:
         """Record a backward pass from this loss, in a step that was only replayed."""
-        self.is_replay = True
         self.calls.append(Call("backward", (_seen(loss, math.inf),), {}, None, None))
 
     def __torch_function__(
@@ -222,13 +219,7 @@ class Recording(TorchFunctionMode):
         is_wanted = torch.is_grad_enabled() and len(self.calls) < _MOST_CALLS
         if not (is_wanted or name in _ALWAYS or origin.endswith(_HELPERS)):
             return None
-        keep = (
-            math.inf
-            if name in LOSSES or name == "backward"
-            else _SMALL
-            if name in _ARITHMETIC
-            else 0
-        )
+        keep = _KEPT.get(name, 0)
         call = Call(
             name,
             tuple([_seen(value, keep) for value in args]),
@@ -278,8 +269,7 @@ class Recording(TorchFunctionMode):
         kind = compute_device(model).type
         is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         autocast = (kind, torch.get_autocast_dtype(kind)) if is_cast else None
-        callers = [call.module for call in self._running if call.module is not None]
-        forward = Forward(model, model.training, with_grad, autocast, callers, line)
+        forward = Forward(model, model.training, with_grad, autocast, line)
         forward.count = 1 if earlier is None else earlier.count
         self._open[model] = forward, len(self.calls)
 

@@ -107,19 +107,30 @@ class Rule:
 Examine = Callable[[Signals], Iterable[Finding] | None]
 
 
+@dataclass(eq=False, repr=False)
 class FunctionRule(Rule):
-    """A rule that has no thresholds. Several may share a code."""
+    """A rule that has no thresholds. Several may share a code.
 
-    def __init__(self, code: str, occasions: tuple[Occasion, ...], function: Examine) -> None:
-        self.code, self.occasions, self.function = code, occasions, function
+    Attributes:
+        serves: The other codes whose rules read what it notes. It runs for them if its own is not
+            wanted, and then `is_silent`.
+    """
+
+    function: Examine
+    code: str
+    serves: tuple[str, ...] = ()
+    occasions: tuple[Occasion, ...] = ()
+    is_silent: bool = False
 
     def examine(self, signals: Signals) -> Iterable[Finding]:
-        return self.function(signals) or ()
+        return [finding for finding in self.function(signals) or () if not self.is_silent]
 
 
-def rule(code: str, *occasions: Occasion) -> Callable[[Examine], Rule]:
+def rule(
+    code: str, *occasions: Occasion, serves: tuple[str, ...] = ()
+) -> Callable[[Examine], Rule]:
     """Makes a rule of a function."""
-    return partial(FunctionRule, code, occasions)
+    return partial(FunctionRule, code=code, occasions=occasions, serves=serves)
 
 
 def findings_table(findings: Iterable[Finding], caption: str = "") -> str:

@@ -52,10 +52,7 @@ class Rulebook(Stateful):
     ) -> None:
         self.signals, self._report = signals, report
         self._rules = {
-            f"{getattr(rule, 'function', type(rule)).__name__} {rule.code} {occasion}": (
-                rule,
-                occasion,
-            )
+            f"{_name_of(rule)} {rule.code} {occasion}": (rule, occasion)
             for rule in rules
             for occasion in rule.occasions
         }
@@ -66,6 +63,8 @@ class Rulebook(Stateful):
     def cannot_run(self) -> dict[str, str]:
         reasons = {}
         for key, (rule, occasion) in self._rules.items():
+            if isinstance(rule, FunctionRule) and rule.is_silent:
+                continue
             waits = occasion in _STEPS and len(rule.occasions) == 1
             lacking = self._obstacles.get(key, "no step has been watched yet" * waits)
             if why := self.failures.get(rule.code) or rule.obstacle(self.signals()) or lacking:
@@ -111,6 +110,10 @@ class Rulebook(Stateful):
         self._obstacles[key] = ""
         now = signals.iteration
         return [replace(f, code=f.code or rule.code, iteration=f.iteration or now) for f in found]
+
+
+def _name_of(rule: Rule) -> str:
+    return rule.function.__name__ if isinstance(rule, FunctionRule) else type(rule).__name__
 
 
 def _is_first(finding: Finding, rule: Rule, signals: Signals, blamed: set[str]) -> bool:

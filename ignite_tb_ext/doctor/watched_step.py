@@ -27,10 +27,7 @@ _MILD = DROPOUTS | {"clamp", "clip"}
 
 
 class CannotRunError(Exception):
-    """A rule lacks something, and is tried again at its next turn.
-
-    With a reason it is listed in `cannot_run`. Without one it does not apply to this run.
-    """
+    """A rule lacks something, and is tried again at its next turn. `cannot_run` lists why."""
 
 
 class WatchedStep:

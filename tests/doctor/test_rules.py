@@ -8,7 +8,9 @@ from ignite.engine import Engine, Events
 from torch import nn
 
 from ignite_tb_ext import (
+    CriticDominatesRule,
     DataStarvedRule,
+    Doctor,
     ModeCollapseRule,
     OverfittingRule,
     Signals,
@@ -20,7 +22,7 @@ from ignite_tb_ext import (
 from ignite_tb_ext.doctor.measurements import _variety
 from ignite_tb_ext.doctor.memory import Memory
 from ignite_tb_ext.doctor.rules import SYMPTOMS
-from ignite_tb_ext.doctor.series import NetworkSignals
+from ignite_tb_ext.doctor.series import LossCurve, NetworkSignals
 from tests.doctor.support import QUIET, examined, learnable, network, said, trainer_for
 
 pytestmark = QUIET
@@ -273,3 +275,15 @@ def test_every_threshold_is_checked(kind):
     for name in vars(kind()):
         with pytest.raises(ValueError, match=name):
             kind(**{name: -1})
+
+
+@pytest.mark.parametrize("name", ["critic", "discriminator"])
+def test_a_critic_that_has_won_is_found_under_either_name(name):
+    signals = Signals(losses={f"{name}_loss": LossCurve(values=[0.001] * 150)})
+    assert [finding.where for finding in CriticDominatesRule().examine(signals)] == [name]
+
+
+def test_a_rule_may_have_an_attribute_named_function():
+    rule = DataStarvedRule()
+    rule.function = nn.MSELoss()
+    assert Doctor(rules=[rule]).rules == [rule]

@@ -478,3 +478,35 @@ def test_a_loss_below_zero_gets_no_percentage():
     curve.add(1, -0.9, 32)
     said = verdict(tb.Signals(1, {"loss": curve}, chances=[(1, (0.2, 0.1))]))
     assert said == "The training loss is -0.9, below the 0.1 of the best constant prediction."
+
+
+@pytest.mark.parametrize("code", ["not_learning", "wrong_metric", "not_generalising"])
+def test_ignoring_a_code_leaves_the_verdict_as_it_is(code):
+    def report(**options):
+        trainer = trainer_for(model := network())
+        tb.Validate(create_supervised_evaluator(model), learnable(4, seed=2)).attach(trainer)
+        return examined(trainer, learnable(60), **options).report()
+
+    assert report().count("the best constant") == 2
+    assert report(ignore=code) == report()
+
+
+def test_nor_does_it_blind_another_check():
+    data = [(x, 2 * x[:, 2:3]) for x in torch.randn(30, 32, 4)]
+    trainer = trainer_for(nn.Linear(4, 1), loss_fn=F.mse_loss)
+    assert codes(trainer, data, ignore="validation_differs") == ["target_in_inputs"]
+
+
+def test_an_evaluation_with_a_graph_may_give_a_sigmoid_to_a_loss_of_probabilities():
+    model, data = (
+        nn.Linear(4, 1),
+        [(x, (x[:, :1] > x[:, 1:2]).float()) for x in torch.randn(34, 32, 4)],
+    )
+
+    def loss_fn(output, target):
+        return F.binary_cross_entropy(output.sigmoid(), target)
+
+    trainer = trainer_for(model, loss_fn=loss_fn)
+    evaluator = Engine(lambda _, batch: loss_fn(model(batch[0]), batch[1]).item())
+    tb.Validate(evaluator, data[30:]).attach(trainer)
+    assert codes(trainer, data[:30]) == []

@@ -1,10 +1,11 @@
 """The built-in rules, by topic."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from typing import get_args
 
 from ignite_tb_ext.doctor.live_signals import Occasion
-from ignite_tb_ext.doctor.rule import Rule
+from ignite_tb_ext.doctor.rule import FunctionRule, Rule
 from ignite_tb_ext.doctor.rules import (
     curves,
     data,
@@ -32,13 +33,12 @@ _MEMBERS = [
     for topic in (*_CAUSES, labels, learning, curves, gradients, units, speed, gan)
     for member in vars(topic).values()
 ]
-CAUSES = [member for member in _MEMBERS if isinstance(member, Rule)]
+CAUSES = [member for member in _MEMBERS if isinstance(member, FunctionRule)]
 SYMPTOMS: list[type[Rule]] = [kind for kind in _MEMBERS if Rule in getattr(kind, "__bases__", ())]
 CODES = tuple(dict.fromkeys([*(kind.code for kind in SYMPTOMS), *(rule.code for rule in CAUSES)]))
 
 
-def chosen_rules(own: Iterable[Rule]) -> list[Rule]:
-    """The user's rules, and the built-in ones whose codes those do not take."""
+def checked_rules(own: Iterable[Rule]) -> list[Rule]:
     given: dict[str, Rule] = {}
     for rule in own:
         if not isinstance(rule, Rule) or not isinstance(getattr(rule, "code", None), str):
@@ -53,8 +53,19 @@ def chosen_rules(own: Iterable[Rule]) -> list[Rule]:
                 f"The occasions of {rule!r} are {rule.occasions!r}. Give it a tuple with one or "
                 f"more of {get_args(Occasion)}."
             )
-    built_in = (*CAUSES, *(kind() for kind in SYMPTOMS))
-    return [*(rule for rule in built_in if rule.code not in given), *given.values()]
+    return list(given.values())
+
+
+def chosen_rules(own: list[Rule], ignore: Collection[str]) -> list[Rule]:
+    """The user's rules, and the built-in ones whose codes those do not take; unless ignored."""
+    unwanted = {*ignore, *(rule.code for rule in own)}
+    causes = [
+        replace(rule, is_silent=rule.code in unwanted)
+        for rule in CAUSES
+        if rule.code not in unwanted or {*rule.serves} - {*ignore}
+    ]
+    symptoms = [kind() for kind in SYMPTOMS if kind.code not in unwanted]
+    return [*causes, *symptoms, *(rule for rule in own if rule.code not in ignore)]
 
 
 def checked_codes(name: str, codes: str | Iterable[str], known: Collection[str]) -> list[str]:

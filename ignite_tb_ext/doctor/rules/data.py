@@ -19,12 +19,11 @@ from ignite_tb_ext.doctor.recording import LOSSES, REGRESSION_LOSSES
 from ignite_tb_ext.doctor.rule import Finding, rule
 from ignite_tb_ext.doctor.series import BLOCK
 from ignite_tb_ext.doctor.signals import Signals
-from ignite_tb_ext.doctor.watched_step import CannotRunError
 
 
 @rule("not_shuffled", "data")
 def sorted_by_class(signals: Signals) -> Iterator[Finding]:
-    digest = _training(signals)
+    digest = signals.training_data
     if not digest.may_be_sorted:
         return
     runs = [(label, len(list(run))) for label, run in groupby(digest.labels)]
@@ -56,6 +55,8 @@ def same_order(signals: Signals) -> Iterator[Finding]:
 @rule("repeated_samples", "data", "evaluation")
 def repeated_samples(signals: Signals) -> Iterator[Finding]:
     digest, loader, where = _split(signals)
+    if not digest.batches:
+        return
     count, different = len(digest.hashes), len(set(digest.hashes))
     seen = f"The first {count} samples have only {different} different inputs."
     workers, source = getattr(loader, "num_workers", 0), getattr(loader, "dataset", None)
@@ -137,7 +138,7 @@ def no_loss(signals: Signals) -> Iterator[Finding]:
 
 @rule("target_in_inputs", "data")
 def target_in_inputs(signals: Signals) -> Iterator[Finding]:
-    digest = _training(signals)
+    digest = signals.training_data
     if digest.features is None or digest.targets is None or digest.targets.shape[1] != 1:
         return
     if signals.memory.watched and signals.memory.preparation[0] is None:
@@ -158,7 +159,7 @@ def target_in_inputs(signals: Signals) -> Iterator[Finding]:
 def flipped_apart(signals: Signals) -> Iterator[Finding]:
     """Whether the output for some pictures fits their masks' mirror images, and for others not."""
     for call, output, target in signals.loss_calls:
-        if output.values is None or target.values is None or len(output.shape) != 4:
+        if len(output.shape) != 4:
             continue
         maps = output.values.argmax(1) if len(target.shape) == 3 else output.values
         if maps.numel() != target.values.numel() or len(maps) < 8:
@@ -221,11 +222,7 @@ def input_scale(signals: Signals) -> Iterator[Finding]:
 @rule("data_scale", "step")
 def target_scale(signals: Signals) -> Iterator[Finding]:
     for call, output, target in signals.loss_calls:
-        if (
-            call.name in REGRESSION_LOSSES
-            and target.values is not None
-            and output.values is not None
-        ):
+        if call.name in REGRESSION_LOSSES:
             wanted, got = (float(t.float().abs().mean()) for t in (target.values, output.values))
             if 1000 < wanted < math.inf and not wanted / 3 < got < 3 * wanted:
                 yield Finding.of(
@@ -246,8 +243,8 @@ def replicas_differ(signals: Signals) -> Iterator[Finding]:
             yield Finding.of(
                 network.name,
                 "The ranks' weights differ, so each trains a model of its own.",
-                "Call the model through DistributedDataParallel, outside no_sync() before each "
-                "update, and give every rank the same optimizer settings.",
+                "Call the DistributedDataParallel wrapper, and not its .module, outside no_sync() "
+                "before each update. Give every rank the same optimizer settings.",
                 harmless=network.replicas.count == 1,
             )
 
@@ -273,14 +270,6 @@ def same_data(signals: Signals) -> Iterator[Finding]:
 
 def _split(signals: Signals) -> tuple[Digest, Any, str]:
     """The digest, the loader and the name of the data that are being examined."""
-    if signals.evaluator is None or signals.validation_data is None:
-        return _training(signals), signals.loader, "data"
-    if not signals.validation_data.batches:
-        raise CannotRunError
+    if signals.evaluator is None:
+        return signals.training_data, signals.loader, "data"
     return signals.validation_data, signals.evaluator.state.dataloader, "validation data"
-
-
-def _training(signals: Signals) -> Digest:
-    if not signals.training_data.batches:
-        raise CannotRunError
-    return signals.training_data

@@ -26,13 +26,14 @@ class CriticDominatesRule(Rule):
         self.steps = positive_int("steps", steps)
 
     def examine(self, signals: Signals) -> Iterator[Finding]:
-        values = signals.losses.get("critic_loss", LossCurve()).latest(self.steps)
+        name = "discriminator" if "discriminator_loss" in signals.losses else "critic"
+        values = signals.losses.get(f"{name}_loss", LossCurve()).latest(self.steps)
         if len(values) < self.steps or min(values) < 0:
             return
         level = max(median(values[at : at + BLOCK]) for at in range(0, len(values), BLOCK))
         if level < self.loss:
             yield Finding.of(
-                "critic",
+                name,
                 f"The critic's loss has stayed under {level:.2g} for {self.steps} steps: it is "
                 "sure of every sample, and the generator is not catching up.",
                 "Lower its learning rate or critic_steps, or give it spectral normalisation or a "

@@ -46,17 +46,11 @@ def note_disputed(signals: Signals) -> None:
     pairs = [(output.values, target.values) for _, output, target in calls]
     scores, labels = signals.predictions or (pairs[0] if len(pairs) == 1 else (None, None))
     known, own = signals.training_data, signals.validation_data
-    if (
-        scores is None
-        or labels is None
-        or scores.ndim != 2
-        or scores.shape[1] < 2
-        or not known.labels
-    ):
+    if scores is None or labels is None or scores.ndim != 2 or scores.shape[1] < 2:
         return
-    if own is None and signals.is_struggling():
+    if not known.labels or (signals.evaluator is None and signals.is_struggling()):
         return
-    if own is None:
+    if signals.evaluator is None:
         (own := Digest()).add([signals.engine.state.batch])
     near = _nearest(own, known)
     if near is None or own.labels[: len(near)] != labels[: len(near)].tolist():

@@ -26,25 +26,22 @@ from ignite_tb_ext.functional.chance import against_constant, bounds_of
 from ignite_tb_ext.functional.fit import Fit, fit_of
 
 PATIENCE = 150  # updates; some tasks begin with a plateau
+_BY_CHANCE = ("diverging", "not_generalising", "overfitting", "wrong_sign")  # they read its notes
 _REDUCED = ("mean", "sum")
 _LOGARITHMS = ("LogSoftmax", "LogBackward", "Logsumexp", "NllLoss")
 
 
-@rule("not_learning", "step")
+@rule("not_learning", "step", serves=_BY_CHANCE)
 def note_fit(signals: Signals) -> None:
     """Note how well the outputs fit, and whether the loss is a policy gradient's."""
     pairs = [(output.values, target.values) for _, output, target in signals.loss_calls]
-    fits = [
-        fit
-        for output, target in pairs or _written_out(signals)
-        if output is not None and target is not None and (fit := fit_of(output, target))
-    ]
+    fits = [fit for pair in pairs or _written_out(signals) if (fit := fit_of(*pair))]
     if fits:
         remember(signals.fits, signals.iteration, (max(fits).strength, max(fits).samples))
     signals.is_surrogate |= _is_policy_gradient(signals)
 
 
-@rule("not_learning", "step")
+@rule("not_learning", "step", serves=_BY_CHANCE)
 def note_chance(signals: Signals) -> None:
     """Note what this step's loss would have been for the best constant prediction."""
     for way in (_by_loss_function, _by_loss_calls):
@@ -56,7 +53,7 @@ def note_chance(signals: Signals) -> None:
                 return
 
 
-@rule("not_learning", "examination")
+@rule("not_learning", "examination", serves=_BY_CHANCE)
 def not_learning(signals: Signals) -> Iterator[Finding]:
     if signals.training_data.is_ordered:  # each batch would have a constant of its own
         signals.chances.clear()
@@ -180,17 +177,13 @@ def _by_loss_calls(signals: Signals) -> float:
     whole = sum(float(root.args[0].values) for root in signals.named("backward"))
     rise = 0.0
     for call, output, target in signals.loss_calls:
-        assert output.values is not None
-        assert target.values is not None
         weights, loss_fn = sum(call.after) if call.after else 1.0, call.as_function()
         own, chance = against_constant(loss_fn, output.values, target.values, weights)
         part = float((call.result.values * weights).sum())
         rise += part * (chance / own - 1)
         if math.isclose(part, whole, rel_tol=1e-2) and call.kwargs.get("reduction") in _REDUCED:
-            signals.training_data.loss = (
-                partial(loss_fn, reduction="mean"),
-                bounds_of(output.values),
-            )
+            mean = partial(loss_fn, reduction="mean")
+            signals.training_data.loss = mean, bounds_of(output.values)
     return 1 + rise / whole if signals.loss_calls else math.nan
 
 

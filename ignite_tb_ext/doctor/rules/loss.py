@@ -21,7 +21,7 @@ _TAKE_LOGITS = ("cross_entropy", "binary_cross_entropy_with_logits", "log_softma
 @rule("activation_before_loss", "step", "evaluated step")
 def activation_before_loss(signals: Signals) -> Iterator[Finding]:
     calls = list(filter(signals.trains_on, signals.named(*_TAKE_LOGITS)))
-    calls += [call for call, *_ in signals.loss_calls if signals.evaluator]
+    calls += [c for c, *_ in signals.loss_calls if signals.evaluator and c.name in _TAKE_LOGITS]
     for call, scores, _ in signals.loss_calls:  # or by way of a sigmoid of the user's own
         kind, last = signals.producer(scores)
         calls += [last] if last and kind == "Sigmoid" and call.name in BINARY_LOSSES else []
@@ -58,9 +58,9 @@ def not_log_probabilities(signals: Signals) -> Iterator[Finding]:
         if call.name not in ("nll_loss", "kl_div", "ctc_loss") or is_lookup:
             continue
         is_output = scores.requires_grad or signals.evaluator is not None
-        if not is_output or not (top := float(_values(scores).amax())) > 1e-2:
+        if not is_output or not (top := float(scores.values.amax())) > 1e-2:
             continue
-        kind = "probabilities" if 0 <= float(_values(scores).amin()) <= top <= 1 else "raw scores"
+        kind = "probabilities" if 0 <= float(scores.values.amin()) <= top <= 1 else "raw scores"
         instead = ", or use cross_entropy on the logits" * (call.name == "nll_loss")
         yield Finding.of(
             signals.where(call),
@@ -95,7 +95,7 @@ def softmax_axis(signals: Signals) -> Iterator[Finding]:
         if call.name not in ("nll_loss", "ctc_loss") or kind != "LogSoftmax" or last is None:
             continue
         axis = 1 if call.name == "nll_loss" else 2
-        if len(scores.shape) > axis and _values(scores).logsumexp(axis).abs().amax() > 0.1:
+        if len(scores.shape) > axis and scores.values.logsumexp(axis).abs().amax() > 0.1:
             yield Finding.of(
                 signals.where(last),
                 f"log_softmax runs over dimension {last.argument(1, 'dim')}, and not over the "
@@ -151,15 +151,15 @@ def target_range(signals: Signals) -> Iterator[Finding]:
     for call, scores, target in signals.loss_calls:
         if not target.dtype.is_floating_point or not scores.requires_grad or 0 in target.shape:
             continue
-        if trouble := _bad_distribution(call, _values(target)):
+        if trouble := _bad_distribution(call, target.values):
             yield Finding.of(signals.where(call), *trouble, call.line)
         kind, last = signals.producer(scores)
         if call.name in BINARY_LOSSES and kind == "Softmax" and len(target.shape) == 2:
-            if float((_values(target).sum(1) > 1.5).float().mean()) > 0.1:
+            if float((target.values.sum(1) > 1.5).float().mean()) > 0.1:
                 seen = "A sample can have several labels, but a softmax makes them compete."
                 yield Finding.of(signals.where(last), seen, "Use a sigmoid.", (last or call).line)
         elif call.name in REGRESSION_LOSSES and kind in _RANGES:
-            (low, high), values = _RANGES[kind], _values(target)
+            (low, high), values = _RANGES[kind], target.values
             margin = 0.2 * float(values.std()) if values.numel() > 1 else math.inf
             share = float(((values < low - margin) | (values > high + margin)).float().mean())
             if share > 0.1:
@@ -210,7 +210,7 @@ def ignored_class(signals: Signals) -> Iterator[Finding]:
     for call, scores, target in signals.loss_calls:
         index = call.kwargs.get("ignore_index", -1)
         is_class = len(scores.shape) == 2 and 0 <= index < scores.shape[1]
-        if is_class and target.shape == labels.shape and bool((_values(target) == index).any()):
+        if is_class and target.shape == labels.shape and bool((target.values == index).any()):
             yield Finding.of(
                 signals.where(call),
                 f"{call.name} has ignore_index={index}, so the model never learns class {index}.",
@@ -269,11 +269,6 @@ def _is_last_sum(signals: Signals, call: Call) -> bool:
         elif type(node).__name__.startswith("Div"):
             waiting.append(node.next_functions[0][0])
     return False
-
-
-def _values(tensor: Seen) -> Tensor:
-    assert tensor.values is not None
-    return tensor.values
 
 
 def _are_probabilities(scores: Seen) -> bool:

@@ -23,6 +23,7 @@ from ignite_tb_ext.functional.chance import against_constant, bounds_of
 from ignite_tb_ext.functional.scores import accuracies, areas_under_curve, error_rates, overlaps
 
 _PREFIX = re.compile(r"^(val|valid|validation|test|eval|train)[ _/]?")
+_BY_LOSS = ("not_generalising", "overfitting")  # they read the validation loss and its constant
 _MARGIN = 0.02
 _OVERLAPS: dict[str, tuple[float, float]] = {
     "f1": (0.5, 0.5),
@@ -64,7 +65,7 @@ def score_differs(signals: Signals) -> Iterator[Finding]:
             )
 
 
-@rule("wrong_metric", "evaluated step")
+@rule("wrong_metric", "evaluated step", serves=_BY_LOSS)
 def note_validation_loss(signals: Signals) -> None:
     """Note the one loss of torch's that the evaluator takes of what it returns, if there is one."""
     assert signals.evaluator is not None
@@ -73,11 +74,11 @@ def note_validation_loss(signals: Signals) -> None:
     with suppress(TypeError, ValueError, AttributeError):
         ((call, output, target),) = calls
         returned = prediction_and_target(signals.evaluator.state.output)
-        if all(map(Tensor.equal, returned, (output.values, target.values))):  # type: ignore[arg-type]
+        if all(map(Tensor.equal, returned, (output.values, target.values))):
             known.validation_loss = partial(call.as_function(), reduction="mean")
 
 
-@rule("wrong_metric", "evaluated step")
+@rule("wrong_metric", "evaluated step", serves=_BY_LOSS)
 def note_raw_outputs(signals: Signals) -> None:
     """The training loss of rounded or rescaled outputs would be no validation loss."""
     assert signals.evaluator is not None
@@ -95,7 +96,7 @@ def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
     return any(tensor.flatten().equal(other.flatten().to(tensor)) for other in others)
 
 
-@rule("wrong_metric", "evaluation")
+@rule("wrong_metric", "evaluation", serves=_BY_LOSS)
 def loss_differs(signals: Signals) -> Iterator[Finding]:
     """Also notes the loss if none is reported, and a constant prediction's if it is comparable."""
     assert signals.evaluator is not None
@@ -131,7 +132,7 @@ def loss_differs(signals: Signals) -> Iterator[Finding]:
         )
 
 
-@rule("not_generalising", "evaluation")
+@rule("not_generalising", "evaluation", serves=_BY_LOSS)
 def note_validation_chance(signals: Signals) -> None:
     """Note a constant's loss by the function of Ignite's `Loss`, whatever that does inside."""
     assert signals.evaluator is not None

@@ -208,7 +208,6 @@ def _padding(rows: Tensor) -> tuple[int, float]:
 
 def _as_sequences(signals: Signals, target: Seen) -> Iterator[Tensor]:
     """The ways in which targets, which may have been flattened, make one row for each sample."""
-    assert target.values is not None
     size = getattr(signals.loader, "batch_size", None) or 0
     shapes = [t.shape for t in tensors_in(signals.engine.state.batch) if t.ndim >= 2]
     total = target.values.numel() if len(target.shape) <= 2 else 0
@@ -225,8 +224,6 @@ def _alignment(signals: Signals, probe: Probe) -> _Alignment | None:
     if len(signals.loss_calls) != 1 or probe.output is None:  # a second may look backward
         return None
     call, scores, target = signals.loss_calls[0]
-    assert scores.values is not None
-    assert target.values is not None
     # If the first output is left out, each is compared with its own input, as in an autoencoder.
     total = float(scores.values.float().sum())
     outputs = (x.detach().float() for x in tensors_in(probe.forward.output) if x.ndim == 3)

@@ -4,7 +4,6 @@ import zlib
 from collections.abc import Iterator
 
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from ignite_tb_ext._compat.torch_compat import BatchNorm, Dropout
 from ignite_tb_ext._torch.modules import unwrap
@@ -166,29 +165,6 @@ def training_in_eval_mode(signals: Signals) -> Iterator[Finding]:
                 "Call model.train() at the start of the step.",
                 forward.line if forward else None,
                 harmless=(is_probe and not has_trained) or is_unsure,
-            )
-
-
-@rule("replicas_differ", "step")
-def bypassed_ddp(signals: Signals) -> Iterator[Finding]:
-    for network, forward in signals.forwards():
-        is_through = any(isinstance(m, DistributedDataParallel) for m in forward.callers)
-        by_hand = any(call.name.startswith("all_reduce") for call in signals.calls)
-        is_outermost = unwrap(network.model) is not network.model
-        is_only_pass = (
-            forward.with_grad
-            and forward.count == 1
-            and network.replicas.count > 1
-            and not network.replicas.sharded
-        )
-        is_users = signals.recording is not None and not signals.recording.is_replay
-        if is_users and is_outermost and is_only_pass and not is_through and not by_hand:
-            yield Finding.of(
-                network.name,
-                "The step calls the model inside DistributedDataParallel, so the ranks never "
-                "average their gradients, and each trains a model of its own.",
-                "Call the wrapper, and not its .module.",
-                forward.line,
             )
 
 

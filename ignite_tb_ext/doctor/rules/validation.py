@@ -16,7 +16,6 @@ from ignite_tb_ext.doctor.rule import Finding, rule
 from ignite_tb_ext.doctor.rules.learning import failed_validation
 from ignite_tb_ext.doctor.rules.step import depends_on_mode, is_active_dropout
 from ignite_tb_ext.doctor.signals import Signals
-from ignite_tb_ext.doctor.watched_step import CannotRunError
 
 
 @rule("validating_in_train_mode", "evaluated step")
@@ -108,7 +107,9 @@ def _keeps_falling(losses: tuple[float, ...]) -> bool:
 @rule("validation_leak", "evaluation")
 def note_overlap(signals: Signals) -> None:
     """Scripts evaluate on their training set too, so `leak` waits for all of a round's data."""
-    training, validation = _digests(signals)
+    training, validation = signals.training_data, signals.validation_data
+    if not (training.batches and validation.batches):
+        return
     known, length = set(training.hashes), signals.epoch_length or training.batches
     hits = sum(sample in known for sample in validation.hashes)
     share = min(hits / len(validation.hashes) * max(length / training.batches, 1), 1)
@@ -136,7 +137,7 @@ def leak(signals: Signals) -> Iterator[Finding]:
         )
 
 
-@rule("validation_differs", "step", "evaluated step")
+@rule("validation_differs", "step", "evaluated step", serves=("target_in_inputs",))
 def note_preparation(signals: Signals) -> None:
     """The factor and the offset by which a step has made the model's input of the batch's."""
     forwards = signals.recording.forwards.values() if signals.recording else ()
@@ -152,7 +153,7 @@ def note_preparation(signals: Signals) -> None:
 
 @rule("validation_differs", "evaluation")
 def scale_differs(signals: Signals) -> Iterator[Finding]:
-    digests, maps = _digests(signals), signals.memory.preparation
+    digests, maps = (signals.training_data, signals.validation_data), signals.memory.preparation
     if not all(digest.moments for digest in digests) or len(digests[1].hashes) < 16:
         return
     (mean, size, wobble), (other_mean, other_size, _) = (
@@ -175,7 +176,7 @@ def scale_differs(signals: Signals) -> Iterator[Finding]:
 
 @rule("validation_differs", "evaluation")
 def augmented(signals: Signals) -> Iterator[Finding]:
-    validation = _digests(signals)[1]
+    validation = signals.validation_data
     if len(set(validation.labels)) < 2 or validation.dimensions != 4:
         return
     earlier = signals.training_data.validation_hashes
@@ -199,14 +200,6 @@ def _is_part_of_training(signals: Signals) -> bool:
         getattr(e.state.dataloader, "dataset", None) for e in (signals.evaluator, signals.engine)
     )
     return own is not None and (own is trainers or getattr(own, "dataset", own) is trainers)
-
-
-def _digests(signals: Signals) -> tuple[Digest, Digest]:
-    if signals.validation_data is None or not (
-        signals.validation_data.batches and signals.training_data.batches
-    ):
-        raise CannotRunError
-    return signals.training_data, signals.validation_data
 
 
 def _is_training_data(signals: Signals) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._torch.hooks import unobserved
-from ignite_tb_ext._torch.methods import Replaced
+from ignite_tb_ext._torch.methods import Replaced, do_nothing
 from ignite_tb_ext.engine.gradients import set_aside
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.network import Network, networks
@@ -51,7 +51,7 @@ class Rerun:
         with ExitStack() as stack:
             ForwardWatch(self._network.model).start(stack, lambda out: setattr(step, "output", out))
             stack.enter_context(context)
-            self._run(batch, keep, _nothing)
+            self._run(batch, keep, do_nothing)
         step.penalties = losses[1:]
         return step, losses[0]
 
@@ -122,16 +122,8 @@ class Rerun:
             for optimizer in (*own, *self._parts.wrappers):
                 stack.enter_context(Replaced(optimizer, "step", partial(update, optimizer)))
             for scaler in self._parts.scalers:
-                stand_ins: dict[str, Any] = {
-                    "scale": lambda real, outputs: outputs,
-                    "step": through_scaler,
-                }
-                for name, stand_in in (
-                    stand_ins | {"unscale_": _nothing, "update": _nothing}
-                ).items():
-                    stack.enter_context(Replaced(scaler, name, stand_in))
+                stack.enter_context(Replaced(scaler, "scale", lambda real, outputs: outputs))
+                stack.enter_context(Replaced(scaler, "step", through_scaler))
+                stack.enter_context(Replaced(scaler, "unscale_"))
+                stack.enter_context(Replaced(scaler, "update"))
             yield
-
-
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    """Stands in for what a second run must not do."""

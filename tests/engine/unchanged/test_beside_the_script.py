@@ -287,6 +287,22 @@ def test_the_best_weights_do_not_leave_out_a_backbones_statistics(fix, tmp_path)
     assert best.score == loss_of(whole)
 
 
+def test_nor_do_they_if_the_first_validation_comes_after_a_restart(tmp_path):
+    def start(**options):
+        backbone, head = nn.BatchNorm1d(4).requires_grad_(False), nn.Linear(4, 3)
+        optimizer, whole = torch.optim.SGD(head.parameters(), 0.1), nn.Sequential(backbone, head)
+        trainer = Engine(
+            lambda _, b: descend(F.cross_entropy(head(backbone(b[0])), b[1]), optimizer)
+        )
+        validate = tb.Validate(evaluator_of(whole), VALID, every_epochs=2)
+        attach(trainer, tb.KeepBest(tmp_path / "best"), validate, tb.AutoResume(tmp_path / "saved"))
+        trainer.run(DATA, **options)
+
+    start(max_epochs=1)
+    with pytest.raises(ValueError, match="outside the model"):
+        start(max_epochs=2)
+
+
 def test_a_frozen_backbone_that_no_optimizer_has_keeps_its_statistics():
     backbone, head = nn.BatchNorm1d(4).requires_grad_(False), nn.Linear(4, 3)
     optimizer = torch.optim.SGD(head.parameters(), 0.1)
