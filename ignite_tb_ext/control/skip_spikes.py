@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from operator import mul
 from statistics import fmean, median
+from typing import Any
 
 from ignite.engine import Engine
 
@@ -12,7 +13,12 @@ from ignite_tb_ext._checks import optional_function, positive_int, positive_numb
 from ignite_tb_ext._torch.batches import inputs_and_target
 from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
-from ignite_tb_ext.control.support.class_weights import Scored, classes_in, scored, unweighted_loss
+from ignite_tb_ext.control.support.class_weights import (
+    classes_in,
+    scored,
+    summaries_of,
+    unweighted_loss,
+)
 from ignite_tb_ext.control.support.culprits import Culprit, Seen, culprits_in
 from ignite_tb_ext.control.support.incidents import Incident, report, sinks_in_use
 from ignite_tb_ext.control.support.skipping import SkippingControl
@@ -78,8 +84,8 @@ class SkipSpikes(SkippingControl):
     _non_finite: dict[str, int] = saved({})
     _samples: dict[str, int] = saved({})  # in the open window
     _seen: dict[str, list[Seen]] = unsaved({})
-    _scored: dict[str, list[Scored]] = unsaved({})
-    _usual: dict[str, list[Scored]] = unsaved({})  # of the latest update
+    _scored: dict[str, list[Any]] = saved({})  # each `Scored`, or after a checkpoint its `Summary`
+    _usual: dict[str, list[Any]] = saved({})  # of the latest update
 
     def __init__(
         self,
@@ -106,6 +112,11 @@ class SkipSpikes(SkippingControl):
         self.on_step(engine, StepEvents.LOSS_COMPLETED, self._note_prediction)
         self.on_step(engine, StepEvents.UPDATE_COMPLETED, self._updated)
         self.on_step(engine, StepEvents.UPDATE_SKIPPED, self._skipped)
+
+    def state_dict(self) -> dict[str, Any]:
+        for window in (*self._scored.values(), *self._usual.values()):
+            window[:] = summaries_of(window)
+        return super().state_dict()
 
     def _start(self, step: Step) -> None:
         name, batch = step.name, self.require_engine().state.batch
@@ -139,7 +150,7 @@ class SkipSpikes(SkippingControl):
         if not is_above(noise):
             return False
         shortness = max(median(sizes) / max(self._samples[name], 1), 1)
-        latest, earlier = self._scored.get(name, ()), self._usual.get(name, ())
+        latest, earlier = (summaries_of(own.get(name, ())) for own in (self._scored, self._usual))
         is_new = bool(classes_in(latest) - classes_in(earlier))
         own = shortness, is_new, unweighted_loss(latest), unweighted_loss(earlier)
         ranks = self._network_named(name).replicas.everyone

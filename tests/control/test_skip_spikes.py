@@ -173,6 +173,26 @@ def test_a_restart_drops_the_same_updates(tmp_path):
     assert_identical(resumed, train(tb.create_trainer, data, tb.SkipSpikes()))
 
 
+def test_a_spike_right_after_a_restart_is_not_put_down_to_the_weights_of_classes(tmp_path):
+    data = [(x, x[:, :3].argmax(1)) for x in torch.randn(40, 64, 4)]
+
+    def dropped(epochs, folder):
+        torch.manual_seed(0)
+        model, incidents = nn.Linear(4, 3), Log()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        trainer = tb.create_trainer(model, optimizer, nn.CrossEntropyLoss(reduction="sum"))
+        trainer.on(Events.ITERATION_STARTED(once=41))(
+            lambda: setattr(trainer.state, "batch", (-3 * data[0][0], data[0][1]))
+        )
+        for handler in (tb.SkipSpikes(on_event=incidents.append), tb.AutoResume(folder)):
+            handler.attach(trainer)
+        trainer.run(data, max_epochs=epochs)
+        return [incident.iteration for incident in incidents]
+
+    assert dropped(1, tmp_path / "parts") == []
+    assert dropped(2, tmp_path / "parts") == dropped(2, tmp_path / "whole") == [41]
+
+
 def on_two_ranks(rank, folder):
     def run(data, *handlers):
         model = DistributedDataParallel(network())

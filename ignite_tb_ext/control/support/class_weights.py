@@ -1,6 +1,8 @@
 """How much of a classifier's loss is owed to the weights of its classes."""
 
+import math
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext.functional.chance import bounds_of, class_axis
 
 Scored = tuple[Tensor, Tensor]  # a batch's prediction and its labels
+# Their plain cross-entropy, or NaN if the labels are no classes; and each column's classes.
+Summary = tuple[float, list[tuple[int, float]]]
 
 _MOST_SCORES = 1 << 20  # two windows are kept, and a language model's would take gigabytes
 
@@ -33,20 +37,26 @@ def scored(output: Any, labels: Any) -> list[Scored]:
     return []
 
 
-def classes_in(window: Sequence[Scored]) -> set[tuple[int, float]]:
-    """Each column or channel of the labels, with each value that it has."""
-    found = set[tuple[int, float]]()
-    for scores, labels in window:
-        has_columns = scores.ndim > 1 and labels.numel() == scores.numel()
-        columns = labels.reshape(scores.shape).unbind(1) if has_columns else [labels]
-        found |= {(at, x) for at, own in enumerate(columns) for x in own.cpu().unique().tolist()}
-    return found
+def summaries_of(window: Sequence[Scored | Summary]) -> list[Summary]:
+    """This reads tensors."""
+    return [_summary(*own) if isinstance(own[0], Tensor) else own for own in window]
 
 
-def unweighted_loss(window: Sequence[Scored]) -> float:
-    """The mean of the batches' plain cross-entropies. NaN unless all labels are classes."""
-    losses = [_cross_entropy(scores.cpu().float(), labels.cpu()) for scores, labels in window]
-    return sum(losses) / len(losses) if losses else torch.nan
+def classes_in(window: Sequence[Summary]) -> set[tuple[int, float]]:
+    return {found for _, classes in window for found in classes}
+
+
+def unweighted_loss(window: Sequence[Summary]) -> float:
+    return fmean(loss for loss, _ in window) if window else torch.nan
+
+
+def _summary(scores: Tensor, labels: Tensor) -> Summary:
+    scores, labels = scores.cpu().float(), labels.cpu()
+    if math.isnan(loss := _cross_entropy(scores, labels)):
+        return loss, []
+    has_columns = scores.ndim > 1 and labels.numel() == scores.numel()
+    columns = labels.reshape(scores.shape).unbind(1) if has_columns else [labels]
+    return loss, [(at, x) for at, own in enumerate(columns) for x in own.unique().tolist()]
 
 
 def _cross_entropy(scores: Tensor, labels: Tensor) -> float:
