@@ -18,7 +18,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 from ignite_tb_ext._checks import optional_module
 from ignite_tb_ext._distributed.groups import rank, world_size
 from ignite_tb_ext._secrets import learn, redacted
-from ignite_tb_ext._torch.loss_functions import reduction_of
+from ignite_tb_ext._torch.loss_functions import is_torchs, reduction_of
 from ignite_tb_ext._torch.modules import device_of, named_modules, named_parameters, unwrap
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.optimizers import Optimizers, as_optimizers
@@ -276,7 +276,8 @@ def _losses(engine: Engine) -> list[str]:
 def _loss(loss: Any) -> str:
     keywords = loss.keywords if isinstance(loss, partial) else {}
     more = [f"{k}={v}" for k, v in keywords.items() if isinstance(v, int | float)]
-    more += [f"reduction={reduction_of(loss)}"] * bool(reduction_of(loss))
+    if is_torchs(loss) or "reduction" in keywords or hasattr(loss, "reduction"):
+        more.append(f"reduction={reduction_of(loss)}")
     held = dict(loss.named_buffers()) if isinstance(loss, nn.Module) else keywords
     more += [f"{k}={_values(v)}" for k, v in held.items() if isinstance(v, Tensor)]
     return ", ".join([call_of(loss), *more])

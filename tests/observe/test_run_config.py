@@ -200,3 +200,15 @@ def test_a_resumed_wandb_run_has_the_settings_in_force(tmp_path):
     assert first["observed"] == {"batch_size": 8, "fold": 4}
     assert second["handlers"]["GradientClipping"]["max_norm"] == 7.5
     assert [second[key] for key in ("rate", "batch_size", "fold", "observed")] == [0.2, 8, 3, None]
+
+
+def test_a_reduction_is_recorded_only_where_the_loss_states_it(sink):
+    def total(prediction, target):
+        return nn.functional.cross_entropy(prediction, target, reduction="sum")
+
+    for loss_fn in (total, nn.CrossEntropyLoss(reduction="sum")):
+        trainer = tb.create_trainer(model := mlp(), sgd(model), loss_fn)
+        RunConfig(sink).attach(trainer)
+        trainer.run(batches())
+    [own], [torchs] = (config["losses"] for _, config in sink.configs["config"])
+    assert (own, "reduction=sum" in torchs) == ("total", True)
