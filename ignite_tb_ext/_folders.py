@@ -180,6 +180,22 @@ class RemoteFolder:
 Folder = LocalFolder | RemoteFolder
 
 
+@contextmanager
+def explaining_write_errors(what: str, remedy: str) -> Iterator[None]:
+    """Have an `OSError` in the block say what could not be written, and what to pass instead."""
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or error
+        raise type(error)(f"Cannot write {what}: {reason}. Pass {remedy}.") from error
+
+
+def try_writing(folder: Folder) -> None:
+    with folder.writing(".probe") as path:
+        path.touch()
+    folder.remove(".probe")
+
+
 def folder_at(argument: str, given: Any, storage_options: Mapping[str, Any] | None) -> Folder:
     """The folder that the user has named with a path or a URL."""
     if isinstance(given, str) and given.startswith("file://"):

@@ -106,8 +106,8 @@ class _NpyFile:
     def __init__(self, path: Path, cleanup: ExitStack) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._path, self._partial = path, path.with_name(f"{path.name}.partial")
+        cleanup.callback(self._partial.unlink, missing_ok=True)  # once it is closed, for Windows
         self._file = cleanup.enter_context(self._partial.open("wb"))
-        cleanup.callback(self._partial.unlink, missing_ok=True)
         self._header: dict[str, Any] = {}
 
     def append(self, tensor: Tensor) -> None:

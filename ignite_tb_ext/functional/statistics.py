@@ -46,25 +46,18 @@ def combine(summaries: Sequence[TensorSummary]) -> dict[str, float]:
     with np.errstate(all="ignore"):
         statistics = {
             "avg_norm": norms.mean(),
-            "median_norm": _median(norms),
+            "median_norm": np.median(norms),
             "max_norm": norms.max(),
             "min_norm": norms.min(),
             "global_norm": np.sqrt(np.square(norms).sum()),
             "avg_gradient": means.mean(),
-            "median_gradient": _median(medians),
+            "median_gradient": np.median(medians),
             "max_gradient": highs.max(),
             "min_gradient": lows.min(),
             "num_zeros": zeros.sum(),
             "num_nonfinite": nonfinite.sum(),
         }
     return {name: float(value) for name, value in statistics.items()}
-
-
-def _median(values: Array) -> float:
-    """`np.median`, which takes longer over a few numbers than all the other statistics."""
-    ordered = np.sort(values).tolist()  # NaN comes last
-    low, high = ordered[(len(ordered) - 1) // 2], ordered[len(ordered) // 2]
-    return math.nan if math.isnan(ordered[-1]) else float(low + high) / 2
 
 
 def summarise(values: Values) -> TensorSummary:

@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any, TextIO
 
 from ignite.engine import Engine
+from tqdm import tqdm
 
 from ignite_tb_ext.core.notebook import in_notebook
 from ignite_tb_ext.observe.support.epoch_history import EpochHistory
@@ -99,11 +100,8 @@ class EpochTable(EpochHistory):
             rows.append(self._headings(columns))
         arrows = "↑↓" if "utf" in (getattr(file, "encoding", None) or "utf").lower() else "^v"
         rows.append(self._cells(len(self.history) - 1, columns, arrows))
-        text = "\n".join(self._line(cells, columns) for cells in rows)
-        if "tqdm" in sys.modules:  # it takes its bars away meanwhile
-            sys.modules["tqdm"].tqdm.write(text, file=file)
-        else:
-            file.write(text + "\n")
+        # It takes its bars away meanwhile.
+        tqdm.write("\n".join(self._line(cells, columns) for cells in rows), file=file)
         file.flush()
 
     def _columns(self, names: Iterable[str]) -> list[str]:
@@ -118,7 +116,7 @@ class EpochTable(EpochHistory):
         cells = [_number(row[n]) + self._mark(at, n, arrows) if n in row else "" for n in columns]
         if self.has_rows_in_epochs:
             cells[0] = str(row["iteration"]) + " " * self.marks
-        return [str(row["epoch"]), *cells, _clock(row["time"])]
+        return [str(row["epoch"]), *cells, tqdm.format_interval(round(row["time"]))]
 
     def _line(self, cells: list[str], columns: list[str]) -> str:
         widths = [5, *(max(len(name), _NUMBER_WIDTH) + self.marks for name in columns), 8]
@@ -135,9 +133,3 @@ class EpochTable(EpochHistory):
 
 def _number(value: float) -> str:
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 9999 else f"{value:.2e}"
-
-
-def _clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{f'{hours}:' if hours else ''}{minutes:02}:{seconds:02}"

@@ -21,7 +21,7 @@ from ignite_tb_ext._checks import (
 )
 from ignite_tb_ext._distributed.groups import Group, rank
 from ignite_tb_ext._distributed.host_group import HostGroup, os_error_in
-from ignite_tb_ext._folders import folder_at
+from ignite_tb_ext._folders import explaining_write_errors, folder_at, try_writing
 from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext._torch.outputs import numbers_among
 from ignite_tb_ext.control.averaging.average import Average
@@ -148,7 +148,9 @@ class KeepBest(Handler, Stateful):
     def register(self, engine: Engine) -> None:
         self.listen(engine, Events.STARTED, self._start, Stage.REPORT)
         self.listen(engine, RunEvents.EVALUATION_STARTED, self._watch, when=lambda _: self._scored)
-        self.listen(engine, Events.ITERATION_COMPLETED(once=1), self._note_modes)
+        self.listen(
+            engine, Events.ITERATION_COMPLETED, self._note_modes, when=lambda _: self._scored
+        )
         self.listen(engine, RunEvents.RETURNING, self.unregister)
         self.listen(engine, RunEvents.EVALUATION_COMPLETED, self._judge, Stage.MEASURE)
         self.listen(engine, Events.TERMINATE, self._announce, Stage.REPORT)
@@ -193,23 +195,16 @@ class KeepBest(Handler, Stateful):
         return found[0]
 
     def _note_modes(self, engine: Engine) -> None:
-        if self._scored is not None:
-            self._scored.note_modes(engine)
+        assert self._scored is not None
+        self._scored.note_modes(engine)
 
     def _average(self, engine: Engine) -> Average | None:
         found = (a for a in Run(engine).handlers(Average) if getattr(a, "evaluate", True))
         return next((a for a in found if self.metric.startswith(a.metric_prefix)), None)
 
     def _require_writable(self) -> None:
-        try:
-            with self._folder.writing(".probe") as path:
-                path.touch()
-            self._folder.remove(".probe")
-        except OSError as error:
-            raise type(error)(
-                f"Cannot write the best model to {self._folder}: {error.strerror or error}. Pass a "
-                "directory that is writable, or can be made."
-            ) from error
+        with explaining_write_errors(f"the best model to {self._folder}", "a writable directory"):
+            try_writing(self._folder)
 
     def _start(self, engine: Engine) -> None:
         """The file may be ahead of the checkpoint that is resumed, so it has its own score."""

@@ -22,23 +22,29 @@ def sinks_of(engine: Engine) -> SinkGroup:
 
 def log_positions(engine: Engine) -> dict[str, int]:
     """The run that each `TensorBoardSink` writes in its folder, by the folder's name."""
-    boards = (sink for sink in sinks_of(engine).members if isinstance(sink, TensorBoardSink))
-    return {_name_of(sink): sink.run_number for sink in boards}
+    return {name: sink.run_number for sink, name in _boards_of(engine).items()}
 
 
 def return_logs_to(engine: Engine, positions: Mapping[str, int], *, rewind: bool) -> None:
     """Have the sinks go on from the trainer's iteration, in the runs that they wrote then."""
 
     def go_back(sink: Sink) -> None:
-        if isinstance(sink, TensorBoardSink) and _name_of(sink) in positions:
-            sink.go_on_with(positions[_name_of(sink)])
+        if isinstance(sink, TensorBoardSink) and names[sink] in positions:
+            sink.go_on_with(positions[names[sink]])
         (sink.rewind if rewind else sink.begin)(engine.state.iteration)
 
+    names = _boards_of(engine)
     sinks_of(engine).call_each(go_back)
 
 
-def _name_of(sink: TensorBoardSink) -> str:
-    return os.path.basename(sink.log_dir)
+def _boards_of(engine: Engine) -> dict[TensorBoardSink, str]:
+    """Each with its folder's name, which stays when a run is moved. Equal names are told apart."""
+    boards = (sink for sink in sinks_of(engine).members if isinstance(sink, TensorBoardSink))
+    names: dict[TensorBoardSink, str] = {}
+    for sink in sorted(boards, key=lambda sink: str(sink.log_dir)):
+        name = os.path.basename(sink.log_dir)
+        names[sink] = f"{name}/{len(names)}" if name in names.values() else name
+    return names
 
 
 def loggers_of(engine: Engine) -> dict[str, Any]:

@@ -24,10 +24,14 @@ class ScoredCopy:
         alike = (m for m in dict.fromkeys(referred) if type(m) is type(unwrap(live)))
         self._live, self._hooks, self._called = live, Hooks(), set[nn.Module]()
         self._norms: set[nn.Module] = set()  # outside the model, and in train mode
+        self._has_modes = False
         self._copies = [m for m in alike if m not in trained and _names(m) == _names(live)]
 
     def note_modes(self, trainer: Engine) -> None:
         """Call this after a step. A backbone that no optimizer has may still learn statistics."""
+        if self._has_modes:
+            return
+        self._has_modes = True
         outside = set(all_modules(models_used_by(trainer))) - set(self._live.modules())
         self._norms = {
             m for m in outside if m.training and getattr(m, "track_running_stats", False)

@@ -5,13 +5,19 @@ import os
 import re
 import zipfile
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
-from ignite_tb_ext._folders import Folder, LocalFolder, is_outage, partial_prefix
+from ignite_tb_ext._folders import (
+    Folder,
+    LocalFolder,
+    explaining_write_errors,
+    is_outage,
+    partial_prefix,
+)
 from ignite_tb_ext.resume.format import FORMAT_VERSION
 from ignite_tb_ext.resume.lock import FolderLock
 from ignite_tb_ext.resume.serialization import require_plain
@@ -53,7 +59,11 @@ class Store:
     def open(self) -> str:
         """Take the folder for this job. Returns the name of a new file, for others to look for."""
         mark = f".probe-{os.urandom(4).hex()}"
-        try:
+        with (
+            explaining_write_errors(f"checkpoints to {self.folder}", "a writable directory"),
+            ExitStack() as undo,
+        ):
+            undo.callback(self.close)
             if isinstance(self.folder, LocalFolder):
                 self.folder.location.mkdir(parents=True, exist_ok=True)
             self.lock()
@@ -62,12 +72,7 @@ class Store:
             for name in self.folder.names():  # what a killed job has left
                 if name.startswith(partial_prefix(name_of(0))):
                     self.folder.remove(name)
-        except OSError as error:
-            self.close()
-            raise type(error)(
-                f"Cannot write checkpoints to {self.folder}: {error.strerror or error}. "
-                "Pass a directory that is writable, or can be made."
-            ) from error
+            undo.pop_all()
         return mark
 
     def lock(self) -> None:

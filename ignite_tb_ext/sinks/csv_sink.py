@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ignite_tb_ext._checks import checked_path
 from ignite_tb_ext._distributed.groups import rank
-from ignite_tb_ext._folders import LocalFolder
+from ignite_tb_ext._folders import LocalFolder, explaining_write_errors
 from ignite_tb_ext.sinks.records import Record, ScalarRecord
 from ignite_tb_ext.sinks.sink import DEFAULT_PENDING_BYTES, Sink
 
@@ -48,15 +48,10 @@ class CsvSink(Sink):
         self._early: list[str] = []  # this sink's rows at step 0, which belong to the next run
         self._last: set[str] = set()  # rows at the step of a restart, which it may repeat
         if rank() == 0:
-            try:
+            with explaining_write_errors(f"to {self.path}", "the path of a writable file"):
                 self._replace(rows := self._rows())  # without a row that a killed job has torn
                 step = rows[-1].partition(",")[0] if rows else "0"
                 self._last = {row for row in rows if step != "0" and row.startswith(f"{step},")}
-            except OSError as error:
-                raise type(error)(
-                    f"Cannot write to {self.path}: {error.strerror or error}. Pass the path of a "
-                    "file that is writable, or can be made."
-                ) from error
 
     def write(self, record: Record) -> None:
         if isinstance(record, ScalarRecord):

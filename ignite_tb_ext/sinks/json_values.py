@@ -67,12 +67,14 @@ def _plain(value: Any, within: tuple[int, ...]) -> Any:
     return name_of(value)
 
 
-def flattened(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A plain config's values by dotted name. A list stays whole, unless it holds dicts."""
+def flattened(config: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """A plain config's values by dotted name. A list's records are numbered, if it has several."""
     found: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-            value = dict(enumerate(value))
-        inner = flattened(value) if isinstance(value, dict) and value else {None: value}
-        found |= {str(key) if name is None else f"{key}.{name}": v for name, v in inner.items()}
+            value = value[0] if len(value) == 1 else dict(enumerate(value))
+        if isinstance(value, dict) and value:
+            found |= flattened(value, f"{prefix}{key}.")
+        else:
+            found[f"{prefix}{key}"] = value
     return found

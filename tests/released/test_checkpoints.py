@@ -21,43 +21,11 @@ from ignite_tb_ext.resume import format
 from tests.contracts.scenario import Scenario
 from tests.contracts.table import RIVALS, TOGETHER
 from tests.contracts.test_nothing_leaks import Gate
+from tests.released.keys import OBSERVER_STATE, TABLE, TRAINING_STATE
 from tests.resume.test_found_state import Centres, crash
 from tests.support import assert_identical, batches, joined, mlp, relative_error, sgd
 
 FIXTURES = Path(__file__).parent / "fixtures"
-# The keys of the records inside those, by where they are. `*` is any name or index.
-INNER_STATE = {
-    "GradientAccumulation windows *": (
-        "size loss_scale can_lower_scale check_finite batches total divisor losses gradients "
-        "weights "  # 2
-        "summed entries buffers least"  # 3
-    ),
-    "MixedPrecision scales *": "value clean_updates skips_in_a_row",
-    "Doctor intake": "unread evaluations rates",  # 3: rates
-    "Doctor signals": (
-        "iteration losses networks validation timings origin "
-        "fits is_surrogate epochs is_final "  # 2, with beats_guessing
-        "chances validation_chance restarts"  # 3
-    ),
-    "Doctor inspector": "found memory obstacles occasions",  # 2; 3: occasions, in place of next
-    "Doctor due": "examination updates activations",  # 3: a tuple before
-    "Doctor suspicions": "bad_gradient bad_update hurried",  # 3: a tuple before
-    "Doctor signals losses *": (
-        "iterations values sizes fresh count first early scale lowest changes"  # 2
-    ),
-    "Doctor signals networks *": (
-        "name prefix dimensions updates activations attempts variety peak_learning_rate "
-        "without_gradient with_gradient compiled flat "
-        "idle unchanged"  # 2
-    ),
-    "EpochTable curves *": "total count unread iterations",
-    "GradientNoiseScale open *": "squares weight batches window_weight",
-    "GradientNoiseScale averages * *": "decay total count",
-    "LayerMaps histories *": "layers ends columns stride count",  # 2
-    "LivePlot curves *": "total count unread iterations",
-    "LossLogger curves *": "total count unread iteration due",
-}
-TABLE = format.TRAINING_STATE | format.OBSERVER_STATE | INNER_STATE
 SAVED_AT = 9  # in the second epoch, and in the middle of a window
 
 
@@ -284,16 +252,14 @@ def edited_fixture(folder, edit):
     return folder
 
 
-@pytest.mark.parametrize(
-    ("edit", "named"),
-    [
-        (lambda handlers: handlers.update({"GradientNoise/0": {}}), "GradientNoise/0"),
-        (lambda handlers: handlers["SkipNonFinite/0"].update(more=1), "SkipNonFinite/0/more"),
-    ],
-)
-def test_state_that_nothing_takes_is_named(edit, named, tmp_path):
-    with pytest.warns(UserWarning, match=f"holds the state '{named}'"):
-        train(edited_fixture(tmp_path, edit))
+def test_state_that_nothing_takes_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="holds the state 'GradientNoise/0'"):
+        train(edited_fixture(tmp_path, lambda handlers: handlers.update({"GradientNoise/0": {}})))
+
+
+def test_only_an_observers_state_may_go_unused():
+    saved = {f"{kind}/0": {} for kind in TRAINING_STATE | OBSERVER_STATE}
+    assert list(format.unused_keys({}, saved)) == [f"{kind}/0" for kind in TRAINING_STATE]
 
 
 def test_a_table_that_was_saved_only_under_its_second_key_comes_back(tmp_path):

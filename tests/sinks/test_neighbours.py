@@ -130,6 +130,30 @@ def test_a_resumed_run_goes_back_to_its_own_with_what_it_has_logged_before_it_st
     assert ("before/b" in first, "before/a" in second) == (False, False)
 
 
+@pytest.mark.parametrize("used", ["a", "b"])
+def test_two_folders_of_one_name_each_go_back_to_their_own_run(used, tmp_path):
+    def go(crash_at=99):
+        trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+        trainer.on(Events.ITERATION_STARTED(once=crash_at))(kill)
+        with (
+            tb.TensorBoardSink(tmp_path / "a/logs") as a,
+            tb.TensorBoardSink(tmp_path / "b/logs") as b,
+        ):
+            tb.LossLogger([a, b], every=1).attach(trainer)
+            tb.AutoResume(tmp_path / "saved", every=3).attach(trainer)
+            trainer.run(batches(), max_epochs=2)
+
+    with tb.TensorBoardSink(tmp_path / used / "logs") as sink:
+        sink.scalar("train/loss", 9.0, 5)
+    earlier = losses_in(tmp_path / used / "logs")
+    with pytest.raises(Kill):
+        go(crash_at=6)
+    go()
+    assert losses_in(tmp_path / used / "logs") == earlier
+    other = tmp_path / ("b" if used == "a" else "a") / "logs"
+    assert losses_in(tmp_path / used / "logs/run-2") == losses_in(other) != earlier
+
+
 def test_each_trainer_that_logs_to_one_sink_gets_a_run_and_a_restart_hides_neither(tmp_path):
     for _ in range(2):
         with tb.TensorBoardSink(tmp_path) as sink:

@@ -25,6 +25,7 @@ class EpochHistory(Observer, Stateful):
     sink_is_optional = True
 
     history: list[dict[str, float]] = saved([])
+    has_rows_in_epochs: bool = saved(False)
 
     needs_networks = True
 
@@ -35,7 +36,7 @@ class EpochHistory(Observer, Stateful):
         self.evaluator = optional_engine("evaluator", evaluator)
         self.output_transform = output_transform
         self.losses = SmoothedLosses(output_transform)
-        self.has_rows_in_epochs = self._is_validated = False
+        self._is_validated = False
         self._counts: dict[Engine, int] = {}  # of each evaluator's runs, as the row started
         self._started = perf_counter()
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from ignite_tb_ext._folders import Folder, RemoteFolder
+from ignite_tb_ext._folders import Folder, RemoteFolder, try_writing
 from ignite_tb_ext._warnings import WarnOnce
 from ignite_tb_ext.sinks.tensorboard.event_file import (
     DamagedFileError,
@@ -51,9 +51,7 @@ class RunFolder:
             self.files[""].open()
             return
         # A new event file would keep TensorBoard from following a job that still runs there.
-        with self._root.writing(".probe") as path:
-            path.touch()
-        self._root.remove(".probe")
+        try_writing(self._root)
 
     def append(self, split: str, events: Sequence[Mapping[str, Any]]) -> None:
         if self.files[split].was_deleted():

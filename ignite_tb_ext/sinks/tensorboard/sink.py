@@ -11,7 +11,7 @@ from typing import Any
 from tensorboardX.proto.summary_pb2 import Summary
 
 from ignite_tb_ext._distributed.groups import rank
-from ignite_tb_ext._folders import RemoteFolder, folder_at
+from ignite_tb_ext._folders import explaining_write_errors, folder_at
 from ignite_tb_ext.sinks.files import Artifact
 from ignite_tb_ext.sinks.records import (
     FileRecord,
@@ -96,13 +96,8 @@ class TensorBoardSink(Sink):
         self._held_since = 0.0
         self._artifacts: Counter[str] = Counter()  # by folder
         if rank() == 0:
-            try:
+            with explaining_write_errors(f"logs to {self._folder}", "a writable folder as log_dir"):
                 self._run.open()
-            except OSError as error:
-                raise type(error)(
-                    f"Cannot write logs to {self._folder}: {error.strerror or error}. Pass a "
-                    "log_dir that is a writable folder, or can be made one."
-                ) from error
 
     @property
     def run_number(self) -> int:
@@ -205,17 +200,10 @@ class TensorBoardSink(Sink):
         first = f"{later}artifacts/{artifact.kind}-{step}"
         self._artifacts[first] += 1  # a run may record its live weights and their average
         inner = first + f"-{self._artifacts[first]}" * (self._artifacts[first] > 1)
-        if isinstance(self._folder, RemoteFolder):
-            for name, file in artifact.files.items():
-                with self._folder.writing(f"{inner}/{name}") as path:
-                    shutil.copyfile(file, path)
-            return replace(artifact, path=self._folder.address(inner), temporary=False)  # type: ignore[arg-type]
-        folder = self._folder.location / inner
-        folder.mkdir(parents=True, exist_ok=True)
-        files = {
-            name: shutil.copyfile(file, folder / name) for name, file in artifact.files.items()
-        }
-        return replace(artifact, path=folder, files=files, temporary=False)
+        for name, file in artifact.files.items():
+            with self._folder.inside(inner).writing(name, durable=False) as path:
+                shutil.copyfile(file, path)
+        return replace(artifact, path=self._folder.address(inner), temporary=False)  # type: ignore[arg-type]
 
 
 def _location_of(given: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
@@ -11,6 +10,7 @@ from tensorboardX.proto.tensor_pb2 import TensorProto
 
 from ignite_tb_ext.functional import Histogram
 from ignite_tb_ext.sinks.files import Artifact
+from ignite_tb_ext.sinks.json_values import flattened
 from ignite_tb_ext.sinks.records import (
     ConfigRecord,
     FileRecord,
@@ -71,7 +71,7 @@ def _config(tag: str, config: dict[str, Any]) -> list[Any]:
     No experiment is declared: TensorBoard would use one run's for all, and without one it finds the
     settings and metrics of every run, and shows first the settings that differ.
     """
-    settings = dict(_settings(config))
+    settings = flattened(config)
     rows = [(name, _as_text(value)) for name, value in settings.items()]
     data = HParamsPluginData(version=0, session_start_info={"start_time_secs": time.time()})
     for name, value in settings.items():
@@ -92,17 +92,6 @@ def _config(tag: str, config: dict[str, Any]) -> list[Any]:
             tensor=TensorProto(dtype="DT_FLOAT", float_val=[0]),
         ),
     ]
-
-
-def _settings(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The settings by dotted name. The records in a list are numbered, if there are several."""
-    for key, value in config.items():
-        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-            value = value[0] if len(value) == 1 else dict(enumerate(value))
-        if isinstance(value, dict) and value:
-            yield from _settings(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _as_text(value: Any) -> str:

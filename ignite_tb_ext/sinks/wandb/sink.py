@@ -121,6 +121,9 @@ class WandbSink(Sink):
     def __repr__(self) -> str:
         return f"WandbSink({'' if self.run is None else repr(self.run.id)})"
 
+    def _forget_held(self) -> None:
+        self._row, self._row_bytes = {}, 0
+
     def _join(self, run: Any) -> None:
         # The other half is for what the user has logged to the same row, or to the summary.
         limit = getattr(run.settings, "x_file_stream_max_line_bytes", None) or _LONGEST_LINE
