@@ -100,6 +100,7 @@ class WeightedMean(Metric):
         self._is_checked = not (count or batch_dim or is_torchs(fn))
         self._weighting: Weighting | None = None
         self._evaluations, self._drift, self._has_metric = 0, Drift(), False
+        self._others: dict[int, Tensor] = {}  # the total and the count of each further group
         self._engine: Engine | None = None  # during an iteration
         self._replayed: list[Reading] | None = None  # during an experiment
         super().__init__(output_transform or (lambda output: output), device, skip_unrolling=True)
@@ -108,6 +109,8 @@ class WeightedMean(Metric):
         self._check: WeightCheck | None = None
         self._kept: list[Reading] = []  # while there is a check
         self._has_begun = False
+        if not self._evaluations:  # a checkpoint's weighting may be that of another loss
+            self._weighting = None
         self._clear()
 
     @property
@@ -163,6 +166,19 @@ class WeightedMean(Metric):
 
     def __repr__(self) -> str:
         return f"WeightedMean({getattr(self._fn, '__name__', self._fn or self._item or '')})"
+
+    def _state_dict_per_rank(self) -> Any:
+        """Sums that a trainer goes on with need the weighting that they were made under."""
+        weighting = self._weighting and self._weighting.as_state()
+        own = {"weighting": weighting, "others": dict(self._others), "has_begun": self._has_begun}
+        return super()._state_dict_per_rank() | own
+
+    def _load_state_dict_per_rank(self, state_dict: Mapping[str, Any]) -> None:
+        super()._load_state_dict_per_rank(state_dict)
+        weighting, others = state_dict.get("weighting"), state_dict.get("others", {})
+        self._weighting = Weighting.from_state(weighting) if weighting else self._weighting
+        self._others = {at: sums.to(self._device) for at, sums in others.items()}
+        self._has_begun = state_dict.get("has_begun", True)
 
     def _call(self, batch: tuple[Any, ...]) -> Reading:
         (prediction, *others), options = batch
@@ -300,7 +316,7 @@ class WeightedMean(Metric):
         wide = widest_float(torch.device(self._device))
         self._total = torch.zeros((), dtype=wide, device=self._device)
         self._count = torch.zeros_like(self._total)
-        self._others: dict[int, Tensor] = {}  # the total and the count of each further group
+        self._others = {}
 
     @torch.no_grad()
     def _add(self, reading: Reading) -> None:

@@ -302,6 +302,31 @@ def test_the_users_tensors_come_back_on_their_device(kind, tmp_path, device):
     assert_identical(run("parts"), run("whole"))
 
 
+@pytest.mark.parametrize("penalty", [0, 1])
+@pytest.mark.parametrize("crash_at", [5, 7])
+def test_a_trainers_weighted_mean_covers_the_whole_of_a_resumed_epoch(penalty, crash_at, tmp_path):
+    def loss_fn(scores, y):
+        loss = F.cross_entropy(scores, y, ignore_index=0)
+        return loss + scores.square().mean() if penalty else loss
+
+    def run(crash_at=99):
+        model = mlp()
+        trainer = tb.create_trainer(
+            model, sgd(model), F.cross_entropy, output_transform=lambda x, y, z, _: (z.detach(), y)
+        )
+        tb.WeightedMean(loss_fn).attach(trainer, "mean")
+        tb.AutoResume(tmp_path, every=1).attach(trainer)
+        trainer.on(Events.ITERATION_COMPLETED)(lambda: seen.append(trainer.state.output))
+        trainer.add_event_handler(Events.ITERATION_STARTED(once=crash_at), crash)
+        return trainer.run(batches(), max_epochs=2).metrics["mean"]
+
+    seen = Log()
+    with pytest.raises(Kill):
+        run(crash_at)
+    found = run()
+    assert found == pytest.approx(loss_fn(*map(torch.cat, zip(*seen[4:], strict=True))).item())
+
+
 class Lazy(nn.Module):
     """Its weights get their shape, and its hidden state its tensor, from the first batch."""
 
