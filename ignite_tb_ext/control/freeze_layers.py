@@ -13,6 +13,7 @@ from ignite_tb_ext._torch.modules import is_normalisation, named_modules
 from ignite_tb_ext.core import RunEvents, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.isolation.preserve import models_used_by
+from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.step import Step
 
 Layer = str | nn.Module | type[nn.Module]
@@ -48,6 +49,7 @@ class FreezeLayers(Control):
         self._wholes: list[tuple[list[nn.Module], list[Tensor]]] = []  # of each that is named
         self._deciding: dict[nn.Module, list[Tensor]] = {}  # the parameters that freeze a layer
         self._hooked: set[nn.Module] = set()
+        self._switched: set[nn.Module] = set()  # those that the script has had in train mode
         self._hooks = Hooks()
 
     def register(self, engine: Engine) -> None:
@@ -58,8 +60,7 @@ class FreezeLayers(Control):
         self.listen(engine, RunEvents.RETURNING, self.unregister)
 
     def unregister(self, engine: Engine) -> None:
-        self._hooks.remove_all()
-        self._hooked = set()
+        self._hook(engine, set())
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
@@ -77,6 +78,7 @@ class FreezeLayers(Control):
             for name, module in modules.items()
             if isinstance(module, NormWithStatistics)
         }
+        self._switched.update(module for module in self._frozen_layers() if module.training)
 
     def _frozen_layers(self) -> set[nn.Module]:
         """The layers that are to be in eval mode now."""
@@ -88,11 +90,20 @@ class FreezeLayers(Control):
         }
 
     def _choose(self, engine: Engine) -> None:
-        if (frozen := self._frozen_layers()) != self._hooked:
-            self._hooks.remove_all()
-            self._hooked = frozen
-            for module in (m for m in frozen if not isinstance(m, torch.jit.ScriptModule)):
-                self._hooks.add(module.register_forward_pre_hook(_eval, prepend=True))
+        frozen = self._frozen_layers()
+        self._switched.update(module for module in frozen if module.training)
+        if frozen != self._hooked or not frozen >= self._switched:
+            self._hook(engine, frozen)
+
+    def _hook(self, engine: Engine, frozen: set[nn.Module]) -> None:
+        """A layer that is let go trains again, unless the script has turned to eval mode."""
+        if (freed := self._switched - frozen) and any(n.model.training for n in networks(engine)):
+            for module in freed:
+                module.training = True
+        self._hooks.remove_all()
+        self._hooked, self._switched = frozen, self._switched & frozen
+        for module in (m for m in frozen if not isinstance(m, torch.jit.ScriptModule)):
+            self._hooks.add(module.register_forward_pre_hook(_eval, prepend=True))
 
     def _apply(self, step: Step) -> None:
         for module in self._hooked:

@@ -131,8 +131,7 @@ class MaxUpdates(Control):
         """Restore the engine's length, so that the next `run` of any length is a new one."""
         state = engine.state
         if self._ended_at is not None and engine.last_event_name != Events.INTERRUPT:
-            state.max_iters = self._ended_at = None
-            state.max_epochs = None if self._max_epochs is None else state.epoch
+            state.max_iters = state.max_epochs = self._ended_at = None
 
 
 def _iteration_of(update: int, epoch_length: int, batches: int, drop_last: bool) -> int:

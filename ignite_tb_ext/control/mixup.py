@@ -114,10 +114,10 @@ class Mixup(Control):
         if isinstance(step.inputs, Keywords):
             step.inputs = step.inputs.without_target()
         size = _size_of(step)
-        # In float64: with a small alpha, float32's two gamma draws often both underflow.
         alpha = torch.tensor(self.alpha, dtype=torch.float64)
         share = torch.distributions.Beta(alpha, alpha, validate_args=False).sample((size,))
-        share = torch.maximum(share, 1 - share).float()
+        # With a small alpha both gamma draws may underflow, even in float64. That gives a half.
+        share = torch.maximum(share, 1 - share).where(share != 0.5, 1).float()
         order = torch.randperm(size)
         device = next(tensors_in((step.inputs, step.target))).device
         share, order = upload(share, device), upload(order, device)

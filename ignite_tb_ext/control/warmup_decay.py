@@ -77,6 +77,8 @@ class WarmupDecay(RateControl):
     def set_rates(self, engine: Engine) -> None:
         for network in self.networks(engine):
             position, total = update_position(engine, network)
+            if engine.state.iteration == 1:
+                self.rates_of(network).take_changes()
             if engine.state.iteration == 1 and None in self.rates_of(network).own:
                 raise ValueError(
                     "The optimizer has been loaded with the initial_lr of an earlier schedule, and "

@@ -250,3 +250,10 @@ def test_data_that_runs_out_ends_the_run_with_a_warning():
     ignites = pytest.warns(UserWarning, match="Data iterator")
     with ignites, pytest.warns(UserWarning, match="run out after 4 of 20 updates"):
         assert trainer.run(iter(batches())).iteration == 4
+
+
+def test_the_next_run_is_a_new_one_whatever_its_length():
+    trainer, _, seen = make(tb.MaxUpdates(7))
+    trainer.run(data := batches(dtype=torch.float64))
+    trainer.run(data, max_epochs=5)
+    assert len(seen) == 14

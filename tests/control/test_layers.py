@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from ignite.engine import Events, create_supervised_trainer
+from ignite.engine import Engine, Events, create_supervised_trainer
 from torch import nn
 from torchvision.ops import StochasticDepth
 
@@ -148,3 +148,20 @@ def test_a_named_module_without_trainable_parameters_is_in_eval_mode_until_it_ha
     trainer.on(Events.ITERATION_COMPLETED(once=1))(lambda: backbone.requires_grad_())
     trainer.run(batches((8, 8)))
     assert seen == [False] * 4 + [True] * 6
+
+
+@pytest.mark.parametrize(("set_by_hand", "expected"), [(False, 6), (True, 0)])
+def test_a_layer_that_thaws_has_the_mode_that_the_script_gave_it(set_by_hand, expected):
+    model = nn.Sequential(nn.BatchNorm1d(4).requires_grad_(False), mlp())
+    model[0].train(not set_by_hand)
+    optimizer = sgd(model)
+
+    def step(engine, batch):
+        optimizer.zero_grad()
+        F.cross_entropy(model(batch[0]), batch[1]).backward()
+        optimizer.step()
+
+    FreezeLayers().attach(trainer := Engine(step))
+    trainer.on(Events.ITERATION_COMPLETED(once=2))(lambda: model.requires_grad_(True))
+    trainer.run(batches(), max_epochs=2)
+    assert model[0].num_batches_tracked == expected

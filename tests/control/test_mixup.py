@@ -252,3 +252,13 @@ def test_a_loss_that_squeezes_is_mixed_like_one_that_does_not(reduction):
     torch.manual_seed(1)
     trainer.run(data)
     torch.testing.assert_close(seen, expected)
+
+
+def test_a_tiny_alpha_hardly_mixes():
+    model, x, seen = mlp(), torch.randn(1000, 4), []
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters(), 0), F.cross_entropy)
+    tb.Mixup(1e-5).attach(trainer)
+    trainer.run([(x, torch.randint(3, (1000,)))])
+    mixed = next(inputs for inputs in seen if len(inputs) == 1000)
+    assert ((mixed - x).abs().amax(1) > 1e-3).sum() < 5

@@ -340,3 +340,18 @@ def test_corrupt_inputs_beside_a_rare_class_are_dropped():
     tb.SkipSpikes(on_event=incidents.append).attach(trainer)
     trainer.run(list(zip(x, y, strict=True)))
     assert [incident.iteration for incident in incidents] == [51]
+
+
+@pytest.mark.parametrize("kind", ["uint16", "sparse"])
+def test_labels_of_any_type_are_saved(kind, tmp_path):
+    def loss_fn(scores, y):
+        return nn.functional.binary_cross_entropy_with_logits(scores, y.to_dense().float())
+
+    y = torch.randint(2, (8, 3))
+    y = y.to(torch.uint16) if kind == "uint16" else y.float().to_sparse()
+    model = nn.Linear(4, 3)
+    trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters(), 0.1), loss_fn)
+    tb.SkipSpikes().attach(trainer)
+    tb.AutoResume(tmp_path).attach(trainer)
+    trainer.run([(torch.randn(8, 4), y)] * 2)
+    assert [path.name for path in tmp_path.glob("*.pt")] == ["checkpoint-000000002.pt"]

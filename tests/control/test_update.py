@@ -262,3 +262,12 @@ def test_bad_arguments_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             build()
+
+
+def test_a_skip_beside_a_lazy_layer_keeps_the_other_layers_statistics():
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3), nn.LazyBatchNorm1d())
+    model[0].running_mean.fill_(5)
+    [(x, y)] = batches([8])
+    trainer_with(model, sgd(model), SkipNonFinite()).run([(x * torch.nan, y)])
+    assert model[0].running_mean.tolist() == [5] * 4
+    assert model[2].running_var.tolist() == [1] * 3

@@ -5,7 +5,7 @@ from ignite.engine import Events, create_supervised_trainer
 from ignite.handlers import Checkpoint
 
 import ignite_tb_ext as tb
-from tests.support import batches, mlp, sgd
+from tests.support import Log, batches, mlp, sgd
 
 
 def grouped(model, rate=0.1):
@@ -186,3 +186,53 @@ def test_a_warm_up_goes_on_in_a_second_run():
     for epochs in (1, 3):
         trainer.run(batches(), max_epochs=epochs)
     assert used == [update / 8 for update in range(6)]
+
+
+def rates_seen(trainer):
+    seen = Log()
+
+    @trainer.on(tb.StepEvents.UPDATE_STARTED)
+    def note():
+        seen.append([group["lr"] for group in trainer.state.step.optimizers[0].param_groups])
+
+    return seen
+
+
+def test_each_phases_optimizer_keeps_its_own_peak_for_the_next_run():
+    trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    adam = torch.optim.Adam(model.parameters(), 1e-3)
+    tb.Phases([tb.Phase(1), tb.Phase(1, optimizer=adam)]).attach(trainer)
+    tb.WarmupDecay(0, 0.25).attach(trainer)
+    seen = rates_seen(trainer)
+    trainer.run(batches())
+    trainer.run(batches())
+    assert seen[8:] == seen[:8] == [[0.1]] * 4 + [[1e-3]] * 3 + [[5e-4]]
+
+
+def test_so_does_a_group_that_was_added():
+    model = mlp()
+    trainer = tb.create_trainer(model, optimizer := sgd(model[0]), F.cross_entropy)
+    tb.WarmupDecay(0, 0.5).attach(trainer)
+    group = {"params": model[-1].parameters(), "lr": 0.01}
+    with trainer.add_event_handler(
+        Events.ITERATION_COMPLETED(once=1), lambda: optimizer.add_param_group(group)
+    ):
+        trainer.run(batches())
+    seen = rates_seen(trainer)
+    trainer.run(batches())
+    assert seen[0] == [0.1, 0.01]
+
+
+@pytest.mark.parametrize("stop", [2, 99])
+def test_a_rate_that_is_set_as_the_run_starts_is_the_peak(stop, tmp_path):
+    def run(stop):
+        trainer = tb.create_trainer(model := mlp(), optimizer := sgd(model), F.cross_entropy)
+        trainer.on(Events.STARTED)(lambda: optimizer.param_groups[0].update(lr=0.5))
+        tb.WarmupDecay(0.5, 0).attach(trainer)
+        tb.AutoResume(tmp_path, every=1).attach(trainer)
+        trainer.on(Events.ITERATION_COMPLETED(once=stop))(trainer.interrupt)
+        seen = rates_seen(trainer)
+        trainer.run(batches(), max_epochs=2)
+        return [rate for (rate,) in seen]
+
+    assert run(stop) + run(99) == [0, 0.125, 0.25, 0.375, 0.5, 0.5, 0.5, 0.5]

@@ -13,8 +13,8 @@ from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext.functional.chance import bounds_of, class_axis
 
 Scored = tuple[Tensor, Tensor]  # a batch's prediction and its labels
-# Their plain cross-entropy, or NaN if the labels are no classes; and each column's classes.
-Summary = tuple[float, list[tuple[int, float]]]
+# Their plain cross-entropy, or NaN if the labels are no classes; and the classes that occur.
+Summary = tuple[float, Tensor]
 
 _MOST_SCORES = 1 << 20  # two windows are kept, and a language model's would take gigabytes
 
@@ -42,8 +42,8 @@ def summaries_of(window: Sequence[Scored | Summary]) -> list[Summary]:
     return [_summary(*own) if isinstance(own[0], Tensor) else own for own in window]
 
 
-def classes_in(window: Sequence[Summary]) -> set[tuple[int, float]]:
-    return {found for _, classes in window for found in classes}
+def classes_in(window: Sequence[Summary]) -> set[int]:
+    return {found for _, classes in window for found in classes.tolist()}
 
 
 def unweighted_loss(window: Sequence[Summary]) -> float:
@@ -51,12 +51,14 @@ def unweighted_loss(window: Sequence[Summary]) -> float:
 
 
 def _summary(scores: Tensor, labels: Tensor) -> Summary:
-    scores, labels = scores.cpu().float(), labels.cpu()
+    scores, labels = scores.cpu().float(), labels.cpu().to_dense()
+    labels = labels if labels.is_floating_point() else labels.long()
     if math.isnan(loss := _cross_entropy(scores, labels)):
-        return loss, []
-    has_columns = scores.ndim > 1 and labels.numel() == scores.numel()
-    columns = labels.reshape(scores.shape).unbind(1) if has_columns else [labels]
-    return loss, [(at, x) for at, own in enumerate(columns) for x in own.unique().tolist()]
+        return loss, torch.empty(0)
+    if scores.ndim > 1 and labels.numel() == scores.numel():  # each column has two of its own
+        columns = labels.reshape(scores.shape).movedim(1, -1)
+        labels = columns.int() + 2 * torch.arange(scores.shape[1], dtype=torch.int32)
+    return loss, labels.int().unique()
 
 
 def _cross_entropy(scores: Tensor, labels: Tensor) -> float:

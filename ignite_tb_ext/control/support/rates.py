@@ -60,19 +60,16 @@ class Rates:
 
     def __init__(self, control: Control, network: Network) -> None:
         self._name, self._network = type(control).__name__, network
-        self._given: dict[int, tuple[Any, float]] = {}
-        self.own: list[float | None] = []
-        _unshare_rates(network.groups)
-        left = dict(enumerate(_LEFT.get(network.optimizers[0], ())))
-        for at, group in enumerate(network.groups):
-            rate, (known, last, own) = float(group["lr"]), left.get(at, (None, math.nan, None))
-            if not math.isclose(rate, last, rel_tol=1e-6):
-                own = rate if known is group or group.get("initial_lr", rate) == rate else None
-            self.own.append(own)
+        self._begin()
 
     def give(self, rates: Iterable[float]) -> None:
         """Set each group's. Raises if the script has changed one. A tensor is not read."""
-        for at, (group, rate) in enumerate(zip(self._network.groups, rates, strict=True)):
+        if self._network.optimizers[0] is not self._optimizers[0]:
+            self.leave()
+            self._begin()
+        if len(groups := self._network.groups) > len(self.own):
+            self._read_new_groups()
+        for at, (group, rate) in enumerate(zip(groups, rates, strict=True)):
             (known, last), present = self._given.get(at, (None, 0)), group["lr"]
             if known is group and not isinstance(present, Tensor) and present != last:
                 raise RuntimeError(
@@ -81,13 +78,37 @@ class Rates:
                 )
             group["lr"], self._given[at] = assigned(present, rate), (group, rate)
 
+    def take_changes(self) -> None:
+        """Before the first `give`: a rate that a handler has set is the script's own."""
+        for at, (group, rate) in enumerate(self._found):
+            if float(group["lr"]) != rate:
+                self.own[at] = group["initial_lr"] = float(group["lr"])
+
     def leave(self) -> None:
         """Call this as the run ends."""
-        left = _LEFT[self._network.optimizers[0]] = []
-        for at, (group, own) in enumerate(zip(self._network.groups, self.own, strict=False)):
+        left = _LEFT[self._optimizers[0]] = []
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        for at, (group, own) in enumerate(zip(groups, self.own, strict=False)):
             known, last = self._given.get(at, (None, 0))
             rate = last if known is group else float(group["lr"])
             left.append((group, rate, own or float(group.get("initial_lr", rate))))
+
+    def _begin(self) -> None:
+        self._optimizers = list(self._network.optimizers)
+        self._given: dict[int, tuple[Any, float]] = {}
+        self._found: list[tuple[Any, float]] = []
+        self.own: list[float | None] = []
+        self._read_new_groups()
+
+    def _read_new_groups(self) -> None:
+        _unshare_rates(groups := self._network.groups)
+        left = dict(enumerate(_LEFT.get(self._optimizers[0], ())))
+        for at, group in list(enumerate(groups))[len(self.own) :]:
+            rate, (known, last, own) = float(group["lr"]), left.get(at, (None, math.nan, None))
+            if not math.isclose(rate, last, rel_tol=1e-6):
+                own = rate if known is group or group.get("initial_lr", rate) == rate else None
+            self.own.append(own)
+            self._found.append((group, rate))
 
 
 class RateControl(Control):

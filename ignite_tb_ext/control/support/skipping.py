@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from typing import Any
 
 import torch
 from ignite.engine import Engine
@@ -29,7 +30,7 @@ class SkippingControl(Control, Stateful):
 
     is_base = True
 
-    _before: dict[str, list[Tensor]] = saved({})  # the buffers as each window opened, oldest first
+    _before: dict[str, list[Any]] = saved({})  # the buffers as each window opened, oldest first
     _statistics: Sequence[tuple[nn.Module, str]] = ()  # of normalisation layers
     _places: Sequence[tuple[nn.Module, str]] = ()  # those, and then all other buffers
 
@@ -56,10 +57,12 @@ class SkippingControl(Control, Stateful):
         if step.opens_window:
             self._forget(step)
             buffers = [getattr(*place) for place in self._places]
-            if all(isinstance(buffer, Tensor) and not is_lazy(buffer) for buffer in buffers):
-                self._before[step.name] = list(map(torch.empty_like, buffers))
-                with torch.no_grad():
-                    copy_all(self._before[step.name], buffers)
+            held = {
+                b: torch.empty_like(b) for b in buffers if torch.is_tensor(b) and not is_lazy(b)
+            }
+            with torch.no_grad():
+                copy_all(list(held.values()), list(held))
+            self._before[step.name] = list(map(held.get, buffers))
 
     def _forget(self, step: Step) -> None:
         self._before.pop(step.name, None)
@@ -78,15 +81,12 @@ class SkippingControl(Control, Stateful):
         return [buffer for buffer in buffers if buffer is not None and buffer.is_floating_point()]
 
     def _put_back(self, name: str) -> None:
-        if name not in self._before:  # a lazy layer's first batch: it had no statistics yet
-            for layer, _ in self._statistics:
-                if isinstance(layer, NormWithStatistics):
-                    layer.reset_running_stats()
-            return
-        clean = self._before[name]
-        for place, value in zip(self._places, clean, strict=False):
-            if isinstance(buffer := getattr(*place), Tensor):
+        clean = self._before.setdefault(name, [])
+        for (layer, kind), value in zip(self._places, clean, strict=False):
+            if value is not None and isinstance(buffer := getattr(layer, kind), Tensor):
                 put_back(buffer, local_part(value).clone())
+            elif isinstance(layer, NormWithStatistics):  # a lazy one had no statistics yet
+                layer.reset_running_stats()
         opened = list(self._before)
         for later in opened[opened.index(name) :]:  # these may have remembered NaN or Inf
             self._before[later] = clean
