@@ -63,8 +63,8 @@ def num_features(model: nn.Module, *inputs: Any, dim: int | None = None) -> int:
     Args:
         model: A backbone.
         inputs: What to call it with. By default zeros that fit its first layer.
-        dim: The dimension that holds the features. By default the channels of a convolution's
-            output, and else the last.
+        dim: The dimension that holds the features. By default the second or the last, whichever
+            is as wide as the last layer; or else a convolution's channels.
 
     Examples:
         >>> from ignite_tb_ext.analysis import num_features
@@ -84,7 +84,9 @@ def num_features(model: nn.Module, *inputs: Any, dim: int | None = None) -> int:
     if dim is None:
         sized = [layer for layer in model.modules() if isinstance(layer, _SIZED)]
         is_sequence = features.ndim == 3 and not (sized and isinstance(sized[-1], _CONVOLUTIONS))
-        dim = -1 if is_sequence else 1
+        widths = [len(weight) for weight in model.parameters() if weight.ndim][-1:]
+        likely = (-1, 1) if is_sequence else (1, -1)
+        dim = next((at for at in likely if features.shape[at] in widths), likely[0])
     return features.shape[dim]
 
 

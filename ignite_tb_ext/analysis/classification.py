@@ -18,6 +18,7 @@ from ignite_tb_ext.analysis.interpretation import (
     Activation,
     Interpretation,
     Judgement,
+    mean_where,
 )
 from ignite_tb_ext.analysis.tally import Tally
 from ignite_tb_ext.core.notebook import in_notebook
@@ -148,12 +149,11 @@ class ClassificationInterpretation(Interpretation):
         cells = actual * size + predicted
         tally.table("confusion", size, size).view(-1).index_add_(0, cells, torch.ones_like(cells))
 
+        if self.loss_fn is _cross_entropy and _is_one_logit(prediction):
+            prediction = self._as_logits(prediction)
         is_users = self.loss_fn is not _cross_entropy and not is_torchs(self.loss_fn)
         losses = losses_by_sample(self.loss_fn, given if is_users else prediction, target, count)
-        counted = counted.reshape(count, -1)
-        if losses.shape != counted.shape:
-            return losses.mean(1), counted.any(1)
-        return losses.where(counted, 0).sum(1) / counted.sum(1), counted.any(1)
+        return mean_where(losses, counted)
 
     def _classes_second(self, prediction: Any, target: Any) -> Any:
         """Models of sequences give `(N, length, classes)`, and a batch may be as long as that."""
@@ -240,7 +240,8 @@ def _is_one_logit(prediction: Tensor) -> bool:
 
 def _logits_of(scores: Tensor) -> Tensor:
     """The scores, unless they are a softmax's probabilities."""
-    is_softmax = (scores.min() >= 0) & ((scores.sum(1) - 1).abs().max() < 1e-4)
+    slack = 0.02  # a softmax in bfloat16 adds up no better
+    is_softmax = (scores.min() >= 0) & ((scores.sum(1) - 1).abs().max() < slack)
     is_softmax &= scores.frac().any()
     return scores.clamp(min=torch.finfo(scores.dtype).tiny).log() if is_softmax else scores
 

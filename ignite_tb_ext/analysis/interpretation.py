@@ -21,7 +21,13 @@ from ignite_tb_ext._checks import (
 )
 from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._torch.devices import at_least_fp32
-from ignite_tb_ext._torch.loss_functions import LossFn, is_torchs, losses_by_sample
+from ignite_tb_ext._torch.loss_functions import (
+    LossFn,
+    class_loss_options,
+    ignored_class,
+    is_torchs,
+    losses_by_sample,
+)
 from ignite_tb_ext._torch.nested import map_tensors, tensors_in
 from ignite_tb_ext._torch.outputs import logits_in, without_cache
 from ignite_tb_ext._torch.samples import batch_size
@@ -43,7 +49,6 @@ Activation = Callable[[Any], Any]
 Judgement = tuple[Tensor, Tensor | None]
 
 MISTAKE_COLUMNS = ("actual", "predicted", "count")
-_EDGES = (-1e-6, 0.4, 0.6, 1.0)  # logits that spread so far would pass an end too
 _SHOWN = 9  # samples in a plot, by default; and rows in a notebook's tables
 
 
@@ -190,7 +195,10 @@ class Interpretation(Handler):
 
     def _judge(self, tally: Tally, prediction: Any, target: Any, count: int) -> Judgement:
         """Each sample's loss, and which samples count, if not all. Subclasses count here too."""
-        return losses_by_sample(self.loss_fn, prediction, target, count).mean(1), None
+        losses = losses_by_sample(self.loss_fn, prediction, target, count)
+        if isinstance(target, Tensor) and target.ndim and class_loss_options(self.loss_fn):
+            return mean_where(losses, target != ignored_class(self.loss_fn))
+        return losses.mean(1), None
 
     def _caption(self, prediction: Any, target: Any) -> list[str]:
         """Lines about a batch of one sample."""
@@ -213,8 +221,8 @@ class Interpretation(Handler):
             )
         if self._finished.error is not None:
             raise RuntimeError(f"This {name} failed in its last run: {self._finished.error}")
-        below, low, _, high, above = self._finished.table("scores", len(_EDGES) + 1).tolist()
-        if low and high and not (below or above):
+        outside, inside = self._finished.table("scores", 2).tolist()
+        if inside and not outside:
             raise ValueError(
                 "The model's scores all lie between 0 and 1, as a sigmoid's do, and would be taken "
                 "for logits. Pass loss_fn=torch.nn.BCELoss(), or else activation=torch.sigmoid."
@@ -223,9 +231,16 @@ class Interpretation(Handler):
 
     def _note_scores(self, tally: Tally, scores: Tensor) -> None:
         """Note the range of scores that will get a sigmoid, since they may have had one."""
-        if self.activation is None:
-            ends = torch.stack(scores.aminmax()).float().cpu()
-            tally.table("scores", len(_EDGES) + 1)[torch.bucketize(ends, torch.tensor(_EDGES))] += 1
+        if self.activation is None and not isinstance(self.loss_fn, nn.BCEWithLogitsLoss):
+            least, most = torch.stack(scores.aminmax()).tolist()
+            if least or most:  # a head may start at zero
+                tally.table("scores", 2)[int(least >= 0 and most <= 1)] += 1
+
+    def _as_logits(self, scores: Tensor) -> Tensor:
+        """For the default loss of binary scores."""
+        if self.activation in (None, torch.sigmoid) or isinstance(self.activation, nn.Sigmoid):
+            return scores
+        return torch.logit(self.activation(scores).float(), 1e-7)
 
     def _flush(self, engine: Engine) -> None:
         if self.sink is not None and not Run(engine, self.trainer).is_mid_training:
@@ -295,3 +310,11 @@ class Interpretation(Handler):
 
 def _images_in(inputs: Any, count: int) -> Tensor | None:
     return next((x for x in tensors_in(inputs) if is_image_batch(x) and len(x) == count), None)
+
+
+def mean_where(losses: Tensor, counted: Tensor) -> Judgement:
+    """Each sample's mean over the positions that count, and whether it has any."""
+    counted = counted.reshape(len(losses), -1)
+    if losses.shape != counted.shape:
+        return losses.mean(1), counted.any(1)
+    return losses.where(counted, 0).sum(1) / counted.sum(1), counted.any(1)

@@ -36,7 +36,7 @@ class MultiLabelInterpretation(Interpretation):
     Args:
         classes: The names of the classes, in order; or a dict, such as a `class_to_idx`.
         threshold: A class is predicted if its probability is above this.
-        loss_fn: As for `Interpretation`. By default binary cross-entropy, of logits.
+        loss_fn: As for `Interpretation`. By default the probabilities' binary cross-entropy.
         activation: Turns the model's output into probabilities. By default the sigmoid, unless
             `loss_fn` is `BCELoss`.
         view: As for `Interpretation`.
@@ -165,6 +165,8 @@ class MultiLabelInterpretation(Interpretation):
         tally.table("labels", 3, size).add_(torch.from_numpy(np.stack(totals)))
         _count_pairs(tally.table("pairs", size, size), actual ^ hits, predicted ^ hits)
 
+        if self.loss_fn is _binary_cross_entropy:
+            prediction = self._as_logits(prediction)
         losses = losses_by_sample(self.loss_fn, prediction, target.to(prediction.dtype), count)
         if losses.shape[1] == size:
             tally.add_by_class(losses)

@@ -111,7 +111,7 @@ def predict(
         output = without_cache(output) if model_transform is None else model_transform(output)
         size = batch_size((x, y, output))
         if model_transform is None and len(faults) < 2:
-            faults.append(_time_first(output, stated_size or size))
+            faults.append(_time_first(x, output, stated_size or size))
         if len(faults) == 2 and faults[0]:  # the first batch was no short last one
             raise ValueError(faults[0])
         return (_kept(output, size), _kept(y, size)) if with_targets else (_kept(output, size),)
@@ -142,7 +142,8 @@ def _is_one_batch(model: nn.Module, data: Any, with_targets: bool) -> bool:
         is_pair = len(data) == 2 and all(map(is_list_of_samples, data))  # images, and their boxes
         return is_pair and isinstance(data[1][0], Mapping)
     # A loader gives its batch as the list [x, y], which may look like two batches of inputs.
-    kinds = {(item.shape[1:], item.dtype) if isinstance(item, Tensor) else None for item in data}
+    may_vary = isinstance(data, list) and not _accepts(model, len(data))
+    kinds = {_kind_of(item, may_vary) if isinstance(item, Tensor) else None for item in data}
     if with_targets or len(kinds) > 1 or len(data) == 1:
         return True
     if _accepts(model, 1) and all(starmap(_are_separate_batches, pairwise(data))):
@@ -155,6 +156,13 @@ def _is_one_batch(model: nn.Module, data: Any, with_targets: bool) -> bool:
     return isinstance(data, tuple)
 
 
+def _kind_of(batch: Tensor, may_vary: bool) -> tuple[Any, ...]:
+    """What batches of one model's inputs share. Their texts or pictures may vary in size."""
+    has_length = batch.ndim == 3 or not batch.is_floating_point()
+    shared = batch.shape[1 : 1 if has_length else 2] if may_vary else batch.shape[1:]
+    return batch.ndim, batch.dtype, shared
+
+
 def _are_separate_batches(one: Tensor, other: Tensor) -> bool:
     """Whether they differ in length, or one goes on where the other ends, as after `split`."""
     if one.layout != torch.strided or not one.ndim:
@@ -164,10 +172,14 @@ def _are_separate_batches(one: Tensor, other: Tensor) -> bool:
     return len(one) != len(other) or (is_shared and int(other.storage_offset()) == end)
 
 
-def _time_first(output: Any, size: int | None) -> str | None:
+def _time_first(inputs: Any, output: Any, size: int | None) -> str | None:
     """What to say if the output does not have its samples first."""
-    for shape in (tensor.shape for tensor in tensors_in(output) if tensor.ndim > 1):
-        if shape[0] != size == shape[1]:
+    if isinstance(output, list) and is_list_of_samples(output, size):  # as a detector's
+        return None
+    sequences = [sorted(tensor.shape[:2]) for tensor in tensors_in(inputs)]
+    for shape in (tensor.shape for tensor in tensors_in(output)):
+        may_have_time = len(shape) > 2 or (len(shape) == 2 and sorted(shape) in sequences)
+        if may_have_time and shape[0] != size == shape[1]:
             return (
                 f"An output of shape {list(shape)} has the batch's {size} samples as its second "
                 "dimension, and predict joins along the first. Pick out what you need, or "

@@ -102,6 +102,11 @@ class Mask(ClassView):
     def show(self, value: Any) -> Overlay:
         plane = self._plane("target", numbers_in(value, self))
         indices = (plane.round() if plane.is_floating_point() else plane).long()
+        if plane.any() and not indices.any() and (plane * 255).round().allclose(plane * 255):
+            raise ValueError(
+                "A mask holds its indices divided by 255, as ToTensor leaves them. Load it with "
+                "PILToTensor"
+            )
         usual = [-100, 255] if len(self.classes) <= 255 else [-100]
         ignored = usual if self.ignore_index is None else [int(self.ignore_index)]
         return self._overlay(indices, torch.isin(indices, torch.tensor(ignored)))

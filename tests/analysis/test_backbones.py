@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch import nn
-from torchvision.models import resnet18
+from torchvision.models import SwinTransformer, resnet18
 
 from ignite_tb_ext.analysis import cut_model, num_features
 from tests.support import mlp
@@ -47,3 +47,8 @@ def test_an_example_and_a_dimension_can_be_given():
         num_features(nn.Flatten())
     assert num_features(nn.Flatten(), torch.ones(2, 3, 4)) == 12
     assert num_features(nn.Linear(4, 7), torch.ones(2, 3, 3, 4), dim=-1) == 7
+
+
+def test_channels_may_come_last():
+    swin = SwinTransformer([4, 4], 6, [1, 1], [1, 1], [2, 2])
+    assert num_features(swin.features) == swin.head.in_features

@@ -227,3 +227,21 @@ def test_a_wrapped_loader_that_shuffles_is_said_not_to_be_followed(scores, targe
     loader = DataLoader(TensorDataset(scores, targets), 7, shuffle=True)
     with pytest.warns(UserWarning, match="in the order seen"):
         evaluator.run(tqdm(loader, disable=True))
+
+
+def test_a_sigmoid_that_stays_low_gets_no_second_one():
+    scores, targets = 0.2 * torch.rand(20, 1) + 0.01, torch.randint(2, (20, 1)).float()
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        interpret(scores, targets, ["no", "yes"]).confusion_matrix()
+    losses, at = interpret(scores, targets, ["no", "yes"], activation=nn.Identity()).top_losses()
+    torch.testing.assert_close(
+        losses, F.binary_cross_entropy(scores, targets, reduction="none")[at, 0]
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_nor_does_a_softmax_in_half_precision(dtype):
+    logits, targets = 2 * torch.randn(28, 4), torch.randint(3, (28,))
+    losses, at = interpret(logits.softmax(1).to(dtype), targets).top_losses(3)
+    expected = F.cross_entropy(logits, targets, reduction="none")[at]
+    torch.testing.assert_close(losses.float(), expected, rtol=0.02, atol=0)

@@ -308,3 +308,14 @@ def test_a_loss_that_squeezes_gives_each_samples_own():
     bce = F.binary_cross_entropy_with_logits
     found = interpret(nn.Identity(), [(logits, labels)], lambda p, y: bce(p.squeeze(), y))
     assert_ranked(found.top_losses(), bce(logits[:, 0], labels, reduction="none"))
+
+
+def test_a_samples_loss_leaves_its_padding_out():
+    scores, y = torch.randn(4, 3, 10), torch.randint(3, (4, 10))
+    y[0, 1:], y[1, 5:] = -100, -100
+    evaluator, found = tb.create_evaluator(nn.Identity()), Interpretation(nn.CrossEntropyLoss())
+    found.attach(evaluator)
+    evaluator.run([(scores, y)])
+    losses, indices = found.top_losses()
+    expected = [F.cross_entropy(scores[[at]], y[[at]]) for at in indices.tolist()]
+    torch.testing.assert_close(losses, torch.stack(expected))

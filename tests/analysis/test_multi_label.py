@@ -148,3 +148,10 @@ def test_a_sigmoids_scores_get_no_second_one(scores, targets):
     for result in (unsure.confusion_matrix, unsure.top_losses):
         with pytest.raises(ValueError, match="BCELoss"):
             result()
+
+
+def test_the_default_loss_goes_by_the_activation():
+    scores, targets = torch.randn(20, 4).sigmoid(), torch.randint(2, (20, 4)).float()
+    losses, indices = interpret(scores, targets, activation=nn.Identity()).top_losses()
+    expected = F.binary_cross_entropy(scores, targets, reduction="none").mean(1)
+    torch.testing.assert_close(losses, expected[indices])

@@ -222,3 +222,27 @@ def test_several_patches_of_each_sample_are_joined():
 def test_mistakes_name_their_fix(data, options, error, message):
     with pytest.raises(error, match=message):
         predict(mlp(), data, **options)
+
+
+def test_boxes_and_flat_tokens_are_not_taken_for_time_first_in_batches_of_four():
+    images = [[torch.rand(3, 4, 4)] * 4] * 2
+    found = predict(
+        nn.Identity(),
+        iter(images),
+        prepare_batch=lambda batch, **_: (batch, None),
+        model_fn=lambda _, x: [{"boxes": torch.ones(3, 4)} for _ in x],
+    )
+    assert len(found) == 8
+    flat = nn.Sequential(nn.Linear(2, 4), nn.Flatten(0, 1))
+    assert predict(flat, DataLoader(torch.randn(8, 5, 2), 4)).shape == (40, 4)
+
+
+@pytest.mark.parametrize("shapes", [[(2, 5, 4), (2, 7, 4)], [(1, 3, 8, 8), (1, 3, 9, 9)]])
+def test_two_batches_of_different_sizes_are_not_taken_for_inputs_and_a_target(shapes):
+    with pytest.raises(ValueError, match="may be one batch, or several"):
+        predict(nn.Flatten(), [torch.randn(shape) for shape in shapes])
+
+
+def test_pictures_and_their_float_masks_are_one_batch():
+    x = torch.randn(2, 3, 8, 8)
+    assert predict(nn.Identity(), [x, torch.ones(2, 1, 8, 8)]).equal(x)

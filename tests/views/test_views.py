@@ -256,3 +256,9 @@ def test_the_usual_keys_of_a_dict_are_found_wherever_they_stand():
     output = {"loss": torch.tensor(0.5), "logits": torch.tensor([[0.0, 3.0, 1.0]])}
     assert views.Label(ABC).show_prediction(output)["prediction"] == "b"
     assert text.show_prediction(output) == "b"
+
+
+def test_a_mask_that_was_scaled_like_a_picture_is_refused():
+    mask = to_tensor(PIL.Image.fromarray(np.array([[0, 1], [2, 1]], np.uint8)))
+    with pytest.raises(ValueError, match="divided by 255"):
+        views.Mask(ABC).show(mask)
