@@ -91,11 +91,10 @@ def _are_columns(value: Sequence[Any]) -> bool:
     """Whether they are unlike, and each as long as their number, as two images and boxes are."""
     kinds = set()
     for item in value:
-        if not (type(item) in (tuple, list) or getattr(item, "shape", None)) or len(item) != len(
-            value
-        ):
+        is_list = type(item) in (tuple, list)
+        if ((len(item),) if is_list else getattr(item, "shape", ())[:1]) != (len(value),):
             return False
-        kinds.add((hasattr(item, "shape"), type(item[0])))
+        kinds.add(type(item[0]) if is_list else None)
     return len(kinds) > 1
 
 

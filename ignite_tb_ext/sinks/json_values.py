@@ -67,14 +67,14 @@ def _plain(value: Any, within: tuple[int, ...]) -> Any:
     return name_of(value)
 
 
-def flattened(config: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """A plain config's values by dotted name. A list's records are numbered, if it has several."""
+def flattened(config: Mapping[Any, Any], prefix: str = "", brief: bool = False) -> dict[str, Any]:
+    """A plain config's values by dotted name. With `brief`, a list's only record has no number."""
     found: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-            value = value[0] if len(value) == 1 else dict(enumerate(value))
+            value = value[0] if brief and len(value) == 1 else dict(enumerate(value))
         if isinstance(value, dict) and value:
-            found |= flattened(value, f"{prefix}{key}.")
+            found |= flattened(value, f"{prefix}{key}.", brief)
         else:
             found[f"{prefix}{key}"] = value
     return found

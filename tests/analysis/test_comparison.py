@@ -55,7 +55,7 @@ def test_the_same_run_twice_has_no_difference(tmp_path, capsys):
         ({"shuffle": False}, "loader.shuffle"),
         ({"loss": nn.CrossEntropyLoss(label_smoothing=0.1)}, "losses"),
         ({"loss": nn.CrossEntropyLoss(reduction="sum")}, "losses"),
-        ({"rate": 0.2}, "networks.model.optimizers.groups.lr"),
+        ({"rate": 0.2}, "networks.model.optimizers.0.groups.0.lr"),
     ],
 )
 def test_it_names_the_setting_that_differs(change, setting, tmp_path, capsys):
@@ -101,7 +101,7 @@ def test_a_sweeps_folder_is_read_into_one_table(tmp_path):
     sweep = tb.read_run(tmp_path)
     table = sweep.to_dataframe()
     assert list(table.index) == ["group/fast", "slow"]
-    assert list(table.columns[:2]) == ["networks.model.optimizers.groups.lr", "step"]
+    assert list(table.columns[:2]) == ["networks.model.optimizers.0.groups.0.lr", "step"]
     assert table.iloc[1, :2].tolist() == [0.01, 6]
     curve = tb.read_run(tmp_path / "slow").scalars["train/loss"]
     assert table.loc["slow", "train/loss"] == curve[-1][1]

@@ -127,7 +127,7 @@ def test_the_active_run_gets_every_kind_of_record(run, tmp_path):
     assert (
         params["note"],
         params["api_key"],
-        params["networks.model.optimizers.groups.lr"],
+        params["networks.model.optimizers.0.groups.0.lr"],
     ) == ("first", "***", "0.1")
     [look] = (
         path for name, path in files.items() if "look+step+1+" in name and name.endswith("png")

@@ -201,7 +201,7 @@ class TensorBoardSink(Sink):
         self._artifacts[first] += 1  # a run may record its live weights and their average
         inner = first + f"-{self._artifacts[first]}" * (self._artifacts[first] > 1)
         for name, file in artifact.files.items():
-            with self._folder.inside(inner).writing(name, durable=False) as path:
+            with self._folder.inside(inner).writing(name) as path:
                 shutil.copyfile(file, path)
         return replace(artifact, path=self._folder.address(inner), temporary=False)  # type: ignore[arg-type]
 

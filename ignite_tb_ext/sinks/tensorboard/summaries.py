@@ -71,7 +71,7 @@ def _config(tag: str, config: dict[str, Any]) -> list[Any]:
     No experiment is declared: TensorBoard would use one run's for all, and without one it finds the
     settings and metrics of every run, and shows first the settings that differ.
     """
-    settings = flattened(config)
+    settings = flattened(config, brief=True)
     rows = [(name, _as_text(value)) for name, value in settings.items()]
     data = HParamsPluginData(version=0, session_start_info={"start_time_secs": time.time()})
     for name, value in settings.items():
