@@ -1,5 +1,6 @@
 """Names for the data sets that a script runs one evaluator on."""
 
+import gc
 import weakref
 from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
@@ -20,8 +21,16 @@ TRAINING_DATA = "train_eval"
 @dataclass(eq=False)
 class _Seen:
     identity: tuple[int, int | None]
-    is_alive: Callable[[], object]
+    is_alive: Callable[[], object] | None  # a list has no weak references
     iteration: int
+
+    def may_be_remade(self, size: int | None) -> bool:
+        """Whether other data of this size may have taken its place."""
+        if self.is_alive is None:
+            return size == self.identity[1]
+        if size == self.identity[1] and self.is_alive() is not None:
+            gc.collect()  # a cycle may be all that holds it
+        return self.is_alive() is None
 
 
 class DataNames:
@@ -47,7 +56,7 @@ class DataNames:
         return self.latest is not None and (bool(self._seen) or self._rounds == 1)
 
     def note_main(self, data: Any, iteration: int) -> None:
-        self._note(None, data, iteration)
+        self._seen[None], self.latest = _Seen(identity_of(data), object, iteration), None
 
     def note(self, data: Any, training_data: Any, behind: list[Any], iteration: int) -> None:
         """Name the data of an evaluation that is starting at this iteration of the trainer's.
@@ -62,25 +71,19 @@ class DataNames:
         if all(_is_from(part, trained) for part in parts):
             self.latest, self._rounds = TRAINING_DATA, self._rounds + 1
             return
-        identity = _identity(data)
+        identity = identity_of(data)
         known = [name for name, seen in self._seen.items() if seen.identity == identity]
         # A script may make its loader anew for each evaluation.
-        known += [
+        known = known or [
             name
             for name, seen in self._seen.items()
-            if seen.iteration != iteration
-            and (seen.identity[1] == identity[1] or seen.is_alive() is None)
+            if seen.iteration != iteration and seen.may_be_remade(identity[1])
         ]
         names = (f"valid{number}" if number > 1 else None for number in count(1))
-        self._note(
-            known[0] if known else next(n for n in names if n not in self._seen), data, iteration
-        )
-
-    def _note(self, name: str | None, data: Any, iteration: int) -> None:
-        seen = self._seen[name] = _Seen(_identity(data), object, iteration)
-        with suppress(TypeError):  # a list has no weak references
+        self.latest = known[0] if known else next(n for n in names if n not in self._seen)
+        seen = self._seen[self.latest] = _Seen(identity, None, iteration)
+        with suppress(TypeError):
             seen.is_alive = weakref.ref(_source(data))
-        self.latest = name
 
 
 def _source(data: Any) -> Any:
@@ -90,7 +93,7 @@ def _source(data: Any) -> Any:
     return dataset if dataset is not None and (drawn or 0) >= (_length(dataset) or 0) else data
 
 
-def _identity(data: Any) -> tuple[int, int | None]:
+def identity_of(data: Any) -> tuple[int, int | None]:
     """A script may make the same data anew, so this goes by the contents if they are at hand."""
     source = _source(data)
     size = _length(source)

@@ -24,6 +24,7 @@ from ignite_tb_ext._torch.modules import named_models
 from ignite_tb_ext._torch.rng import seed_everything
 from ignite_tb_ext.core import Handler, Run, Stage
 from ignite_tb_ext.core.attachments import attachments
+from ignite_tb_ext.core.data_names import identity_of
 from ignite_tb_ext.engine.cadence import listen_to_updates
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
 from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
@@ -163,6 +164,12 @@ class Validate(Handler):
                 raise ValueError(
                     f"An evaluator and its name belong together, but {self.name or other.name!r} "
                     "is given to two, or one has two names. Make an evaluator for each name."
+                )
+            is_shared = other.evaluator is self.evaluator and other.data is not self.data
+            if is_shared and identity_of(other.data) != identity_of(self.data):
+                raise ValueError(
+                    "Two Validates run one evaluator on different data, so their metrics would "
+                    "mix. Make an evaluator for each, and pass name= to the second Validate."
                 )
 
     def reset(self, engine: Engine) -> None:

@@ -220,3 +220,11 @@ def test_a_layer_that_is_not_there_is_refused(sink):
         first_point(mlp(), batches()[0], sink, layers=["decoder"])
     with pytest.raises(TypeError, match="names of modules"):
         ActivationStats(sink, layers=[nn.ReLU])
+
+
+def test_a_linear_layer_keeps_its_units_when_they_are_unflattened(sink):
+    layers = nn.Linear(4, 32), nn.Unflatten(1, (2, 4, 4)), nn.ReLU(), nn.Flatten(), nn.Linear(32, 3)
+    layers[0].bias.data = torch.tensor([-100.0] * 8 + [100.0] * 24)
+    ActivationStats(sink, every=1).attach(trainer := trainer_for(nn.Sequential(*layers)))
+    trainer.run(batches([8]))
+    assert sink.scalars["model/activations/2/dead_share"] == [(1, 0.25)]

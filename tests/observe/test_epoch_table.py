@@ -103,3 +103,11 @@ def test_it_belongs_on_the_trainer():
     tb.EpochTable().attach(evaluator)
     with pytest.raises(ValueError, match="to the trainer"):
         evaluator.run(VALID)
+
+
+def test_the_epoch_in_which_a_run_diverges_shows_it():
+    trainer, data = engines()[0], batches()
+    data[2][0].fill_(torch.nan)
+    (table := tb.EpochTable()).attach(trainer)
+    trainer.run(data)
+    assert pandas.isna(table.history[0]["train_loss"])

@@ -165,3 +165,14 @@ def test_the_doctors_own_calls_of_the_model_are_no_flops_of_the_step(sink):
     tb.Throughput(sink, every=2).attach(trainer)
     trainer.run(batches())
     assert ratio(sink, "flops_per_second", 0) == pytest.approx(MLP_FLOPS)
+
+
+def test_a_texts_several_labels_are_no_tokens(sink):
+    def loss_fn(scores, y):
+        return F.binary_cross_entropy_with_logits(scores, y.float())
+
+    trainer = tb.create_trainer(model := nn.EmbeddingBag(20, 3), sgd(model), loss_fn)
+    tb.Throughput(sink, every=2, flops=False).attach(trainer)
+    trainer.run([(torch.randint(20, (8, 50)), torch.randint(2, (8, 3)))] * 4)
+    assert sink.scalars
+    assert "throughput/tokens_seen" not in sink.scalars

@@ -141,3 +141,28 @@ def test_an_evaluator_that_takes_no_data_is_refused():
 def test_it_cannot_be_named_like_the_training_curves():
     with pytest.raises(ValueError, match="train_eval"):
         tb.Validate(tb.create_evaluator(mlp()), batches(), name="train")
+
+
+def test_two_data_sets_need_two_evaluators():
+    trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    evaluator = tb.create_evaluator(model)
+    for seed in (2, 3):
+        tb.Validate(evaluator, batches(seed=seed)).attach(trainer)
+    with pytest.raises(ValueError, match="metrics would mix"):
+        trainer.run(batches())
+
+
+@pytest.mark.parametrize("by", ["Validate", "the script"])
+def test_a_test_set_as_large_as_the_validation_set_is_not_taken_for_it(by, sink):
+    valid, test = (DataLoader(TensorDataset(*joined(batches(seed=seed))), 8) for seed in (2, 3))
+    trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    evaluator = tb.create_evaluator(model, {"loss": Loss(F.cross_entropy)})
+    if by == "Validate":
+        tb.Validate(evaluator, valid, every_epochs=2).attach(trainer)
+    else:
+        trainer.on(Events.EPOCH_COMPLETED(every=2))(lambda: evaluator.run(valid))
+    trainer.on(Events.COMPLETED)(lambda: evaluator.run(test))
+    tb.MetricsLogger(sink, trainer).attach(evaluator)
+    trainer.run(batches(), max_epochs=5)
+    logged = {tag: [step for step, _ in points] for tag, points in sink.scalars.items()}
+    assert logged == {"valid/loss": [8, 16], "valid2/loss": [20]}

@@ -193,7 +193,7 @@ class ActivationProbe:
         if kind == "relu":
             others = self._other_dimensions(values, after)
             active = (values.amax(others) > 0) | (values.amin(others) < _FAINT)
-            active = active if active.ndim else active[None]
+            active = active.flatten()
         for piece in pieces(values):  # a language model's logits take gigabytes
             moments = _moments(piece, kind)
             site = _Site(self._layers_run, piece.numel(), values.shape[0], *moments, active)
@@ -206,6 +206,8 @@ class ActivationProbe:
         An empty list means all, to torch.
         """
         layer = None if after is None else self._modules[after]
+        if isinstance(layer, nn.Linear) and values.shape[1:].numel() == layer.out_features > 1:
+            return [0]  # its output may have been unflattened
         channels = isinstance(layer, _CHANNELS_FIRST) or (
             values.ndim > 3 and not isinstance(layer, nn.Linear | nn.LayerNorm)
         )

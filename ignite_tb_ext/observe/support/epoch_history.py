@@ -105,13 +105,13 @@ class EpochHistory(Observer, Stateful):
             self._read(name)
 
     def _read(self, name: str) -> float:
-        points = self.losses.take_smoothed(name)()
-        for iteration, value, smoothed in points:
+        shown = None
+        for iteration, value, smoothed in self.losses.take_smoothed(name)():
             if value is not None:
-                self.note_point(_column(name), iteration, smoothed)
-        # The average passes over NaN, and would show a run that has diverged as a healthy one.
-        seen = [value for _, value, _ in points if value is not None]
-        return seen[-1] if seen and not any(map(math.isfinite, seen)) else self.losses[name]
+                # The average passes over NaN, and would show a run that has diverged as healthy.
+                shown = smoothed if math.isfinite(value) else value
+                self.note_point(_column(name), iteration, shown)
+        return self.losses[name] if shown is None else shown
 
     def _complete_last_row(self, engine: Engine) -> None:
         """`max_iters` fires no `EPOCH_COMPLETED`, and after an early stop an average comes late."""

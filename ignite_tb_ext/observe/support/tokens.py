@@ -65,8 +65,10 @@ class TokenCounter:
         classes = _class_targets(step.loss)
         if self.has_tokens is None:
             has_sequences = sum(target.numel() for target, _ in classes) > len(labels)
-            has_text = target is not None and any(map(_is_text, tensors_in(inputs)))
-            self.has_tokens = has_sequences or (has_text and not classes)
+            texts = [] if classes or target is None else [*filter(_is_text, tensors_in(inputs))]
+            # Zeros and ones in another shape are a text's several labels.
+            has_text = any(text.shape == labels.shape or labels.max() > 1 for text in texts)
+            self.has_tokens = has_sequences or has_text
         if self.has_tokens:
             masks = (term.mask for term in terms_in({"loss": step.loss}).values())
             mask = next((m for m in masks if m is not None and m.numel() > len(labels)), None)
