@@ -109,6 +109,7 @@ class Collector(Stateful):
         for iteration, length, loss in evaluations:
             rows = zip(curve.iterations, curve.values, strict=True)
             before = [value for at, value in rows if at <= iteration and math.isfinite(value)]
+            signals.is_finite[length] = math.isfinite(loss)
             if before and math.isfinite(loss):
                 series = signals.validation.setdefault(length, [])
                 series.append((iteration, loss, fmean(before[-50:])))

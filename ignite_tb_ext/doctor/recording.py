@@ -236,7 +236,9 @@ class Recording(TorchFunctionMode):
         return call
 
     def _note_result(self, call: Call, result: Any) -> None:
-        call.result = _seen(result, math.inf if call.name in LOSSES else 0)
+        call.result = _seen(result)
+        if call.name in LOSSES:  # the script may go on to change it in place
+            call.result = call.result._replace(values=result.detach().clone())
         if call.name == "backward":
             call.after = self._measure()
         elif call.name in LOSSES and result.requires_grad:

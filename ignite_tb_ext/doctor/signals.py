@@ -26,6 +26,7 @@ class Signals(LiveSignals):
         networks: `NetworkSignals` by name. Empty on an engine without step events.
         validation: For each data set that the evaluator has run on, by its number of batches:
             `(iteration, validation loss, training loss)`. None without an evaluator.
+        is_finite: For each of them, whether the latest loss was. `validation` has only those.
         timings: Seconds of the iterations before each examination: waiting for data, working, and
             the thread's CPU time while working. On a GPU, by its clock, and the last two are equal.
         origin: Where NaN or infinity began, once it has.
@@ -50,6 +51,7 @@ class Signals(LiveSignals):
     losses: dict[str, LossCurve] = field(default_factory=dict)
     networks: dict[str, NetworkSignals] = field(default_factory=dict)
     validation: dict[int, list[tuple[int, float, float]]] | None = None
+    is_finite: dict[int, bool] = field(default_factory=dict)
     timings: list[tuple[float, float, float]] = field(default_factory=list)
     origin: Origin | None = None
     fits: Series[tuple[float, int]] = field(default_factory=list)

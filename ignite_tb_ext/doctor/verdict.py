@@ -16,9 +16,11 @@ def verdict(signals: Signals) -> str:
     for length, series in (signals.validation or {}).items():
         *earlier, loss = (row[1] for row in series)
         is_falling = loss < min(earlier) - 0.01 * abs(loss) if earlier else None
-        said.append(
-            _sentence("validation", loss, signals.validation_chance.get(length), is_falling)
-        )
+        if signals.is_finite.get(length, True):
+            chance = signals.validation_chance.get(length)
+            said.append(_sentence("validation", loss, chance, is_falling))
+    if not all(signals.is_finite.values()):
+        said.append("The validation loss is not finite.")
     return " ".join(said)
 
 

@@ -35,7 +35,7 @@ def against_constant(
     losses = []
     for constant in _constants(output, target):
         with suppress(RuntimeError, ValueError):
-            losses.append((loss_fn(constant.clamp(*bounds_of(output)), target) * weights).sum())
+            losses.append((loss_fn(constant, target) * weights).sum())
     valid = [loss for loss in map(float, losses) if 0 <= loss < math.inf]
     return float((loss_fn(output, target) * weights).sum()), min(valid, default=math.nan)
 

@@ -195,8 +195,9 @@ class Squared(nn.Module):
         (lambda s, y: 3 * F.cross_entropy(s, y) + 0.5, 3 * math.log(3) + 0.5),
         (lambda s, y: F.cross_entropy(s, y, reduction="none")[:16].mean(), math.log(3)),
         (Squared(), 2 / 9),
+        (lambda s, y: F.cross_entropy(s, y).div_(8), math.log(3) / 8),
     ],
-    ids=["weighted", "masked", "module"],
+    ids=["weighted", "masked", "module", "in place"],
 )
 def test_the_constant_is_judged_by_the_loss_as_the_script_has_it(loss_fn, expected):
     model = network()
@@ -510,3 +511,74 @@ def test_an_evaluation_with_a_graph_may_give_a_sigmoid_to_a_loss_of_probabilitie
     evaluator = Engine(lambda _, batch: loss_fn(model(batch[0]), batch[1]).item())
     tb.Validate(evaluator, data[30:]).attach(trainer)
     assert codes(trainer, data[:30]) == []
+
+
+def test_the_constant_may_lie_outside_the_range_of_the_outputs():
+    target = 5 + torch.rand(4000)
+    chance = against_constant(F.mse_loss, torch.rand(4000), target)[1]
+    assert chance == pytest.approx(float(target.var()), rel=0.01)
+
+
+def test_a_root_of_torchs_loss_gets_no_wrong_constant():
+    model = nn.Linear(4, 1)
+    trainer = by_hand(model, lambda x, y, o: descend(F.mse_loss(model(x), y).sqrt(), o))
+    data = [(x, x[:, :1] + 0.1 * torch.randn(32, 1)) for x in torch.randn(100, 32, 4)]
+    assert examined(trainer, data).signals.chance() in (None, pytest.approx(1, rel=0.2))
+
+
+def test_soft_targets_with_a_minus_sign_are_no_returns():
+    def loss_fn(scores, y):
+        return (
+            -(0.9 * F.one_hot(y, 3) + 0.1 * torch.rand(len(y), 3)) * scores.log_softmax(1)
+        ).mean()
+
+    assert not examined(trainer_for(network(), loss_fn=loss_fn), learnable(9)).signals.is_surrogate
+
+
+def doctor_of(model, loss_fn, valid, data, epochs=1, metric=None):
+    trainer = by_hand(model, lambda x, y, o: descend(loss_fn(model(x), y), o))
+    evaluator = create_supervised_evaluator(model, {"loss": Loss(metric or loss_fn)})
+    tb.Validate(evaluator, valid).attach(trainer)
+    (doctor := tb.Doctor()).attach(trainer)
+    trainer.run(data, max_epochs=epochs)
+    return doctor
+
+
+def test_a_validation_loss_that_turns_nan_is_not_passed_over():
+    valid, model = learnable(2, seed=2), network()
+
+    def metric(scores, y):
+        return F.cross_entropy(scores, y) * (1 if scores.abs().max() < 2 else math.nan)
+
+    doctor = doctor_of(model, F.cross_entropy, valid, learnable(10), 8, metric)
+    assert doctor.signals.validation
+    assert verdict(doctor.signals).endswith("falling. The validation loss is not finite.")
+
+
+def test_a_loss_that_is_halved_in_both_splits_is_no_wrong_metric():
+    def halved(output, y):
+        return 0.5 * F.mse_loss(output, y)
+
+    data = [(x, x.sum(1, keepdim=True)) for x in torch.randn(24, 32, 4)]
+    assert said(doctor_of(nn.Linear(4, 1), halved, data[20:], data[:20])) == []
+
+
+def test_rows_that_are_nearly_empty_are_no_leak():
+    x = torch.zeros(640, 10_000).scatter_(1, torch.randint(10_000, (640, 5)), torch.rand(640, 5))
+    x[0] = torch.rand(10_000)
+    data = list(zip(x.split(16), torch.randint(2, (640,)).split(16), strict=True))
+    doctor = doctor_of(nn.Linear(10_000, 2), F.cross_entropy, data[30:], data[:30])
+    assert "validation_leak" not in dict(said(doctor))
+
+
+def test_logits_that_stay_between_0_and_1_are_no_sigmoids():
+    model = nn.Linear(4, 1)
+    nn.init.constant_(model.weight, 0.02), nn.init.constant_(model.bias, 0.5)
+    data = [(x, (torch.rand(64, 1) < 0.62).float()) for x in torch.randn(8, 64, 4)]
+    doctor = doctor_of(model, F.binary_cross_entropy_with_logits, data[4:], data[:4])
+    assert "activation_before_loss" not in dict(said(doctor))
+
+
+def test_one_batch_of_all_the_data_needs_no_shuffling():
+    y = torch.arange(200) // 100
+    assert codes(trainer_for(network()), [(torch.randn(200, 4) + 2 * y[:, None], y)], 30) == []

@@ -55,7 +55,7 @@ INNER_STATE = {
     "Doctor signals": (
         "iteration losses networks validation timings origin "
         "fits is_surrogate epochs is_final "  # 2, with beats_guessing
-        "chances validation_chance restarts"  # 3
+        "chances validation_chance restarts is_finite"  # 3
     ),
     "Doctor inspector": "found memory obstacles occasions",  # 2; 3: occasions, in place of next
     "Doctor due": "examination updates activations",  # 3: a tuple before

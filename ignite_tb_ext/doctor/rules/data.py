@@ -24,7 +24,7 @@ from ignite_tb_ext.doctor.signals import Signals
 @rule("not_shuffled", "data")
 def sorted_by_class(signals: Signals) -> Iterator[Finding]:
     digest = signals.training_data
-    if not digest.may_be_sorted:
+    if not digest.may_be_sorted or digest.batches < 2:
         return
     runs = [(label, len(list(run))) for label, run in groupby(digest.labels)]
     # Long runs of one class are imbalance, and short ones a sampler that draws a few of each.
@@ -96,7 +96,8 @@ def constant_targets(signals: Signals) -> Iterator[Finding]:
             f"All {len(digest.hashes)} samples so far have the same target.",
             "Look at how the labels are read and split, and for a division or a cast to integers.",
             # A GAN's or an autoencoder's data may have dummy labels, which the loss never sees.
-            harmless=not signals.memory.uses_targets,
+            # Among a part of the data, a rare class may be yet to come.
+            harmless=not (signals.memory.uses_targets and is_whole),
         )
 
 

@@ -18,6 +18,7 @@ from ignite_tb_ext._torch.outputs import total_of
 from ignite_tb_ext.doctor.digest import inputs_and_targets
 from ignite_tb_ext.doctor.recording import CLASS_LOSSES, Seen
 from ignite_tb_ext.doctor.rule import Finding, rule
+from ignite_tb_ext.doctor.rules.loss import is_linear_in
 from ignite_tb_ext.doctor.series import BLOCK, remember
 from ignite_tb_ext.doctor.signals import LITTLE, Signals
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
@@ -28,6 +29,8 @@ from ignite_tb_ext.functional.fit import Fit, fit_of
 PATIENCE = 150  # updates; some tasks begin with a plateau
 _BY_CHANCE = ("diverging", "not_generalising", "overfitting", "wrong_sign")  # they read its notes
 _REDUCED = ("mean", "sum")
+_PICKING = ("Index", "Masked", "Where", "Slice", "Select", "View", "Reshape", "Stack", "Cat")
+_LINEAR = ("Sum", "Mean", "Neg", "Sub", "ToCopy", *_PICKING)
 _LOGARITHMS = ("LogSoftmax", "LogBackward", "Logsumexp", "NllLoss")
 
 
@@ -91,7 +94,7 @@ def not_generalising(signals: Signals) -> Iterator[Finding]:
 @rule("wrong_sign", "examination")
 def wrong_sign(signals: Signals) -> Iterator[Finding]:
     fits, curve = [Fit(*fit) for _, fit in signals.fits[-3:]], signals.main_loss()
-    if len(fits) < 3 or curve is None:
+    if len(fits) < 3 or curve is None or (signals.removed() or 0) < 0:
         return
     if all(fit.strength < -0.3 and fit.z < -2 for fit in fits) and curve.level() < curve.first:
         yield Finding.of(
@@ -177,6 +180,8 @@ def _by_loss_calls(signals: Signals) -> float:
     whole = sum(float(root.args[0].values) for root in signals.named("backward"))
     rise = 0.0
     for call, output, target in signals.loss_calls:
+        if call.after and not is_linear_in(signals, call, _LINEAR):  # as under a root
+            return math.nan
         weights, loss_fn = sum(call.after) if call.after else 1.0, call.as_function()
         own, chance = against_constant(loss_fn, output.values, target.values, weights)
         part = float((call.result.values * weights).sum())
@@ -222,8 +227,13 @@ def _is_policy_gradient(signals: Signals) -> bool:
         is_density = not densities.isdisjoint(behind)
         if is_density or any(type(node).__name__.startswith(_LOGARITHMS) for node in behind):
             values = weight.flatten()[:64].tolist()
-            # The weights of classes or of samples are positive too, and seldom large.
-            if min(values) < 0 or max(values) > (1.001 if is_density else 10):
+            low, high = min(values), max(values)
+            # The weights of classes or of samples, and soft targets, have one sign and are small.
+            if (
+                (low < 0 or high > 1.001)
+                if is_density
+                else (low < 0 < high or max(-low, high) > 10)
+            ):
                 returns.update(values)
     if len(returns) != 2 or min(returns) >= 0:
         return len(returns) > 2

@@ -11,7 +11,6 @@ from ignite_tb_ext.doctor.digest import inputs_and_targets
 from ignite_tb_ext.doctor.recording import BINARY_LOSSES, REGRESSION_LOSSES, Call, Seen
 from ignite_tb_ext.doctor.rule import Finding, rule
 from ignite_tb_ext.doctor.signals import Signals
-from ignite_tb_ext.functional.chance import bounds_of
 
 _RANGES = {"Sigmoid": (0, 1), "Softmax": (0, 1), "Tanh": (-1, 1), "Relu": (0, math.inf)}
 # The calls that want raw scores, since they squash them by themselves.
@@ -38,7 +37,7 @@ def activation_before_loss(signals: Signals) -> Iterator[Finding]:
             call.name.endswith("logits")
             and is_large
             and signals.evaluator
-            and bounds_of(scores.values) == (0, 1)
+            and 0 <= scores.values.min() < 0.1 < 0.9 < scores.values.max() <= 1
         ):
             kind = "Sigmoid"  # an evaluation has no graph
         if kind in _RANGES:
@@ -242,7 +241,7 @@ def detached_term(signals: Signals) -> Iterator[Finding]:
     before = signals.memory.terms
     now: dict[str, float] = {}
     for call in filter(signals.trains_on, signals.named("add", "add_", "__radd__")):
-        if call.line and not call.result.shape and _is_last_sum(signals, call):
+        if call.line and not call.result.shape and is_linear_in(signals, call):
             constants = [t.values if isinstance(t, Seen) else t for t in call.args[:2]]
             for value in (value for value in constants if value is not None):
                 now[call.line] = now.get(call.line, 0) + float(value)
@@ -258,13 +257,13 @@ def detached_term(signals: Signals) -> Iterator[Finding]:
             )
 
 
-def _is_last_sum(signals: Signals, call: Call) -> bool:
-    """Whether nothing but further sums and scalings lie between the call and a backward pass."""
+def is_linear_in(signals: Signals, call: Call, others: tuple[str, ...] = ()) -> bool:
+    """Whether only sums, scalings and these `others` lie between the call and a backward pass."""
     waiting = [root.args[0].node for root in signals.named("backward")]
     for node in waiting:  # the list grows
         if node is call.result.node:
             return True
-        if type(node).__name__.startswith(("Add", "Mul")):
+        if type(node).__name__.startswith(("Add", "Mul", *others)):
             waiting += [earlier for earlier, _ in node.next_functions]
         elif type(node).__name__.startswith("Div"):
             waiting.append(node.next_functions[0][0])

@@ -96,6 +96,19 @@ def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
     return any(tensor.flatten().equal(other.flatten().to(tensor)) for other in others)
 
 
+@rule("not_generalising", "evaluation", serves=_BY_LOSS)
+def note_validation_chance(signals: Signals) -> None:
+    """Note a constant's loss by the function of Ignite's `Loss`, whatever that does inside."""
+    assert signals.evaluator is not None
+    run, state = Run(signals.evaluator), signals.evaluator.state
+    loss_fn, length = function_of(run.named_metrics().get(run.loss_metric)), state.epoch_length or 0
+    if loss_fn and signals.predictions and length not in signals.validation_chance:
+        with suppress(Exception), preserve_state(loss_fn), refusing_collectives():
+            own, chance = against_constant(loss_fn, *signals.predictions)
+            if chance > 0 and 0.8 < (ratio := state.metrics[run.loss_metric] / own) < 1.25:
+                signals.validation_chance[length] = chance * ratio
+
+
 @rule("wrong_metric", "evaluation", serves=_BY_LOSS)
 def loss_differs(signals: Signals) -> Iterator[Finding]:
     """Also notes the loss if none is reported, and a constant prediction's if it is comparable."""
@@ -109,7 +122,8 @@ def loss_differs(signals: Signals) -> Iterator[Finding]:
     (output, target), own = signals.predictions, 0.0
     is_same = taken is not None and taken.func is getattr(trained, "func", None)
     is_ignites = function_of(Run(signals.evaluator).named_metrics().get(name)) is not None
-    has_agreed = length in signals.validation_chance and not is_ignites  # which resets itself
+    # Ignite's resets itself, and may scale the function; another that has once agreed does not.
+    is_comparable = not is_ignites if length in signals.validation_chance else is_same
     with suppress(Exception):
         own, chance = against_constant(loss_fn, output, target)
     if not (own > 0 and (taken or bounds_of(output) == bounds)):
@@ -122,7 +136,7 @@ def loss_differs(signals: Signals) -> Iterator[Finding]:
     if any(0.8 < reported / own / n < 1.25 for n in (1, target.numel() / len(target))):
         if chance > 0:
             signals.validation_chance[length] = chance * reported / own
-    elif (is_same or has_agreed) and world_size() == 1:
+    elif is_comparable and world_size() == 1:
         yield Finding.of(
             f"evaluator.{name}",
             f"It reports {reported:.3g} as {name!r}, but the mean loss of its {len(output)} "
@@ -130,16 +144,3 @@ def loss_differs(signals: Signals) -> Iterator[Finding]:
             "Start from zero in each evaluation, add up each batch's mean loss times its size, and "
             "divide by the number of samples. Ignite's Loss does, if its function takes the mean.",
         )
-
-
-@rule("not_generalising", "evaluation", serves=_BY_LOSS)
-def note_validation_chance(signals: Signals) -> None:
-    """Note a constant's loss by the function of Ignite's `Loss`, whatever that does inside."""
-    assert signals.evaluator is not None
-    run, state = Run(signals.evaluator), signals.evaluator.state
-    loss_fn, length = function_of(run.named_metrics().get(run.loss_metric)), state.epoch_length or 0
-    if loss_fn and signals.predictions and length not in signals.validation_chance:
-        with suppress(Exception), preserve_state(loss_fn), refusing_collectives():
-            own, chance = against_constant(loss_fn, *signals.predictions)
-            if chance > 0 and 0.8 < (ratio := state.metrics[run.loss_metric] / own) < 1.25:
-                signals.validation_chance[length] = chance * ratio

@@ -111,7 +111,7 @@ def note_overlap(signals: Signals) -> None:
     if not (training.batches and validation.batches):
         return
     known, length = set(training.hashes), signals.epoch_length or training.batches
-    hits = sum(sample in known for sample in validation.hashes)
+    hits = sum(sample in known for sample in validation.hashes if sample)  # 0: all seen were 0
     share = min(hits / len(validation.hashes) * max(length / training.batches, 1), 1)
     # Few tokens or categories are often equal by chance, which shows within the training set too.
     is_telling = training.is_continuous or len(known) > 0.95 * len(training.hashes)
