@@ -28,6 +28,7 @@ from ignite_tb_ext.resume.interruption import (
     Interruption,
     left_from,
 )
+from ignite_tb_ext.resume.keep_best import KeepBest
 from ignite_tb_ext.resume.limits import known_limits
 from ignite_tb_ext.resume.logs import disable, log_positions, loggers_of, sinks_of
 from ignite_tb_ext.resume.ranks import Ranks
@@ -301,7 +302,8 @@ class AutoResume(Handler):
 
     def prepare_run(self, engine: Engine) -> None:
         """Ignite's learning rate finder runs the trainer itself, and then undoes that run."""
-        disable(engine, [self] if owners_of(engine, FastaiLRFinder) else [])
+        writers = [self, *Run(engine).handlers(KeepBest), *loggers_of(engine).values()]
+        disable(engine, writers if owners_of(engine, FastaiLRFinder) else [])
 
     def check(self, engine: Engine) -> None:
         if not networks(engine) and not self.extra:

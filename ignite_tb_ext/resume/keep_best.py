@@ -226,10 +226,23 @@ class KeepBest(Handler, Stateful):
                 "run's. Give KeepBest a new directory."
             )
         if (notes.get("metric"), notes.get("mode")) == (self.metric, self.mode):
+            if _run_of(weights) != _run_name(engine) and self._contradicts(notes):
+                raise ValueError(
+                    f"{self._folder.address(_FILE)} is another run's, which has moved this one's "
+                    "to an earlier-<n>.pt. Give KeepBest a directory for each run, and put that "
+                    f"file there as {_FILE}."
+                )
             return notes
         free = (f"earlier-{number}.pt" for number in range(1, len(names) + 2))
         self._folder.rename(_FILE, next(name for name in free if name not in names))
         return {}
+
+    def _contradicts(self, notes: Mapping[str, Any]) -> bool:
+        """Whether the resumed run has seen the file's iteration, and another best score."""
+        if self._reference is None or notes["iteration"] > (self._evaluated_at or 0):
+            return False
+        value = notes["score"] if self.mode == "min" else -notes["score"]
+        return not self._reference - self.min_delta <= value <= self._reference
 
     def _watch(self, engine: Engine) -> None:
         assert self._scored is not None

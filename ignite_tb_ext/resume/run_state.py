@@ -86,6 +86,8 @@ class RunState:
         # The state of timm's schedulers is their settings, which only an edit changes.
         others = ((k, v) for k, v in self._stateful.items() if not isinstance(v, TimmScheduler))
         self._initial = {key: fingerprint(Numbers(value).state_dict()) for key, value in others}
+        self._first_parts = {key: Numbers(x).other_parts() for key, x in self._stateful.items()}
+        self._lost_parts: list[str] = []
         self._script = Script(engine, self.objects(), wins=prefer != "checkpoint")
         self._max_epochs: int | None = None  # as `run` was given it
         self._fresh_optimizers: list[str] = []  # the networks whose saved ones do not fit
@@ -231,6 +233,12 @@ class RunState:
         for adapter in _adapters(engine):
             load_adapter(adapter, own["adapters"].get(adapter.name, {}))
         found = {key: Numbers(value) for key, value in self._stateful.items()}
+        self._lost_parts = [
+            f"{key.partition('/')[0]}.{place}"
+            for key, parts in own.get("found_parts", {}).items()
+            if key in found
+            for place in found[key].take(parts, self._device(), self._tracked.known)
+        ]
         for container in (x for x in self._extra.values() if isinstance(x, Container)):
             container.device = self._device()
         others = {"found": found, "extra": self._extra, "metrics": self._metrics()}
@@ -255,6 +263,7 @@ class RunState:
         missing = self._tracked.load(
             saved["own"]["changes"], self._device(), variables=not saved["is_ahead"]
         )
+        missing += self._lost_parts
         self.note_flags()
         told, lists = lists_of_incidents(self._engine), self._tracked.flags((list, deque))
         return [path for path in missing if path not in lists or id(lists[path].value) not in told]
@@ -288,14 +297,26 @@ class RunState:
         changes = self._tracked.changes(*batches)
         self._stateful = stateful_in(self._tracked.nodes)
         found = {key: Numbers(value).state_dict() for key, value in self._stateful.items()}
+        parts = {key: changed for key in found if (changed := self._changed_parts(key))}
         return {
             "extra": {key: value.state_dict() for key, value in self._extra.items()},
-            "found": {k: v for k, v in found.items() if self._initial.get(k) != fingerprint(v)},
+            "found": {
+                k: v
+                for k, v in found.items()
+                if k in parts or self._initial.get(k) != fingerprint(v)
+            },
+            "found_parts": parts,
             "changes": self._without_stop_flags(changes),
             "flags": {
                 network.name: flags_of(network.model) for network in saved_networks(self._engine)
             },
         }
+
+    def _changed_parts(self, key: str) -> dict[str, Any]:
+        """A text that is as it was is not stored, so that an edit to it takes effect."""
+        now = Numbers(self._stateful[key]).other_parts()
+        first = self._first_parts.get(key, now)
+        return {at: x for at, x in now.items() if fingerprint(x) != fingerprint(first.get(at))}
 
     def _without_stop_flags(self, changes: dict[str, Any]) -> dict[str, Any]:
         """A flag that has asked the run to stop must not stop the restart too."""

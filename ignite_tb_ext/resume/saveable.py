@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ignite_tb_ext._torch.rng import GENERATORS, generator_state, set_generator_
 from ignite_tb_ext.resume.serialization import load_into
 from ignite_tb_ext.state.encoding import NotStateError, decoded, encoded
 from ignite_tb_ext.state.known import Known, digest
+from ignite_tb_ext.state.walk import texts_of
 
 _SCRIPTS = "as in the script"
 _STORED = (int, float, type(None), Tensor, np.number, np.bool_, torch.dtype)
@@ -32,10 +34,29 @@ def as_saveable(value: Any) -> Any:
 
 
 class Numbers:
-    """The numbers and tensors in an object's state. Texts and functions stay the script's."""
+    """The numbers and tensors in an object's state. The rest stays the script's."""
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
+        self._taken: dict[str, Any] = {}
+
+    def other_parts(self) -> dict[str, Any]:
+        """Its texts, sets and deques, encoded, by their places."""
+        found = {}
+        for keys, leaf in leaves(self._owner.state_dict()):
+            if type(leaf) in (str, set, deque):
+                with suppress(NotStateError):
+                    found[_place(keys)] = encoded(leaf, lambda _: False)
+        return found
+
+    def take(self, parts: Mapping[str, Any], device: Any, known: Known) -> list[str]:
+        """Have these `other_parts` loaded too. Returns the places of unknown texts."""
+        methods = (member for base in type(self._owner).__mro__ for member in vars(base).values())
+        known.texts |= {digest(text): text for method in methods for text in texts_of(method)}
+        for place, part in parts.items():
+            with suppress(NotStateError):
+                self._taken[place] = decoded(part, None, device, known)
+        return [place for place in parts if place not in self._taken]
 
     def state_dict(self) -> Any:
         def stored(leaf: Any, _: object) -> Any:
@@ -52,10 +73,15 @@ class Numbers:
         def loaded(leaf: Any, keys: tuple[Any, ...]) -> Any:
             if isinstance(leaf, Tensor) and isinstance(own.get(keys), np.ndarray):
                 return leaf.numpy().copy()
-            return own.get(keys) if isinstance(leaf, str) and leaf == _SCRIPTS else leaf
+            is_left = isinstance(leaf, str) and leaf == _SCRIPTS
+            return self._taken.get(_place(keys), own.get(keys)) if is_left else leaf
 
         state = map_leaves(saved, loaded)
         load_into(self._owner, {**present, **state} if isinstance(state, Mapping) else state)
+
+
+def _place(keys: tuple[Any, ...]) -> str:
+    return ".".join(map(str, keys))
 
 
 class _Generator:

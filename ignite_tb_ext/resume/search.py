@@ -14,13 +14,14 @@ from ignite.handlers import Checkpoint, EpochOutputStore
 from ignite.metrics import Metric
 from torch import nn
 
-from ignite_tb_ext._compat.ignite_compat import step_function
+from ignite_tb_ext._compat.ignite_compat import step_function, sums_of
 from ignite_tb_ext._torch.loaders import LoaderParts
 from ignite_tb_ext._torch.modules import named_modules
+from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.control.schedule import Schedule
 from ignite_tb_ext.core import Handler, Run
-from ignite_tb_ext.core.listeners import listeners_of, owner_of, users_entries
+from ignite_tb_ext.core.listeners import listeners_of, owner_of, owners_of, users_entries
 from ignite_tb_ext.core.settings import is_built_in
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.evaluators import NOT_ENTERED, engines_of, engines_used_by
@@ -134,6 +135,12 @@ def _roots(trainer: Engine) -> dict[Scope, list[tuple[str, Any]]]:
                 ours = (one.callback for one in listeners if one.place.owner is handler)
                 own.append((name := type(handler).__name__, _Attributes(handler, vars(handler))))
                 own.append((f"callbacks of {name}", tuple(ours)))
+    for metric in (m for m in dict.fromkeys(owners_of(trainer, Metric)) if is_users(type(m))):
+        # Ignite saves only the sums that a metric declares.
+        others = {k: v for k, v in vars(metric).items() if k not in sums_of(metric)[0]}
+        roots[Scope.HANDLER].append(
+            (f"sums of {type(metric).__name__}", _Attributes(metric, others))
+        )
     return roots
 
 

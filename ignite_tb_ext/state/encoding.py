@@ -26,6 +26,7 @@ from ignite_tb_ext._compat.torch_compat import is_annotated
 from ignite_tb_ext._distributed.shards import sharded_like
 from ignite_tb_ext._torch.dtensors import is_sharded
 from ignite_tb_ext.state.known import Known, digest, may_be_named, qualified
+from ignite_tb_ext.state.slots import has_value_keys
 from ignite_tb_ext.state.snapshot import put_back
 from ignite_tb_ext.state.walk import ATOMS, refill
 
@@ -71,6 +72,9 @@ def encoded(value: Any, is_original: Callable[[Any], bool], known: Known | None 
                 {k: encode(v, within) for k, v in value.items()},
                 original,
             )
+        if isinstance(value, dict) and has_value_keys(value):
+            pairs = [encode(pair, within) for pair in value.items()]
+            return _kind_of_dict(value, known), pairs, original
         if isinstance(value, tuple) and hasattr(value, "_fields") and _is_defined(cls, known):
             return f"record {qualified(cls)}", [encode(item, within) for item in value], False
         if cls in (list, tuple, set, deque):
@@ -108,6 +112,7 @@ def decoded(saved: Any, present: Any, device: torch.device | None, known: Known)
     else:
         own = dict(enumerate(present)) if isinstance(present, list | tuple | deque) else {}
         items = [decoded(item, own.get(at), device, known) for at, item in enumerate(contents)]
+        items = dict(items) if kind in ("dict", "OrderedDict", "mapping") else items
     if is_original and isinstance(present, list | dict | set | deque):
         refill(present, items)
         return present

@@ -25,6 +25,7 @@ class Initial(NamedTuple):
     objects: dict[int, Callable[[], Any]]  # the tensors and containers in it, by their ids
     size: int | None = None
     held: Callable[[], Any] | None = None  # the value, if it is known only by which one it is
+    keys: frozenset[Any] = frozenset()  # of a dict, those that make names
 
 
 def outcome_of(slot: Slot, initial: Initial | None, stored: Any, samples: SampleTest) -> str:

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext.state.walk import Node, Scope, has_state_dict, parts_in
 
@@ -85,7 +87,12 @@ def is_iterator(value: Any) -> bool:
 
 
 def has_slots(value: Any) -> bool:
-    return isinstance(value, dict) and len(value) <= MOST_KEYS
+    return isinstance(value, dict) and len(value) <= MOST_KEYS and not has_value_keys(value)
+
+
+def has_value_keys(value: dict[Any, Any]) -> bool:
+    """Whether it has keys that make no name, and are stored with its items, as tuples are."""
+    return any(issubclass(cls, tuple | float | np.number) for cls in set(map(type, value)))
 
 
 def name_of_key(key: Any) -> str | int | None:

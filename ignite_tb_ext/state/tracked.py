@@ -272,7 +272,8 @@ class TrackedState:
         is_sized = isinstance(value, list | dict | set | deque) or is_table(value)
         size = len(value) if is_sized else None
         if is_content(slot) or has_slots(value):
-            return Initial((id(value),), {id(value): reference(value)}, size)
+            keys = frozenset(map(name_of_key, value) if has_slots(value) else ())
+            return Initial((id(value),), {id(value): reference(value)}, size, keys=keys)
         tensors: list[Tensor] = []
 
         def note(part: Any) -> bool:
@@ -306,7 +307,9 @@ class TrackedState:
             return False
         now = self._as_it_is(slot, covered)
         # A dict's items are slots themselves, so it has changed only if it has lost some.
-        has_shrunk = has_slots(slot.value) and len(slot.value) < (initial.size or 0)
+        has_shrunk = has_slots(slot.value) and (
+            len(slot.value) < (initial.size or 0) or not initial.keys <= now.keys
+        )
         return type(now.mark) is type(initial.mark) and now.mark == initial.mark and not has_shrunk
 
 

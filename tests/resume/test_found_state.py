@@ -1,6 +1,7 @@
 """What is saved without being asked for, and how what is not shows."""
 
 import random
+from collections import Counter, deque
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from ignite.engine import Events
 from ignite.handlers import EMAHandler, LinearCyclicalScheduler, ProgressBar
+from ignite.metrics import Metric
 from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
 
@@ -220,3 +222,70 @@ def test_a_tensor_that_does_not_come_back_is_named(tmp_path):
     Run(tmp_path, set_up).go(crash_at=6)
     with pytest.warns(UserWarning, match=r"model/0\.bias did not come back as it was saved"):
         Run(tmp_path, set_up).go()
+
+
+class Stage:
+    def __init__(self):
+        self.name, self.recent, self.seen, self.files = "warm-up", deque(maxlen=20), set(), []
+
+    def __call__(self, engine):
+        self.recent.append(engine.state.iteration)
+        self.seen.add(engine.state.iteration)
+        if engine.state.iteration == 3:
+            self.name, self.files = "main", ["first.pt"]
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Seen(Metric):
+    """Like most that users write, it does not declare its sums to Ignite."""
+
+    def reset(self):
+        self.count = 0
+
+    def update(self, output):
+        self.count += 8
+
+    def compute(self):
+        return self.count
+
+
+def with_texts_and_sets(trainer):
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, stage := Stage())
+    return stage.state_dict
+
+
+def with_a_metric(trainer):
+    Seen().attach(trainer, "seen")
+    totals = []
+    trainer.on(Events.EPOCH_COMPLETED)(lambda: totals.append(trainer.state.metrics["seen"]))
+    return lambda: totals
+
+
+def with_dicts(trainer):
+    labels, losses, waiting = Counter(), {}, {"a": 1}
+
+    @trainer.on(Events.ITERATION_COMPLETED)
+    def note(engine):
+        labels.update(engine.state.batch[1].numpy())
+        losses[engine.state.epoch, engine.state.iteration] = float(engine.state.output)
+        if engine.state.iteration == 2:
+            waiting["b"] = waiting.pop("a")
+
+    return lambda: (labels, losses, waiting)
+
+
+@pytest.mark.parametrize("attach", [with_texts_and_sets, with_a_metric, with_dicts])
+def test_the_scripts_own_records_come_back_whole(attach, tmp_path):
+    def records(folder, crash_at=None):
+        run = Run(tmp_path / folder, lambda _: None)
+        read = attach(run.trainer)
+        run.go(crash_at)
+        return read()
+
+    records("parts", crash_at=7)
+    assert records("parts") == records("whole")

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from ignite.engine import Engine, Events, create_supervised_evaluator, create_supervised_trainer
-from ignite.handlers import EarlyStopping
+from ignite.handlers import EarlyStopping, FastaiLRFinder
 from ignite.metrics import Accuracy, Loss
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -322,3 +322,35 @@ def with_batch_norm(rank, folder):
 @pytest.mark.slow
 def test_the_score_is_the_files_although_the_ranks_statistics_differ(tmp_path):
     assert on_ranks(with_batch_norm, tmp_path) == [0, 0]
+
+
+def test_a_resumed_run_does_not_adopt_another_folds_file(tmp_path):
+    def fold(name, scores):
+        best = tb.KeepBest(tmp_path / "best", "score", mode="min")
+        Scripted(scores, best, tb.AutoResume(tmp_path / name)).run()
+        return best.score
+
+    assert (fold("a", [3, 1, 2]), fold("b", [3, 0.5, 2])) == (1, 0.5)
+    with pytest.raises(ValueError, match="another run's"):
+        fold("a", [3, 1, 2])
+    (tmp_path / "b").rename(tmp_path / "moved")
+    assert fold("moved", [3, 0.5, 2]) == 0.5
+
+
+def test_ignites_rate_finder_leaves_the_best_file_and_the_logs_alone(tmp_path):
+    def start():
+        trainer = tb.create_trainer(model := mlp(), optimizer := sgd(model), F.cross_entropy)
+        evaluator = tb.create_evaluator(model, {"loss": Loss(F.cross_entropy)})
+        with tb.TensorBoardSink(tmp_path / "logs") as sink:
+            own = tb.KeepBest(tmp_path / "best"), tb.AutoResume(tmp_path / "saved")
+            for handler in (*own, tb.Validate(evaluator, batches()), tb.LossLogger(sink, every=2)):
+                handler.attach(trainer)
+            to_save = {"model": model, "optimizer": optimizer}
+            with FastaiLRFinder().attach(trainer, to_save, float, end_lr=0.2) as trial:
+                trial.run(batches())
+            trainer.run(batches(), max_epochs=2)
+
+    start()
+    start()
+    assert os.listdir(tmp_path / "best") == ["best.pt"]
+    assert steps(tb.read_run(tmp_path / "logs").scalars["train/loss"]) == [2, 4, 6, 8]

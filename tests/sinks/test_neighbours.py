@@ -209,3 +209,13 @@ def test_a_resume_by_hand_and_a_later_evaluation_go_on_in_the_same_run(tmp_path)
     run = tb.read_run(tmp_path)
     assert steps(run.scalars["train/loss"]) == list(range(1, 9))
     assert run.scalars["test/accuracy"] == [(1, 1)]
+
+
+def test_many_records_at_step_0_do_not_hide_a_run(tmp_path):
+    with tb.TensorBoardSink(tmp_path) as sink:
+        for number in range(210):
+            sink.histogram(f"first/{number}", torch.ones(2), 0)
+        sink.scalar("train/loss", 9.0, 1)
+    train(tmp_path, logger=tb.LossLogger)
+    assert losses_in(tmp_path) == [(1, 9.0)]
+    assert len(losses_in(tmp_path / "run-2")) == 8

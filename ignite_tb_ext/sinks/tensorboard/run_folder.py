@@ -171,11 +171,11 @@ def _first_steps(
         for event in (
             event for name in names[:_FILES_READ] for event in _first_events(folder, name)
         ):
-            for value in event.summary.value if event.step > 0 else ():
+            for value in event.summary.value:
                 found[split, value.tag].add(event.step)
     return found
 
 
 def _first_events(folder: Folder, name: str) -> Iterator[Any]:
     with suppress(DamagedFileError):
-        yield from islice(events_in(folder, name), _EVENTS_READ)
+        yield from islice((e for e in events_in(folder, name) if e.step > 0), _EVENTS_READ)
