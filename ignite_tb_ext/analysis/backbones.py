@@ -64,7 +64,7 @@ def num_features(model: nn.Module, *inputs: Any, dim: int | None = None) -> int:
         model: A backbone.
         inputs: What to call it with. By default zeros that fit its first layer.
         dim: The dimension that holds the features. By default the second or the last, whichever
-            is as wide as the last layer; or else a convolution's channels.
+            is as wide as a last linear layer; or else a convolution's channels.
 
     Examples:
         >>> from ignite_tb_ext.analysis import num_features
@@ -84,7 +84,7 @@ def num_features(model: nn.Module, *inputs: Any, dim: int | None = None) -> int:
     if dim is None:
         sized = [layer for layer in model.modules() if isinstance(layer, _SIZED)]
         is_sequence = features.ndim == 3 and not (sized and isinstance(sized[-1], _CONVOLUTIONS))
-        widths = [len(weight) for weight in model.parameters() if weight.ndim][-1:]
+        widths = [layer.out_features for layer in sized[-1:] if isinstance(layer, nn.Linear)]
         likely = (-1, 1) if is_sequence else (1, -1)
         dim = next((at for at in likely if features.shape[at] in widths), likely[0])
     return features.shape[dim]

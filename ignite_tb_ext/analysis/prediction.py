@@ -142,9 +142,10 @@ def _is_one_batch(model: nn.Module, data: Any, with_targets: bool) -> bool:
         is_pair = len(data) == 2 and all(map(is_list_of_samples, data))  # images, and their boxes
         return is_pair and isinstance(data[1][0], Mapping)
     # A loader gives its batch as the list [x, y], which may look like two batches of inputs.
-    may_vary = isinstance(data, list) and not _accepts(model, len(data))
-    kinds = {_kind_of(item, may_vary) if isinstance(item, Tensor) else None for item in data}
-    if with_targets or len(kinds) > 1 or len(data) == 1:
+    kinds = {(item.shape[1:], item.dtype) if isinstance(item, Tensor) else None for item in data}
+    is_pair = isinstance(data, list) and len(data) == 2 and None not in kinds
+    are_alike = len(kinds) == 1 or (is_pair and not _accepts(model, 2) and _differ_in_size(*data))
+    if with_targets or not are_alike or len(data) == 1:
         return True
     if _accepts(model, 1) and all(starmap(_are_separate_batches, pairwise(data))):
         return False
@@ -156,11 +157,12 @@ def _is_one_batch(model: nn.Module, data: Any, with_targets: bool) -> bool:
     return isinstance(data, tuple)
 
 
-def _kind_of(batch: Tensor, may_vary: bool) -> tuple[Any, ...]:
-    """What batches of one model's inputs share. Their texts or pictures may vary in size."""
-    has_length = batch.ndim == 3 or not batch.is_floating_point()
-    shared = batch.shape[1 : 1 if has_length else 2] if may_vary else batch.shape[1:]
-    return batch.ndim, batch.dtype, shared
+def _differ_in_size(one: Tensor, other: Tensor) -> bool:
+    """Whether they may be two batches of texts, sequences or pictures of different sizes."""
+    if (one.ndim, one.dtype) != (other.ndim, other.dtype):
+        return False
+    features = [1, 2] if one.ndim == 3 else [1]
+    return not one.is_floating_point() or any(one.shape[at] == other.shape[at] for at in features)
 
 
 def _are_separate_batches(one: Tensor, other: Tensor) -> bool:

@@ -13,7 +13,6 @@ from ignite_tb_ext._torch.modules import is_normalisation, named_modules
 from ignite_tb_ext.core import RunEvents, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.isolation.preserve import models_used_by
-from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.step import Step
 
 Layer = str | nn.Module | type[nn.Module]
@@ -45,6 +44,7 @@ class FreezeLayers(Control):
     def __init__(self, layers: Layer | Iterable[Layer] = (), *, only: str | None = None) -> None:
         super().__init__(only=only)
         self.layers = [layers] if isinstance(layers, str | nn.Module | type) else list(layers)
+        self._models: list[nn.Module] = []
         self._named: list[nn.Module] = []
         self._wholes: list[tuple[list[nn.Module], list[Tensor]]] = []  # of each that is named
         self._deciding: dict[nn.Module, list[Tensor]] = {}  # the parameters that freeze a layer
@@ -60,7 +60,7 @@ class FreezeLayers(Control):
         self.listen(engine, RunEvents.RETURNING, self.unregister)
 
     def unregister(self, engine: Engine) -> None:
-        self._hook(engine, set())
+        self._hook(set())
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
@@ -68,7 +68,7 @@ class FreezeLayers(Control):
         # A frozen backbone is in no optimizer, and so in no network that has been found.
         is_whole_step = self.only is None and any(network.is_found for network in found)
         used = models_used_by(engine) if is_whole_step else [network.model for network in found]
-        models = list(map(named_modules, used))
+        self._models, models = list(used), list(map(named_modules, used))
         named = [module for layer in self.layers for module in _modules_of(layer, models)]
         self._named = [inner for module in named for inner in module.modules() if _is_modal(inner)]
         self._wholes = [(_all_of(module), list(module.parameters())) for module in named]
@@ -93,13 +93,11 @@ class FreezeLayers(Control):
         frozen = self._frozen_layers()
         self._switched.update(module for module in frozen if module.training)
         if frozen != self._hooked or not frozen >= self._switched:
-            self._hook(engine, frozen)
+            self._hook(frozen)
 
-    def _hook(self, engine: Engine, frozen: set[nn.Module]) -> None:
-        """A layer that is let go trains again, unless the script has turned to eval mode."""
-        if (freed := self._switched - frozen) and any(n.model.training for n in networks(engine)):
-            for module in freed:
-                module.training = True
+    def _hook(self, frozen: set[nn.Module]) -> None:
+        for model in self._models:
+            _set_training(model, self._switched - frozen)
         self._hooks.remove_all()
         self._hooked, self._switched = frozen, self._switched & frozen
         for module in (m for m in frozen if not isinstance(m, torch.jit.ScriptModule)):
@@ -113,6 +111,13 @@ class FreezeLayers(Control):
 def _eval(module: nn.Module, inputs: Any) -> None:
     """Models that earlier releases pickled refer to this function by its name."""
     module.training = False
+
+
+def _set_training(module: nn.Module, freed: set[nn.Module]) -> None:
+    """Have these layers train again, unless the script has put what holds them in eval mode."""
+    for child in module.children() if module.training and freed else ():
+        child.training |= child in freed
+        _set_training(child, freed)
 
 
 def _any_trains(parameters: Iterable[Tensor]) -> bool:

@@ -69,6 +69,8 @@ class WarmupDecay(RateControl):
             for group, peak in zip(network.groups, self.rates_of(network).own, strict=True):
                 if peak is not None:
                     group["initial_lr"] = peak
+            if not engine.state.iteration:
+                self.rates_of(network).rewind()
 
     def check(self, engine: Engine) -> None:
         super().check(engine)

@@ -52,3 +52,9 @@ def test_an_example_and_a_dimension_can_be_given():
 def test_channels_may_come_last():
     swin = SwinTransformer([4, 4], 6, [1, 1], [1, 1], [2, 2])
     assert num_features(swin.features) == swin.head.in_features
+
+
+def test_a_single_parameter_at_the_end_is_no_width():
+    assert (
+        num_features(nn.Sequential(nn.Conv2d(3, 16, 3), nn.PReLU(), nn.AdaptiveAvgPool2d(1))) == 16
+    )

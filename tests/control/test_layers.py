@@ -165,3 +165,16 @@ def test_a_layer_that_thaws_has_the_mode_that_the_script_gave_it(set_by_hand, ex
     trainer.on(Events.ITERATION_COMPLETED(once=2))(lambda: model.requires_grad_(True))
     trainer.run(batches(), max_epochs=2)
     assert model[0].num_batches_tracked == expected
+
+
+def test_a_teacher_that_the_step_puts_in_eval_mode_stays_so():
+    model, teacher = mlp(), nn.Sequential(nn.BatchNorm1d(4)).requires_grad_(False)
+    optimizer = sgd(model)
+
+    def step(engine, batch):
+        F.cross_entropy(model(teacher.eval()(batch[0])), batch[1]).backward()
+        optimizer.step()
+
+    FreezeLayers().attach(trainer := Engine(step))
+    trainer.run(batches())
+    assert not teacher[0].training

@@ -236,3 +236,14 @@ def test_a_rate_that_is_set_as_the_run_starts_is_the_peak(stop, tmp_path):
         return [rate for (rate,) in seen]
 
     assert run(stop) + run(99) == [0, 0.125, 0.25, 0.375, 0.5, 0.5, 0.5, 0.5]
+
+
+def test_a_handler_that_starts_a_second_run_finds_the_scripts_own_rate():
+    trainer = tb.create_trainer(model := mlp(), optimizer := sgd(model), F.cross_entropy)
+    group = optimizer.param_groups[0]
+    trainer.on(Events.STARTED)(lambda: group.update(lr=group["lr"] / 2))
+    tb.WarmupDecay(0, 0.5).attach(trainer)
+    seen = rates_seen(trainer)
+    trainer.run(batches())
+    trainer.run(batches())
+    assert seen[::4] == [[0.05], [0.025]]

@@ -78,6 +78,13 @@ class Rates:
                 )
             group["lr"], self._given[at] = assigned(present, rate), (group, rate)
 
+    def rewind(self) -> None:
+        """Put the script's own rates back, for the handlers that start a new run."""
+        for at, ((group, _), own) in enumerate(zip(self._found, self.own, strict=True)):
+            if own is not None:
+                group["lr"] = assigned(group["lr"], own)
+                self._found[at] = group, float(group["lr"])
+
     def take_changes(self) -> None:
         """Before the first `give`: a rate that a handler has set is the script's own."""
         for at, (group, rate) in enumerate(self._found):
