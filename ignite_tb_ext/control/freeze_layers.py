@@ -96,10 +96,13 @@ class FreezeLayers(Control):
             self._hook(frozen)
 
     def _hook(self, frozen: set[nn.Module]) -> None:
+        freed = self._switched - frozen
         for model in self._models:
-            _set_training(model, self._switched - frozen)
+            model.training |= model in freed and _any_trains(model.parameters())
+            _set_training(model, freed)
         self._hooks.remove_all()
-        self._hooked, self._switched = frozen, self._switched & frozen
+        self._hooked = frozen
+        self._switched -= {module for module in freed if module.training}
         for module in (m for m in frozen if not isinstance(m, torch.jit.ScriptModule)):
             self._hooks.add(module.register_forward_pre_hook(_eval, prepend=True))
 

@@ -16,7 +16,7 @@ from ignite_tb_ext._torch.rng import GENERATORS, generator_state, set_generator_
 from ignite_tb_ext.resume.serialization import load_into
 from ignite_tb_ext.state.encoding import NotStateError, decoded, encoded
 from ignite_tb_ext.state.known import Known, digest
-from ignite_tb_ext.state.walk import texts_of
+from ignite_tb_ext.state.walk import texts_of_class
 
 _SCRIPTS = "as in the script"
 _STORED = (int, float, type(None), Tensor, np.number, np.bool_, torch.dtype)
@@ -51,8 +51,7 @@ class Numbers:
 
     def take(self, parts: Mapping[str, Any], device: Any, known: Known) -> list[str]:
         """Have these `other_parts` loaded too. Returns the places of unknown texts."""
-        methods = (member for base in type(self._owner).__mro__ for member in vars(base).values())
-        known.texts |= {digest(text): text for method in methods for text in texts_of(method)}
+        known.texts |= {digest(text): text for text in texts_of_class(type(self._owner))}
         for place, part in parts.items():
             with suppress(NotStateError):
                 self._taken[place] = decoded(part, None, device, known)

@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,12 @@ import torch
 from ignite.engine import Engine
 from ignite.handlers import Checkpoint, EpochOutputStore
 from ignite.metrics import Metric
-from torch import nn
+from torch import Tensor, nn
 
 from ignite_tb_ext._compat.ignite_compat import step_function, sums_of
 from ignite_tb_ext._torch.loaders import LoaderParts
 from ignite_tb_ext._torch.modules import named_modules
+from ignite_tb_ext._torch.nested import leaves
 from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.control.schedule import Schedule
@@ -30,7 +32,15 @@ from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.replay import used_by
 from ignite_tb_ext.engine.task import ORIGINALS
 from ignite_tb_ext.resume.serialization import saves_itself
-from ignite_tb_ext.state.walk import Node, Scope, find, has_state_dict, public_attributes, walk
+from ignite_tb_ext.state.walk import (
+    Node,
+    Scope,
+    find,
+    has_state_dict,
+    public_attributes,
+    texts_of_class,
+    walk,
+)
 
 _DRAWS: tuple[Any, ...] = (np.random.rand, random.random)
 _GLOBAL_GENERATORS = (torch.default_generator, *(draw.__self__ for draw in _DRAWS))
@@ -136,12 +146,24 @@ def _roots(trainer: Engine) -> dict[Scope, list[tuple[str, Any]]]:
                 own.append((name := type(handler).__name__, _Attributes(handler, vars(handler))))
                 own.append((f"callbacks of {name}", tuple(ours)))
     for metric in (m for m in dict.fromkeys(owners_of(trainer, Metric)) if is_users(type(m))):
-        # Ignite saves only the sums that a metric declares.
-        others = {k: v for k, v in vars(metric).items() if k not in sums_of(metric)[0]}
-        roots[Scope.HANDLER].append(
-            (f"sums of {type(metric).__name__}", _Attributes(metric, others))
-        )
+        sums = _Attributes(metric, _undeclared_sums(metric))
+        roots[Scope.HANDLER].append((f"sums of {type(metric).__name__}", sums))
     return roots
+
+
+def _undeclared_sums(metric: Metric) -> dict[str, Any]:
+    """The numbers that Ignite does not save. What goes by other texts may hold the samples'."""
+    texts = texts_of_class(type(metric))
+    return {
+        name: value
+        for name, value in vars(metric).items()
+        if name not in sums_of(metric)[0]
+        and all(
+            isinstance(leaf, Real | Tensor | np.ndarray)
+            and all(key in texts for key in keys if isinstance(key, str))
+            for keys, leaf in leaves(value)
+        )
+    }
 
 
 def _saved_elsewhere(trainer: Engine, extra: Mapping[str, Any]) -> list[Any]:

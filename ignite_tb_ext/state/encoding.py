@@ -33,7 +33,7 @@ from ignite_tb_ext.state.walk import ATOMS, refill
 NUMBERS = frozenset({int, float, bool, type(None)})
 _AS_THEY_ARE = NUMBERS | {torch.dtype, torch.device, torch.Size}
 _BUILDERS: dict[str, Any] = {
-    cls.__name__: cls for cls in (list, tuple, set, dict, int, float, OrderedDict)
+    cls.__name__: cls for cls in (list, tuple, set, dict, int, float, OrderedDict, Counter)
 }
 _NOTHING = Known((), {})
 
@@ -72,7 +72,7 @@ def encoded(value: Any, is_original: Callable[[Any], bool], known: Known | None 
                 {k: encode(v, within) for k, v in value.items()},
                 original,
             )
-        if isinstance(value, dict) and has_value_keys(value):
+        if has_value_keys(value):
             pairs = [encode(pair, within) for pair in value.items()]
             return _kind_of_dict(value, known), pairs, original
         if isinstance(value, tuple) and hasattr(value, "_fields") and _is_defined(cls, known):
@@ -112,7 +112,7 @@ def decoded(saved: Any, present: Any, device: torch.device | None, known: Known)
     else:
         own = dict(enumerate(present)) if isinstance(present, list | tuple | deque) else {}
         items = [decoded(item, own.get(at), device, known) for at, item in enumerate(contents)]
-        items = dict(items) if kind in ("dict", "OrderedDict", "mapping") else items
+        items = dict(items) if kind in ("dict", "OrderedDict", "Counter", "mapping") else items
     if is_original and isinstance(present, list | dict | set | deque):
         refill(present, items)
         return present
@@ -158,8 +158,10 @@ def _encoded_tensor(value: Any, original: bool) -> Any:
 
 def _kind_of_dict(value: dict[Any, Any], known: Known | None) -> str:
     factory = value.default_factory if isinstance(value, defaultdict) else None
-    if isinstance(value, Counter) or factory in _BUILDERS.values():
-        return f"dict {(factory or int).__name__}"
+    if isinstance(value, Counter):
+        return "Counter"
+    if factory is not None and factory in _BUILDERS.values():
+        return f"dict {factory.__name__}"
     if type(value) not in (dict, OrderedDict, defaultdict) and _is_defined(type(value), known):
         return f"mapping {qualified(type(value))}"
     return "OrderedDict" if isinstance(value, OrderedDict) else "dict"

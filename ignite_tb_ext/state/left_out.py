@@ -12,7 +12,7 @@ from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.state.encoding import NUMBERS
 from ignite_tb_ext.state.known import is_object
 from ignite_tb_ext.state.samples import SampleTest
-from ignite_tb_ext.state.slots import MOST_KEYS, Slot, has_slots
+from ignite_tb_ext.state.slots import MOST_KEYS, Slot, has_slots, has_value_keys
 from ignite_tb_ext.state.walk import CONTAINERS, Node, Scope, has_state_dict
 
 _FEWEST_INDICES = 16  # fewer tokens may all differ
@@ -47,7 +47,7 @@ def is_missed(slot: Slot, initial: Initial | None) -> bool:
         is_blank = initial is not None and initial.mark is None
         return not (is_packages and is_blank and slot.holder.scope is Scope.MODEL)
     is_container = isinstance(slot.value, CONTAINERS) and not has_slots(slot.value)
-    return is_container or is_table(slot.value)
+    return is_container or has_value_keys(slot.value) or is_table(slot.value)
 
 
 def is_table(value: Any) -> bool:

@@ -87,12 +87,18 @@ def is_iterator(value: Any) -> bool:
 
 
 def has_slots(value: Any) -> bool:
-    return isinstance(value, dict) and len(value) <= MOST_KEYS and not has_value_keys(value)
+    return isinstance(value, dict) and len(value) <= MOST_KEYS
 
 
-def has_value_keys(value: dict[Any, Any]) -> bool:
-    """Whether it has keys that make no name, and are stored with its items, as tuples are."""
-    return any(issubclass(cls, tuple | float | np.number) for cls in set(map(type, value)))
+def has_value_keys(value: Any) -> bool:
+    """Whether it is a dict with keys that make no name, and are stored with its items.
+
+    A long tuple may be a sample.
+    """
+    keys = [key for key in value if name_of_key(key) is None] if isinstance(value, dict) else []
+    return bool(keys) and all(
+        len(key) <= 3 if type(key) is tuple else isinstance(key, float | np.number) for key in keys
+    )
 
 
 def name_of_key(key: Any) -> str | int | None:

@@ -32,6 +32,7 @@ from ignite_tb_ext.state.samples import SampleTest
 from ignite_tb_ext.state.slots import (
     Slot,
     has_slots,
+    has_value_keys,
     is_drawn_from,
     name_of_key,
     paths_of,
@@ -306,11 +307,14 @@ class TrackedState:
         if initial.held is not None and initial.held() is not slot.value:
             return False
         now = self._as_it_is(slot, covered)
-        # A dict's items are slots themselves, so it has changed only if it has lost some.
-        has_shrunk = has_slots(slot.value) and (
-            len(slot.value) < (initial.size or 0) or not initial.keys <= now.keys
+        is_same = type(now.mark) is type(initial.mark) and now.mark == initial.mark
+        if not (is_same and has_slots(slot.value)):
+            return is_same
+        # A dict's items are slots themselves, unless it has lost some, or new ones have no name.
+        gained = len(slot.value) - (initial.size or 0)
+        return (
+            gained >= 0 and initial.keys <= now.keys and not (gained and has_value_keys(slot.value))
         )
-        return type(now.mark) is type(initial.mark) and now.mark == initial.mark and not has_shrunk
 
 
 def _is_among(tensor: Tensor, weights: list[Any]) -> bool:

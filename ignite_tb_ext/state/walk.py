@@ -292,6 +292,11 @@ def texts_in(nodes: Iterable[Node]) -> set[str]:
     return found
 
 
+def texts_of_class(cls: type) -> set[str]:
+    """The texts in its methods."""
+    return {text for base in cls.__mro__ for part in vars(base).values() for text in texts_of(part)}
+
+
 def texts_of(function: Any) -> list[str]:
     """The texts in a function's code and among its defaults."""
     if type(function) is not FunctionType:

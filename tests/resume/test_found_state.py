@@ -245,13 +245,14 @@ class Seen(Metric):
     """Like most that users write, it does not declare its sums to Ignite."""
 
     def reset(self):
-        self.count = 0
+        self.count, self.pairs = 0, Counter()
 
     def update(self, output):
         self.count += 8
+        self.pairs.update([(0, self.count % 16)])
 
     def compute(self):
-        return self.count
+        return self.count + self.pairs[0, 0]
 
 
 def with_texts_and_sets(trainer):
@@ -289,3 +290,21 @@ def test_the_scripts_own_records_come_back_whole(attach, tmp_path):
 
     records("parts", crash_at=7)
     assert records("parts") == records("whole")
+
+
+def test_neither_a_metrics_words_nor_long_keys_are_stored(tmp_path):
+    class Words(Seen):
+        def update(self, output):
+            self.pairs.update([f"patient{len(self.pairs)}"])
+
+    run, rows = Run(tmp_path, lambda _: None), {}
+    Words().attach(run.trainer, "words")
+
+    @run.trainer.on(Events.ITERATION_COMPLETED)
+    def note(engine):
+        rows[(0x1234567, 2, 3, engine.state.iteration)] = 1
+
+    run.go(crash_at=7)
+    [stored] = (path.read_bytes() for path in tmp_path.glob("*5.pt"))
+    assert b"patient" not in stored
+    assert (0x1234567).to_bytes(4, "little") not in stored
