@@ -56,6 +56,7 @@ from ignite_tb_ext.resume.search import (
     saved_networks,
     state_of,
     stateful_in,
+    unsaved_sums,
 )
 from ignite_tb_ext.resume.serialization import as_plain, load_into, placed_like
 from ignite_tb_ext.state.fingerprints import fingerprint, first_difference
@@ -88,6 +89,7 @@ class RunState:
         self._initial = {key: fingerprint(Numbers(value).state_dict()) for key, value in others}
         self._first_parts = {key: Numbers(x).other_parts() for key, x in self._stateful.items()}
         self._lost_parts: list[str] = []
+        self._first_sums = unsaved_sums(engine).items()
         self._script = Script(engine, self.objects(), wins=prefer != "checkpoint")
         self._max_epochs: int | None = None  # as `run` was given it
         self._fresh_optimizers: list[str] = []  # the networks whose saved ones do not fit
@@ -154,12 +156,14 @@ class RunState:
         left_out = {name: base.checksums() for name, base in self._bases.items()}
         unreplicated = list(filter(_is_this_ranks_own, saved_networks(engine)))
         layouts = ((k, self._first_layouts.get(k), now) for k, now in self._layouts().items())
+        sums = {} if Run(engine).ends_epoch else unsaved_sums(engine)
         own = {
             "handlers": {key: handler.state_dict() for key, handler in self._handlers().items()},
             **self._beside_handlers(),
             "unreplicated": _trained_state(unreplicated, left_out),
             "adapters": {a.name: adapter_state(a) for a in _adapters(engine)},
             "metrics": dict(_metric_states(self._metrics())),
+            "lost_sums": sorted(name for name, _ in sums.items() - self._first_sums),
             "metric_values": list(map(_metric_values, engines_used_by(engine))),
             "user_keys": {key: getattr(engine.state, key) for key in engine.state_dict_user_keys},
             "last_output": stored_output(engine.state),
@@ -233,7 +237,7 @@ class RunState:
         for adapter in _adapters(engine):
             load_adapter(adapter, own["adapters"].get(adapter.name, {}))
         found = {key: Numbers(value) for key, value in self._stateful.items()}
-        self._lost_parts = [
+        self._lost_parts = own.get("lost_sums", []) + [
             f"{key.partition('/')[0]}.{place}"
             for key, parts in own.get("found_parts", {}).items()
             if key in found

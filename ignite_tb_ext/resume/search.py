@@ -145,10 +145,26 @@ def _roots(trainer: Engine) -> dict[Scope, list[tuple[str, Any]]]:
                 ours = (one.callback for one in listeners if one.place.owner is handler)
                 own.append((name := type(handler).__name__, _Attributes(handler, vars(handler))))
                 own.append((f"callbacks of {name}", tuple(ours)))
-    for metric in (m for m in dict.fromkeys(owners_of(trainer, Metric)) if is_users(type(m))):
+    for metric in _users_metrics(trainer):
         sums = _Attributes(metric, _undeclared_sums(metric))
         roots[Scope.HANDLER].append((f"sums of {type(metric).__name__}", sums))
     return roots
+
+
+def unsaved_sums(trainer: Engine) -> dict[str, int]:
+    """The sizes of the containers in the trainer's metrics that a checkpoint leaves out."""
+    return {
+        f"{type(metric).__name__}.{name}": len(value)
+        for metric in _users_metrics(trainer)
+        for name in vars(metric).keys() - {*sums_of(metric)[0], *_undeclared_sums(metric)}
+        if isinstance(value := vars(metric)[name], list | dict | set | deque)
+    }
+
+
+def _users_metrics(trainer: Engine) -> list[Metric]:
+    return [
+        metric for metric in dict.fromkeys(owners_of(trainer, Metric)) if is_users(type(metric))
+    ]
 
 
 def _undeclared_sums(metric: Metric) -> dict[str, Any]:

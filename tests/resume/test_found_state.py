@@ -306,5 +306,9 @@ def test_neither_a_metrics_words_nor_long_keys_are_stored(tmp_path):
 
     run.go(crash_at=7)
     [stored] = (path.read_bytes() for path in tmp_path.glob("*5.pt"))
+    restart = Run(tmp_path, lambda _: None)
+    Words().attach(restart.trainer, "words")
+    with pytest.warns(UserWarning, match="'Words.pairs' did not come back"):
+        restart.go()
     assert b"patient" not in stored
     assert (0x1234567).to_bytes(4, "little") not in stored
