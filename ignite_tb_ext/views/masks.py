@@ -1,6 +1,7 @@
 """Segmentation masks."""
 
 import colorsys
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ignite_tb_ext.functional.values import Array
-from ignite_tb_ext.views.view import ClassView, first_part, numbers_in
+from ignite_tb_ext.views.view import ClassView, View, copy_with, first_part, numbers_in
 
 IGNORED = -1
 _OPACITY = 0.55
@@ -72,19 +73,22 @@ class Mask(ClassView):
     Args:
         classes: The names, in the order of their indices.
         ignore_index: The target's value for pixels that have no class. By default −100, and 255
-            if there is no such class.
+            if there is no such class. Of two classes, 255 is the second if the targets hold only 0
+            and 255, as the files of binary masks do.
         logits: Whether a single plane holds logits. By default it does, unless those of every
             row lie between 0 and 1.
 
     Notes:
         - A mask of another size than its image is stretched. A binary mask needs two names, the
           background's first. In W&B, ignored pixels are the class 255, `ignored`, and a mask with
-          more than 255 classes is drawn in colour.
+          more than 255 classes is drawn in colour. A pixel whose scores contain NaN has no class.
 
     Examples:
         >>> views.Mask(["sky", "road"]).show(torch.tensor([[0, 1, 255]])).mask.tolist()
         [[0, 1, -1]]
     """
+
+    _is_white = False  # whether 255 stands for the second class
 
     def __init__(
         self, classes: Iterable[Any], ignore_index: int | None = None, *, logits: bool | None = None
@@ -99,8 +103,15 @@ class Mask(ClassView):
             )
         self.ignore_index = ignore_index
 
+    def fitted_to(self, values: Sequence[Any], predictions: Sequence[Any]) -> View:
+        is_white = len(self.classes) == 2 and self.ignore_index is None and bool(values)
+        targets = (numbers_in(value, self) for value in values)
+        is_white = is_white and all(((x == 0) | (x == 255)).all() for x in targets)
+        return copy_with(super().fitted_to(values, predictions), _is_white=is_white)
+
     def show(self, value: Any) -> Overlay:
         plane = self._plane("target", numbers_in(value, self))
+        plane = plane == 255 if self._is_white else plane
         indices = (plane.round() if plane.is_floating_point() else plane).long()
         if plane.any() and not indices.any() and (plane * 255).round().allclose(plane * 255):
             raise ValueError(
@@ -114,11 +125,12 @@ class Mask(ClassView):
     def show_prediction(self, value: Any) -> Overlay:
         scores = numbers_in(value, self)
         plane = self._plane("prediction", scores)
-        if not self._are_indices(plane):
+        unknown = scores.isnan().reshape(-1, *plane.shape).any(0)
+        if not self._are_indices(plane[~unknown]):
             if len(self.classes) != 2:
                 raise self._misfit("prediction", scores)
             plane = plane > (0 if self._are_logits([plane]) else 0.5)
-        return self._overlay(plane.long(), torch.zeros_like(plane, dtype=torch.bool))
+        return self._overlay(plane.long(), unknown)
 
     def __repr__(self) -> str:
         return f"views.Mask({len(self.classes)} classes, ignore_index={self.ignore_index})"
@@ -129,7 +141,8 @@ class Mask(ClassView):
         prediction = first_part(prediction, "logits")
         if isinstance(prediction, Tensor) and self._has_a_plane_for_each_class(prediction):
             scores = prediction.byte() if prediction.dtype == torch.bool else prediction
-            return scores.argmax(0).int()
+            highest, indices = scores.max(0)
+            return torch.where(highest.isnan(), math.nan, indices)
         return prediction
 
     def _has_a_plane_for_each_class(self, values: Tensor) -> bool:

@@ -124,6 +124,22 @@ def test_one_plane_of_scores_decides_between_two_classes(form):
     assert shown["target"][0].mask.tolist() == shown["prediction"][0].mask.tolist() == [[0, 1]]
 
 
+@pytest.mark.parametrize(("other", "shown"), [(0, 1), (1, -1)])
+def test_white_is_a_binary_masks_second_class_unless_that_has_its_own_index(other, shown):
+    targets = [torch.tensor([[0, 255]]), torch.tensor([[0, other]])]
+    masks = table(views.Mask(["sea", "ship"]), targets, [torch.zeros(1, 2)] * 2)["target"]
+    assert masks[0].mask.tolist() == [[0, shown]]
+
+
+@pytest.mark.parametrize(("classes", "planes"), [(2, 1), (2, 2), (3, 3)])
+def test_a_pixel_whose_scores_contain_nan_has_no_class(classes, planes):
+    view, scores = views.Mask(ABC[:classes]), torch.full((planes, 1, 3), -2.0)
+    scores[-1, 0, 0], scores[0, 0, 1] = 3, torch.nan
+    for given in (scores, view.compact_prediction(scores)):
+        (shown,) = table(view, [torch.zeros(1, 3)], [given])["prediction"]
+        assert shown.mask.tolist() == [[classes - 1, -1, 0]]
+
+
 def test_a_thousand_classes_have_a_thousand_colours():
     overlay = views.Mask(range(1000)).show(torch.arange(1000)[None])
     assert overlay.mask[0, 255] == 255
