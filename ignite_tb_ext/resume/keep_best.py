@@ -80,6 +80,7 @@ class KeepBest(Handler, Stateful):
     _reference: float | None = saved(None)  # the latest improvement, as a value to minimise
     _waited: int = saved(0)
     _evaluated_at: int | None = saved(None)
+    _homes: list[str] = saved([])  # each `_run_name` that the run has had: its folder may be moved
 
     def __init__(
         self,
@@ -209,6 +210,7 @@ class KeepBest(Handler, Stateful):
     def _start(self, engine: Engine) -> None:
         """The file may be ahead of the checkpoint that is resumed, so it has its own score."""
         self.notes = self._ranks.from_first(lambda: self._notes_to_go_on_with(engine))
+        self._homes = sorted({*self._homes, _run_name(engine)})
         if self.has_stopped:
             engine.terminate()
 
@@ -226,7 +228,7 @@ class KeepBest(Handler, Stateful):
                 "run's. Give KeepBest a new directory."
             )
         if (notes.get("metric"), notes.get("mode")) == (self.metric, self.mode):
-            if _run_of(weights) != _run_name(engine) and self._contradicts(notes):
+            if self._homes and _run_of(weights) not in (*self._homes, _run_name(engine)):
                 raise ValueError(
                     f"{self._folder.address(_FILE)} is another run's, which has moved this one's "
                     "to an earlier-<n>.pt. Give KeepBest a directory for each run, and put that "
@@ -236,13 +238,6 @@ class KeepBest(Handler, Stateful):
         free = (f"earlier-{number}.pt" for number in range(1, len(names) + 2))
         self._folder.rename(_FILE, next(name for name in free if name not in names))
         return {}
-
-    def _contradicts(self, notes: Mapping[str, Any]) -> bool:
-        """Whether the resumed run has seen the file's iteration, and another best score."""
-        if self._reference is None or notes["iteration"] > (self._evaluated_at or 0):
-            return False
-        value = notes["score"] if self.mode == "min" else -notes["score"]
-        return not self._reference - self.min_delta <= value <= self._reference
 
     def _watch(self, engine: Engine) -> None:
         assert self._scored is not None

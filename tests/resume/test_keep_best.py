@@ -334,7 +334,10 @@ def test_a_resumed_run_does_not_adopt_another_folds_file(tmp_path):
     with pytest.raises(ValueError, match="another run's"):
         fold("a", [3, 1, 2])
     (tmp_path / "b").rename(tmp_path / "moved")
-    assert fold("moved", [3, 0.5, 2]) == 0.5
+    assert fold("moved", [3, 0.5, 2, 2]) == fold("moved", [3, 0.5, 2, 2, 2]) == 0.5
+    assert fold("longer", [3, 3, 3, 3, 3, 3, 0.1]) == 0.1
+    with pytest.raises(ValueError, match="another run's"):
+        fold("moved", [3, 0.5, 2, 2, 2])
 
 
 def test_ignites_rate_finder_leaves_the_best_file_and_the_logs_alone(tmp_path):
