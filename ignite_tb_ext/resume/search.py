@@ -12,14 +12,13 @@ import numpy as np
 import torch
 from ignite.engine import Engine
 from ignite.handlers import Checkpoint, EpochOutputStore
-from ignite.metrics import Metric
+from ignite.metrics import Frequency, Metric
 from torch import Tensor, nn
 
 from ignite_tb_ext._compat.ignite_compat import step_function, sums_of
 from ignite_tb_ext._torch.loaders import LoaderParts
 from ignite_tb_ext._torch.modules import named_modules
 from ignite_tb_ext._torch.nested import leaves
-from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.control.schedule import Schedule
 from ignite_tb_ext.core import Handler, Run
@@ -145,7 +144,9 @@ def _roots(trainer: Engine) -> dict[Scope, list[tuple[str, Any]]]:
                 ours = (one.callback for one in listeners if one.place.owner is handler)
                 own.append((name := type(handler).__name__, _Attributes(handler, vars(handler))))
                 own.append((f"callbacks of {name}", tuple(ours)))
-    for metric in _users_metrics(trainer):
+    for metric in owners_of(trainer, Metric):
+        if isinstance(metric, Frequency):  # its clock starts again, and so must its count
+            continue
         sums = _Attributes(metric, _undeclared_sums(metric))
         roots[Scope.HANDLER].append((f"sums of {type(metric).__name__}", sums))
     return roots
@@ -155,16 +156,10 @@ def unsaved_sums(trainer: Engine) -> dict[str, int]:
     """The sizes of the containers in the trainer's metrics that a checkpoint leaves out."""
     return {
         f"{type(metric).__name__}.{name}": len(value)
-        for metric in _users_metrics(trainer)
+        for metric in owners_of(trainer, Metric)
         for name in vars(metric).keys() - {*sums_of(metric)[0], *_undeclared_sums(metric)}
         if isinstance(value := vars(metric)[name], list | dict | set | deque)
     }
-
-
-def _users_metrics(trainer: Engine) -> list[Metric]:
-    return [
-        metric for metric in dict.fromkeys(owners_of(trainer, Metric)) if is_users(type(metric))
-    ]
 
 
 def _undeclared_sums(metric: Metric) -> dict[str, Any]:

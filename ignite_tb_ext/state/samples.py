@@ -55,9 +55,10 @@ class SampleTest:
             sizes = [tensor.numel() for tensor in tensors[-8:] if _shares_a_row(tensor, x)]
             if sizes or _ends_in(numbers, x):
                 return "pool" if max(sizes, default=0) > x.numel() else "values"
-        is_nested = state[0] == "list" and {*map(type, state[1])} == {tuple}
-        if is_nested and any(x.ndim > 1 and x.numel() == len(numbers) for x in self._batch):
-            return "shape"  # an earlier batch's `tolist`
+        listed = _shape_of_lists(state)
+        for row in (x.shape[1:] for x in self._batch if x[0].numel() >= _FEWEST):
+            if listed[1:][-len(row) :] == list(row):
+                return "shape"  # an earlier batch's `tolist`
         shapes = {x.shape for x in self._batch}
         rows = {x.shape[1:] for x in self._batch if x.ndim > 1}
         is_mixed = len({tensor.shape for tensor in tensors} - shapes) > 1
@@ -72,6 +73,14 @@ def _texts_in(batch: Any) -> set[str]:
     texts = [leaf for _, leaf in leaves(batch) if type(leaf) is str]
     files = list(map(PurePath, texts))
     return {*texts, *(file.name for file in files), *(file.stem for file in files)}
+
+
+def _shape_of_lists(state: Any) -> list[int]:
+    """The shape of a tensor whose `tolist` would begin as this encoded value does, if any would."""
+    shape, items = [], [state]
+    while type(first := items[0]) is tuple and first[0].startswith(("list", "deque")) and first[1]:
+        shape.append(len(items := first[1]))
+    return shape if {*map(type, items)} in ({int}, {float}) else []
 
 
 def _shares_a_row(tensor: Tensor, x: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """What is saved without being asked for, and how what is not shows."""
 
 import random
+import struct
 from collections import Counter, deque
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from ignite.engine import Events
 from ignite.handlers import EMAHandler, LinearCyclicalScheduler, ProgressBar
-from ignite.metrics import Metric
+from ignite.metrics import Bleu, Metric
 from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR, ReduceLROnPlateau
 
@@ -267,6 +268,16 @@ def with_a_metric(trainer):
     return lambda: totals
 
 
+def with_ignites_metric_that_declares_no_sums(trainer):
+    def sentences(loss):
+        return [list(str(float(loss)))], [[list("0.123456789")]]
+
+    Bleu(1, output_transform=sentences).attach(trainer, "bleu")
+    scores = []
+    trainer.on(Events.EPOCH_COMPLETED)(lambda: scores.append(float(trainer.state.metrics["bleu"])))
+    return lambda: scores
+
+
 def with_dicts(trainer):
     labels, losses, waiting = Counter(), {}, {"a": 1}
 
@@ -280,7 +291,10 @@ def with_dicts(trainer):
     return lambda: (labels, losses, waiting)
 
 
-@pytest.mark.parametrize("attach", [with_texts_and_sets, with_a_metric, with_dicts])
+@pytest.mark.parametrize(
+    "attach",
+    [with_texts_and_sets, with_a_metric, with_ignites_metric_that_declares_no_sums, with_dicts],
+)
 def test_the_scripts_own_records_come_back_whole(attach, tmp_path):
     def records(folder, crash_at=None):
         run = Run(tmp_path / folder, lambda _: None)
@@ -312,3 +326,15 @@ def test_neither_a_metrics_words_nor_long_keys_are_stored(tmp_path):
         restart.go()
     assert b"patient" not in stored
     assert (0x1234567).to_bytes(4, "little") not in stored
+
+
+def test_rows_of_earlier_batches_are_not_stored_as_lists(tmp_path):
+    run, rows = Run(tmp_path, lambda _: None), []
+
+    @run.trainer.on(Events.ITERATION_COMPLETED(once=2))
+    def note(engine):
+        rows.extend(engine.state.batch[0][:3].tolist())
+
+    run.go(crash_at=7)
+    [stored] = (path.read_bytes() for path in tmp_path.glob("*5.pt"))
+    assert struct.pack(">d", rows[0][0]) not in stored
