@@ -19,7 +19,7 @@ _SECRET_UNLESS_NUMBER = re.compile(r"(^|_)(pwd|pass|auth|dsn|sig|signature)$")
 # Also the names of harmless settings, such as `pad_token="<pad>"` and `label_key="label"`.
 _HARMLESS_VALUES = {
     "token": re.compile(r"[<\[].*[>\]]|.{0,2}"),
-    "key": re.compile(r"[a-z_/ ]{0,24}"),
+    "key": re.compile(r"[a-z_/ ]{0,24}|[a-z]{1,10}[_/][a-z_/]{1,12}@?\d{1,2}"),
 }
 _OF_A_VOCABULARY = re.compile(
     r"(^|_)(pad|mask|[be]os|unk|sep|cls|class|start|end|stop|special|new|placeholder)_token$"

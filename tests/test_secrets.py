@@ -38,6 +38,8 @@ def test_ordinary_settings_stay():
         "use_auth_token": False,
         "hf_token": None,
         "label_key": "label",
+        "monitor_key": "val_top1",
+        "metric_key": "valid/recall@10",
         "keys": ["image", "label"],
         "high_pass": 40,
         "passes": "two",
