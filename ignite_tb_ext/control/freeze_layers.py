@@ -60,6 +60,7 @@ class FreezeLayers(Control):
         self.listen(engine, RunEvents.RETURNING, self.unregister)
 
     def unregister(self, engine: Engine) -> None:
+        self._thaw(self._switched)
         self._hook(set())
 
     def check(self, engine: Engine) -> None:
@@ -92,17 +93,20 @@ class FreezeLayers(Control):
     def _choose(self, engine: Engine) -> None:
         frozen = self._frozen_layers()
         self._switched.update(module for module in frozen if module.training)
-        if frozen != self._hooked or not frozen >= self._switched:
+        if freed := self._switched - frozen:
+            self._thaw(freed)
+        if frozen != self._hooked:
             self._hook(frozen)
 
-    def _hook(self, frozen: set[nn.Module]) -> None:
-        freed = self._switched - frozen
+    def _thaw(self, freed: set[nn.Module]) -> None:
         for model in self._models:
             model.training |= model in freed and _any_trains(model.parameters())
             _set_training(model, freed)
+        self._switched -= {module for module in freed if module.training}
+
+    def _hook(self, frozen: set[nn.Module]) -> None:
         self._hooks.remove_all()
         self._hooked = frozen
-        self._switched -= {module for module in freed if module.training}
         for module in (m for m in frozen if not isinstance(m, torch.jit.ScriptModule)):
             self._hooks.add(module.register_forward_pre_hook(_eval, prepend=True))
 

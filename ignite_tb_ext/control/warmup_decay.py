@@ -81,11 +81,11 @@ class WarmupDecay(RateControl):
             position, total = update_position(engine, network)
             if engine.state.iteration == 1:
                 self.rates_of(network).take_changes()
-            if engine.state.iteration == 1 and None in self.rates_of(network).own:
-                raise ValueError(
-                    "The optimizer has been loaded with the initial_lr of an earlier schedule, and "
-                    "another lr. Set both to the rate that WarmupDecay is to reach."
-                )
+                if None in self.rates_of(network).own:
+                    raise ValueError(
+                        "The optimizer has been loaded with the initial_lr of an earlier schedule, "
+                        "and another lr. Set both to the rate that WarmupDecay is to reach."
+                    )
             is_counted = network.attempted_updates or self._counted == engine.state.iteration - 1
             unseen = self._unseen.setdefault(network.name, 0 if is_counted else position)
             # Where updates cannot be counted ahead, the position is that of the iteration.

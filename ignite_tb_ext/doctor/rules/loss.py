@@ -259,10 +259,13 @@ def detached_term(signals: Signals) -> Iterator[Finding]:
 
 def is_linear_in(signals: Signals, call: Call, others: tuple[str, ...] = ()) -> bool:
     """Whether only sums, scalings and these `others` lie between the call and a backward pass."""
-    waiting = [root.args[0].node for root in signals.named("backward")]
+    waiting, seen = [root.args[0].node for root in signals.named("backward")], set()
     for node in waiting:  # the list grows
         if node is call.result.node:
             return True
+        if node in seen:
+            continue
+        seen.add(node)
         if type(node).__name__.startswith(("Add", "Mul", *others)):
             waiting += [earlier for earlier, _ in node.next_functions]
         elif type(node).__name__.startswith("Div"):
