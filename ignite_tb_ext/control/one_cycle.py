@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer, RMSprop
 
 from ignite_tb_ext._checks import positive_int, positive_number
-from ignite_tb_ext.control.support.rates import RateControl, assigned
+from ignite_tb_ext.control.support.rate_control import RateControl
+from ignite_tb_ext.control.support.rates import assigned
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.epochs import EpochPlan, Stretch
 from ignite_tb_ext.engine.network import Network

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ignite_tb_ext._checks import optional_engine
 from ignite_tb_ext._compat.torch_compat import note_optimizer_step
 from ignite_tb_ext.control.phases import Phases
-from ignite_tb_ext.control.support.rates import RATE, TimmScheduler
+from ignite_tb_ext.control.support.rate_control import RATE, TimmScheduler
 from ignite_tb_ext.core import Run, RunEvents, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Network, networks

@@ -6,7 +6,7 @@ from typing import Literal
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import positive_number
-from ignite_tb_ext.control.support.rates import RateControl
+from ignite_tb_ext.control.support.rate_control import RateControl
 from ignite_tb_ext.engine.position import require_length, update_position
 
 

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -10,13 +10,11 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from ignite.engine import Engine, Events
-from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ignite_tb_ext._compat.ignite_compat import (
     batches_already_done,
     enclosing_engines,
-    fire_event,
     forget_run,
     handler_lists,
     is_running,
@@ -25,10 +23,9 @@ from ignite_tb_ext._compat.ignite_compat import (
 from ignite_tb_ext._compat.torch_compat import tensor_version
 from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext._distributed.lockstep import barrier_of
-from ignite_tb_ext._torch.loaders import loaders_behind
-from ignite_tb_ext._warnings import WarnOnce
 from ignite_tb_ext.core.data_names import DataNames
 from ignite_tb_ext.core.events import HOW_TO_GET, RunEvents, register_events
+from ignite_tb_ext.core.links import KEY, Links, announce, named_engine
 from ignite_tb_ext.core.listeners import (
     Listener,
     arrange,
@@ -37,15 +34,12 @@ from ignite_tb_ext.core.listeners import (
     listener_in,
     listeners_of,
     owner_of,
-    prepared_modules,
     remove_listeners,
 )
 from ignite_tb_ext.core.order import FIRST, LAST, Place, Stage
 from ignite_tb_ext.core.plan import Plan
 
 Kind = TypeVar("Kind")
-
-_KEY = "_ignite_tb_ext"
 
 
 class Failure(NamedTuple):
@@ -62,25 +56,11 @@ class Progress(NamedTuple):
     updates: int = 0
 
 
-class Attachments:
+class Attachments(Links):
     """The record behind `Run`. It is kept on the engine for as long as anything uses it.
 
     Attributes:
-        handlers: The attached handlers, in the order of attaching.
         ambiguity: Why no networks were found in the step function, although it has optimizers.
-        model: On an evaluator from `create_evaluator`: its model.
-        task: That evaluator's `Task`.
-        followers: The handlers on other engines that have this one as their `trainer`, and where.
-        caller: Of the trainers that know this evaluator, the one that it works for at present.
-        called_at: That trainer's iteration, when this engine last started.
-        data_names: Of an evaluator's data sets.
-        in_train_mode: What an evaluator's handlers had left so, as its latest run came to a step.
-            None until it has run for a trainer.
-        loaders: Those that the latest run's iterator drew from as it began.
-        is_validating: Whether `Validate` is running it.
-        is_nested: Whether the latest run was inside another engine's.
-        is_borrowed: Whether that was a trainer that does not know this evaluator.
-        latest_evaluator: The one that has most recently started or completed in this engine's run.
         preemption: While `AutoResume` is on this trainer, how to learn that the job must stop.
         home: Where `AutoResume` keeps this trainer's checkpoints.
         is_branching: Whether the latest run began from another run's checkpoint.
@@ -100,18 +80,9 @@ class Attachments:
     search: ClassVar[Callable[[Engine], None]]
 
     def __init__(self) -> None:
+        super().__init__()
         self.ambiguity: str | None = None
-        self.data_names, self.is_validating = DataNames(), False
-        self.in_train_mode: set[nn.Module] | None = None
-        self.loaders: list[Any] = []
-        self.handlers: list[Any] = []
         self.by_kind: dict[type, tuple[Any, ...]] = {}  # for `handlers_of`, which steps call
-        self.model: nn.Module | None = None
-        self.task: Any = None
-        self.followers: list[tuple[object, Engine]] = []
-        self.caller: Engine | None = None
-        self.called_at: int | None = None
-        self.latest_evaluator: Engine | None = None
         self.preemption: Any = None
         self.home: Path | str = ""
         self.is_branching = self.is_repeating = self.is_taken_back = False
@@ -119,19 +90,10 @@ class Attachments:
         self.failure: Failure | None = None
         self.earlier = Progress()
         self.left: tuple[Progress, list[tuple[int, int]]] | None = None  # by the last run
-        self._disabled: list[object] = []
         self.runs = self.epoch_start = 0
         self.starting = self.returning = self.has_updated = self._has_failed = False
-        self.is_nested = self.is_borrowed = False
-        self.warnings = WarnOnce()
         self._during_run = ExitStack()
         self._arranged: list[int] = []
-
-    def evaluators(self, engine: Engine, *, with_followers: bool = False) -> list[Engine]:
-        """The evaluators that the handlers name, in the order of attaching."""
-        found = [named_engine(handler, "evaluator") for handler in self.handlers]
-        found += [evaluator for _, evaluator in self.followers] if with_followers else []
-        return [other for other in dict.fromkeys(found) if other not in (None, engine)]
 
     def add(self, handler: object) -> None:
         self.handlers.append(handler)
@@ -158,24 +120,6 @@ class Attachments:
                 network.detach(engine)
         for involved in filter(None, (engine, evaluator, trainer)):
             attachments(involved).uninstall_if_unused(involved)
-
-    def trainer(self, engine: Engine, *, with_followers: bool = False) -> Engine | None:
-        """The caller, if this engine is among its `evaluators`."""
-        if (caller := self.caller) is None or self.is_borrowed:
-            return None
-        return caller if _knows(caller, engine, with_followers=with_followers) else None
-
-    def set_caller(self, engine: Engine, trainer: Engine | None, *, borrowed: bool = False) -> None:
-        """Work for `trainer`. Handlers whose `trainer` is another engine are disabled."""
-        self.caller, self.is_borrowed = trainer, borrowed
-        for _, listener in listeners_of(engine):
-            listener.active = self._is_needed(engine, listener.place.owner)
-
-    def disable(self, engine: Engine, handlers: list[object]) -> None:
-        """Have these handlers do nothing, until this is called again."""
-        if handlers or self._disabled:
-            self._disabled = handlers
-            self.set_caller(engine, self.caller, borrowed=self.is_borrowed)
 
     def find_networks(self, engine: Engine) -> None:
         """Look for the step function's networks, at another time than a run's start."""
@@ -223,7 +167,7 @@ class Attachments:
                     )
 
     def install(self, engine: Engine) -> None:
-        vars(engine)[_KEY] = self
+        vars(engine)[KEY] = self
         register_events(engine)
         self._starts = Listener(self._start_run, Place(self, Stage.PREPARE, FIRST))
         self._epoch_starts = Listener(self._start_epoch, Place(self, Stage.PREPARE, FIRST))
@@ -246,26 +190,12 @@ class Attachments:
         if not (self.handlers or self.followers or self.task or self.trainer(engine)):
             remove_listeners(engine, self)
             on_failure(engine, None)
-            vars(engine).pop(_KEY, None)
+            vars(engine).pop(KEY, None)
             self._during_run.close()
-
-    def _is_needed(self, engine: Engine, handler: object) -> bool:
-        trainer = named_engine(handler, "trainer")
-        if handler in self._disabled:
-            return False
-        if trainer in (None, engine) or is_running(trainer):
-            return True
-        return self.caller in (None, trainer) and not self.is_borrowed
 
     def _start_run(self, engine: Engine) -> None:
         self._has_failed, self.plan = False, None
-        self._find_caller(engine)
-        self.called_at = None if self.caller is None else self.caller.state.iteration
-        self._name_data(engine)
-        if self.in_train_mode is None and self.caller is not None and prepared_modules(engine):
-            self.in_train_mode = set()
-            notes = Listener(self._note_modes, Place(self, Stage.FLUSH, LAST))
-            engine.add_event_handler(Events.ITERATION_STARTED(once=1), notes)
+        self._start_evaluation(engine)
         let_exceptions_through(engine)
         self.check(engine)
         self.runs += 1
@@ -274,40 +204,6 @@ class Attachments:
         if not (self.has_updated or self.task or any(h.implies_trainer for h in self.handlers)):
             note = partial(self._note_update, weakref.ref(engine))
             self._during_run.callback(register_optimizer_step_post_hook(note).remove)
-
-    def _note_modes(self, engine: Engine) -> None:
-        training = {module for module in prepared_modules(engine) if module.training}
-        if training != self.in_train_mode:
-            self.in_train_mode = training
-            self._tell_trainer(engine, RunEvents.MODES_CHANGED)
-
-    def _name_data(self, engine: Engine) -> None:
-        trainer, data = self.trainer(engine, with_followers=True), engine.state.dataloader
-        # At the start, since `cycle` lets go of its loader after one pass.
-        self.loaders = loaders_behind(data) if isinstance(data, Iterator) else []
-        if trainer is None or trainer.state.dataloader is None:
-            self.data_names.latest = None
-        elif self.is_validating:
-            self.data_names.note_main(data, trainer.state.iteration)
-        else:
-            present = trainer.state.dataloader
-            loaders = loaders_behind(present) or attachments(trainer).loaders
-            self.data_names.note(data, present, loaders, trainer.state.iteration)
-
-    def _find_caller(self, engine: Engine) -> None:
-        outer = [other for other in enclosing_engines() if other is not engine]
-        known = next((other for other in outer if _knows(other, engine, with_followers=True)), None)
-        trains = any(h.implies_trainer for other in outer for h in attachments(other).handlers)
-        self.is_nested = bool(outer)
-        self.set_caller(engine, known or self.caller, borrowed=trains and known is None)
-        disabled = [type(h).__name__ for h in self.handlers if not self._is_needed(engine, h)]
-        if self.is_borrowed and disabled:
-            self.warnings.warn(
-                "borrowed",
-                f"A trainer that does not know this evaluator is running it, so its {disabled[0]}, "
-                "which was made for another trainer, logs nothing meanwhile. To log here too, pass "
-                "Monitor(sink, evaluator=evaluator) or MetricsLogger(sink, trainer).",
-            )
 
     def _note_update(self, engine: weakref.ref[Engine], *_: object) -> None:
         if not self.has_updated and not torch.compiler.is_compiling():
@@ -349,12 +245,6 @@ class Attachments:
             self._tell_all(engine, RunEvents.TRAINING_COMPLETED)
         self._tell_trainer(engine, RunEvents.EVALUATION_COMPLETED)
 
-    def _tell_trainer(self, engine: Engine, event: RunEvents) -> None:
-        trainer = self.trainer(engine, with_followers=True)
-        if trainer is not None and is_running(trainer):
-            attachments(trainer).latest_evaluator = engine
-            announce(trainer, event)
-
     def _return(self, engine: Engine) -> None:
         self._during_run.close()
         self.returning = True
@@ -387,55 +277,33 @@ class Attachments:
                 announce(engine, RunEvents.FAILING)
         forget_run(engine)
 
-    def _tell_all(self, engine: Engine, event: RunEvents) -> None:
-        for told in (*self.evaluators(engine, with_followers=True), engine):
-            announce(told, event)
-
 
 def attachments(engine: Engine) -> Attachments:
     """The engine's record. If it has none, an empty one that is not kept."""
-    return vars(engine).get(_KEY) or Attachments()
+    return vars(engine).get(KEY) or Attachments()
 
 
 def install(engine: Engine) -> Attachments:
     """The engine's record, which it is given if need be."""
     attached = attachments(engine)
-    if _KEY not in vars(engine):
+    if KEY not in vars(engine):
         attached.install(engine)
     return attached
 
 
 def forget_attachments(engine: Engine) -> None:
     """Drop the record of a scratch engine, which has other lists of handlers."""
-    vars(engine).pop(_KEY, None)
+    vars(engine).pop(KEY, None)
     on_failure(engine, None)
 
 
 def handlers_of(engine: Engine, kind: type[Kind]) -> tuple[Kind, ...]:
     try:
-        return engine.__dict__[_KEY].by_kind[kind]  # type: ignore[no-any-return]
+        return engine.__dict__[KEY].by_kind[kind]  # type: ignore[no-any-return]
     except KeyError:
         attached = attachments(engine)
     found = attached.by_kind[kind] = tuple(h for h in attached.handlers if isinstance(h, kind))
     return found
-
-
-def named_engine(handler: object, role: str) -> Any:
-    """The engine that a handler keeps in the attribute `role`, or None."""
-    engine = getattr(handler, role, None)
-    return engine if isinstance(engine, Engine) else None
-
-
-def announce(engine: Engine, event: RunEvents) -> None:
-    """Fire an event in the middle of another, which stays the engine's latest."""
-    if handler_lists(engine).get(event):
-        latest = engine.last_event_name
-        fire_event(engine, event)
-        engine.last_event_name = latest
-
-
-def _knows(trainer: Engine, evaluator: Engine, *, with_followers: bool) -> bool:
-    return evaluator in attachments(trainer).evaluators(trainer, with_followers=with_followers)
 
 
 def _is_the_end(engine: Engine) -> bool:

@@ -9,8 +9,9 @@ from ignite.metrics import Loss, RunningAverage
 from torch import nn
 
 from ignite_tb_ext._compat.ignite_compat import is_running, step_function
-from ignite_tb_ext.core.attachments import announce, attachments, handlers_of, named_engine
+from ignite_tb_ext.core.attachments import attachments, handlers_of
 from ignite_tb_ext.core.events import RunEvents
+from ignite_tb_ext.core.links import announce, named_engine
 from ignite_tb_ext.core.listeners import owner_of, owners_of, users_entries
 from ignite_tb_ext.core.order import rank_of
 from ignite_tb_ext.core.plan import Plan

@@ -16,7 +16,7 @@ from ignite_tb_ext.control.max_updates import MaxUpdates
 from ignite_tb_ext.control.one_cycle import OneCycle
 from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.control.schedule import Schedule
-from ignite_tb_ext.control.support.rates import RATE, TimmScheduler
+from ignite_tb_ext.control.support.rate_control import RATE, TimmScheduler
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.core.settings import call_of, is_built_in

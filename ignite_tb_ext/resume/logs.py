@@ -6,7 +6,8 @@ from typing import Any
 
 from ignite.engine import Engine
 
-from ignite_tb_ext.core.attachments import attachments, named_engine
+from ignite_tb_ext.core.attachments import attachments
+from ignite_tb_ext.core.links import named_engine
 from ignite_tb_ext.engine.evaluators import engines_of
 from ignite_tb_ext.resume.format import keyed
 from ignite_tb_ext.resume.search import all_handlers

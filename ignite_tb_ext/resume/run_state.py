@@ -20,7 +20,7 @@ from ignite_tb_ext._torch.modules import (
     named_parameters,
 )
 from ignite_tb_ext.control.phases import Phases
-from ignite_tb_ext.control.support.rates import TimmScheduler
+from ignite_tb_ext.control.support.rate_control import TimmScheduler
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.engine.control import Control

@@ -1,48 +1,15 @@
-"""Setting an optimizer's rates, which may be tensors, and which nothing else may set."""
+"""Setting an optimizer's rates, which may be tensors, and remembering the script's own."""
 
 import math
-from abc import ABC
 from collections.abc import Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ignite.engine import Engine, Events
-from ignite.handlers import ParamScheduler
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
-from ignite_tb_ext.core import RunEvents
 from ignite_tb_ext.engine.control import Control
-from ignite_tb_ext.engine.evaluators import NOT_ENTERED, script_of
 from ignite_tb_ext.engine.network import Network
-from ignite_tb_ext.state.walk import find
-
-RATE = "the learning rate"  # what a `Control` that sets it decides
-
-
-class TimmScheduler(ABC):  # noqa: B024
-    """A scheduler of timm's. It is told the epoch and the update, so its state is its settings."""
-
-    @classmethod
-    def __subclasshook__(cls, other: type) -> bool:
-        return hasattr(other, "step_update")
-
-
-def _refuse_schedulers(control: Control, engine: Engine) -> None:
-    """Raise if the script has a scheduler for a rate that this handler sets. One would be lost."""
-    kinds, opaque = (LRScheduler, ParamScheduler, TimmScheduler), (Optimizer, nn.Module)
-    for scheduler in find(*script_of(engine), kind=kinds, opaque=(*NOT_ENTERED, *opaque)):
-        groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
-        is_shared = any(
-            o.param_groups is groups for n in control.networks(engine) for o in n.optimizers
-        )
-        if is_shared and getattr(scheduler, "param_name", "lr") == "lr":
-            raise ValueError(
-                f"{type(control).__name__} decides the learning rate, and so would the script's "
-                f"{type(scheduler).__name__}. Leave one of them out."
-            )
-
 
 # By optimizer, for each group: the group, the rate that a run has left it, and the script's own.
 _LEFT: WeakKeyDictionary[Optimizer, list[tuple[Any, float, float]]] = WeakKeyDictionary()
@@ -116,38 +83,6 @@ class Rates:
                 own = rate if known is group or group.get("initial_lr", rate) == rate else None
             self.own.append(own)
             self._found.append((group, rate))
-
-
-class RateControl(Control):
-    """The base of controls that set the learning rate before each iteration."""
-
-    is_base = True
-    decides = RATE
-    shapes_step = False
-
-    _rates: dict[Network, Rates]
-
-    def register(self, engine: Engine) -> None:
-        self._rates = {}
-        self.listen(engine, Events.ITERATION_STARTED, self.set_rates)
-        self.listen(engine, RunEvents.RETURNING, self._leave)
-
-    def prepare_run(self, engine: Engine) -> None:
-        self._rates = {network: Rates(self, network) for network in self.networks(engine)}
-
-    def check(self, engine: Engine) -> None:
-        super().check(engine)
-        _refuse_schedulers(self, engine)
-
-    def rates_of(self, network: Network) -> Rates:
-        return self._rates.get(network) or self._rates.setdefault(network, Rates(self, network))
-
-    def set_rates(self, engine: Engine) -> None:
-        raise NotImplementedError
-
-    def _leave(self, engine: Engine) -> None:
-        for rates in self._rates.values():
-            rates.leave()
 
 
 def _unshare_rates(groups: list[dict[str, Any]]) -> None:

@@ -18,8 +18,9 @@ from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._compat.torch_compat import has_compiled_code, is_compiled, is_fsdp
 from ignite_tb_ext._torch.rng import GENERATORS, rng_state, set_rng_state
 from ignite_tb_ext.core import Handler, RunEvents
-from ignite_tb_ext.core.attachments import announce, attachments
+from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.events import OWN_STATE
+from ignite_tb_ext.core.links import announce
 from ignite_tb_ext.core.listeners import users_entries
 from ignite_tb_ext.engine.network import Network, models_of, networks
 from ignite_tb_ext.state.guard import CopyOnWrite, shield_gradients

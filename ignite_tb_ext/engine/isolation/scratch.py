@@ -13,7 +13,8 @@ from ignite.metrics import Metric
 from ignite_tb_ext._compat.ignite_compat import HandlerEntry, start_over
 from ignite_tb_ext._torch.modules import modes_of, set_modes
 from ignite_tb_ext.core import RunEvents
-from ignite_tb_ext.core.attachments import announce, attachments, forget_attachments, install
+from ignite_tb_ext.core.attachments import attachments, forget_attachments, install
+from ignite_tb_ext.core.links import announce
 from ignite_tb_ext.core.listeners import (
     entries_of,
     listener_in,

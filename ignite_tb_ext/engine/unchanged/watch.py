@@ -19,7 +19,7 @@ from ignite_tb_ext._compat.torch_compat import is_fsdp
 from ignite_tb_ext._torch.autograd import hides_leaves
 from ignite_tb_ext._torch.methods import Replaced
 from ignite_tb_ext.core import RunEvents, StepEvents
-from ignite_tb_ext.core.attachments import announce
+from ignite_tb_ext.core.links import announce
 from ignite_tb_ext.core.listeners import has_listeners
 from ignite_tb_ext.engine.step import kept_loss
 from ignite_tb_ext.engine.unchanged.follower import Follower

@@ -16,7 +16,8 @@ from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext._distributed.lockstep import any_collective_in_lockstep
 from ignite_tb_ext._torch.rng import seed_everything
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage, StepEvents
-from ignite_tb_ext.core.attachments import attachments, named_engine
+from ignite_tb_ext.core.attachments import attachments
+from ignite_tb_ext.core.links import named_engine
 from ignite_tb_ext.core.listeners import Listener
 from ignite_tb_ext.core.settings import is_built_in
 from ignite_tb_ext.engine.cadence import listen_to_updates
