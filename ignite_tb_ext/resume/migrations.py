@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from ignite_tb_ext._compat.torch_compat import own_buffers, own_parameters
 from ignite_tb_ext._torch.modules import named_modules
 from ignite_tb_ext.resume.format import UNKNOWN_ARGUMENTS, keyed
-from ignite_tb_ext.resume.search import covered_in, saved_networks, stateful_in
+from ignite_tb_ext.resume.found_objects import FoundObjects
+from ignite_tb_ext.resume.search import covered_in, saved_networks
 from ignite_tb_ext.state.encoding import encoded
 from ignite_tb_ext.state.slots import paths_of
 from ignite_tb_ext.state.walk import Node
@@ -94,7 +95,7 @@ def _name_by_paths(own: dict[str, Any], engine: Engine, nodes: list[Node]) -> No
             changes |= dict(_changes_of(module, paths, weights, state.get("carried")))
     seen: Counter[str] = Counter()
     own["found"] = {}
-    for key, value in stateful_in(paths_of(nodes)).items():
+    for key, value in FoundObjects(paths_of(nodes)).by_key.items():
         seen[kind := type(value).__name__] += 1
         if (state := found.get(f"{kind}/{seen[kind] - 1}")) is not None:
             own["found"][key] = state

@@ -20,7 +20,6 @@ from ignite_tb_ext._torch.modules import (
     named_parameters,
 )
 from ignite_tb_ext.control.phases import Phases
-from ignite_tb_ext.control.support.rate_control import TimmScheduler
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.engine.control import Control
@@ -30,6 +29,7 @@ from ignite_tb_ext.engine.unchanged.adapter import StepEventsAdapter
 from ignite_tb_ext.resume.added_handlers import AddedHandlers
 from ignite_tb_ext.resume.edits import CYCLE, Script
 from ignite_tb_ext.resume.format import keyed, unused_keys
+from ignite_tb_ext.resume.found_objects import FoundObjects
 from ignite_tb_ext.resume.frozen_base import FrozenBase, require_same_base
 from ignite_tb_ext.resume.keep_best import KeepBest
 from ignite_tb_ext.resume.model_state import (
@@ -48,14 +48,13 @@ from ignite_tb_ext.resume.optimizer_state import (
     outside_of,
 )
 from ignite_tb_ext.resume.output import load_output, stored_output
-from ignite_tb_ext.resume.saveable import Container, Numbers, as_saveable
+from ignite_tb_ext.resume.saveable import Container, as_saveable
 from ignite_tb_ext.resume.search import (
     all_handlers,
     covered_in,
     lists_of_incidents,
     saved_networks,
     state_of,
-    stateful_in,
     unsaved_sums,
 )
 from ignite_tb_ext.resume.serialization import as_plain, load_into, placed_like
@@ -83,11 +82,7 @@ class RunState:
         self._flags = self._tracked.flags()
         self.added = AddedHandlers(engine)
         self.on_signals: list[Any] = []  # the script's own handlers of signals
-        self._stateful = stateful_in(self._tracked.nodes)
-        # The state of timm's schedulers is their settings, which only an edit changes.
-        others = ((k, v) for k, v in self._stateful.items() if not isinstance(v, TimmScheduler))
-        self._initial = {key: fingerprint(Numbers(value).state_dict()) for key, value in others}
-        self._first_parts = {key: Numbers(x).other_parts() for key, x in self._stateful.items()}
+        self._found = FoundObjects(self._tracked.nodes)
         self._lost_parts: list[str] = []
         self._first_sums = unsaved_sums(engine).items()
         self._script = Script(engine, self.objects(), wins=prefer != "checkpoint")
@@ -134,7 +129,7 @@ class RunState:
 
     def objects(self) -> dict[str, Any]:
         """The objects with a `state_dict`, beside the networks and this library's handlers."""
-        return self._stateful | {f"extra[{k!r}]": v for k, v in self._given.items()}
+        return self._found.by_key | {f"extra[{k!r}]": v for k, v in self._given.items()}
 
     def has_stopped_early(self) -> bool:
         stoppers = (value for value in self.objects().values() if isinstance(value, EarlyStopping))
@@ -212,7 +207,8 @@ class RunState:
 
     def load(self, saved: Mapping[str, Any]) -> None:
         engine, own = self._engine, saved["own"]
-        handlers, self._stateful = self._handlers(), stateful_in(paths_of(self.search()))
+        handlers = self._handlers()
+        self._found.find(paths_of(self.search()))
         states = {key: own["handlers"][key] for key in handlers if key in own["handlers"]}
         for key in [key for key in states if isinstance(handlers[key], Phases)]:
             handlers[key].load_state_dict(states.pop(key))  # it decides what optimizers there are
@@ -236,17 +232,11 @@ class RunState:
             handlers[key].load_state_dict(state)
         for adapter in _adapters(engine):
             load_adapter(adapter, own["adapters"].get(adapter.name, {}))
-        found = {key: Numbers(value) for key, value in self._stateful.items()}
-        self._lost_parts = own.get("lost_sums", []) + [
-            f"{key.partition('/')[0]}.{place}"
-            for key, parts in own.get("found_parts", {}).items()
-            if key in found
-            for place in found[key].take(parts, self._device(), self._tracked.known)
-        ]
+        lost = self._found.load(own, self._device(), self._tracked.known)
+        self._lost_parts = own.get("lost_sums", []) + lost
         for container in (x for x in self._extra.values() if isinstance(x, Container)):
             container.device = self._device()
-        others = {"found": found, "extra": self._extra, "metrics": self._metrics()}
-        for kind, objects in others.items():
+        for kind, objects in {"extra": self._extra, "metrics": self._metrics()}.items():
             for key in filter(own[kind].__contains__, objects):
                 if saved["world_size"] == world_size() or not isinstance(objects[key], Metric):
                     load_into(objects[key], own[kind][key])
@@ -299,28 +289,14 @@ class RunState:
         self._name_optimizers()
         batches = [engine.state.batch for engine in engines_of(self._engine)]
         changes = self._tracked.changes(*batches)
-        self._stateful = stateful_in(self._tracked.nodes)
-        found = {key: Numbers(value).state_dict() for key, value in self._stateful.items()}
-        parts = {key: changed for key in found if (changed := self._changed_parts(key))}
         return {
             "extra": {key: value.state_dict() for key, value in self._extra.items()},
-            "found": {
-                k: v
-                for k, v in found.items()
-                if k in parts or self._initial.get(k) != fingerprint(v)
-            },
-            "found_parts": parts,
+            **self._found.changes(self._tracked.nodes),
             "changes": self._without_stop_flags(changes),
             "flags": {
                 network.name: flags_of(network.model) for network in saved_networks(self._engine)
             },
         }
-
-    def _changed_parts(self, key: str) -> dict[str, Any]:
-        """A text that is as it was is not stored, so that an edit to it takes effect."""
-        now = Numbers(self._stateful[key]).other_parts()
-        first = self._first_parts.get(key, now)
-        return {at: x for at, x in now.items() if fingerprint(x) != fingerprint(first.get(at))}
 
     def _without_stop_flags(self, changes: dict[str, Any]) -> dict[str, Any]:
         """A flag that has asked the run to stop must not stop the restart too."""
@@ -341,7 +317,7 @@ class RunState:
                 yield f"{type(handler).__name__} was not in the saved run"
         for key in unused_keys(self._handlers(), own["handlers"]):
             yield f"the checkpoint holds the state {key!r}, and no handler here takes it"
-        for key in self._stateful if own["script"] is None else ():
+        for key in self._found.by_key if own["script"] is None else ():
             if key not in own["found"]:
                 yield f"the checkpoint lacks the state of {key.partition('/')[0]}"
         for network in saved_networks(self._engine):

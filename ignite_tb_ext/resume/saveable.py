@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from ignite_tb_ext._torch.rng import GENERATORS, generator_state, set_generator_
 from ignite_tb_ext.resume.serialization import load_into
 from ignite_tb_ext.state.encoding import NotStateError, decoded, encoded
 from ignite_tb_ext.state.known import Known, digest
-from ignite_tb_ext.state.walk import texts_of_class
 
 _SCRIPTS = "as in the script"
 _STORED = (int, float, type(None), Tensor, np.number, np.bool_, torch.dtype)
@@ -36,34 +34,12 @@ def as_saveable(value: Any) -> Any:
 class Numbers:
     """The numbers and tensors in an object's state. The rest stays the script's."""
 
-    def __init__(self, owner: Any) -> None:
-        self._owner = owner
-        self._taken: dict[str, Any] = {}
-
-    def other_parts(self) -> dict[str, Any]:
-        """Its texts, sets and deques, encoded, by their places."""
-        found = {}
-        for keys, leaf in leaves(self._owner.state_dict()):
-            if type(leaf) in (str, set, deque):
-                with suppress(NotStateError):
-                    found[_place(keys)] = encoded(leaf, lambda _: False)
-        return found
-
-    def take(self, parts: Mapping[str, Any], device: Any, known: Known) -> list[str]:
-        """Have these `other_parts` loaded too. Returns the places of unknown texts."""
-        known.texts |= {digest(text): text for text in texts_of_class(type(self._owner))}
-        for place, part in parts.items():
-            with suppress(NotStateError):
-                self._taken[place] = decoded(part, None, device, known)
-        return [place for place in parts if place not in self._taken]
+    def __init__(self, owner: Any, others: Mapping[str, Any] | None = None) -> None:
+        """`others` has values to load beside the numbers, by `place_of` their keys."""
+        self._owner, self._others = owner, others or {}
 
     def state_dict(self) -> Any:
-        def stored(leaf: Any, _: object) -> Any:
-            if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
-                return torch.tensor(leaf)
-            return leaf if isinstance(leaf, _STORED) else _SCRIPTS
-
-        return map_leaves(self._owner.state_dict(), stored)
+        return numbers_of(self._owner.state_dict())
 
     def load_state_dict(self, saved: Any) -> None:
         present = self._owner.state_dict()
@@ -73,13 +49,24 @@ class Numbers:
             if isinstance(leaf, Tensor) and isinstance(own.get(keys), np.ndarray):
                 return leaf.numpy().copy()
             is_left = isinstance(leaf, str) and leaf == _SCRIPTS
-            return self._taken.get(_place(keys), own.get(keys)) if is_left else leaf
+            return self._others.get(place_of(keys), own.get(keys)) if is_left else leaf
 
         state = map_leaves(saved, loaded)
         load_into(self._owner, {**present, **state} if isinstance(state, Mapping) else state)
 
 
-def _place(keys: tuple[Any, ...]) -> str:
+def numbers_of(state: Any) -> Any:
+    """A `state_dict` with a mark in place of all but its numbers and tensors."""
+
+    def stored(leaf: Any, _: object) -> Any:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+            return torch.tensor(leaf)
+        return leaf if isinstance(leaf, _STORED) else _SCRIPTS
+
+    return map_leaves(state, stored)
+
+
+def place_of(keys: tuple[Any, ...]) -> str:
     return ".".join(map(str, keys))
 
 

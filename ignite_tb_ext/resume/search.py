@@ -1,9 +1,8 @@
 """Where a trainer's state is, beside its networks and the handlers that save themselves."""
 
 import random
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Mapping
-from contextlib import suppress
 from itertools import chain
 from numbers import Real
 from typing import Any
@@ -30,12 +29,11 @@ from ignite_tb_ext.engine.isolation.preserve import users_state
 from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.replay import used_by
 from ignite_tb_ext.engine.task import ORIGINALS
-from ignite_tb_ext.resume.serialization import saves_itself
+from ignite_tb_ext.resume.found_objects import has_own_state
 from ignite_tb_ext.state.walk import (
     Node,
     Scope,
     find,
-    has_state_dict,
     public_attributes,
     texts_of_class,
     walk,
@@ -74,22 +72,7 @@ def state_of(trainer: Engine, extra: Mapping[str, Any]) -> list[Node]:
         is_average = issubclass(type(value), nn.Module) and value in ORIGINALS
         return id(value) in elsewhere or is_average or issubclass(type(value), NOT_ENTERED)
 
-    return walk(_roots(trainer), is_skipped, _has_own_state)
-
-
-def stateful_in(nodes: Mapping[str, Node]) -> dict[str, Any]:
-    """The objects that have a `state_dict`: as `<class>/0`, or with a path if there are several."""
-    found = {}
-    for path, node in nodes.items():
-        if node.scope is not Scope.DATA and _has_own_state(node.value) and saves_itself(node.value):
-            with suppress(Exception):  # a `state_dict` of another kind may need arguments
-                node.value.state_dict()
-                found[path] = node.value
-    counts = Counter(type(value).__name__ for value in found.values())
-    return {
-        f"{(kind := type(value).__name__)}/{path if counts[kind] > 1 else 0}": value
-        for path, value in found.items()
-    }
+    return walk(_roots(trainer), is_skipped, has_own_state)
 
 
 def covered_in(trainer: Engine) -> set[int]:
@@ -186,10 +169,6 @@ def _saved_elsewhere(trainer: Engine, extra: Mapping[str, Any]) -> list[Any]:
         *(x for n in saved_networks(trainer) for x in (*n.optimizers, getattr(n, "scaler", None))),
         *_GLOBAL_GENERATORS,
     ]
-
-
-def _has_own_state(value: Any) -> bool:
-    return has_state_dict(value) and not issubclass(type(value), nn.Module)
 
 
 def lists_of_incidents(engine: Engine) -> set[int]:

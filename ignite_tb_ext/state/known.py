@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from ignite_tb_ext._torch.users_code import is_users
-from ignite_tb_ext.state.walk import ATOMS, CONTAINERS, Variable, texts_of
+from ignite_tb_ext.state.walk import ATOMS, CONTAINERS, Variable, texts_of_class
 
 _BY_CONTENTS = (*CONTAINERS, Tensor, np.ndarray, np.generic, Variable)
 
@@ -70,7 +70,7 @@ class Known:
     def may_rebuild(self, cls: Any) -> bool:
         """Whether a checkpoint may have objects of this class made. It must not run just any code.
 
-        The texts in the class's constructors are known from then on.
+        The texts in the class's methods are known from then on.
         """
         if not isinstance(cls, type) or hasattr(cls, "__next__"):
             return False
@@ -78,9 +78,11 @@ class Known:
             is_plain = issubclass(cls, nn.Module | SimpleNamespace) or hasattr(cls, "state_dict")
             is_allowed = is_plain or is_users(cls) or qualified(cls) in self._classes
             self._rebuilt[cls] = is_allowed and not issubclass(cls, DataLoader | Dataset)
-            texts = (texts_of(vars(base).get("__init__")) for base in cls.__mro__)
-            self.texts |= {digest(text): text for own in texts for text in own}
+            self.add_texts_of(cls)
         return self._rebuilt[cls]
+
+    def add_texts_of(self, cls: type) -> None:
+        self.texts |= {digest(text): text for text in texts_of_class(cls)}
 
 
 def may_be_named(function: Any) -> bool:
