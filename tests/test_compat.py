@@ -170,6 +170,15 @@ def test_a_metric_inside_others_moves_its_sums_to_its_own_device(device):
     assert inner.confusion_matrix.device.type == device
 
 
+def test_a_ranks_own_part_of_a_metric_is_as_ignite_saves_it():
+    saved, loaded = ConfusionMatrix(2), ConfusionMatrix(2)
+    saved.update((torch.eye(2), torch.tensor([0, 0])))
+    state = ignite_compat.own_state_of(saved)
+    torch.testing.assert_close(state, dict(saved.state_dict()))
+    ignite_compat.load_own_state(loaded, state, rank=1)
+    assert loaded.compute().tolist() == [[1, 1], [0, 0]]
+
+
 def test_tensor_kernels(device):
     tensor, found = torch.ones(2, device=device), torch.zeros((), device=device)
     before = torch_compat.tensor_version(tensor)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
-import ignite.distributed as idist
 from ignite.engine import Engine
 from ignite.handlers import Checkpoint
 from ignite.metrics import Loss, Metric
@@ -173,8 +172,18 @@ def sums_of(metric: Metric) -> tuple[Iterable[str], Any]:
     return metric._state_dict_all_req_keys, metric._device
 
 
-def make_room_in(metric: Metric, state: Any) -> None:
+def own_state_of(metric: Metric) -> Any:
+    """Its `state_dict`, with only this rank's part. Ignite's own makes a collective."""
+    if type(metric).state_dict is not Metric.state_dict:
+        return metric.state_dict()
+    return {"__metric_state_per_rank": [metric._state_dict_per_rank()]}
+
+
+def load_own_state(metric: Metric, state: Any, rank: int) -> None:
     """Ignite loads a list, such as `EpochMetric`'s outputs, only into one of the same length."""
+    if type(metric).state_dict is not Metric.state_dict:
+        metric.load_state_dict(state)
+        return
 
     def fit(holder: Any, saved: Any) -> None:
         for name in holder._state_dict_all_req_keys if isinstance(holder, Metric) else ():
@@ -185,7 +194,8 @@ def make_room_in(metric: Metric, state: Any) -> None:
             fit(present, own)
 
     (by_rank,) = state.values()
-    fit(metric, by_rank[idist.get_rank() % len(by_rank)])
+    fit(metric, own := by_rank[rank % len(by_rank)])
+    metric._load_state_dict_per_rank(own)
 
 
 def makes_collectives(metric: Metric) -> bool:

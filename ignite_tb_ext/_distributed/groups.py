@@ -2,6 +2,8 @@
 
 import math
 import os
+import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -68,9 +70,20 @@ class Group:
                 return ALONE
         return self
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        """The sum over the ranks, on the back end's device. A GPU is not waited for."""
-        return self._reduced(tensor, "SUM")
+    def sum(self, tensor: Tensor, of: object = "") -> Tensor:
+        """The sum over the ranks, on the back end's device. A GPU is not waited for.
+
+        For a handler, it raises on all ranks unless they agree on what it is `of`.
+        """
+        return self._reduced(tensor, "SUM", of)
+
+    def union(self, own: Iterable[Value]) -> list[Value]:
+        """All ranks' items, sorted. If a handler's are the same on all, no GPU is waited for."""
+        items, barrier = sorted(own), current_barrier()  # type: ignore[type-var]
+        for axis in self.axes:
+            if barrier is None or not barrier.all_come_for(axis, _digest(items)):
+                items = sorted({x for part in Group((axis,)).gathered(items) for x in part})  # type: ignore[type-var]
+        return items
 
     def maximum(self, tensor: Tensor) -> Tensor:
         return self._reduced(tensor, "MAX")
@@ -85,15 +98,19 @@ class Group:
             values = [item for row in rows for item in row]
         return values
 
-    def _reduced(self, tensor: Tensor, operation: str) -> Tensor:
+    def _reduced(self, tensor: Tensor, operation: str, of: object = "") -> Tensor:
         for axis in self.axes:
             # Such as "cuda:nccl", also for a group that was made without naming a back end.
             served = [pair.partition(":")[0] for pair in dist.get_backend_config(axis).split(",")]
             device = tensor.device if tensor.device.type in served else torch.device(served[0])
             tensor = upload(tensor, device).clone(memory_format=torch.contiguous_format)
-            with in_lockstep(axis, f"{operation} of {tensor.numel()}"):
+            with in_lockstep(axis, f"{operation} of {tensor.numel()} {_digest(of)}"):
                 dist.all_reduce(tensor, getattr(dist.ReduceOp, operation), axis)
         return tensor
 
 
 ALONE = Group()
+
+
+def _digest(value: object) -> str:
+    return str(zlib.crc32(repr(value).encode()))

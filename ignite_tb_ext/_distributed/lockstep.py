@@ -113,16 +113,21 @@ class RankBarrier:
 
         wait_until(is_settled)
 
+    def all_come_for(self, axis: Any, purpose: str) -> bool:
+        return self._meet(axis, f"{_current.step}/{purpose}", _current.step)
+
     def wait_for_all(self, axis: Any, purpose: str) -> None:
         """Raise on all ranks, unless all come."""
         step = _current.step
-        self._has_met = self._meet(axis, f"{step}/{purpose}", step)
+        self._has_met = self.all_come_for(axis, purpose)
         if self._has_met:
             return
         self._announce_failure(step)
         if self._missing(axis):
             raise RuntimeError(f"{self._absence(axis)}, and needs them all. {ATTACH_EVERYWHERE}")
-        raise RuntimeError("another rank failed in it or did not come, so all ranks skip it")
+        raise RuntimeError(
+            "another rank failed in it, has other values or did not come, so all ranks skip it"
+        )
 
     @contextmanager
     def while_rank_zero_works(self) -> Iterator[None]:

@@ -82,6 +82,11 @@ class Replicas:
         for wrapper in self._wrappers:
             wrapper.require_forward_param_sync = True
 
+    def take_first_ranks_buffers(self) -> None:
+        """So that all ranks score the BatchNorm statistics that are saved."""
+        self.broadcast_buffers_next()
+        self.broadcast_buffers_now()
+
     def mark_as_used(self, parameters: Iterable[Tensor]) -> None:
         """Tell DDP of loaded gradients. It averages only those that it has seen a pass give."""
         if any(wrapper.find_unused_parameters for wrapper in self._wrappers):
@@ -112,6 +117,7 @@ class Replicas:
         """What DDP's backward pass would have done, had it known that the window was closing."""
         if self.count == 1 or not self._wrappers:
             return
+        self.broadcast_buffers_next()
         group = self._wrappers[0].process_group
         trained = [parameter for parameter in parameters if parameter.requires_grad]
         kinds = [0 if p.grad is None else 2 if p.grad.is_sparse else 1 for p in trained]

@@ -47,7 +47,7 @@ def generation() -> int:
 
 def patience() -> float:
     """Seconds that a rank may wait, and still explain itself before the others time out."""
-    return float(default_store().timeout.total_seconds()) / 2
+    return 0.9 * float(default_store().timeout.total_seconds())
 
 
 def read(key: str) -> str | None:
@@ -63,14 +63,20 @@ def wait_until(is_over: Callable[[float], bool]) -> None:
 
 
 def meet(place: str, purpose: str, size: int, gives_up: Callable[[float], bool]) -> bool:
-    """Whether `size` ranks came for this purpose before one gave up. All get the same answer."""
+    """Whether `size` ranks came for this purpose before one gave up. All get the same answer.
+
+    Purposes that agree up to a slash are of one moment. None waits if all have come for those.
+    """
     shared, current = store(), generation()
     room = f"{current}/{place}"
     number = shared.add(room, 0)
     verdict, arrivals = f"{room}/{number}", f"{room}/{number}/{purpose}"
-    if shared.add(arrivals, 1) == size:
-        shared.compare_set(verdict, "", "met")
+    moment = f"{verdict}/moment {purpose.partition('/')[0]}"
+    shared.add(arrivals, 1)
+    if shared.add(moment, 1) == size:
+        shared.compare_set(verdict, "", "met" if shared.add(arrivals, 0) == size else "missed")
         shared.delete_key(arrivals)
+        shared.delete_key(moment)
         shared.delete_key(f"{room}/{number - 1}")  # everybody has left that meeting
     else:
         wait_until(

@@ -85,7 +85,8 @@ def is_plain_class_loss(loss_fn: Any) -> bool:
 def ignored_class(loss_fn: LossFn | None) -> int:
     """The target that the loss passes over."""
     keywords = loss_fn.keywords if isinstance(loss_fn, partial) else {}
-    return int(keywords.get("ignore_index", getattr(loss_fn, "ignore_index", -100)))
+    index = keywords.get("ignore_index", getattr(loss_fn, "ignore_index", None))
+    return -100 if index is None else int(index)
 
 
 def class_counts(loss_fn: Any, target: Any) -> Tensor | None:

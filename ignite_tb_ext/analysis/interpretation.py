@@ -295,7 +295,7 @@ class Interpretation(Handler):
         with with_all_ranks(self, engine, self._step):
             ranks = data_ranks(engine).present()
         tally, *others = ranks.gathered(self._open)
-        for other in others:
+        for other in [other for other in others if not tally.is_of_same_samples(other)]:
             tally.merge(other)
         self._finished, self._open = tally, None
         if self.sink is None or tally.error is not None:

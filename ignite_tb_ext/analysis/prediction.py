@@ -83,7 +83,7 @@ def predict(
         >>> predict(model, loader, out="logits.npy").shape
         (32, 3)
     """
-    replicas = Replicas(checked_module("model", model))
+    replicas = Replicas(wrapped := checked_module("model", model))
     ranks = replicas.data if replicas.everyone.size > 1 else Group.world()
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         model = unwrap(model)  # its forward pass would wait for the other ranks
@@ -117,7 +117,9 @@ def predict(
         return (_kept(output, size), _kept(y, size)) if with_targets else (_kept(output, size),)
 
     path = None if out is None else checked_path("out", out)
-    with inference(model, batches, grad=grad):
+    with inference(wrapped, batches, grad=grad):
+        if _is_dealt_out(ranks, batches):
+            replicas.take_first_ranks_buffers()
         results = _joinable(_over_ranks(ranks, batches, map(run, batches)))
         if path is not None and rank() != 0:
             for _ in results:  # rank 0 gathers this rank's share of each batch
@@ -257,13 +259,17 @@ def _joinable(results: Iterable[Any]) -> Iterator[Any]:
         raise ValueError("data has no batches, so there is nothing to predict.")
 
 
+def _is_dealt_out(ranks: Group, loader: Any) -> bool:
+    sampler = sampler_of(loader, DistributedSampler)
+    return sampler is not None and sampler.num_replicas == ranks.size > 1
+
+
 def _over_ranks(ranks: Group, loader: Any, results: Iterator[Any]) -> Iterator[Any]:
     """A `DistributedSampler` deals samples out in turn, and repeats some. This undoes both."""
-    sampler = sampler_of(loader, DistributedSampler)
-    if sampler is None or ranks.size == 1 or sampler.num_replicas != ranks.size:
+    if not _is_dealt_out(ranks, loader):
         yield from results
         return
-    left = len(sampler.dataset)
+    left = len(sampler_of(loader, DistributedSampler).dataset)
     for result in results:
         by_part = zip(*ranks.gathered(list(parts_by_keys(result).values())), strict=True)
         merged = [_interleaved(shares, left) for shares in by_part]

@@ -92,6 +92,13 @@ class Tally:
                 self.by_class[largest] = ClassExtremes(values.shape[1], self.keep, largest)
             self.by_class[largest].add(values, len(self.losses))
 
+    def is_of_same_samples(self, other: "Tally") -> bool:
+        """As when each rank evaluates the whole set. Their batch norm statistics may differ."""
+        ours, theirs = np.asarray(self.losses), np.asarray(other.losses)
+        if other.error or self.indices != other.indices or not 1 < len(ours) == len(theirs):
+            return False
+        return bool(np.abs(ours - theirs).sum() <= 0.1 * np.abs(ours - ours.mean()).sum())
+
     def merge(self, other: "Tally") -> None:
         """Append the findings of the next rank."""
         start = len(self.losses)

@@ -10,6 +10,8 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from ignite.engine import Engine, Events
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ignite_tb_ext._compat.ignite_compat import (
@@ -20,7 +22,6 @@ from ignite_tb_ext._compat.ignite_compat import (
     is_running,
     on_failure,
 )
-from ignite_tb_ext._compat.torch_compat import tensor_version
 from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext._distributed.lockstep import barrier_of
 from ignite_tb_ext.core.data_names import DataNames
@@ -38,6 +39,7 @@ from ignite_tb_ext.core.listeners import (
 )
 from ignite_tb_ext.core.order import FIRST, LAST, Place, Stage
 from ignite_tb_ext.core.plan import Plan
+from ignite_tb_ext.state.fingerprints import WeightMarks
 
 Kind = TypeVar("Kind")
 
@@ -73,6 +75,7 @@ class Attachments(Links):
         starting: Whether the handlers are being checked.
         returning: Whether `run` is about to return or raise.
         failure: While it is about to raise, what.
+        during_run: Is closed as `run` returns or raises.
         has_updated: Whether an optimizer was seen to step during a run.
     """
 
@@ -89,10 +92,10 @@ class Attachments(Links):
         self.plan: Plan | None = None
         self.failure: Failure | None = None
         self.earlier = Progress()
-        self.left: tuple[Progress, list[tuple[int, int]]] | None = None  # by the last run
+        self.left: tuple[Progress, WeightMarks] | None = None  # by the last run
         self.runs = self.epoch_start = 0
         self.starting = self.returning = self.has_updated = self._has_failed = False
-        self._during_run = ExitStack()
+        self.during_run = ExitStack()
         self._arranged: list[int] = []
 
     def add(self, handler: object) -> None:
@@ -191,7 +194,7 @@ class Attachments(Links):
             remove_listeners(engine, self)
             on_failure(engine, None)
             vars(engine).pop(KEY, None)
-            self._during_run.close()
+            self.during_run.close()
 
     def _start_run(self, engine: Engine) -> None:
         self._has_failed, self.plan = False, None
@@ -203,7 +206,7 @@ class Attachments(Links):
         self._tell_trainer(engine, RunEvents.EVALUATION_STARTED)
         if not (self.has_updated or self.task or any(h.implies_trainer for h in self.handlers)):
             note = partial(self._note_update, weakref.ref(engine))
-            self._during_run.callback(register_optimizer_step_post_hook(note).remove)
+            self.during_run.callback(register_optimizer_step_post_hook(note).remove)
 
     def _note_update(self, engine: weakref.ref[Engine], *_: object) -> None:
         if not self.has_updated and not torch.compiler.is_compiling():
@@ -212,7 +215,7 @@ class Attachments(Links):
     def _reset_new_run(self, engine: Engine) -> None:
         left, self.left = self.left, None
         if engine.state.iteration == 0:
-            continues = left is not None and left[1] == self._weights() != []
+            continues = left is not None and left[1].fit(self._weights())
             for evaluator in () if continues else self.evaluators(engine, with_followers=True):
                 attachments(evaluator).data_names = DataNames()
             self.earlier = left[0] if left and continues else Progress()
@@ -222,9 +225,8 @@ class Attachments(Links):
         for _, listener in listeners_of(engine):
             listener.offset = self.earlier.iterations
 
-    def _weights(self) -> list[tuple[int, int]]:
-        """Changes if the script loads or initialises what this engine trains."""
-        return [(id(p), tensor_version(p)) for n in self._networks() for p in n.model.parameters()]
+    def _weights(self) -> list[Tensor]:
+        return [p for n in self._networks() for p in n.model.parameters() if not is_lazy(p)]
 
     def _networks(self) -> list[Any]:
         return [h for h in self.handlers if h.implies_trainer and hasattr(h, "attempted_updates")]
@@ -246,7 +248,7 @@ class Attachments(Links):
         self._tell_trainer(engine, RunEvents.EVALUATION_COMPLETED)
 
     def _return(self, engine: Engine) -> None:
-        self._during_run.close()
+        self.during_run.close()
         self.returning = True
         try:
             self._tell_all(engine, RunEvents.RETURNING)
@@ -254,7 +256,10 @@ class Attachments(Links):
             self.returning = False
         updates = min((network.updates for network in self._networks()), default=0)
         done = engine.state.iteration, engine.state.epoch, updates
-        self.left = Progress(*map(sum, zip(self.earlier, done, strict=True))), self._weights()
+        self.left = (
+            Progress(*map(sum, zip(self.earlier, done, strict=True))),
+            WeightMarks(self._weights()),
+        )
         self._arranged = []
         arrange(engine, running=False)  # a profiler that is attached next finds each listener
 

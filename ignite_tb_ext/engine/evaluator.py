@@ -106,6 +106,7 @@ class EvaluationStep:
         readers: Each `WeightedMean` of the model's own loss, which needs its graph.
         recorder: Has the latest batch's terms, if a reader needs them.
         target: The latest batch's.
+        bears_graph: False once the model has raised with autograd on, and not without.
     """
 
     model: nn.Module
@@ -116,6 +117,7 @@ class EvaluationStep:
     readers: dict[int, Any] = field(default_factory=dict)
     recorder: ScalarRecorder | None = None
     target: Any = None
+    bears_graph: bool = True
 
     @staticmethod
     def of(engine: Engine) -> "EvaluationStep | None":
@@ -128,16 +130,15 @@ class EvaluationStep:
             x, y = task.split(batch)
             state["inputs"], self.target = x, y  # for handlers that show samples
             may_give_loss = task.pass_targets or y is None or isinstance(x, Keywords)
-            is_read, self.recorder = bool(self.readers) and may_give_loss, None
-            with_graph = is_read and not self.grad
-            with ExitStack() as stack:
-                if self.autocast_dtype is not None:
-                    device = compute_device(self.model).type
-                    stack.enter_context(torch.autocast(device, self.autocast_dtype))
-                has_graph = _record_graph(self.model, stack) if with_graph else is_read
-                if has_graph and any(reader.needs_terms for reader in self.readers.values()):
-                    self.recorder = stack.enter_context(recording_scalars())
-                output = state["model_output"] = task.model_fn(self.model, x)  # for WeightedMean
+            is_read = bool(self.readers) and may_give_loss
+            with_graph = is_read and not self.grad and self.bears_graph
+            try:
+                output = self._output_for(x, is_read and self.grad, adds_graph=with_graph)
+            except RuntimeError:  # the model may go through numpy
+                if not with_graph:
+                    raise
+                output, self.bears_graph = self._output_for(x, False, adds_graph=False), False
+            state["model_output"] = output  # for WeightedMean
             prediction = task.prediction_in(output, x)
             if with_graph:
                 prediction = map_tensors(prediction, Tensor.detach)
@@ -146,6 +147,17 @@ class EvaluationStep:
             if self.output_transform is None:
                 return prediction, y
             return self.output_transform(x, y, prediction)
+
+    def _output_for(self, inputs: Any, has_graph: bool, *, adds_graph: bool) -> Any:
+        self.recorder = None
+        with ExitStack() as stack:
+            if self.autocast_dtype is not None:
+                device = compute_device(self.model).type
+                stack.enter_context(torch.autocast(device, self.autocast_dtype))
+            has_graph |= adds_graph and _record_graph(self.model, stack)
+            if has_graph and any(reader.needs_terms for reader in self.readers.values()):
+                self.recorder = stack.enter_context(recording_scalars())
+            return self.task.model_fn(self.model, inputs)
 
 
 def _record_graph(model: nn.Module, stack: ExitStack) -> bool:

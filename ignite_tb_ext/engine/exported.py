@@ -37,7 +37,7 @@ def exported_weights(
             copies[id(tensor)] = value.to("cpu", copy=True) if rank() == 0 else None
         return copies[id(tensor)]
 
-    state = bare_state_dict(model, keep_vars=bool(exact))
+    state = bare_state_dict(model, keep_vars=True)
     exported = OrderedDict((key, map_tensors(value, copied)) for key, value in state.items())
     vars(exported)["_metadata"] = OrderedDict(getattr(state, "_metadata", {}))
     return exported

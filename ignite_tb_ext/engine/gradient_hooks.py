@@ -28,7 +28,8 @@ def require_linear_hooks(network: Network) -> None:
 
 def _is_linear(hook: Callable[[Tensor], Any], parameter: Tensor) -> bool:
     """Whether a hook of the user's does the same to a tiny gradient and to a huge one."""
-    is_own = is_users(getattr(hook, "func", hook))
+    function = getattr(hook, "func", hook)  # another package's may log what it is given
+    is_own = is_users(function) or str(getattr(function, "__module__", "torch")).startswith("torch")
     if not is_own or is_lazy(parameter) or any(isinstance(x, Iterator) for x in used_by(hook)):
         return True
     results = []

@@ -1,19 +1,50 @@
 """In-place work on a network's gradients, whether dense, sparse, complex or sharded."""
 
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ignite_tb_ext._compat.kernels_compat import multiply_all, norms_of_all, unscale_and_check
+from ignite_tb_ext._compat.torch_compat import tensor_version
 from ignite_tb_ext._distributed.groups import Group
 from ignite_tb_ext._distributed.shards import settled, shard_of
 from ignite_tb_ext._torch.autograd import leaf_of, nodes_behind
 from ignite_tb_ext._torch.devices import Weight
 from ignite_tb_ext._torch.dtensors import is_sharded, local_part
+
+
+class Mark:
+    """How the first gradient of these parameter groups is, to see what becomes of it.
+
+    Attributes:
+        parameters: The one that has it, if any does.
+    """
+
+    def __init__(self, groups: Iterable[dict[str, Any]]) -> None:
+        self.parameters: list[Tensor] = []
+        for group in groups:
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is not None:
+                    self.parameters, self._gradient = [parameter], weakref.ref(gradient)
+                    self._version = tensor_version(gradient)
+                    return
+
+    @property
+    def is_gone(self) -> bool:
+        return not self.parameters or self.parameters[0].grad is None
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether it has been cleared, replaced or written into. Reads no tensor."""
+        gradient = self.parameters[0].grad if self.parameters else None
+        is_same = gradient is not None and tensor_version(gradient) == self._version
+        return not is_same or gradient is not self._gradient()
 
 
 def clear(optimizer: Optimizer) -> None:

@@ -1,9 +1,11 @@
 """Losses, kept unread until they are due."""
 
 import numbers
+from bisect import insort
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -74,6 +76,21 @@ class LossBuffer:
         """Whether to take this loss now, due or not, to bound the memory."""
         return len(self.unread.get(name, ())) >= _MOST_UNREAD
 
+    def align(self) -> bool:
+        """Give all ranks the same names and iterations, since a step may return some only at times.
+
+        Every rank must call this. Returns whether there are several.
+        """
+        ranks = (self._ranks or Group.world()).present()
+        if ranks.size > 1:
+            own = {(name, row[0]) for name, rows in self.unread.items() for row in rows}
+            for name, iteration in set(ranks.union(own)) - own:
+                insort(self.unread.setdefault(name, []), (iteration, 1, (0, 0)), key=itemgetter(0))
+            self.unread = dict(
+                sorted(self.unread.items(), key=lambda item: (item[0] != "loss", item[0]))
+            )
+        return ranks.size > 1
+
     def take(self, name: str, leave: int = 0) -> Callable[[], list[tuple[int, int, float | None]]]:
         """Take a loss's values out, all but the last `leave`. Every rank must call this.
 
@@ -86,7 +103,7 @@ class LossBuffer:
             return list
         iterations, sizes, losses = zip(*taken, strict=True)
         ranks = (self._ranks or Group.world()).present()
-        stacked = _over_ranks(ranks, *zip(*losses, strict=True))
+        stacked = _over_ranks(ranks, name, *zip(*losses, strict=True))
 
         def read() -> list[tuple[int, int, float | None]]:
             values, weights = (x.tolist() if isinstance(x, Tensor) else x for x in stacked())
@@ -171,7 +188,7 @@ def loss_name(network: str) -> str:
 
 
 def _over_ranks(
-    ranks: Group, column: tuple[Weight, ...], weights: tuple[Weight, ...]
+    ranks: Group, name: str, column: tuple[Weight, ...], weights: tuple[Weight, ...]
 ) -> Callable[[], Sequence[Any]]:
     if not ranks.axes and set(map(type, weights)) <= {int, float}:
         read = [x.tolist() if isinstance(x, Tensor) and x.is_cpu else x for x in column]
@@ -181,7 +198,7 @@ def _over_ranks(
     values = torch.as_tensor(as_precise(_as_vector(column)))
     counts = upload(_as_vector(weights).to(values.dtype), values.device)
     if ranks.size > 1:
-        totals, counts = ranks.sum(torch.stack([values * counts, counts]))
+        totals, counts = ranks.sum(torch.stack([values * counts, counts]), of=name)
         values = totals / counts
     return download([values, counts])
 

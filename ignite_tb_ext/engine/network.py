@@ -179,6 +179,12 @@ class Network(Handler):
         step.skip_reason = reason
         self.fire(engine, StepEvents.UPDATE_SKIPPED, step)
 
+    def refuse(self, message: str) -> None:
+        """Raise before the first update. After it, stopping would lose more, so warn once."""
+        if not self.attempted_updates:
+            raise RuntimeError(message)
+        self.warn_once(message, message)
+
     def get_arguments(self) -> dict[str, Any]:
         arguments = {"model": self.model, "optimizer": self.optimizers, **super().get_arguments()}
         return {name: value for name, value in arguments.items() if name != "task"}

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 from ignite.engine import Engine, Events
 
 from ignite_tb_ext._distributed.groups import Group
 from ignite_tb_ext._distributed.lockstep import barrier_of
-from ignite_tb_ext._distributed.replicas import Replicas
 from ignite_tb_ext.core import Handler, Stage
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.listeners import Listener, arrange, remove_listeners
@@ -67,6 +67,22 @@ def interruptible(handler: Handler, trainer: Engine, event: Any) -> Iterator[Non
         _TRAINER.reset(token)
 
 
+def vote_before_pass() -> None:
+    """Call this before a forward pass for which the other ranks fetch a batch, and vote."""
+    if (trainer := _TRAINER.get()) is not None and _is_sharded(trainer):
+        _vote(trainer)
+
+
+def _vote(trainer: Engine) -> None:
+    preemption: Preemption = attachments(trainer).preemption
+    if preemption.on_any_rank(preemption.is_received()):
+        raise Preempted
+
+
+def _is_sharded(trainer: Engine) -> bool:
+    return any(network.replicas.sharded for network in networks(trainer))
+
+
 @contextmanager
 def heeding_signals(evaluator: Engine) -> Iterator[None]:
     """Let a signal end the evaluator's run in the block.
@@ -78,13 +94,7 @@ def heeding_signals(evaluator: Engine) -> Iterator[None]:
         yield
         return
     preemption: Preemption = attachments(trainer).preemption
-    replicas: list[Replicas] = [network.replicas for network in networks(trainer)]
-    is_sharded = any(ranks.sharded for ranks in replicas)
-    is_decided = False
-
-    def vote() -> None:
-        if preemption.on_any_rank(preemption.is_received()):
-            raise Preempted
+    vote, is_sharded, is_decided = partial(_vote, trainer), _is_sharded(trainer), False
 
     def after_fetch(engine: Engine) -> None:
         if preemption.is_received() or is_sharded or engine.state.iteration == 0:

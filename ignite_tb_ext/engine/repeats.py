@@ -2,11 +2,15 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
+import ignite.distributed as idist
+import torch
 from ignite.distributed.auto import DistributedProxySampler
 from ignite.engine import Engine, Events
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -14,7 +18,13 @@ from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._compat.torch_compat import index_sampler, set_index_sampler, unshared_loader
 from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext._torch.loaders import sampler_of
+from ignite_tb_ext._torch.methods import Replaced
 from ignite_tb_ext._torch.rng import rng_state, set_rng_state
+from ignite_tb_ext.core.attachments import attachments
+from ignite_tb_ext.engine.preemption import vote_before_pass
+from ignite_tb_ext.engine.replay import silenced
+from ignite_tb_ext.state.snapshot import Snapshot
+from ignite_tb_ext.state.walk import Scope, walk
 
 _PADDING_LAST = (DistributedSampler.__iter__, DistributedProxySampler.__iter__)
 _TRIMMED = WeakIdKeyDictionary()  # for each loader; a kept one keeps its persistent workers
@@ -48,26 +58,48 @@ def leave_repeats_out(evaluator: Engine) -> None:
         evaluator.add_event_handler(Events.STARTED, _trim)
 
 
-def without_repeats(evaluator: Engine, data: Any) -> Any:
-    """The data, less this rank's repeat if it has one. Call it as the evaluation starts.
+@contextmanager
+def without_repeats(evaluator: Engine, data: Any) -> Iterator[Any]:
+    """Gives the data, less this rank's repeat if it has one. Enter it as the evaluation starts.
 
     If that leaves a batch less, one is run here and discarded: the model may need all ranks for
-    each.
+    each. Inside, Ignite's `all_gather` takes tensors of unequal lengths, as `ROC_AUC` now has.
     """
-    if world_size() == 1 or not isinstance(data, DataLoader):
-        return data
+    if world_size() == 1 or not isinstance(data, DataLoader) or real_length(data) is None:
+        yield data
+        return
     if _DROPPED not in vars(data):
         if data not in _TRIMMED:
             _TRIMMED[data] = _trimmed(data)
         data = data if _TRIMMED[data] is None else _TRIMMED[data]
-    if vars(data).get(_DROPPED):
-        alone = unshared_loader(data)
-        alone.num_workers, alone.prefetch_factor = 0, None
-        before = rng_state(data)
-        evaluator.state.batch = next(iter(alone))
-        step_function(evaluator)(evaluator, evaluator.state.batch)
-        set_rng_state(before, data)
-    return data
+    with Replaced(idist, "all_gather", _gather_unevenly):
+        if vars(data).get(_DROPPED):
+            _run_and_discard(evaluator, data)
+        yield data
+
+
+def _run_and_discard(evaluator: Engine, data: DataLoader[Any]) -> None:
+    alone = unshared_loader(data)
+    alone.num_workers, alone.prefetch_factor = 0, None
+    vote_before_pass()
+    step, before = step_function(evaluator), rng_state(data)
+    # The models are left as the pass leaves them, as they are on the other ranks.
+    nodes = walk({Scope.STEP: [("step", step)]}, lambda value: issubclass(type(value), nn.Module))
+    with Snapshot(nodes) as snapshot, silenced(evaluator, next(iter(alone))):
+        snapshot.copy_state()
+        step(evaluator, evaluator.state.batch)
+    set_rng_state(before, data)
+
+
+def _gather_unevenly(real: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(tensor, Tensor) or not tensor.ndim:
+        return real(tensor, *args, **kwargs)
+    lengths = real(len(tensor), *args, **kwargs)
+    if not isinstance(lengths, list):  # this rank is not in the group
+        return tensor
+    padding = tensor.new_zeros(max(lengths) - len(tensor), *tensor.shape[1:])
+    parts = real(torch.cat([tensor, padding]), *args, **kwargs).tensor_split(len(lengths))
+    return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])
 
 
 def _trim(evaluator: Engine) -> None:
@@ -75,7 +107,8 @@ def _trim(evaluator: Engine) -> None:
     if world_size() > 1 and isinstance(whole, DataLoader) and state.max_iters is None:
         has_length = real_length(whole) is not None
         if has_length and state.epoch_length == len(whole):
-            state.dataloader = trimmed = without_repeats(evaluator, whole)
+            during_run = attachments(evaluator).during_run
+            state.dataloader = trimmed = during_run.enter_context(without_repeats(evaluator, whole))
             state.epoch_length = len(trimmed)
 
 

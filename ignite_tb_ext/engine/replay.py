@@ -57,7 +57,8 @@ class Replay:
     def forward(self, network: Network, inputs: Any, target: Any) -> Iterator[Step]:
         is_wanted = network.name == self.template.name and not self.earlier
         like = self.template if is_wanted else network.latest_step or Step(network, 0)
-        self.step = step = fresh_copy(like, inputs, target)
+        step = fresh_copy(like, inputs, target)
+        self.step = step if is_wanted else self.step
         with step.autocast(), self.context if is_wanted else ExitStack():
             yield step
 
@@ -86,14 +87,23 @@ class Replay:
 
 @contextmanager
 def silenced(engine: Engine, batch: Any) -> Iterator[None]:
-    """Inside, the step function has this batch, logs nothing, and works on a copy of `state`."""
+    """Inside, the step function has this batch, logs nothing, and works on a copy of `state`.
+
+    It cannot end the run: a few samples may have a loss that its guard against NaN does not bear.
+    """
     with ExitStack() as stack:
         stack.callback(refill, vars(engine.state), dict(vars(engine.state)))
         copy_containers(engine.state)
         engine.state.batch = batch
         stack.enter_context(without_logging(engine, if_sure=False))
-        stack.enter_context(Replaced(engine, "fire_event"))  # the script's own events
-        yield
+        for name in ("fire_event", "terminate", "terminate_epoch", "interrupt"):
+            stack.enter_context(Replaced(engine, name))
+        for queue in filter(_is_queue, used_by(step_function(engine))):
+            stack.enter_context(Replaced(queue, "get", _refuse_to_give))
+        try:
+            yield
+        except SystemExit as error:
+            raise RuntimeError("the step function exits for these samples") from error
 
 
 @contextmanager
@@ -158,6 +168,14 @@ def _is_outlet(value: Any) -> bool:
     is_reporter = any(hasattr(cls, name) for name in ("log", "write", "put_nowait"))
     is_foreign = is_reporter and not (is_users(cls) or issubclass(cls, Tensor | nn.Module))
     return bool(cls.__dictoffset__) and (is_foreign or hasattr(cls, "add_scalar"))
+
+
+def _is_queue(value: Any) -> bool:
+    return _is_outlet(value) and hasattr(type(value), "get_nowait")
+
+
+def _refuse_to_give(*_: Any, **__: Any) -> None:
+    raise RuntimeError("the step function takes from a queue, which would lose that item")
 
 
 def _may_answer(value: Any) -> bool:

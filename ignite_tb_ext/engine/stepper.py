@@ -1,6 +1,7 @@
 """The training step, with events inside it."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Literal
 
 from ignite.engine import Engine, Events
@@ -17,6 +18,7 @@ from ignite_tb_ext.core import RunEvents, Stage, StepEvents
 from ignite_tb_ext.core.attachments import attachments, handlers_of
 from ignite_tb_ext.engine.epoch_lengths import EvenEpochs
 from ignite_tb_ext.engine.replay import Replay
+from ignite_tb_ext.engine.script_gradients import OpenGradients, watching_other_optimizers
 from ignite_tb_ext.engine.step import ForwardPass, Step
 from ignite_tb_ext.engine.task import Task
 from ignite_tb_ext.engine.weighed import WeighedNetwork
@@ -71,6 +73,7 @@ class Stepper(WeighedNetwork):
         self.window.stated_sum = reduction == "sum"
         self._pass: ForwardPass | None = None
         self._first_epoch: int | None = None  # if the script has told the sampler one
+        self._open, self._guards = OpenGradients(self), ExitStack()
         self._epochs = EvenEpochs(lambda: self.replicas.everyone)
 
     def forward(self, inputs: Any = None, target: Any = None) -> AbstractContextManager[Step]:
@@ -86,6 +89,8 @@ class Stepper(WeighedNetwork):
     def start(self, inputs: Any, target: Any, recompute: Any = None) -> ForwardPass:
         """`forward`, for a step function that offers to `recompute` its loss."""
         engine, window = self.require_engine(), self.window
+        if self._pass is not None:  # the step function has passed over its batch
+            self.weigher.drop_pass()
         step = Step(self, engine.state.iteration, window.is_empty, inputs, target)
         step.loss_fn, step.recompute, self._pass = self.task.loss_fn, recompute, None
         step.is_retry, window.is_retried = window.is_retried, False
@@ -118,11 +123,8 @@ class Stepper(WeighedNetwork):
         """
         if self.replay is not None:
             return self.replay.backward(self, loss)  # type: ignore[no-any-return]
-        return self.for_script(self.finish(loss, weight, self._pass and self._pass.step.output))
-
-    def for_script(self, loss: Tensor) -> Tensor:
-        """The loss to hand out. With several ranks a copy, which the script may add up in place."""
-        return loss.clone() if self.replicas.count > 1 else loss
+        # A copy, since the script may add its losses up in place.
+        return self.finish(loss, weight, self._pass and self._pass.step.output).clone()
 
     def finish(self, loss: Any, weight: Any, prediction: Any) -> Tensor:
         """`backward`, for a step function that knows the `prediction` in the model's output."""
@@ -133,6 +135,9 @@ class Stepper(WeighedNetwork):
                 "block, outside it. Compute the loss inside the block."
             )
         step = done.step
+        if self.window.batches:
+            self._take_back()
+        self._open.release()
         if step.batch_weight is not None and (step.recompute or isinstance(weight, str)):
             weight = step.batch_weight(step.inputs, step.target)
         if type(loss) is not Tensor and is_pair(loss):
@@ -151,6 +156,8 @@ class Stepper(WeighedNetwork):
 
         if self.window.batches >= self.window.size:
             self._update(engine, step)
+        elif self.window.size > 1:
+            self._open.hold()
         return loss  # type: ignore[no-any-return]
 
     def close_window(self, *, drop: bool = False) -> None:
@@ -161,6 +168,7 @@ class Stepper(WeighedNetwork):
         engine = self.require_engine()
         if self.window.batches and self.replay is None:
             step = self.latest_step or Step(self, engine.state.iteration)  # None after a resume
+            self._take_back()
             if drop:
                 self.window.discard()
                 self.weigher.end_window()
@@ -168,8 +176,21 @@ class Stepper(WeighedNetwork):
             else:
                 self._update(engine, step)
 
+    def window_state(self) -> dict[str, Any]:
+        self._take_back()
+        return super().window_state()
+
+    def load_window(self, state: Mapping[str, Any] | None) -> None:
+        super().load_window(state)
+        self._open.hold()
+
+    def clear_gradients(self) -> None:
+        self._open.release()
+        super().clear_gradients()
+
     def register(self, engine: Engine) -> None:
         super().register(engine)
+        self.listen(engine, RunEvents.RETURNING, self._stop_guarding)
         # After `Phases` has chosen the data, and before a call of the user's own, which wins.
         self.listen(engine, Events.EPOCH_STARTED, self._set_sampler_epoch, Stage.MEASURE)
         self.listen(engine, RunEvents.RETURNING, _mark_sampler_epochs)
@@ -191,7 +212,18 @@ class Stepper(WeighedNetwork):
     def _add(self, step: Step) -> Tensor:
         steppers = handlers_of(self.require_engine(), Stepper)
         others = [s.window for s in steppers if s is not self] if len(steppers) > 1 else []
-        return self.window.add(step, others)
+        self._guards.close()
+        if self.attempted_updates or (step.window_size == 1 == step.loss_scale):
+            return self.window.add(step, others)
+        with watching_other_optimizers(self, self._guards):
+            return self.window.add(step, others)
+
+    def _take_back(self) -> None:
+        others = (s for s in handlers_of(self.require_engine(), Stepper) if s is not self)
+        self._open.put_back({p for other in others for p in other.parameters.values()})
+
+    def _stop_guarding(self, engine: Engine) -> None:
+        self._guards.close()
 
     def _set_sampler_epoch(self, engine: Engine) -> None:
         first = (
@@ -200,6 +232,7 @@ class Stepper(WeighedNetwork):
         set_epoch(engine.state.dataloader, first + engine.state.epoch - 1)
 
     def _update(self, engine: Engine, step: Step) -> None:
+        self._open.release()
         self.weigher.end_window()
         if skip_reason := self.window.close(step, engine.state.iteration):
             self.skip_update(engine, step, skip_reason)

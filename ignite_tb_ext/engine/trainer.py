@@ -113,7 +113,7 @@ def create_trainer(
         else:
             step, prediction = train_on(stepper, x, y)
         assert step.loss is not None
-        loss = stepper.for_script(step.loss)
+        loss = step.loss.clone() if stepper.replicas.count > 1 else step.loss  # for an all-reduce
         if output_transform is None:
             return loss
         return output_transform(step.inputs, step.target, prediction, loss)

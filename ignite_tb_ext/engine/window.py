@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._distributed.shards import sharded_like
 from ignite_tb_ext._torch.batches import to_device
 from ignite_tb_ext._torch.devices import Weight, as_precise, copies_of
@@ -214,10 +215,17 @@ class Window:
             "entries": [list(map(list, entries)) for entries in self.entries],
             "buffers": [buffer.state_dict(self._leaves()) for buffer in self.buffers],
             "gradients": held,
+            "rank": rank(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         network, parameters = self.network, self.network.parameters
+        if state.get("rank", rank()) != rank() and not network.replicas.averages_each_batch:
+            raise ValueError(
+                f"The saved window of {network.name!r} has only rank {state['rank']}'s gradients, "
+                "and this rank's are lost. Save on an iteration that ends a window, or use "
+                "AutoResume, which keeps each rank's."
+            )
         present = {name: p for name, p in parameters.items() if name in state["gradients"]}
         if mismatch := describe_mismatch(state["gradients"], present):
             raise ValueError(

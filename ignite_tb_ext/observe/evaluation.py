@@ -4,13 +4,17 @@ from collections.abc import Iterable
 from typing import Any
 
 from ignite.engine import Engine
+from torch.utils.data import DistributedSampler
 
 from ignite_tb_ext._checks import checked_engine, checked_tag
 from ignite_tb_ext._compat.torch_compat import unshared_loader
+from ignite_tb_ext._distributed.replicas import Replicas
+from ignite_tb_ext._torch.loaders import sampler_of
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
 from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
+from ignite_tb_ext.engine.network import models_of
 from ignite_tb_ext.engine.repeats import without_repeats
 from ignite_tb_ext.observe.metrics_logger import MetricsLogger
 
@@ -37,9 +41,13 @@ def evaluate(evaluator: Engine, data: Iterable[Any], name: str = "test") -> dict
         raise TypeError(f"data must be a DataLoader or other batches, got {type(data).__name__}.")
     if checked_tag(name) == "train":
         raise ValueError("name='train' would write into the training curves. Pass 'train_eval'.")
-    with preserve_state(*models_used_by(evaluator), data, evaluation=True):
-        metrics = dry_evaluation(evaluator, unshared_loader(without_repeats(evaluator, data)))
     trainer = attachments(evaluator).trainer(evaluator, with_followers=True)
+    models = [*models_used_by(evaluator), *(models_of(trainer).values() if trainer else ())]
+    with preserve_state(*models, data, evaluation=True):
+        for model in models if sampler_of(data, DistributedSampler) is not None else ():
+            Replicas(model).take_first_ranks_buffers()
+        with without_repeats(evaluator, data) as trimmed:
+            metrics = dry_evaluation(evaluator, unshared_loader(trimmed))
     for logger in Run(evaluator).handlers(MetricsLogger):
         if logger.trainer in (None, trainer):
             logger.log(evaluator, metrics, name)

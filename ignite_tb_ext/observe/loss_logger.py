@@ -7,6 +7,7 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
+from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext.core import Run, RunEvents, Stage
 from ignite_tb_ext.engine.charted import THE_LOSS, Entry, by_group
 from ignite_tb_ext.engine.loss_buffer import loss_name, weighted_means
@@ -23,7 +24,9 @@ class LossLogger(Observer):
 
     The average is over every iteration, logged or not, but leaves out NaN and infinity. A network
     that is not named `model` gives `train/<name>_loss`; if it does not step on an iteration that is
-    due, it is logged when it next does. A batch with nothing to count has no loss.
+    due, it is logged when it next does. On several ranks, another number that a step returns only
+    at times has its latest value logged, as the mean of the ranks that have it. A batch with
+    nothing to count has no loss.
 
     The terms and metrics of a loss that is a dict, and named penalties, are
     `train/loss_terms/<name>`. Under gradient accumulation they are the whole window's, as
@@ -73,11 +76,11 @@ class LossLogger(Observer):
 
     def observe(self, engine: Engine) -> None:
         self._all_due = True
-        for name, iteration in self._latest.items():
-            if iteration != engine.state.iteration:
+        for name, iteration in self._aligned().items():
+            if iteration != engine.state.iteration and not self._is_logged_late(name):
                 self._due.add(name)
             elif self.losses.unread[name]:  # else it was overdue, and has just been logged
-                self._read(name, self.iteration(engine))
+                self._read(name, self.iteration(engine) - engine.state.iteration + iteration)
         self._updates_due |= {s.name for s in self._networks().values() if s.window.size > 1}
         self._log_updates(engine)
 
@@ -88,7 +91,7 @@ class LossLogger(Observer):
             if engine is None
             else with_all_ranks(self, engine, engine.state.iteration)
         ):
-            for name in self._latest:
+            for name in self._aligned():
                 self._read(name, None)
         self.sink.flush()
         curves = self.losses.state_dict()
@@ -114,12 +117,25 @@ class LossLogger(Observer):
         for name in self.losses.collect(engine):
             is_due = name in self._due if name in self._latest else self._all_due
             self._latest[name] = engine.state.iteration
+            if self._is_logged_late(name):
+                continue
             if is_due:
                 self._read(name, self.iteration(engine))
             elif self.losses.is_full(name):
                 self._read(name, None)
         if self._updates_due and self.iteration(engine) % (self.every or 1):
             self._log_updates(engine)
+
+    def _is_logged_late(self, name: str) -> bool:
+        """Whether other ranks may lack it at times, so that it is read only when all are due."""
+        return world_size() > 1 and name not in self._networks()
+
+    def _aligned(self) -> dict[str, int]:
+        """The iteration of each loss's latest value, on any rank."""
+        if self.attached_engine is not None and self.losses.align():
+            rows = self.losses.unread.items()
+            self._latest = {name: own[-1][0] if own else self._latest[name] for name, own in rows}
+        return self._latest
 
     def _networks(self) -> dict[str, WeighedNetwork]:
         """The networks whose losses are logged, by the losses' names."""
@@ -142,13 +158,15 @@ class LossLogger(Observer):
                 return f"train/{name.removesuffix('loss')}update_loss"
             return "train/loss_terms/" + ("" if name == "loss" else f"{network.name}/") + term
 
-        groups = sorted(by_group(passes).items())
-        tags, step = (
-            [tag_of(term) for (term, _), _ in groups],
-            self.iteration(self.require_engine()),
-        )
-        columns = [[(entry.value, entry.weight) for entry in entries] for _, entries in groups]
-        read = weighted_means(data_ranks(self.require_engine()).present(), columns)
+        # A rank may lack a term, as that of a rare class.
+        ranks, groups = data_ranks(self.require_engine()).present(), by_group(passes)
+        own = {
+            (*key, es[0].weight is None): [(e.value, e.weight) for e in es]
+            for key, es in groups.items()
+        }
+        keys, step = ranks.union(own), self.iteration(self.require_engine())
+        tags = [tag_of(term) for term, *_ in keys]
+        read = weighted_means(ranks, [own.get(key, [(0, None if key[-1] else 0)]) for key in keys])
 
         def make() -> list[Record]:
             totals: dict[str, float] = {}

@@ -245,10 +245,9 @@ class Validate(Handler):
         forget_run(evaluator)
         evaluator.state.max_epochs = evaluator.state.max_iters = evaluator.state.epoch_length = None
         with preserve_state(trainer, *self._models(), data, evaluation=True):
-            if ranks.size == world_size() > 1:  # else each would score its own BatchNorm statistics
+            if ranks.size == world_size() > 1:
                 for network in networks(trainer):
-                    network.replicas.broadcast_buffers_next()
-                    network.replicas.broadcast_buffers_now()
+                    network.replicas.take_first_ranks_buffers()
             set_epoch(data, max(trainer.state.epoch - 1, 0), spare=trainer.state.dataloader)
             with heeding_signals(evaluator), ExitStack() as stack:
                 stack.callback(setattr, attachments(evaluator), "is_validating", False)

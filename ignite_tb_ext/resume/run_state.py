@@ -10,6 +10,7 @@ from ignite.handlers import EarlyStopping
 from ignite.metrics import Metric
 from torch import Tensor
 
+from ignite_tb_ext._compat.ignite_compat import own_state_of
 from ignite_tb_ext._compat.torch_compat import note_scheduler
 from ignite_tb_ext._distributed.groups import rank, world_size
 from ignite_tb_ext._torch.methods import Replaced
@@ -387,4 +388,4 @@ def _metric_states(metrics: Mapping[str, Metric]) -> Iterator[tuple[str, Any]]:
     for key, metric in metrics.items():
         # One that Ignite cannot save starts its sums again, which is no reason to lose the run.
         with suppress(TypeError, ValueError):
-            yield key, metric.state_dict()
+            yield key, own_state_of(metric)

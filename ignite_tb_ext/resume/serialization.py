@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ignite_tb_ext._compat.ignite_compat import make_room_in, sums_of
+from ignite_tb_ext._compat.ignite_compat import load_own_state, sums_of
 from ignite_tb_ext._compat.torch_compat import is_annotated
+from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._torch.dtensors import is_sharded
 from ignite_tb_ext._torch.nested import (
     OMIT,
@@ -92,8 +93,7 @@ def load_into(target: Any, state: Any) -> None:
     Checkpoints are read onto the CPU, so this puts such tensors back on their devices.
     """
     if isinstance(target, Metric):
-        make_room_in(target, state)
-        target.load_state_dict(state)
+        load_own_state(target, state, rank())
         move_to_own_device(target)
     elif isinstance(target, nn.Module | Optimizer):  # which move what they load
         target.load_state_dict(state)

@@ -1,12 +1,14 @@
 """Telling whether state has changed, and whether it has come back as it was saved."""
 
 import zlib
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from ignite_tb_ext._compat.torch_compat import tensor_version
 from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.nested import has_only_builtins, leaves
 from ignite_tb_ext._torch.pieces import pieces
@@ -29,6 +31,21 @@ def fingerprint(state: Any) -> int:
             found.append(checksum(values[:: len(values) // _SAMPLED + 1]))
             found += [values.sum().item()] if len(values) >= _SAMPLED else []
     return zlib.crc32(repr(found).encode(errors="replace"))
+
+
+class WeightMarks:
+    """Tells later whether a script has loaded or initialised these weights. It reads none now."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        self._versions = [(id(weight), tensor_version(weight)) for weight in weights]
+        self._sums: list[Tensor] = []  # a change through `.data` leaves the version alone
+        with suppress(RuntimeError):  # the device may have failed
+            self._sums = [local_part(weight.detach()).sum() for weight in weights]
+
+    def fit(self, weights: list[Tensor]) -> bool:
+        now = WeightMarks(weights)
+        is_same = self._versions == now._versions != []
+        return is_same and fingerprint(self._sums) == fingerprint(now._sums)
 
 
 def _is_all_numbers(value: Any) -> bool:

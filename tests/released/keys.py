@@ -48,7 +48,7 @@ INNER_STATE = {
     "GradientAccumulation windows *": (
         "size loss_scale can_lower_scale check_finite batches total divisor losses gradients "
         "weights "  # 2
-        "summed entries buffers least"  # 3
+        "summed entries buffers least rank"  # 3
     ),
     "MixedPrecision scales *": "value clean_updates skips_in_a_row",
     "Doctor intake": "unread evaluations rates",  # 3: rates

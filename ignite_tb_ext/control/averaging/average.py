@@ -272,8 +272,11 @@ class Average(Control):
     def _evaluate(self, evaluator: Engine, data: Any, length: int | None = None) -> dict[str, Any]:
         """Add the average's metrics to the evaluator's, under the prefix, and return them."""
         self._refit(evaluator)
-        with self._in_live_model(*models_used_by(evaluator), data):
-            batches = unshared_loader(without_repeats(evaluator, data))
+        with (
+            self._in_live_model(*models_used_by(evaluator), data),
+            without_repeats(evaluator, data) as trimmed,
+        ):
+            batches = unshared_loader(trimmed)
             found = dry_evaluation(
                 evaluator, batches if length is None else islice(batches, length)
             )

@@ -11,7 +11,7 @@ class RestorePoint:
 
     def __init__(self, stepper: Stepper) -> None:
         self._stepper, self._rng, self._counts = stepper, rng_state(), Network.state_dict(stepper)
-        self._window = None if stepper.window.is_empty else stepper.window.state_dict()
+        self._window = None if stepper.window.is_empty else stepper.window_state()
         self._model = Snapshot.of(stepper.model, stepper.task.loss_fn)
 
     def restore(self) -> None:
@@ -24,8 +24,6 @@ class RestorePoint:
             step.penalties, step.given_weight = [], 1
         self._model.close()
         set_rng_state(self._rng)
-        window.discard()
         stepper.clear_gradients()
-        if self._window is not None:
-            window.load_state_dict(self._window)
+        stepper.load_window(self._window)
         window.is_retried = True

@@ -1,13 +1,15 @@
 """Putting a journal's remedies into effect, update by update."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from ignite.engine import Engine
+from torch.optim import Optimizer
 
 from ignite_tb_ext.control.support.rates import assigned
 from ignite_tb_ext.control.support.skipping import SkippingControl
-from ignite_tb_ext.core import Stage, StepEvents
+from ignite_tb_ext.core import RunEvents, Stage, StepEvents
 from ignite_tb_ext.doctor.recovery.remedies import Journal, Remedy
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.state.fields import saved
@@ -21,7 +23,8 @@ class RemedyControl(SkippingControl):
     def __init__(self) -> None:
         super().__init__()
         self.journal = Journal()
-        self._rates: list[tuple[dict[str, Any], float]] = []  # to give back after the update
+        self._rates: dict[Optimizer, list[float]] = {}  # to give back after the update
+        self._hooks = ExitStack()
 
     def register(self, engine: Engine) -> None:
         def may_skip(engine: Engine) -> bool:
@@ -40,6 +43,7 @@ class RemedyControl(SkippingControl):
             stage=Stage.PREPARE,
             when=is_slowed,
         )
+        self.listen(engine, RunEvents.RETURNING, self._unhook)
 
     def _pass_over(self) -> None:
         """The step function's updates cannot be dropped."""
@@ -77,11 +81,24 @@ class RemedyControl(SkippingControl):
     def _lower_rates(self, step: Step) -> None:
         """Only for the update itself, so that a scheduler goes on as it would have."""
         factor = self.journal.rate_at(step.iteration)
-        self._rates = [(g, float(g["lr"])) for o in step.optimizers for g in o.param_groups]
-        for group, rate in self._rates:
-            group["lr"] = assigned(group["lr"], rate * factor)
+        self._rates = {o: [float(group["lr"]) for group in o.param_groups] for o in step.optimizers}
+        self._hooks.close()
+        for optimizer, rates in self._rates.items():
+            _set_rates(optimizer, [rate * factor for rate in rates])
+            if len(self._rates) > 1:  # its scheduler may step before the next optimizer does
+                self._hooks.enter_context(optimizer.register_step_post_hook(self._restore_own))
+
+    def _restore_own(self, optimizer: Optimizer, *_: Any) -> None:
+        _set_rates(optimizer, self._rates.pop(optimizer, []))
 
     def _restore_rates(self, step: Step) -> None:
-        for group, rate in self._rates:
-            group["lr"] = assigned(group["lr"], rate)
-        self._rates = []
+        for optimizer in step.optimizers:
+            self._restore_own(optimizer)
+
+    def _unhook(self, engine: Engine) -> None:
+        self._hooks.close()
+
+
+def _set_rates(optimizer: Optimizer, rates: list[float]) -> None:
+    for group, rate in zip(optimizer.param_groups, rates, strict=False):
+        group["lr"] = assigned(group["lr"], rate)

@@ -3,28 +3,31 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from ignite.engine import Engine, Events
-from torch import nn
+from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ignite_tb_ext._compat.ignite_compat import accumulation_steps, batch_options, is_running
 from ignite_tb_ext._torch.hooks import is_observed
 from ignite_tb_ext._torch.optimizers import Optimizers
 from ignite_tb_ext.core import RunEvents, Stage
+from ignite_tb_ext.core.attachments import handlers_of
 from ignite_tb_ext.engine.replay import can_run_again
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.task import Task
 from ignite_tb_ext.engine.unchanged.follower import Follower
-from ignite_tb_ext.engine.unchanged.parts import Parts, optimizers_at_hand
-from ignite_tb_ext.engine.unchanged.passes import set_gradients
+from ignite_tb_ext.engine.unchanged.parts import Parts, optimizers_at_hand, parameters_of
+from ignite_tb_ext.engine.unchanged.passes import copies_of_gradients, set_gradients
 from ignite_tb_ext.engine.unchanged.rerun import Rerun
 from ignite_tb_ext.engine.unchanged.watch import StepWatch
 from ignite_tb_ext.engine.weighed import WeighedNetwork
 
-_PER_ITERATION = (Events.ITERATION_STARTED, Events.ITERATION_COMPLETED)
+_FOR_UPDATES = {Events.ITERATION_STARTED, Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED}
 
 
 class StepEventsAdapter(WeighedNetwork):
@@ -80,8 +83,9 @@ class StepEventsAdapter(WeighedNetwork):
             )
         self.scaler = scaler
         self._finds_scaler = scaler is None and len(self.optimizers) == 1
-        self._hooks = ExitStack()
+        self._hooks, self._during_run = ExitStack(), ExitStack()
         self._handler_events: set[Any] = set()
+        self._met: WeakSet[Optimizer] = WeakSet()
         self.follower = Follower(self)
         self.is_updated_by_handler = False
 
@@ -104,14 +108,16 @@ class StepEventsAdapter(WeighedNetwork):
         self._hook_optimizers()
         self._watch = StepWatch.of(engine)
         self._watch.add(self.follower)
-        if self.is_found:
-            edges = Events.EPOCH_STARTED | Events.EPOCH_COMPLETED
-            self.listen(engine, edges, self._follow_new_optimizers, Stage.REPORT)
+        edges = Events.EPOCH_STARTED | Events.EPOCH_COMPLETED
+        self.listen(engine, edges, self._follow_new_optimizers, Stage.REPORT)
+        self.listen(engine, Events.EPOCH_STARTED, self._watch_all_optimizers)
+        self.listen(engine, RunEvents.RETURNING, self._stop_watching)
         self.listen(engine, RunEvents.RETURNING, self._watch.abandon, Stage.PREPARE)
 
     def unregister(self, engine: Engine) -> None:
         super().unregister(engine)
         self._hooks.close()
+        self._during_run.close()
         StepWatch.of(engine).remove(engine, self.follower)
         self._handler_events.clear()
 
@@ -125,14 +131,12 @@ class StepEventsAdapter(WeighedNetwork):
         self._at_hand = optimizers_at_hand(engine)
         # In REINFORCE, for one, the update is made by a handler.
         events = {e for optimizer in self.optimizers for e in parts.events.get(optimizer, ())}
-        if set(self.optimizers) & set(parts.in_step):
-            events &= {Events.EPOCH_COMPLETED}
-        events &= {*_PER_ITERATION, Events.EPOCH_COMPLETED}
+        events &= set() if set(self.optimizers) & set(parts.in_step) else _FOR_UPDATES
         for event in events - self._handler_events:
             self.listen(engine, event, self._watch.open_handlers, Stage.USER)
             self.listen(engine, event, self._watch.close, Stage.REPORT)
         self._handler_events |= events
-        self.is_updated_by_handler = bool(events) and not set(self.optimizers) & set(parts.in_step)
+        self.is_updated_by_handler = bool(events)
 
     def reset(self, engine: Engine) -> None:
         super().reset(engine)
@@ -165,13 +169,37 @@ class StepEventsAdapter(WeighedNetwork):
         The step function runs again, so that it can clip. If it clips and cannot run again, the
         window stays open. One that a handler fills goes on from epoch to epoch.
         """
-        engine, follower, held = self.require_engine(), self.follower, self.follower.held
+        if not self.window.batches:
+            return
+        engine, step = self.require_engine(), self.follower.reported
+        # One call may clip all the networks that a backward pass has reached.
+        adapters = handlers_of(engine, StepEventsAdapter)
+        reports = ((adapter, adapter.follower.reported) for adapter in adapters)
+        sharing = [a for a, own in reports if step and own and own.passes == step.passes]
+        due = [a for a in sharing or [self] if a.prepare_last_update(engine, drop=drop)]
+        true = copies_of_gradients(p for adapter in due for p in adapter.parameters.values())
+        edited: dict[Tensor, Tensor] = {}
+        for adapter in due if self._can_rerun(engine) else ():
+            assert adapter.follower.reported is not None
+            with suppress(LookupError):
+                rerun = Rerun(adapter, self._watch.parts, adapter.follower.reported)
+                edited |= rerun.edited(adapter.follower.batch, true)
+        for adapter in due:
+            if edited:
+                set_gradients(adapter.parameters.values(), edited)
+            for optimizer in adapter.optimizers:
+                outer = (w for w in self._watch.parts.wrappers if _wraps(w, optimizer))
+                next(outer, optimizer).step()
+            adapter.follower.held.is_due = False
+
+    def prepare_last_update(self, engine: Engine, *, drop: bool) -> bool:
+        """Part of `close_window`. Returns whether the optimizers are to step."""
+        follower, held = self.follower, self.follower.held
         if not self.window.batches or (follower.is_in_handlers and is_running(engine)):
-            return
+            return False
+        if follower.edits_gradients and not (drop or self._can_rerun(engine)):
+            return False
         step = follower.reported or Step(self, engine.state.iteration)  # None after a resume
-        can_rerun = bool(step.passes) and not follower.is_in_handlers and can_run_again(engine)
-        if follower.edits_gradients and not (can_rerun or drop):
-            return
         held.take_back()
         held.clear()
         self.weigher.end_window()
@@ -180,16 +208,15 @@ class StepEventsAdapter(WeighedNetwork):
         if reason is not None:
             self.window.discard()
             self.skip_update(engine, step, reason)
-            return
+            return False
         follower.prepare_update(engine, step)
-        with suppress(LookupError):
-            if can_rerun:
-                edited = Rerun(self, self._watch.parts, step).edited(follower.batch)
-                set_gradients(self.parameters.values(), edited)
-        for optimizer in self.optimizers:
-            outer = (w for w in self._watch.parts.wrappers if _wraps(w, optimizer))
-            next(outer, optimizer).step()
-        held.is_due = False
+        return True
+
+    def _can_rerun(self, engine: Engine) -> bool:
+        step = self.follower.reported
+        return bool(step and step.passes and not self.follower.is_in_handlers) and can_run_again(
+            engine
+        )
 
     def _hook_optimizers(self) -> None:
         self._hooks.close()
@@ -197,8 +224,22 @@ class StepEventsAdapter(WeighedNetwork):
             self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
             self._hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
 
+    def _watch_all_optimizers(self, engine: Engine) -> None:
+        self._during_run.close()
+        self._during_run.enter_context(register_optimizer_step_pre_hook(self._before_any_step))
+
+    def _stop_watching(self, engine: Engine) -> None:
+        self._during_run.close()
+
+    def _before_any_step(self, optimizer: Optimizer, *_: Any) -> None:
+        """Torch calls this before the optimizer's own hooks, so those can still be added."""
+        if optimizer not in self._at_hand and optimizer not in self._met:
+            self._met.add(optimizer)
+            if not set(self.parameters.values()).isdisjoint(parameters_of(optimizer)):
+                self._follow_new_optimizers(self.require_engine())
+
     def _follow_new_optimizers(self, engine: Engine) -> None:
-        """A script may make a new optimizer between two epochs, as it unfreezes layers."""
+        """A script may make a new optimizer, as it unfreezes layers."""
         if optimizers_at_hand(engine) == self._at_hand:
             return
         own = set(self.model.parameters())

@@ -20,7 +20,7 @@ from ignite_tb_ext.engine.unchanged.held_window import HeldWindow
 from ignite_tb_ext.engine.unchanged.parts import NAME_EACH, AmbiguousError
 from ignite_tb_ext.engine.unchanged.passes import (
     BackwardPass,
-    Mark,
+    PassMark,
     copies_of_gradients,
     set_gradients,
 )
@@ -65,7 +65,7 @@ class Follower:
         self.held.clear()
         self.step: Step | None = None
         self.reported: Step | None = None
-        self.mark: Mark | None = None
+        self.mark: PassMark | None = None
         self.batch: Any = None
         self.is_controlled, self.updates_in_scope = False, 0
         self._true: dict[Tensor, Tensor] | None = None
@@ -125,9 +125,11 @@ class Follower:
         if step.loss is not None or backward.loss is None:
             return []
         network, window = self.network, self.stated_window or self.own_window
+        window *= window > 1 or not network.accumulates_itself  # the first may have been short
         step.loss, network.fraction = backward.loss, backward.fraction(window)
         network.fire(engine, StepEvents.LOSS_COMPLETED, step)
-        if step.penalties and network.accumulates_itself and not window:
+        is_added = network.accumulates_itself and self.mark is not None and not self.mark.is_stray
+        if step.penalties and is_added and not self.stated_window:
             raise RuntimeError(
                 "The step function accumulates gradients by itself, so a penalty's share of each "
                 "batch is not known. Add it to your loss, or use GradientAccumulation."
@@ -182,7 +184,8 @@ class Follower:
         if self.is_controlled and not self.held.is_due:
             raise RuntimeError(
                 f"The optimizer of {network.name!r} steps where it cannot be held back. Call "
-                "optimizer.step() in the step function, after the backward pass."
+                "optimizer.step() in the step function, after the backward pass, and make a new "
+                "optimizer only between epochs."
             )
         if not self._stepped or optimizer in self._stepped:
             self._stepped.clear()
@@ -195,6 +198,7 @@ class Follower:
         return False
 
     def start_update(self, engine: Engine, optimizer: Optimizer) -> None:
+        is_edited = self.mark is not None and self.mark.is_changed and self.scaler is None
         network, step = self.network, self._end_for_update(engine)
         # A scaler leaves it to a fused optimizer to unscale, and to skip on overflow.
         overflow: Tensor | None = getattr(optimizer, "found_inf", None)
@@ -210,8 +214,11 @@ class Follower:
         self._updating, true, self._true = step, self._true, None
         if true is None:
             network.fire(engine, StepEvents.BACKWARD_COMPLETED, step)
-        else:
-            self._show_true(engine, step, true)
+        elif self._show_true(engine, step, true) and is_edited:
+            network.refuse(
+                f"A handler of BACKWARD_COMPLETED changes the gradients of {network.name!r}, which "
+                "undoes the step function's own clipping or masking. Move it to UPDATE_STARTED."
+            )
         network.fire(engine, StepEvents.UPDATE_STARTED, step)
 
     def skip(self, engine: Engine, optimizer: Optimizer | None, reason: SkipReason) -> None:
@@ -263,14 +270,18 @@ class Follower:
         vars(engine.state)["step"] = step
         return step
 
-    def _show_true(self, engine: Engine, step: Step, true: dict[Tensor, Tensor]) -> None:
-        """Fire `BACKWARD_COMPLETED` with the gradients as they were before the script had them."""
+    def _show_true(self, engine: Engine, step: Step, true: dict[Tensor, Tensor]) -> bool:
+        """Fire `BACKWARD_COMPLETED` with the gradients as they were before the script had them.
+
+        Returns whether a handler has changed any.
+        """
         with self._showing(true):
             gradients.multiply(true, 1 / self._true_scale)
             before = [(p, p.grad, tensor_version(p.grad)) for p in true if p.grad is not None]
             self.network.fire(engine, StepEvents.BACKWARD_COMPLETED, step)
             edited = {p: p.grad for p, g, v in before if p.grad is not g or tensor_version(g) != v}
         set_gradients(edited, edited)  # type: ignore[arg-type]
+        return bool(edited)
 
     @contextmanager
     def _showing(self, shown: dict[Tensor, Tensor]) -> Iterator[None]:

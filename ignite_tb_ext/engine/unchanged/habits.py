@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import unserializable_hook
 
+from ignite_tb_ext.engine.gradients import Mark
 from ignite_tb_ext.engine.unchanged.follower import Follower
-from ignite_tb_ext.engine.unchanged.passes import Mark
 from ignite_tb_ext.state.fingerprints import fingerprint
 
 _REWRITE = "Leave those handlers out, or step through a Stepper."

@@ -12,11 +12,10 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from ignite_tb_ext._compat.graph_compat import UnreadableError, saved_in
-from ignite_tb_ext._compat.torch_compat import tensor_version
 from ignite_tb_ext._torch.autograd import leaf_of, nodes_behind
 from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.nested import tensors_in
-from ignite_tb_ext.engine.gradients import stored_values
+from ignite_tb_ext.engine.gradients import Mark, stored_values
 from ignite_tb_ext.engine.weights.terms import MEAN_REDUCTION, edges_of, operation_of
 
 # A script's `scaler.scale(loss)`: the scaler, the loss and the result.
@@ -70,7 +69,8 @@ class BackwardPass:
     def fraction(self, window: int) -> int:
         """What the loss was last divided by, if that is the length of the script's own `window`.
 
-        While that is not known, it is any whole number that a mean was divided by.
+        Windows differ in length, so a mean may also be divided by a smaller whole number; and
+        while the length is not known, by any.
         """
         node: Any = getattr(self.loss, "grad_fn", None)
         if window == 1 or (operation := operation_of(node)) not in ("Div", "Mul"):
@@ -82,7 +82,7 @@ class BackwardPass:
                 is_mean = (
                     operation_of(inner) == "Mean" or saved_in(inner, "reduction") == MEAN_REDUCTION
                 )
-                length = window or (round(divisor) if is_mean else 1)
+                length = min(round(divisor), window or 1 << 30) if is_mean else window or 1
                 return length if math.isclose(divisor, length) else 1
         return 1
 
@@ -115,8 +115,8 @@ class BackwardPass:
         return sum(rest, first)  # type: ignore[no-any-return]
 
 
-class Mark:
-    """How a network's gradients were after a backward pass, to see if the script clears them.
+class PassMark(Mark):
+    """The mark of a backward pass.
 
     Attributes:
         place: The pass's, if there may be something to learn about that.
@@ -124,27 +124,14 @@ class Mark:
         is_stray: Whether the network does not count the pass as its own.
     """
 
-    def __init__(self, groups: Iterable[dict[str, Any]]) -> None:
-        self.place, self.is_shared, self.is_stray = "", False, False
-        self._parameter = self._gradient = None
-        for group in groups:
-            for parameter in group["params"]:
-                if (gradient := parameter.grad) is not None:
-                    self._parameter, self._gradient = parameter, id(gradient)
-                    self._version = tensor_version(gradient)
-                    return
+    place, is_shared, is_stray = "", False, False
 
     @property
-    def is_gone(self) -> bool:
-        return self._parameter is None or self._parameter.grad is None
-
-    @property
-    def is_changed(self) -> bool:
-        """Whether the gradients have been cleared, replaced or written into. Reads no tensor."""
-        gradient = None if self._parameter is None else self._parameter.grad
-        if gradient is None or id(gradient) != self._gradient:
-            return True
-        return tensor_version(gradient) != self._version
+    def is_cleared(self) -> bool:
+        """Clipping changes a network's own gradients too. To tell, this reads one of them."""
+        if self.is_gone or self.is_shared or self.is_stray:
+            return self.is_changed
+        return self.is_changed and are_zero(self.parameters)
 
 
 def are_zero(parameters: Iterable[Tensor]) -> bool:

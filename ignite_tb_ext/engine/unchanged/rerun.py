@@ -19,7 +19,7 @@ from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.unchanged.forward import ForwardWatch, autocast_off, autocast_on
 from ignite_tb_ext.engine.unchanged.interception import intercepting_backward
 from ignite_tb_ext.engine.unchanged.parts import Parts
-from ignite_tb_ext.engine.unchanged.passes import BackwardPass, copies_of_gradients, set_gradients
+from ignite_tb_ext.engine.unchanged.passes import BackwardPass, set_gradients
 
 
 class Rerun:
@@ -55,16 +55,15 @@ class Rerun:
         step.penalties = losses[1:]
         return step, losses[0]
 
-    def edited(self, batch: Any) -> dict[Tensor, Tensor]:
-        """What the script makes of the present gradients between its backward pass and update."""
+    def edited(self, batch: Any, true: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        """What the script makes of these gradients between its backward pass and update."""
         network, result = self._network, {}
         parameters = list(network.parameters.values())
-        true = copies_of_gradients(parameters)
 
         def put_in(backward: BackwardPass) -> None:
             backward.run([])
             if backward.number == self._template.passes[-1]:
-                set_gradients(parameters, true)
+                set_gradients([*parameters, *true], {p: g.clone() for p, g in true.items()})
 
         def take_out() -> None:
             if self._passes > self._template.passes[-1]:

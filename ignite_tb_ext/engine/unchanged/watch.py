@@ -28,7 +28,7 @@ from ignite_tb_ext.engine.unchanged.interception import (
     release_backward,
 )
 from ignite_tb_ext.engine.unchanged.parts import Parts, parameters_of
-from ignite_tb_ext.engine.unchanged.passes import BackwardPass, Mark, Scaling
+from ignite_tb_ext.engine.unchanged.passes import BackwardPass, PassMark, Scaling
 from ignite_tb_ext.engine.unchanged.takeover import Takeover, asks_for_control
 
 
@@ -101,7 +101,7 @@ class StepWatch:
             follower.end_update(engine)
             mark = follower.mark
             if mark is not None and not (mark.is_shared and self._has_updated()):
-                follower.network.accumulates_itself |= not (mark.is_stray or mark.is_changed)
+                follower.network.accumulates_itself |= not (mark.is_stray or mark.is_cleared)
                 follower.end_batch(engine)
         if self._passes and not self._is_step:
             announce(engine, RunEvents.TRAINED_IN_HANDLER)
@@ -168,7 +168,7 @@ class StepWatch:
         else:
             _let_pass(engine, backward, owners)
         for follower in reached:
-            mark = follower.mark = Mark(follower.network.groups)
+            mark = follower.mark = PassMark(follower.network.groups)
             mark.place, mark.is_shared, mark.is_stray = place, is_shared, follower not in owners
         return None
 
@@ -194,7 +194,7 @@ class StepWatch:
             return
         if self._takeover is not None:
             self._takeover.settle(follower, place)
-        elif follower.mark.is_changed:
+        elif follower.mark.is_cleared:
             is_same_scope = bool(follower.step and follower.step.passes)
             follower.forget_passes(place, is_same_scope=is_same_scope)
 

@@ -55,7 +55,10 @@ class WeightCheck:
         self._pool, self._level, self._room = SamplePool(), 0, 2
         self._drift, self._has_drifted = drift, False  # since the latest experiment
         self._proposal: Weighting | None = None  # the first batch's
-        self._mean, self.splits = present and present.main, False  # later batches may be short
+        # What a sum of the whole loss is meant as. It is kept, since later batches may be short.
+        self._mean = present.main if present and SUM not in present.terms.values() else None
+        self.splits = False
+        self._means: set[str] = set()  # the terms whose sums are meant as means
         self._is_length = False  # whether the first batch has as many samples as steps, say
         self._trials: list[Trial] = []
         self._stated: set[float] = set()  # the divisors that real batches have brought along
@@ -82,7 +85,7 @@ class WeightCheck:
     def is_ambiguous(self) -> bool:
         """Whether a sum is taken for a mean by a constant that may as well be another length."""
         found = self.weighting() if self._is_length else None
-        return found is not None and found.main == self._mean == EQUAL
+        return found is not None and EQUAL in found.counts
 
     def weighting(self) -> Weighting | None:
         """The right one. None if there is none, and while nothing has been shown."""
@@ -95,7 +98,7 @@ class WeightCheck:
     def _as_meant(self, found: Weighting | None) -> Weighting | None:
         """A sum over the batch's own size is meant as a mean, though that is a constant here."""
         if found is None or found.main != SUM or found.terms or self._mean is None:
-            return found
+            return found and self.evidence.with_means(found, self._means)
         numbers = (set(trial.numbers(self._mean)) for trial in self._trials)
         is_constant = self._mean.kind == "divisors" and all(len(same) < 2 for same in numbers)
         return found._replace(main=self._mean) if self._mean == EQUAL or is_constant else found
@@ -118,6 +121,8 @@ class WeightCheck:
         if self._proposal is None and self._present is None and not self.splits:
             self._mean = next(filter(None, self._ranks.gathered(real.as_mean())), None)
             self._is_length = any(self._ranks.gathered(real.samples in real.lengths))
+        if self._proposal is None:
+            self._means = set().union(*self._ranks.gathered(self._meant_as_means(real)))
         if self._present is None and not self.splits and real.stated_divisor is not None:
             self._stated.add(real.stated_divisor)
         if any(self._ranks.gathered(len(self._stated) > 1)):  # so it is not the window's count
@@ -144,6 +149,12 @@ class WeightCheck:
             self._experiments_left -= 3
             self.evidence = refuted or self.evidence
         return False
+
+    def _meant_as_means(self, real: Reading) -> set[str]:
+        if (known := self._present) is None:
+            return set() if self.splits else real.over_own_size
+        divided = (name for name, term in real.terms.items() if term.divisors)
+        return {name for name in divided if known.terms.get(name, known.main) == EQUAL}
 
     def _try(self, subject: Subject, real: Reading) -> bool:
         pool = self._pool
@@ -173,6 +184,7 @@ class WeightCheck:
         is_inexact = self.evidence.least_error > self.evidence.noise
         has_terms = self._drift.distinct or (self._present and self._present.terms)
         may_differ = any(self._ranks.gathered(self._trials[len(before[1])].terms_differ))
+        may_differ |= bool(self._means) and self._mean is None
         if self.evidence.errors and (is_inexact or has_terms or may_differ):
             self._run_all(experiment, real, by_term=True)
         self._most = self._next_size(real)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
-from ignite_tb_ext.engine.weights.counts import SAMPLES, SUM, Count, Weighting
+from ignite_tb_ext.engine.weights.counts import EQUAL, SAMPLES, SUM, Count, Weighting
 
 Key = tuple[str, str]  # the loss, a "term" of its graph, or a charted "value"; and its name
 
@@ -108,6 +108,27 @@ class Evidence:
             if not (("term", name) in self.sizes or own.of == found.main.of or self.has_loops)
         }
         return found._replace(terms={**found.terms, **unseen})
+
+    def with_means(self, found: Weighting, means: Container[str]) -> Weighting:
+        """The weighting, with the batches' mean for those of these terms that it adds up."""
+
+        def meant(name: str, count: Count) -> Count:
+            return EQUAL if count == SUM and name in means else count
+
+        def is_no_mean(key: Key) -> bool:
+            least = max(10 * self.errors.get((key, found.main), math.inf), self.noise / 10)
+            return self.sizes[key] > _SMALL or self.errors.get((key, SAMPLES), 0) > least
+
+        # A small term that has not been taken apart goes along with the others, unless it is a sum.
+        names = [key[1] for key in self.sizes if found.terms or key[1] in means or is_no_mean(key)]
+        counts = {name: meant(name, found.terms.get(name, found.main)) for name in names}
+        if EQUAL not in counts.values() or self.has_loops or self.overlap > TOLERANCE:
+            return found
+        main = counts[names[0]]
+        terms = {name: count for name, count in {**found.terms, **counts}.items() if count != main}
+        charted = (name for _, name in self._keys("value"))
+        values = {name: meant(name, found.values.get(name, found.main)) for name in charted}
+        return Weighting(main, terms, {name: c for name, c in values.items() if c != main})
 
     def _is_apart(self, key: Key) -> bool:
         """Whether a term is `distinct`, and is not known to be small."""

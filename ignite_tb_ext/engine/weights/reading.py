@@ -229,14 +229,19 @@ class Reading:
         `x.sum() / BATCH_SIZE` is meant as a mean: a big batch would have another constant. So is a
         sum over `num_items_in_batch`, if that is not the window's. Two may be any `/ 2`.
         """
-        size, terms = self.samples or 0, self.terms.values()
-        last = [term.divisors[: term.shared] for term in terms]
-        if size > 2 and last and all(size in filter(_is_plain, divisors) for divisors in last):
+        if self.terms and self.over_own_size == self.terms.keys():
             return EQUAL
         count = next(self.proposals("divisors"), None)
         counts = (c for item in self.tensors.items() for c in counts_in(*item))
         plain = (float(self.count(c) or 0) for c in counts)
         return count if self.stated_divisor is not None and self.stated_divisor in plain else None
+
+    @property
+    def over_own_size(self) -> set[str]:
+        """The terms that are divided by the number of samples, once they are a single number."""
+        size = self.samples or 0
+        last = ((name, term.divisors[: term.shared]) for name, term in self.terms.items())
+        return {name for name, own in last if size > 2 and size in filter(_is_plain, own)}
 
     @property
     def lengths(self) -> set[int]:

@@ -76,6 +76,7 @@ class EpochHistory(Observer, Stateful):
 
     def observe(self, engine: Engine) -> None:
         self.has_rows_in_epochs |= engine.last_event_name == Events.ITERATION_COMPLETED
+        self.losses.align()
         row: dict[str, float] = {"epoch": engine.state.epoch, "iteration": engine.state.iteration}
         row |= {_column(name): self._read(name) for name in self.losses}
         for name, value in numbers_among(engine.state.metrics).items():

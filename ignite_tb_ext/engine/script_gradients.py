@@ -1,0 +1,71 @@
+"""What a script does with gradients beside its `Stepper`, while those are scaled or in parts."""
+
+from collections.abc import Container, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ignite_tb_ext._compat.ignite_compat import step_function
+from ignite_tb_ext._compat.torch_compat import tensor_version
+from ignite_tb_ext.engine.gradients import Mark
+from ignite_tb_ext.engine.network import Network, networks
+from ignite_tb_ext.engine.replay import used_by
+
+
+class OpenGradients:
+    """Holds a window's gradients between two passes, so that clearing `.grad` loses nothing."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._held: list[tuple[Tensor, Tensor | None, int]] = []
+
+    def hold(self) -> None:
+        pairs = ((p, p.grad) for group in self._network.groups for p in group["params"])
+        self._held = [(p, g, 0 if g is None else tensor_version(g)) for p, g in pairs]
+
+    def release(self) -> None:
+        self._held = []
+
+    def put_back(self, shared: Container[Tensor] = ()) -> None:
+        """The `shared` parameters may have another network's gradients."""
+        is_edited = False
+        for parameter, gradient, version in self._held:
+            if (present := parameter.grad) is not gradient:
+                is_edited |= not (present is None or present.is_sparse or parameter in shared)
+                parameter.grad = gradient
+            is_edited |= gradient is not None and tensor_version(gradient) != version
+        if is_edited:
+            self._network.refuse(
+                f"The script changes the gradients of {self._network.name!r} between two batches "
+                "of one update. Take out its own zero_grad(set_to_none=False), clipping or "
+                "backward: add to the loss, and clip with GradientClipping."
+            )
+
+
+@contextmanager
+def watching_other_optimizers(network: Network, hooks: ExitStack) -> Iterator[None]:
+    """While `hooks` last, refuse an update by hand with the gradients of this block's pass."""
+    engine = network.require_engine()
+    known = {id(optimizer.param_groups) for n in networks(engine) for optimizer in n.optimizers}
+    used = (x for x in used_by(step_function(engine)) if issubclass(type(x), Optimizer))
+    before = {o: Mark(o.param_groups) for o in used if id(o.param_groups) not in known}
+    yield
+    own = set(network.parameters.values())
+    for optimizer, mark in before.items():
+        groups = [
+            {"params": [p for p in g["params"] if p not in own]} for g in optimizer.param_groups
+        ]
+        if mark.is_changed and not (after := Mark(groups)).is_gone:
+            hooks.enter_context(optimizer.register_step_pre_hook(partial(_refuse, network, after)))
+
+
+def _refuse(network: Network, mark: Mark, optimizer: Optimizer, *_: Any) -> None:
+    if not mark.is_changed:
+        raise RuntimeError(
+            f"The script steps a {type(optimizer).__name__} with gradients from the loss of "
+            f"{network.name!r}, which are scaled, or a share of an update. Give the Stepper both "
+            "optimizers, in a list."
+        )
