@@ -259,19 +259,6 @@ def test_only_the_result_of_a_plain_operation_is_fresh():
     assert not any(map(torch_compat.is_fresh, others))
 
 
-def test_metrics_that_reduce_over_ranks_are_told_from_those_that_do_not():
-    class Own(ignite.metrics.Metric):
-        reset = update = compute = lambda self: 0
-
-    reducing = [
-        ignite.metrics.Accuracy(),
-        ignite.metrics.EpochMetric(max),
-        ignite.metrics.Precision(),
-    ]
-    assert all(map(ignite_compat.makes_collectives, reducing))
-    assert not ignite_compat.makes_collectives(Own())
-
-
 def test_what_a_node_has_saved_is_read_without_running_the_users_code():
     x = torch.ones(2, 3, requires_grad=True)
     assert graph_compat.saved_in(x.mean(-1).grad_fn, "dim") == (-1,)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from ignite.engine import Engine
-from ignite.metrics import Average, Loss
+from ignite.metrics import Average, Loss, Metric
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -107,6 +107,33 @@ def a_window_of_the_first(rank, folder):
             network.load_window(saved[0]["windows"]["model"])
 
 
+def an_own_metric_on_the_first(rank, folder):
+    class Count(Metric):
+        reset = update = lambda *_: None
+
+        def compute(self):
+            return 1
+
+    model = DistributedDataParallel(mlp())
+    trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+    evaluator = tb.create_evaluator(model.module, {"count": Count()})
+    if rank == 0:
+        tb.Validate(evaluator, batches()).attach(trainer)
+    trainer.run(batches())
+    assert rank or evaluator.state.metrics == {"count": 1}
+
+
+def buckets_that_are_arranged_anew(rank, folder):
+    def weights(**options):
+        model = DistributedDataParallel(mlp(), **options)
+        trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+        tb.GradientAccumulation(4).attach(trainer)
+        trainer.run(batches(seed=rank))
+        return model.state_dict()
+
+    torch.testing.assert_close(weights(static_graph=True, gradient_as_bucket_view=True), weights())
+
+
 def each_in_turn(rank, folder):
     os.environ["LOCAL_RANK"] = str(rank)  # or Ignite warns
     warnings.simplefilter("error", UserWarning)
@@ -116,6 +143,8 @@ def each_in_turn(rank, folder):
     statistics_of_their_own(rank, folder)
     the_whole_set_on_each(rank, folder)
     a_window_of_the_first(rank, folder)
+    an_own_metric_on_the_first(rank, folder)
+    buckets_that_are_arranged_anew(rank, folder)
 
 
 @pytest.mark.slow

@@ -198,11 +198,6 @@ def load_own_state(metric: Metric, state: Any, rank: int) -> None:
     metric._load_state_dict_per_rank(own)
 
 
-def makes_collectives(metric: Metric) -> bool:
-    """Whether its `compute` is under `sync_all_reduce`, or uses `ignite.distributed` itself."""
-    return "idist" in getattr(getattr(metric.compute, "__code__", None), "co_names", ())
-
-
 def function_of(metric: Any) -> Any:
     """What a `Loss` metric computes. None for anything else."""
     return metric._loss_fn if isinstance(metric, Loss) else None

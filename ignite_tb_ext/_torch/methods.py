@@ -1,5 +1,6 @@
 """Standing in for a method of one object."""
 
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +13,17 @@ StandIn = Callable[..., Any]
 
 def do_nothing(*args: Any, **kwargs: Any) -> None:
     """The stand-in that silences a method."""
+
+
+def on_this_thread(stand_in: StandIn) -> StandIn:
+    """A stand-in that leaves the calls of other threads to the real method."""
+    thread = threading.get_ident()
+
+    def choose(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        chosen = partial(stand_in, real) if threading.get_ident() == thread else real
+        return chosen(*args, **kwargs)
+
+    return choose
 
 
 class Replaced:

@@ -9,11 +9,13 @@ from typing import Any
 
 from ignite.engine import Engine
 from ignite.metrics import Metric
+from torch.utils.data import DistributedSampler
 
-from ignite_tb_ext._compat.ignite_compat import makes_collectives
 from ignite_tb_ext._distributed.groups import ALONE, Group, rank, world_size
 from ignite_tb_ext._distributed.lockstep import ATTACH_EVERYWHERE, RankBarrier, barrier_of, runs_of
 from ignite_tb_ext._distributed.replicas import Replicas
+from ignite_tb_ext._torch.loaders import sampler_of
+from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.core import Handler, Run
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.listeners import owners_of
@@ -72,7 +74,8 @@ def require_even_evaluation(handler: Handler, evaluator: Engine, data: Iterable[
         return ALONE
     models = list(map(Replicas, models_of(evaluator).values()))
     is_sharded = any(replicas.sharded for replicas in models)
-    if any(map(makes_collectives, owners_of(evaluator, Metric))):
+    is_dealt_out = getattr(sampler_of(data, DistributedSampler), "num_replicas", 1) > 1
+    if is_dealt_out or any(map(_reduces_over_ranks, owners_of(evaluator, Metric))):
         group = Group.world()  # which is what Ignite's metrics reduce over
     else:
         group = model_ranks(evaluator) if any(m.forward_is_collective for m in models) else ALONE
@@ -96,6 +99,11 @@ def require_even_evaluation(handler: Handler, evaluator: Engine, data: Iterable[
             "batches, but a sharded model needs all ranks for each. Use a DistributedSampler."
         )
     return group
+
+
+def _reduces_over_ranks(metric: Metric) -> bool:
+    """A library's metric does, and one of the user's under Ignite's `sync_all_reduce`."""
+    return hasattr(metric.compute, "__wrapped__") or not is_users(metric.compute)
 
 
 def _grace_factor(reference: "weakref.ref[Engine]") -> float:

@@ -21,8 +21,10 @@ from ignite_tb_ext._torch.loaders import sampler_of
 from ignite_tb_ext._torch.methods import Replaced
 from ignite_tb_ext._torch.rng import rng_state, set_rng_state
 from ignite_tb_ext.core.attachments import attachments
+from ignite_tb_ext.core.listeners import entries_of
+from ignite_tb_ext.engine.isolation.scratch import AROUND_STEP
 from ignite_tb_ext.engine.preemption import vote_before_pass
-from ignite_tb_ext.engine.replay import silenced
+from ignite_tb_ext.engine.replay import on_copy_of_state
 from ignite_tb_ext.state.snapshot import Snapshot
 from ignite_tb_ext.state.walk import Scope, walk
 
@@ -83,10 +85,14 @@ def _run_and_discard(evaluator: Engine, data: DataLoader[Any]) -> None:
     alone.num_workers, alone.prefetch_factor = 0, None
     vote_before_pass()
     step, before = step_function(evaluator), rng_state(data)
-    # The models are left as the pass leaves them, as they are on the other ranks.
-    nodes = walk({Scope.STEP: [("step", step)]}, lambda value: issubclass(type(value), nn.Module))
-    with Snapshot(nodes) as snapshot, silenced(evaluator, next(iter(alone))):
-        snapshot.copy_state()
+    # Its own events fire, since their handlers may need all ranks. The models are left as the pass
+    # leaves them, as they are on the other ranks.
+    lists = entries_of(evaluator).items()
+    own = [entry[0] for event, entries in lists if event not in AROUND_STEP for entry in entries]
+    roots = {Scope.STEP: enumerate([step, *own])}
+    nodes = walk(roots, lambda value: issubclass(type(value), nn.Module | Engine))
+    with Snapshot(nodes) as snapshot, on_copy_of_state(evaluator, next(iter(alone))):
+        snapshot.copy_state(is_strict=False)
         step(evaluator, evaluator.state.batch)
     set_rng_state(before, data)
 

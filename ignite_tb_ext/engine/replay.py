@@ -1,10 +1,14 @@
 """Computing a pass's loss again, on another batch, with no events and no backward pass."""
 
+import inspect
 import io
 import os
+import signal
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from queue import Empty
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset
 from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._torch.devices import at_least_fp32
 from ignite_tb_ext._torch.hooks import Hooks
-from ignite_tb_ext._torch.methods import Replaced
+from ignite_tb_ext._torch.methods import Replaced, do_nothing, on_this_thread
 from ignite_tb_ext._torch.modules import called_modules, unwrap
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.outputs import total_of
@@ -86,24 +90,50 @@ class Replay:
 
 
 @contextmanager
-def silenced(engine: Engine, batch: Any) -> Iterator[None]:
-    """Inside, the step function has this batch, logs nothing, and works on a copy of `state`.
-
-    It cannot end the run: a few samples may have a loss that its guard against NaN does not bear.
-    """
+def on_copy_of_state(engine: Engine, batch: Any) -> Iterator[None]:
+    """Inside, the step function has this batch, logs nothing, and works on a copy of `state`."""
     with ExitStack() as stack:
         stack.callback(refill, vars(engine.state), dict(vars(engine.state)))
         copy_containers(engine.state)
         engine.state.batch = batch
         stack.enter_context(without_logging(engine, if_sure=False))
+        yield
+
+
+@contextmanager
+def silenced(engine: Engine, batch: Any) -> Iterator[None]:
+    """As `on_copy_of_state`, and the step function can neither fire an event nor end the run.
+
+    A few samples may have a loss that its guard against NaN does not bear.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(_deferring_signals())
+        stack.enter_context(on_copy_of_state(engine, batch))
         for name in ("fire_event", "terminate", "terminate_epoch", "interrupt"):
-            stack.enter_context(Replaced(engine, name))
+            stack.enter_context(Replaced(engine, name, on_this_thread(do_nothing)))
         for queue in filter(_is_queue, used_by(step_function(engine))):
-            stack.enter_context(Replaced(queue, "get", _refuse_to_give))
+            stack.enter_context(Replaced(queue, "get", on_this_thread(_refuse_to_give)))
         try:
             yield
         except SystemExit as error:
             raise RuntimeError("the step function exits for these samples") from error
+
+
+@contextmanager
+def _deferring_signals() -> Iterator[None]:
+    """A handler of the script's may end the run, which it could not inside. Ctrl-C still acts."""
+    received: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()
+    try:
+        with ExitStack() as stack:
+            for number in signal.valid_signals() if is_main else ():
+                if callable(own := signal.getsignal(number)) and not inspect.isbuiltin(own):
+                    stack.callback(signal.signal, number, own)
+                    signal.signal(number, lambda number, _: received.append(number))
+            yield
+    finally:
+        for waiting in received:
+            signal.raise_signal(waiting)
 
 
 @contextmanager
@@ -174,8 +204,10 @@ def _is_queue(value: Any) -> bool:
     return _is_outlet(value) and hasattr(type(value), "get_nowait")
 
 
-def _refuse_to_give(*_: Any, **__: Any) -> None:
-    raise RuntimeError("the step function takes from a queue, which would lose that item")
+def _refuse_to_give(_: Any, block: bool = True, timeout: float | None = None) -> None:
+    raise (RuntimeError if block else Empty)(
+        "the step function takes from a queue, which would lose that item"
+    )
 
 
 def _may_answer(value: Any) -> bool:

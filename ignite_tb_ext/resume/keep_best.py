@@ -80,7 +80,7 @@ class KeepBest(Handler, Stateful):
     _reference: float | None = saved(None)  # the latest improvement, as a value to minimise
     _waited: int = saved(0)
     _evaluated_at: int | None = saved(None)
-    _homes: list[str] = saved([])  # each `_run_name` that the run has had: its folder may be moved
+    _origin: str | None = saved(None)  # the first `_run_name`, since the folder may be moved
 
     def __init__(
         self,
@@ -210,7 +210,7 @@ class KeepBest(Handler, Stateful):
     def _start(self, engine: Engine) -> None:
         """The file may be ahead of the checkpoint that is resumed, so it has its own score."""
         self.notes = self._ranks.from_first(lambda: self._notes_to_go_on_with(engine))
-        self._homes = sorted({*self._homes, _run_name(engine)})
+        self._origin = self._origin or _run_name(engine)
         if self.has_stopped:
             engine.terminate()
 
@@ -222,13 +222,13 @@ class KeepBest(Handler, Stateful):
         is_branching = attachments(engine).is_branching
         weights = self._read() if is_resumed or is_branching else None
         notes = _notes_of(weights) if is_resumed else {}
-        if is_branching and _run_of(weights) != _run_name(engine):
+        if is_branching and _run_of(weights).get("name") != _run_name(engine):
             raise ValueError(
                 f"This branch would write over {self._folder.address(_FILE)}, which is another "
                 "run's. Give KeepBest a new directory."
             )
         if (notes.get("metric"), notes.get("mode")) == (self.metric, self.mode):
-            if self._homes and _run_of(weights) not in (*self._homes, _run_name(engine)):
+            if self._origin and _run_of(weights).get("origin") not in (self._origin, None):
                 raise ValueError(
                     f"{self._folder.address(_FILE)} is another run's, which has moved this one's "
                     "to an earlier-<n>.pt. Give KeepBest a directory for each run, and put that "
@@ -299,7 +299,7 @@ class KeepBest(Handler, Stateful):
         notes |= {"epoch": run.epoch, "metric": self.metric, "mode": self.mode, "score": score}
         network = next((n for n in networks(engine) if unwrap(n.model) is model), None)
         weights = exported_weights(model, network) if average is None else average.exported()
-        metadata = {_NOTES: notes, _RUN: {"name": _run_name(engine)}}
+        metadata = {_NOTES: notes, _RUN: {"name": _run_name(engine), "origin": self._origin}}
         vars(weights).setdefault("_metadata", {}).update(metadata)
 
         def write() -> None:
@@ -324,8 +324,8 @@ def _notes_of(weights: Any) -> dict[str, Any]:
     return dict(getattr(weights, "_metadata", {}).get(_NOTES, {}))
 
 
-def _run_of(weights: Any) -> object:
-    return getattr(weights, "_metadata", {}).get(_RUN, {}).get("name")
+def _run_of(weights: Any) -> dict[str, str | None]:
+    return dict(getattr(weights, "_metadata", {}).get(_RUN, {}))
 
 
 def _run_name(engine: Engine) -> str:

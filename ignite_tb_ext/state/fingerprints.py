@@ -38,14 +38,19 @@ class WeightMarks:
 
     def __init__(self, weights: list[Tensor]) -> None:
         self._versions = [(id(weight), tensor_version(weight)) for weight in weights]
-        self._sums: list[Tensor] = []  # a change through `.data` leaves the version alone
+        self._corners: list[Tensor] = []  # a change through `.data` leaves the version alone
         with suppress(RuntimeError):  # the device may have failed
-            self._sums = [local_part(weight.detach()).sum() for weight in weights]
+            parts = (local_part(weight.detach()) for weight in weights)
+            self._corners = [part[(slice(2),) * part.ndim].clone() for part in parts]
 
     def fit(self, weights: list[Tensor]) -> bool:
+        """Rounding, as to bf16 for master weights, is no change."""
         now = WeightMarks(weights)
-        is_same = self._versions == now._versions != []
-        return is_same and fingerprint(self._sums) == fingerprint(now._sums)
+        with suppress(RuntimeError):  # not every type and device can compare
+            for old, new in zip(self._corners, now._corners, strict=False):
+                if not new.allclose(old.to(new), rtol=2**-7, atol=1e-7, equal_nan=True):
+                    return False
+        return self._versions == now._versions != []
 
 
 def _is_all_numbers(value: Any) -> bool:

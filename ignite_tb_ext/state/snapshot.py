@@ -103,8 +103,11 @@ class Snapshot(ExitStack):
     def has_lazy_layers(self) -> bool:
         return any(map(is_lazy, (*self.weights, *(node.value for node in self.tensors))))
 
-    def copy_state(self, device: Device = None) -> None:
-        """Copy the values that a forward pass may change."""
+    def copy_state(self, device: Device = None, *, is_strict: bool = True) -> None:
+        """Copy the values that a forward pass may change.
+
+        If it `is_strict`, a change to a tensor that is too large to copy raises at the end.
+        """
         if self.has_lazy_layers:
             raise RuntimeError(
                 "The model has lazy layers, and initialising them cannot be undone. Call it on "
@@ -118,7 +121,7 @@ class Snapshot(ExitStack):
         for node in self.tensors:
             if isinstance(owner := node.parent and node.parent.value, NormWithStatistics):
                 self._copy_unless_loaded(node.value, own_parameters(owner).values(), device)
-            else:
+            elif is_strict or _size_of(node.value) <= _MOST_BYTES:
                 self._copy_or_check(node, device)
         for weight in self._data:
             if not weight.requires_grad and _size_of(weight) <= _MOST_FROZEN_BYTES:

@@ -2,7 +2,10 @@
 
 import math
 import queue
+import signal
 import sys
+import threading
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -83,6 +86,35 @@ def test_an_edit_of_a_window_that_is_open_is_refused(edit):
         run(lambda _, x: (train_on(stepper, x), edit(model)), stepper, tb.GradientAccumulation(2))
 
 
+def test_a_write_that_changes_no_value_is_no_edit():
+    stepper = tb.Stepper(model := mlp(), sgd(model))
+    measure = partial(nn.utils.clip_grad_norm_, list(model.parameters()), math.inf)
+    run(lambda _, x: (train_on(stepper, x), measure()), stepper, tb.GradientAccumulation(2))
+    assert_as_big_batches(model, [DATA[:2], DATA[2:]])
+
+
+def test_clipping_that_first_acts_in_a_later_window_is_named():
+    stepper = tb.Stepper(model := mlp(), sgd(model))
+
+    def step(engine, batch):
+        train_on(stepper, batch)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01 if stepper.updates else 1e9)
+
+    with pytest.warns(UserWarning, match="between two batches of one update"):
+        run(step, stepper, tb.GradientAccumulation(2))
+
+
+def test_a_layer_that_is_frozen_and_cleared_inside_a_window_stays():
+    stepper = tb.Stepper(model := mlp(), sgd(model))
+
+    def step(engine, batch):
+        train_on(stepper, batch)
+        model[0].requires_grad_(False).zero_grad()
+
+    run(step, stepper, tb.GradientAccumulation(2))
+    assert model[0].weight.equal(mlp()[0].weight)
+
+
 def test_networks_that_share_an_encoder_each_keep_their_own_window():
     def encoder_after(data, *handlers):
         encoder = mlp(outputs=5)
@@ -137,6 +169,45 @@ def test_a_guard_against_nan_does_not_end_the_run_in_an_experiment(guard, has_st
 
     run(step, *[stepper] * has_stepper, tb.GradientAccumulation(2), data=data)
     assert_as_big_batches(model, [data[:2], data[2:]])
+
+
+def test_an_experiment_leaves_other_threads_and_signals_alone():
+    stepper, waiting = tb.Stepper(model := mlp(), sgd(model)), queue.Queue()
+    waiting.put("item")
+
+    def step(engine, batch):
+        if len(batch[0]) < 8:  # in an experiment
+            (reader := threading.Thread(target=waiting.get, args=(False,))).start()
+            reader.join()
+            signal.raise_signal(signal.SIGUSR1)
+        train_on(stepper, batch)
+
+    trainer = Engine(step)
+    for handler in (stepper, tb.GradientAccumulation(2)):
+        handler.attach(trainer)
+    before = signal.signal(signal.SIGUSR1, lambda *_: trainer.terminate())
+    waiting.queue.extend(range(1000))
+    try:
+        assert trainer.run(DATA).iteration == 1
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert "item" not in waiting.queue
+
+
+def test_a_step_that_polls_a_queue_is_still_checked():
+    stepper, orders = tb.Stepper(model := mlp(), sgd(model)), queue.Queue()
+
+    def step(engine, batch):
+        with suppress(queue.Empty):
+            orders.get_nowait()
+        with stepper.forward():
+            loss = F.cross_entropy(model(batch[0]), batch[1], reduction="none").sum()
+        stepper.backward(loss)
+
+    run(step, stepper, tb.GradientAccumulation(4))
+    plain = mlp()
+    plain_loop(plain, sgd(plain), nn.CrossEntropyLoss(reduction="sum"), [joined(DATA)])
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
 def test_an_experiment_takes_nothing_from_a_queue():

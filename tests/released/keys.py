@@ -31,7 +31,7 @@ OBSERVER_STATE = {
     "GradientHistograms": _GRADIENT_OBSERVER,
     "GradientNoiseScale": f"{_GRADIENT_OBSERVER} open averages",
     "GradientStats": _GRADIENT_OBSERVER,
-    "KeepBest": "reference waited evaluated_at homes",  # 3
+    "KeepBest": "reference waited evaluated_at origin",  # 3
     "LayerMaps": f"{_GRADIENT_OBSERVER} histories",  # 2
     "LivePlot": "history curves points stride has_rows_in_epochs",  # 3: the last
     "Lookout": f"{_DOCTOR} followed",  # 3

@@ -335,6 +335,10 @@ def test_a_resumed_run_does_not_adopt_another_folds_file(tmp_path):
         fold("a", [3, 1, 2])
     (tmp_path / "b").rename(tmp_path / "moved")
     assert fold("moved", [3, 0.5, 2, 2]) == fold("moved", [3, 0.5, 2, 2, 2]) == 0.5
+    (tmp_path / "moved").rename(tmp_path / "twice")
+    assert fold("twice", [3, 0.5, 2, 2, 2, 0.4]) == 0.4
+    (tmp_path / "twice").rename(tmp_path / "moved")
+    assert fold("moved", [3, 0.5, 2, 2, 2, 0.4]) == 0.4
     assert fold("longer", [3, 3, 3, 3, 3, 3, 0.1]) == 0.1
     with pytest.raises(ValueError, match="another run's"):
         fold("moved", [3, 0.5, 2, 2, 2])

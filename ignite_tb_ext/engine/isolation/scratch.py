@@ -25,7 +25,7 @@ from ignite_tb_ext.core.listeners import (
 from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.preemption import heeding_signals
 
-_AROUND_THE_STEP = {*Events, *RunEvents}
+AROUND_STEP = {*Events, *RunEvents}
 SILENT = logging.Logger("ignite_tb_ext.scratch", logging.CRITICAL)  # there may be very many
 
 
@@ -48,7 +48,7 @@ def scratch_engine(
         for entry in entries:
             # A subclass may run on handlers of its own, as Ignite's DeterministicEngine does.
             is_own = owner_of(entry) is engine and entry[0].__name__.startswith("_")
-            is_in_step = whole_step and event not in _AROUND_THE_STEP
+            is_in_step = whole_step and event not in AROUND_STEP
             if is_own or (is_in_step and listener_in(entry) is None) or id(owner_of(entry)) in kept:
                 lists[event].append(entry)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from ignite_tb_ext._compat.ignite_compat import accumulation_steps, batch_options, is_running
 from ignite_tb_ext._torch.hooks import is_observed
@@ -83,7 +84,8 @@ class StepEventsAdapter(WeighedNetwork):
             )
         self.scaler = scaler
         self._finds_scaler = scaler is None and len(self.optimizers) == 1
-        self._hooks, self._during_run = ExitStack(), ExitStack()
+        self._hooks = ExitStack()
+        self._on_all: RemovableHandle | None = None
         self._handler_events: set[Any] = set()
         self._met: WeakSet[Optimizer] = WeakSet()
         self.follower = Follower(self)
@@ -117,7 +119,7 @@ class StepEventsAdapter(WeighedNetwork):
     def unregister(self, engine: Engine) -> None:
         super().unregister(engine)
         self._hooks.close()
-        self._during_run.close()
+        self._stop_watching(engine)
         StepWatch.of(engine).remove(engine, self.follower)
         self._handler_events.clear()
 
@@ -225,22 +227,29 @@ class StepEventsAdapter(WeighedNetwork):
             self._hooks.enter_context(optimizer.register_step_post_hook(self._after_step))
 
     def _watch_all_optimizers(self, engine: Engine) -> None:
-        self._during_run.close()
-        self._during_run.enter_context(register_optimizer_step_pre_hook(self._before_any_step))
+        """Once for a run, since each new hook has a compiled optimizer compiled again."""
+        self._on_all = self._on_all or register_optimizer_step_pre_hook(self._before_any_step)
 
     def _stop_watching(self, engine: Engine) -> None:
-        self._during_run.close()
+        if self._on_all is not None:
+            self._on_all.remove()
+        self._on_all = None
 
     def _before_any_step(self, optimizer: Optimizer, *_: Any) -> None:
         """Torch calls this before the optimizer's own hooks, so those can still be added."""
-        if optimizer not in self._at_hand and optimizer not in self._met:
+        if not (
+            torch.compiler.is_compiling() or optimizer in self._at_hand or optimizer in self._met
+        ):
             self._met.add(optimizer)
             if not set(self.parameters.values()).isdisjoint(parameters_of(optimizer)):
                 self._follow_new_optimizers(self.require_engine())
 
     def _follow_new_optimizers(self, engine: Engine) -> None:
         """A script may make a new optimizer, as it unfreezes layers."""
-        if optimizers_at_hand(engine) == self._at_hand:
+        if (at_hand := optimizers_at_hand(engine)) == self._at_hand:
+            return
+        if not self.is_found and set(self.optimizers) <= set(at_hand):  # the script has named them
+            self._at_hand = at_hand
             return
         own = set(self.model.parameters())
         for found in Parts(engine).networks():

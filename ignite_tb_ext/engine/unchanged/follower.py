@@ -45,6 +45,7 @@ class Follower:
         scaler: The script's, if it has been seen to scale this network's loss.
         batch: That of `reported`, if handlers control the step.
         is_controlled: Whether they do.
+        is_watched: Whether the step function is running, or the handlers that update in its place.
         is_in_handlers: Whether the latest batch ended in a handler, and not in the step function.
         edits_gradients: Whether the script may clip, or otherwise change gradients by itself.
         updates_in_scope: How often the script has stepped, in this call of its step function.
@@ -67,7 +68,8 @@ class Follower:
         self.reported: Step | None = None
         self.mark: PassMark | None = None
         self.batch: Any = None
-        self.is_controlled, self.updates_in_scope = False, 0
+        self.is_controlled = self.is_watched = self._has_edited_true = False
+        self.updates_in_scope = 0
         self._true: dict[Tensor, Tensor] | None = None
         self._ended: Step | None = None  # waits for its update
         self._updating: Step | None = None
@@ -181,7 +183,9 @@ class Follower:
 
     def begins_update(self, optimizer: Optimizer) -> bool:
         network = self.network
-        if self.is_controlled and not self.held.is_due:
+        # An update between two steps, beside those of the step function, is the script's own.
+        is_extra = not self.is_watched and network.attempted_updates and network.window.is_empty
+        if self.is_controlled and not (self.held.is_due or is_extra):
             raise RuntimeError(
                 f"The optimizer of {network.name!r} steps where it cannot be held back. Call "
                 "optimizer.step() in the step function, after the backward pass, and make a new "
@@ -198,7 +202,7 @@ class Follower:
         return False
 
     def start_update(self, engine: Engine, optimizer: Optimizer) -> None:
-        is_edited = self.mark is not None and self.mark.is_changed and self.scaler is None
+        is_edited = self._is_edited()
         network, step = self.network, self._end_for_update(engine)
         # A scaler leaves it to a fused optimizer to unscale, and to skip on overflow.
         overflow: Tensor | None = getattr(optimizer, "found_inf", None)
@@ -256,6 +260,15 @@ class Follower:
         self._depth, self.held.is_due = 0, False
         self._stepped.clear()
 
+    def _is_edited(self) -> bool:
+        """Whether the script has changed the gradients' values, if a handler may undo that."""
+        if self._true is None or self.scaler or not (self.mark and self.mark.is_changed):
+            return False
+        if self.network.attempted_updates and not self._has_edited_true:
+            return False  # which spares reading them
+        pairs = ((p.grad, true) for p, true in self._true.items() if not true.is_sparse)
+        return not all(own is not None and own.equal(true) for own, true in pairs)
+
     def _end_for_update(self, engine: Engine) -> Step:
         self.end_batch(engine)
         step = self._ended or self.step or Step(self.network, engine.state.iteration)
@@ -281,6 +294,7 @@ class Follower:
             self.network.fire(engine, StepEvents.BACKWARD_COMPLETED, step)
             edited = {p: p.grad for p, g, v in before if p.grad is not g or tensor_version(g) != v}
         set_gradients(edited, edited)  # type: ignore[arg-type]
+        self._has_edited_true |= bool(edited)
         return bool(edited)
 
     @contextmanager

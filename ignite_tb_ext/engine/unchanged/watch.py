@@ -134,12 +134,14 @@ class StepWatch:
                 self._takeover = Takeover(engine, self._followers, self.parts, is_step=is_step)
                 self._takeover.start(patches)
         for follower in self._followers:
-            follower.is_controlled = is_controlled
+            follower.is_controlled, follower.is_watched = is_controlled, True
 
     def _release(self) -> None:
         patches, self._patches = self._patches, None
         self._engine = self._takeover = self._scaling = None
         release_backward(self._outer)
+        for follower in self._followers:
+            follower.is_watched = False
         if patches is not None:
             patches.close()
 

@@ -63,6 +63,15 @@ def test_a_backward_pass_at_an_epochs_end_is_no_training(job, window):
     assert_identical(outcome(job), outcome(lambda model: None))
 
 
+def test_a_further_update_at_an_epochs_end_is_made_as_it_is_written():
+    def weights(data, *handlers):
+        script = Script(*handlers)
+        script.trainer.on(Events.EPOCH_COMPLETED)(lambda: script.step(None, DATA[0]))
+        return script.run(data)
+
+    torch.testing.assert_close(weights(DATA, tb.GradientAccumulation(4)), weights([joined(DATA)]))
+
+
 @pytest.mark.parametrize("is_named", [False, True])
 @pytest.mark.parametrize("event", [Events.EPOCH_COMPLETED, Events.ITERATION_COMPLETED(once=2)])
 def test_a_new_optimizer_is_clipped_too(event, is_named):
@@ -114,7 +123,7 @@ def test_weights_that_are_initialised_through_data_begin_a_new_run(sink):
 
 
 def test_a_handler_may_not_undo_the_steps_own_clipping():
-    script = Script(edit=clip)
+    script = Script(edit=lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.01))
     tb.GradientClipping(100).attach(script.trainer)
     weight = script.model[0].weight
     script.trainer.on(tb.StepEvents.BACKWARD_COMPLETED)(lambda: weight.grad.nan_to_num_())
