@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.replay import used_by
 
 
+@dataclass(eq=False, repr=False)  # as a dataclass, it is restored after a dry run
 class OpenGradients:
     """Holds a window's gradients between two passes, so that clearing `.grad` loses nothing.
 
@@ -24,10 +26,10 @@ class OpenGradients:
     norms decide. Those are taken in the first window, and after it if the script writes at all.
     """
 
-    def __init__(self, network: Network) -> None:
-        self._network, self._is_written = network, False
-        self._held: list[tuple[Tensor, Tensor | None, int]] = []
-        self._norms: list[Tensor] | None = None
+    _network: Network
+    _is_written: bool = False
+    _held: list[tuple[Tensor, Tensor | None, int]] = field(default_factory=list)
+    _norms: list[Tensor] | None = None
 
     def hold(self) -> None:
         pairs = ((p, p.grad) for group in self._network.groups for p in group["params"])
