@@ -66,7 +66,15 @@ def cut_batch(batch: tuple[Any, ...], size: int, start: int, stop: int) -> tuple
             )
         return leaf[start:stop]
 
-    return tuple(map_leaves(part, cut, is_cut) for part in batch)
+    def is_spread(part: Any) -> bool:
+        """Three inputs of three samples look like three RGB images, whose targets are a list."""
+        has_lists = any(is_list_of_samples(other, size) for other in batch if other is not part)
+        return type(part) is tuple and not has_lists and set(_lengths(part)) == {size}
+
+    return tuple(
+        cut_batch(part, size, start, stop) if is_spread(part) else map_leaves(part, cut, is_cut)
+        for part in batch
+    )
 
 
 def joined_batches(batches: Sequence[Any], edges: Sequence[int]) -> Any:

@@ -1,4 +1,5 @@
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -97,6 +98,15 @@ def test_each_pixel_counts_but_for_ignored_ones():
         own = F.cross_entropy(scores[at, None], targets[at, None], ignore_index=255)
         torch.testing.assert_close(loss, own)
     assert "% right" in found.plot_top_losses(1).axes[0].get_title()
+
+
+def test_a_loss_whose_ignore_index_is_none_counts_every_target(scores, targets):
+    def loss_fn(scores, targets, ignore_index):
+        return F.cross_entropy(scores, targets)
+
+    found = interpret(scores, targets, loss_fn=partial(loss_fn, ignore_index=None))
+    expected = confusion_matrix(targets, scores.argmax(1), labels=range(4))
+    np.testing.assert_array_equal(found.confusion_matrix(), expected)
 
 
 def test_the_normalised_plot_has_no_nan_for_a_class_that_never_occurs(scores, targets):

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from ignite.engine import Events, create_supervised_trainer
+from ignite.engine import Engine, Events, create_supervised_trainer
 from ignite.handlers import EMAHandler
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -141,6 +141,46 @@ def test_a_step_that_accumulates_by_itself_goes_on_to_a_lower_rate(tmp_path):
     (script := Script(tmp_path, make, rate=2.0, every=1000)).run()
     [remedy] = script.recover.journal.adopted
     assert_identical(script.model, clean(tmp_path, make=make, rate=2.0 * remedy.rate).model)
+
+
+def test_each_of_two_optimizers_gets_the_lower_rate_between_their_schedulers(tmp_path):
+    def trained(folder, rate, *handlers):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 1))
+        optimizers = [torch.optim.SGD(model[at].parameters(), rate, 0.5) for at in (0, 2)]
+        schedulers = [torch.optim.lr_scheduler.ExponentialLR(o, 0.999) for o in optimizers]
+
+        def step(engine, batch):
+            model.zero_grad()
+            (loss := F.mse_loss(model(batch[0]), batch[1])).backward()
+            for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
+                optimizer.step()
+                scheduler.step()
+            return loss.item()
+
+        trainer = Engine(step)
+        tb.StepEventsAdapter(model, optimizers).attach(trainer)
+        for handler in (tb.AutoResume(folder, every=1000), *handlers):
+            handler.attach(trainer)
+        trainer.run(list(zip(X.split(8), Y.split(8), strict=True)), max_epochs=3)
+        return model
+
+    healed = trained(tmp_path, 2.0, recover := tb.Recover(on_event=lambda event: None))
+    [remedy] = recover.journal.adopted
+    assert_identical(healed, trained(tmp_path / "clean", 2.0 * remedy.rate))
+
+
+def test_a_loop_of_runs_goes_back_to_its_first(tmp_path):
+    def trained(script):
+        for epochs in range(1, 9):
+            script.trainer.run(list(zip(X.split(8), Y.split(8), strict=True))[:4], epochs)
+        return script.model
+
+    with pytest.warns(UserWarning, match="could not save"):
+        healed = trained(script := Script(tmp_path, rate=2.0, every=1000))
+    [remedy] = script.recover.journal.adopted
+    sound = Script(tmp_path / "clean", rate=2.0 * remedy.rate, recovers=False)
+    assert_identical(healed, trained(sound))
 
 
 def test_a_huge_weight_that_no_loss_shows_is_undone(tmp_path):

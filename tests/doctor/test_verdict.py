@@ -553,6 +553,13 @@ def test_a_validation_loss_that_turns_nan_is_not_passed_over():
     doctor = doctor_of(model, F.cross_entropy, valid, learnable(10), 8, metric)
     assert doctor.signals.validation
     assert verdict(doctor.signals).endswith("falling. The validation loss is not finite.")
+    assert ("wrong_metric", "evaluator") in said(doctor)
+
+
+def test_a_validation_loss_that_is_nan_with_the_training_loss_is_no_second_finding():
+    data = [*learnable(30), (torch.full((32, 4), math.nan), torch.zeros(32).long())]
+    doctor = doctor_of(network(), F.cross_entropy, learnable(2, seed=2), data, 2)
+    assert list(dict(said(doctor))) == ["non_finite"]
 
 
 def test_a_loss_that_is_halved_in_both_splits_is_no_wrong_metric():

@@ -201,6 +201,23 @@ def test_a_list_of_samples_counts_as_its_length_and_a_list_of_parts_does_not(bat
     assert batch_size(batch) == size
 
 
+@pytest.mark.parametrize("splitter", [tb.Microbatches, tb.GradientAccumulation])
+def test_three_sequence_inputs_of_three_samples_are_not_three_images(splitter):
+    class Triplets(nn.Linear):
+        def forward(self, a, b, c):
+            return super().forward((a + 2 * b - c).mean(1))
+
+    *inputs, y = *torch.randn(3, 6, 5, 4), torch.randint(3, (6,))
+    reference = copy.deepcopy(model := Triplets(4, 3))
+    trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+    splitter(2).attach(trainer)
+    size = 3 if splitter is tb.Microbatches else 6
+    trainer.run([[x[at : at + 3] for x in (*inputs, y)] for at in range(0, size, 3)])
+    F.cross_entropy(reference(*(x[:size] for x in inputs)), y[:size]).backward()
+    sgd(reference).step()
+    torch.testing.assert_close(model.weight, reference.weight)
+
+
 def test_a_detection_batch_whose_first_image_has_no_box_is_not_dropped():
     def loss_fn(found, targets):
         losses = [(box - t["boxes"]).square().sum() for box, t in zip(found, targets, strict=True)]

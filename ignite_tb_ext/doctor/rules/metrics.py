@@ -1,5 +1,6 @@
 """Computing an evaluation's figures again, from its outputs and targets."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -63,6 +64,20 @@ def score_differs(signals: Signals) -> Iterator[Finding]:
                 else "Start from zero in each evaluation, compare classes and labels of one shape "
                 "and type, count over all batches, and divide once, not as integers.",
             )
+
+
+@rule("wrong_metric", "examination")
+def loss_is_not_finite(signals: Signals) -> Iterator[Finding]:
+    """If training has NaN or Inf too, that is the finding."""
+    curve = signals.main_loss()
+    is_sound = curve and signals.origin is None and all(map(math.isfinite, curve.values[-50:]))
+    if is_sound and not all(signals.is_finite.values()):
+        yield Finding.of(
+            "evaluator",
+            "The validation loss is NaN or infinite, while the training loss is finite.",
+            "Look for NaN in the validation data and in batch norm's statistics, a batch in which "
+            "no target counts, and a sum that overflows in half precision.",
+        )
 
 
 @rule("wrong_metric", "evaluated step", serves=_BY_LOSS)
