@@ -174,6 +174,5 @@ def _saved_elsewhere(trainer: Engine, extra: Mapping[str, Any]) -> list[Any]:
 def lists_of_incidents(engine: Engine) -> set[int]:
     """What an `on_event` has been told stays true, as a message that it has sent does."""
     told = [getattr(handler, "on_event", None) for handler in Run(engine).handlers(Handler)]
-    told += [getattr(function, "__self__", None) for function in told]  # as of `events.append`
     steps = set(map(id, used_by(step_function(engine))))
     return {id(found) for found in used_by(told) if isinstance(found, list | deque)} - steps

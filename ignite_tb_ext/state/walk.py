@@ -10,7 +10,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache, partial
-from types import CodeType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, Literal
 
 import numpy as np
@@ -85,6 +93,8 @@ def walk(
         for key, value in parts:
             if type(value) in ATOMS:
                 continue
+            if type(value) is BuiltinMethodType:
+                value = _owner_of(value, key)
             identity = (id(value.home), value.name) if type(value) is Variable else id(value)
             if identity not in seen:
                 seen[identity] = value
@@ -208,6 +218,12 @@ def _node(value: Any, kind: Kind, scope: Scope, parent: Node | None, key: Any) -
         is_inside = scope in (Scope.MODEL, Scope.DATA) or has_state_dict(value)
         is_own = is_inside or is_users(type(value)) or (is_own and (is_record or _is_plain(value)))
     return Node(value, kind, scope, is_own, parent, key)
+
+
+def _owner_of(method: BuiltinMethodType, key: Any) -> Variable | None:
+    """What `losses.append` or `generator.random` acts on. Nothing else may lead to it."""
+    name, owner = f"{key}.{method.__name__}", method.__self__
+    return Variable(name, {name: owner}) if kind_of(type(owner)) in ("leaf", "container") else None
 
 
 def _is_plain(value: Any) -> bool:

@@ -53,6 +53,19 @@ def assert_resumes(folder, set_up, iterations=(1, 4, 6, 7, 12, 17), **length):
         ]
 
 
+def test_state_behind_a_built_in_method_is_restored(tmp_path):
+    def set_up(run):
+        draw, recent = random.Random(0).random, []
+        add, count = recent.append, recent.__len__
+
+        @run.trainer.on(Events.ITERATION_STARTED)
+        def change_rate():
+            add(0)
+            run.optimizer.param_groups[0]["lr"] = 0.1 * draw() / count()
+
+    assert_resumes(tmp_path, set_up, iterations=(4, 7))
+
+
 def with_loader(make):
     def set_up(run):
         run.loader = make(Augmented(24))
