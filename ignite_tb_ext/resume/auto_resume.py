@@ -241,7 +241,7 @@ class AutoResume(Handler):
             source,
             self.every,
             check_data,
-            self._schedule,
+            self.schedule,
             self.warn_once,
         )
         self._position = self._restorer.position
@@ -289,7 +289,7 @@ class AutoResume(Handler):
         listen(Events.ITERATION_COMPLETED, self._iteration_completed, Stage.SAVE)
         listen(Events.EPOCH_COMPLETED, self._epoch_completed, Stage.SAVE)
         if self.every_updates is not None:
-            listen_to_updates(self, engine, self.every_updates, self._schedule)
+            listen_to_updates(self, engine, self.every_updates, self.schedule)
         listen(Events.STARTED | Events.EPOCH_COMPLETED, self._shorter_epochs.between_epochs, last)
         listen(Events.EPOCH_STARTED | Events.TERMINATE, self._shorter_epochs.undo, first)
         listen(Events.COMPLETED, self._completed, Stage.SAVE)
@@ -342,6 +342,15 @@ class AutoResume(Handler):
         for reason in known_limits(engine, self._state.objects()):
             self._restorer.warn_inexact(reason)
 
+    @property
+    def continued_at(self) -> int:
+        """The iteration at which an earlier call of `run` has left off for this one, or 0."""
+        return self._restorer.continued_at
+
+    def schedule(self, engine: Engine) -> None:
+        """Ask for a checkpoint at the next opportunity."""
+        self._scheduled = True
+
     def wait(self) -> None:
         """Return when the checkpoint that is being written, if any, is whole."""
         self._saver.background.wait()
@@ -390,9 +399,6 @@ class AutoResume(Handler):
         if data_iterator(engine) is None:
             self._position.iter_is_next(engine)
         self._interruption.mark(engine)
-
-    def _schedule(self, engine: Engine) -> None:
-        self._scheduled = True
 
     def _iteration_completed(self, engine: Engine) -> None:
         state, notes = engine.state, self._saver.notes

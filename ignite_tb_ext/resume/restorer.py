@@ -50,6 +50,7 @@ class Restorer:
         identity: What tells the run's data from other data.
         pending: The checkpoint, until the run is back where it was.
         resumed_at: The iteration of the run's own checkpoint that it has gone on from.
+        continued_at: Where an earlier call of `run` has left off for this one, or 0.
         has_begun: Whether a run has trained or resumed.
         left_in_epoch: Whether the latest checkpoint was saved inside an epoch.
         is_past_end: Whether the checkpoint is from a later `run` of the script.
@@ -77,6 +78,7 @@ class Restorer:
         self._left_at: int | None = None  # the iteration at which the last run ended normally
         self._finished_logs: Any = None  # of a finished checkpoint, for a later `run`
         self.resumed_at: int | None = None
+        self.continued_at = 0
 
     def start_run(self, engine: Engine, state: RunState) -> None:
         self._state, self.is_past_end = state, False
@@ -88,6 +90,7 @@ class Restorer:
         """Call this as a run starts, before the script's own handlers."""
         self.pending = self._saver.notes = self.resumed_at = None
         left_at, self._left_at, attachments(engine).is_repeating = self._left_at, None, False
+        self.continued_at = engine.state.iteration if left_at == engine.state.iteration else 0
         if not self.has_begun:
             self.identity = DataIdentity(engine.state.dataloader)
         if left_at == engine.state.iteration != 0 and not self.left_in_epoch:
@@ -208,6 +211,7 @@ class Restorer:
         if not keep_live:
             self._state.load_length(saved)
         self.is_past_end = Run(engine).plan.is_before(saved["iteration"], saved["epoch"])
+        self.continued_at = saved["iteration"] if keep_live else 0
         saved["is_ahead"], saved["is_live"] = self.is_past_end, keep_live
         reasons += self._state.load_and_compare(saved, skip_script=keep_live)
         if not self._best.read() and saved["format_version"] < 3:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from ignite.engine import Engine, Events
 
@@ -29,15 +29,7 @@ _PLACE = ("iteration", "epoch", "max_epochs", "max_iters", "epoch_length", "data
 
 
 class _Abandoned(QuietExit):
-    """Ends one attempt. Its arguments are the iteration to go on from, and any error to raise."""
-
-
-class _Start(NamedTuple):
-    """How things were as a call of `run` began."""
-
-    snapshot: Snapshot
-    place: dict[str, Any]
-    left: Any
+    """Ends one attempt. Its argument is what to raise then, if anything."""
 
 
 class Rollback:
@@ -50,8 +42,7 @@ class Rollback:
     def __init__(self, owner: Handler, engine: Engine) -> None:
         self._owner, self._name = owner, type(owner).__name__
         self._own_run = vars(engine).get("run")
-        self._start: _Start | None = None
-        self._first: _Start | None = None  # of the call that began at iteration 0
+        self._start: Snapshot | None = None
         self._is_wrapped = False
         vars(engine)["run"] = partial(self._run, engine, engine.run)
         owner.listen(engine, Events.STARTED, self._note_start, Stage.PREPARE)
@@ -77,6 +68,14 @@ class Rollback:
         """The iteration of the latest checkpoint that has been begun."""
         return self._resume.begun
 
+    @property
+    def continued_at(self) -> int:
+        """The iteration at which an earlier call of `run` has left off for this one, or 0."""
+        return self._resume.continued_at
+
+    def save_soon(self, engine: Engine) -> None:
+        self._resume.schedule(engine)
+
     def saved(self) -> list[int]:
         """The iterations of the checkpoints that are there. All ranks must call this."""
         self._resume.wait()
@@ -85,10 +84,8 @@ class Rollback:
     def has_stopped_early(self) -> bool:
         return self._resume.has_stopped_early()
 
-    def protect(self, good: int | None, candidate: int | None) -> None:
-        """Keep these checkpoints. The run will not go back to before the `good` one."""
-        self._resume.ranks.store.protected = good, candidate
-        self._first = None if good else self._first
+    def protect(self, *iterations: int | None) -> None:
+        self._resume.ranks.store.protected = iterations
 
     def read(self, name: str) -> dict[str, Any]:
         ranks = self._resume.ranks
@@ -109,7 +106,7 @@ class Rollback:
         if not (iteration or attachments(engine).earlier.iterations):
             sinks_of(engine).call_each(lambda sink: sink.start_over())
         engine.logger = SILENT  # Ignite would report an exception
-        raise _Abandoned(iteration, error)
+        raise _Abandoned(error)
 
     def _note_start(self, engine: Engine) -> None:
         if self._is_wrapped:
@@ -119,28 +116,25 @@ class Rollback:
             entries = chain.from_iterable(map(users_entries, engines_used_by(engine)))
             own = [partial(entry[0], *entry[1], **entry[2]) for entry in entries]
             things = *handlers, *own, *self._resume.other_objects()
-            snapshot = restore_point(engine, *things, spared=lists_of_incidents(engine))
-            self._start = _Start(snapshot, self._place, attachments(engine).left)
-            self._first = self._first if engine.state.iteration else self._start
+            self._start = restore_point(engine, *things, spared=lists_of_incidents(engine))
 
     def _run(self, engine: Engine, run: Any, *args: Any, **kwargs: Any) -> Any:
-        logger = engine.logger
+        place = {name: getattr(engine.state, name) for name in _PLACE}
+        logger, left = engine.logger, attachments(engine).left
         try:
             while True:
-                self._place = {name: getattr(engine.state, name) for name in _PLACE}
                 self._is_wrapped = True
                 try:
                     return run(*args, **kwargs)
                 except _Abandoned as abandoned:
-                    iteration, error = abandoned.args
-                engine.logger, start = logger, (not iteration and self._first) or self._start
-                assert start is not None
-                start.snapshot.close()
-                self._first = None if start is self._first else self._first
+                    error = abandoned.args[0]
+                engine.logger = logger
+                assert self._start is not None
+                self._start.close()
                 if error is not None:
                     raise error
-                vars(engine.state).update(start.place)
-                attachments(engine).left, attachments(engine).is_taken_back = start.left, True
+                vars(engine.state).update(place)
+                attachments(engine).left, attachments(engine).is_taken_back = left, True
                 forget_run(engine)
                 start_over_data(engine)
         finally:

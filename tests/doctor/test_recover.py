@@ -170,17 +170,32 @@ def test_each_of_two_optimizers_gets_the_lower_rate_between_their_schedulers(tmp
     assert_identical(healed, trained(tmp_path / "clean", 2.0 * remedy.rate))
 
 
-def test_a_loop_of_runs_goes_back_to_its_first(tmp_path):
-    def trained(script):
-        for epochs in range(1, 9):
-            script.trainer.run(list(zip(X.split(8), Y.split(8), strict=True))[:4], epochs)
-        return script.model
+def in_two_stages(script):
+    data = DataLoader(TensorDataset(X, Y), 8, shuffle=True)
+    script.model[0].requires_grad_(False)
+    script.trainer.run(data, max_epochs=1)
+    script.model[0].requires_grad_(True)
+    tb.Run(script.trainer).handlers(tb.Network)[0].optimizers[0].param_groups[0]["lr"] = 0.003
+    script.trainer.run(data, max_epochs=3)
+    return script.model
 
-    with pytest.warns(UserWarning, match="could not save"):
-        healed = trained(script := Script(tmp_path, rate=2.0, every=1000))
-    [remedy] = script.recover.journal.adopted
-    sound = Script(tmp_path / "clean", rate=2.0 * remedy.rate, recovers=False)
-    assert_identical(healed, trained(sound))
+
+@pytest.mark.parametrize(("damage", "crash_at"), [(102, None), (160, None), (160, 140)])
+def test_what_the_script_changes_between_two_runs_stays(damage, crash_at, tmp_path):
+    if crash_at:
+        with pytest.raises(Kill):
+            in_two_stages(Script(tmp_path, every=1000, crash_at=crash_at))
+    healed = in_two_stages(script := Script(tmp_path, damage=damage, every=1000))
+    assert script.codes == ["rollback", "recovered"]
+    assert_identical(healed, in_two_stages(Script(tmp_path / "clean", recovers=False)))
+
+
+def test_it_gives_up_sooner_than_undo_what_the_script_has_changed(tmp_path):
+    with (
+        pytest.raises(RuntimeError, match="before this call of run"),
+        pytest.warns(UserWarning, match="could not save"),
+    ):
+        in_two_stages(Script(tmp_path, damage=101, every=1000))
 
 
 def test_a_huge_weight_that_no_loss_shows_is_undone(tmp_path):

@@ -64,6 +64,8 @@ class Recover(RemedyControl):
         journal: Its `adopted` are the remedies that are in force.
 
     Notes:
+        - In a script that calls `run` again to go on, it goes back no further than to the first
+          iteration of the present call, so that what the script has changed between them stays.
         - A bad stretch begins and ends with a jump of the loss, and leaves it a tenth higher. In
           it, the model does not beat a constant prediction, as it would on a new task. It is found
           if it lasts 30 to 150 iterations, and at most half as long as the run before it.
@@ -82,6 +84,7 @@ class Recover(RemedyControl):
     shapes_step = False
 
     _good: int | None = saved(None)  # the iteration of a checkpoint that is known to be good
+    _continued_at: int = saved(0)  # where the latest call of `run` began, after an earlier one
     _candidate: int | None = saved(None)  # and of the one that may become the next
     _sound_at: int | None = saved(None)  # when the weights were last seen to be
     _dropped: dict[str, list[int]] = saved({})  # the iterations of those that are in a row
@@ -103,6 +106,13 @@ class Recover(RemedyControl):
         self._lookout.attach(engine)
         super().register(engine)
         self.listen(engine, Events.STARTED, self._start, Stage.REPORT)
+        self.listen(
+            engine,
+            Events.ITERATION_STARTED,
+            self._begin_stage,
+            Stage.PREPARE,
+            when=lambda _: self._rollback.continued_at > self._continued_at,
+        )
         ends, is_examined = Events.ITERATION_COMPLETED | Events.COMPLETED, self._lookout.is_examined
         self.listen(engine, ends, self._judge, Stage.MEASURE, when=is_examined, after=self._lookout)
         self.listen(engine, Events.ITERATION_COMPLETED, self._protect, Stage.REPORT)
@@ -144,6 +154,7 @@ class Recover(RemedyControl):
             doctor.leave_out(self._may_be_dropped)
         if self._good != 0:  # the one that this checkpoint knew may have been pruned since
             kept = (at for at in self._rollback.saved() if at >= (self._good or inf))
+            kept = (at for at in kept if at > self._continued_at)
             self._good = min([engine.state.iteration, *kept])
         if self._sound_at is None and has_sound_weights(engine):  # else they are meant so
             self._sound_at = engine.state.iteration
@@ -152,9 +163,19 @@ class Recover(RemedyControl):
         if news is not None:
             sinks_in_use(engine).text("recover", news, Run(engine).iteration)
 
+    def _begin_stage(self, engine: Engine) -> None:
+        """No earlier checkpoint has what the script has changed between two calls of `run`."""
+        self._good = self._continued_at = self._rollback.continued_at
+        self._candidate = None
+        self._rollback.save_soon(engine)
+        if self.journal.trial is not None:
+            self._adopt(engine, self.journal.trial)
+
     def _protect(self, engine: Engine) -> None:
         """The next checkpoint to be written becomes the candidate, on all ranks alike."""
         latest = self._rollback.latest
+        if self._continued_at and self._good == self._continued_at < latest:
+            self._good = latest
         if self._candidate is None and latest > (self._good or 0):
             self._candidate = latest
         self._rollback.protect(self._good, self._candidate)
@@ -296,6 +317,13 @@ class Recover(RemedyControl):
             self._write(self.journal.up_to(remedy.after))
             what = f"{_described(trouble)} None of {self.tries} remedies has helped."
             self._give_up(engine, what, remedy.after)
+        own = (at for at in self._rollback.saved() if self._continued_at < at <= remedy.after)
+        if self._continued_at and not any(own):
+            what = (
+                f"{_described(trouble)} It does not go back to before this call of run(), since "
+                "that would undo what the script has changed. Train in one call."
+            )
+            self._give_up(engine, what, self._continued_at)
         until = max(first.noticed + MARGIN, trouble.noticed + MARGIN, STANDSTILL_SHOWS)
         self._try(engine, Trial(first, remedy, number, until), _described(trouble))
 
