@@ -111,16 +111,19 @@ def an_own_metric_on_the_first(rank, folder):
     class Count(Metric):
         reset = update = lambda *_: None
 
+        @torch.no_grad()
         def compute(self):
             return 1
 
-    model = DistributedDataParallel(mlp())
+    model = DistributedDataParallel(nn.Sequential(nn.BatchNorm1d(4), mlp()))
     trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
-    evaluator = tb.create_evaluator(model.module, {"count": Count()})
+    evaluator = tb.create_evaluator(model.module, {"count": Count() * 100})
     if rank == 0:
         tb.Validate(evaluator, batches()).attach(trainer)
     trainer.run(batches())
-    assert rank or evaluator.state.metrics == {"count": 1}
+    data = TensorDataset(*batches()[0])
+    whole = DataLoader(data, 4, sampler=DistributedSampler(data, num_replicas=1, rank=0))
+    assert rank or evaluator.state.metrics == {"count": 100} == tb.evaluate(evaluator, whole)
 
 
 def buckets_that_are_arranged_anew(rank, folder):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ignite_tb_ext._compat.torch_compat import loader_of
@@ -35,6 +35,11 @@ class LoaderParts(NamedTuple):
 def sampler_of(data: Any, kind: Any) -> Any:
     """The loader's sampler of this kind, or None."""
     return next((part for part in LoaderParts.of(data) if isinstance(part, kind)), None)
+
+
+def is_dealt_out(data: Any) -> bool:
+    """Whether a `DistributedSampler` gives each of several ranks a share of it."""
+    return getattr(sampler_of(data, DistributedSampler), "num_replicas", 1) > 1
 
 
 def loaders_behind(data: Any) -> list[Any]:

@@ -8,13 +8,12 @@ from functools import partial
 from typing import Any
 
 from ignite.engine import Engine
-from ignite.metrics import Metric
-from torch.utils.data import DistributedSampler
+from ignite.metrics import Metric, MetricsLambda
 
 from ignite_tb_ext._distributed.groups import ALONE, Group, rank, world_size
 from ignite_tb_ext._distributed.lockstep import ATTACH_EVERYWHERE, RankBarrier, barrier_of, runs_of
 from ignite_tb_ext._distributed.replicas import Replicas
-from ignite_tb_ext._torch.loaders import sampler_of
+from ignite_tb_ext._torch.loaders import is_dealt_out
 from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.core import Handler, Run
 from ignite_tb_ext.core.attachments import attachments
@@ -74,8 +73,7 @@ def require_even_evaluation(handler: Handler, evaluator: Engine, data: Iterable[
         return ALONE
     models = list(map(Replicas, models_of(evaluator).values()))
     is_sharded = any(replicas.sharded for replicas in models)
-    is_dealt_out = getattr(sampler_of(data, DistributedSampler), "num_replicas", 1) > 1
-    if is_dealt_out or any(map(_reduces_over_ranks, owners_of(evaluator, Metric))):
+    if is_dealt_out(data) or any(map(_reduces_over_ranks, owners_of(evaluator, Metric))):
         group = Group.world()  # which is what Ignite's metrics reduce over
     else:
         group = model_ranks(evaluator) if any(m.forward_is_collective for m in models) else ALONE
@@ -103,7 +101,8 @@ def require_even_evaluation(handler: Handler, evaluator: Engine, data: Iterable[
 
 def _reduces_over_ranks(metric: Metric) -> bool:
     """A library's metric does, and one of the user's under Ignite's `sync_all_reduce`."""
-    return hasattr(metric.compute, "__wrapped__") or not is_users(metric.compute)
+    is_wrapped = getattr(metric.compute, "__globals__", {}).get("__name__") == Metric.__module__
+    return not isinstance(metric, MetricsLambda) and (is_wrapped or not is_users(metric.compute))
 
 
 def _grace_factor(reference: "weakref.ref[Engine]") -> float:

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from ignite.engine import Engine
-from torch.utils.data import DistributedSampler
 
 from ignite_tb_ext._checks import checked_engine, checked_tag
 from ignite_tb_ext._compat.torch_compat import unshared_loader
+from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext._distributed.replicas import Replicas
-from ignite_tb_ext._torch.loaders import sampler_of
+from ignite_tb_ext._torch.loaders import is_dealt_out
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
@@ -44,7 +44,7 @@ def evaluate(evaluator: Engine, data: Iterable[Any], name: str = "test") -> dict
     trainer = attachments(evaluator).trainer(evaluator, with_followers=True)
     models = [*models_used_by(evaluator), *(models_of(trainer).values() if trainer else ())]
     with preserve_state(*models, data, evaluation=True):
-        for model in models if sampler_of(data, DistributedSampler) is not None else ():
+        for model in models if is_dealt_out(data) and world_size() > 1 else ():
             Replicas(model).take_first_ranks_buffers()
         with without_repeats(evaluator, data) as trimmed:
             metrics = dry_evaluation(evaluator, unshared_loader(trimmed))

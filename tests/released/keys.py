@@ -15,7 +15,7 @@ TRAINING_STATE = {
     "Microbatches": "size cache",  # 2; 3: cache
     "Schedule": "scheduler kind updates",  # 2; 3: the last two
     # 3: from unit
-    "StepEventsAdapter": f"{_NETWORK} unit weighting checked drift not_own habits own_window",
+    "StepEventsAdapter": f"{_NETWORK} unit weighting checked drift not_own habits own_window seen",
     "GradientAccumulation": "windows",
     "MixedPrecision": "scales masters before",  # 3: before
     "Phases": "number optimizers weights",

@@ -133,12 +133,13 @@ class StepEventsAdapter(WeighedNetwork):
         self._at_hand = optimizers_at_hand(engine)
         # In REINFORCE, for one, the update is made by a handler.
         events = {e for optimizer in self.optimizers for e in parts.events.get(optimizer, ())}
-        events &= set() if set(self.optimizers) & set(parts.in_step) else _FOR_UPDATES
+        is_in_step = not set(self.optimizers).isdisjoint(parts.in_step)  # if only to read its rate
+        events &= {Events.EPOCH_COMPLETED} if is_in_step else _FOR_UPDATES
         for event in events - self._handler_events:
-            self.listen(engine, event, self._watch.open_handlers, Stage.USER)
+            self.listen(engine, event, self._open_handlers, Stage.USER)
             self.listen(engine, event, self._watch.close, Stage.REPORT)
         self._handler_events |= events
-        self.is_updated_by_handler = bool(events)
+        self.is_updated_by_handler = bool(events) and not is_in_step
 
     def reset(self, engine: Engine) -> None:
         super().reset(engine)
@@ -220,6 +221,11 @@ class StepEventsAdapter(WeighedNetwork):
             engine
         )
 
+    def _open_handlers(self, engine: Engine) -> None:
+        """Beside a step function that trains, a handler's backward pass has another purpose."""
+        if not self.follower.has_stepped:
+            self._watch.open_handlers(engine)
+
     def _hook_optimizers(self) -> None:
         self._hooks.close()
         for optimizer in self.optimizers:
@@ -241,7 +247,8 @@ class StepEventsAdapter(WeighedNetwork):
             torch.compiler.is_compiling() or optimizer in self._at_hand or optimizer in self._met
         ):
             self._met.add(optimizer)
-            if not set(self.parameters.values()).isdisjoint(parameters_of(optimizer)):
+            is_ours = not set(self.parameters.values()).isdisjoint(parameters_of(optimizer))
+            if is_ours and self.follower.is_watched:  # else it may be a handler's, for a while
                 self._follow_new_optimizers(self.require_engine())
 
     def _follow_new_optimizers(self, engine: Engine) -> None:

@@ -52,6 +52,8 @@ class Follower:
         usual_updates: How often it did in the last call in which it did.
         own_window: The most iterations from one of its updates to the next; 0 before the first.
         stated_window: That number, if Ignite's own step has been told it.
+        has_stepped: Whether the step function itself has called for an update.
+        divides: Whether it has divided a loss by the length of its own window.
     """
 
     def __init__(self, network: WeighedNetwork) -> None:
@@ -80,10 +82,11 @@ class Follower:
     def state_dict(self) -> dict[str, Any]:
         habits = self.network.accumulates_itself, self.is_in_handlers, self.edits_gradients
         state = {"not_own": sorted(self.not_own), "habits": [*habits, self.usual_updates]}
-        return state | {"own_window": self.own_window}
+        return state | {"own_window": self.own_window, "seen": [self.has_stepped, self.divides]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.not_own, self.own_window = set(state.get("not_own", ())), state.get("own_window", 0)
+        self.has_stepped, self.divides = state.get("seen", (False, False))
         *habits, self.usual_updates = state.get("habits", (False, False, False, 1))
         self.network.accumulates_itself, self.is_in_handlers, self.edits_gradients = habits
 
@@ -128,7 +131,9 @@ class Follower:
             return []
         network, window = self.network, self.stated_window or self.own_window
         window *= window > 1 or not network.accumulates_itself  # the first may have been short
-        step.loss, network.fraction = backward.loss, backward.fraction(window)
+        step.loss, fraction = backward.loss, backward.fraction(window)
+        self.divides |= fraction == window > 1
+        network.fraction = fraction if self.divides or not window else 1
         network.fire(engine, StepEvents.LOSS_COMPLETED, step)
         is_added = network.accumulates_itself and self.mark is not None and not self.mark.is_stray
         if step.penalties and is_added and not self.stated_window:

@@ -97,6 +97,8 @@ class StepWatch:
         self._release()
         if takeover is not None:
             takeover.finish()
+        for follower in self._followers if self._is_step else ():
+            follower.has_stepped |= follower.updates_in_scope > 0
         for follower in self._followers if takeover is None else ():
             follower.end_update(engine)
             mark = follower.mark

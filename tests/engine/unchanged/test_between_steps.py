@@ -72,6 +72,42 @@ def test_a_further_update_at_an_epochs_end_is_made_as_it_is_written():
     torch.testing.assert_close(weights(DATA, tb.GradientAccumulation(4)), weights([joined(DATA)]))
 
 
+def test_a_handler_updates_for_a_step_that_only_reads_the_rate(sink):
+    def weights(*handlers):
+        script, kept = Script(), []
+
+        def step(engine, batch):
+            kept.append(script.loss(batch))
+            return {"lr": script.optimizer.param_groups[0]["lr"]}
+
+        def update():
+            torch.stack(kept).mean().backward()
+            script.optimizer.step()
+            script.optimizer.zero_grad()
+            kept.clear()
+
+        script.trainer = Engine(step)
+        script.trainer.add_event_handler(Events.EPOCH_COMPLETED, update)
+        for handler in handlers:
+            handler.attach(script.trainer)
+        return script.run()
+
+    torch.testing.assert_close(weights(tb.SkipNonFinite(), tb.LossLogger(sink, every=4)), weights())
+    assert steps(sink.scalars["train/loss"]) == [4, 8, 12]
+
+
+def test_a_handler_may_have_an_optimizer_for_a_while(sink):
+    script = Script(tb.LossLogger(sink, every=4))
+
+    @script.trainer.on(Events.ITERATION_COMPLETED(once=2))
+    def adapt(engine):
+        engine.state.inner = torch.optim.SGD(script.model.parameters(), 0)
+        engine.state.inner.step()
+        del engine.state.inner
+
+    assert_identical(script.run(), Script().run())
+
+
 @pytest.mark.parametrize("is_named", [False, True])
 @pytest.mark.parametrize("event", [Events.EPOCH_COMPLETED, Events.ITERATION_COMPLETED(once=2)])
 def test_a_new_optimizer_is_clipped_too(event, is_named):
@@ -104,6 +140,19 @@ def test_the_loss_of_a_window_by_hand_is_logged_whole(count, edit, sink):
     script = ByHand(tb.LossLogger(sink, every=1), edit=edit)
     script.run(batches([8] * count))
     assert values(sink.scalars["train/loss"]) == pytest.approx(script.losses)
+
+
+def test_a_halved_loss_is_not_taken_for_a_share_of_a_known_window(sink):
+    class Halved(Script):
+        def step(self, engine, batch):
+            (0.5 * self.loss(batch)).backward()
+            if engine.state.iteration % 4 == 0:
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+
+    (script := Halved(tb.LossLogger(sink, every=1))).run()
+    halves = [loss / 2 for loss in script.losses]
+    assert values(sink.scalars["train/loss"])[4:] == pytest.approx(halves[4:])
 
 
 @pytest.mark.parametrize(("offset", "edit"), [(1, clip), (0, lambda model: None)])
