@@ -1,8 +1,10 @@
 """Looking into models: names that do not depend on wrappers, and kinds of layers."""
 
+import inspect
+import re
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
 
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from ignite_tb_ext._compat.torch_compat import (
     COMPILED_PREFIX,
@@ -112,17 +115,19 @@ def set_modes(model: nn.Module, modes: Mapping[nn.Module, bool]) -> None:
             module.training = training
 
 
-def reset_hidden_state(model: nn.Module) -> None:
-    for layer in resettable(model):
-        layer.reset()  # type: ignore[operator]
-
-
 def is_normalisation(module: nn.Module) -> bool:
-    """Torch's normalisation layers, and home-made ones that go by such a name (`LlamaRMSNorm`)."""
+    """Torch's normalisation layers, and home-made ones that go by such a name (`LlamaRMSNorm`).
+
+    One may hold an activation, but no layer with weights.
+    """
     if isinstance(module, _NORMALISATION):
         return True
-    name = type(module).__name__.rstrip("123d")
-    return name.endswith("Norm") and next(module.children(), None) is None
+    name, children = type(module).__name__, list(module.children())
+    if name.rstrip("123d").endswith("Norm") and not children:
+        return True
+    own = list(module.parameters(recurse=False)) if re.search("Norm(?![a-z])", name) else []
+    are_scales = all(not is_lazy(p) and max(p.shape, default=1) == p.numel() for p in own)
+    return bool(own) and are_scales and len(own) == len(list(module.parameters()))
 
 
 def time_first_layers(*models: nn.Module) -> list[nn.Module]:
@@ -131,9 +136,10 @@ def time_first_layers(*models: nn.Module) -> list[nn.Module]:
 
 
 def resettable(model: nn.Module) -> list[nn.Module]:
-    """The outermost modules that have a `reset()`, for their hidden state."""
+    """The outermost modules that have a `reset()`. That of timm's heads needs arguments."""
     model = unwrap(model)
-    if callable(getattr(model, "reset", None)):
+    with suppress(AttributeError, TypeError, ValueError):
+        inspect.signature(model.reset).bind()  # type: ignore[arg-type]
         return [model]
     return [layer for child in model.children() for layer in resettable(child)]
 

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from ignite_tb_ext._compat.ignite_compat import fire_event
 from ignite_tb_ext._compat.torch_compat import unshared_loader
-from ignite_tb_ext._torch.modules import eval_mode, reset_hidden_state
+from ignite_tb_ext._torch.modules import eval_mode
 from ignite_tb_ext._torch.nested import bytes_in, map_tensors
 from ignite_tb_ext.control.skip_non_finite import SkipNonFinite
 from ignite_tb_ext.core import Handler, Run, RunEvents
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.listeners import listeners_of
+from ignite_tb_ext.engine.isolation.hidden_state import reset_hidden_state
 from ignite_tb_ext.engine.isolation.iterators import REPLAY_BYTES, borrowed_iterators
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.isolation.scratch import scratch_engine

@@ -4,7 +4,7 @@ from ignite.engine import Engine, Events
 from torch import nn
 
 from ignite_tb_ext._checks import optional_module
-from ignite_tb_ext._torch.modules import reset_hidden_state, resettable
+from ignite_tb_ext._torch.modules import resettable
 from ignite_tb_ext.core import Run, RunEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import models_of
@@ -56,4 +56,4 @@ class ResetState(Control):
 
     def _reset_models(self, engine: Engine) -> None:
         for layer in self._recurrent(engine):
-            reset_hidden_state(layer)
+            layer.reset()  # type: ignore[operator]

@@ -66,6 +66,11 @@ class Schedule(Control):
             raise ValueError(f"per must be 'update' or 'epoch', got {per!r}.")
         self._is_timms = isinstance(scheduler, TimmScheduler)
         if isinstance(scheduler, ReduceLROnPlateau):
+            if metric is None and scheduler.mode == "max":
+                raise ValueError(
+                    "This ReduceLROnPlateau waits for a value to rise, and would be given the "
+                    "loss. Name the evaluator's metric, as in metric='accuracy'."
+                )
             metric = metric or "loss"
         arguments = inspect.signature(scheduler.step).parameters.values()
         needed = [a.name for a in arguments if a.default is a.empty and a.kind < a.VAR_POSITIONAL]

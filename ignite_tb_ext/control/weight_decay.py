@@ -9,6 +9,7 @@ from ignite.engine import Engine
 from ignite_tb_ext._checks import positive_number
 from ignite_tb_ext._compat.kernels_compat import multiply_all
 from ignite_tb_ext._torch.modules import is_normalisation, named_modules
+from ignite_tb_ext.control.support.rates import require_rates
 from ignite_tb_ext.core import RunEvents, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.network import Network, current_network
@@ -61,6 +62,7 @@ class WeightDecay(Control):
     def check(self, engine: Engine) -> None:
         super().check(engine)
         for network in self.networks(engine):
+            require_rates("WeightDecay", network)
             self._checked_groups(network)
             self._exempt[network.name] = self._exempt_names(network)
 

@@ -26,7 +26,7 @@ from ignite_tb_ext.engine.window import Window
 
 
 class _Called(BaseException):
-    """Ends the step function where it calls the model, with those arguments."""
+    """Ends the step function where it calls the model."""
 
 
 class WeighedNetwork(Network):
@@ -59,28 +59,31 @@ class WeighedNetwork(Network):
         """The step and the loss that the step function gives for another batch. See `Replay`."""
         raise NotImplementedError
 
-    def model_arguments(self, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-        """What a step function of the user's gives the model for this batch, as it may prepare it.
+    def model_calls(self, batch: Any, most: int | None = None) -> list[tuple[Any, Any]]:
+        """What a step function of the user's gives the model in train mode, as it may prepare it.
 
-        None if the task says so, if the step cannot run again, or if it does not call the model.
+        It has none if the task says so, or if the step cannot run again. The step is stopped as it
+        makes the last of `most` calls.
         """
         engine, model = self.require_engine(), unwrap(self.model)
         is_known = self.task.prepare_batch is not None or is_built_in(step_function(engine))
+        calls: list[tuple[Any, Any]] = []
         if is_known or isinstance(model, ScriptModule) or not can_run_again(engine):
-            return None
+            return calls
 
-        def stop(_: nn.Module, *arguments: Any) -> None:
-            raise _Called(*arguments)
+        def note(_: nn.Module, args: Any, kwargs: Any) -> None:
+            if model.training:
+                calls.append((args, kwargs))
+            if len(calls) == most:
+                raise _Called
 
         template = self.step_with_loss or Step(self, engine.state.iteration)
         with preserve_state(engine, step_function(engine)), Hooks() as hooks, torch.enable_grad():
-            hooks.add(model.register_forward_pre_hook(stop, with_kwargs=True, prepend=True))
-            try:
-                with self.replicas.unsynchronised(), suppress(Exception):
-                    self.run_again(template, 0, nullcontext(), batch)
-            except _Called as called:
-                return called.args
-        return None
+            model.training = True
+            hooks.add(model.register_forward_pre_hook(note, with_kwargs=True, prepend=True))
+            with self.replicas.unsynchronised(), suppress(Exception, _Called):
+                self.run_again(template, 0, nullcontext(), batch)
+        return calls
 
     def open_window(self, step: Step) -> None:
         is_scaled = step.window_size > 1 or step.loss_scale != 1 or self.window.parts > 1

@@ -9,7 +9,7 @@ from ignite.engine import Engine
 from torch import Tensor, nn
 
 from ignite_tb_ext._compat.torch_compat import BatchNorm
-from ignite_tb_ext._distributed.groups import ALONE
+from ignite_tb_ext._distributed.groups import ALONE, world_size
 from ignite_tb_ext._torch.batches import to_device
 from ignite_tb_ext._torch.devices import at_least_fp32
 from ignite_tb_ext._torch.modules import device_of, eval_mode, named_buffers, named_modules
@@ -67,19 +67,25 @@ def refit_batch_norm(
     if evaluator is not None and network.task.latent_dim is None:
         dry_evaluation(evaluator, batches, with_metrics=False)
     else:
+        # A rank that is on its own must not run the live model, which may wait for the others.
+        most = None if is_live or world_size() == 1 else 1
+        caller = cast(WeighedNetwork, network)
         with eval_mode(model):
             for batch in batches:
-                given = through_step and cast(WeighedNetwork, network).model_arguments(batch)
-                if given:
-                    model(*given[0], **given[1])
-                else:
+                calls = caller.model_calls(batch, most) if through_step else []
+                for args, kwargs in calls:
+                    model(*args, **kwargs)
+                if not calls:
                     _run_by_task(network, model, batch)
-    ranks = data_ranks(engine).present() if is_live else ALONE
-    return {
-        f"{name}.{kind}".lstrip("."): (ranks.sum(values) / ranks.size).to(values)
-        for name, layer in layers.items()
-        for kind, values in layer.named_buffers()
-    }
+                most = most or len(calls) or None
+    ranks, fitted = data_ranks(engine).present() if is_live else ALONE, {}
+    for name, layer in layers.items():
+        is_reached = layer.num_batches_tracked > 0
+        if count := int(ranks.sum(is_reached.long())):  # else it keeps the live statistics
+            for kind, values in layer.named_buffers():
+                mean = ranks.sum(values * is_reached) / count
+                fitted[f"{name}.{kind}".lstrip(".")] = mean.to(values)
+    return fitted
 
 
 def use_batch_statistics(model: nn.Module, live: nn.Module) -> None:

@@ -15,11 +15,11 @@ from ignite_tb_ext._torch.modules import (
     named_buffers,
     named_modules,
     named_parameters,
-    reset_hidden_state,
     unwrap,
 )
 from ignite_tb_ext._torch.nested import leaves, map_tensors, tensors_in
 from ignite_tb_ext.control.averaging.folding import may_be_folded, unfold
+from ignite_tb_ext.engine.isolation.hidden_state import reset_hidden_state
 from ignite_tb_ext.engine.task import ORIGINALS
 from ignite_tb_ext.state.walk import ATOMS, module_state, refill
 

@@ -110,7 +110,8 @@ class WeightAveraging(Average):
         self._evaluation_data(engine)
         self._refit_source(engine)
         # A run of one epoch may be the first of many.
-        if engine.state.max_iters is None and 1 < (engine.state.max_epochs or 1) < self.start_epoch:
+        is_limit = engine.state.max_iters is None and not Run(engine).plan.estimates_epochs
+        if is_limit and 1 < (engine.state.max_epochs or 1) < self.start_epoch:
             self._warn_of_no_average("will end")
 
     def reset(self, engine: Engine) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from ignite_tb_ext._compat.torch_compat import BatchNorm
 from ignite_tb_ext._torch.hooks import Hooks
@@ -53,8 +54,9 @@ class _Autocast:
 
 @dataclass(init=False, eq=False, repr=False)
 class HalfModel:
-    """Converts a model in place, except for its normalisation layers, until `restore`.
+    """Converts a model's weights in place, except for its normalisation layers, until `restore`.
 
+    Buffers stay in fp32: rotary frequencies or a noise schedule would not bear rounding.
     A copy or a pickle of the model meanwhile is an ordinary one in fp32, without the hooks.
     """
 
@@ -65,23 +67,22 @@ class HalfModel:
         self._model, self._dtype = unwrap(model), dtype
         self._hooks = Hooks()
         self.originals = {}
-        self._buffers: list[tuple[nn.Module, str, Tensor]] = []
         half, full = _Cast(dtype), _Cast(torch.float32)
+        unrounded = {part for module in self._model.modules() for part in _beside_buffers(module)}
         for module in self._model.modules():
-            has_weights = next(module.parameters(recurse=False), None) is not None
-            if not is_normalisation(module):
+            if is_normalisation(module):
+                if not isinstance(module, BatchNorm):  # which takes mixed types everywhere
+                    self._hook(module, full, half)
+            elif module in unrounded:
+                self._hook(module, full, None)
+            elif next(module.parameters(recurse=False), None) is not None:
                 self._convert(module)
-                # Not only at the root: a method other than `forward` may call the layers.
                 # Targets must not be rounded; autocast deals with the inputs beside them.
-                if not takes_targets if module is self._model else has_weights:
+                if not (takes_targets and module is self._model):
                     self._hook(module, half, None)
-            elif not isinstance(module, BatchNorm):  # which takes mixed types everywhere
-                self._hook(module, full, half)
         flatten_recurrent(self._model)
         self._hook(self._model, None, full)
         autocast = self._autocast = _Autocast(dtype)
-        if self._buffers:
-            self._hooks.add(self._model.register_forward_hook(self._mark_buffers))
         self._hooks.add(self._model.register_forward_pre_hook(autocast.enter))
         self._hooks.add(self._model.register_forward_hook(autocast.leave, always_call=True))
 
@@ -98,15 +99,7 @@ class HalfModel:
             parameter.data = reconciled(original, parameter.data)
             for mark in (IS_HALVED, "__reduce_ex__", "__deepcopy__"):
                 del vars(parameter)[mark]
-        for module, name, original in self._buffers:
-            setattr(module, name, reconciled(original, getattr(module, name)))
         flatten_recurrent(self._model)
-
-    def _mark_buffers(self, *_: object) -> None:
-        """The forward pass may have replaced them."""
-        for module, name, _original in () if torch.compiler.is_compiling() else self._buffers:
-            if getattr(buffer := getattr(module, name), "dtype", None) == self._dtype:
-                _copied_in_fp32(buffer)
 
     def _convert(self, module: nn.Module) -> None:
         for parameter in module.parameters(recurse=False):
@@ -115,10 +108,6 @@ class HalfModel:
                 parameter.grad = None
                 parameter.data = parameter.data.to(self._dtype)
                 vars(_copied_in_fp32(parameter))[IS_HALVED] = True
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            if buffer.dtype == torch.float32:
-                self._buffers.append((module, name, buffer.cpu()))
-                setattr(module, name, _copied_in_fp32(buffer.to(self._dtype)))
 
     def _hook(self, module: nn.Module, before: _Cast | None, after: _Cast | None) -> None:
         if before is not None:
@@ -127,13 +116,20 @@ class HalfModel:
             self._hooks.add(module.register_forward_hook(after.output))
 
 
+def _beside_buffers(module: nn.Module) -> list[nn.Module]:
+    """The parts of a layer that may combine weights with fp32 buffers, as spectral norm does."""
+    parts = [module, *module.parametrizations.modules()] if is_parametrized(module) else [module]  # type: ignore[union-attr]
+    buffers = (buffer for part in parts for buffer in part.buffers(recurse=False))
+    weights = (weight for part in parts for weight in part.parameters(recurse=False))
+    has_both = any(b.dtype == torch.float32 for b in buffers) and next(weights, None) is not None
+    return parts if has_both else []
+
+
 def _copied_in_fp32(tensor: Tensor) -> Tensor:
     """pickle and deepcopy look their methods up on the instance."""
 
     def widened(*_: object) -> Tensor:
-        values = tensor.detach().to(torch.float32, copy=True)
-        is_weight = isinstance(tensor, nn.Parameter)
-        return nn.Parameter(values, tensor.requires_grad) if is_weight else values
+        return nn.Parameter(tensor.detach().to(torch.float32, copy=True), tensor.requires_grad)
 
     vars(tensor)["__deepcopy__"] = widened
     vars(tensor)["__reduce_ex__"] = lambda protocol: widened().__reduce_ex__(protocol)

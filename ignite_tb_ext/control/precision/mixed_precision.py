@@ -50,9 +50,10 @@ class MixedPrecision(SkippingControl):
         max_scale: Its ceiling.
         min_scale: Its floor, by default 1. An update that is skipped there raises, unless
             `SkipNonFinite` is attached, whose `patience` then decides.
-        master_weights: In place of autocast alone, hold the model in `dtype` (normalisation layers
-            stay in fp32) and give the optimizer fp32 copies. The model still takes and returns
-            fp32. `detach` makes it an fp32 model with the copies' values.
+        master_weights: In place of autocast alone, hold the model in `dtype` and give the
+            optimizer fp32 copies. Normalisation layers, buffers and the layers that have both
+            weights and buffers stay in fp32. The model still takes and returns fp32. `detach` makes
+            it an fp32 model with the copies' values.
         flat_master: One flat copy for each parameter group, which makes the optimizer faster. A
             parameter that got no gradient then gets a gradient of zero.
         only: The name of the one network to act on.

@@ -75,7 +75,9 @@ class Rates:
         self._read_new_groups()
 
     def _read_new_groups(self) -> None:
-        _unshare_rates(groups := self._network.groups)
+        require_rates(self._name, self._network)
+        _unshare_rates(self._optimizers)
+        groups = self._network.groups
         left = dict(enumerate(_LEFT.get(self._optimizers[0], ())))
         for at, group in list(enumerate(groups))[len(self.own) :]:
             rate, (known, last, own) = float(group["lr"]), left.get(at, (None, math.nan, None))
@@ -85,13 +87,22 @@ class Rates:
             self._found.append((group, rate))
 
 
-def _unshare_rates(groups: list[dict[str, Any]]) -> None:
-    """An optimizer hands a rate that is a tensor to all its groups, and each needs its own."""
+def require_rates(handler: str, network: Network) -> None:
+    if any(group.get("lr") is None for group in network.groups):
+        raise ValueError(
+            f"{handler} needs the learning rate of {network.name!r}, and its optimizer has none. "
+            "Give it one; to Adafactor, pass relative_step=False and lr=."
+        )
+
+
+def _unshare_rates(optimizers: list[Optimizer]) -> None:
+    """An optimizer hands a rate that is a tensor to all its groups, present and future."""
     seen: set[Tensor] = set()
-    for group in groups:
-        if isinstance(rate := group["lr"], Tensor):
-            group["lr"] = rate.clone() if rate in seen else rate
-            seen.add(rate)
+    for optimizer in optimizers:
+        for group in (*optimizer.param_groups, getattr(optimizer, "defaults", {})):
+            if isinstance(rate := group.get("lr"), Tensor):
+                group["lr"] = rate.clone() if rate in seen else rate
+                seen.add(rate)
 
 
 def assigned(old: float | Tensor, value: float) -> float | Tensor:

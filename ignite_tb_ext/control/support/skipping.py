@@ -12,8 +12,8 @@ from torch.nn.parameter import is_lazy
 from ignite_tb_ext._compat.kernels_compat import copy_all
 from ignite_tb_ext._compat.torch_compat import NormWithStatistics, all_modules, own_buffers
 from ignite_tb_ext._torch.dtensors import local_part
-from ignite_tb_ext._torch.modules import reset_hidden_state
 from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.isolation.hidden_state import reset_hidden_state
 from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.step import Step
@@ -74,7 +74,8 @@ class SkippingControl(Control, Stateful):
             self._put_back(step.name)
         self._forget(step)
         if step.skip_reason == "non_finite":
-            reset_hidden_state(step.model)  # or its NaN would reach every later batch
+            # Or its NaN would reach every later batch.
+            reset_hidden_state(step.model, only_non_finite=True)
 
     def _float_statistics(self) -> list[Tensor]:
         buffers = (getattr(*place) for place in self._statistics)
