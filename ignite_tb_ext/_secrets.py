@@ -15,7 +15,7 @@ _SECRET_NAME = re.compile(
     r"passw(or)?d|passphrase|secret(?!ar)|credential|webhook|authorization|cookie"
     r"|(api|access|account|private|license)_?keys?|connection_?string"
 )
-_SECRET_UNLESS_NUMBER = re.compile(r"(^|_)(pwd|pass|auth|dsn|sig|signature)$")
+_SECRET_UNLESS_NUMBER = re.compile(r"(^|_)(pwd?|pass|jwt|auth|dsn|sig|signature)$")
 # Also the names of harmless settings, such as `pad_token="<pad>"` and `label_key="label"`.
 _HARMLESS_VALUES = {
     "token": re.compile(r"[<\[].*[>\]]|.{0,2}"),
@@ -24,6 +24,9 @@ _HARMLESS_VALUES = {
 _OF_A_VOCABULARY = re.compile(
     r"(^|_)(pad|mask|[be]os|unk|sep|cls|class|start|end|stop|special|new|placeholder)_token$"
 )
+_OF_A_BATCH = re.compile(r"(^|_)(label|target|text|image|input|output|metric|monitor)_key$")
+_NEAR_A_SECRET = re.compile(r"(^|_)(api|key|token)s?(_|$)")
+_RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{20}")
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]+")
 
 _BY_PLACE = re.compile(
@@ -34,7 +37,7 @@ _BY_PLACE = re.compile(
     r"|()\b(?:hf_|gh[pousr]_|github_pat_|sk-|xox[a-z]-)(?=[\w-]*[A-Z])[A-Za-z0-9][\w-]{19,}"
 )
 _BY_NAME = re.compile(
-    r"""(?<![\w-])(--[\w-]+ (?=[^-\s])|[\w-]+(?:=(?!=)|['"]: ?| = (?=['"])))"""
+    r"""(?<![\w-])(--[\w-]+ (?=[^-\s])|[\w-]+(?:=(?!=)|['"]: ?|: (?=\S{20})| = (?=['"])))"""
     r"""(?=("[^"\n]*"|'[^'\n]*'|[^\s,;&)}'"]+))"""
 )
 _SHORTEST_KNOWN = 8  # a shorter secret may be an ordinary word in another place
@@ -54,9 +57,12 @@ def is_secret(name: object, value: object) -> bool:
         return not isinstance(value, int | float)
     if isinstance(value, list | tuple):
         return any(is_secret(name.removesuffix("s"), item) for item in value)
+    texts = value.values() if isinstance(value, dict) else [value]
+    if _NEAR_A_SECRET.search(name) and any(type(x) is str and _RANDOM.search(x) for x in texts):
+        return True
     return (
         isinstance(value, str)
-        and not _OF_A_VOCABULARY.search(name)
+        and not (_OF_A_VOCABULARY.search(name) or _OF_A_BATCH.search(name))
         and any(
             name.endswith(ending) and not harmless.fullmatch(value)
             for ending, harmless in _HARMLESS_VALUES.items()

@@ -141,11 +141,12 @@ def test_is_compiled():
     assert list(map(torch_compat.is_compiled, modules)) == [False, True, True]
 
 
-def test_saved_result():
+def test_a_saved_result_cannot_be_read_after_the_backward_pass():
     output = torch.ones(1, requires_grad=True).tanh()
-    assert graph_compat.saved_result(output.grad_fn) == output
+    assert graph_compat.saved_in(output.grad_fn, "result") == output
     output.backward()
-    assert graph_compat.saved_result(output.grad_fn) is None
+    with pytest.raises(graph_compat.UnreadableError):
+        graph_compat.saved_in(output.grad_fn, "result")
 
 
 def test_layer_families():

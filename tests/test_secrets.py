@@ -20,6 +20,14 @@ def test_a_list_of_tokens_and_a_password_with_a_slash_are_redacted():
     assert redacted(given) == given | {"hf_tokens": "***", "db": "mysql://bob:***@host/a"}
 
 
+def test_a_long_random_value_is_redacted_wherever_its_name_has_such_a_word():
+    secret = "0f3a" * 8
+    given = dict.fromkeys(["hf_token_read", "db_pw", "jwt", "wandb_api", "label_key"], secret + "x")
+    given["tokens"] = {"hub": secret + "y"}
+    assert redacted(given) == dict.fromkeys(given, "***")
+    assert redacted(f"api_key: {secret}\nmissing key: Bias") == "api_key: ***\nmissing key: Bias"
+
+
 def test_a_password_may_be_a_number_and_credentials_a_dict():
     given = {"password": 1234, "credentials": {"id": "a"}, "auth": ["bob", "b"]}
     assert redacted(given) == dict.fromkeys(given, "***")
@@ -40,6 +48,9 @@ def test_ordinary_settings_stay():
         "label_key": "label",
         "monitor_key": "val_top1",
         "metric_key": "valid/recall@10",
+        "image_key": "T1w",
+        "text_key": "sentence1",
+        "monkey": {"species": "Macaque"},
         "keys": ["image", "label"],
         "high_pass": 40,
         "passes": "two",

@@ -1,7 +1,7 @@
 """What an autograd node has saved, under torch's private names. `test_compat.py` checks each."""
 
 import ctypes
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -36,13 +36,6 @@ def saved_in(node: Any, name: str) -> Any:
     if isinstance(value, Tensor):
         return _unwrapped_number(value)
     return tuple(map(_signed, value)) if isinstance(value, tuple) else _signed(value)
-
-
-def saved_result(node: Any) -> Tensor | None:
-    """The output that a node keeps for the backward pass, if fetching it has no side effect."""
-    with suppress(UnreadableError):
-        return saved_in(node, "result")  # type: ignore[no-any-return]
-    return None
 
 
 def output_shape(node: Any, index: int = 0) -> tuple[int, ...]:

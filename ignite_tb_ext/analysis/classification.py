@@ -22,6 +22,7 @@ from ignite_tb_ext.analysis.interpretation import (
 )
 from ignite_tb_ext.analysis.tally import Tally
 from ignite_tb_ext.core.notebook import in_notebook
+from ignite_tb_ext.functional.values import SOFTMAX_SLACK
 from ignite_tb_ext.sinks.sink import Sinks
 from ignite_tb_ext.views.html import Rows
 
@@ -240,8 +241,7 @@ def _is_one_logit(prediction: Tensor) -> bool:
 
 def _logits_of(scores: Tensor) -> Tensor:
     """The scores, unless they are a softmax's probabilities."""
-    slack = 0.02  # a softmax in bfloat16 adds up no better
-    is_softmax = (scores.min() >= 0) & ((scores.sum(1) - 1).abs().max() < slack)
+    is_softmax = (scores.min() >= 0) & ((scores.sum(1) - 1).abs().max() < SOFTMAX_SLACK)
     is_softmax &= scores.frac().any()
     return scores.clamp(min=torch.finfo(scores.dtype).tiny).log() if is_softmax else scores
 

@@ -16,6 +16,7 @@ Array = NDArray[Any]
 # Several passes over this many values stay inside the processor's second-level cache.
 CHUNK = 1 << 16
 _BLAS_RUN = 4096
+SOFTMAX_SLACK = 0.02  # a softmax in bfloat16 adds up to 1 no better
 
 
 @dataclass

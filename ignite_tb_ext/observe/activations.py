@@ -24,8 +24,9 @@ class ActivationStats(Observer, Stateful):
     tanh or a sigmoid gets `/saturated_share`: of its values, those within 1% of an end.
 
     An activation that is a function, or a module that serves several layers, is named after the
-    layer before it: `fc1.relu`. Hooks exist only during a step that is due, and cannot see into a
-    compiled module. With several ranks, the batch is rank 0's.
+    layer before it: `fc1.relu`, for any rectifier. The functions that are found are `relu`,
+    `leaky_relu`, `gelu`, `silu`, `tanh` and `sigmoid`. Hooks exist only during a step that is due,
+    and cannot see into a compiled module. With several ranks, the batch is rank 0's.
 
     Args:
         sink: A sink, or a list of them.

@@ -197,7 +197,8 @@ class ImageGrids(Observer):
     def _fixed(self, batch: Any) -> tuple[Any, Any]:
         batch = map_tensors(collated(batch), self._first_few)
         inputs, target = _split_dict(batch) if isinstance(batch, Mapping) else split_batch(batch)
-        if self.view is not None and is_image_batch(target):
+        source = next(filter(is_image_batch, tensors_in(_without_target(inputs))), None)
+        if is_image_batch(target) and not _is_for_source(self.view, source, target):
             _shown(target[:1].cpu(), self.view)  # a view that does not fit is a wrong set-up
         return inputs, target
 
@@ -259,6 +260,15 @@ def _shown(images: Tensor, view: views.Image | None) -> Tensor:
     return images if view is None else view.denormalize(images)
 
 
+def _is_for_source(view: views.Image | None, source: Tensor | None, target: Tensor | None) -> bool:
+    """Whether the view is that of the inputs alone, since the targets are masks or maps."""
+    if view is None or source is None or target is None:
+        return False
+    channels = max(len(view.mean), len(view.std))
+    fits, fits_target = (channels in (1, _shown(x, None).shape[1]) for x in (source, target))
+    return fits and (not fits_target or bool(((target == 0) | (target == 1)).all()))
+
+
 def _draw(
     prefix: str,
     step: int,
@@ -267,6 +277,12 @@ def _draw(
     target: Tensor | None,
     generated: Tensor,
 ) -> Iterator[Record]:
+    if target is not None and target.dtype == torch.uint8 and int(target.max()) == 1:
+        target = target.float()  # a mask, which would be black as bytes
+    if source is not None and _is_for_source(view, source, target):
+        shown = _shown(source, view)
+        yield grid_record(f"{prefix}/input", step, shown, range_after(view, shown))
+        source = view = None
     generated = _shown(generated, view)
     target = None if target is None else _shown(target, view)
     reference = generated if target is None else target
@@ -284,8 +300,8 @@ def _draw(
         source = _shown(source, view if alike else None)
         # A noisy input overshoots the target's range a little; one in other units, by far.
         low, high = on_scale(source)
-        middle = float(source.float().nanmedian())
-        fits = alike and 2 * low - high <= middle <= 2 * high - low
+        is_far = (source.float() < 2 * low - high) | (source.float() > 2 * high - low)
+        fits = alike and float(is_far.float().mean()) < 0.05
         yield grid_record(f"{prefix}/input", step, source, (low, high) if fits else None)
     yield grid_record(f"{prefix}/generated", step, generated, on_scale(generated))
     if target is not None:

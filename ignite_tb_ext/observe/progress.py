@@ -1,7 +1,6 @@
 """A progress bar that counts updates."""
 
 import html
-import math
 import numbers
 import sys
 from collections.abc import Callable
@@ -24,7 +23,7 @@ from ignite_tb_ext.engine.position import update_position
 from ignite_tb_ext.engine.weighed import WeighedNetwork
 from ignite_tb_ext.observe.epoch_table import EpochTable
 from ignite_tb_ext.observe.support.observer import Observer
-from ignite_tb_ext.observe.support.smoothed_losses import SmoothedLosses
+from ignite_tb_ext.observe.support.smoothed_losses import SmoothedLosses, to_show
 
 _REDRAW_SECONDS = 0.2
 _MOST_METRICS = 8
@@ -203,12 +202,7 @@ class Progress(Observer):
 
 
 def _last_of(read: Callable[[], Any]) -> Callable[[], float]:
-    def smoothed() -> float:
-        _, latest, average = read()[-1]
-        # The average passes over NaN, and would show a run that has diverged as a healthy one.
-        return float(average if latest is None or math.isfinite(latest) else latest)
-
-    return smoothed
+    return lambda: float(to_show(*read()[-1][1:]))
 
 
 def _count(engine: Engine) -> tuple[int, int | None, str]:

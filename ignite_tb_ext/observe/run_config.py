@@ -160,7 +160,7 @@ class RunConfig(Observer):
             "handlers": _handlers(engine),
         }
         ours: dict[str, Any] = plain(seen)
-        theirs = {str(key): plain(value) for key, value in (fields_of(self.config) or {}).items()}
+        theirs: dict[str, Any] = {} if self.config is None else plain(self.config)
         displaced = {key: value for key, value in ours.items() if theirs.get(key, value) != value}
         return theirs | ours | ({"observed": displaced} if displaced else {}) | theirs
 

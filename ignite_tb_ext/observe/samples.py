@@ -22,7 +22,7 @@ from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.queue import as_tensor
 from ignite_tb_ext.sinks.sink import Sinks
 from ignite_tb_ext.state.walk import find
-from ignite_tb_ext.views.images import checked_image_view
+from ignite_tb_ext.views.images import checked_image_view, range_after
 
 
 class Samples(Observer):
@@ -110,8 +110,8 @@ class Samples(Observer):
         if self.view is None or not images.is_floating_point():
             self.sink.image(tag, images, step)
         else:
-            brightest = 255.0 if max(self.view.mean) > 1 else 1.0
-            self.sink.image(tag, self.view.denormalize(images), step, value_range=(0.0, brightest))
+            shown = self.view.denormalize(images)
+            self.sink.image(tag, shown, step, value_range=range_after(self.view, shown))
 
 
 def _as_batch(picture: Any) -> Tensor:

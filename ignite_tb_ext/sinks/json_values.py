@@ -35,7 +35,7 @@ def plain(value: Any, _within: tuple[int, ...] = ()) -> Any:
     """A copy of `value` that strict JSON can hold. What cannot be serialised becomes its name."""
     try:
         return _plain(value, _within)
-    except Exception:  # a lazy config that cannot resolve a key, a tensor without data
+    except Exception:  # such as a tensor without data
         return name_of(value)
 
 
@@ -60,11 +60,18 @@ def _plain(value: Any, within: tuple[int, ...]) -> Any:
         return name_of(value)
     within = (*within, id(value))
     if (fields := fields_of(value)) is not None:
-        return {str(plain(key)): plain(item, within) for key, item in fields.items()}
+        return {str(plain(key)): _item_of(fields, key, within) for key in fields}
     if isinstance(value, Sequence | Set) and not isinstance(value, bytes | bytearray):
         items = [plain(item, within) for item in value]
         return sorted(items, key=str) if isinstance(value, Set) else items
     return name_of(value)
+
+
+def _item_of(fields: Mapping[Any, Any], key: Any, within: tuple[int, ...]) -> Any:
+    try:
+        return plain(fields[key], within)
+    except Exception:  # a lazy config, such as Hydra's, cannot resolve it
+        return "???"
 
 
 def flattened(config: Mapping[Any, Any], prefix: str = "", brief: bool = False) -> dict[str, Any]:

@@ -36,12 +36,17 @@ class SampleTest:
         self._batch = [x for x in found if x.numel() > len(x) or len(x) not in wide]
         self._weights = weights
         self.texts = _texts_in((batch, *others))
+        self._forms = set(map(_form_of, self.texts)) - {""}
 
     def names_samples(self, keys: Collection[Any], known: Container[str]) -> bool:
         """Whether a dict goes by samples' texts or file names.
 
-        A few `known` ones are chance, and a few keys in all are tasks or classes.
+        A few `known` ones are chance, and a few keys in all are tasks or classes, unless they are
+        sentences or file names, as the batch's texts are.
         """
+        alike = (key for key in keys if type(key) is str and _form_of(key) in self._forms)
+        if self._forms and any(digest(key) not in known for key in alike):
+            return True
         found = self.texts.intersection(keys) if self.texts else ()
         is_meant = len(found) >= _FEWEST or any(digest(key) not in known for key in found)
         return is_meant and (len(keys) > _MOST_KINDS or 2 * len(found) >= _MOST_KINDS)
@@ -73,6 +78,14 @@ def _texts_in(batch: Any) -> set[str]:
     texts = [leaf for _, leaf in leaves(batch) if type(leaf) is str]
     files = list(map(PurePath, texts))
     return {*texts, *(file.name for file in files), *(file.stem for file in files)}
+
+
+def _form_of(text: str) -> str:
+    """`"prose"`, a file's extension, or for a mere name nothing."""
+    if len(text.split(maxsplit=_FEWEST)) > _FEWEST:
+        return "prose"
+    _, dot, extension = text.rpartition(".")
+    return extension.lower() if dot and extension[:1].isalpha() and len(extension) <= 4 else ""
 
 
 def _shape_of_lists(state: Any) -> list[int]:

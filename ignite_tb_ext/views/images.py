@@ -85,7 +85,7 @@ class Image(View):
             low, high = brightness_range(image)
             were_bytes = high >= _DARKEST_BYTES and fits_range(image[image.isfinite()], (0, 255))
             return (0.0, 255.0) if were_bytes else (low, high)
-        return 0.0, (255.0 if max(self.mean) > 1 else 1.0)
+        return range_after(self, image)
 
     def _original(self, value: Any) -> Tensor:
         value = first_part(value, "pixel_values", "image")
@@ -108,6 +108,9 @@ def range_after(view: Image | None, denormalized: Tensor) -> Range:
     is_known = view is not None and all(0 < mean < 1 for mean in view.mean)
     if is_known and denormalized.is_floating_point():
         return 0.0, 1.0
+    were_bytes = view is not None and 1 < max(view.mean) < 255
+    if were_bytes and fits_range(denormalized[denormalized.isfinite()], (0, 255)):
+        return 0.0, 255.0
     return brightness_range(denormalized)
 
 

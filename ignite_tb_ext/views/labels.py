@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ignite_tb_ext.functional.values import SOFTMAX_SLACK
 from ignite_tb_ext.views.view import ClassView, numbers_in
 
 
@@ -73,8 +74,7 @@ class Label(ClassView):
         if self._is_decided(prediction):
             return True
         scores = numbers_in(prediction, self)
-        slack = 0.02  # a softmax in bfloat16 adds up no better
-        is_off = scores.numel() > 1 and abs(float(scores.sum()) - 1) > slack
+        is_off = scores.numel() > 1 and abs(float(scores.sum()) - 1) > SOFTMAX_SLACK
         return not is_off and super()._may_be_probabilities(scores)
 
 

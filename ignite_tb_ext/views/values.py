@@ -13,6 +13,9 @@ from ignite_tb_ext.views.view import View, first_part, names_of, numbers_in
 class Text(View):
     """Strings as they are, and token ids decoded. A prediction may be `(length, vocabulary)`.
 
+    A prediction is shown at all its positions, also at those whose target is ignored. Under a model
+    that shifts its labels itself, it is one token ahead of the target.
+
     Args:
         decode: `list of ids -> str`, such as a tokenizer's `decode`; it may also give a list of
             tokens. Negative ids, which mark what the loss ignores, are left out.

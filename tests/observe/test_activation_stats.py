@@ -16,7 +16,7 @@ from ignite_tb_ext import (
     create_gan_trainer,
     create_trainer,
 )
-from tests.support import assert_identical, batches, mlp, steps
+from tests.support import Apply, assert_identical, batches, mlp, steps
 
 
 def trainer_for(model, lr=0.0):
@@ -228,3 +228,36 @@ def test_a_linear_layer_keeps_its_units_when_they_are_unflattened(sink):
     ActivationStats(sink, every=1).attach(trainer := trainer_for(nn.Sequential(*layers)))
     trainer.run(batches([8]))
     assert sink.scalars["model/activations/2/dead_share"] == [(1, 0.25)]
+
+
+class NewGELUActivation(nn.Module):
+    def forward(self, x):
+        return 0.5 * x * (1 + torch.tanh(0.797885 * (x + 0.044715 * x**3)))
+
+
+@pytest.mark.parametrize(
+    ("activation", "name"),
+    [
+        (NewGELUActivation(), "1"),
+        (Apply(F.gelu), "0.relu"),
+        (Apply(F.silu), "0.relu"),
+        (Apply(lambda x: F.leaky_relu(x, 1e-4)), "0.relu"),
+    ],
+)
+def test_rectifiers_that_are_not_torchs_modules_are_measured_whole(activation, name, sink):
+    model, batch = nn.Sequential(nn.Linear(4, 8), activation, nn.Linear(8, 3)), batches()[0]
+    model[0].bias.data[:2], model[0].bias.data[2:] = -20, 3
+    found = first_point(model, batch, sink)
+    assert {tag: x for tag, x in found.items() if "share" in tag} == {f"{name}/dead_share": 0.25}
+    assert found[f"{name}/mean"] == pytest.approx(model[:2](batch[0]).mean().item())
+
+
+def test_the_units_after_a_layer_norm_over_channels_are_the_channels(sink):
+    class LayerNorm2d(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+    model = nn.Sequential(LayerNorm2d(4), nn.ReLU(), nn.Flatten())
+    model[0].bias.data[:3] = -50
+    found = first_point(model, (torch.randn(2, 4, 4, 4), torch.arange(2)), sink)
+    assert found["1/dead_share"] == 0.75

@@ -147,3 +147,21 @@ def test_the_logits_of_pixels_are_shown_as_the_pixels_that_they_stand_for(sink):
     trainer.run([batch])
     ((_, grid),) = sink.images["images/valid/generated"]
     np.testing.assert_allclose(tiles(grid, 8), original.expand(-1, 3, -1, -1), atol=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
+@pytest.mark.parametrize("mean", [[0.4, 0.5, 0.6], [0.5]])
+def test_the_view_of_the_inputs_is_not_applied_to_masks(mean, dtype, sink):
+    original, masks = random_bytes(3), (random_bytes(1) > 127).to(dtype)
+    pair = Normalize(mean, [0.5])(original / 255), masks
+    drawn(sink, Apply(lambda x: masks.float()), pair, view=views.Image(mean, 0.5))
+    white = 255 * masks.expand(-1, 3, -1, -1)
+    for kind, pixels in {"input": original, "generated": white, "target": white}.items():
+        np.testing.assert_array_equal(tiles(sink.images[f"images/valid/{kind}"][0][1], 8), pixels)
+
+
+def test_a_standardised_input_is_not_clipped_to_its_masks_range(sink):
+    x = torch.randn(4, 1, 8, 8)
+    drawn(sink, Apply(torch.sigmoid), (x, (x > 1).float()))
+    shown = tiles(sink.images["images/valid/input"][0][1], 8)[:, :1]
+    np.testing.assert_allclose(shown, 255 * (x - x.min()) / (x.max() - x.min()), atol=0.51)

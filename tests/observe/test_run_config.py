@@ -3,6 +3,7 @@ import dataclasses
 import enum
 import json
 import threading
+from collections import UserDict
 from functools import partial
 from pathlib import Path
 
@@ -212,3 +213,15 @@ def test_a_reduction_is_recorded_only_where_the_loss_states_it(sink):
         trainer.run(batches())
     [own], [torchs] = (config["losses"] for _, config in sink.configs["config"])
     assert (own, "reduction=sum" in torchs) == ("total", True)
+
+
+def test_a_value_that_a_lazy_config_cannot_resolve_takes_no_other_with_it(sink):
+    class Lazy(UserDict):
+        def __getitem__(self, key):
+            return super().__getitem__(key) or 1 / 0
+
+    RunConfig(sink, Lazy(net=Lazy(depth=18, classes=None), path=None)).attach(
+        trainer := simple_trainer()
+    )
+    config = config_of(sink, trainer)
+    assert (config["net"], config["path"]) == ({"depth": 18, "classes": "???"}, "???")

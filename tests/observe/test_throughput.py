@@ -176,3 +176,39 @@ def test_a_texts_several_labels_are_no_tokens(sink):
     trainer.run([(torch.randint(20, (8, 50)), torch.randint(2, (8, 3)))] * 4)
     assert sink.scalars
     assert "throughput/tokens_seen" not in sink.scalars
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0].flatten(1)
+
+
+@pytest.mark.parametrize(
+    ("make", "forward"),
+    [
+        (lambda: nn.Conv1d(6, 6, 3, groups=6), 2 * 6 * 3 * 8),
+        (lambda: nn.ConvTranspose1d(6, 6, 3, groups=2), 2 * 6 * 3 * 3 * 10),
+        (lambda: Recurrent(10, 4, batch_first=True), 2 * 16 * (10 + 4) * 6),
+    ],
+)
+def test_grouped_convolutions_and_lstms_cost_three_forward_passes(make, forward, sink):
+    model = nn.Sequential(nn.BatchNorm1d(6), make(), nn.Flatten())
+    trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+    tb.Throughput(sink, every=2).attach(trainer)
+    trainer.run([(torch.randn(2, 6, 10), torch.arange(2))] * 2)
+    assert ratio(sink, "flops_per_second") == pytest.approx(3 * forward, rel=0.02)
+    assert torch.backends.mkldnn.enabled
+
+
+def test_the_start_and_the_end_of_an_answer_are_no_tokens(sink):
+    class Span(nn.Embedding):
+        def forward(self, ids, start, end):
+            scores = super().forward(ids)
+            return F.cross_entropy(scores[..., 0], start) + F.cross_entropy(scores[..., 1], end)
+
+    trainer = tb.create_trainer(model := Span(5, 2), sgd(model))
+    tb.Throughput(sink, every=1, flops=False).attach(trainer)
+    trainer.run(
+        [{"ids": torch.randint(5, (3, 16)), "start": torch.arange(3), "end": torch.arange(3)}]
+    )
+    assert [tag for tag in sink.scalars if "per_second" in tag] == ["throughput/samples_per_second"]

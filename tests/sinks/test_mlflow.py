@@ -215,3 +215,32 @@ def test_each_fold_of_one_run_keeps_its_model_and_its_settings(run, tmp_path):
             trainer.run(batches())
     assert sorted(v for k, v in run.data.params.items() if k.startswith("fold")) == ["0", "1", "2"]
     assert sum(name.endswith("model.pt") for name in run.files(tmp_path)) == 3
+
+
+def test_parameters_that_the_script_logs_too_lose_no_config(run, tmp_path):
+    settings = {"amp": False, "resume": None, "device": "auto"}
+    with run.sink() as sink:
+        for key, value in settings.items():
+            run.client.log_param(run.id, key, value)
+        train(sink, tb.RunConfig(sink, {"amp": False, "resume": None}))
+    found = {
+        key: value for key, value in run.data.params.items() if key.startswith(tuple(settings))
+    }
+    assert found == {key: str(value) for key, value in settings.items()} | {
+        "device.from_step_1": "cpu"
+    }
+    assert "config.json" in run.files(tmp_path)
+
+
+def test_a_tag_that_the_store_refuses_takes_no_other_with_it(tmp_path, monkeypatch):
+    mlflow = pytest.importorskip("mlflow")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    client = mlflow.MlflowClient(uri := (tmp_path / "runs").as_uri())
+    run_id = client.create_run(client.create_experiment("folder")).info.run_id
+    sink = tb.MlflowSink(run_id, tracking_uri=uri)
+    for tag in ("lr", "lr/0", "loss"):  # a file and a folder of one name
+        sink.scalar(tag, 1, 1)
+    with pytest.warns(UserWarning, match="'lr/0'"):
+        sink.close()
+    assert [len(client.get_metric_history(run_id, key)) for key in ("lr", "loss")] == [1, 1]
+    assert sink.dropped == 1

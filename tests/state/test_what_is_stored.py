@@ -352,3 +352,23 @@ def test_an_iterator_in_the_step_is_named_at_the_restart(tmp_path):
     go(3)
     with pytest.warns(UserWarning, match="'unlabelled' did not come back"):
         go(99)
+
+
+@pytest.mark.parametrize("form", ["patient {} has had a fever", "scans/patient-{}.png"])
+def test_the_few_hardest_samples_are_not_stored_by_their_texts(form, tmp_path):
+    (trainer, _), hardest, tasks = trainer_in(tmp_path), {}, {}
+    data = [(x, y, [form.format(at), f"task {at % 2}"]) for at, (x, y) in enumerate(batches())]
+    trainer.on(Events.ITERATION_COMPLETED)(lambda e: vars(e.state).update(batch=e.state.whole))
+
+    @trainer.on(Events.ITERATION_STARTED)
+    def note(engine):
+        engine.state.whole, engine.state.batch = engine.state.batch, engine.state.batch[:2]
+        text, task = engine.state.whole[2]
+        tasks[task] = engine.state.iteration
+        if engine.state.iteration == 1:
+            hardest[text] = 2.5
+
+    trainer.run(data)
+    [stored] = (file.read_bytes() for file in tmp_path.glob("*.pt"))
+    assert b"patient" not in stored
+    assert b"task 1" in stored

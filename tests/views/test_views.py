@@ -278,3 +278,10 @@ def test_a_mask_that_was_scaled_like_a_picture_is_refused():
     mask = to_tensor(PIL.Image.fromarray(np.array([[0, 1], [2, 1]], np.uint8)))
     with pytest.raises(ValueError, match="divided by 255"):
         views.Mask(ABC).show(mask)
+
+
+@pytest.mark.parametrize(("low", "high"), [(200, 4000), (-1000, 400), (-160, 240), (0, 255)])
+def test_an_image_in_other_units_has_all_its_grey_levels(low, high):
+    raw = torch.linspace(low, high, 256).view(1, 16, 16)
+    view = views.Image(raw.mean(), raw.std())
+    assert view.show((raw - raw.mean()) / raw.std())[..., 0].flatten().tolist() == list(range(256))

@@ -1,5 +1,6 @@
 """Looking at a model's activations for one step, without changing what it computes."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -17,6 +18,7 @@ from ignite_tb_ext._compat.torch_compat import (
     own_children,
     own_parameters,
 )
+from ignite_tb_ext._torch.autograd import nodes_behind
 from ignite_tb_ext._torch.devices import read_scalars
 from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.hooks import Hooks, is_observed
@@ -27,12 +29,14 @@ from ignite_tb_ext.observe.support.functional_activations import activations_beh
 
 _RECTIFIERS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.GELU, nn.SiLU, nn.Mish, nn.Hardswish)
 _KINDS: dict[Any, str] = {_RECTIFIERS: "relu", nn.Tanh: "tanh", nn.Sigmoid: "sigmoid"}
+_RECTIFIER_NAME = re.compile("[RG]ELU|SiLU|Swish|Mish", re.IGNORECASE)  # as in NewGELUActivation
 _CHANNELS_FIRST = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
     *(NormWithStatistics, nn.GroupNorm),
 )
 _FLAT = 0.98  # of tanh's range: beyond it, the slope is under 4% of its greatest
 _FAINT = -0.01  # a leaky or smooth rectifier still passes a signal below this
+_FORMULA = 12  # the most operations in a row that an activation is written with
 _PHASE = ModuleTracker()  # never entered: it only says whether this is a backward pass
 
 
@@ -91,7 +95,7 @@ class ActivationProbe:
     """Hooks a model until `finish`, which reads what they saw.
 
     Activations that are modules are hooked. Those that are functions (`F.relu`, `torch.tanh`,
-    `torch.sigmoid`) are found in the autograd graph, which keeps their outputs anyway.
+    `F.gelu`) are found in the autograd graph, which keeps their outputs or inputs anyway.
 
     Args:
         model: The network.
@@ -180,8 +184,13 @@ class ActivationProbe:
         if values is not None:
             self._measure(self._latest, None, "", values)
 
-    def _activation(self, module: nn.Module, inputs: Any, output: Tensor) -> None:
-        self._hooked.add(output.grad_fn)
+    def _activation(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        if not isinstance(output, Tensor):
+            return
+        # One that is written as a formula may have a tanh or a sigmoid in it.
+        before = {tensor.grad_fn for tensor in tensors_in(inputs)}
+        inner = nodes_behind([output.grad_fn], lambda node: node not in before, reach=_FORMULA)
+        self._hooked.update([output.grad_fn, *(inner if before else ())])
         self._measure(self._names[module], self._latest, _kind_of(module), output)
 
     def _measure(self, module: str | None, after: str | None, kind: str, values: Tensor) -> None:
@@ -211,6 +220,8 @@ class ActivationProbe:
         channels = isinstance(layer, _CHANNELS_FIRST) or (
             values.ndim > 3 and not isinstance(layer, nn.Linear | nn.LayerNorm)
         )
+        if isinstance(layer, nn.LayerNorm) and type(layer).forward is not nn.LayerNorm.forward:
+            channels = values.ndim > 3 and values.shape[1:2] == layer.normalized_shape  # timm's 2d
         units = 1 if channels else max(values.ndim - 1, 1)
         return [dimension for dimension in range(values.ndim) if dimension != units]
 
@@ -256,4 +267,6 @@ def _hookable(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _kind_of(module: nn.Module) -> str:
-    return next((kind for types, kind in _KINDS.items() if isinstance(module, types)), "")
+    is_bare = not (own_children(module) or own_parameters(module))
+    other = "relu" if is_bare and _RECTIFIER_NAME.search(type(module).__name__) else ""
+    return next((kind for types, kind in _KINDS.items() if isinstance(module, types)), other)

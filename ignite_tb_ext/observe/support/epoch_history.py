@@ -1,6 +1,5 @@
 """Each epoch's losses and metrics, for the handlers that show them to a person."""
 
-import math
 from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
@@ -15,7 +14,7 @@ from ignite_tb_ext.core.notebook import LiveOutput
 from ignite_tb_ext.engine.evaluators import adopt_evaluator
 from ignite_tb_ext.engine.network import models_of, networks
 from ignite_tb_ext.observe.support.observer import Observer
-from ignite_tb_ext.observe.support.smoothed_losses import SmoothedLosses
+from ignite_tb_ext.observe.support.smoothed_losses import SmoothedLosses, to_show
 from ignite_tb_ext.state.fields import Stateful, saved
 
 
@@ -109,8 +108,7 @@ class EpochHistory(Observer, Stateful):
         shown = None
         for iteration, value, smoothed in self.losses.take_smoothed(name)():
             if value is not None:
-                # The average passes over NaN, and would show a run that has diverged as healthy.
-                shown = smoothed if math.isfinite(value) else value
+                shown = to_show(value, smoothed)
                 self.note_point(_column(name), iteration, shown)
         return self.losses[name] if shown is None else shown
 

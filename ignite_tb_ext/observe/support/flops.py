@@ -1,6 +1,8 @@
 """Counting the floating-point operations of one training step."""
 
-from contextlib import nullcontext
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -55,9 +57,8 @@ class FlopProbe:
                 any_collective_in_lockstep(),
                 unobserved(),
                 torch.set_grad_enabled(call.has_gradients),
-                # The counter does not know the CPU's kernel for attention.
-                sdpa_kernel(SDPBackend.MATH) if device == "cpu" else nullcontext(),
-                FlopCounterMode(display=False) as counter,
+                _countable_kernels(call.model, device),
+                FlopCounterMode(display=False, custom_mapping=_FORMULAS) as counter,
             ):
                 args, kwargs = map_tensors(call.arguments, Tensor.clone)
                 with torch.autocast(device, call.precision, enabled=call.precision is not None):
@@ -80,6 +81,29 @@ class FlopProbe:
 
     def _leave(self, *_: Any) -> None:
         self._depth -= 1
+
+
+def _convolution_backward(output: Any, input: Any, weight: Any, *options: Any, **_: Any) -> int:
+    """Torch's formula leaves out the groups. The first three arguments are shapes."""
+    is_transposed, wanted = options[4], options[7]
+    places = input if is_transposed else output
+    return int(2 * math.prod(weight) * places[0] * math.prod(places[2:]) * sum(wanted[:2]))
+
+
+_FORMULAS = {torch.ops.aten.convolution_backward: _convolution_backward}
+
+
+@contextmanager
+def _countable_kernels(model: nn.Module, device: str) -> Iterator[None]:
+    """The counter knows neither the CPU's kernel for attention, nor those for recurrent layers."""
+    with ExitStack() as stack:
+        if device == "cpu":
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if any(isinstance(layer, nn.RNNBase) for layer in model.modules()):
+            backend: Any = torch.backends.mkldnn if device == "cpu" else torch.backends.cudnn
+            stack.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False
+        yield
 
 
 def _leaf_like(tensor: Tensor) -> Tensor:

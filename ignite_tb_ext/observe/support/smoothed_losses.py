@@ -1,5 +1,6 @@
 """A loss buffer with an exponential average of each loss."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -77,3 +78,8 @@ class SmoothedLosses(LossBuffer, Mapping[str, float]):
 
     def __len__(self) -> int:
         return len(self.unread)
+
+
+def to_show(latest: float | None, average: float) -> float:
+    """The average passes over NaN, and would show a run that has diverged as a healthy one."""
+    return average if latest is None or math.isfinite(latest) else latest

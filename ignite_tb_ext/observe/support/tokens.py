@@ -64,7 +64,11 @@ class TokenCounter:
         assert step.loss is not None
         classes = _class_targets(step.loss)
         if self.has_tokens is None:
-            has_sequences = sum(target.numel() for target, _ in classes) > len(labels)
+            # Two heads, such as those for an answer's start and end, make no sequence.
+            sizes = [target.numel() for target, _ in classes]
+            has_sequences = sum(sizes) > len(labels) and (
+                max(sizes) > len(labels) or 2 * sum(sizes) > labels.numel()
+            )
             texts = [] if classes or target is None else [*filter(_is_text, tensors_in(inputs))]
             # Zeros and ones in another shape are a text's several labels.
             has_text = any(text.shape == labels.shape or labels.max() > 1 for text in texts)

@@ -1,7 +1,6 @@
 """Writing to one MLflow run, within its limits, and nothing that it already has."""
 
 import hashlib
-import json
 import math
 import posixpath
 import re
@@ -31,9 +30,7 @@ class MlflowRun:
 
     def __init__(self, client: Any, run_id: str) -> None:
         self._client, self._id = client, run_id
-        data = client.get_run(run_id).data
-        self._params: dict[str, str] = dict(data.params)
-        self._unfetched: set[str] = set(data.metrics)
+        self._unfetched: set[str] = set(client.get_run(run_id).data.metrics)
         self._earlier: dict[tuple[str, int], set[float]] = {}
         self._files: dict[str, list[str]] = {}  # by folder, as they were before this sink
         self._folders: dict[str, tuple[int, float]] = {}  # the number of each, and its latest step
@@ -46,29 +43,31 @@ class MlflowRun:
             key = legal_key(record.tag)
             if not self._has(key, record):
                 metrics.append(Metric(key, record.value, milliseconds, record.step))
-        if metrics:
-            self._client.log_batch(self._id, metrics=metrics, synchronous=True)
+        try:
+            if metrics:
+                self._client.log_batch(self._id, metrics=metrics, synchronous=True)
+        except Exception:
+            self._unfetched |= {metric.key for metric in metrics}  # some may have been stored
+            raise
 
     def log_config(self, config: Mapping[str, Any], step: int) -> None:
         """A parameter cannot change, so a new value goes under `<key>.from_step_<step>`."""
         from mlflow.entities import Param
 
-        new = {}
+        self._client.log_dict(self._id, dict(config), "config.json")
+        new, known = {}, self._client.get_run(self._id).data.params  # the script logs some too
         for name, value in flattened(config).items():
-            text = value if isinstance(value, str) else json.dumps(value)
-            text, key = text[:_LONGEST_VALUE], legal_key(name)
+            text, key = str(value)[:_LONGEST_VALUE], legal_key(name)  # as `mlflow.log_param` does
             later = (f"{name}.from_step_{step}" + f".{n}" * (n > 1) for n in count(1))
-            while self._params.get(key, text) != text:  # as for the folds of one run
+            while known.get(key, text) != text:  # as for the folds of one run
                 key = legal_key(next(later))
-            if key not in self._params:
+            if key not in known:
                 new[key] = text
         params = [Param(*item) for item in new.items()]
         for at in range(0, len(params), _MOST_PARAMS):
             self._client.log_batch(
                 self._id, params=params[at : at + _MOST_PARAMS], synchronous=True
             )
-        self._client.log_dict(self._id, dict(config), "config.json")
-        self._params |= new
 
     def log_image(self, record: ImageRecord) -> None:
         key = _file_key(record.tag)

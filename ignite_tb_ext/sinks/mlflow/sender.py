@@ -15,12 +15,14 @@ class Request(NamedTuple):
     Attributes:
         records: How many are lost if it is never made.
         size: The bytes of memory that it holds.
+        parts: Gives smaller requests, to be made in its place if it is refused.
     """
 
     label: str
     send: Callable[[], object]
     records: int = 1
     size: int = 0
+    parts: Callable[[], list["Request"]] = list
 
 
 class Sender:
@@ -71,16 +73,19 @@ class Sender:
 
     def _run(self) -> None:
         while (request := self._first()) is not None:
+            parts = []
             try:
                 request.send()
             except Exception as error:
                 if self._is_outage(error):
                     time.sleep(_PAUSE)
                     continue
-                self._on_loss(request, error)
+                if not (parts := request.parts()):
+                    self._on_loss(request, error)
             with self._changed:
                 if self._waiting and self._waiting[0] is request:
                     self.size -= self._waiting.popleft().size
+                    self._waiting.extendleft(reversed(parts))
                 self._moved_at = time.monotonic()
                 self._changed.notify_all()
 

@@ -110,8 +110,9 @@ class MlflowSink(Sink):
     def commit(self) -> None:
         scalars, self._scalars = self._scalars, []
         if scalars:
-            send = partial(self._run.log_scalars, scalars)
-            self._sender.add(Request(scalars[0][0].tag, send, len(scalars)))
+            self._sender.add(
+                self._request_for(scalars)._replace(parts=partial(self._by_tag, scalars))
+            )
 
     def flush(self) -> None:
         super().flush()
@@ -132,6 +133,14 @@ class MlflowSink(Sink):
 
     def _forget_held(self) -> None:
         self._scalars, self._sender = [], Sender(_is_outage, self._note_loss)
+
+    def _request_for(self, scalars: list[tuple[ScalarRecord, int]]) -> Request:
+        return Request(scalars[0][0].tag, partial(self._run.log_scalars, scalars), len(scalars))
+
+    def _by_tag(self, scalars: list[tuple[ScalarRecord, int]]) -> list[Request]:
+        """So that a tag which the server refuses takes no other with it."""
+        tags = dict.fromkeys(record.tag for record, _ in scalars)
+        return [self._request_for([x for x in scalars if x[0].tag == tag]) for tag in tags]
 
     def _upload(self, place: str, artifact: Artifact, files: dict[str, Path], folder: Any) -> None:
         self._run.log_files(place, artifact, files)
