@@ -37,7 +37,8 @@ _BY_PLACE = re.compile(
     r"|()\b(?:hf_|gh[pousr]_|github_pat_|sk-|xox[a-z]-)(?=[\w-]*[A-Z])[A-Za-z0-9][\w-]{19,}"
 )
 _BY_NAME = re.compile(
-    r"""(?<![\w-])(--[\w-]+ (?=[^-\s])|[\w-]+(?:=(?!=)|['"]: ?|: (?=\S{20})| = (?=['"])))"""
+    r"""(?<![\w-])(--[\w-]+ (?=[^-\s])|[\w-]+(?:=(?!=)|['"]: ?| = (?=['"])"""
+    r"|: (?=[\w+/-]*[A-Za-z0-9]{20})))"  # as in YAML
     r"""(?=("[^"\n]*"|'[^'\n]*'|[^\s,;&)}'"]+))"""
 )
 _SHORTEST_KNOWN = 8  # a shorter secret may be an ordinary word in another place
@@ -54,11 +55,15 @@ def is_secret(name: object, value: object) -> bool:
     if _SECRET_NAME.search(name):
         return not isinstance(value, float)
     if _SECRET_UNLESS_NUMBER.search(name):
-        return not isinstance(value, int | float)
+        parts = value if isinstance(value, list | tuple) else [value]
+        return not all(isinstance(part, int | float) for part in parts)
     if isinstance(value, list | tuple):
         return any(is_secret(name.removesuffix("s"), item) for item in value)
-    texts = value.values() if isinstance(value, dict) else [value]
-    if _NEAR_A_SECRET.search(name) and any(type(x) is str and _RANDOM.search(x) for x in texts):
+    is_path = isinstance(value, str) and value.startswith(("/", "./", "~/"))
+    is_token = isinstance(value, str) and not is_path and _RANDOM.search(value)
+    if isinstance(value, dict) and name in ("keys", "tokens"):
+        return any(is_secret(f"{name}_{key}", item) for key, item in value.items())
+    if is_token and _NEAR_A_SECRET.search(name):
         return True
     return (
         isinstance(value, str)

@@ -136,8 +136,13 @@ def time_first_layers(*models: nn.Module) -> list[nn.Module]:
 
 
 def resettable(model: nn.Module) -> list[nn.Module]:
-    """The outermost modules that have a `reset()`. That of timm's heads needs arguments."""
+    """The outermost modules that have a `reset()`, for their hidden state.
+
+    That of timm's heads needs arguments, and that of a metric from torchmetrics clears its sums.
+    """
     model = unwrap(model)
+    if hasattr(model, "metric_state"):
+        return []
     with suppress(AttributeError, TypeError, ValueError):
         inspect.signature(model.reset).bind()  # type: ignore[arg-type]
         return [model]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ignite_tb_ext._torch.nested import Keys, is_packed, leaves, map_leaves, parts_of
+from ignite_tb_ext._torch.nested import Keys, is_packed, leaves, map_leaves, parts_of, tensors_in
 
 
 def batch_size(batch: Any) -> int | None:
@@ -67,9 +67,14 @@ def cut_batch(batch: tuple[Any, ...], size: int, start: int, stop: int) -> tuple
         return leaf[start:stop]
 
     def is_spread(part: Any) -> bool:
-        """Three inputs of three samples look like three RGB images, whose targets are a list."""
+        """Whether it is three inputs of three samples, which look like three RGB images.
+
+        Those would differ in width, or have a list of targets.
+        """
+        if type(part) is not tuple or len({x.shape[-1:] for x in tensors_in(part)}) > 1:
+            return False
         has_lists = any(is_list_of_samples(other, size) for other in batch if other is not part)
-        return type(part) is tuple and not has_lists and set(_lengths(part)) == {size}
+        return not has_lists and set(_lengths(part)) == {size}
 
     return tuple(
         cut_batch(part, size, start, stop) if is_spread(part) else map_leaves(part, cut, is_cut)

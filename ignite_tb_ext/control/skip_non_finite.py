@@ -14,8 +14,8 @@ class SkipNonFinite(SkippingControl):
     """Skips an update whose gradients contain NaN or Inf, with or without mixed precision.
 
     Weights and optimizer state stay as they were, and buffers, such as batch norm's running
-    statistics, go back to before the update's first micro-batch. If a recurrent model's hidden
-    state contains NaN or Inf, its `reset()` is called.
+    statistics, go back to before the update's first micro-batch. A recurrent model's `reset()` is
+    called.
 
     Args:
         patience: After this many skips in a row the run stops with a `RuntimeError`. An fp16

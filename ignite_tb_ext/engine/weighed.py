@@ -12,6 +12,7 @@ from torch.jit import ScriptModule
 from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext._torch.modules import unwrap
+from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext._torch.optimizers import Optimizers
 from ignite_tb_ext.core import StepEvents
 from ignite_tb_ext.core.settings import is_built_in
@@ -72,8 +73,8 @@ class WeighedNetwork(Network):
             return calls
 
         def note(_: nn.Module, args: Any, kwargs: Any) -> None:
-            if model.training:
-                calls.append((args, kwargs))
+            if model.training:  # the model may write into what it is given
+                calls.append(map_tensors((args, kwargs), torch.clone))
             if len(calls) == most:
                 raise _Called
 

@@ -242,7 +242,7 @@ class AutoResume(Handler):
             source,
             self.every,
             check_data,
-            self.schedule,
+            self._schedule,
             self.warn_once,
         )
         self._position = self._restorer.position
@@ -290,7 +290,7 @@ class AutoResume(Handler):
         listen(Events.ITERATION_COMPLETED, self._iteration_completed, Stage.SAVE)
         listen(Events.EPOCH_COMPLETED, self._epoch_completed, Stage.SAVE)
         if self.every_updates is not None:
-            listen_to_updates(self, engine, self.every_updates, self.schedule)
+            listen_to_updates(self, engine, self.every_updates, self._schedule)
         listen(Events.STARTED | Events.EPOCH_COMPLETED, self._shorter_epochs.between_epochs, last)
         listen(Events.EPOCH_STARTED | Events.TERMINATE, self._shorter_epochs.undo, first)
         listen(Events.COMPLETED, self._completed, Stage.SAVE)
@@ -343,25 +343,23 @@ class AutoResume(Handler):
         for reason in known_limits(engine, self._state.objects()):
             self._restorer.warn_inexact(reason)
 
-    @property
-    def continued_at(self) -> int:
-        """The iteration at which an earlier call of `run` has left off for this one, or 0."""
-        return self._restorer.continued_at
-
-    def schedule(self, engine: Engine) -> None:
-        """Ask for a checkpoint at the next opportunity."""
-        self._scheduled = True
+    def fingerprint(self) -> int | None:
+        """Of what decides how training goes on. None unless a run has ended, to be continued."""
+        return self._state.fingerprint() if self._restorer.left_at else None
 
     def wait(self) -> None:
         """Return when the checkpoint that is being written, if any, is whole."""
         self._saver.background.wait()
 
-    def take_back(self, iteration: int) -> None:
-        """Delete the checkpoints after this iteration. All ranks must call this."""
+    def take_back(self, iteration: int, *, keep_live: bool) -> None:
+        """Delete the checkpoints after this iteration. All ranks must call this.
+
+        With `keep_live`, the next run takes only the handlers' state from the newest one.
+        """
         self.wait()
         self._saver.notes, self._saver.written, self.begun = None, iteration or None, iteration
         self.ranks.from_first(lambda: self.ranks.store.take_back(iteration))
-        self._restorer.forget_end()
+        self._restorer.forget_end(iteration if keep_live else None)
 
     def other_objects(self) -> list[Any]:
         """Those with a `state_dict` that it saves, beside the networks and the handlers."""
@@ -400,6 +398,9 @@ class AutoResume(Handler):
         if data_iterator(engine) is None:
             self._position.iter_is_next(engine)
         self._interruption.mark(engine)
+
+    def _schedule(self, engine: Engine) -> None:
+        self._scheduled = True
 
     def _iteration_completed(self, engine: Engine) -> None:
         state, notes = engine.state, self._saver.notes

@@ -31,6 +31,8 @@ from ignite_tb_ext.resume.saver import Saver
 from ignite_tb_ext.resume.source import Source
 from ignite_tb_ext.resume.world_size import fit_to_this_world
 
+_OF_HANDLERS = ("handlers", "metrics", "metric_values")
+
 
 class Restorer:
     """Loads a checkpoint as a run starts, and again when the run is back where it was saved.
@@ -50,8 +52,8 @@ class Restorer:
         identity: What tells the run's data from other data.
         pending: The checkpoint, until the run is back where it was.
         resumed_at: The iteration of the run's own checkpoint that it has gone on from.
-        continued_at: Where an earlier call of `run` has left off for this one, or 0.
         has_begun: Whether a run has trained or resumed.
+        left_at: The iteration at which the last run ended normally, until the next starts.
         left_in_epoch: Whether the latest checkpoint was saved inside an epoch.
         is_past_end: Whether the checkpoint is from a later `run` of the script.
     """
@@ -75,10 +77,9 @@ class Restorer:
         self.position = DataPosition(save_every, self.warn_inexact)
         self.pending: dict[str, Any] | None = None
         self.has_begun = self.left_in_epoch = self.is_past_end = self._left_unfinished = False
-        self._left_at: int | None = None  # the iteration at which the last run ended normally
+        self.left_at: int | None = None
         self._finished_logs: Any = None  # of a finished checkpoint, for a later `run`
         self.resumed_at: int | None = None
-        self.continued_at = 0
 
     def start_run(self, engine: Engine, state: RunState) -> None:
         self._state, self.is_past_end = state, False
@@ -89,11 +90,11 @@ class Restorer:
     def load(self, engine: Engine) -> None:
         """Call this as a run starts, before the script's own handlers."""
         self.pending = self._saver.notes = self.resumed_at = None
-        left_at, self._left_at, attachments(engine).is_repeating = self._left_at, None, False
-        self.continued_at = engine.state.iteration if left_at == engine.state.iteration else 0
+        left_at, self.left_at, attachments(engine).is_repeating = self.left_at, None, False
         if not self.has_begun:
             self.identity = DataIdentity(engine.state.dataloader)
-        if left_at == engine.state.iteration != 0 and not self.left_in_epoch:
+        is_at_hand = not (self.left_in_epoch or attachments(engine).is_taken_back)
+        if left_at == engine.state.iteration != 0 and is_at_hand:
             if self._finished_logs is not None and not Run(engine).plan.is_finished:
                 return_logs_to(engine, self._finished_logs, rewind=True)
                 self._finished_logs = None
@@ -173,13 +174,13 @@ class Restorer:
     def note_end(self, engine: Engine) -> None:
         """The run has ended without an exception."""
         # What the script changes before a later `run` is in that run's checkpoint.
-        self._left_at = None if self.is_past_end else engine.state.iteration
+        self.left_at = None if self.is_past_end else engine.state.iteration
         self._left_unfinished = not Run(engine).plan.is_finished
         self.position.release_iterator()
 
-    def forget_end(self) -> None:
-        """The next run goes on from a checkpoint, and not from where the last one ended."""
-        self._left_at = None
+    def forget_end(self, left_at: int | None) -> None:
+        """The next run goes on from a checkpoint, as if the last one had ended at `left_at`."""
+        self.left_at = left_at
         self.has_begun = bool(self._ranks.from_first(self._ranks.store.iterations))
 
     def warn_inexact(self, reason: str) -> None:
@@ -192,8 +193,9 @@ class Restorer:
         state, reasons = engine.state, []
         if keep_live:  # this script goes on, and may have changed things on purpose meanwhile
             shared, own = copy.deepcopy(self._state.gather())
+            is_ahead = _OF_HANDLERS if attachments(engine).is_taken_back else ()
             saved |= shared
-            saved["own"] |= own
+            saved["own"] |= {key: part for key, part in own.items() if key not in is_ahead}
         if saved["world_size"] != world_size():
             fit_to_this_world(engine, saved)
             reasons.append(
@@ -211,7 +213,6 @@ class Restorer:
         if not keep_live:
             self._state.load_length(saved)
         self.is_past_end = Run(engine).plan.is_before(saved["iteration"], saved["epoch"])
-        self.continued_at = saved["iteration"] if keep_live else 0
         saved["is_ahead"], saved["is_live"] = self.is_past_end, keep_live
         reasons += self._state.load_and_compare(saved, skip_script=keep_live)
         if not self._best.read() and saved["format_version"] < 3:

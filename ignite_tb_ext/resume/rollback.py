@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import chain
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ignite.engine import Engine, Events
 
@@ -12,6 +12,7 @@ from ignite_tb_ext._compat.ignite_compat import (
     forget_run,
     start_over_data,
 )
+from ignite_tb_ext._distributed.groups import Group
 from ignite_tb_ext.core import Handler, Run, Stage
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.listeners import users_entries
@@ -29,7 +30,15 @@ _PLACE = ("iteration", "epoch", "max_epochs", "max_iters", "epoch_length", "data
 
 
 class _Abandoned(QuietExit):
-    """Ends one attempt. Its argument is what to raise then, if anything."""
+    """Ends one attempt. Its arguments are the iteration to go on from, and any error to raise."""
+
+
+class _Start(NamedTuple):
+    """How things were as a call of `run` began."""
+
+    snapshot: Snapshot
+    place: dict[str, Any]
+    left: Any
 
 
 class Rollback:
@@ -37,13 +46,19 @@ class Rollback:
 
     A checkpoint holds only what has changed by its time. So the state from before the run is kept
     in memory and restored first, and the process is then as a restarted one would be.
+
+    Attributes:
+        edited_at: The iteration at which this call began, if the script has changed the state or
+            the data since the call before. Else 0.
     """
 
     def __init__(self, owner: Handler, engine: Engine) -> None:
         self._owner, self._name = owner, type(owner).__name__
         self._own_run = vars(engine).get("run")
-        self._start: Snapshot | None = None
-        self._is_wrapped = False
+        self._start: _Start | None = None
+        self._first: _Start | None = None  # of the call that began at iteration 0
+        self._is_wrapped, self.edited_at = False, 0
+        self._left: tuple[int, Any] | None = None  # the last call's fingerprint and data
         vars(engine)["run"] = partial(self._run, engine, engine.run)
         owner.listen(engine, Events.STARTED, self._note_start, Stage.PREPARE)
 
@@ -68,14 +83,6 @@ class Rollback:
         """The iteration of the latest checkpoint that has been begun."""
         return self._resume.begun
 
-    @property
-    def continued_at(self) -> int:
-        """The iteration at which an earlier call of `run` has left off for this one, or 0."""
-        return self._resume.continued_at
-
-    def save_soon(self, engine: Engine) -> None:
-        self._resume.schedule(engine)
-
     def saved(self) -> list[int]:
         """The iterations of the checkpoints that are there. All ranks must call this."""
         self._resume.wait()
@@ -84,8 +91,10 @@ class Rollback:
     def has_stopped_early(self) -> bool:
         return self._resume.has_stopped_early()
 
-    def protect(self, *iterations: int | None) -> None:
-        self._resume.ranks.store.protected = iterations
+    def protect(self, good: int | None, *others: int | None) -> None:
+        """Keep these checkpoints. The run will not go back to before the `good` one."""
+        self._resume.ranks.store.protected = good, *others
+        self._first = None if good else self._first
 
     def read(self, name: str) -> dict[str, Any]:
         ranks = self._resume.ranks
@@ -98,7 +107,7 @@ class Rollback:
         self, engine: Engine, iteration: int, error: Exception | None = None
     ) -> NoReturn:
         """Delete the checkpoints after this iteration, and go on from it; or raise `error`."""
-        self._resume.take_back(iteration)
+        self._resume.take_back(iteration, keep_live=iteration == self.edited_at != 0 and not error)
         if not self._is_wrapped:
             raise error or RuntimeError(
                 f"The run has been taken back to {iteration}. Run it again."
@@ -106,7 +115,7 @@ class Rollback:
         if not (iteration or attachments(engine).earlier.iterations):
             sinks_of(engine).call_each(lambda sink: sink.start_over())
         engine.logger = SILENT  # Ignite would report an exception
-        raise _Abandoned(error)
+        raise _Abandoned(iteration, error)
 
     def _note_start(self, engine: Engine) -> None:
         if self._is_wrapped:
@@ -116,27 +125,46 @@ class Rollback:
             entries = chain.from_iterable(map(users_entries, engines_used_by(engine)))
             own = [partial(entry[0], *entry[1], **entry[2]) for entry in entries]
             things = *handlers, *own, *self._resume.other_objects()
-            self._start = restore_point(engine, *things, spared=lists_of_incidents(engine))
+            snapshot = restore_point(engine, *things, spared=lists_of_incidents(engine))
+            self._start = _Start(snapshot, self._place, attachments(engine).left)
+            self._first = self._first if engine.state.iteration else self._start
+
+    def _is_edited(self, data: Any) -> bool:
+        left, self._left = self._left, None
+        if left is None:
+            return False
+        is_other = data is not None and _samples_of(data) is not left[1]
+        return any(Group.world().gathered(self._resume.fingerprint() != left[0] or is_other))
 
     def _run(self, engine: Engine, run: Any, *args: Any, **kwargs: Any) -> Any:
-        place = {name: getattr(engine.state, name) for name in _PLACE}
-        logger, left = engine.logger, attachments(engine).left
+        logger, data = engine.logger, args[0] if args else kwargs.get("data")
+        self.edited_at = engine.state.iteration if self._is_edited(data) else 0
         try:
             while True:
+                self._place = {name: getattr(engine.state, name) for name in _PLACE}
                 self._is_wrapped = True
                 try:
-                    return run(*args, **kwargs)
+                    state = run(*args, **kwargs)
+                    if (mark := self._resume.fingerprint()) is not None:
+                        self._left = mark, _samples_of(state.dataloader)
+                    return state
                 except _Abandoned as abandoned:
-                    error = abandoned.args[0]
-                engine.logger = logger
-                assert self._start is not None
-                self._start.close()
+                    iteration, error = abandoned.args
+                engine.logger, start = logger, (not iteration and self._first) or self._start
+                assert start is not None
+                start.snapshot.close()
+                self._first = None if start is self._first else self._first
                 if error is not None:
                     raise error
-                vars(engine.state).update(place)
-                attachments(engine).left, attachments(engine).is_taken_back = left, True
+                vars(engine.state).update(start.place)
+                attachments(engine).left, attachments(engine).is_taken_back = start.left, True
                 forget_run(engine)
                 start_over_data(engine)
         finally:
             engine.logger, self._start, self._is_wrapped = logger, None, False
             attachments(engine).is_taken_back = False
+
+
+def _samples_of(data: Any) -> Any:
+    """A loop may make a new loader for each call."""
+    return getattr(data, "dataset", data)

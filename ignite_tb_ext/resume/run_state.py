@@ -174,6 +174,16 @@ class RunState:
             k: as_plain(v) for k, v in own.items()
         }
 
+    def fingerprint(self) -> int:
+        """Of what decides how training goes on. An evaluation leaves it as it is."""
+        shared, own = self.gather()
+        needed = [
+            x for key, x, is_needed in own["changes"].values() if is_needed and key != "training"
+        ]
+        weights = (p for n in saved_networks(self._engine) for p in n.model.parameters())
+        flags = [weight.requires_grad for weight in weights]
+        return fingerprint([shared, needed, flags, own["found"], own["extra"], [*own["handlers"]]])
+
     def require_match(self, saved: dict[str, Any]) -> None:
         """Raise `ValueError` if this is another run's state, before anything is changed."""
         found = {network.name: network.model for network in saved_networks(self._engine)}

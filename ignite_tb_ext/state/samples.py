@@ -1,5 +1,6 @@
 """Telling the samples that a script keeps from its state, so that no checkpoint holds them."""
 
+import re
 from collections.abc import Collection, Container
 from pathlib import PurePath
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from ignite_tb_ext.state.known import digest
 
 _FEWEST = 4  # fewer values may be equal by chance
 _MOST_KINDS = 16
+_FILE = re.compile(r"(?P<folder>.*/)?(?P<stem>[^/]*)(?P<extension>\.[A-Za-z]\w{1,3})")
 
 
 class SampleTest:
@@ -81,11 +83,12 @@ def _texts_in(batch: Any) -> set[str]:
 
 
 def _form_of(text: str) -> str:
-    """`"prose"`, a file's extension, or for a mere name nothing."""
+    """What sentences have in common, or files in a folder or a series. A mere name has nothing."""
     if len(text.split(maxsplit=_FEWEST)) > _FEWEST:
         return "prose"
-    _, dot, extension = text.rpartition(".")
-    return extension.lower() if dot and extension[:1].isalpha() and len(extension) <= 4 else ""
+    if (file := _FILE.fullmatch(text)) is None:
+        return ""
+    return (file["folder"] or re.sub(r"\d", "", file["stem"])) + file["extension"]
 
 
 def _shape_of_lists(state: Any) -> list[int]:

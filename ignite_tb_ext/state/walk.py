@@ -15,6 +15,7 @@ from types import (
     CodeType,
     FunctionType,
     GeneratorType,
+    MappingProxyType,
     MethodType,
     ModuleType,
     SimpleNamespace,
@@ -35,6 +36,7 @@ ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 CONTAINERS = (dict, list, deque, set, tuple)
 _CONSTANTS = (Enum, np.generic, np.dtype, torch.dtype, torch.device)
 _LIBRARIES = sys.stdlib_module_names | {"torch", "ignite", "ignite_tb_ext", "numpy"}
+_READING = {*dir(tuple), *dir(frozenset), *dir(MappingProxyType)}  # such as a vocabulary's `get`
 _MOST_PARTS = 1000  # in a data set, a longer container of other things holds its samples
 
 Kind = Literal["leaf", "opaque", "container", "code", "class", "variable", "module", "object"]
@@ -223,7 +225,8 @@ def _node(value: Any, kind: Kind, scope: Scope, parent: Node | None, key: Any) -
 def _owner_of(method: BuiltinMethodType, key: Any) -> Variable | None:
     """What `losses.append` or `generator.random` acts on. Nothing else may lead to it."""
     name, owner = f"{key}.{method.__name__}", method.__self__
-    return Variable(name, {name: owner}) if kind_of(type(owner)) in ("leaf", "container") else None
+    may_change = kind_of(type(owner)) in ("leaf", "container") and method.__name__ not in _READING
+    return Variable(name, {name: owner}) if may_change else None
 
 
 def _is_plain(value: Any) -> bool:

@@ -108,9 +108,10 @@ def range_after(view: Image | None, denormalized: Tensor) -> Range:
     is_known = view is not None and all(0 < mean < 1 for mean in view.mean)
     if is_known and denormalized.is_floating_point():
         return 0.0, 1.0
-    were_bytes = view is not None and 1 < max(view.mean) < 255
-    if were_bytes and fits_range(denormalized[denormalized.isfinite()], (0, 255)):
-        return 0.0, 255.0
+    if view is not None and 1 < (mean := max(view.mean)) < 255:
+        is_inside = max(view.std) <= min(mean, 255 - mean)
+        if is_inside or fits_range(denormalized[denormalized.isfinite()], (0, 255)):
+            return 0.0, 255.0
     return brightness_range(denormalized)
 
 

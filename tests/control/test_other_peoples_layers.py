@@ -58,11 +58,14 @@ def test_only_a_reset_of_hidden_state_takes_effect_unasked(kind):
     assert found[0].isfinite().all()
 
 
-def test_a_skip_leaves_a_finite_hidden_state_alone():
-    model, data = nn.Sequential(Remembering(), mlp()), batches()
-    model[1].register_forward_hook(lambda *call: call[2] * torch.nan)
-    trainer_for(model, tb.SkipNonFinite()).run(data[:1])
-    assert model[0].hidden == data[0][0].mean()
+def test_a_skip_leaves_a_metric_in_the_model_alone():
+    metric = pytest.importorskip("torchmetrics").SumMetric()
+    model, data = nn.Sequential(mlp()), batches()
+    model[0][0].metric = metric
+    model.register_forward_hook(lambda *_: metric.update(1))
+    data[2][0].fill_(torch.nan)
+    trainer_for(model, tb.SkipNonFinite()).run(data)
+    assert metric.compute() == 4
 
 
 class Rotary(nn.Module):
@@ -82,6 +85,7 @@ def test_master_weights_round_no_buffer_and_no_input_before_a_weight():
     assert_identical(model[0].angles, x * torch.tensor(0.9234567))
     assert model[2][0].weight.dtype == torch.bfloat16
     assert model.eval()(x).dtype == torch.float32
+    assert model[1](x.bfloat16()).isfinite().all()  # a part by itself, as `forward_features` is
 
 
 class TwoTasks(nn.Module):
@@ -90,7 +94,7 @@ class TwoTasks(nn.Module):
         self.norms, self.body = nn.ModuleList(nn.BatchNorm1d(4) for _ in range(3)), mlp()
 
     def forward(self, x, task=0):
-        return self.body(self.norms[task](x))
+        return self.body(self.norms[task](x.sub_(1)))
 
 
 @pytest.mark.parametrize("make", [tb.EMA, lambda: tb.WeightAveraging(1)])
@@ -103,7 +107,7 @@ def test_a_refit_has_every_call_of_the_step_and_spares_the_layers_that_none_reac
         model.eval()(batch[0] + 100)
         model.train()
         optimizer.zero_grad()
-        F.cross_entropy(model(batch[0]) + model(batch[0] + 5, task=1), batch[1]).backward()
+        F.cross_entropy(model(batch[0] + 1) + model(batch[0] + 6, task=1), batch[1]).backward()
         optimizer.step()
 
     (average := make()).attach(trainer := Engine(step))

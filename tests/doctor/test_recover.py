@@ -180,7 +180,7 @@ def in_two_stages(script):
     return script.model
 
 
-@pytest.mark.parametrize(("damage", "crash_at"), [(102, None), (160, None), (160, 140)])
+@pytest.mark.parametrize(("damage", "crash_at"), [(101, None), (160, None), (160, 140), (240, 215)])
 def test_what_the_script_changes_between_two_runs_stays(damage, crash_at, tmp_path):
     if crash_at:
         with pytest.raises(Kill):
@@ -191,11 +191,27 @@ def test_what_the_script_changes_between_two_runs_stays(damage, crash_at, tmp_pa
 
 
 def test_it_gives_up_sooner_than_undo_what_the_script_has_changed(tmp_path):
-    with (
-        pytest.raises(RuntimeError, match="before this call of run"),
-        pytest.warns(UserWarning, match="could not save"),
-    ):
-        in_two_stages(Script(tmp_path, damage=101, every=1000))
+    script = Script(tmp_path, rate=2.0, every=1000)
+    data = list(zip(X.split(8), Y.split(8), strict=True))[:4]
+    script.trainer.run(data)
+    script.model[0].requires_grad_(False)
+    with pytest.raises(RuntimeError, match="between two calls of run"):
+        script.trainer.run(data, 9)
+
+
+def test_a_loop_of_runs_that_only_evaluates_goes_back_to_its_first(tmp_path):
+    def trained(script):
+        data = list(zip(X.split(8), Y.split(8), strict=True))[:4]
+        for epochs in range(1, 9):
+            script.trainer.run(data, epochs)
+            script.model.eval()(X)
+        return script.model
+
+    with pytest.warns(UserWarning, match="could not save"):
+        healed = trained(script := Script(tmp_path, rate=2.0, every=1000))
+    [remedy] = script.recover.journal.adopted
+    sound = Script(tmp_path / "clean", rate=2.0 * remedy.rate, recovers=False)
+    assert_identical(healed, trained(sound))
 
 
 def test_a_huge_weight_that_no_loss_shows_is_undone(tmp_path):

@@ -364,7 +364,7 @@ def test_the_few_hardest_samples_are_not_stored_by_their_texts(form, tmp_path):
     def note(engine):
         engine.state.whole, engine.state.batch = engine.state.batch, engine.state.batch[:2]
         text, task = engine.state.whole[2]
-        tasks[task] = engine.state.iteration
+        tasks[task] = tasks[f"epoch_{engine.state.iteration}.png"] = engine.state.iteration
         if engine.state.iteration == 1:
             hardest[text] = 2.5
 

@@ -1,5 +1,6 @@
 """A model held in half precision that still takes and returns fp32."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ignite_tb_ext._compat.torch_compat import BatchNorm
+from ignite_tb_ext._compat.torch_compat import BatchNorm, own_buffers, own_children
 from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext._torch.modules import device_of, flatten_recurrent, is_normalisation, unwrap
 from ignite_tb_ext._torch.nested import map_tensors
@@ -35,13 +36,16 @@ class _Autocast:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self._open: list[torch.autocast] = []
+        self._open: list[AbstractContextManager[Any]] = []  # one for each module that is running
 
     def enter(self, module: nn.Module, args: Any) -> None:
-        if not module.training and not torch.compiler.is_compiling():
-            device = device_of(module)
-            self._open.append(torch.autocast(device.type if device else "cpu", self.dtype))
-            self._open[-1].__enter__()
+        if not torch.compiler.is_compiling():
+            context: AbstractContextManager[Any] = nullcontext()
+            if not (module.training or self._open):
+                device = device_of(module)
+                context = torch.autocast(device.type if device else "cpu", self.dtype)
+            self._open.append(context)
+            context.__enter__()
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if not torch.compiler.is_compiling() and self._open:
@@ -83,8 +87,12 @@ class HalfModel:
         flatten_recurrent(self._model)
         self._hook(self._model, None, full)
         autocast = self._autocast = _Autocast(dtype)
-        self._hooks.add(self._model.register_forward_pre_hook(autocast.enter))
-        self._hooks.add(self._model.register_forward_hook(autocast.leave, always_call=True))
+        # Not only at the root: a method such as `forward_features` may call the parts.
+        for module in self._model.modules():
+            has_parts = own_children(module) or own_buffers(module)
+            if module is self._model or (has_parts and not is_normalisation(module)):
+                self._hooks.add(module.register_forward_pre_hook(autocast.enter, prepend=True))
+                self._hooks.add(module.register_forward_hook(autocast.leave, always_call=True))
 
     def leave_autocast(self) -> None:
         """Ctrl-C in a forward pass skips even the hooks that are always called."""

@@ -74,8 +74,7 @@ class SkippingControl(Control, Stateful):
             self._put_back(step.name)
         self._forget(step)
         if step.skip_reason == "non_finite":
-            # Or its NaN would reach every later batch.
-            reset_hidden_state(step.model, only_non_finite=True)
+            reset_hidden_state(step.model)  # or its NaN would reach every later batch
 
     def _float_statistics(self) -> list[Tensor]:
         buffers = (getattr(*place) for place in self._statistics)

@@ -35,6 +35,10 @@ _FILE = "recover.json"
 _PROVEN = 200  # iterations without trouble, after which a checkpoint is known to be good
 _LOWEST_GUESS = 1 / 32  # of the rate, for a model that has learnt nothing
 _STALLED = 20  # updates in a row that are dropped for NaN
+_BARRED = (
+    "Going back to before that would undo what the script has changed between two calls of run(). "
+    "Run the script again, or make such changes in a handler."
+)
 
 
 class Recover(RemedyControl):
@@ -64,8 +68,8 @@ class Recover(RemedyControl):
         journal: Its `adopted` are the remedies that are in force.
 
     Notes:
-        - In a script that calls `run` again to go on, it goes back no further than to the first
-          iteration of the present call, so that what the script has changed between them stays.
+        - If the script changes the state or the data between two calls of `run`, it does not go
+          back to before that change.
         - A bad stretch begins and ends with a jump of the loss, and leaves it a tenth higher. In
           it, the model does not beat a constant prediction, as it would on a new task. It is found
           if it lasts 30 to 150 iterations, and at most half as long as the run before it.
@@ -84,7 +88,7 @@ class Recover(RemedyControl):
     shapes_step = False
 
     _good: int | None = saved(None)  # the iteration of a checkpoint that is known to be good
-    _continued_at: int = saved(0)  # where the latest call of `run` began, after an earlier one
+    _edited_at: int = saved(0)  # when the script last changed things between two calls of `run`
     _candidate: int | None = saved(None)  # and of the one that may become the next
     _sound_at: int | None = saved(None)  # when the weights were last seen to be
     _dropped: dict[str, list[int]] = saved({})  # the iterations of those that are in a row
@@ -109,9 +113,9 @@ class Recover(RemedyControl):
         self.listen(
             engine,
             Events.ITERATION_STARTED,
-            self._begin_stage,
+            self._note_edit,
             Stage.PREPARE,
-            when=lambda _: self._rollback.continued_at > self._continued_at,
+            when=lambda _: self._rollback.edited_at > self._edited_at,
         )
         ends, is_examined = Events.ITERATION_COMPLETED | Events.COMPLETED, self._lookout.is_examined
         self.listen(engine, ends, self._judge, Stage.MEASURE, when=is_examined, after=self._lookout)
@@ -154,7 +158,6 @@ class Recover(RemedyControl):
             doctor.leave_out(self._may_be_dropped)
         if self._good != 0:  # the one that this checkpoint knew may have been pruned since
             kept = (at for at in self._rollback.saved() if at >= (self._good or inf))
-            kept = (at for at in kept if at > self._continued_at)
             self._good = min([engine.state.iteration, *kept])
         if self._sound_at is None and has_sound_weights(engine):  # else they are meant so
             self._sound_at = engine.state.iteration
@@ -163,22 +166,17 @@ class Recover(RemedyControl):
         if news is not None:
             sinks_in_use(engine).text("recover", news, Run(engine).iteration)
 
-    def _begin_stage(self, engine: Engine) -> None:
-        """No earlier checkpoint has what the script has changed between two calls of `run`."""
-        self._good = self._continued_at = self._rollback.continued_at
-        self._candidate = None
-        self._rollback.save_soon(engine)
-        if self.journal.trial is not None:
-            self._adopt(engine, self.journal.trial)
+    def _note_edit(self, engine: Engine) -> None:
+        self._edited_at, trial = self._rollback.edited_at, self.journal.trial
+        if trial is not None and trial.remedy.after < self._edited_at:
+            self._adopt(engine, trial)
 
     def _protect(self, engine: Engine) -> None:
         """The next checkpoint to be written becomes the candidate, on all ranks alike."""
         latest = self._rollback.latest
-        if self._continued_at and self._good == self._continued_at < latest:
-            self._good = latest
         if self._candidate is None and latest > (self._good or 0):
             self._candidate = latest
-        self._rollback.protect(self._good, self._candidate)
+        self._rollback.protect(self._good, self._candidate, self._rollback.edited_at)
 
     def _judge(self, engine: Engine) -> None:
         now, trial = engine.state.iteration, self.journal.trial
@@ -226,12 +224,13 @@ class Recover(RemedyControl):
         if (stretch := lookout.bad_stretch(engine, settled)) and stretch.last:
             evidence = "The loss is up, after data on which the model has not beaten a constant."
             trouble = Trouble(evidence, stretch.first, now, inf)
-            after, last = self._checkpoint_before(trouble), stretch.last + self._window - 1
-            if after < stretch.first and last < now:
+            after = self._since_edit(self._checkpoint_before(trouble))
+            last = stretch.last + self._window - 1
+            if after is not None and after < stretch.first and last < now:
                 remedy = Remedy(after, skipped=[(stretch.first, last)], has_end=True)
                 rival = Rival(Remedy(after), (lookout.mean_loss(last) + stretch.level) / 2, last)
                 self._try(engine, Trial(trouble, remedy, 0, now, rival), _described(trouble))
-        is_early = not (self._good or lookout.signals.is_final)
+        is_early = not (self._good or self._edited_at or lookout.signals.is_final)
         if (stuck := lookout.standstill(settled)) and is_early and not lookout.has_learnt(engine):
             rival = Rival(Remedy(0), lookout.mean_loss(now - MARGIN), now - MARGIN)
             self._try(engine, Trial(stuck, Remedy(0, rate=0.5), 0, now, rival), _described(stuck))
@@ -298,6 +297,16 @@ class Recover(RemedyControl):
         last = min(trouble.began - self._window - 1, sound_at)
         return max([self._good or 0, *(at for at in self._rollback.saved() if at <= last)])
 
+    def _since_edit(self, iteration: int) -> int | None:
+        """The first checkpoint from this one on that undoes no edit, if there is one.
+
+        That of the edit's own iteration lacks it, but the start of this call may be in memory.
+        """
+        if not self._edited_at or iteration > self._edited_at:
+            return iteration
+        first = self._edited_at + (self._rollback.edited_at != self._edited_at)
+        return min((at for at in self._rollback.saved() if at >= first), default=None)
+
     def _go_back(
         self, engine: Engine, trouble: Trouble, *, is_fatal: bool = False, can_skip: bool = True
     ) -> None:
@@ -313,17 +322,13 @@ class Recover(RemedyControl):
             remedy = next_remedy(trial.remedy, trouble, self._window, skipped_at)
             remedy.after = min(remedy.after, self._good or 0) if is_fatal else remedy.after
             first, number = trial.trouble, trial.number + 1
-        if number >= self.tries:
+        after = self._since_edit(remedy.after)
+        is_barred = after is None or (after != remedy.after and after >= first.began)
+        if is_barred or number >= self.tries:
             self._write(self.journal.up_to(remedy.after))
-            what = f"{_described(trouble)} None of {self.tries} remedies has helped."
-            self._give_up(engine, what, remedy.after)
-        own = (at for at in self._rollback.saved() if self._continued_at < at <= remedy.after)
-        if self._continued_at and not any(own):
-            what = (
-                f"{_described(trouble)} It does not go back to before this call of run(), since "
-                "that would undo what the script has changed. Train in one call."
-            )
-            self._give_up(engine, what, self._continued_at)
+            why = _BARRED if is_barred else f"None of {self.tries} remedies has helped."
+            self._give_up(engine, f"{_described(trouble)} {why}", remedy.after)
+        remedy.after = after or 0
         until = max(first.noticed + MARGIN, trouble.noticed + MARGIN, STANDSTILL_SHOWS)
         self._try(engine, Trial(first, remedy, number, until), _described(trouble))
 

@@ -1,33 +1,38 @@
 """Clearing a model's hidden state where the user has not asked for its `reset()`."""
 
+from typing import Any
+from weakref import WeakSet
+
 from torch import nn
 
-from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.modules import resettable
 from ignite_tb_ext._torch.rng import rng_state, set_rng_state
-from ignite_tb_ext.functional.values import stored_part
 from ignite_tb_ext.state.fingerprints import fingerprint
 from ignite_tb_ext.state.snapshot import Snapshot
 from ignite_tb_ext.state.walk import Scope, walk
 
+_HARMLESS: WeakSet[nn.Module] = WeakSet()  # whose `reset` has been seen to leave the weights alone
 
-def reset_hidden_state(model: nn.Module, *, only_non_finite: bool = False) -> None:
+
+def reset_hidden_state(model: nn.Module) -> None:
     """Call the outermost `reset()` methods. One that turns out to initialise weights is undone."""
+    layer: Any
     for layer in resettable(model):
+        if layer in _HARMLESS:
+            layer.reset()
+            continue
         before = Snapshot(walk({Scope.MODEL: [("layer", layer)]}), whole=True)
-        if before.has_lazy_layers or (only_non_finite and _is_finite(before)):
+        if before.has_lazy_layers:  # it has not run yet
             continue
         before.callback(set_rng_state, rng_state())
         before.copy_state("cpu", is_strict=False)
         for weight in before.weights:
             before.copy(weight, "cpu")
         weights = fingerprint(list(layer.parameters()))
-        layer.reset()  # type: ignore[operator]
-        if fingerprint(list(layer.parameters())) != weights:
-            before.close()
-            for child in layer.children():
-                reset_hidden_state(child, only_non_finite=only_non_finite)
-
-
-def _is_finite(snapshot: Snapshot) -> bool:
-    return all(stored_part(local_part(node.value))[0].isfinite().all() for node in snapshot.tensors)
+        layer.reset()
+        if fingerprint(list(layer.parameters())) == weights:
+            _HARMLESS.add(layer)
+            continue
+        before.close()
+        for child in layer.children():
+            reset_hidden_state(child)
