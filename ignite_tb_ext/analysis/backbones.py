@@ -42,10 +42,15 @@ def cut_model(model: nn.Module, cut: int | str | None = None) -> nn.Sequential:
     names = [name for name, _ in children]
     if cut is None:
         pools = [index for index, (_, child) in enumerate(children) if _pools(child)]
+        sizes = [
+            sum(isinstance(m, _CONVOLUTIONS) for m in child.modules()) for _, child in children
+        ]
+        # A stem's pooling is not the head's, which may be a function.
+        pools = [index for index in pools if sum(sizes[index:]) <= sum(sizes[:index])]
         if not pools:
             raise ValueError(
-                f"{type(model).__name__} has no pooling layer to cut at. Pass cut=, a number of "
-                f"children or one of their names: {', '.join(names)}."
+                f"{type(model).__name__} has no pooling layer after its body. Pass cut=, a number "
+                f"of children or one of their names: {', '.join(names)}."
             )
         cut = pools[-1]
     count = names.index(cut) if isinstance(cut, str) and cut in names else cut

@@ -48,6 +48,11 @@ def evaluate(evaluator: Engine, data: Iterable[Any], name: str = "test") -> dict
             Replicas(model).take_first_ranks_buffers()
         with without_repeats(evaluator, data) as trimmed:
             metrics = dry_evaluation(evaluator, unshared_loader(trimmed))
+    if not metrics:
+        raise ValueError(
+            "The evaluator has given no metric. evaluate runs only its step and Ignite's metrics: "
+            "attach yours as a Metric, or call evaluator.run(data) to have all its handlers run."
+        )
     for logger in Run(evaluator).handlers(MetricsLogger):
         if logger.trainer in (None, trainer):
             logger.log(evaluator, metrics, name)

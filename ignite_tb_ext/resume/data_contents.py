@@ -6,7 +6,7 @@ import numbers
 import os
 import zlib
 from collections import deque
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from types import ModuleType
@@ -97,8 +97,10 @@ class Contents:
         self.is_read_once |= isinstance(value, Iterator)
         if isinstance(value, _NOT_ENTERED) or not hasattr(value, "__dict__"):
             return []
+        # Asking a transform for its length may have side effects: MONAI's `Compose` reseeds.
+        has_items = isinstance(value, Iterable) or hasattr(type(value), "__getitem__")
         with suppress(TypeError, NotImplementedError):
-            samples = max(len(value), FEWEST_VALUES) if isinstance(value, Sized) else samples
+            samples = max(len(value), FEWEST_VALUES) if has_items else samples
         return [(f"{path}.{name}", part, samples) for name, part in vars(value).items()]
 
 

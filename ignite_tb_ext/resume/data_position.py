@@ -1,5 +1,6 @@
 """The place in the data, and how to get back to it."""
 
+import inspect
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ignite_tb_ext._compat.ignite_compat import data_iterator, set_data_iterator
 from ignite_tb_ext._compat.torch_compat import has_live_workers, skip_batch
-from ignite_tb_ext._torch.loaders import epoch_takers
+from ignite_tb_ext._torch.loaders import LoaderParts, epoch_takers
 from ignite_tb_ext._torch.nested import leaves
 from ignite_tb_ext._torch.rng import rng_state
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
@@ -41,6 +42,7 @@ class DataPosition:
         self._iterator: Iterator[Any] | None = None
         self._announced: dict[str, Any] | None = None
         self._pass: dict[str, Any] = {}
+        self._blanks: list[tuple[dict[str, Any], str]] = []  # of a stream, before it was loaded
         self._pipelines: dict[int, Pipeline] = {}  # by the data's id
 
     def start_run(self, engine: Engine) -> None:
@@ -54,7 +56,9 @@ class DataPosition:
         self._pipeline(data).go_to(moment)
 
     def iter_is_next(self, engine: Engine) -> None:
-        data = engine.state.dataloader
+        data, blanks, self._blanks = engine.state.dataloader, self._blanks, []
+        for stream, name in blanks:  # Hugging Face's streams begin every pass at a loaded state
+            stream[name] = None if isinstance(stream[name], dict) else stream[name]
         epochs = [getattr(part, "epoch", None) for part in epoch_takers(data)]
         epochs = [int(epoch) if isinstance(epoch, int) else None for epoch in epochs]
         self._announced = {"at_iter": self.moment(engine), "sampler_epochs": epochs}
@@ -129,7 +133,9 @@ class DataPosition:
         if saved is None or data is None:
             return
         self._pass = {key: value for key, value in saved.items() if key != "loader"}
-        if "loader" in saved and saves_itself(data):
+        if "loader" in saved and saves_itself(data) and not _starts_late(data):
+            stream = getattr(LoaderParts.of(data).stream, "__dict__", {})
+            self._blanks = [(stream, name) for name, value in stream.items() if value is None]
             data.load_state_dict(saved["loader"])
             self.go_to(saved["at_iter"], data)  # a sampler without state of its own draws again
             self._iterator, trouble = iter(data), None
@@ -144,6 +150,8 @@ class DataPosition:
             saved.get("has_workers") or _is_used_up(data, saved["taken"])
         ):
             trouble = trouble or _draws_in_workers(data)
+        if self._pipeline(data).has_threads:
+            trouble = "a thread of the data set's own changes it, so it starts afresh"
         self._announced = None
         set_data_iterator(engine, self._iterator)
         if saved.get("replaced") and data is self._given and (trouble or not saved["taken"]):
@@ -187,6 +195,15 @@ def _is_indexed(data: Any) -> bool:
     if isinstance(data, DataLoader):
         return not isinstance(data.dataset, IterableDataset)
     return isinstance(data, Sequence)
+
+
+def _starts_late(data: Any) -> bool:
+    """Whether it shuffles only at the first `next`, as Accelerate's does. It is then replayed."""
+    return (
+        isinstance(data, DataLoader)
+        and inspect.isgeneratorfunction(type(data).__iter__)
+        and _is_indexed(data)
+    )
 
 
 def _is_used_up(data: Any, taken: int) -> bool:

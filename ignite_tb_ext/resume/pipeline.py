@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from threading import Thread
 from typing import Any
 
 from torch import nn
@@ -10,18 +11,19 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from ignite_tb_ext._torch.rng import rng_state, set_rng_state
 from ignite_tb_ext.resume.serialization import saves_itself
 from ignite_tb_ext.state.tracked import TrackedState
-from ignite_tb_ext.state.walk import Node, Scope, has_state_dict, walk
+from ignite_tb_ext.state.walk import Node, Scope, has_state_dict, parts_in, walk
 
 
 class Pipeline:
     """The state that decides which batch some data gives next, apart from its iterator.
 
     Attributes:
+        has_threads: Whether a data set has been seen with one. Its state is then left alone.
         inner_lengths: Those of the loaders that the data wraps, as `while True: yield from` does.
     """
 
     def __init__(self, data: Any) -> None:
-        self.data = data
+        self.data, self.has_threads = data, False
         self._tracked = TrackedState(self._search)
         self.inner_lengths: list[int] = []
         for node in self._search()[1:]:
@@ -46,8 +48,15 @@ class Pipeline:
 
     def _is_saved_elsewhere(self, value: Any) -> bool:
         """A loader's `state_dict` has those of its parts. A `collate_fn` may lead to the model."""
+        if issubclass(type(value), Dataset) and _has_thread(value):  # as MONAI's SmartCacheDataset
+            self.has_threads = True
+            return True
         if value is self.data or not has_state_dict(value):
             return False
         if isinstance(value, nn.Module):
             return any(True for _ in value.parameters())
         return saves_itself(self.data) or not isinstance(value, DataLoader | Dataset | Sampler)
+
+
+def _has_thread(value: Any) -> bool:
+    return any(issubclass(type(part), Thread) for part in parts_in(value).values())

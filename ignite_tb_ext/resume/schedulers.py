@@ -72,7 +72,7 @@ def can_replay(value: Any) -> bool:
 
 def has_other_function(scheduler: Any) -> bool:
     """A checkpoint has no function, but the rates that it gave last."""
-    if not isinstance(scheduler, LambdaLR):
+    if not isinstance(scheduler, LambdaLR) or type(scheduler).get_lr is not LambdaLR.get_lr:
         return False
     pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
     return scheduler.get_last_lr() != [

@@ -63,6 +63,15 @@ def acts_otherwise(slot: Slot, initial: Initial | None) -> bool:
     return kind is FunctionType or initial is None or initial.mark != (kind, None)
 
 
+def fills_blank(slot: Slot, initial: Initial | None) -> bool:
+    """Whether a package has put a helper of its own where there was None, and would do so again."""
+    kinds = type(slot.value), type(slot.holder.value)
+    is_packages = not (
+        any(map(is_users, kinds)) or FunctionType in kinds or slot.holder.kind != "module"
+    )
+    return bool(is_packages and initial and initial.mark is None and not has_state_dict(slot.value))
+
+
 def is_content(slot: Slot) -> bool:
     """Whether a slot may hold samples.
 

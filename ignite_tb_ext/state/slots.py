@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch.optim import Optimizer
 
 from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext.state.walk import Node, Scope, has_state_dict, parts_in
@@ -63,6 +64,8 @@ def _slots_in(path: str, node: Node) -> Iterator[tuple[str, Slot]]:
         is_holder = node.kind in ("class", "variable") or has_slots(value)
         is_holder &= node.kind != "container" or node.scope is not Scope.DATA
     parts = parts_in(value) if is_holder and node.is_own else {}
+    if node.kind == "object" and is_holder and not node.is_own:
+        parts = _counters_of(value)
     parts |= {"training": value.training} if is_holder and node.kind == "module" else {}
     for at, (key, part) in enumerate(parts.items()):
         name = at if name_of_key(key) is None else key
@@ -70,6 +73,14 @@ def _slots_in(path: str, node: Node) -> Iterator[tuple[str, Slot]]:
             yield path.removesuffix("="), Slot(node, key, part)
         elif not str(name).startswith("__"):
             yield f"{path}.{name}", Slot(node, key, part)
+
+
+def _counters_of(driver: Any) -> dict[str, int]:
+    """Those of another package's object that has optimizers, as an `Accelerator` does."""
+    parts = parts_in(driver)
+    firsts = (part[0] for part in parts.values() if type(part) is list and part)
+    is_driver = any(issubclass(type(first), Optimizer) for first in firsts)
+    return {name: part for name, part in parts.items() if is_driver and type(part) is int}
 
 
 def is_drawn_from(slot: Slot) -> bool:

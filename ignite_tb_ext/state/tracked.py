@@ -21,6 +21,7 @@ from ignite_tb_ext.state.known import Known, digest, is_object, reference
 from ignite_tb_ext.state.left_out import (
     Initial,
     acts_otherwise,
+    fills_blank,
     is_content,
     is_missed,
     is_needed,
@@ -164,7 +165,7 @@ class TrackedState:
                 elif is_missed(slot, initial):
                     lost.append(path)
                 elif id(slot.value) in own and acts_otherwise(slot, initial):
-                    found[path] = None, ("replaced", None, False), True
+                    found[path] = None, ("replaced", None, False), not fills_blank(slot, initial)
             else:
                 outcome = "stored" if is_same else outcome_of(slot, initial, stored, samples)
                 lost += [path] * (outcome == "lost")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch import nn
-from torchvision.models import SwinTransformer, resnet18
+from torchvision.models import SwinTransformer, resnet18, shufflenet_v2_x0_5
 
 from ignite_tb_ext.analysis import cut_model, num_features
 from tests.support import mlp
@@ -14,6 +14,11 @@ def test_a_resnet_is_cut_before_its_pooling():
     assert body.layer4 is model.layer4
     assert num_features(body) == model.fc.in_features
     assert torch.equal(model.fc(model.avgpool(body(x)).flatten(1)), model(x))
+
+
+def test_a_model_is_not_cut_at_its_stems_pooling():
+    with pytest.raises(ValueError, match="no pooling layer after its body"):
+        cut_model(shufflenet_v2_x0_5())
 
 
 def test_a_reused_child_is_kept_each_time():

@@ -166,3 +166,10 @@ def test_a_test_set_as_large_as_the_validation_set_is_not_taken_for_it(by, sink)
     trainer.run(batches(), max_epochs=5)
     logged = {tag: [step for step, _ in points] for tag, points in sink.scalars.items()}
     assert logged == {"valid/loss": [8, 16], "valid2/loss": [20]}
+
+
+def test_evaluate_refuses_an_evaluator_whose_metrics_only_a_handler_computes():
+    evaluator = Engine(lambda engine, batch: None)
+    evaluator.on(Events.COMPLETED)(lambda engine: engine.state.metrics.update(error=0.5))
+    with pytest.raises(ValueError, match="attach yours as a Metric"):
+        tb.evaluate(evaluator, batches())

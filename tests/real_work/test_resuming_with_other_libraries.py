@@ -1,0 +1,137 @@
+"""Loaders, counters and schedulers of other packages, under `AutoResume`."""
+
+import contextlib
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from ignite.engine import Engine, Events, create_supervised_trainer
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchvision.ops import MultiScaleRoIAlign
+
+import ignite_tb_ext as tb
+from tests.support import Kill, assert_identical, batches, joined, mlp, sgd
+
+pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
+DATA = TensorDataset(*joined(batches()))
+
+
+def trained(make, folder=None, crash_at=0):
+    torch.manual_seed(0)
+    trainer, model, data = make()
+    if folder:
+        tb.AutoResume(folder, every=1).attach(trainer)
+
+    @trainer.on(Events.ITERATION_STARTED)
+    def crash():
+        if trainer.state.iteration == crash_at:
+            raise Kill
+
+    with contextlib.suppress(Kill):
+        trainer.run(data, max_epochs=3)
+    return model.state_dict(), trainer.state.iteration
+
+
+def plain(data, model=None):
+    model = model or mlp()
+    return tb.create_trainer(model, sgd(model), F.cross_entropy), model, data
+
+
+def monais_random_transforms():
+    transforms = pytest.importorskip("monai.transforms")
+    noise = transforms.Compose([transforms.RandGaussianNoise(1)]).set_random_state(3)
+
+    class Noisy(TensorDataset):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return torch.as_tensor(self.noise(x)).as_subclass(torch.Tensor), y
+
+    (data := Noisy(*DATA.tensors)).noise = noise
+    return plain(DataLoader(data, 8))
+
+
+def a_hugging_face_stream():
+    rows = dict(zip("xy", DATA.tensors, strict=True))
+    stream = pytest.importorskip("datasets").Dataset.from_dict(rows).to_iterable_dataset()
+
+    def collate(samples):
+        return list(default_collate(samples).values())
+
+    # Ignite's own trainer does not call `set_epoch`, which would hide the fault.
+    trainer = create_supervised_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    return trainer, model, StatefulDataLoader(stream.with_format("torch"), 8, collate_fn=collate)
+
+
+def accelerates_accumulation():
+    accelerate = pytest.importorskip("accelerate")
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=4)
+    model, optimizer = accelerator.prepare(model := mlp(), sgd(model))
+
+    def step(engine, batch):
+        with accelerator.accumulate(model):
+            accelerator.backward(F.cross_entropy(model(batch[0]), batch[1]))
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return Engine(step), model, batches()
+
+
+def adafactors_own_schedule():
+    optimization = pytest.importorskip("transformers.optimization")
+    optimizer = optimization.Adafactor((model := mlp()).parameters())
+    scheduler = optimization.AdafactorSchedule(optimizer)
+    trainer = tb.create_trainer(model, optimizer, F.cross_entropy)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: scheduler.step())
+    return trainer, model, batches()
+
+
+def a_detectors_pooling():
+    def pool(module, inputs):
+        module.pool({"0": torch.ones(1, 1, 4, 4)}, [torch.tensor([[0.0, 0, 2, 2]])], [(4, 4)])
+
+    model = nn.Sequential(mlp())
+    model[0][0].pool = MultiScaleRoIAlign(["0"], 1, 1)
+    model[0][0].register_forward_pre_hook(pool)
+    return plain(batches(), model)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        monais_random_transforms,
+        a_hugging_face_stream,
+        accelerates_accumulation,
+        adafactors_own_schedule,
+        a_detectors_pooling,
+    ],
+)
+@pytest.mark.parametrize("crash_at", [3, 9])
+def test_a_resumed_run_is_the_one_without_checkpoints(make, crash_at, tmp_path):
+    trained(make, tmp_path, crash_at)
+    assert_identical(trained(make, tmp_path), trained(make))
+
+
+def test_a_data_set_with_a_thread_is_left_alone_and_named(tmp_path):
+    def make():
+        (data := TensorDataset(*DATA.tensors)).filler = threading.Thread()
+        return plain(DataLoader(data, 8))
+
+    trained(make, tmp_path, 3)
+    with pytest.warns(UserWarning, match="a thread of the data set's own"):
+        trained(make, tmp_path)
+
+
+def test_accelerates_stateful_loader_does_not_lose_its_order_in_silence(tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+
+    def make():
+        options = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
+        accelerator = accelerate.Accelerator(cpu=True, dataloader_config=options)
+        return plain(accelerator.prepare(DataLoader(DATA, 8, shuffle=True)))
+
+    trained(make, tmp_path, 7)
+    with pytest.warns(UserWarning, match="another batch than before"):
+        trained(make, tmp_path)
