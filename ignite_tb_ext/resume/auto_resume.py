@@ -343,23 +343,25 @@ class AutoResume(Handler):
         for reason in known_limits(engine, self._state.objects()):
             self._restorer.warn_inexact(reason)
 
-    def fingerprint(self) -> int | None:
-        """Of what decides how training goes on. None unless a run has ended, to be continued."""
-        return self._state.fingerprint() if self._restorer.left_at else None
+    def handlers_if_continued(self, engine: Engine) -> dict[str, Any] | None:
+        """As a run starts where an earlier call has left off: a copy of the handlers' state."""
+        is_continued = self._restorer.left_at == engine.state.iteration != 0
+        return self._state.copy_of_handlers() if is_continued else None
 
     def wait(self) -> None:
         """Return when the checkpoint that is being written, if any, is whole."""
         self._saver.background.wait()
 
-    def take_back(self, iteration: int, *, keep_live: bool) -> None:
+    def take_back(self, iteration: int, handlers: dict[str, Any] | None) -> None:
         """Delete the checkpoints after this iteration. All ranks must call this.
 
-        With `keep_live`, the next run takes only the handlers' state from the newest one.
+        With `handlers`, the next run goes on from their state and the live objects, as a later
+        call of `run` does.
         """
         self.wait()
         self._saver.notes, self._saver.written, self.begun = None, iteration or None, iteration
         self.ranks.from_first(lambda: self.ranks.store.take_back(iteration))
-        self._restorer.forget_end(iteration if keep_live else None)
+        self._restorer.forget_end(iteration, handlers)
 
     def other_objects(self) -> list[Any]:
         """Those with a `state_dict` that it saves, beside the networks and the handlers."""

@@ -17,6 +17,7 @@ from ignite_tb_ext._compat.torch_compat import has_live_workers, skip_batch
 from ignite_tb_ext._torch.loaders import LoaderParts, epoch_takers
 from ignite_tb_ext._torch.nested import leaves
 from ignite_tb_ext._torch.rng import rng_state
+from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.resume.pipeline import Pipeline
 from ignite_tb_ext.resume.serialization import saves_itself
@@ -134,8 +135,9 @@ class DataPosition:
             return
         self._pass = {key: value for key, value in saved.items() if key != "loader"}
         if "loader" in saved and saves_itself(data) and not _starts_late(data):
-            stream = getattr(LoaderParts.of(data).stream, "__dict__", {})
-            self._blanks = [(stream, name) for name, value in stream.items() if value is None]
+            stream = LoaderParts.of(data).stream
+            parts = {} if stream is None or is_users(type(stream)) else vars(stream)
+            self._blanks = [(parts, name) for name, value in parts.items() if value is None]
             data.load_state_dict(saved["loader"])
             self.go_to(saved["at_iter"], data)  # a sampler without state of its own draws again
             self._iterator, trouble = iter(data), None
@@ -198,12 +200,9 @@ def _is_indexed(data: Any) -> bool:
 
 
 def _starts_late(data: Any) -> bool:
-    """Whether it shuffles only at the first `next`, as Accelerate's does. It is then replayed."""
-    return (
-        isinstance(data, DataLoader)
-        and inspect.isgeneratorfunction(type(data).__iter__)
-        and _is_indexed(data)
-    )
+    """Whether it is a package's that shuffles only at the first `next`, as Accelerate's does."""
+    is_packages = isinstance(data, DataLoader) and not is_users(type(data))
+    return is_packages and inspect.isgeneratorfunction(type(data).__iter__) and _is_indexed(data)
 
 
 def _is_used_up(data: Any, taken: int) -> bool:

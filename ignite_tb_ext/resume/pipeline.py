@@ -59,4 +59,6 @@ class Pipeline:
 
 
 def _has_thread(value: Any) -> bool:
-    return any(issubclass(type(part), Thread) for part in parts_in(value).values())
+    """Whether it has one that has not finished."""
+    threads = (part for part in parts_in(value).values() if issubclass(type(part), Thread))
+    return any(thread.is_alive() or thread.ident is None for thread in threads)

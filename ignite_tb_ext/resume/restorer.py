@@ -31,8 +31,6 @@ from ignite_tb_ext.resume.saver import Saver
 from ignite_tb_ext.resume.source import Source
 from ignite_tb_ext.resume.world_size import fit_to_this_world
 
-_OF_HANDLERS = ("handlers", "metrics", "metric_values")
-
 
 class Restorer:
     """Loads a checkpoint as a run starts, and again when the run is back where it was saved.
@@ -78,6 +76,7 @@ class Restorer:
         self.pending: dict[str, Any] | None = None
         self.has_begun = self.left_in_epoch = self.is_past_end = self._left_unfinished = False
         self.left_at: int | None = None
+        self._handlers: dict[str, Any] | None = None  # as they were when this call of `run` began
         self._finished_logs: Any = None  # of a finished checkpoint, for a later `run`
         self.resumed_at: int | None = None
 
@@ -178,9 +177,9 @@ class Restorer:
         self._left_unfinished = not Run(engine).plan.is_finished
         self.position.release_iterator()
 
-    def forget_end(self, left_at: int | None) -> None:
-        """The next run goes on from a checkpoint, as if the last one had ended at `left_at`."""
-        self.left_at = left_at
+    def forget_end(self, iteration: int, handlers: dict[str, Any] | None) -> None:
+        """The next run goes on from a checkpoint; with `handlers`, as if a run had ended there."""
+        self.left_at, self._handlers = None if handlers is None else iteration, handlers
         self.has_begun = bool(self._ranks.from_first(self._ranks.store.iterations))
 
     def warn_inexact(self, reason: str) -> None:
@@ -193,9 +192,12 @@ class Restorer:
         state, reasons = engine.state, []
         if keep_live:  # this script goes on, and may have changed things on purpose meanwhile
             shared, own = copy.deepcopy(self._state.gather())
-            is_ahead = _OF_HANDLERS if attachments(engine).is_taken_back else ()
             saved |= shared
-            saved["own"] |= {key: part for key, part in own.items() if key not in is_ahead}
+            saved["own"] |= own
+        if keep_live and self._handlers is not None:  # the run begins as it did the first time
+            saved["own"] |= copy.deepcopy(self._handlers | {"random": self.position.moment(engine)})
+            saved["own"] |= {"data": None} if saved["place"] == "between_epochs" else {}
+        self._handlers = None
         if saved["world_size"] != world_size():
             fit_to_this_world(engine, saved)
             reasons.append(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from ignite.engine import Engine, Events
 
@@ -12,7 +12,6 @@ from ignite_tb_ext._compat.ignite_compat import (
     forget_run,
     start_over_data,
 )
-from ignite_tb_ext._distributed.groups import Group
 from ignite_tb_ext.core import Handler, Run, Stage
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.listeners import users_entries
@@ -30,15 +29,7 @@ _PLACE = ("iteration", "epoch", "max_epochs", "max_iters", "epoch_length", "data
 
 
 class _Abandoned(QuietExit):
-    """Ends one attempt. Its arguments are the iteration to go on from, and any error to raise."""
-
-
-class _Start(NamedTuple):
-    """How things were as a call of `run` began."""
-
-    snapshot: Snapshot
-    place: dict[str, Any]
-    left: Any
+    """Ends one attempt. Its argument is what to raise then, if anything."""
 
 
 class Rollback:
@@ -48,17 +39,16 @@ class Rollback:
     in memory and restored first, and the process is then as a restarted one would be.
 
     Attributes:
-        edited_at: The iteration at which this call began, if the script has changed the state or
-            the data since the call before. Else 0.
+        continued_at: The iteration at which this call has taken over from an earlier one, or 0.
     """
 
     def __init__(self, owner: Handler, engine: Engine) -> None:
         self._owner, self._name = owner, type(owner).__name__
         self._own_run = vars(engine).get("run")
-        self._start: _Start | None = None
-        self._first: _Start | None = None  # of the call that began at iteration 0
-        self._is_wrapped, self.edited_at = False, 0
-        self._left: tuple[int, Any] | None = None  # the last call's fingerprint and data
+        self._start: Snapshot | None = None
+        self._handlers: dict[str, Any] | None = None  # as this call began, if it continues one
+        self._data: Any = None
+        self._is_wrapped, self.continued_at = False, 0
         vars(engine)["run"] = partial(self._run, engine, engine.run)
         owner.listen(engine, Events.STARTED, self._note_start, Stage.PREPARE)
 
@@ -91,10 +81,8 @@ class Rollback:
     def has_stopped_early(self) -> bool:
         return self._resume.has_stopped_early()
 
-    def protect(self, good: int | None, *others: int | None) -> None:
-        """Keep these checkpoints. The run will not go back to before the `good` one."""
-        self._resume.ranks.store.protected = good, *others
-        self._first = None if good else self._first
+    def protect(self, *iterations: int | None) -> None:
+        self._resume.ranks.store.protected = iterations
 
     def read(self, name: str) -> dict[str, Any]:
         ranks = self._resume.ranks
@@ -107,15 +95,16 @@ class Rollback:
         self, engine: Engine, iteration: int, error: Exception | None = None
     ) -> NoReturn:
         """Delete the checkpoints after this iteration, and go on from it; or raise `error`."""
-        self._resume.take_back(iteration, keep_live=iteration == self.edited_at != 0 and not error)
-        if not self._is_wrapped:
+        is_start = iteration == self.continued_at and error is None
+        self._resume.take_back(iteration, self._handlers if is_start else None)
+        if self._start is None:  # as after `interrupt`
             raise error or RuntimeError(
                 f"The run has been taken back to {iteration}. Run it again."
             )
         if not (iteration or attachments(engine).earlier.iterations):
             sinks_of(engine).call_each(lambda sink: sink.start_over())
         engine.logger = SILENT  # Ignite would report an exception
-        raise _Abandoned(iteration, error)
+        raise _Abandoned(error)
 
     def _note_start(self, engine: Engine) -> None:
         if self._is_wrapped:
@@ -125,46 +114,32 @@ class Rollback:
             entries = chain.from_iterable(map(users_entries, engines_used_by(engine)))
             own = [partial(entry[0], *entry[1], **entry[2]) for entry in entries]
             things = *handlers, *own, *self._resume.other_objects()
-            snapshot = restore_point(engine, *things, spared=lists_of_incidents(engine))
-            self._start = _Start(snapshot, self._place, attachments(engine).left)
-            self._first = self._first if engine.state.iteration else self._start
-
-    def _is_edited(self, data: Any) -> bool:
-        left, self._left = self._left, None
-        if left is None:
-            return False
-        is_other = data is not None and _samples_of(data) is not left[1]
-        return any(Group.world().gathered(self._resume.fingerprint() != left[0] or is_other))
+            self._start = restore_point(engine, *things, spared=lists_of_incidents(engine))
+        if self._is_wrapped and not attachments(engine).is_taken_back:
+            self._data = engine.state.dataloader
+            self._handlers = self._resume.handlers_if_continued(engine)
+            self.continued_at = 0 if self._handlers is None else engine.state.iteration
 
     def _run(self, engine: Engine, run: Any, *args: Any, **kwargs: Any) -> Any:
-        logger, data = engine.logger, args[0] if args else kwargs.get("data")
-        self.edited_at = engine.state.iteration if self._is_edited(data) else 0
+        place = {name: getattr(engine.state, name) for name in _PLACE}
+        logger, left = engine.logger, attachments(engine).left
         try:
             while True:
-                self._place = {name: getattr(engine.state, name) for name in _PLACE}
                 self._is_wrapped = True
                 try:
-                    state = run(*args, **kwargs)
-                    if (mark := self._resume.fingerprint()) is not None:
-                        self._left = mark, _samples_of(state.dataloader)
-                    return state
+                    return run(*args, **kwargs)
                 except _Abandoned as abandoned:
-                    iteration, error = abandoned.args
-                engine.logger, start = logger, (not iteration and self._first) or self._start
-                assert start is not None
-                start.snapshot.close()
-                self._first = None if start is self._first else self._first
+                    error = abandoned.args[0]
+                engine.logger = logger
+                assert self._start is not None
+                self._start.close()
                 if error is not None:
                     raise error
-                vars(engine.state).update(start.place)
-                attachments(engine).left, attachments(engine).is_taken_back = start.left, True
+                vars(engine.state).update(place)
+                attachments(engine).left, attachments(engine).is_taken_back = left, True
                 forget_run(engine)
                 start_over_data(engine)
+                kwargs |= {} if args else {"data": self._data}  # `set_data` may have given it
         finally:
             engine.logger, self._start, self._is_wrapped = logger, None, False
-            attachments(engine).is_taken_back = False
-
-
-def _samples_of(data: Any) -> Any:
-    """A loop may make a new loader for each call."""
-    return getattr(data, "dataset", data)
+            attachments(engine).is_taken_back, self._handlers = False, None

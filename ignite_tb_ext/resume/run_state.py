@@ -20,6 +20,7 @@ from ignite_tb_ext._torch.modules import (
     named_modules,
     named_parameters,
 )
+from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.core import Run
 from ignite_tb_ext.core.listeners import owners_of
@@ -174,15 +175,11 @@ class RunState:
             k: as_plain(v) for k, v in own.items()
         }
 
-    def fingerprint(self) -> int:
-        """Of what decides how training goes on. An evaluation leaves it as it is."""
-        shared, own = self.gather()
-        needed = [
-            x for key, x, is_needed in own["changes"].values() if is_needed and key != "training"
-        ]
-        weights = (p for n in saved_networks(self._engine) for p in n.model.parameters())
-        flags = [weight.requires_grad for weight in weights]
-        return fingerprint([shared, needed, flags, own["found"], own["extra"], [*own["handlers"]]])
+    def copy_of_handlers(self) -> dict[str, Any]:
+        """Their part of this rank's state, with that of the metrics, on the CPU."""
+        own = self.gather()[1]
+        parts = {key: own[key] for key in ("handlers", "metrics", "metric_values")}
+        return map_tensors(parts, lambda tensor: tensor.to("cpu", copy=True))  # type: ignore[no-any-return]
 
     def require_match(self, saved: dict[str, Any]) -> None:
         """Raise `ValueError` if this is another run's state, before anything is changed."""

@@ -38,4 +38,5 @@ if __name__ == "__main__":
     else:
         wrapped = fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,)))
     torch.save(train(wrapped, [window[rank] for window in WINDOWS]), f"{folder}/{rank}.pt")
+    dist.barrier()
     dist.destroy_process_group()

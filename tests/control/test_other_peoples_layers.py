@@ -85,7 +85,20 @@ def test_master_weights_round_no_buffer_and_no_input_before_a_weight():
     assert_identical(model[0].angles, x * torch.tensor(0.9234567))
     assert model[2][0].weight.dtype == torch.bfloat16
     assert model.eval()(x).dtype == torch.float32
-    assert model[1](x.bfloat16()).isfinite().all()  # a part by itself, as `forward_features` is
+
+
+def test_a_transformer_with_master_weights_evaluates_a_padded_batch():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 3, 4), torch.arange(3) > torch.tensor([[1], [2]])
+    expected = encoder(x, src_key_padding_mask=padding)[~padding]
+    trainer = trainer_for(
+        encoder, precision := tb.MixedPrecision(torch.bfloat16, master_weights=True)
+    )
+    with torch.no_grad():
+        found = encoder(x, src_key_padding_mask=padding)[~padding]
+    torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
+    precision.detach(trainer)
+    assert encoder.use_nested_tensor
 
 
 class TwoTasks(nn.Module):

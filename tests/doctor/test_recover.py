@@ -170,14 +170,23 @@ def test_each_of_two_optimizers_gets_the_lower_rate_between_their_schedulers(tmp
     assert_identical(healed, trained(tmp_path / "clean", 2.0 * remedy.rate))
 
 
+class Scaled(TensorDataset):
+    scale = 1.0
+
+    def __getitem__(self, index):
+        return [self.scale * part for part in super().__getitem__(index)]
+
+
 def in_two_stages(script):
-    data = DataLoader(TensorDataset(X, Y), 8, shuffle=True)
+    data = DataLoader(Scaled(X, Y), 8, shuffle=True)
     script.model[0].requires_grad_(False)
     script.trainer.run(data, max_epochs=1)
     script.model[0].requires_grad_(True)
     tb.Run(script.trainer).handlers(tb.Network)[0].optimizers[0].param_groups[0]["lr"] = 0.003
+    data.dataset.scale = 1 + torch.rand(()).item()
+    (average := tb.EMA(0.9)).attach(script.trainer)
     script.trainer.run(data, max_epochs=3)
-    return script.model
+    return script.model, average.model
 
 
 @pytest.mark.parametrize(("damage", "crash_at"), [(101, None), (160, None), (160, 140), (240, 215)])
@@ -194,24 +203,9 @@ def test_it_gives_up_sooner_than_undo_what_the_script_has_changed(tmp_path):
     script = Script(tmp_path, rate=2.0, every=1000)
     data = list(zip(X.split(8), Y.split(8), strict=True))[:4]
     script.trainer.run(data)
-    script.model[0].requires_grad_(False)
-    with pytest.raises(RuntimeError, match="between two calls of run"):
+    with pytest.raises(RuntimeError, match="before this call of run"):
         script.trainer.run(data, 9)
-
-
-def test_a_loop_of_runs_that_only_evaluates_goes_back_to_its_first(tmp_path):
-    def trained(script):
-        data = list(zip(X.split(8), Y.split(8), strict=True))[:4]
-        for epochs in range(1, 9):
-            script.trainer.run(data, epochs)
-            script.model.eval()(X)
-        return script.model
-
-    with pytest.warns(UserWarning, match="could not save"):
-        healed = trained(script := Script(tmp_path, rate=2.0, every=1000))
-    [remedy] = script.recover.journal.adopted
-    sound = Script(tmp_path / "clean", rate=2.0 * remedy.rate, recovers=False)
-    assert_identical(healed, trained(sound))
+    assert [file.name for file in tmp_path.glob("saved/*.pt")] == ["checkpoint-000000004.pt"]
 
 
 def test_a_huge_weight_that_no_loss_shows_is_undone(tmp_path):

@@ -19,7 +19,7 @@ TRAINING_STATE = {
     "GradientAccumulation": "windows",
     "MixedPrecision": "scales masters before",  # 3: before
     "Phases": "number optimizers weights",
-    "Recover": "before good edited_at candidate sound_at skipped_at dropped adopted",  # 3
+    "Recover": "before good continued_at candidate sound_at skipped_at dropped adopted",  # 3
     "SkipSpikes": "before counts recent peaks streak non_finite samples scored usual",  # 3
     "SkipNonFinite": "in_a_row before",
     "WeightAveraging": "weights buffers count frozen epoch refitted",  # 3: frozen

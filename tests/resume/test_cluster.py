@@ -65,7 +65,10 @@ def validated(rank, folder, signalled, cadence):
         tb.MetricsLogger(sink).attach(evaluator)
         for handler in (
             tb.Validate(evaluator, loader, **cadence),
-            tb.Schedule(torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)),
+            tb.Schedule(
+                torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0),
+                metric="loss",
+            ),
             tb.AutoResume(folder / "saved"),
         ):
             handler.attach(trainer)

@@ -1,6 +1,5 @@
 """A model held in half precision that still takes and returns fp32."""
 
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from ignite_tb_ext._compat.torch_compat import BatchNorm, own_buffers, own_children
+from ignite_tb_ext._compat.torch_compat import BatchNorm
 from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext._torch.modules import device_of, flatten_recurrent, is_normalisation, unwrap
 from ignite_tb_ext._torch.nested import map_tensors
 from ignite_tb_ext.engine.network import IS_HALVED
+
+_NESTS = "use_nested_tensor"  # of `nn.TransformerEncoder`
 
 
 @dataclass
@@ -36,16 +37,13 @@ class _Autocast:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self._open: list[AbstractContextManager[Any]] = []  # one for each module that is running
+        self._open: list[torch.autocast] = []
 
     def enter(self, module: nn.Module, args: Any) -> None:
-        if not torch.compiler.is_compiling():
-            context: AbstractContextManager[Any] = nullcontext()
-            if not (module.training or self._open):
-                device = device_of(module)
-                context = torch.autocast(device.type if device else "cpu", self.dtype)
-            self._open.append(context)
-            context.__enter__()
+        if not module.training and not torch.compiler.is_compiling():
+            device = device_of(module)
+            self._open.append(torch.autocast(device.type if device else "cpu", self.dtype))
+            self._open[-1].__enter__()
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if not torch.compiler.is_compiling() and self._open:
@@ -84,15 +82,15 @@ class HalfModel:
                 # Targets must not be rounded; autocast deals with the inputs beside them.
                 if not (takes_targets and module is self._model):
                     self._hook(module, half, None)
+        # With hooks, its layers would refuse the nested tensor that it makes of a padded batch.
+        self._encoders = [m for m in self._model.modules() if getattr(m, _NESTS, False)]
+        for encoder in self._encoders:
+            setattr(encoder, _NESTS, False)
         flatten_recurrent(self._model)
         self._hook(self._model, None, full)
         autocast = self._autocast = _Autocast(dtype)
-        # Not only at the root: a method such as `forward_features` may call the parts.
-        for module in self._model.modules():
-            has_parts = own_children(module) or own_buffers(module)
-            if module is self._model or (has_parts and not is_normalisation(module)):
-                self._hooks.add(module.register_forward_pre_hook(autocast.enter, prepend=True))
-                self._hooks.add(module.register_forward_hook(autocast.leave, always_call=True))
+        self._hooks.add(self._model.register_forward_pre_hook(autocast.enter))
+        self._hooks.add(self._model.register_forward_hook(autocast.leave, always_call=True))
 
     def leave_autocast(self) -> None:
         """Ctrl-C in a forward pass skips even the hooks that are always called."""
@@ -102,6 +100,8 @@ class HalfModel:
         """Back to fp32, with the exact values of all that has not changed meanwhile."""
         self.leave_autocast()
         self._hooks.remove_all()
+        for encoder in self._encoders:
+            setattr(encoder, _NESTS, True)
         for parameter, original in self.originals.items():
             parameter.grad = None
             parameter.data = reconciled(original, parameter.data)

@@ -65,6 +65,9 @@ class MixedPrecision(SkippingControl):
         - Parameters may be complex, fp16 or bf16. Norms and averages are then computed in at least
           fp32. You get a warning if a weight decay would round away, or if a loss scale is applied
           to fp16 weights.
+        - With master weights: outside the trainer, the model's `forward` runs under autocast in
+          eval mode. For a compiled model, or another method such as `forward_features`, attach this
+          to the evaluator too, or open `torch.autocast` yourself.
         - With master weights: another trainer for the same model is refused until you call
           `detach`.
         - With master weights: the gradients are on `engine.state.step.parameters`, not on the

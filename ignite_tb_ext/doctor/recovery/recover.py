@@ -36,8 +36,8 @@ _PROVEN = 200  # iterations without trouble, after which a checkpoint is known t
 _LOWEST_GUESS = 1 / 32  # of the rate, for a model that has learnt nothing
 _STALLED = 20  # updates in a row that are dropped for NaN
 _BARRED = (
-    "Going back to before that would undo what the script has changed between two calls of run(). "
-    "Run the script again, or make such changes in a handler."
+    "It does not go back to before this call of run(), which would undo what the script has done "
+    "between the calls. Train in one call, or start from an earlier checkpoint."
 )
 
 
@@ -68,8 +68,8 @@ class Recover(RemedyControl):
         journal: Its `adopted` are the remedies that are in force.
 
     Notes:
-        - If the script changes the state or the data between two calls of `run`, it does not go
-          back to before that change.
+        - If the script calls `run` again to go on, it goes back no further than to the start of
+          that call, so that what the script has done between the calls stays.
         - A bad stretch begins and ends with a jump of the loss, and leaves it a tenth higher. In
           it, the model does not beat a constant prediction, as it would on a new task. It is found
           if it lasts 30 to 150 iterations, and at most half as long as the run before it.
@@ -88,7 +88,7 @@ class Recover(RemedyControl):
     shapes_step = False
 
     _good: int | None = saved(None)  # the iteration of a checkpoint that is known to be good
-    _edited_at: int = saved(0)  # when the script last changed things between two calls of `run`
+    _continued_at: int = saved(0)  # where the latest call of `run` has taken over from another
     _candidate: int | None = saved(None)  # and of the one that may become the next
     _sound_at: int | None = saved(None)  # when the weights were last seen to be
     _dropped: dict[str, list[int]] = saved({})  # the iterations of those that are in a row
@@ -113,9 +113,9 @@ class Recover(RemedyControl):
         self.listen(
             engine,
             Events.ITERATION_STARTED,
-            self._note_edit,
+            self._note_call,
             Stage.PREPARE,
-            when=lambda _: self._rollback.edited_at > self._edited_at,
+            when=lambda _: self._rollback.continued_at > self._continued_at,
         )
         ends, is_examined = Events.ITERATION_COMPLETED | Events.COMPLETED, self._lookout.is_examined
         self.listen(engine, ends, self._judge, Stage.MEASURE, when=is_examined, after=self._lookout)
@@ -166,9 +166,9 @@ class Recover(RemedyControl):
         if news is not None:
             sinks_in_use(engine).text("recover", news, Run(engine).iteration)
 
-    def _note_edit(self, engine: Engine) -> None:
-        self._edited_at, trial = self._rollback.edited_at, self.journal.trial
-        if trial is not None and trial.remedy.after < self._edited_at:
+    def _note_call(self, engine: Engine) -> None:
+        self._continued_at, trial = self._rollback.continued_at, self.journal.trial
+        if trial is not None and trial.remedy.after < self._continued_at:
             self._adopt(engine, trial)
 
     def _protect(self, engine: Engine) -> None:
@@ -176,7 +176,7 @@ class Recover(RemedyControl):
         latest = self._rollback.latest
         if self._candidate is None and latest > (self._good or 0):
             self._candidate = latest
-        self._rollback.protect(self._good, self._candidate, self._rollback.edited_at)
+        self._rollback.protect(self._good, self._candidate, self._rollback.continued_at)
 
     def _judge(self, engine: Engine) -> None:
         now, trial = engine.state.iteration, self.journal.trial
@@ -224,13 +224,13 @@ class Recover(RemedyControl):
         if (stretch := lookout.bad_stretch(engine, settled)) and stretch.last:
             evidence = "The loss is up, after data on which the model has not beaten a constant."
             trouble = Trouble(evidence, stretch.first, now, inf)
-            after = self._since_edit(self._checkpoint_before(trouble))
+            after = self._within_call(self._checkpoint_before(trouble))
             last = stretch.last + self._window - 1
             if after is not None and after < stretch.first and last < now:
                 remedy = Remedy(after, skipped=[(stretch.first, last)], has_end=True)
                 rival = Rival(Remedy(after), (lookout.mean_loss(last) + stretch.level) / 2, last)
                 self._try(engine, Trial(trouble, remedy, 0, now, rival), _described(trouble))
-        is_early = not (self._good or self._edited_at or lookout.signals.is_final)
+        is_early = not (self._good or self._continued_at or lookout.signals.is_final)
         if (stuck := lookout.standstill(settled)) and is_early and not lookout.has_learnt(engine):
             rival = Rival(Remedy(0), lookout.mean_loss(now - MARGIN), now - MARGIN)
             self._try(engine, Trial(stuck, Remedy(0, rate=0.5), 0, now, rival), _described(stuck))
@@ -297,14 +297,15 @@ class Recover(RemedyControl):
         last = min(trouble.began - self._window - 1, sound_at)
         return max([self._good or 0, *(at for at in self._rollback.saved() if at <= last)])
 
-    def _since_edit(self, iteration: int) -> int | None:
-        """The first checkpoint from this one on that undoes no edit, if there is one.
+    def _within_call(self, iteration: int) -> int | None:
+        """The first checkpoint from this one on that is of the latest call of `run`, if any is.
 
-        That of the edit's own iteration lacks it, but the start of this call may be in memory.
+        An earlier one lacks what the script has done between the calls. The call's own start is in
+        memory, unless the process has been restarted.
         """
-        if not self._edited_at or iteration > self._edited_at:
+        if not self._continued_at or iteration > self._continued_at:
             return iteration
-        first = self._edited_at + (self._rollback.edited_at != self._edited_at)
+        first = self._continued_at + (self._rollback.continued_at != self._continued_at)
         return min((at for at in self._rollback.saved() if at >= first), default=None)
 
     def _go_back(
@@ -322,13 +323,15 @@ class Recover(RemedyControl):
             remedy = next_remedy(trial.remedy, trouble, self._window, skipped_at)
             remedy.after = min(remedy.after, self._good or 0) if is_fatal else remedy.after
             first, number = trial.trouble, trial.number + 1
-        after = self._since_edit(remedy.after)
-        is_barred = after is None or (after != remedy.after and after >= first.began)
-        if is_barred or number >= self.tries:
-            self._write(self.journal.up_to(remedy.after))
-            why = _BARRED if is_barred else f"None of {self.tries} remedies has helped."
-            self._give_up(engine, f"{_described(trouble)} {why}", remedy.after)
-        remedy.after = after or 0
+        after = self._within_call(remedy.after)
+        is_barred = after is None or (self._continued_at and after >= first.began)
+        if after is None or number >= self.tries:
+            after = self._continued_at if after is None else after
+            self._write(self.journal.up_to(after))
+            good = f" The newest checkpoint is the good one, of iteration {after}." * (after > 0)
+            why = _BARRED if is_barred else f"None of {self.tries} remedies has helped.{good}"
+            self._give_up(engine, f"{_described(trouble)} {why}", after)
+        remedy.after = after
         until = max(first.noticed + MARGIN, trouble.noticed + MARGIN, STANDSTILL_SHOWS)
         self._try(engine, Trial(first, remedy, number, until), _described(trouble))
 
@@ -339,13 +342,12 @@ class Recover(RemedyControl):
         report(self, engine, "recover", Incident("rollback", engine.state.iteration, self._news))
         self._rollback.abandon_run(engine, after)
 
-    def _give_up(self, engine: Engine, what: str, after: int) -> None:
+    def _give_up(self, engine: Engine, what: str, after: int) -> NoReturn:
         own = (doctor for doctor in Run(engine).handlers(Doctor) if doctor is not self._lookout)
-        where = f"The newest checkpoint is the good one, of iteration {after}." if after else ""
         reports = [doctor.final_report() for doctor in own] or [
             "Attach a Doctor to look for the cause."
         ]
-        message = f"{what} {where}\n{reports[0]}"
+        message = f"{what}\n{reports[0]}"
         report(self, engine, "recover", Incident("gave_up", engine.state.iteration, message))
         self._rollback.abandon_run(engine, after, RuntimeError(f"Recover gives up. {message}"))
 

@@ -1,7 +1,6 @@
 """Clearing a model's hidden state where the user has not asked for its `reset()`."""
 
 from typing import Any
-from weakref import WeakSet
 
 from torch import nn
 
@@ -11,16 +10,11 @@ from ignite_tb_ext.state.fingerprints import fingerprint
 from ignite_tb_ext.state.snapshot import Snapshot
 from ignite_tb_ext.state.walk import Scope, walk
 
-_HARMLESS: WeakSet[nn.Module] = WeakSet()  # whose `reset` has been seen to leave the weights alone
-
 
 def reset_hidden_state(model: nn.Module) -> None:
     """Call the outermost `reset()` methods. One that turns out to initialise weights is undone."""
     layer: Any
     for layer in resettable(model):
-        if layer in _HARMLESS:
-            layer.reset()
-            continue
         before = Snapshot(walk({Scope.MODEL: [("layer", layer)]}), whole=True)
         if before.has_lazy_layers:  # it has not run yet
             continue
@@ -30,9 +24,7 @@ def reset_hidden_state(model: nn.Module) -> None:
             before.copy(weight, "cpu")
         weights = fingerprint(list(layer.parameters()))
         layer.reset()
-        if fingerprint(list(layer.parameters())) == weights:
-            _HARMLESS.add(layer)
-            continue
-        before.close()
-        for child in layer.children():
-            reset_hidden_state(child)
+        if fingerprint(list(layer.parameters())) != weights:
+            before.close()
+            for child in layer.children():
+                reset_hidden_state(child)
