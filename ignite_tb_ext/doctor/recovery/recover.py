@@ -88,8 +88,8 @@ class Recover(RemedyControl):
     shapes_step = False
 
     _good: int | None = saved(None)  # the iteration of a checkpoint that is known to be good
-    _continued_at: int = saved(0)  # where the latest call of `run` has taken over from another
     _candidate: int | None = saved(None)  # and of the one that may become the next
+    _continued_at: int = saved(0)  # where the latest call of `run` has taken over from another
     _sound_at: int | None = saved(None)  # when the weights were last seen to be
     _dropped: dict[str, list[int]] = saved({})  # the iterations of those that are in a row
 
