@@ -40,8 +40,11 @@ class WeightMarks:
         self._versions = [(id(weight), tensor_version(weight)) for weight in weights]
         self._corners: list[Tensor] = []  # a change through `.data` leaves the version alone
         with suppress(RuntimeError):  # the device may have failed
-            parts = (local_part(weight.detach()) for weight in weights)
-            self._corners = [part[(slice(2),) * part.ndim].clone() for part in parts]
+            rows: dict[torch.device, list[Tensor]] = {}  # one kernel for each device
+            for part in (local_part(weight.detach()) for weight in weights):
+                if part.ndim and part.numel():
+                    rows.setdefault(part.device, []).append(part[(0,) * (part.ndim - 1)][:4])
+            self._corners = list(map(torch.cat, rows.values()))
 
     def fit(self, weights: list[Tensor]) -> bool:
         """Rounding, as to bf16 for master weights, is no change."""
