@@ -59,19 +59,16 @@ def is_secret(name: object, value: object) -> bool:
         return not all(isinstance(part, int | float) for part in parts)
     if isinstance(value, list | tuple):
         return any(is_secret(name.removesuffix("s"), item) for item in value)
-    is_path = isinstance(value, str) and value.startswith(("/", "./", "~/"))
-    is_token = isinstance(value, str) and not is_path and _RANDOM.search(value)
     if isinstance(value, dict) and name in ("keys", "tokens"):
         return any(is_secret(f"{name}_{key}", item) for key, item in value.items())
-    if is_token and _NEAR_A_SECRET.search(name):
+    if not isinstance(value, str):
+        return False
+    is_path = value.startswith(("/", "./", "~/"))
+    if _NEAR_A_SECRET.search(name) and not is_path and _RANDOM.search(value):
         return True
-    return (
-        isinstance(value, str)
-        and not (_OF_A_VOCABULARY.search(name) or _OF_A_BATCH.search(name))
-        and any(
-            name.endswith(ending) and not harmless.fullmatch(value)
-            for ending, harmless in _HARMLESS_VALUES.items()
-        )
+    return not (_OF_A_VOCABULARY.search(name) or _OF_A_BATCH.search(name)) and any(
+        name.endswith(ending) and not harmless.fullmatch(value)
+        for ending, harmless in _HARMLESS_VALUES.items()
     )
 
 

@@ -25,7 +25,8 @@ def cut_model(model: nn.Module, cut: int | str | None = None) -> nn.Sequential:
     Args:
         model: A backbone, such as a ResNet.
         cut: How many children to keep, or if negative to drop; or the name of the first to drop.
-            By default that is the last one with a pooling layer and no convolution in it.
+            By default that is the last one with a pooling layer and no convolution in it, unless
+            most of the convolutions come after it.
 
     Examples:
         >>> from ignite_tb_ext.analysis import cut_model

@@ -143,8 +143,7 @@ class ImageGrids(Observer):
             if _takes_logits(task.loss_fn):
                 generated = generated.sigmoid()
             # Noise may have any shape.
-            shown = () if task.latent_dim else tensors_in(_without_target(inputs))
-            source = next(filter(is_image_batch, shown), None)
+            source = None if task.latent_dim else _images_among(inputs)
             target = target if is_image_batch(target) else None
             draw = partial(_draw, f"{self.tag}/{split}", step, self.view)
             self.sink.submit_copies(f"{self.tag}/{split}", [source, target, generated], draw)
@@ -197,7 +196,7 @@ class ImageGrids(Observer):
     def _fixed(self, batch: Any) -> tuple[Any, Any]:
         batch = map_tensors(collated(batch), self._first_few)
         inputs, target = _split_dict(batch) if isinstance(batch, Mapping) else split_batch(batch)
-        source = next(filter(is_image_batch, tensors_in(_without_target(inputs))), None)
+        source = _images_among(inputs)
         if is_image_batch(target) and not _is_for_source(self.view, source, target):
             _shown(target[:1].cpu(), self.view)  # a view that does not fit is a wrong set-up
         return inputs, target
@@ -227,8 +226,10 @@ def _split_dict(batch: Mapping[str, Any]) -> tuple[Any, Any]:
     return inputs, target
 
 
-def _without_target(inputs: Any) -> Any:
-    return main_input(inputs.without_target()) if isinstance(inputs, Keywords) else inputs
+def _images_among(inputs: Any, default: Any = None) -> Any:
+    """The first batch of images in a model's inputs, apart from their target."""
+    given = main_input(inputs.without_target()) if isinstance(inputs, Keywords) else inputs
+    return next(filter(is_image_batch, tensors_in(given)), default)
 
 
 def _predicted(task: Task, model: nn.Module, inputs: Any) -> Any:
@@ -236,7 +237,7 @@ def _predicted(task: Task, model: nn.Module, inputs: Any) -> Any:
     if isinstance(inputs, Keywords):
         with suppress(TypeError, AttributeError, LookupError):
             return task.predict(model, inputs)
-        inputs = next(filter(is_image_batch, tensors_in(_without_target(inputs))), inputs)
+        inputs = _images_among(inputs, default=inputs)
     return task.predict(model, inputs)
 
 

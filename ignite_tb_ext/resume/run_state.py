@@ -155,13 +155,11 @@ class RunState:
         layouts = ((k, self._first_layouts.get(k), now) for k, now in self._layouts().items())
         sums = {} if Run(engine).ends_epoch else unsaved_sums(engine)
         own = {
-            "handlers": {key: handler.state_dict() for key, handler in self._handlers().items()},
+            **self._of_handlers(),
             **self._beside_handlers(),
             "unreplicated": _trained_state(unreplicated, left_out),
             "adapters": {a.name: adapter_state(a) for a in _adapters(engine)},
-            "metrics": dict(_metric_states(self._metrics())),
             "lost_sums": sorted(name for name, _ in sums.items() - self._first_sums),
-            "metric_values": list(map(_metric_values, engines_used_by(engine))),
             "user_keys": {key: getattr(engine.state, key) for key in engine.state_dict_user_keys},
             "last_output": stored_output(engine.state),
             "frozen_base": left_out,
@@ -177,8 +175,7 @@ class RunState:
 
     def copy_of_handlers(self) -> dict[str, Any]:
         """Their part of this rank's state, with that of the metrics, on the CPU."""
-        own = self.gather()[1]
-        parts = {key: own[key] for key in ("handlers", "metrics", "metric_values")}
+        parts = {key: as_plain(part) for key, part in self._of_handlers().items()}
         return map_tensors(parts, lambda tensor: tensor.to("cpu", copy=True))  # type: ignore[no-any-return]
 
     def require_match(self, saved: dict[str, Any]) -> None:
@@ -292,6 +289,13 @@ class RunState:
             if network.replicas.count == world_size() > 1 and not network.replicas.sharded:
                 replicated.append(named_parameters(network.model))
         return first_difference(expected, present), fingerprint(replicated) if replicated else None
+
+    def _of_handlers(self) -> dict[str, Any]:
+        return {
+            "handlers": {key: handler.state_dict() for key, handler in self._handlers().items()},
+            "metrics": dict(_metric_states(self._metrics())),
+            "metric_values": list(map(_metric_values, engines_used_by(self._engine))),
+        }
 
     def _beside_handlers(self) -> dict[str, Any]:
         self._name_optimizers()

@@ -66,10 +66,9 @@ def acts_otherwise(slot: Slot, initial: Initial | None) -> bool:
 def fills_blank(slot: Slot, initial: Initial | None) -> bool:
     """Whether a package has put a helper of its own where there was None, and would do so again."""
     kinds = type(slot.value), type(slot.holder.value)
-    is_packages = not (
-        any(map(is_users, kinds)) or FunctionType in kinds or slot.holder.kind != "module"
-    )
-    return bool(is_packages and initial and initial.mark is None and not has_state_dict(slot.value))
+    is_packages = not any(map(is_users, kinds)) and FunctionType not in kinds
+    was_blank = initial is not None and initial.mark is None and slot.holder.kind == "module"
+    return is_packages and was_blank and not has_state_dict(slot.value)
 
 
 def is_content(slot: Slot) -> bool:
