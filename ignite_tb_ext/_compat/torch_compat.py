@@ -37,6 +37,7 @@ Dropout = _base_of(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.Alph
 
 # What every module has in its `vars`, and what `torch.compile` puts into the keys of a state_dict.
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
 MODULE_PARTS = ("_parameters", "_modules")
 COMPILED_PREFIX = "_orig_mod."
 
@@ -300,7 +301,7 @@ def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Any]]:
 
 def hooks_of(module: nn.Module) -> list[Any]:
     """Those on its forward and backward passes, and on its own parameters."""
-    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
+    tables = (getattr(module, name) for name in MODULE_HOOKS)
     own = (hook for parameter in module.parameters(False) for hook in gradient_hooks(parameter))
     return [*(hook for table in tables for hook in table.values()), *own]
 

@@ -1,6 +1,6 @@
 """Which changed values are left out of a checkpoint, and which of those a restart names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -8,9 +8,11 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Sampler
 
+from ignite_tb_ext._compat.torch_compat import hooks_of
 from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.state.encoding import NUMBERS
 from ignite_tb_ext.state.known import is_object
+from ignite_tb_ext.state.own_hooks import is_made_by
 from ignite_tb_ext.state.samples import SampleTest
 from ignite_tb_ext.state.slots import MOST_KEYS, Slot, has_slots, has_value_keys
 from ignite_tb_ext.state.walk import CONTAINERS, Node, Scope, has_state_dict
@@ -69,6 +71,15 @@ def fills_blank(slot: Slot, initial: Initial | None) -> bool:
     is_packages = not any(map(is_users, kinds)) and FunctionType not in kinds
     was_blank = initial is not None and initial.mark is None and slot.holder.kind == "module"
     return is_packages and was_blank and not has_state_dict(slot.value)
+
+
+def notes_hooks(slot: Slot, initial: Initial | None, first_hooks: Collection[int]) -> bool:
+    """Whether it is a new flag for a package's new hooks, which a restart must register again."""
+    if initial is not None or slot.value is not True or slot.holder.kind != "module":
+        return False
+    hooks = (hook for layer in slot.holder.value.modules() for hook in hooks_of(layer))
+    new = (hook for hook in hooks if id(hook) not in first_hooks)
+    return any(is_made_by(hook, [slot.holder.value]) for hook in new)
 
 
 def is_content(slot: Slot) -> bool:

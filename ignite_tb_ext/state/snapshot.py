@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import Sampler
 
 from ignite_tb_ext._compat.torch_compat import (
+    MODULE_HOOKS,
     MODULE_INTERNALS,
     MODULE_PARTS,
     NormWithStatistics,
@@ -30,6 +31,7 @@ from ignite_tb_ext._compat.torch_compat import (
 from ignite_tb_ext._torch.batches import Device
 from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.rng import GENERATORS, generator_state, set_generator_state
+from ignite_tb_ext.state.own_hooks import is_made_by
 from ignite_tb_ext.state.walk import Node, Scope, Variable, assign, parts_in, refill, walk
 
 _MOST_FROZEN_BYTES = 1 << 20  # a smaller frozen parameter may serve as a buffer, as a codebook does
@@ -186,7 +188,7 @@ class Snapshot(ExitStack):
         self.callback(restore)
 
     def _restore_module(self, module: nn.Module, before: _ModuleState) -> None:
-        """Hooks that were added or removed stay so, unless they came with other parameters."""
+        """New hooks stay, unless the model made them, or they came with other parameters."""
         is_rebuilt = own_parameters(module).keys() != before.parameters
         if module.training != before.training:  # a scripted module keeps it elsewhere
             module.training = before.training
@@ -194,6 +196,11 @@ class Snapshot(ExitStack):
             return
         refill(vars(module), before.attributes)
         set_own_buffers(module, before.buffers)
+        for name in filter(before.attributes.get, MODULE_HOOKS):
+            hooks = before.attributes[name]
+            for key in hooks.keys() - before.tables.get(name, ()):
+                if is_made_by(hooks[key], self.modules):
+                    del hooks[key]
         # FSDP swaps the parameters by itself.
         parts = () if self.keeps_decisions or self._is_sharded else MODULE_PARTS
         for name in MODULE_INTERNALS if self._whole or is_rebuilt else parts:

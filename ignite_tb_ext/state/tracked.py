@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ignite_tb_ext._compat.torch_compat import own_parameters, tensor_version
+from ignite_tb_ext._compat.torch_compat import hooks_of, own_parameters, tensor_version
 from ignite_tb_ext._torch.dtensors import is_sharded
 from ignite_tb_ext._torch.nested import tensors_in
 from ignite_tb_ext._torch.rng import GENERATORS, generator_state
@@ -26,6 +26,7 @@ from ignite_tb_ext.state.left_out import (
     is_missed,
     is_needed,
     is_table,
+    notes_hooks,
     outcome_of,
 )
 from ignite_tb_ext.state.loading import has_objects, put_back
@@ -88,6 +89,8 @@ class TrackedState:
         self._keyed: set[str] = set()  # of the dicts that have gone by samples
         self._torn: set[Node] = set()
         self.nodes = paths_of(search())
+        layers = (node.value for node in self.nodes.values() if node.kind == "module")
+        self._first_hooks = {id(hook): hook for layer in layers for hook in hooks_of(layer)}
         self._slots, ids = slots_of(self.nodes), covered()
         objects = {path: part.value for path, part in (self.nodes | self._slots).items()}
         self._orders = {
@@ -148,6 +151,8 @@ class TrackedState:
             if only_numbers and type(slot.value) not in NUMBERS:
                 continue
             if id(slot.value) in covered or isinstance(slot.value, GENERATORS):
+                continue
+            if notes_hooks(slot, initial, self._first_hooks):
                 continue
             if is_drawn_from(slot):
                 lost.append(path)

@@ -13,6 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchvision.ops import MultiScaleRoIAlign
 
 import ignite_tb_ext as tb
+from tests.real_work.test_own_hooks import HiddenStates
 from tests.support import Kill, assert_identical, batches, joined, mlp, sgd
 
 pytestmark = pytest.mark.filterwarnings("error:A resumed run", "error:AutoResume")
@@ -98,6 +99,11 @@ def a_detectors_pooling():
     return plain(batches(), model)
 
 
+def hooks_that_transformers_registers_once():
+    model, tokens = HiddenStates(), torch.randint(20, (6, 4, 5))
+    return plain([(x, x[:, 0] % 3) for x in tokens], model)
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -106,6 +112,7 @@ def a_detectors_pooling():
         accelerates_accumulation,
         adafactors_own_schedule,
         a_detectors_pooling,
+        hooks_that_transformers_registers_once,
     ],
 )
 @pytest.mark.parametrize("crash_at", [3, 9])

@@ -1,0 +1,30 @@
+"""Hooks that a model registers on its own layers in a forward pass.
+
+It notes in an attribute that it has done so, as transformers' models do for `output_hidden_states`.
+The note and the hooks go together: one without the other gives no hooks, or each of them twice.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from ignite_tb_ext._torch.users_code import is_users
+
+
+def is_made_by(hook: Any, modules: Iterable[nn.Module]) -> bool:
+    """Whether a hook's code is in the class of one of these modules, or in that class's package."""
+    code = getattr(hook, "func", hook)
+    code = code if hasattr(code, "__qualname__") else type(code)
+    classes = {base for module in modules for base in type(module).__mro__}
+    if is_users(code):
+        return any(code.__qualname__.startswith(f"{cls.__qualname__}.") for cls in classes)
+    return _package_of(code) in {*map(_package_of, classes)} - {
+        "torch",
+        "builtins",
+        "ignite_tb_ext",
+    }
+
+
+def _package_of(defined: Any) -> str:
+    return str(defined.__module__).partition(".")[0]
