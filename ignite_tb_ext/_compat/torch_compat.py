@@ -90,8 +90,17 @@ def unshared_loader(data: Data) -> Data:
     if not isinstance(data, DataLoader):
         return data
     twin = copy.copy(data)
-    vars(twin).update(persistent_workers=False, _iterator=None)
+    inner = {k: unshared_loader(v) for k, v in vars(data).items() if isinstance(v, DataLoader)}
+    fresh = {"persistent_workers": False, "_iterator": None, "_initial_iter_for_state_dict": False}
+    vars(twin).update(inner | fresh)
     return twin
+
+
+def loader_with_waiting_pass(data: Any) -> Any:
+    """The stateful loader in `data` that has begun a pass for `state_dict`, and gives it next."""
+    parts = vars(data).values() if isinstance(data, DataLoader) else ()
+    loaders = (part for part in (data, *parts) if isinstance(part, DataLoader))
+    return next((x for x in loaders if vars(x).get("_initial_iter_for_state_dict")), None)
 
 
 def wrapped_module(module: nn.Module) -> nn.Module | None:

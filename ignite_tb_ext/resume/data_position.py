@@ -13,7 +13,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from ignite_tb_ext._compat.ignite_compat import data_iterator, set_data_iterator
-from ignite_tb_ext._compat.torch_compat import has_live_workers, skip_batch
+from ignite_tb_ext._compat.torch_compat import (
+    has_live_workers,
+    loader_with_waiting_pass,
+    skip_batch,
+)
 from ignite_tb_ext._torch.loaders import LoaderParts, epoch_takers
 from ignite_tb_ext._torch.nested import leaves
 from ignite_tb_ext._torch.rng import rng_state
@@ -64,6 +68,7 @@ class DataPosition:
         epochs = [int(epoch) if isinstance(epoch, int) else None for epoch in epochs]
         self._announced = {"at_iter": self.moment(engine), "sampler_epochs": epochs}
         self._announced["has_workers"] = has_live_workers(data)
+        self._announced["was_waiting"] = loader_with_waiting_pass(data) is not None
 
     def before_fetch(self, engine: Engine) -> None:
         self._follow(engine)
@@ -101,7 +106,8 @@ class DataPosition:
         """What `same_pass` needs, if this pass is over the data that `run` was given."""
         names = ("at_iter", "at_first", "sampler_epochs")
         is_given = engine.state.dataloader is self._given and "at_first" in self._pass
-        return {name: self._pass[name] for name in names} if is_given else None
+        is_repeatable = is_given and not self._pass.get("was_waiting")
+        return {name: self._pass[name] for name in names} if is_repeatable else None
 
     def mark(self, engine: Engine) -> dict[str, Any] | None:
         """The present place, without a loader's own state. None before a pass has been begun."""
@@ -138,9 +144,9 @@ class DataPosition:
             stream = LoaderParts.of(data).stream
             parts = {} if stream is None or is_users(type(stream)) else vars(stream)
             self._blanks = [(parts, name) for name, value in parts.items() if value is None]
-            data.load_state_dict(saved["loader"])
             self.go_to(saved["at_iter"], data)  # a sampler without state of its own draws again
-            self._iterator, trouble = iter(data), None
+            data.load_state_dict(saved["loader"])
+            self._iterator, trouble = _rest_of_pass(data), None
             if getattr(data, "num_workers", 0) and not _is_used_up(data, saved["taken"]):
                 trouble = "if the loader's workers draw random numbers, its state_dict omits them"
         elif _is_used_up(data, saved["taken"]) and data.num_workers:
@@ -199,6 +205,15 @@ def _is_indexed(data: Any) -> bool:
     return isinstance(data, Sequence)
 
 
+def _rest_of_pass(data: Any) -> Iterator[Any]:
+    """A loader of torchdata's nodes would go on to the next pass, if none of this one is left."""
+    with ExitStack() as stack:
+        if getattr(data, "restart_on_stop_iteration", False):
+            stack.callback(setattr, data, "restart_on_stop_iteration", True)
+            data.restart_on_stop_iteration = False
+        return iter(data)
+
+
 def _starts_late(data: Any) -> bool:
     """Whether it is a package's that shuffles only at the first `next`, as Accelerate's does."""
     is_packages = isinstance(data, DataLoader) and not is_users(type(data))
@@ -216,6 +231,11 @@ def same_pass(pipeline: Pipeline, saved: Mapping[str, Any]) -> Iterator[Iterator
     data = pipeline.data
     if saved.get("has_workers"):
         _start_workers(data)
+    if (
+        not saved.get("was_waiting", True)
+        and (loader := loader_with_waiting_pass(data)) is not None
+    ):
+        loader.load_state_dict({})  # Accelerate has begun a first pass, and this is a later one
     samplers = zip(epoch_takers(data), saved["sampler_epochs"], strict=False)
     with ExitStack() as afterwards:
         for part, then in samplers:

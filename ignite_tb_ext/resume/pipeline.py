@@ -8,8 +8,9 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from ignite_tb_ext._torch.rng import rng_state, set_rng_state
+from ignite_tb_ext._torch.rng import GENERATORS, rng_state, set_rng_state
 from ignite_tb_ext.resume.serialization import saves_itself
+from ignite_tb_ext.state.slots import paths_of
 from ignite_tb_ext.state.tracked import TrackedState
 from ignite_tb_ext.state.walk import Node, Scope, has_state_dict, parts_in, walk
 
@@ -44,7 +45,12 @@ class Pipeline:
         set_rng_state(moment, self.data)
 
     def _search(self) -> list[Node]:
-        return walk({Scope.DATA: [("data", self.data)]}, self._is_saved_elsewhere)
+        roots = [("data", self.data)]
+        if saves_itself(self.data) and not isinstance(self.data, DataLoader):
+            # Its `state_dict` may omit a sampler's generator, as that of torchdata's nodes does.
+            parts = paths_of(walk({Scope.DATA: roots}, lambda x: issubclass(type(x), nn.Module)))
+            roots += [(p, n.value) for p, n in parts.items() if isinstance(n.value, GENERATORS)]
+        return walk({Scope.DATA: roots}, self._is_saved_elsewhere)
 
     def _is_saved_elsewhere(self, value: Any) -> bool:
         """A loader's `state_dict` has those of its parts. A `collate_fn` may lead to the model."""

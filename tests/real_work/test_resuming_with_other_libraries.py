@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from ignite.engine import Engine, Events, create_supervised_trainer
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import DataLoader, RandomSampler, TensorDataset, default_collate
+from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchvision.ops import MultiScaleRoIAlign
 
@@ -104,6 +105,26 @@ def hooks_that_transformers_registers_once():
     return plain([(x, x[:, 0] % 3) for x in tokens], model)
 
 
+def accelerates_stateful_loader(**options):
+    accelerate = pytest.importorskip("accelerate")
+    options = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True, **options)
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=options)
+    return plain(accelerator.prepare(DataLoader(DATA, 8, shuffle=True)))
+
+
+def a_loader_whose_state_has_been_read():
+    (loader := StatefulDataLoader(DATA, 8, shuffle=True)).state_dict()
+    return plain(loader)
+
+
+def torchdatas_nodes():
+    samples = nodes.MapStyleWrapper(DATA, RandomSampler(DATA, generator=torch.Generator()))
+    return plain(nodes.Loader(nodes.Mapper(nodes.Batcher(samples, 8), default_collate)))
+
+
+STATEFUL = [accelerates_stateful_loader, a_loader_whose_state_has_been_read, torchdatas_nodes]
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -113,9 +134,10 @@ def hooks_that_transformers_registers_once():
         adafactors_own_schedule,
         a_detectors_pooling,
         hooks_that_transformers_registers_once,
+        *STATEFUL,
     ],
 )
-@pytest.mark.parametrize("crash_at", [3, 9])
+@pytest.mark.parametrize("crash_at", [3, len(batches()) + 1, 9])
 def test_a_resumed_run_is_the_one_without_checkpoints(make, crash_at, tmp_path):
     trained(make, tmp_path, crash_at)
     assert_identical(trained(make, tmp_path), trained(make))
@@ -131,14 +153,20 @@ def test_a_data_set_with_a_thread_is_left_alone_and_named(tmp_path):
         trained(make, tmp_path)
 
 
-def test_accelerates_stateful_loader_does_not_lose_its_order_in_silence(tmp_path):
-    accelerate = pytest.importorskip("accelerate")
+@pytest.mark.parametrize("make", STATEFUL)
+def test_a_dry_run_leaves_a_stateful_loader_its_order(make):
+    def after_a_sweep():
+        trainer, model, data = make()
+        tb.lr_find(trainer, data, end_lr=0.1, steps=8)
+        return trainer, model, data
 
+    assert_identical(trained(after_a_sweep), trained(make))
+
+
+def test_a_stateful_loader_does_not_lose_its_order_in_silence(tmp_path):
     def make():
-        options = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
-        accelerator = accelerate.Accelerator(cpu=True, dataloader_config=options)
-        return plain(accelerator.prepare(DataLoader(DATA, 8, shuffle=True)))
+        return accelerates_stateful_loader(use_seedable_sampler=True)
 
-    trained(make, tmp_path, 7)
+    trained(make, tmp_path, 9)
     with pytest.warns(UserWarning, match="another batch than before"):
         trained(make, tmp_path)
