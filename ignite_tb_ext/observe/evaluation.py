@@ -10,8 +10,9 @@ from ignite_tb_ext._compat.torch_compat import unshared_loader
 from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext._distributed.replicas import Replicas
 from ignite_tb_ext._torch.loaders import is_dealt_out
-from ignite_tb_ext.core import Run
+from ignite_tb_ext.core import Run, RunEvents
 from ignite_tb_ext.core.attachments import attachments
+from ignite_tb_ext.core.links import announce
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
 from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
 from ignite_tb_ext.engine.network import models_of
@@ -24,9 +25,10 @@ def evaluate(evaluator: Engine, data: Iterable[Any], name: str = "test") -> dict
 
     They go to the sinks of the evaluator's `MetricsLogger`s, such as `Monitor`'s, at the trainer's
     iteration. None of its other handlers runs, so no early stopping, schedule or best model is
-    affected, and its `state.metrics` stay those of the last validation. It is of the model as it
-    is, not of an average. With several ranks, all must call it. If a handler of the evaluator's
-    turns MC dropout on, that holds only after a validation; else turn it on before this call.
+    affected. Its `state.metrics` stay those of the last validation, and what its step collects,
+    as in a list, is discarded. It is of the model as it is, not of an average. With several ranks,
+    all must call it. If a handler of the evaluator's turns MC dropout on, that holds only after a
+    validation; else turn it on before this call.
 
     Examples:
         >>> Monitor(sink, evaluator=evaluator).attach(trainer)
@@ -44,6 +46,8 @@ def evaluate(evaluator: Engine, data: Iterable[Any], name: str = "test") -> dict
     trainer = attachments(evaluator).trainer(evaluator, with_followers=True)
     models = [*models_used_by(evaluator), *(models_of(trainer).values() if trainer else ())]
     with preserve_state(*models, data, evaluation=True):
+        if trainer is not None:  # its `ResetState` gives the model a fresh hidden state
+            announce(trainer, RunEvents.STATE_PRESERVED)
         for model in models if is_dealt_out(data) and world_size() > 1 else ():
             Replicas(model).take_first_ranks_buffers()
         with without_repeats(evaluator, data) as trimmed:

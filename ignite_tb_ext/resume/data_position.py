@@ -205,7 +205,7 @@ def _is_indexed(data: Any) -> bool:
     return isinstance(data, Sequence)
 
 
-def _rest_of_pass(data: Any) -> Iterator[Any]:
+def _rest_of_pass(data: Any) -> Any:
     """A loader of torchdata's nodes would go on to the next pass, if none of this one is left."""
     with ExitStack() as stack:
         if getattr(data, "restart_on_stop_iteration", False):

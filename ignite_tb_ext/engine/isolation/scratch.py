@@ -9,8 +9,10 @@ from typing import Any
 
 from ignite.engine import Engine, Events, State
 from ignite.metrics import Metric
+from torch import nn
+from torch.optim import Optimizer
 
-from ignite_tb_ext._compat.ignite_compat import HandlerEntry, start_over
+from ignite_tb_ext._compat.ignite_compat import HandlerEntry, start_over, step_function
 from ignite_tb_ext._torch.modules import modes_of, set_modes
 from ignite_tb_ext.core import RunEvents
 from ignite_tb_ext.core.attachments import attachments, forget_attachments, install
@@ -24,6 +26,8 @@ from ignite_tb_ext.core.listeners import (
 )
 from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.preemption import heeding_signals
+from ignite_tb_ext.state.snapshot import Snapshot
+from ignite_tb_ext.state.walk import Scope, walk
 
 AROUND_STEP = {*Events, *RunEvents}
 SILENT = logging.Logger("ignite_tb_ext.scratch", logging.CRITICAL)  # there may be very many
@@ -82,7 +86,8 @@ def dry_evaluation(
 ) -> dict[str, Any]:
     """The evaluator's Ignite metrics on `data`. Call it inside `preserve_state`.
 
-    No other handler fires outside its step, and its state and its metrics' stay as they are. A
+    No other handler fires outside its step. Its state and its metrics' stay as they are, and so
+    does what its step collects for a handler, as in a list or in MONAI's `DiceMetric`. A
     module that such a handler refers to before a step has the mode that it had in the latest
     evaluation for a trainer. Before there is one, a model in train mode is put in eval mode.
     """
@@ -91,6 +96,7 @@ def dry_evaluation(
     prepared, training = set(prepared_modules(evaluator)), attachments(evaluator).in_train_mode
     models = [model for model in models_used_by(evaluator) if model in prepared] if prepared else []
     with scratch_engine(evaluator, metrics, whole_step=True), ExitStack() as undo:
+        undo.enter_context(_beside_models(evaluator)).copy_state(is_strict=False)
         for metric in metrics:  # `reset` makes new accumulators
             undo.callback(vars(metric).update, dict(vars(metric)))
         for model in (model for model in models if training is not None or model.training):
@@ -99,3 +105,17 @@ def dry_evaluation(
         evaluator.state.metrics = {}
         with heeding_signals(evaluator):
             return Engine.run(evaluator, data).metrics
+
+
+def _beside_models(evaluator: Engine) -> Snapshot:
+    """A snapshot of what the evaluator's step refers to, apart from models and data."""
+
+    def is_left_out(value: Any) -> bool:
+        return issubclass(type(value), nn.Module | Metric | Optimizer)
+
+    step = [("step", step_function(evaluator))]
+    objects = (n.value for n in walk({Scope.STEP: step}, is_left_out) if n.kind == "object")
+    # All of a meter is state, as all of a model is. A progress bar has a `reset` too.
+    meters = [x for x in objects if hasattr(type(x), "reset") and not hasattr(type(x), "__iter__")]
+    nodes = walk({Scope.MODEL: enumerate(meters), Scope.STEP: step}, is_left_out)
+    return Snapshot(node for node in nodes if node.scope is not Scope.DATA)
