@@ -102,6 +102,10 @@ class OneCycle(RateControl):
         self._run_length: tuple[int | None, ...] = ()  # that the cycles were laid out for
         self._is_starting = False
 
+    @property
+    def overwrites(self) -> set[str]:
+        return {"lr"} if self.momentums is None else {"lr", "momentum", "betas"}
+
     def check(self, engine: Engine) -> None:
         super().check(engine)
         self._is_starting = True

@@ -60,6 +60,11 @@ class Control(Handler):
             raise TypeError(f"only must be a network's name, such as 'critic', got {only!r}.")
         self.only = only
 
+    @property
+    def overwrites(self) -> set[str]:
+        """The keys of parameter groups whose first values it does not keep."""
+        return set()
+
     def acts_on(self, name: str) -> bool:
         return self.only is None or self.only == name
 

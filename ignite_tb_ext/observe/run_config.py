@@ -26,6 +26,7 @@ from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.core import Handler, Run, Stage
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.core.settings import call_of, settings_of
+from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.network import current_inputs, models_of, networks
 from ignite_tb_ext.observe.support.environment import environment
@@ -64,9 +65,9 @@ class RunConfig(Observer):
         - What `wandb.init(config=…)` or a sweep has set is never overwritten: an entry of the same
           name that differs goes under `observed`. The key `set_by_ignite_tb_ext` lists this
           library's entries, so that a resumed run replaces them. `RunConfig` takes `wandb.config`
-          too. Optimizer groups are recorded as they were before the first update. `input_shapes`
-          and `batch_size` are those of one rank, and `batches_per_epoch` is `None` for data of
-          unknown length.
+          too. Optimizer groups are recorded as they were before the first update; what `OneCycle`
+          sets has its name as the value. `input_shapes` and `batch_size` are those of one rank, and
+          `batches_per_epoch` is `None` for data of unknown length.
 
     Examples:
         >>> RunConfig(sink, {"note": "first try"}).attach(trainer)
@@ -135,7 +136,12 @@ class RunConfig(Observer):
         named = {network.name: network.optimizers for network in networks(engine)}
         if self.optimizer is not None:
             named["model"] = self.optimizer
-        return {name: list(map(_optimizer, optimizers)) for name, optimizers in named.items()}
+        described = {name: list(map(_optimizer, each)) for name, each in named.items()}
+        for control in Run(engine).handlers(Control):
+            for network in control.networks(engine) if control.overwrites else ():
+                for group in (g for one in described[network.name] for g in one["groups"]):
+                    group |= dict.fromkeys(control.overwrites & {*group}, type(control).__name__)
+        return described
 
     def _described(self, engine: Engine, batch: Any) -> dict[str, Any]:
         models = models_of(engine) | ({} if self.model is None else {"model": self.model})

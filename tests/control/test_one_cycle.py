@@ -196,3 +196,15 @@ def test_a_stream_whose_length_shows_at_its_end_has_one_cycle():
             return iter(batches([4] * 7))
 
     assert ours(tb.OneCycle(0.1), data=Stream(), max_iters=20) == torchs(20)
+
+
+def test_the_config_of_a_resumed_run_is_that_of_its_first_start(tmp_path, sink):
+    for stop in (3, 5):
+        model = mlp()
+        trainer = tb.create_trainer(model, adam(model), nn.CrossEntropyLoss())
+        for handler in (tb.OneCycle(0.1), tb.RunConfig(sink), tb.AutoResume(tmp_path)):
+            handler.attach(trainer)
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=stop), trainer.terminate)
+        trainer.run(batches(), 2)
+    first, second = (config["networks"] for _, config in sink.configs["config"])
+    assert first == second
