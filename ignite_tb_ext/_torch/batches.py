@@ -111,7 +111,15 @@ def call_model(model: nn.Module, inputs: Any) -> Any:
         return model(**inputs)
     if type(inputs) is tuple and not _takes_one_argument(forward):
         return model(*inputs)
-    return model(inputs)
+    try:
+        return model(inputs)
+    except (TypeError, AttributeError) as error:
+        if type(inputs) is not Keywords:
+            raise
+        raise type(error)(
+            f"The model has failed on the whole batch, a dict with the keys {list(inputs)}. If it "
+            "takes one of them, pass prepare_batch=lambda batch, device, non_blocking: (x, y)."
+        ) from error
 
 
 def _as_lists_of_samples(inputs: list[Any], target: tuple[Any, ...]) -> tuple[Any, Any]:

@@ -4,6 +4,8 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
@@ -52,6 +54,23 @@ def loss_in(output: Any) -> Any:
         return next(iter(scalars.values()))
     trained = list(_with_gradient(scalars))
     return {"loss": scalars.pop(trained[0]), **scalars} if len(trained) == 1 else None
+
+
+def has_several_classes(targets: Tensor) -> bool:
+    """Whether these are zeros and ones, with more than one 1 somewhere along the second axis."""
+    return bool(((targets == 0) | (targets == 1)).all() and (targets.sum(1) > 1).any())
+
+
+def shifts_labels(output: Any, logits: Tensor, labels: Tensor) -> bool:
+    """Whether a model's own loss pairs each position with the next label, as a causal LM's does."""
+    loss = _named(output, "loss")
+    is_text = logits.ndim == 3 and logits.shape[:2] == labels.shape and labels.dtype == torch.int64
+    if not (is_text and _is_scalar(loss)) or labels.max() >= logits.shape[2]:
+        return False
+    scores, known = logits.movedim(2, 1), labels.where(labels >= 0, -100)
+    plain = F.cross_entropy(scores, known)
+    shifted = F.cross_entropy(scores[:, :, :-1], known[:, 1:])
+    return bool((shifted - loss).abs() < 0.1 * (plain - loss).abs())
 
 
 def is_pair(value: Any) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from ignite_tb_ext import views
 from ignite_tb_ext._checks import import_extra, ordered_names, positive_int
 from ignite_tb_ext._torch.loss_functions import LossFn, ignored_class, is_torchs, losses_by_sample
+from ignite_tb_ext._torch.outputs import has_several_classes, shifts_labels
 from ignite_tb_ext.analysis.interpretation import (
     MISTAKE_COLUMNS,
     Activation,
@@ -52,7 +53,8 @@ class ClassificationInterpretation(Interpretation):
 
     Notes:
         - Sequences may be `(N, length, classes)`. If every batch is as long as there are classes,
-          the classes must come second, as for `cross_entropy`.
+          the classes must come second, as for `cross_entropy`. The labels are shifted by one if the
+          model's own loss shows that it does so.
         - A confusion matrix without cell text is coloured by the square root, so that rare mistakes
           show. Beyond 250 classes, each of its squares shows the largest cell of a block.
 
@@ -133,6 +135,23 @@ class ClassificationInterpretation(Interpretation):
     def _mistakes(self) -> list[tuple[Any, Any, int]]:
         return self.most_confused()
 
+    def _aligned(self, prediction: Any, target: Any, model_output: Any) -> tuple[Any, Any]:
+        if not isinstance(prediction, Tensor) or not isinstance(target, Tensor):
+            return prediction, target
+        is_users = self.loss_fn is not _cross_entropy and not is_torchs(self.loss_fn)
+        if shifts_labels(model_output, prediction, target):
+            if is_users:
+                raise ValueError(
+                    "The model shifts its labels, and loss_fn may do so too. Leave loss_fn out, or "
+                    "pass output_transform=lambda o: (o[0][:, :-1], o[1][:, 1:])."
+                )
+            return prediction, F.pad(target[:, 1:], (0, 1), value=ignored_class(self.loss_fn))
+        is_map = prediction.ndim > 2 and prediction.shape == target.shape
+        is_map = is_map and len(self.classes) == 2 and 2 not in prediction.shape[1:]
+        if is_map and prediction.shape[1] > 1 and (target.sum(1) != 1).any():
+            return prediction[:, None], target[:, None]  # one logit for each pixel
+        return prediction, target
+
     def _judge(self, tally: Tally, prediction: Any, target: Any, count: int) -> Judgement:
         given, prediction = prediction, self._classes_second(prediction, target)
         actual, predicted = self._classes_of(prediction, target)
@@ -190,7 +209,12 @@ class ClassificationInterpretation(Interpretation):
         scores = prediction if self.activation is None else self.activation(prediction)
         predicted = scores.max(1).indices  # several times faster than argmax on the CPU
         if target.shape == prediction.shape:
-            return target.float().argmax(1), predicted
+            if has_several_classes(target):
+                raise ValueError(
+                    "A target has several classes at once. Use MultiLabelInterpretation."
+                )
+            ignored = ignored_class(self.loss_fn)
+            return target.float().argmax(1).where(target.any(1), ignored), predicted
         if target.numel() != predicted.numel():
             raise ValueError(
                 f"The prediction has shape {list(prediction.shape)}, so the target should have "

@@ -269,6 +269,7 @@ class Interpretation(Handler):
         wants_all = type(self) is Interpretation and not is_torchs(self.loss_fn)
         prediction = without_cache(prediction) if wants_all else logits_in(prediction)
         pair = map_tensors((prediction, target), at_least_fp32)  # half precision would make ties
+        pair = self._aligned(pair[0], pair[1], getattr(engine.state, "model_output", None))
         count = batch_size(pair[::-1])
         if count is None:
             raise TypeError("The prediction and the target hold no tensor with a batch dimension.")
@@ -286,6 +287,10 @@ class Interpretation(Handler):
         losses, counted = self._judge(tally, pair[0], pair[1], count)
         rows = np.arange(count) if counted is None else np.flatnonzero(counted.cpu().numpy())
         tally.add(losses, rows.astype(np.int64), indices, images, caption)
+
+    def _aligned(self, prediction: Any, target: Any, model_output: Any) -> tuple[Any, Any]:
+        """The prediction and the target that belong together."""
+        return prediction, target
 
     def _finish(self, engine: Engine) -> None:
         assert self._open is not None

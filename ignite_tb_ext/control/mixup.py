@@ -142,8 +142,10 @@ class Mixup(Control):
             inputs = step.inputs if type(step.inputs) is tuple else (step.inputs,)
             step.inputs = (*inputs, *map_tensors(inputs, partners), share)
         if self.blend_targets:
-            step.target = map_tensors(step.target, lambda target: blended(self._soft(target)))
             step.loss_fn = self.loss_fn or step.loss_fn
+            _refuse_loss_of_indices(step.loss_fn)
+            target = self._as_indices(step.target)
+            step.target = map_tensors(target, lambda part: blended(self._soft(part)))
         else:
             self._mix_loss(step, map_tensors(step.target, partners), share)
 
@@ -173,6 +175,16 @@ class Mixup(Control):
                 "step.loss_fn(prediction, step.target)."
             )
 
+    def _as_indices(self, target: Any) -> Any:
+        """A label map may be of floats, and have a channel, as MONAI's do."""
+        if not isinstance(target, Tensor) or (self.num_classes or 1) == 1 or not target.ndim:
+            return target
+        if target.ndim > 3 and target.shape[1] == 1:
+            target = target[:, 0]
+        elif self.num_classes in target.shape[1:]:
+            return target
+        return target.long().where(target == target.long(), -1)  # a fraction is no class
+
     def _soft(self, target: Tensor) -> Tensor:
         if target.is_floating_point() or target.is_complex() or not target.ndim:
             return target
@@ -187,6 +199,15 @@ class Mixup(Control):
         advice = "Raise num_classes, or for ignore_index leave blend_targets out."
         assert_without_waiting(known, f"A target is not one of the classes. {advice}")
         return F.one_hot(target.long(), self.num_classes).movedim(-1, 1).float()
+
+
+def _refuse_loss_of_indices(loss_fn: Any) -> None:
+    parts = loss_fn.modules() if isinstance(loss_fn, torch.nn.Module) else ()
+    if any(getattr(part, "to_onehot_y", False) for part in parts):
+        raise ValueError(
+            "A loss with to_onehot_y=True takes class indices, which cannot be blended. Turn "
+            "that off, and pass Mixup(blend_targets=True, num_classes=...)."
+        )
 
 
 @dataclass(eq=False)

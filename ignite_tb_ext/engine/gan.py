@@ -139,6 +139,12 @@ def create_gan_trainer(
             unsynchronised = critic_stepper.replicas.unsynchronised
             with unsynchronised():
                 real_scores = first_item(score(source, real))
+            if isinstance(loss, str) and not isinstance(real_scores, Tensor):
+                raise TypeError(
+                    f"The {loss!r} loss takes one tensor of scores, but the critic gives a "
+                    f"{type(real_scores).__name__}. Wrap it in a module that returns only its "
+                    "logits, or pass a GanLoss of your own."
+                )
             if not latest and isinstance(loss, str) and ends_in_sigmoid(real_scores):
                 critic_stepper.warn_once(
                     "sigmoid",

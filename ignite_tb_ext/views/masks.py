@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ignite_tb_ext._torch.outputs import has_several_classes
 from ignite_tb_ext.functional.values import Array
 from ignite_tb_ext.views.view import ClassView, View, copy_with, first_part, numbers_in
 
@@ -110,7 +111,16 @@ class Mask(ClassView):
         return copy_with(super().fitted_to(values, predictions), _is_white=is_white)
 
     def show(self, value: Any) -> Overlay:
-        plane = self._plane("target", numbers_in(value, self))
+        planes = numbers_in(value, self)
+        plane = self._plane("target", planes)
+        is_blank = torch.tensor(False)
+        if len(planes) > 1 and self._has_a_plane_for_each_class(planes):
+            if has_several_classes(planes[None]):
+                raise ValueError(
+                    "views.Mask shows one class at each pixel, but a target's planes overlap. "
+                    "Make indices of them, or show one plane"
+                )
+            is_blank = ~planes.any(0)
         plane = plane == 255 if self._is_white else plane
         indices = (plane.round() if plane.is_floating_point() else plane).long()
         if plane.any() and not indices.any() and (plane * 255).round().allclose(plane * 255):
@@ -120,7 +130,7 @@ class Mask(ClassView):
             )
         usual = [-100, 255] if len(self.classes) <= 255 else [-100]
         ignored = usual if self.ignore_index is None else [int(self.ignore_index)]
-        return self._overlay(indices, torch.isin(indices, torch.tensor(ignored)))
+        return self._overlay(indices, torch.isin(indices, torch.tensor(ignored)) | is_blank)
 
     def show_prediction(self, value: Any) -> Overlay:
         scores = numbers_in(value, self)
