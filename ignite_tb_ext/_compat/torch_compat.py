@@ -39,6 +39,7 @@ Dropout = _base_of(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.Alph
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
 MODULE_PARTS = ("_parameters", "_modules")
+RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")  # each forward pass renews them
 COMPILED_PREFIX = "_orig_mod."
 
 _MAKE_FRESH_SCALARS = {f"{op}Backward0" for op in ("NllLoss", "Mean", "Sum", "Add", "Mul", "Div")}

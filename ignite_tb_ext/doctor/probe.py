@@ -82,6 +82,8 @@ class Probe:
         """Whether any output that the loss used moves with these parameters of the model's."""
         shifted = {name: -0.5 * p.detach() + 0.1 for name, p in parameters.items()}
         outputs = self.run({}, shifted)
+        if not outputs.keys() & self.baseline.keys() >= {*self.used}:  # some come only in training
+            return True
         pairs = ((outputs[keys], self.baseline[keys]) for keys in self.used)
         return not self.used or not all(
             new.shape == old.shape and torch.allclose(new, old, 1e-4, 1e-6) for new, old in pairs

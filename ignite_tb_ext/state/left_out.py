@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Sampler
 
-from ignite_tb_ext._compat.torch_compat import hooks_of
+from ignite_tb_ext._compat.torch_compat import RECURRENT_CACHES, hooks_of
 from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.state.encoding import NUMBERS
 from ignite_tb_ext.state.known import is_object
@@ -48,6 +48,8 @@ def is_missed(slot: Slot, initial: Initial | None) -> bool:
         is_packages = slot.holder.kind == "object" and not is_users(type(slot.holder.value))
         is_blank = initial is not None and initial.mark is None
         return not (is_packages and is_blank and slot.holder.scope is Scope.MODEL)
+    if slot.key in RECURRENT_CACHES:
+        return False
     is_container = isinstance(slot.value, CONTAINERS) and not has_slots(slot.value)
     return is_container or has_value_keys(slot.value) or is_table(slot.value)
 

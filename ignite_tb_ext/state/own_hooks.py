@@ -16,14 +16,12 @@ def is_made_by(hook: Any, modules: Iterable[nn.Module]) -> bool:
     """Whether a hook's code is in the class of one of these modules, or in that class's package."""
     code = getattr(hook, "func", hook)
     code = code if hasattr(code, "__qualname__") else type(code)
+    if _package_of(code) in ("torch", "builtins", "ignite_tb_ext"):
+        return False
     classes = {base for module in modules for base in type(module).__mro__}
     if is_users(code):
         return any(code.__qualname__.startswith(f"{cls.__qualname__}.") for cls in classes)
-    return _package_of(code) in {*map(_package_of, classes)} - {
-        "torch",
-        "builtins",
-        "ignite_tb_ext",
-    }
+    return _package_of(code) in map(_package_of, classes)
 
 
 def _package_of(defined: Any) -> str:

@@ -60,7 +60,8 @@ class _ModuleState(NamedTuple):
 class Snapshot(ExitStack):
     """Remembers what these objects hold, and on `close` restores it.
 
-    Making one copies no tensor: see `copy_state` and `copy_weights`.
+    Making one copies no tensor: see `copy_state` and `copy_weights`. Where a change to weights or
+    layers stays, so do the modules' flags and own hooks, as they would in plain PyTorch.
 
     Args:
         nodes: From `walk`.
@@ -83,6 +84,8 @@ class Snapshot(ExitStack):
         self.uncopied: set[int] = set()
         self.keeps_decisions = False
         self._whole = whole
+        self._states: dict[nn.Module, _ModuleState] = {}
+        self._stays_changed = False
         for node in nodes:
             self._add(node)
         self._is_sharded = any(map(is_fsdp, self.modules))
@@ -90,6 +93,7 @@ class Snapshot(ExitStack):
         plain: list[Tensor] = [weight for weight in self.weights if type(weight) is nn.Parameter]
         self._data = {p: (p.data, tensor_version(p), p.requires_grad) for p in plain}
         self._gradients = [(p.grad, p.grad.data) for p in plain if p.grad is not None]
+        self.callback(self._note_what_stays)
         self.callback(self._restore_weights)
 
     @classmethod
@@ -150,7 +154,8 @@ class Snapshot(ExitStack):
         value, is_content = node.value, node.scope is Scope.DATA and not _is_of_sampler(node)
         if node.kind == "module":
             self.modules.append(value)
-            self.callback(self._restore_module, value, _ModuleState.of(value))
+            self._states[value] = _ModuleState.of(value)
+            self.callback(self._restore_module, value, self._states[value])
         elif isinstance(value, GENERATORS):
             self.callback(set_generator_state, value, generator_state(value))
         elif isinstance(value, nn.Parameter):
@@ -187,6 +192,17 @@ class Snapshot(ExitStack):
         value, known = _copy(tensor, device), [p for p in weights if p in self._data]
         self.callback(restore)
 
+    def _note_what_stays(self) -> None:
+        """A model's flags may say what it has done to its weights or layers, as RWKV's do."""
+        is_written = any(tensor_version(p) != version for p, (_, version, _) in self._data.items())
+        layers = (
+            (vars(m).get("_modules"), s.tables.get("_modules")) for m, s in self._states.items()
+        )
+        is_rebuilt = any(type(now) is dict and now != (before or {}) for now, before in layers)
+        self._stays_changed = not self._whole and (
+            is_written or (is_rebuilt and self.keeps_decisions)
+        )
+
     def _restore_module(self, module: nn.Module, before: _ModuleState) -> None:
         """New hooks stay, unless the model made them, or they came with other parameters."""
         is_rebuilt = own_parameters(module).keys() != before.parameters
@@ -194,9 +210,11 @@ class Snapshot(ExitStack):
             module.training = before.training
         if is_rebuilt and self.keeps_decisions:  # as pruning does
             return
-        refill(vars(module), before.attributes)
+        held = vars(module).items() if self._stays_changed else ()
+        flags = {name: value for name, value in held if type(value) in (bool, str)}
+        refill(vars(module), before.attributes | flags if flags else before.attributes)
         set_own_buffers(module, before.buffers)
-        for name in filter(before.attributes.get, MODULE_HOOKS):
+        for name in () if self._stays_changed else filter(before.attributes.get, MODULE_HOOKS):
             hooks = before.attributes[name]
             for key in hooks.keys() - before.tables.get(name, ()):
                 if is_made_by(hooks[key], self.modules):

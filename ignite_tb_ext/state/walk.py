@@ -6,7 +6,7 @@ import sys
 import weakref
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache, partial
@@ -296,9 +296,10 @@ def _references(code: Any) -> Iterable[tuple[Any, Any]]:
     return [*((variable.name, variable) for variable in variables), *defaults]
 
 
-def texts_in(nodes: Iterable[Node]) -> set[str]:
-    """The texts that the script's own functions and objects hold, apart from its data."""
+def texts_in(nodes: Collection[Node]) -> set[str]:
+    """The texts that the script's own functions, objects and layers hold, apart from its data."""
     found: set[str] = set()
+    classes = {type(node.value) for node in nodes if node.kind == "module"}
     for node in (node for node in nodes if node.is_own and node.scope is not Scope.DATA):
         value, parts = node.value, list[Any]()
         if type(value) is FunctionType:
@@ -308,7 +309,7 @@ def texts_in(nodes: Iterable[Node]) -> set[str]:
         elif node.kind in ("variable", "object", "module"):
             parts = list(parts_in(value).values())
         found.update(part for part in parts if type(part) is str)
-    return found
+    return found.union(*map(texts_of_class, classes))
 
 
 def texts_of_class(cls: type) -> set[str]:

@@ -105,6 +105,14 @@ def hooks_that_transformers_registers_once():
     return plain([(x, x[:, 0] % 3) for x in tokens], model)
 
 
+def a_recurrent_layer_with_a_parametrization():
+    class Reader(nn.GRU):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    return plain(batches(), nn.utils.parametrizations.orthogonal(Reader(4, 3), "weight_hh_l0"))
+
+
 def accelerates_stateful_loader(**options):
     accelerate = pytest.importorskip("accelerate")
     options = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True, **options)
@@ -134,6 +142,7 @@ STATEFUL = [accelerates_stateful_loader, a_loader_whose_state_has_been_read, tor
         adafactors_own_schedule,
         a_detectors_pooling,
         hooks_that_transformers_registers_once,
+        a_recurrent_layer_with_a_parametrization,
         *STATEFUL,
     ],
 )

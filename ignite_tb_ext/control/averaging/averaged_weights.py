@@ -1,19 +1,21 @@
 """The running average of a network's weights, and the ways to run a model with them."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ignite_tb_ext._compat.kernels_compat import copy_all, lerp_all
-from ignite_tb_ext._compat.torch_compat import tensor_version
+from ignite_tb_ext._compat.torch_compat import same_version_afterwards, tensor_version
 from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.modules import named_buffers, named_parameters
 from ignite_tb_ext._torch.pieces import pieces
 from ignite_tb_ext.control.averaging.folding import merged_layers, unfolded
 from ignite_tb_ext.control.averaging.twin import widened
 from ignite_tb_ext.engine.network import Network
+from ignite_tb_ext.state.snapshot import Snapshot
+from ignite_tb_ext.state.walk import Scope, walk
 
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -109,7 +111,9 @@ class AveragedWeights:
         live = {name: weights[name] for name in self.weights if self.count}
         # Merging again would round them.
         merged = [weight for layer in merged_layers(model) for weight in layer.parameters()]
-        with _put_back(merged), unfolded(model), _put_back(live.values()):
+        # The model's flags come back with its weights, which its forward pass may rescale.
+        flags = Snapshot(walk({Scope.MODEL: [("model", model)]}))
+        with flags, _put_back(merged), unfolded(model), _put_back(live.values()):
             for name, weight in live.items():
                 _values(weight).copy_(self.weights[name])
             yield
@@ -152,8 +156,8 @@ def _values(weight: Tensor) -> Tensor:
 @contextmanager
 def _put_back(weights: Iterable[Tensor]) -> Iterator[None]:
     kept = {weight: _values(weight).to("cpu", copy=True) for weight in weights}
-    try:
-        yield
-    finally:
+    with ExitStack() as undo:
         for weight, values in kept.items():
-            _values(weight).copy_(values)
+            undo.enter_context(same_version_afterwards(weight))
+            undo.callback(lambda own, kept: _values(own).copy_(kept), weight, values)
+        yield

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ignite_tb_ext._compat.torch_compat import hooks_of
 from ignite_tb_ext._torch.devices import at_least_fp32
 from ignite_tb_ext._torch.dtensors import is_sharded
 from ignite_tb_ext._torch.hooks import Hooks
@@ -21,6 +22,7 @@ from ignite_tb_ext._torch.nested import leaves, map_tensors, tensors_in
 from ignite_tb_ext.control.averaging.folding import may_be_folded, unfold
 from ignite_tb_ext.engine.isolation.hidden_state import reset_hidden_state
 from ignite_tb_ext.engine.task import ORIGINALS
+from ignite_tb_ext.state.own_hooks import is_made_by
 from ignite_tb_ext.state.walk import ATOMS, module_state, refill
 
 
@@ -109,7 +111,11 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def _outline(model: nn.Module) -> list[Any]:
-    return [[*named_modules(model)], [*named_parameters(model)]]
+    """Its layers, its weights' names, and the hooks that it has made itself."""
+    layers = named_modules(model)
+    hooks = (hook for layer in layers.values() for hook in hooks_of(layer))
+    own = sum(is_made_by(hook, layers.values()) for hook in hooks)
+    return [[(n, type(m).__name__) for n, m in layers.items()], [*named_parameters(model)], own]
 
 
 def _copy_attributes(live: nn.Module, own: nn.Module) -> None:
