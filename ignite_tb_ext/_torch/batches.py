@@ -117,8 +117,8 @@ def call_model(model: nn.Module, inputs: Any) -> Any:
         if type(inputs) is not Keywords:
             raise
         raise type(error)(
-            f"The model has failed on the whole batch, a dict with the keys {list(inputs)}. If it "
-            "takes one of them, pass prepare_batch=lambda batch, device, non_blocking: (x, y)."
+            f"{error}\nThe model was given the whole batch, a dict with the keys {list(inputs)}. "
+            "If it takes one of them, pass prepare_batch=."
         ) from error
 
 

@@ -93,7 +93,7 @@ class ClassificationInterpretation(Interpretation):
         )
         self.classes = ordered_names("classes", classes)
         self._class_axis: int | None = None  # of sequences, once a batch has shown it
-        self._has_guessed = False
+        self._has_guessed = self._is_shifted = False
 
     def confusion_matrix(self) -> Tensor:
         """Counts, with a row for each actual class and a column for each predicted one."""
@@ -139,10 +139,12 @@ class ClassificationInterpretation(Interpretation):
         if not isinstance(prediction, Tensor) or not isinstance(target, Tensor):
             return prediction, target
         is_users = self.loss_fn is not _cross_entropy and not is_torchs(self.loss_fn)
-        if shifts_labels(model_output, prediction, target):
+        self._is_shifted = self._is_shifted or shifts_labels(model_output, prediction, target)
+        if self._is_shifted:
             if is_users:
                 raise ValueError(
-                    "The model shifts its labels, and loss_fn may do so too. Leave loss_fn out, or "
+                    "The model shifts its labels, and loss_fn may do so too. Leave loss_fn out; or "
+                    "give one that does not shift, and "
                     "pass output_transform=lambda o: (o[0][:, :-1], o[1][:, 1:])."
                 )
             return prediction, F.pad(target[:, 1:], (0, 1), value=ignored_class(self.loss_fn))

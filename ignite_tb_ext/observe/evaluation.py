@@ -25,8 +25,8 @@ def evaluate(evaluator: Engine, data: Iterable[Any], name: str = "test") -> dict
 
     They go to the sinks of the evaluator's `MetricsLogger`s, such as `Monitor`'s, at the trainer's
     iteration. None of its other handlers runs, so no early stopping, schedule or best model is
-    affected. Its `state.metrics` stay those of the last validation, and what its step collects,
-    as in a list, is discarded. It is of the model as it is, not of an average. With several ranks,
+    affected. Its `state.metrics` stay those of the last validation, and what its step collects
+    for a handler is discarded. It is of the model as it is, not of an average. With several ranks,
     all must call it. If a handler of the evaluator's turns MC dropout on, that holds only after a
     validation; else turn it on before this call.
 

@@ -14,14 +14,23 @@ from ignite_tb_ext._torch.users_code import is_users
 
 def is_made_by(hook: Any, modules: Iterable[nn.Module]) -> bool:
     """Whether a hook's code is in the class of one of these modules, or in that class's package."""
-    code = getattr(hook, "func", hook)
-    code = code if hasattr(code, "__qualname__") else type(code)
+    code = _code_of(hook)
     if _package_of(code) in ("torch", "builtins", "ignite_tb_ext"):
         return False
     classes = {base for module in modules for base in type(module).__mro__}
     if is_users(code):
         return any(code.__qualname__.startswith(f"{cls.__qualname__}.") for cls in classes)
     return _package_of(code) in map(_package_of, classes)
+
+
+def is_packages(hook: Any) -> bool:
+    """Such a hook may also be a tool's, as of a class activation map. Only a new flag tells."""
+    return not is_users(_code_of(hook))
+
+
+def _code_of(hook: Any) -> Any:
+    code = getattr(hook, "func", hook)
+    return code if hasattr(code, "__qualname__") else type(code)
 
 
 def _package_of(defined: Any) -> str:

@@ -5,7 +5,7 @@ and master weights hold on to, and it leaves out gradients and hidden state. So 
 restored in place, into the very objects that held it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import Sampler
 
 from ignite_tb_ext._compat.torch_compat import (
+    BACKWARD_HOOKS,
     MODULE_HOOKS,
     MODULE_INTERNALS,
     MODULE_PARTS,
@@ -31,7 +32,7 @@ from ignite_tb_ext._compat.torch_compat import (
 from ignite_tb_ext._torch.batches import Device
 from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.rng import GENERATORS, generator_state, set_generator_state
-from ignite_tb_ext.state.own_hooks import is_made_by
+from ignite_tb_ext.state.own_hooks import is_made_by, is_packages
 from ignite_tb_ext.state.walk import Node, Scope, Variable, assign, parts_in, refill, walk
 
 _MOST_FROZEN_BYTES = 1 << 20  # a smaller frozen parameter may serve as a buffer, as a codebook does
@@ -56,12 +57,27 @@ class _ModuleState(NamedTuple):
         parameters, buffers = set(own_parameters(module)), own_buffers(module)
         return cls(type(module), module.training, held, parameters, buffers, tables)
 
+    def has_other_layers(self, module: nn.Module) -> bool:
+        layers = vars(module).get("_modules")
+        return type(layers) is dict and layers != self.tables.get("_modules", {})
+
+    def has_other_flags(self, module: nn.Module) -> bool:
+        flags = {k: v for k, v in vars(module).items() if type(v) in (bool, str)}
+        names = flags.keys() - MODULE_INTERNALS
+        return any(flags[name] is not self.attributes.get(name) for name in names)
+
+    def new_hooks(self, module: nn.Module) -> Iterator[tuple[nn.Module, str, int]]:
+        """Each as the module, the name of its table, and its key."""
+        for name in filter(vars(module).get, MODULE_HOOKS):
+            keys = vars(module)[name].keys() - self.tables.get(name, ())
+            yield from ((module, name, key) for key in keys)
+
 
 class Snapshot(ExitStack):
     """Remembers what these objects hold, and on `close` restores it.
 
-    Making one copies no tensor: see `copy_state` and `copy_weights`. Where a change to weights or
-    layers stays, so do the modules' flags and own hooks, as they would in plain PyTorch.
+    Making one copies no tensor: see `copy_state` and `copy_weights`. A module keeps a new flag,
+    with its other attributes, if a change to its weights or layers stays.
 
     Args:
         nodes: From `walk`.
@@ -85,7 +101,7 @@ class Snapshot(ExitStack):
         self.keeps_decisions = False
         self._whole = whole
         self._states: dict[nn.Module, _ModuleState] = {}
-        self._stays_changed = False
+        self._kept: set[nn.Module] = set()  # those whose attributes stay as they have become
         for node in nodes:
             self._add(node)
         self._is_sharded = any(map(is_fsdp, self.modules))
@@ -93,7 +109,8 @@ class Snapshot(ExitStack):
         plain: list[Tensor] = [weight for weight in self.weights if type(weight) is nn.Parameter]
         self._data = {p: (p.data, tensor_version(p), p.requires_grad) for p in plain}
         self._gradients = [(p.grad, p.grad.data) for p in plain if p.grad is not None]
-        self.callback(self._note_what_stays)
+        if not whole:
+            self.callback(self._follow_own_changes)
         self.callback(self._restore_weights)
 
     @classmethod
@@ -127,7 +144,7 @@ class Snapshot(ExitStack):
         for node in self.tensors:
             if isinstance(owner := node.parent and node.parent.value, NormWithStatistics):
                 self._copy_unless_loaded(node.value, own_parameters(owner).values(), device)
-            elif is_strict or _size_of(node.value) <= _MOST_BYTES:
+            elif is_strict or not is_too_large(node.value):
                 self._copy_or_check(node, device)
         for weight in self._data:
             if not weight.requires_grad and _size_of(weight) <= _MOST_FROZEN_BYTES:
@@ -175,7 +192,7 @@ class Snapshot(ExitStack):
             self.callback(refill, value, dict(value) if isinstance(value, dict) else list(value))
 
     def _copy_or_check(self, node: Node, device: Device) -> None:
-        if node.scope is not Scope.MODEL and _size_of(node.value) > _MOST_BYTES:
+        if node.scope is not Scope.MODEL and is_too_large(node.value):
             self.callback(_require_unchanged, node, _sign_of(node.value))
             self.uncopied.add(id(node.value))
         else:
@@ -192,16 +209,27 @@ class Snapshot(ExitStack):
         value, known = _copy(tensor, device), [p for p in weights if p in self._data]
         self.callback(restore)
 
-    def _note_what_stays(self) -> None:
-        """A model's flags may say what it has done to its weights or layers, as RWKV's do."""
-        is_written = any(tensor_version(p) != version for p, (_, version, _) in self._data.items())
-        layers = (
-            (vars(m).get("_modules"), s.tables.get("_modules")) for m, s in self._states.items()
-        )
-        is_rebuilt = any(type(now) is dict and now != (before or {}) for now, before in layers)
-        self._stays_changed = not self._whole and (
-            is_written or (is_rebuilt and self.keeps_decisions)
-        )
+    def _follow_own_changes(self) -> None:
+        """A flag may say that a module has rewritten weights, replaced layers or added hooks.
+
+        Such a change and the flag stay together, or go together.
+        """
+        states = self._states.items()
+        written = {p for p, (_, was, _) in self._data.items() if tensor_version(p) != was}
+        written = {p for p in written if p.ndim > 1}  # a scale may be clamped in each call
+        changed = {m for m, _ in states if written and written & {*own_parameters(m).values()}}
+        if self.keeps_decisions:
+            changed |= {m for m, state in states if state.has_other_layers(m)}
+        hooks = [hook for module, state in states for hook in state.new_hooks(module)]
+        flagged = {m for m, state in states if (changed or hooks) and state.has_other_flags(m)}
+        self._kept = {module for module in flagged if not changed.isdisjoint(module.modules())}
+        for module, name, key in hooks:
+            table = vars(module)[name]
+            makers = flagged if is_packages(table[key]) else self._states.keys()
+            if is_made_by(table[key], makers - self._kept):
+                del table[key]
+            elif name == BACKWARD_HOOKS:  # it needs a flag of torch's, and `inplace=False`
+                self._kept.add(module)
 
     def _restore_module(self, module: nn.Module, before: _ModuleState) -> None:
         """New hooks stay, unless the model made them, or they came with other parameters."""
@@ -210,15 +238,9 @@ class Snapshot(ExitStack):
             module.training = before.training
         if is_rebuilt and self.keeps_decisions:  # as pruning does
             return
-        held = vars(module).items() if self._stays_changed else ()
-        flags = {name: value for name, value in held if type(value) in (bool, str)}
-        refill(vars(module), before.attributes | flags if flags else before.attributes)
+        if module not in self._kept:
+            refill(vars(module), before.attributes)
         set_own_buffers(module, before.buffers)
-        for name in () if self._stays_changed else filter(before.attributes.get, MODULE_HOOKS):
-            hooks = before.attributes[name]
-            for key in hooks.keys() - before.tables.get(name, ()):
-                if is_made_by(hooks[key], self.modules):
-                    del hooks[key]
         # FSDP swaps the parameters by itself.
         parts = () if self.keeps_decisions or self._is_sharded else MODULE_PARTS
         for name in MODULE_INTERNALS if self._whole or is_rebuilt else parts:
@@ -269,6 +291,11 @@ def _restore_parts(holder: Any, before: dict[str, Any]) -> None:
     for name, part in before.items():
         if now.get(name, now) is not part:
             assign(holder, name, part)
+
+
+def is_too_large(value: Any) -> bool:
+    """Whether it is a tensor or an array that is taken for data, unless a model holds it."""
+    return isinstance(value, Tensor | np.ndarray) and _size_of(value) > _MOST_BYTES
 
 
 def _size_of(tensor: Any) -> int:

@@ -57,3 +57,30 @@ def test_evaluate_starts_from_a_fresh_hidden_state_as_a_validation_does():
     expected = F.mse_loss(nn.GRU.forward(model, x)[0], y).item()
     assert tb.evaluate(evaluator, valid)["loss"] == pytest.approx(expected)
     assert model.hidden is hidden
+
+
+def test_predictions_that_no_handler_reads_are_left_to_the_script():
+    model, predictions = mlp(), []
+
+    def step(engine, batch):
+        predictions.extend(output := model(batch[0]))
+        return output, batch[1]
+
+    tb.WeightedMean(F.cross_entropy).attach(evaluator := Engine(step), "loss")
+    tb.evaluate(evaluator, batches([3, 2]))
+    assert len(predictions) == 5
+
+
+def test_a_flag_for_the_validation_comes_back_beside_a_scale_that_is_clamped():
+    class Scaled(nn.Linear):
+        is_noisy = True
+
+        def forward(self, x):
+            with torch.no_grad():
+                self.bias.clamp_(max=5)
+            return super().forward(x)
+
+    with tb.preserve_state(model := Scaled(4, 3), evaluation=True):
+        model.is_noisy = False
+        model(torch.ones(2, 4))
+    assert model.is_noisy

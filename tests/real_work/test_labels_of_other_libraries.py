@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 from torch import nn
 
 import ignite_tb_ext as tb
@@ -91,9 +91,10 @@ def test_a_dict_that_the_model_cannot_take_names_prepare_batch():
 
 
 def test_a_test_set_does_not_stay_in_monais_metric():
-    dice, ones = monai.metrics.DiceMetric(), torch.ones(2, 1, 4, 4)
+    dice, ones, scores = monai.metrics.DiceMetric(), torch.ones(2, 1, 4, 4), []
     evaluator = Engine(lambda engine, batch: (dice(*batch), batch)[1])
     tb.WeightedMean(nn.L1Loss()).attach(evaluator, "loss")
+    evaluator.add_event_handler(Events.COMPLETED, lambda: scores.append(dice.aggregate()))
     tb.evaluate(evaluator, [(ones, ones)])
     evaluator.run([(0 * ones, ones)])
-    assert dice.aggregate() == 0
+    assert scores == [0]

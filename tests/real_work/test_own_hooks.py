@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from ignite.engine import Events
 from torch import nn
 
 import ignite_tb_ext as tb
@@ -74,3 +75,38 @@ def test_a_hook_that_the_script_registers_in_such_a_block_stays():
         model.register_forward_hook(lambda *arguments: calls.append(1))
     model(TOKENS)
     assert calls == [1]
+
+
+@pytest.mark.parametrize("tool", ["CAM", "GradCAM"])
+def test_a_tool_of_the_models_package_keeps_the_hooks_that_it_made_in_a_validation(tool):
+    monai = pytest.importorskip("monai")
+
+    def network():
+        return monai.networks.nets.DenseNet(2, 1, 2, 4, 4, block_config=(1, 1)).eval()
+
+    def mapper(model):
+        options = {"fc_layers": "class_layers.out"} if tool == "CAM" else {}
+        return getattr(monai.visualize, tool)(model, "class_layers.relu", **options)
+
+    model, x = network(), torch.randn(4, 1, 32, 32)
+    with tb.preserve_state(model, evaluation=True):
+        maps = mapper(model)
+    model(x).sum().backward()
+    (fresh := network()).load_state_dict(model.state_dict())
+    assert torch.equal(maps(x=x[:1]), mapper(fresh)(x=x[:1]))
+
+
+def test_a_teacher_that_hooks_itself_is_not_copied_again():
+    model, seen = HiddenStates(), []
+    trainer = tb.create_trainer(
+        model, sgd(model), F.cross_entropy, model_fn=lambda m, x: m.head(m.bert(x)[1])
+    )
+    (ema := tb.EMA()).attach(trainer)
+
+    @trainer.on(Events.ITERATION_COMPLETED)
+    def teach():
+        ema.model(TOKENS)
+        seen.append(ema.model.head)
+
+    trainer.run([(TOKENS, TOKENS[:, 0] % 3)] * 3)
+    assert len(set(seen)) == 1

@@ -52,7 +52,8 @@ class Twin:
             means: The averages, whose memory it shares if it can.
             anew: Whether to copy what is not averaged too, such as frozen weights.
         """
-        if _outline(self._live) != _outline(self.model):  # it has been pruned, say
+        is_hooked = _own_hooks(self._live) != self._copied_hooks
+        if is_hooked or _outline(self._live) != _outline(self.model):  # it has been pruned, say
             fresh, anew = self._copy(), True
             self.model.__class__ = type(fresh)
             refill(vars(self.model), vars(fresh))
@@ -95,7 +96,7 @@ class Twin:
         # A hidden state that still has its graph cannot be copied as it is.
         carried = tensors_in(list(map(module_state, self._live.modules())))
         memo = {id(tensor): tensor.detach().clone() for tensor in carried if not tensor.is_leaf}
-        model = copy.deepcopy(self._live, memo)
+        model, self._copied_hooks = copy.deepcopy(self._live, memo), _own_hooks(self._live)
         if any(weight.element_size() == 2 for weight in model.parameters()):
             model.register_forward_pre_hook(_widen_inputs, with_kwargs=True)
         for tensor in (*model.parameters(), *model.buffers()):
@@ -111,11 +112,14 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def _outline(model: nn.Module) -> list[Any]:
-    """Its layers, its weights' names, and the hooks that it has made itself."""
-    layers = named_modules(model)
-    hooks = (hook for layer in layers.values() for hook in hooks_of(layer))
-    own = sum(is_made_by(hook, layers.values()) for hook in hooks)
-    return [[(n, type(m).__name__) for n, m in layers.items()], [*named_parameters(model)], own]
+    layers = [(name, type(layer).__name__) for name, layer in named_modules(model).items()]
+    return [layers, [*named_parameters(model)]]
+
+
+def _own_hooks(model: nn.Module) -> int:
+    """How many hooks the model has made itself."""
+    layers = list(model.modules())
+    return sum(is_made_by(hook, layers) for layer in layers for hook in hooks_of(layer))
 
 
 def _copy_attributes(live: nn.Module, own: nn.Module) -> None:

@@ -11,6 +11,7 @@ from ignite.engine import Engine, Events, State
 from ignite.metrics import Metric
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
 
 from ignite_tb_ext._compat.ignite_compat import HandlerEntry, start_over, step_function
 from ignite_tb_ext._torch.modules import modes_of, set_modes
@@ -23,11 +24,12 @@ from ignite_tb_ext.core.listeners import (
     owner_of,
     owners_of,
     prepared_modules,
+    users_entries,
 )
-from ignite_tb_ext.engine.isolation.preserve import models_used_by
+from ignite_tb_ext.engine.isolation.preserve import models_used_by, users_state
 from ignite_tb_ext.engine.preemption import heeding_signals
-from ignite_tb_ext.state.snapshot import Snapshot
-from ignite_tb_ext.state.walk import Scope, walk
+from ignite_tb_ext.state.snapshot import Snapshot, is_too_large
+from ignite_tb_ext.state.walk import Scope, public_attributes, walk
 
 AROUND_STEP = {*Events, *RunEvents}
 SILENT = logging.Logger("ignite_tb_ext.scratch", logging.CRITICAL)  # there may be very many
@@ -95,8 +97,9 @@ def dry_evaluation(
     metrics = owners_of(evaluator, Metric) if with_metrics else []
     prepared, training = set(prepared_modules(evaluator)), attachments(evaluator).in_train_mode
     models = [model for model in models_used_by(evaluator) if model in prepared] if prepared else []
+    collected = _collected_in(evaluator)
     with scratch_engine(evaluator, metrics, whole_step=True), ExitStack() as undo:
-        undo.enter_context(_beside_models(evaluator)).copy_state(is_strict=False)
+        undo.enter_context(collected).copy_state(is_strict=False)
         for metric in metrics:  # `reset` makes new accumulators
             undo.callback(vars(metric).update, dict(vars(metric)))
         for model in (model for model in models if training is not None or model.training):
@@ -107,15 +110,20 @@ def dry_evaluation(
             return Engine.run(evaluator, data).metrics
 
 
-def _beside_models(evaluator: Engine) -> Snapshot:
-    """A snapshot of what the evaluator's step refers to, apart from models and data."""
+def _collected_in(evaluator: Engine) -> Snapshot:
+    """A snapshot of what the evaluator's step shares with its handlers, but models and data."""
 
     def is_left_out(value: Any) -> bool:
-        return issubclass(type(value), nn.Module | Metric | Optimizer)
+        return issubclass(type(value), nn.Module | Metric | Optimizer | DataLoader | Dataset)
 
-    step = [("step", step_function(evaluator))]
-    objects = (n.value for n in walk({Scope.STEP: step}, is_left_out) if n.kind == "object")
+    handlers = walk({Scope.STEP: enumerate(users_entries(evaluator))}, is_left_out)
+    reached = {node.identity for node in handlers}
+    step = walk({Scope.STEP: [("step", step_function(evaluator))] if reached else []}, is_left_out)
+    shared = [node for node in step if node.identity in reached]
     # All of a meter is state, as all of a model is. A progress bar has a `reset` too.
+    objects = (node.value for node in shared if node.kind == "object")
     meters = [x for x in objects if hasattr(type(x), "reset") and not hasattr(type(x), "__iter__")]
-    nodes = walk({Scope.MODEL: enumerate(meters), Scope.STEP: step}, is_left_out)
-    return Snapshot(node for node in nodes if node.scope is not Scope.DATA)
+    held = [*public_attributes(evaluator).values(), *users_state(evaluator).values()]
+    roots = {Scope.MODEL: enumerate(meters), Scope.STEP: enumerate(held)}
+    nodes = (*shared, *walk(roots, is_left_out))
+    return Snapshot(node for node in nodes if node.kind != "leaf" or not is_too_large(node.value))
