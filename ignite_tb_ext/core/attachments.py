@@ -176,6 +176,8 @@ class Attachments(Links):
         self._epoch_starts = Listener(self._start_epoch, Place(self, Stage.PREPARE, FIRST))
         engine.add_event_handler(Events.STARTED, self._starts)
         engine.add_event_handler(Events.EPOCH_STARTED, self._epoch_starts)
+        ends = Listener(self._end_epoch, Place(self, Stage.PREPARE, FIRST))
+        engine.add_event_handler(Events.EPOCH_COMPLETED, ends)
         resets = Listener(self._reset_new_run, Place(self, Stage.WINDOW, FIRST))
         engine.add_event_handler(Events.STARTED, resets)
         for events, callback, place in (
@@ -239,6 +241,9 @@ class Attachments(Links):
     def _arrange(self, engine: Engine, first: Listener) -> None:
         arrange(engine, running=True, first=first)
         self._arranged = _last_entries(engine)
+
+    def _end_epoch(self, engine: Engine) -> None:
+        self._tell_trainer(engine, RunEvents.EVALUATION_ENDING)
 
     def _complete(self, engine: Engine) -> None:
         if self.data_names.latest is None:

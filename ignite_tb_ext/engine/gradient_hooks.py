@@ -18,6 +18,12 @@ from ignite_tb_ext.engine.replay import used_by
 
 def require_linear_hooks(network: Network) -> None:
     for name, parameter in named_parameters(network.model).items():
+        if hasattr(parameter, "grad_sample"):
+            raise RuntimeError(
+                f"{name} of {network.name!r} has a gradient for each sample, as under Opacus. The "
+                "optimizer goes by those, which cannot be weighed or unscaled here. Accumulate "
+                "with Opacus's BatchMemoryManager, and use bfloat16 in place of float16."
+            )
         if not all(_is_linear(hook, parameter) for hook in gradient_hooks(parameter)):
             raise RuntimeError(
                 f"{name} of {network.name!r} has a hook that clips its gradient, or changes it in "

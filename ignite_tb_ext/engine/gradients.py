@@ -40,6 +40,10 @@ class Mark:
         return not self.parameters or self.parameters[0].grad is None
 
     @property
+    def is_replaced(self) -> bool:
+        return not self.is_gone and self.parameters[0].grad is not self._gradient()
+
+    @property
     def is_changed(self) -> bool:
         """Whether it has been cleared, replaced or written into. Reads no tensor."""
         gradient = self.parameters[0].grad if self.parameters else None

@@ -21,6 +21,7 @@ from ignite_tb_ext._checks import (
 )
 from ignite_tb_ext._distributed.groups import Group, rank
 from ignite_tb_ext._distributed.host_group import HostGroup, os_error_in
+from ignite_tb_ext._distributed.replicas import Replicas
 from ignite_tb_ext._folders import explaining_write_errors, folder_at, try_writing
 from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext._torch.outputs import numbers_among
@@ -34,7 +35,7 @@ from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.network import networks, require_networks
 from ignite_tb_ext.engine.ranks import require_on_all, with_all_ranks
 from ignite_tb_ext.resume.model_state import load_weights, require_match
-from ignite_tb_ext.resume.scored_copy import ScoredCopy
+from ignite_tb_ext.resume.scored_copy import ScoredCopy, may_swap_weights
 from ignite_tb_ext.resume.serialization import as_plain
 from ignite_tb_ext.state.fields import Stateful, saved
 
@@ -111,6 +112,7 @@ class KeepBest(Handler, Stateful):
         self.notes: dict[str, Any] = {}
         self._ranks, self._kept = HostGroup(), self.model
         self._scored: ScoredCopy | None = None
+        self._early: tuple[nn.Module, Any] | None = None  # a model's weights as they were scored
 
     @property
     def score(self) -> float | None:
@@ -153,10 +155,12 @@ class KeepBest(Handler, Stateful):
             engine, Events.ITERATION_COMPLETED, self._note_modes, when=lambda _: self._scored
         )
         self.listen(engine, RunEvents.RETURNING, self.unregister)
+        self.listen(engine, RunEvents.EVALUATION_ENDING, self._copy_early)
         self.listen(engine, RunEvents.EVALUATION_COMPLETED, self._judge, Stage.MEASURE)
         self.listen(engine, Events.TERMINATE, self._announce, Stage.REPORT)
 
     def unregister(self, engine: Engine) -> None:
+        self._early = None
         if self._scored is not None:
             self._scored.stop()
 
@@ -243,7 +247,18 @@ class KeepBest(Handler, Stateful):
         assert self._scored is not None
         self._scored.start()
 
+    def _copy_early(self, engine: Engine) -> None:
+        """A sharded model is left out: gathering needs all ranks, and their handlers may differ."""
+        run, model = Run(engine), self._kept
+        evaluator = self.evaluator or run.evaluator
+        if model is None or evaluator is None or run.latest_evaluator is not evaluator:
+            return
+        is_plain = self._average(engine) is None and not Replicas(model).sharded
+        if is_plain and may_swap_weights(evaluator):
+            self._early = model, _exported(engine, model)
+
     def _judge(self, engine: Engine) -> None:
+        early = self._early
         self.unregister(engine)
         run = Run(engine)
         evaluator = self.evaluator or run.evaluator
@@ -258,7 +273,9 @@ class KeepBest(Handler, Stateful):
         sign = 1 if self.mode == "min" else -1
         value = sign * score if math.isfinite(score) else math.inf
         if value < (math.inf if self.score is None else sign * self.score):
-            self._keep(engine, evaluator, score)
+            self._keep(
+                engine, evaluator, score, early[1] if early and early[0] is self._kept else None
+            )
         if value < (math.inf if self._reference is None else self._reference - self.min_delta):
             self._reference, self._waited = value, 0
         elif self._evaluated_at != run.iteration:  # a restart may repeat an evaluation
@@ -289,16 +306,16 @@ class KeepBest(Handler, Stateful):
             )
         return scores[name]
 
-    def _keep(self, engine: Engine, evaluator: Engine, score: float) -> None:
+    def _keep(self, engine: Engine, evaluator: Engine, score: float, weights: Any) -> None:
         assert self._kept is not None
-        run, average, model = Run(engine), self._average(engine), unwrap(self._kept)
+        run, average = Run(engine), self._average(engine)
         notes: dict[str, Any] = {
             **numbers_among(evaluator.state.metrics),
             "iteration": run.iteration,
         }
         notes |= {"epoch": run.epoch, "metric": self.metric, "mode": self.mode, "score": score}
-        network = next((n for n in networks(engine) if unwrap(n.model) is model), None)
-        weights = exported_weights(model, network) if average is None else average.exported()
+        if weights is None:
+            weights = _exported(engine, self._kept) if average is None else average.exported()
         metadata = {_NOTES: notes, _RUN: {"name": _run_name(engine), "origin": self._origin}}
         vars(weights).setdefault("_metadata", {}).update(metadata)
 
@@ -318,6 +335,11 @@ class KeepBest(Handler, Stateful):
         with suppress(FileNotFoundError), self.file() as path:
             return torch.load(path, map_location="cpu", weights_only=True)
         return None
+
+
+def _exported(engine: Engine, model: nn.Module) -> Any:
+    network = next((n for n in networks(engine) if unwrap(n.model) is unwrap(model)), None)
+    return exported_weights(unwrap(model), network)
 
 
 def _notes_of(weights: Any) -> dict[str, Any]:

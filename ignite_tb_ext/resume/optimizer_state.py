@@ -40,13 +40,15 @@ def load_optimizers(network: Network, saved: list[dict[str, Any]], may_start_afr
         raise ValueError(f"{misfit} (with AutoResume(prefer='script') it would start afresh)")
     for optimizer, state in zip(network.optimizers, saved, strict=True):
         optimizer.load_state_dict(state)
-        if not hasattr(optimizer, "consolidate_state_dict"):
+        if "param_groups" in state and not hasattr(optimizer, "consolidate_state_dict"):
             _mend_tensors(optimizer, state)
     return True
 
 
 def _misfit(network: Network, saved: list[dict[str, Any]]) -> str | None:
     name, optimizers = network.name, network.optimizers
+    if len(saved) == len(optimizers) and not all("param_groups" in state for state in saved):
+        return None  # a wrapper such as Lookahead has a layout of its own, and checks it itself
     here = [[len(group["params"]) for group in optimizer.param_groups] for optimizer in optimizers]
     there = [[len(group["params"]) for group in state["param_groups"]] for state in saved]
     if here != there:

@@ -1,17 +1,21 @@
 """Finding out whether an evaluator scores a network itself, or a copy such as its average."""
 
-from ignite.engine import Engine
-from torch import nn
+from ignite.engine import Engine, Events
+from torch import Tensor, nn
 from torch.jit import ScriptModule
+from torch.optim import Optimizer
 
 from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._compat.torch_compat import all_modules
 from ignite_tb_ext._torch.hooks import Hooks, is_observed
 from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext.control.averaging.average import Average
+from ignite_tb_ext.core.listeners import users_entries
+from ignite_tb_ext.engine.evaluators import NOT_ENTERED
 from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.replay import used_by
+from ignite_tb_ext.state.walk import find
 
 
 class ScoredCopy:
@@ -76,6 +80,15 @@ class ScoredCopy:
     def _note(self, module: nn.Module, inputs: object) -> None:
         if is_observed():  # an average's refit calls the live model
             self._called.add(module)
+
+
+def may_swap_weights(evaluator: Engine) -> bool:
+    """Whether a handler could put other weights in place as an evaluation ends.
+
+    Scripts do so with a schedule-free optimizer, or with an average of their own.
+    """
+    entries = users_entries(evaluator, Events.EPOCH_COMPLETED, Events.COMPLETED)
+    return bool(find(*entries, kind=(nn.Module, Optimizer, Tensor), opaque=NOT_ENTERED))
 
 
 def _names(model: nn.Module) -> list[str]:

@@ -3,6 +3,7 @@
 import random
 from collections import deque
 from collections.abc import Mapping
+from inspect import isfunction
 from itertools import chain
 from numbers import Real
 from typing import Any
@@ -13,6 +14,7 @@ from ignite.engine import Engine
 from ignite.handlers import Checkpoint, EpochOutputStore
 from ignite.metrics import Frequency, Metric
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ignite_tb_ext._compat.ignite_compat import step_function, sums_of
 from ignite_tb_ext._torch.loaders import LoaderParts
@@ -72,7 +74,15 @@ def state_of(trainer: Engine, extra: Mapping[str, Any]) -> list[Node]:
         is_average = issubclass(type(value), nn.Module) and value in ORIGINALS
         return id(value) in elsewhere or is_average or issubclass(type(value), NOT_ENTERED)
 
-    return walk(_roots(trainer), is_skipped, has_own_state)
+    nodes = walk(_roots(trainer), is_skipped, has_own_state)
+    optimizers = [o for network in saved_networks(trainer) for o in network.optimizers]
+    optimizers += [node.value for node in nodes if issubclass(type(node.value), Optimizer)]
+    # An optimizer's callback may keep a count, as that of Opacus's privacy accountant does.
+    callbacks = [part for o in optimizers for part in vars(o).values() if isfunction(part)]
+    seen = {node.identity for node in nodes}
+    behind = walk({Scope.STEP: enumerate(callbacks)}, is_skipped, has_own_state)
+    kept = [n.value for n in behind if has_own_state(n.value) and n.identity not in seen]
+    return nodes + walk({Scope.STEP: [("optimizer", x) for x in kept]}, stop=has_own_state)
 
 
 def covered_in(trainer: Engine) -> set[int]:

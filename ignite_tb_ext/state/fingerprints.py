@@ -72,6 +72,8 @@ def first_difference(saved: Any, present: Any) -> str | None:
     """Where `present` lacks a tensor of `saved`, or has other bits in it."""
     found = dict(leaves(present, has_only_builtins))
     for keys, leaf in leaves(saved, has_only_builtins):
+        if any(isinstance(key, Tensor) for key in keys):  # a loaded key is another tensor
+            continue
         if isinstance(leaf, Tensor) and not _are_equal(leaf, found.get(keys)):
             return "/".join(map(str, keys))
     return None

@@ -28,20 +28,27 @@ class Slot(NamedTuple):
         return Slot(self.holder, self.key, now)
 
 
-def paths_of(nodes: list[Node]) -> dict[str, Node]:
-    """The nodes by names such as `model.1.queue`, which begin at a root or at a variable."""
+def paths_of(nodes: list[Node], first: Mapping[str, Node] | None = None) -> dict[str, Node]:
+    """The nodes by names such as `model.1.queue`, which begin at a root or at a variable.
+
+    Variables of one name are numbered. Those among the `first` nodes keep their numbers, since a
+    restart has only those.
+    """
+    names = {n.identity: p[:-1] for p, n in (first or {}).items() if n.kind == "variable"}
+    kept = {node: names[node.identity] for node in nodes if node.identity in names}
+    taken = set(kept.values())
     paths: dict[Node | None, str] = {}
     counts: Counter[str] = Counter()
     for node in nodes:
         parent = node.parent
-        if parent is not None and parent.kind == "variable":
-            paths[node] = paths[parent]
+        if node in kept or (parent is not None and parent.kind == "variable"):
+            paths[node] = kept.get(node) or paths[parent]
             continue
         is_first = parent is None or node.kind == "variable"
-        counts[
-            path := f"{node.key}" if is_first else f"{paths[parent]}.{name_of_key(node.key)}"
-        ] += 1
-        paths[node] = path + f"#{counts[path]}" * (counts[path] > 1)
+        path = f"{node.key}" if is_first else f"{paths[parent]}.{name_of_key(node.key)}"
+        while node not in paths or paths[node] in taken:
+            counts[path] += 1
+            paths[node] = path + f"#{counts[path]}" * (counts[path] > 1)
     return {
         f"{path}=" if node.kind == "variable" else path: node
         for node, path in paths.items()

@@ -89,6 +89,7 @@ class TrackedState:
         self._keyed: set[str] = set()  # of the dicts that have gone by samples
         self._torn: set[Node] = set()
         self.nodes = paths_of(search())
+        self._variables = {p: n for p, n in self.nodes.items() if n.kind == "variable"}
         layers = (node.value for node in self.nodes.values() if node.kind == "module")
         self._first_hooks = {id(hook): hook for layer in layers for hook in hooks_of(layer)}
         self._slots, ids = slots_of(self.nodes), covered()
@@ -105,7 +106,7 @@ class TrackedState:
         The step's new tensors may come from the first weights, which a restart does not have.
         Copies of those, such as a penalty's anchors, are stored. Any others are compared.
         """
-        self._slots, covered = slots_of(paths_of(self._search())), self._covered()
+        self._slots, covered = slots_of(self._present()), self._covered()
         weights = [p for module in self._models for p in own_parameters(module).values()]
         for path, slot in self._slots.items():
             if slot.holder.scope in (Scope.STEP, Scope.HANDLER):
@@ -127,7 +128,7 @@ class TrackedState:
 
         With `only_numbers`, and generators, it looks only at the objects that it found last time.
         """
-        self.nodes = nodes = self.nodes if only_numbers else paths_of(self._search())
+        self.nodes = nodes = self.nodes if only_numbers else self._present()
         covered = self._covered()
         found: Changes = {
             path: (None, ("generator", generator_state(node.value), True), is_needed(node))
@@ -216,18 +217,21 @@ class TrackedState:
         )
         # Objects first, since the other paths may lead through them.
         if objects := {path: change for path, change in changes.items() if has_objects(change[1])}:
-            load(objects, paths_of(self._search()))
-        missing = load(changes, paths_of(self._search()))
+            load(objects, self._present())
+        missing = load(changes, self._present())
         return [p for p in missing if not any(p.startswith(f"{other}.") for other in changes)]
 
     def rewind(self, changes: Mapping[str, Any]) -> None:
         """Load `changes`, and set the numbers that had not changed by then back to their start."""
-        for path, slot in slots_of(paths_of(self._search())).items():
+        for path, slot in slots_of(self._present()).items():
             initial = self._initial.get(path)
             is_number = initial and {type(slot.value), type(initial.mark)} <= NUMBERS
             if initial and is_number and initial.mark != slot.value:
                 assign(slot.holder.value, slot.key, initial.mark)
         self.load(changes)
+
+    def _present(self) -> dict[str, Node]:
+        return paths_of(self._search(), self._variables)
 
     def _keyed_by_samples(self, samples: SampleTest) -> dict[str, int]:
         """By path, the ids of the dicts that go by samples' texts, now or at an earlier time."""

@@ -26,7 +26,7 @@ import numpy as np
 import torch
 from ignite.engine import Engine, State
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from ignite_tb_ext._compat.torch_compat import MODULE_INTERNALS, module_parts
 from ignite_tb_ext._torch.rng import GENERATORS
@@ -260,7 +260,9 @@ def _items(container: Any, scope: Scope) -> Iterable[tuple[Any, Any]]:
     if is_long and not _is_no_sample(type(next(iter(values)))):
         return ()
     wanted = set(map(type, values)) - ATOMS
-    wanted = set(filter(_is_no_sample, wanted)) if scope is Scope.DATA else wanted
+    if scope is Scope.DATA:  # beside a data set stand the other stages of its pipeline
+        has_stages = any(issubclass(cls, IterableDataset) for cls in wanted)
+        wanted = {c for c in wanted if _is_no_sample(c) or (has_stages and kind_of(c) == "object")}
     items = container.items() if isinstance(container, dict) else enumerate(container)
     return [item for item in list(items) if type(item[1]) in wanted] if wanted else ()
 
@@ -280,6 +282,7 @@ def _references(code: Any) -> Iterable[tuple[Any, Any]]:
         held = public_attributes(owner) if isinstance(owner, Engine) else {}
         return [(type(owner).__name__, owner), ("func", code.__func__), *held.items()]
     variables = list(map(Variable, code.__code__.co_freevars, code.__closure__ or ()))
+    variables = [variable for variable in variables if variable.name != "__class__"]  # `super`'s
     names = () if _is_library(code) else _names_in(code.__code__)
     homes = [code.__globals__]
     for home in homes:  # the list grows by the user's own modules, as in `config.steps`

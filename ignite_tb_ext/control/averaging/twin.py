@@ -23,7 +23,7 @@ from ignite_tb_ext.control.averaging.folding import may_be_folded, unfold
 from ignite_tb_ext.engine.isolation.hidden_state import reset_hidden_state
 from ignite_tb_ext.engine.task import ORIGINALS
 from ignite_tb_ext.state.own_hooks import is_made_by
-from ignite_tb_ext.state.walk import ATOMS, module_state, refill
+from ignite_tb_ext.state.walk import ATOMS, Scope, module_state, refill, walk
 
 
 class Twin:
@@ -94,7 +94,8 @@ class Twin:
 
     def _copy(self) -> nn.Module:
         # A hidden state that still has its graph cannot be copied as it is.
-        carried = tensors_in(list(map(module_state, self._live.modules())))
+        parts = walk({Scope.MODEL: [("model", self._live)]})
+        carried = (node.value for node in parts if isinstance(node.value, Tensor))
         memo = {id(tensor): tensor.detach().clone() for tensor in carried if not tensor.is_leaf}
         model, self._copied_hooks = copy.deepcopy(self._live, memo), _own_hooks(self._live)
         if any(weight.element_size() == 2 for weight in model.parameters()):

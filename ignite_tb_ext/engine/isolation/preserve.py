@@ -43,8 +43,8 @@ def preserve_state(
 
     Args:
         things: Engines, networks, modules and loaders. An engine stands for its loader, its
-            networks and their losses. If you name no module, it also stands for the others that
-            its step function refers to, such as a teacher.
+            networks and their losses. If you name no module, and for an `evaluation`, it also
+            stands for the others that its step function refers to, such as a teacher.
         evaluation: For a block in which handlers may act on the results, as under `Validate`.
             Weights that they load stay, with their running statistics, and so does what they
             freeze, and what they set outside the models. Every `.grad` is None inside, and
@@ -163,6 +163,8 @@ def _state_of(
         Scope.DATA: [engine.state.dataloader for engine in engines],
         Scope.STEP: [x for engine in engines for x in state_used_by(engine, evaluation=evaluation)],
     }
+    for engine in engines if evaluation and named else ():  # an evaluator may share the step's loss
+        roots[Scope.MODEL] += models_used_by(engine)
     for thing in others:
         roots[Scope.DATA if hasattr(type(thing), "__iter__") else Scope.STEP].append(thing)
     for engine in engines if weights else ():

@@ -25,6 +25,7 @@ class Habits:
     def __init__(self) -> None:
         self.is_busy = False
         self._has_other_gradients: set[Follower] = set()
+        self._has_cleared: set[Follower] = set()
         self._untrained: dict[Follower, Mark] = {}  # of its weights that no optimizer has
         self._weights: dict[tuple[Follower, int], int] = {}  # before each update of this scope
 
@@ -44,6 +45,11 @@ class Habits:
             untrained = [p for p in follower.network.model.parameters() if p not in trained]
             self._untrained[follower] = Mark([{"params": untrained}])
 
+    def note_clearing(self, follower: Follower) -> None:
+        """The script has cleared the gradients of a pass, and may have kept a copy."""
+        if _is_watched(follower):
+            self._has_cleared.add(follower)
+
     def require_same_weights(self, follower: Follower, habit: str) -> None:
         """They must not move along the gradient, which is not whole until the window is."""
         if _is_watched(follower):
@@ -54,6 +60,8 @@ class Habits:
     def check_update(self, follower: Follower) -> None:
         if follower in self._has_other_gradients and follower.mark and follower.mark.is_changed:
             refuse(follower, "takes gradients with autograd.grad, and changes .grad by itself")
+        if follower in self._has_cleared and follower.mark and follower.mark.is_replaced:
+            refuse(follower, "combines the gradients of several passes by itself, as PCGrad does")
         untrained = self._untrained.get(follower)
         if untrained is not None and untrained.is_changed and not untrained.is_gone:
             fix = "Freeze those with requires_grad_(False), or give them a group with lr=0."

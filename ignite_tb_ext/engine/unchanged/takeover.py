@@ -105,6 +105,8 @@ class Takeover:
             with held.showing(held.pending):
                 is_cleared = not are_zero(follower.network.parameters.values())
         if is_cleared:
+            if is_pending:
+                self._habits.note_clearing(follower)
             if held.pending is not None:
                 held.roll_back()
             is_same_scope = bool(follower.step and follower.step.passes)
