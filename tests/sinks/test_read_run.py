@@ -74,7 +74,9 @@ def test_other_writers_files_are_read(kind, tmp_path):
         writer.add_histogram("weights", numbers, 1)
         writer.add_image("picture", picture, 1)
         writer.add_text("note", "**Markdown**", 1)
-    with kind(str(tmp_path), purge_step=2, filename_suffix="z") as writer:
+    [first] = tmp_path.iterdir()  # in one second, torch's tenth file sorts before its ninth
+    first.rename(tmp_path / "events.out.tfevents.0")
+    with kind(str(tmp_path), purge_step=2) as writer:
         writer.add_scalar("loss", 20, 2)
 
     run = tb.read_run(tmp_path)
