@@ -61,8 +61,11 @@ def has_several_classes(targets: Tensor) -> bool:
     return bool(((targets == 0) | (targets == 1)).all() and (targets.sum(1) > 1).any())
 
 
-def shifts_labels(output: Any, logits: Tensor, labels: Tensor) -> bool:
-    """Whether a model's own loss pairs each position with the next label, as a causal LM's does."""
+def shifts_labels(output: Any, logits: Tensor, labels: Tensor) -> bool | None:
+    """Whether a model's own loss pairs each position with the next label, as a causal LM's does.
+
+    None if a later batch may tell: a language model's loss may have further terms.
+    """
     loss = _named(output, "loss")
     is_text = logits.ndim == 3 and logits.shape[:2] == labels.shape and labels.dtype == torch.int64
     if not (is_text and _is_scalar(loss)) or labels.max() >= logits.shape[2]:
@@ -70,7 +73,10 @@ def shifts_labels(output: Any, logits: Tensor, labels: Tensor) -> bool:
     scores, known = logits.movedim(2, 1), labels.where(labels >= 0, -100)
     plain = F.cross_entropy(scores, known)
     shifted = F.cross_entropy(scores[:, :, :-1], known[:, 1:])
-    return bool((shifted - loss).abs() < 0.1 * (plain - loss).abs())
+    is_nearer = bool((shifted - loss).abs() < 0.1 * (plain - loss).abs())
+    if "CausalLM" in type(output).__name__:
+        return is_nearer or None
+    return is_nearer and bool(shifted.isclose(loss.to(shifted), rtol=1e-4))
 
 
 def is_pair(value: Any) -> bool:

@@ -93,7 +93,8 @@ class ClassificationInterpretation(Interpretation):
         )
         self.classes = ordered_names("classes", classes)
         self._class_axis: int | None = None  # of sequences, once a batch has shown it
-        self._has_guessed = self._is_shifted = False
+        self._has_guessed = False
+        self._is_shifted: bool | None = None  # until a batch has shown it
 
     def confusion_matrix(self) -> Tensor:
         """Counts, with a row for each actual class and a column for each predicted one."""
@@ -139,7 +140,8 @@ class ClassificationInterpretation(Interpretation):
         if not isinstance(prediction, Tensor) or not isinstance(target, Tensor):
             return prediction, target
         is_users = self.loss_fn is not _cross_entropy and not is_torchs(self.loss_fn)
-        self._is_shifted = self._is_shifted or shifts_labels(model_output, prediction, target)
+        if self._is_shifted is None:
+            self._is_shifted = shifts_labels(model_output, prediction, target)
         if self._is_shifted:
             if is_users:
                 raise ValueError(

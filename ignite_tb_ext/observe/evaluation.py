@@ -13,8 +13,9 @@ from ignite_tb_ext._torch.loaders import is_dealt_out
 from ignite_tb_ext.core import Run, RunEvents
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.links import announce
-from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state
+from ignite_tb_ext.engine.isolation.preserve import models_used_by, preserve_state, shared_losses
 from ignite_tb_ext.engine.isolation.scratch import dry_evaluation
+from ignite_tb_ext.engine.network import models_of
 from ignite_tb_ext.engine.repeats import without_repeats
 from ignite_tb_ext.observe.metrics_logger import MetricsLogger
 
@@ -43,8 +44,9 @@ def evaluate(evaluator: Engine, data: Iterable[Any], name: str = "test") -> dict
     if checked_tag(name) == "train":
         raise ValueError("name='train' would write into the training curves. Pass 'train_eval'.")
     trainer = attachments(evaluator).trainer(evaluator, with_followers=True)
-    models = [*models_used_by(evaluator), *(models_used_by(trainer) if trainer else ())]
-    with preserve_state(*models, data, evaluation=True):
+    models = [*models_used_by(evaluator), *(models_of(trainer).values() if trainer else ())]
+    losses = shared_losses(trainer, [evaluator]) if trainer else []
+    with preserve_state(*models, *losses, data, evaluation=True):
         if trainer is not None:  # its `ResetState` gives the model a fresh hidden state
             announce(trainer, RunEvents.STATE_PRESERVED)
         for model in models if is_dealt_out(data) and world_size() > 1 else ():

@@ -180,7 +180,7 @@ class KeepBest(Handler, Stateful):
                 f"Two KeepBest handlers would write the same file in {self._folder}. Give each a "
                 "directory of its own."
             )
-        self._kept = self.model or self._network_of(engine, evaluator)
+        self._kept = self._network_of(engine, evaluator) if self.model is None else self.model
         if self.model is None and self._average(engine) is None:
             self._scored = ScoredCopy(self._kept, engine, evaluator)
         require_on_all(self, engine, Group.world())
@@ -254,7 +254,8 @@ class KeepBest(Handler, Stateful):
         if model is None or evaluator is None or run.latest_evaluator is not evaluator:
             return
         is_plain = self._average(engine) is None and not Replicas(model).sharded
-        if is_plain and may_swap_weights(evaluator):
+        name = Run(evaluator).loss_metric if self.metric == "loss" else self.metric
+        if is_plain and may_swap_weights(evaluator, name):
             self._early = model, _exported(engine, model)
 
     def _judge(self, engine: Engine) -> None:

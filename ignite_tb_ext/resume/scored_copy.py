@@ -1,6 +1,7 @@
 """Finding out whether an evaluator scores a network itself, or a copy such as its average."""
 
 from ignite.engine import Engine, Events
+from ignite.metrics import Metric
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.optim import Optimizer
@@ -10,7 +11,7 @@ from ignite_tb_ext._compat.torch_compat import all_modules
 from ignite_tb_ext._torch.hooks import Hooks, is_observed
 from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext.control.averaging.average import Average
-from ignite_tb_ext.core.listeners import users_entries
+from ignite_tb_ext.core.listeners import owner_of, users_entries
 from ignite_tb_ext.engine.evaluators import NOT_ENTERED
 from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.network import networks
@@ -82,13 +83,18 @@ class ScoredCopy:
             self._called.add(module)
 
 
-def may_swap_weights(evaluator: Engine) -> bool:
+def may_swap_weights(evaluator: Engine, metric: str) -> bool:
     """Whether a handler could put other weights in place as an evaluation ends.
 
-    Scripts do so with a schedule-free optimizer, or with an average of their own.
+    Scripts do so with a schedule-free optimizer, or with an average of their own. The `metric`
+    must be an Ignite one: a handler that makes the score may fit weights for it.
     """
     entries = users_entries(evaluator, Events.EPOCH_COMPLETED, Events.COMPLETED)
-    return bool(find(*entries, kind=(nn.Module, Optimizer, Tensor), opaque=NOT_ENTERED))
+    given = (x for entry in entries if isinstance(owner_of(entry), Metric) for x in entry[1])
+    is_metric = any(isinstance(name, str) and name == metric for name in given)
+    return is_metric and bool(
+        find(*entries, kind=(nn.Module, Optimizer, Tensor), opaque=NOT_ENTERED)
+    )
 
 
 def _names(model: nn.Module) -> list[str]:

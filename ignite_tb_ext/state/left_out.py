@@ -8,11 +8,11 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Sampler
 
-from ignite_tb_ext._compat.torch_compat import RECURRENT_CACHES, hooks_of
+from ignite_tb_ext._compat.torch_compat import RECURRENT_CACHES
 from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.state.encoding import NUMBERS
 from ignite_tb_ext.state.known import is_object
-from ignite_tb_ext.state.own_hooks import is_made_by, is_packages
+from ignite_tb_ext.state.own_hooks import has_hooked_itself
 from ignite_tb_ext.state.samples import SampleTest
 from ignite_tb_ext.state.slots import MOST_KEYS, Slot, has_slots, has_value_keys
 from ignite_tb_ext.state.walk import CONTAINERS, Node, Scope, has_state_dict
@@ -77,11 +77,8 @@ def fills_blank(slot: Slot, initial: Initial | None) -> bool:
 
 def notes_hooks(slot: Slot, initial: Initial | None, first_hooks: Collection[int]) -> bool:
     """Whether it is a new flag for a package's new hooks, which a restart must register again."""
-    if initial is not None or slot.value is not True or slot.holder.kind != "module":
-        return False
-    hooks = (hook for layer in slot.holder.value.modules() for hook in hooks_of(layer))
-    new = (hook for hook in hooks if id(hook) not in first_hooks and is_packages(hook))
-    return any(is_made_by(hook, [slot.holder.value]) for hook in new)
+    is_new_flag = initial is None and slot.value is True and slot.holder.kind == "module"
+    return is_new_flag and has_hooked_itself(slot.holder.value, first_hooks)
 
 
 def is_content(slot: Slot) -> bool:

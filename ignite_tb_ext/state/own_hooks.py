@@ -4,11 +4,12 @@ It notes in an attribute that it has done so, as transformers' models do for `ou
 The note and the hooks go together: one without the other gives no hooks, or each of them twice.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from torch import nn
 
+from ignite_tb_ext._compat.torch_compat import hooks_of
 from ignite_tb_ext._torch.users_code import is_users
 
 
@@ -21,6 +22,12 @@ def is_made_by(hook: Any, modules: Iterable[nn.Module]) -> bool:
     if is_users(code):
         return any(code.__qualname__.startswith(f"{cls.__qualname__}.") for cls in classes)
     return _package_of(code) in map(_package_of, classes)
+
+
+def has_hooked_itself(module: nn.Module, known: Container[int] = ()) -> bool:
+    """Whether its layers have a hook from its own package, beside those with the `known` ids."""
+    hooks = (hook for layer in module.modules() for hook in hooks_of(layer))
+    return any(id(h) not in known and is_packages(h) and is_made_by(h, [module]) for h in hooks)
 
 
 def is_packages(hook: Any) -> bool:

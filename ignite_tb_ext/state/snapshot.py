@@ -77,7 +77,7 @@ class Snapshot(ExitStack):
     """Remembers what these objects hold, and on `close` restores it.
 
     Making one copies no tensor: see `copy_state` and `copy_weights`. A module keeps a new flag,
-    with its other attributes, if a change to its weights or layers stays.
+    with the blanks that it has filled, if a change to its weights or layers stays.
 
     Args:
         nodes: From `walk`.
@@ -101,7 +101,7 @@ class Snapshot(ExitStack):
         self.keeps_decisions = False
         self._whole = whole
         self._states: dict[nn.Module, _ModuleState] = {}
-        self._kept: set[nn.Module] = set()  # those whose attributes stay as they have become
+        self._kept: set[nn.Module] = set()  # those whose flags stay as they have become
         for node in nodes:
             self._add(node)
         self._is_sharded = any(map(is_fsdp, self.modules))
@@ -238,8 +238,9 @@ class Snapshot(ExitStack):
             module.training = before.training
         if is_rebuilt and self.keeps_decisions:  # as pruning does
             return
-        if module not in self._kept:
-            refill(vars(module), before.attributes)
+        held = vars(module).items() if module in self._kept else ()
+        kept = {k: v for k, v in held if type(v) in (bool, str) or before.attributes.get(k) is None}
+        refill(vars(module), before.attributes | kept if kept else before.attributes)
         set_own_buffers(module, before.buffers)
         # FSDP swaps the parameters by itself.
         parts = () if self.keeps_decisions or self._is_sharded else MODULE_PARTS

@@ -92,5 +92,7 @@ def test_an_average_that_is_taken_early_gives_all_hidden_states():
     trainer = tb.create_trainer(model := transformers.BertForMaskedLM(config), sgd(model))
     (ema := tb.EMA()).attach(trainer)
     teacher, batch = ema.model, text(8) | {"output_hidden_states": True}
+    head = teacher.cls
     trainer.run([batch])
+    assert teacher.cls is head
     assert len(teacher(**batch).hidden_states) == 3

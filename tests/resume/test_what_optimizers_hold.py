@@ -81,6 +81,21 @@ def test_the_best_weights_are_those_that_were_scored(tmp_path):
     assert F.cross_entropy(kept(x), y).item() == pytest.approx(best.score)
 
 
+def test_the_best_weights_have_what_a_handler_has_fitted_for_its_own_score(tmp_path):
+    model = mlp()
+    trainer, evaluator = by_hand(model, sgd(model)), tb.create_evaluator(model)
+
+    @evaluator.on(Events.EPOCH_COMPLETED)
+    def calibrate():
+        model[0].bias.data.fill_(0.5)
+        evaluator.state.metrics["loss"] = 1.0
+
+    tb.Validate(evaluator, batches()).attach(trainer)
+    (best := tb.KeepBest(tmp_path)).attach(trainer)
+    trainer.run(batches())
+    assert torch.load(best.path)["0.bias"].unique() == 0.5
+
+
 def test_a_validation_leaves_nothing_in_the_memory_of_the_steps_loss():
     class Remembering(nn.CrossEntropyLoss):
         seen = 0
@@ -120,7 +135,7 @@ def test_accumulation_refuses_gradients_that_the_step_combines_itself():
         optimizer.step()
 
     tb.GradientAccumulation(2).attach(trainer := Engine(step))
-    with pytest.raises(RuntimeError, match="combines the gradients of several passes"):
+    with pytest.raises(RuntimeError, match="combine the gradients of several passes"):
         trainer.run(batches())
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ignite_tb_ext._compat.torch_compat import hooks_of
 from ignite_tb_ext._torch.devices import at_least_fp32
 from ignite_tb_ext._torch.dtensors import is_sharded
 from ignite_tb_ext._torch.hooks import Hooks
@@ -22,7 +21,7 @@ from ignite_tb_ext._torch.nested import leaves, map_tensors, tensors_in
 from ignite_tb_ext.control.averaging.folding import may_be_folded, unfold
 from ignite_tb_ext.engine.isolation.hidden_state import reset_hidden_state
 from ignite_tb_ext.engine.task import ORIGINALS
-from ignite_tb_ext.state.own_hooks import is_made_by
+from ignite_tb_ext.state.own_hooks import has_hooked_itself
 from ignite_tb_ext.state.walk import ATOMS, Scope, module_state, refill, walk
 
 
@@ -52,8 +51,7 @@ class Twin:
             means: The averages, whose memory it shares if it can.
             anew: Whether to copy what is not averaged too, such as frozen weights.
         """
-        is_hooked = _own_hooks(self._live) != self._copied_hooks
-        if is_hooked or _outline(self._live) != _outline(self.model):  # it has been pruned, say
+        if _outline(self._live) != _outline(self.model):  # it has been pruned, say
             fresh, anew = self._copy(), True
             self.model.__class__ = type(fresh)
             refill(vars(self.model), vars(fresh))
@@ -97,7 +95,7 @@ class Twin:
         parts = walk({Scope.MODEL: [("model", self._live)]})
         carried = (node.value for node in parts if isinstance(node.value, Tensor))
         memo = {id(tensor): tensor.detach().clone() for tensor in carried if not tensor.is_leaf}
-        model, self._copied_hooks = copy.deepcopy(self._live, memo), _own_hooks(self._live)
+        model = copy.deepcopy(self._live, memo)
         if any(weight.element_size() == 2 for weight in model.parameters()):
             model.register_forward_pre_hook(_widen_inputs, with_kwargs=True)
         for tensor in (*model.parameters(), *model.buffers()):
@@ -117,12 +115,6 @@ def _outline(model: nn.Module) -> list[Any]:
     return [layers, [*named_parameters(model)]]
 
 
-def _own_hooks(model: nn.Module) -> int:
-    """How many hooks the model has made itself."""
-    layers = list(model.modules())
-    return sum(is_made_by(hook, layers) for layer in layers for hook in hooks_of(layer))
-
-
 def _copy_attributes(live: nn.Module, own: nn.Module) -> None:
     """Flags, caches and buffers belong together, so they all come from the live module."""
 
@@ -135,6 +127,8 @@ def _copy_attributes(live: nn.Module, own: nn.Module) -> None:
         if name not in theirs and is_state(value) and any(True for _ in tensors_in(value)):
             delattr(own, name)
     for name, value in theirs.items():
+        if value is True and not hasattr(own, name) and has_hooked_itself(live):
+            continue  # without the flag, the copy registers its own hooks
         if is_state(value):
             new = map_tensors(value, lambda t: widened(t).to(device))
             if name in vars(live) or hasattr(own, name):

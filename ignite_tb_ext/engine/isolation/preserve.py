@@ -1,6 +1,6 @@
 """A block without side effects."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any
@@ -16,12 +16,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._compat.torch_compat import has_compiled_code, is_compiled, is_fsdp
+from ignite_tb_ext._torch.loss_functions import is_torchs
 from ignite_tb_ext._torch.rng import GENERATORS, rng_state, set_rng_state
 from ignite_tb_ext.core import Handler, RunEvents
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.events import OWN_STATE
 from ignite_tb_ext.core.links import announce
-from ignite_tb_ext.core.listeners import users_entries
+from ignite_tb_ext.core.listeners import owners_of, users_entries
 from ignite_tb_ext.engine.network import Network, models_of, networks
 from ignite_tb_ext.state.guard import CopyOnWrite, shield_gradients
 from ignite_tb_ext.state.snapshot import Snapshot
@@ -43,8 +44,8 @@ def preserve_state(
 
     Args:
         things: Engines, networks, modules and loaders. An engine stands for its loader, its
-            networks and their losses. If you name no module, and for an `evaluation`, it also
-            stands for the others that its step function refers to, such as a teacher.
+            networks and their losses. If you name no module, it also stands for the others that
+            its step function refers to, such as a teacher.
         evaluation: For a block in which handlers may act on the results, as under `Validate`.
             Weights that they load stay, with their running statistics, and so does what they
             freeze, and what they set outside the models. Every `.grad` is None inside, and
@@ -136,6 +137,14 @@ def models_used_by(engine: Engine) -> list[nn.Module]:
     ]
 
 
+def shared_losses(trainer: Engine, evaluators: Iterable[Engine]) -> list[nn.Module]:
+    """The modules of the trainer's step that these evaluators' metrics call too."""
+    metrics = (vars(metric) for evaluator in evaluators for metric in owners_of(evaluator, Metric))
+    losses = [module for module in find(*metrics, kind=nn.Module) if not is_torchs(module)]
+    used = models_used_by(trainer) if losses else []
+    return [module for module in losses if module in used]
+
+
 def state_used_by(engine: Engine, *, evaluation: bool = False) -> list[Any]:
     """The generators, schedulers and scalers that the step function refers to, outside its models.
 
@@ -163,8 +172,8 @@ def _state_of(
         Scope.DATA: [engine.state.dataloader for engine in engines],
         Scope.STEP: [x for engine in engines for x in state_used_by(engine, evaluation=evaluation)],
     }
-    for engine in engines if evaluation and named else ():  # an evaluator may share the step's loss
-        roots[Scope.MODEL] += models_used_by(engine)
+    for engine in engines if evaluation and named else ():
+        roots[Scope.MODEL] += shared_losses(engine, attachments(engine).evaluators(engine))
     for thing in others:
         roots[Scope.DATA if hasattr(type(thing), "__iter__") else Scope.STEP].append(thing)
     for engine in engines if weights else ():

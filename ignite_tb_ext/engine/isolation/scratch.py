@@ -28,8 +28,9 @@ from ignite_tb_ext.core.listeners import (
 )
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, users_state
 from ignite_tb_ext.engine.preemption import heeding_signals
+from ignite_tb_ext.state.slots import MOST_KEYS
 from ignite_tb_ext.state.snapshot import Snapshot, is_too_large
-from ignite_tb_ext.state.walk import Scope, public_attributes, walk
+from ignite_tb_ext.state.walk import CONTAINERS, Scope, public_attributes, walk
 
 AROUND_STEP = {*Events, *RunEvents}
 SILENT = logging.Logger("ignite_tb_ext.scratch", logging.CRITICAL)  # there may be very many
@@ -116,14 +117,19 @@ def _collected_in(evaluator: Engine) -> Snapshot:
     def is_left_out(value: Any) -> bool:
         return issubclass(type(value), nn.Module | Metric | Optimizer | DataLoader | Dataset)
 
-    handlers = walk({Scope.STEP: enumerate(users_entries(evaluator))}, is_left_out)
+    def is_long(value: Any) -> bool:
+        return issubclass(type(value), CONTAINERS) and len(value) > MOST_KEYS
+
+    handlers = walk({Scope.STEP: enumerate(users_entries(evaluator))}, is_left_out, is_long)
     reached = {node.identity for node in handlers}
-    step = walk({Scope.STEP: [("step", step_function(evaluator))] if reached else []}, is_left_out)
+    step = walk(
+        {Scope.STEP: [("step", step_function(evaluator))] if reached else []}, is_left_out, is_long
+    )
     shared = [node for node in step if node.identity in reached]
     # All of a meter is state, as all of a model is. A progress bar has a `reset` too.
     objects = (node.value for node in shared if node.kind == "object")
     meters = [x for x in objects if hasattr(type(x), "reset") and not hasattr(type(x), "__iter__")]
     held = [*public_attributes(evaluator).values(), *users_state(evaluator).values()]
     roots = {Scope.MODEL: enumerate(meters), Scope.STEP: enumerate(held)}
-    nodes = (*shared, *walk(roots, is_left_out))
+    nodes = (*shared, *walk(roots, is_left_out, is_long))
     return Snapshot(node for node in nodes if node.kind != "leaf" or not is_too_large(node.value))

@@ -61,7 +61,8 @@ class Habits:
         if follower in self._has_other_gradients and follower.mark and follower.mark.is_changed:
             refuse(follower, "takes gradients with autograd.grad, and changes .grad by itself")
         if follower in self._has_cleared and follower.mark and follower.mark.is_replaced:
-            refuse(follower, "combines the gradients of several passes by itself, as PCGrad does")
+            fix = "If it only edits the last pass's, do so in place. Else leave those handlers out."
+            refuse(follower, "may combine the gradients of several passes, as PCGrad does", fix)
         untrained = self._untrained.get(follower)
         if untrained is not None and untrained.is_changed and not untrained.is_gone:
             fix = "Freeze those with requires_grad_(False), or give them a group with lr=0."
