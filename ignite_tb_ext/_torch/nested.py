@@ -108,6 +108,11 @@ def is_packed(value: Any) -> bool:
     return isinstance(value, PackedSequence)
 
 
+def is_graph(value: Any) -> bool:
+    """Whether it is one of torch_geometric's graphs, or a batch of them."""
+    return hasattr(type(value), "to_dict") and hasattr(type(value), "num_nodes")
+
+
 def is_no_plain_container(value: Any) -> bool:
     """Whether a value is none of the containers that `torch.load(weights_only=True)` accepts."""
     return type(value) not in (tuple, list, dict)

@@ -81,6 +81,12 @@ def notes_hooks(slot: Slot, initial: Initial | None, first_hooks: Collection[int
     return is_new_flag and has_hooked_itself(slot.holder.value, first_hooks)
 
 
+def holds_data(slot: Slot, initial: Initial | None, samples: SampleTest) -> bool:
+    """Whether a model was built with the training data, and still has it."""
+    is_first = initial is not None and id(slot.value) in initial.objects
+    return is_first and slot.holder.kind == "module" and samples.is_batch(slot.value)
+
+
 def is_content(slot: Slot) -> bool:
     """Whether a slot may hold samples.
 

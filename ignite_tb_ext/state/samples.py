@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ignite_tb_ext._torch.dtensors import is_sharded
-from ignite_tb_ext._torch.nested import leaves, tensors_in
+from ignite_tb_ext._torch.nested import has_only_builtins, is_graph, leaves, tensors_in
 from ignite_tb_ext.state.known import digest
 
 _FEWEST = 4  # fewer values may be equal by chance
@@ -19,23 +19,19 @@ _FILE = re.compile(r"(?P<folder>.*/)?(?P<stem>[^/]*)(?P<extension>\.[A-Za-z]\w{1
 
 
 class SampleTest:
-    """Compares values with the latest batch.
+    """Compares values with the latest batches.
 
     Args:
-        batch: The latest.
+        batch: The trainer's.
         weights: The shapes of the models' weight matrices. A copy of those is no sample.
-        others: The evaluators' latest batches, for their texts.
+        others: The evaluators'.
 
     Attributes:
         texts: Those of all these batches.
     """
 
     def __init__(self, batch: Any, weights: Collection[tuple[int, ...]], *others: Any) -> None:
-        dense = (x for x in tensors_in(batch) if x.layout == torch.strided and not x.is_nested)
-        found = [x.detach() for x in dense if x.ndim and x.numel() and not is_sharded(x)]
-        wide = {len(x) for x in found if x.numel() > len(x)}
-        # One number beside each input, such as its class, is no sample.
-        self._batch = [x for x in found if x.numel() > len(x) or len(x) not in wide]
+        self._batch = [x for one in (batch, *others) for x in _samples_in(one)]
         self._weights = weights
         self.texts = _texts_in((batch, *others))
         self._forms = set(map(_form_of, self.texts)) - {""}
@@ -53,6 +49,15 @@ class SampleTest:
         is_meant = len(found) >= _FEWEST or any(digest(key) not in known for key in found)
         return is_meant and (len(keys) > _MOST_KINDS or 2 * len(found) >= _MOST_KINDS)
 
+    def is_batch(self, value: Any) -> bool:
+        """Whether its tensors are the very ones of a batch, as an exact Gaussian process's are."""
+        places = {x.data_ptr() for x in self._batch}
+        own = [
+            type(x) is Tensor and x.layout == torch.strided and x.data_ptr() in places
+            for x in tensors_in(value)
+        ]
+        return bool(own) and all(own)
+
     def verdict(self, state: Any) -> Literal["values", "pool", "shape", None]:
         """What an encoded value has in common with the samples. A pool has them among more."""
         parts = [leaf for _, leaf in leaves(state)]
@@ -62,17 +67,50 @@ class SampleTest:
             sizes = [tensor.numel() for tensor in tensors[-8:] if _shares_a_row(tensor, x)]
             if sizes or _ends_in(numbers, x):
                 return "pool" if max(sizes, default=0) > x.numel() else "values"
+        if any(_has_values_of(tensor, x) for x in self._batch for tensor in tensors[-8:]):
+            return "shape"  # a patch that the run learns may have the levels of 8-bit pictures too
         listed = _shape_of_lists(state)
         for row in (x.shape[1:] for x in self._batch if x[0].numel() >= _FEWEST):
             if listed[1:][-len(row) :] == list(row):
                 return "shape"  # an earlier batch's `tolist`
         shapes = {x.shape for x in self._batch}
+        shapes |= {torch.Size([len(x), x[0].numel()]) for x in self._batch if x.ndim > 2} - {
+            *self._weights
+        }
+        shapes |= {t.shape for t in tensors for x in self._batch if _is_padded_otherwise(t, x)}
         rows = {x.shape[1:] for x in self._batch if x.ndim > 1}
         is_mixed = len({tensor.shape for tensor in tensors} - shapes) > 1
         if is_mixed and any(tensor.shape in self._weights for tensor in tensors):
             return None
         others = (t.shape for t in tensors if t.shape in shapes or t.shape not in self._weights)
         return "shape" if any(s in shapes | rows or s[1:] in rows for s in others) else None
+
+
+def _samples_in(batch: Any) -> list[Tensor]:
+    """A batch's tensors. One number beside each input, such as its class, is no sample."""
+    tensors = tensors_in(
+        [x.to_dict() if is_graph(x) else x for _, x in leaves(batch, has_only_builtins)]
+    )
+    dense = (x for x in tensors if x.layout == torch.strided and not x.is_nested)
+    found = [x.detach() for x in dense if x.ndim and x.numel() and not is_sharded(x)]
+    wide = {len(x) for x in found if x.numel() > len(x)}
+    return [x for x in found if x.numel() > len(x) or len(x) not in wide]
+
+
+def _has_values_of(tensor: Tensor, x: Tensor) -> bool:
+    """Whether it has the first sample's fractions in any layout, as a grid of pictures does."""
+    is_precise = all(t.dtype in (torch.float32, torch.float64) for t in (tensor, x))
+    if not is_precise or is_sharded(tensor) or tensor.layout != torch.strided:
+        return False
+    values = x[0].flatten()[:: x[0].numel() // 1024 + 1].cpu().unique()
+    values = values[values.frac() != 0][:_MOST_KINDS].tolist()
+    return len(values) >= 2 * _FEWEST and all((tensor == value).any() for value in values)
+
+
+def _is_padded_otherwise(tensor: Tensor, x: Tensor) -> bool:
+    """Whether it may be another batch of tokens, which has a length of its own."""
+    is_alike = (tensor.dtype, tensor.ndim, len(tensor)) == (x.dtype, x.ndim, len(x))
+    return is_alike and x.ndim == 2 and not x.is_floating_point()
 
 
 def _texts_in(batch: Any) -> set[str]:

@@ -22,6 +22,7 @@ from ignite_tb_ext.state.left_out import (
     Initial,
     acts_otherwise,
     fills_blank,
+    holds_data,
     is_content,
     is_missed,
     is_needed,
@@ -153,7 +154,7 @@ class TrackedState:
                 continue
             if id(slot.value) in covered or isinstance(slot.value, GENERATORS):
                 continue
-            if notes_hooks(slot, initial, self._first_hooks):
+            if notes_hooks(slot, initial, self._first_hooks) or holds_data(slot, initial, samples):
                 continue
             if is_drawn_from(slot):
                 lost.append(path)
