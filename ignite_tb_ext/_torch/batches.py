@@ -1,5 +1,6 @@
 """Moving batches, taking their targets out, and handing their inputs to a model."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ignite_tb_ext._torch.modules import unwrap
-from ignite_tb_ext._torch.nested import is_packed, map_tensors
+from ignite_tb_ext._torch.nested import is_flat, is_graph, is_packed, map_leaves
 
 Device = torch.device | str | None
 
@@ -52,7 +53,15 @@ def main_input(inputs: Any) -> Any:
 def to_device(value: Any, device: Device, non_blocking: bool = False) -> Any:
     if device is None:
         return value
-    return map_tensors(value, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+    if is_flat(value):
+        return type(value)(tensor.to(device, non_blocking=non_blocking) for tensor in value)
+
+    def moved(leaf: Any, _: object) -> Any:
+        leaf = copy.copy(leaf) if is_graph(leaf) else leaf  # it moves in place
+        has_tensors = isinstance(leaf, Tensor) or is_packed(leaf) or is_graph(leaf)
+        return leaf.to(device, non_blocking=non_blocking) if has_tensors else leaf
+
+    return map_leaves(value, moved, is_packed, skip_builtins=True)
 
 
 def split_batch(batch: Any, device: Device = None, non_blocking: bool = False) -> tuple[Any, Any]:

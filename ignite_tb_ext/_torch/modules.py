@@ -122,7 +122,8 @@ def is_normalisation(module: nn.Module) -> bool:
     """
     if isinstance(module, _NORMALISATION):
         return True
-    name, children = type(module).__name__, list(module.children())
+    name = module.original_name if isinstance(module, ScriptModule) else type(module).__name__
+    children = list(module.children())
     if name.rstrip("123d").endswith("Norm") and not children:
         return True
     own = list(module.parameters(recurse=False)) if re.search("Norm(?![a-z])", name) else []

@@ -27,6 +27,12 @@ def batch_size(batch: Any) -> int | None:
     return max(readings[0], key=lambda size: sum(size in reading for reading in readings))
 
 
+def samples_seen(batch: Any) -> int:
+    """The `batch_size`, also of a batch that cannot be cut: of graphs, or a dict of texts."""
+    size = batch_size(batch) or getattr(batch, "num_graphs", None)
+    return size or batch_size(list((parts_of(batch) or {}).values())) or 1
+
+
 def is_list_of_samples(value: Any, size: int | None = None) -> bool:
     """Whether `value` has one item for each sample; of a batch of this `size`, if that is known."""
     if type(value) not in (tuple, list) or size not in (None, len(value)):

@@ -20,7 +20,7 @@ from ignite_tb_ext._distributed.replicas import Replicas
 from ignite_tb_ext._torch.batches import Device, call_model, inputs_and_target, to_device
 from ignite_tb_ext._torch.loaders import sampler_of
 from ignite_tb_ext._torch.modules import device_of, time_first_layers, unwrap
-from ignite_tb_ext._torch.nested import is_packed, map_leaves, map_tensors, tensors_in
+from ignite_tb_ext._torch.nested import is_graph, is_packed, map_leaves, map_tensors, tensors_in
 from ignite_tb_ext._torch.outputs import without_cache
 from ignite_tb_ext._torch.samples import batch_size, is_list_of_samples
 from ignite_tb_ext.analysis.columns import Items, join_batches, parts_by_keys, with_parts
@@ -130,7 +130,7 @@ def predict(
 
 
 def _is_one_batch(model: nn.Module, data: Any, with_targets: bool) -> bool:
-    if isinstance(data, Tensor | Mapping | PackedSequence):
+    if isinstance(data, Tensor | Mapping | PackedSequence) or is_graph(data):
         return True
     is_samples = isinstance(data, Dataset) and not isinstance(data, IterableDataset)
     if is_samples or isinstance(data, np.ndarray | str) or not isinstance(data, Iterable):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from ignite.engine import Engine, Events
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from ignite_tb_ext._compat.torch_compat import Dropout, NormWithStatistics
 from ignite_tb_ext._torch.hooks import Hooks
@@ -77,7 +78,7 @@ class FreezeLayers(Control):
             module: list(module.parameters()) or list(modules[name.rpartition(".")[0]].parameters())
             for modules in models
             for name, module in modules.items()
-            if isinstance(module, NormWithStatistics)
+            if isinstance(module, NormWithStatistics) or _is_scripted_norm(module)
         }
         self._switched.update(module for module in self._frozen_layers() if module.training)
 
@@ -125,6 +126,10 @@ def _set_training(module: nn.Module, freed: set[nn.Module]) -> None:
     for child in module.children() if module.training and freed else ():
         child.training |= child in freed
         _set_training(child, freed)
+
+
+def _is_scripted_norm(module: nn.Module) -> bool:
+    return isinstance(module, ScriptModule) and hasattr(module, "running_mean")
 
 
 def _any_trains(parameters: Iterable[Tensor]) -> bool:

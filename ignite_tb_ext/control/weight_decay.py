@@ -107,7 +107,9 @@ class WeightDecay(Control):
                 group["weight_decay"] = own * 0
             weights = [p for p in network.members(group) if p in decaying and p.grad is not None]
             if weights and self._rate_of(index):
-                share = group["lr"] * self._rate_of(index)
+                # Prodigy and D-Adaptation estimate the rate, and `lr` is only a factor of it.
+                estimate = group.get("d", 1) if "growth_rate" in group else 1
+                share = group["lr"] * (estimate * self._rate_of(index))
                 self._warn_of_rounding(weights, share)
                 with torch.no_grad():
                     multiply_all(weights, 1 - share)

@@ -9,7 +9,7 @@ from ignite.engine import Engine, Events
 
 from ignite_tb_ext._checks import positive_number
 from ignite_tb_ext._torch.devices import download, peak_memory
-from ignite_tb_ext._torch.samples import batch_size
+from ignite_tb_ext._torch.samples import samples_seen
 from ignite_tb_ext.core import RunEvents, Stage
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.ranks import data_ranks, model_ranks
@@ -180,7 +180,7 @@ class Throughput(Observer):
         assert probe is not None
         self._clock.mark("pause")
         if flops := probe.count():
-            self._flops_per_sample = flops / (batch_size(engine.state.batch) or 1)
+            self._flops_per_sample = flops / samples_seen(engine.state.batch)
         elif self.peak_flops:
             self.warn_once(
                 "flops",

@@ -79,8 +79,10 @@ class HalfModel:
                 self._hook(module, full, None)
             elif next(module.parameters(recurse=False), None) is not None:
                 self._convert(module)
-                # Targets must not be rounded; autocast deals with the inputs beside them.
-                if not (takes_targets and module is self._model):
+                # Targets and timesteps must not be rounded; autocast deals with other inputs.
+                is_torchs = type(module).forward.__module__.startswith("torch.")
+                is_layer = is_torchs or next(module.children(), None) is None
+                if is_layer and not (takes_targets and module is self._model):
                     self._hook(module, half, None)
         # With hooks, its layers would refuse the nested tensor that it makes of a padded batch.
         self._encoders = [m for m in self._model.modules() if getattr(m, _NESTS, False)]
@@ -130,7 +132,9 @@ def _beside_buffers(module: nn.Module) -> list[nn.Module]:
     buffers = (buffer for part in parts for buffer in part.buffers(recurse=False))
     weights = (weight for part in parts for weight in part.parameters(recurse=False))
     has_both = any(b.dtype == torch.float32 for b in buffers) and next(weights, None) is not None
-    return parts if has_both else []
+    own = list(module.parameters())  # such as the fixed frequencies of Fourier features
+    is_table = bool(own) and all(p.ndim == 1 and not p.requires_grad for p in own)
+    return parts if has_both or is_table else []
 
 
 def _copied_in_fp32(tensor: Tensor) -> Tensor:

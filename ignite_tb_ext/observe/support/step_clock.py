@@ -10,7 +10,7 @@ from ignite.engine import Engine, Events
 
 from ignite_tb_ext._torch.devices import has_events, record_event
 from ignite_tb_ext._torch.modules import compute_device
-from ignite_tb_ext._torch.samples import batch_size
+from ignite_tb_ext._torch.samples import samples_seen
 from ignite_tb_ext.core.handler import Handler
 from ignite_tb_ext.core.order import Stage
 from ignite_tb_ext.engine.network import models_of
@@ -84,4 +84,4 @@ class StepClock:
         return intervals
 
     def _start_work(self, engine: Engine) -> None:
-        self.mark("work", batch_size(engine.state.batch) or 1)
+        self.mark("work", samples_seen(engine.state.batch))
