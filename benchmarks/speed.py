@@ -11,6 +11,7 @@ import statistics
 import tempfile
 import tracemalloc
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import tensorboardX
@@ -185,35 +186,45 @@ def resnet(folder: Path, rounds: int, device: str) -> None:
 
 
 def monitor(folder: Path, rounds: int, device: str) -> None:
-    """Monitor at its defaults, in rounds of 100 iterations under bf16 autocast with fused AdamW"""
-    import transformers
-
-    resnet50 = torchvision.models.resnet50().to(memory_format=torch.channels_last)
-    images = torch.randn(128, 3, 224, 224).to(memory_format=torch.channels_last)
-    gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
-    tokens = torch.randint(gpt2.config.vocab_size, (8, 1025))
-    cases = {
-        "ResNet-50, batch 128": (resnet50, (images, torch.randint(1000, (128,))), lambda out: out),
-        "GPT-2, batch 8×1024": (
-            gpt2,
-            (tokens[:, :-1], tokens[:, 1:].flatten()),
-            lambda output: output.logits.flatten(0, 1),
-        ),
-    }
-    for title, (model, batch, transform) in cases.items():
-        optimizer, rivals = torch.optim.AdamW(model.to(device).parameters(), 1e-5, fused=True), {}
-        for name in ("Monitor", "no logging"):
+    """Handlers at their defaults, in rounds of 100 iterations: bf16 autocast and fused AdamW"""
+    for title, build in {"ResNet-50, batch 128": resnet50, "GPT-2, batch 8×1024": gpt2}.items():
+        model, data, transform = build(device)
+        optimizer, rivals = torch.optim.AdamW(model.parameters(), 1e-5, fused=True), {}
+        watchers = {"Monitor": [tb.Monitor], "with Doctor": [tb.Monitor, tb.Doctor], "unlogged": []}
+        for name, kinds in watchers.items():
             trainer = tb.create_trainer(
                 model, optimizer, F.cross_entropy, model_transform=transform
             )
             tb.MixedPrecision(dtype=torch.bfloat16).attach(trainer)
-            if name == "Monitor":
-                tb.Monitor(tb.TensorBoardSink(folder / title)).attach(trainer)
-            rivals[name] = going_on(trainer, [[part.to(device) for part in batch]] * 100)
+            sink = tb.TensorBoardSink(folder / title / name)
+            for kind in kinds:
+                kind(sink).attach(trainer)
+            rivals[name] = going_on(trainer, data)
         # Whole periods of the histograms, so the sums are compared and not the medians.
         show(results := in_turn(rivals, 5 * max(rounds // 5, 1)))
-        ours, plain = (sum(times.wall for times in own) for own in results.values())
-        print(f"  {title}: {ours / plain:.4f}× in all; by round", ratio(*results.values(), "wall"))
+        plain = results.pop("unlogged")
+        for name, own in results.items():
+            in_all = sum(times.wall for times in own) / sum(times.wall for times in plain)
+            print(f"  {title}, {name}: {in_all:.4f}× in all; by round", ratio(own, plain, "wall"))
+
+
+def resnet50(device: str) -> tuple[nn.Module, list, Callable]:
+    """The model, 100 batches that it can learn from, and the way from its output to the logits."""
+    layout = {"device": device, "memory_format": torch.channels_last}
+    colors, labels = torch.randn(10, 3, 1, 1).to(device), torch.randint(10, (100, 128)).to(device)
+    noise = (torch.randn(128, 3, 224, 224, device=device) for _ in labels)
+    data = [((x + colors[y]).to(**layout), y) for x, y in zip(noise, labels, strict=True)]
+    return torchvision.models.resnet50().to(**layout), data, lambda output: output
+
+
+def gpt2(device: str) -> tuple[nn.Module, list, Callable]:
+    """As `resnet50`. The text counts upwards in steps of one to three."""
+    import transformers
+
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)).to(device)
+    text = torch.randint(1, 4, (100, 8, 1025), device=device).cumsum(2) % 1000
+    data = [(tokens[:, :-1], tokens[:, 1:].flatten()) for tokens in text]
+    return model, data, lambda output: output.logits.flatten(0, 1)
 
 
 def memory(folder: Path, rounds: int, device: str) -> None:
