@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ignite_tb_ext._compat.torch_compat import tensor_version
 from ignite_tb_ext._torch.dtensors import is_sharded
 from ignite_tb_ext._torch.nested import has_only_builtins, is_graph, leaves, tensors_in
 from ignite_tb_ext.state.known import digest
@@ -31,7 +32,11 @@ class SampleTest:
     """
 
     def __init__(self, batch: Any, weights: Collection[tuple[int, ...]], *others: Any) -> None:
-        self._batch = [x for one in (batch, *others) for x in _samples_in(one)]
+        self._batch = _samples_in(batch)
+        # These are known by their values alone: state has their shapes too often.
+        parts = (part for _, part in leaves((batch, *others), has_only_builtins))
+        apart = *others, *(part.to_dict() for part in parts if is_graph(part))
+        self._all = self._batch + [x for one in apart for x in _samples_in(one)]
         self._weights = weights
         self.texts = _texts_in((batch, *others))
         self._forms = set(map(_form_of, self.texts)) - {""}
@@ -50,34 +55,33 @@ class SampleTest:
         return is_meant and (len(keys) > _MOST_KINDS or 2 * len(found) >= _MOST_KINDS)
 
     def is_batch(self, value: Any) -> bool:
-        """Whether its tensors are the very ones of a batch, as an exact Gaussian process's are."""
+        """Whether its tensors are a batch's own and unwritten, as in an exact Gaussian process."""
         places = {x.data_ptr() for x in self._batch}
         own = [
             type(x) is Tensor and x.layout == torch.strided and x.data_ptr() in places
             for x in tensors_in(value)
         ]
-        return bool(own) and all(own)
+        return bool(own) and all(own) and not any(map(tensor_version, tensors_in(value)))
 
     def verdict(self, state: Any) -> Literal["values", "pool", "shape", None]:
         """What an encoded value has in common with the samples. A pool has them among more."""
         parts = [leaf for _, leaf in leaves(state)]
         tensors = [part for part in parts if isinstance(part, Tensor) and part.ndim]
         numbers = np.array([part for part in parts if type(part) in (int, float)], dtype=float)
-        for x in self._batch:
+        for x in self._all:
             sizes = [tensor.numel() for tensor in tensors[-8:] if _shares_a_row(tensor, x)]
             if sizes or _ends_in(numbers, x):
                 return "pool" if max(sizes, default=0) > x.numel() else "values"
-        if any(_has_values_of(tensor, x) for x in self._batch for tensor in tensors[-8:]):
+        if any(_has_values_of(tensor, x) for x in self._all for tensor in tensors[-8:]):
             return "shape"  # a patch that the run learns may have the levels of 8-bit pictures too
         listed = _shape_of_lists(state)
         for row in (x.shape[1:] for x in self._batch if x[0].numel() >= _FEWEST):
             if listed[1:][-len(row) :] == list(row):
                 return "shape"  # an earlier batch's `tolist`
         shapes = {x.shape for x in self._batch}
-        shapes |= {torch.Size([len(x), x[0].numel()]) for x in self._batch if x.ndim > 2} - {
-            *self._weights
-        }
-        shapes |= {t.shape for t in tensors for x in self._batch if _is_padded_otherwise(t, x)}
+        flat = {torch.Size([len(x), x[0].numel()]) for x in self._batch if x.ndim > 2}
+        padded = {t.shape for t in tensors for x in self._batch if _is_padded_otherwise(t, x)}
+        shapes |= {shape for shape in flat | padded if shape not in self._weights}
         rows = {x.shape[1:] for x in self._batch if x.ndim > 1}
         is_mixed = len({tensor.shape for tensor in tensors} - shapes) > 1
         if is_mixed and any(tensor.shape in self._weights for tensor in tensors):
@@ -88,10 +92,7 @@ class SampleTest:
 
 def _samples_in(batch: Any) -> list[Tensor]:
     """A batch's tensors. One number beside each input, such as its class, is no sample."""
-    tensors = tensors_in(
-        [x.to_dict() if is_graph(x) else x for _, x in leaves(batch, has_only_builtins)]
-    )
-    dense = (x for x in tensors if x.layout == torch.strided and not x.is_nested)
+    dense = (x for x in tensors_in(batch) if x.layout == torch.strided and not x.is_nested)
     found = [x.detach() for x in dense if x.ndim and x.numel() and not is_sharded(x)]
     wide = {len(x) for x in found if x.numel() > len(x)}
     return [x for x in found if x.numel() > len(x) or len(x) not in wide]
@@ -110,7 +111,7 @@ def _has_values_of(tensor: Tensor, x: Tensor) -> bool:
 def _is_padded_otherwise(tensor: Tensor, x: Tensor) -> bool:
     """Whether it may be another batch of tokens, which has a length of its own."""
     is_alike = (tensor.dtype, tensor.ndim, len(tensor)) == (x.dtype, x.ndim, len(x))
-    return is_alike and x.ndim == 2 and not x.is_floating_point()
+    return is_alike and x.ndim == 2 and x.dtype in (torch.int32, torch.int64)
 
 
 def _texts_in(batch: Any) -> set[str]:
@@ -153,7 +154,8 @@ def _ends_in(numbers: Any, x: Tensor) -> bool:
         return False
     for width in {x.numel(), x[0].numel()}:
         if _FEWEST <= width <= len(numbers):
-            rows = x.cpu().double().reshape(-1, width).numpy()
-            if (rows == numbers[-width:]).all(1).any():
+            rows = x.reshape(-1, width)
+            alike = rows[rows[:, 0].cpu().double() == numbers[-width]].cpu().double().numpy()
+            if (alike == numbers[-width:]).all(1).any():
                 return True
     return False

@@ -57,3 +57,13 @@ def test_the_data_that_a_model_was_built_with(tmp_path):
     model.train_inputs, model.projection = (x,), noise
     file, _ = stored(tmp_path, model, [(x, LABELS)])
     assert (bytes_of(x) in file, bytes_of(noise) in file) == (False, True)
+
+
+def test_a_mask_for_pruning_is_no_batch_of_tokens(tmp_path):
+    class Masked(nn.Linear):
+        def forward(self, mask):
+            return super().forward(mask.float())
+
+    mask, data = torch.rand(8, 24) > 0.5, [(torch.rand(8, 10) > 0.5, LABELS)]
+    file, _ = stored(tmp_path, Masked(10, 3), data, lambda kept, x: kept.update(x=mask.clone()))
+    assert bytes_of(mask) in file

@@ -18,12 +18,17 @@ _NESTS = "use_nested_tensor"  # of `nn.TransformerEncoder`
 
 @dataclass
 class _Cast:
-    """Hooks that convert floating tensors."""
+    """Hooks that convert floating tensors of at least `ndim` dimensions. Timesteps have one."""
 
     dtype: torch.dtype
+    ndim: int = 0
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+        return (
+            tensor.to(self.dtype)
+            if tensor.is_floating_point() and tensor.ndim >= self.ndim
+            else tensor
+        )
 
     def inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         return map_tensors((args, kwargs), self)
@@ -79,11 +84,10 @@ class HalfModel:
                 self._hook(module, full, None)
             elif next(module.parameters(recurse=False), None) is not None:
                 self._convert(module)
-                # Targets and timesteps must not be rounded; autocast deals with other inputs.
-                is_torchs = type(module).forward.__module__.startswith("torch.")
-                is_layer = is_torchs or next(module.children(), None) is None
-                if is_layer and not (takes_targets and module is self._model):
-                    self._hook(module, half, None)
+                # Targets must not be rounded; autocast deals with the inputs beside them.
+                if not (takes_targets and module is self._model):
+                    has_layers = next(module.children(), None) is not None
+                    self._hook(module, _Cast(dtype, 2 * has_layers), None)
         # With hooks, its layers would refuse the nested tensor that it makes of a padded batch.
         self._encoders = [m for m in self._model.modules() if getattr(m, _NESTS, False)]
         for encoder in self._encoders:
