@@ -146,8 +146,8 @@ class ClassificationInterpretation(Interpretation):
             if is_users:
                 raise ValueError(
                     "The model shifts its labels, and loss_fn may do so too. Leave loss_fn out; or "
-                    "give one that does not shift, and "
-                    "pass output_transform=lambda o: (o[0][:, :-1], o[1][:, 1:])."
+                    "give one that does not shift, and pass "
+                    "output_transform=lambda o: (o[0][:, :-1], o[1][:, 1:])."
                 )
             return prediction, F.pad(target[:, 1:], (0, 1), value=ignored_class(self.loss_fn))
         is_map = prediction.ndim > 2 and prediction.shape == target.shape

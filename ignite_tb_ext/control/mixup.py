@@ -179,8 +179,8 @@ class Mixup(Control):
         """A label map may be of floats, and have a channel, as MONAI's do."""
         if not isinstance(target, Tensor) or (self.num_classes or 1) == 1 or not target.ndim:
             return target
-        if target.is_floating_point() and self.num_classes == 2:  # a blend is a probability
-            return target
+        if target.dtype == torch.bool or (target.is_floating_point() and self.num_classes == 2):
+            return target  # its blend is a probability
         if target.ndim > 3 and target.shape[1] == 1:
             target = target[:, 0]
         elif self.num_classes in target.shape[1:]:

@@ -131,7 +131,8 @@ def test_tables_predict_summary_and_interpretation_find_the_logits(name, sink):
     table = sink.tables["valid/predictions"][0][1]
     assert table["prediction"] == [" ".join(map(str, row)) for row in logits.argmax(-1).tolist()]
     assert table["input"][0] == " ".join(map(str, batch["input_ids"][0].tolist()))
-    assert found.confusion_matrix().sum() == batch["attention_mask"].sum()
+    first = name == "GPT2LMHeadModel"  # a causal model does not predict the first token
+    assert found.confusion_matrix().sum() == batch["attention_mask"][:, int(first) :].sum()
     torch.testing.assert_close(tb.predict(model, in_parts(batch, 3)).logits, logits)
     assert tb.summary(model, batch).parameters == model.num_parameters()
 

@@ -24,11 +24,8 @@ class _Cast:
     ndim: int = 0
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        return (
-            tensor.to(self.dtype)
-            if tensor.is_floating_point() and tensor.ndim >= self.ndim
-            else tensor
-        )
+        is_cast = tensor.is_floating_point() and tensor.ndim >= self.ndim
+        return tensor.to(self.dtype) if is_cast else tensor
 
     def inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         return map_tensors((args, kwargs), self)

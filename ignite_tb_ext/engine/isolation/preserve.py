@@ -61,8 +61,7 @@ def preserve_state(
           a kernel of your own. As in plain PyTorch, `F.embedding(max_norm=)` renormalises its table
           during an evaluation.
         - If a model rewrites its own weights or layers in an evaluation, as RWKV and BigBird do,
-          that stays, with its flags, as in plain PyTorch. To average RWKV, set
-          `rescale_every=0`.
+          that stays, with its flags, as in plain PyTorch. To average RWKV, set `rescale_every=0`.
         - A tensor or an array of over 64 MiB that no model or loss holds is not copied for a dry
           run. If the run changes it, that is an error.
         - On a GPU, a `preserve_state` block that draws random numbers there, and `lr_find`, make
