@@ -136,14 +136,17 @@ class ClassificationInterpretation(Interpretation):
     def _mistakes(self) -> list[tuple[Any, Any, int]]:
         return self.most_confused()
 
+    @property
+    def _has_users_loss(self) -> bool:
+        return self.loss_fn is not _cross_entropy and not is_torchs(self.loss_fn)
+
     def _aligned(self, prediction: Any, target: Any, model_output: Any) -> tuple[Any, Any]:
         if not isinstance(prediction, Tensor) or not isinstance(target, Tensor):
             return prediction, target
-        is_users = self.loss_fn is not _cross_entropy and not is_torchs(self.loss_fn)
         if self._is_shifted is None:
             self._is_shifted = shifts_labels(model_output, prediction, target)
         if self._is_shifted:
-            if is_users:
+            if self._has_users_loss:
                 raise ValueError(
                     "The model shifts its labels, and loss_fn may do so too. Leave loss_fn out; or "
                     "give one that does not shift, and pass "
@@ -175,8 +178,8 @@ class ClassificationInterpretation(Interpretation):
 
         if self.loss_fn is _cross_entropy and _is_one_logit(prediction):
             prediction = self._as_logits(prediction)
-        is_users = self.loss_fn is not _cross_entropy and not is_torchs(self.loss_fn)
-        losses = losses_by_sample(self.loss_fn, given if is_users else prediction, target, count)
+        scores = given if self._has_users_loss else prediction
+        losses = losses_by_sample(self.loss_fn, scores, target, count)
         return mean_where(losses, counted)
 
     def _classes_second(self, prediction: Any, target: Any) -> Any:

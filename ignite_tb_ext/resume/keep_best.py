@@ -247,11 +247,16 @@ class KeepBest(Handler, Stateful):
         assert self._scored is not None
         self._scored.start()
 
+    def _ending_evaluator(self, engine: Engine) -> Engine | None:
+        """The evaluator that this goes by, unless it is another one whose run ends."""
+        run = Run(engine)
+        evaluator = self.evaluator or run.evaluator
+        return evaluator if run.latest_evaluator is evaluator else None
+
     def _copy_early(self, engine: Engine) -> None:
         """A sharded model is left out: gathering needs all ranks, and their handlers may differ."""
-        run, model = Run(engine), self._kept
-        evaluator = self.evaluator or run.evaluator
-        if model is None or evaluator is None or run.latest_evaluator is not evaluator:
+        model, evaluator = self._kept, self._ending_evaluator(engine)
+        if model is None or evaluator is None:
             return
         is_plain = self._average(engine) is None and not Replicas(model).sharded
         name = Run(evaluator).loss_metric if self.metric == "loss" else self.metric
@@ -261,9 +266,8 @@ class KeepBest(Handler, Stateful):
     def _judge(self, engine: Engine) -> None:
         early = self._early
         self.unregister(engine)
-        run = Run(engine)
-        evaluator = self.evaluator or run.evaluator
-        if evaluator is None or run.latest_evaluator is not evaluator:
+        run, evaluator = Run(engine), self._ending_evaluator(engine)
+        if evaluator is None:
             return
         if not Run(evaluator).is_validation or self._waits_for_average(engine, evaluator):
             return

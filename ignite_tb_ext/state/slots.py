@@ -9,7 +9,7 @@ import numpy as np
 from torch.optim import Optimizer
 
 from ignite_tb_ext._torch.modules import unwrap
-from ignite_tb_ext.state.walk import Node, Scope, has_state_dict, parts_in
+from ignite_tb_ext.state.walk import CONTAINERS, Node, Scope, has_state_dict, parts_in
 
 MOST_KEYS = 1000  # a longer dict is stored as a whole, as a list is
 
@@ -102,6 +102,11 @@ def is_iterator(value: Any) -> bool:
     return hasattr(cls, "__next__") and not (
         issubclass(cls, io.IOBase) or hasattr(cls, "state_dict")
     )
+
+
+def is_long(value: Any) -> bool:
+    """Whether it is a container of so many items that they are data, as a replay buffer's are."""
+    return issubclass(type(value), CONTAINERS) and len(value) > MOST_KEYS
 
 
 def has_slots(value: Any) -> bool:

@@ -96,7 +96,6 @@ class Snapshot(ExitStack):
         super().__init__()
         self.weights: list[Tensor] = []
         self.tensors: list[Node] = []
-        self.modules: list[nn.Module] = []
         self.uncopied: set[int] = set()
         self.keeps_decisions = False
         self._whole = whole
@@ -104,6 +103,7 @@ class Snapshot(ExitStack):
         self._kept: set[nn.Module] = set()  # those whose flags stay as they have become
         for node in nodes:
             self._add(node)
+        self.modules = list(self._states)
         self._is_sharded = any(map(is_fsdp, self.modules))
         # A constraint may give a weight new data in the forward pass.
         plain: list[Tensor] = [weight for weight in self.weights if type(weight) is nn.Parameter]
@@ -170,7 +170,6 @@ class Snapshot(ExitStack):
     def _add(self, node: Node) -> None:
         value, is_content = node.value, node.scope is Scope.DATA and not _is_of_sampler(node)
         if node.kind == "module":
-            self.modules.append(value)
             self._states[value] = _ModuleState.of(value)
             self.callback(self._restore_module, value, self._states[value])
         elif isinstance(value, GENERATORS):

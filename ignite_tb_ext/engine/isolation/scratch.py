@@ -28,9 +28,9 @@ from ignite_tb_ext.core.listeners import (
 )
 from ignite_tb_ext.engine.isolation.preserve import models_used_by, users_state
 from ignite_tb_ext.engine.preemption import heeding_signals
-from ignite_tb_ext.state.slots import MOST_KEYS
+from ignite_tb_ext.state.slots import is_long
 from ignite_tb_ext.state.snapshot import Snapshot, is_too_large
-from ignite_tb_ext.state.walk import CONTAINERS, Scope, public_attributes, walk
+from ignite_tb_ext.state.walk import Scope, public_attributes, walk
 
 AROUND_STEP = {*Events, *RunEvents}
 SILENT = logging.Logger("ignite_tb_ext.scratch", logging.CRITICAL)  # there may be very many
@@ -116,9 +116,6 @@ def _collected_in(evaluator: Engine) -> Snapshot:
 
     def is_left_out(value: Any) -> bool:
         return issubclass(type(value), nn.Module | Metric | Optimizer | DataLoader | Dataset)
-
-    def is_long(value: Any) -> bool:
-        return issubclass(type(value), CONTAINERS) and len(value) > MOST_KEYS
 
     handlers = walk({Scope.STEP: enumerate(users_entries(evaluator))}, is_left_out, is_long)
     reached = {node.identity for node in handlers}

@@ -15,8 +15,8 @@ from ignite_tb_ext._torch.modules import is_container, unwrap
 from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.core.listeners import entries_of, listener_in, owner_of
 from ignite_tb_ext.engine.isolation.preserve import users_state
-from ignite_tb_ext.state.slots import MOST_KEYS
-from ignite_tb_ext.state.walk import CONTAINERS, Node, Scope, find, public_attributes, walk
+from ignite_tb_ext.state.slots import is_long
+from ignite_tb_ext.state.walk import Node, Scope, find, public_attributes, walk
 
 NAME_EACH = (
     "Say what it trains: attach StepEventsAdapter(model, optimizer) for each network, each with "
@@ -131,9 +131,7 @@ def _reached(roots: Iterable[Any], *, enters_modules: bool = True) -> list[Node]
 
 
 def _is_data(value: Any) -> bool:
-    """A long container is, such as a replay buffer."""
-    is_long = issubclass(cls := type(value), CONTAINERS) and len(value) > MOST_KEYS
-    return is_long or issubclass(cls, DataLoader | Dataset)
+    return is_long(value) or issubclass(type(value), DataLoader | Dataset)
 
 
 def _values(nodes: list[Node], kind: type) -> list[Any]:
