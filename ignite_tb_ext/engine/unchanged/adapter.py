@@ -190,10 +190,11 @@ class StepEventsAdapter(WeighedNetwork):
         for adapter in due:
             if edited:
                 set_gradients(adapter.parameters.values(), edited)
+            follower, wrappers = adapter.follower, self._watch.parts.wrappers
             for optimizer in adapter.optimizers:
-                outer = (w for w in self._watch.parts.wrappers if _wraps(w, optimizer))
-                next(outer, optimizer).step()
-            adapter.follower.held.is_due = False
+                outer = (w for w in wrappers if follower.optimizer_in(w) is optimizer)
+                follower.step_wrapper(engine, next(outer, optimizer).step)
+            follower.held.is_due = False
 
     def prepare_last_update(self, engine: Engine, *, drop: bool) -> bool:
         """Part of `close_window`. Returns whether the optimizers are to step."""
@@ -287,10 +288,6 @@ class StepEventsAdapter(WeighedNetwork):
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if (engine := self.attached_engine) is not None and is_observed():
             self.follower.leave(engine, optimizer)
-
-
-def _wraps(wrapper: Optimizer, optimizer: Optimizer) -> bool:
-    return wrapper.param_groups is optimizer.param_groups
 
 
 def _then_once(closure: Callable[[], Any], action: Callable[[], None]) -> Callable[[], Any]:

@@ -77,6 +77,7 @@ class Follower:
         self._updating: Step | None = None
         self._stepped: set[Optimizer] = set()  # of a list of optimizers, those done this update
         self._depth = self._depth_at = self.optimizer_steps = 0
+        self._is_in_wrapper = False
         self.load_state_dict({})
 
     def state_dict(self) -> dict[str, Any]:
@@ -89,6 +90,11 @@ class Follower:
         self.has_stepped, self.divides = state.get("seen", (False, False))
         *habits, self.usual_updates = state.get("habits", (False, False, False, 1))
         self.network.accumulates_itself, self.is_in_handlers, self.edits_gradients = habits
+
+    def optimizer_in(self, wrapper: Any) -> Optimizer | None:
+        """The network's optimizer that this one is, or passes its step on to."""
+        groups = wrapper.param_groups
+        return next((own for own in self.network.optimizers if own.param_groups is groups), None)
 
     @property
     def is_stepping(self) -> bool:
@@ -207,6 +213,8 @@ class Follower:
         return False
 
     def start_update(self, engine: Engine, optimizer: Optimizer) -> None:
+        if self._is_in_wrapper:  # it may step more than once
+            self.end_update(engine)
         is_edited = self._is_edited()
         network, step = self.network, self._end_for_update(engine)
         # A scaler leaves it to a fused optimizer to unscale, and to skip on overflow.
@@ -245,8 +253,19 @@ class Follower:
 
     def note_stepped(self, engine: Engine, optimizer: Optimizer) -> None:
         self._stepped.add(optimizer)
-        if len(self._stepped) == len(self.network.optimizers):
+        if len(self._stepped) == len(self.network.optimizers) and not self._is_in_wrapper:
             self.end_update(engine)
+
+    def step_wrapper(self, engine: Engine, step: Any, *args: Any, **kwargs: Any) -> Any:
+        """A wrapper may write into the weights after its optimizer has, as Lookahead does."""
+        was_in_wrapper, self._is_in_wrapper = self._is_in_wrapper, True
+        try:
+            result = step(*args, **kwargs)
+        finally:
+            self._is_in_wrapper = was_in_wrapper
+        for optimizer in [*self._stepped][:1]:
+            self.note_stepped(engine, optimizer)
+        return result
 
     def end_update(self, engine: Engine) -> bool:
         """Returns whether one was under way for which some of the optimizers have not stepped."""

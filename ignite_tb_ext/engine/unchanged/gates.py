@@ -83,8 +83,7 @@ class Gates:
             forget_unscaling(scaler)
 
     def _follower_of(self, optimizer: Any) -> Follower | None:
-        pairs = ((f, o) for f in self.followers for o in f.network.optimizers)
-        return next((f for f, o in pairs if o.param_groups is optimizer.param_groups), None)
+        return next((f for f in self.followers if f.optimizer_in(optimizer)), None)
 
     def _refuse_unknown(self, optimizer: Any, *_: Any) -> None:
         """One of the known optimizers may have others inside."""

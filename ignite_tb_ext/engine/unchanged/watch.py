@@ -125,8 +125,12 @@ class StepWatch:
                 is_controlled |= follower.is_controlled
         self._outer, self._engine = intercept_backward(self._backward), engine
         is_output_wanted = not is_controlled and has_listeners(engine, StepEvents.LOSS_COMPLETED)
-        if is_controlled or is_output_wanted or self._scalers:
+        if is_controlled or is_output_wanted or self._scalers or self.parts.wrappers:
             patches = self._patches = ExitStack()
+            for follower in self._followers:
+                for wrapper in filter(follower.optimizer_in, self.parts.wrappers):
+                    stand_in = partial(follower.step_wrapper, engine)
+                    patches.enter_context(Replaced(wrapper, "step", stand_in))
             for scaler in self._scalers:
                 patches.enter_context(Replaced(scaler, "scale", partial(self._scale, scaler)))
                 patches.enter_context(Replaced(scaler, "step", self._step_through_scaler))
@@ -211,9 +215,9 @@ class StepWatch:
         self, real: Any, optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
         """On overflow a scaler does not call the optimizer, so none of its hooks fires."""
-        engine, groups = self._engine, optimizer.param_groups
-        pairs = ((f, o) for f in self._followers for o in f.network.optimizers)
-        follower, inner = next(((f, o) for f, o in pairs if o.param_groups is groups), (None, None))
+        engine = self._engine
+        follower = next((f for f in self._followers if f.optimizer_in(optimizer)), None)
+        inner = follower and follower.optimizer_in(optimizer)
         if engine is None or follower is None or inner is None:
             return real(optimizer, *args, **kwargs)
         steps = follower.optimizer_steps

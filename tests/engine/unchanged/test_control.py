@@ -75,6 +75,25 @@ def test_a_wrapper_steps_once_for_each_window_too():
     assert optimizer.count == 3
 
 
+@pytest.mark.parametrize("window", [1, 3])
+@pytest.mark.parametrize("repeats", [1, 2])
+def test_an_update_is_complete_only_after_a_wrappers_own_write(window, repeats):
+    class Shrinking(Lookahead):
+        def step(self):
+            for _ in range(repeats):
+                super().step()
+                model[0].weight.data.mul_(0.5)
+                written.append(model[0].weight.clone())
+
+    optimizer, written, seen = Shrinking(sgd(model := mlp())), [], []
+    trainer = create_supervised_trainer(model, optimizer, F.cross_entropy)
+    tb.StepEventsAdapter(model, optimizer.inner).attach(trainer)
+    trainer.on(tb.StepEvents.UPDATE_COMPLETED)(lambda: seen.append(model[0].weight.clone()))
+    handlers = [tb.GradientAccumulation(window)] if window > 1 else []
+    trained(trainer, iter(batches([4] * 7)), *handlers)
+    assert torch.equal(torch.stack(seen), torch.stack(written))
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_scripts_scheduler_counts_batches_as_it_was_written_to(stream):
