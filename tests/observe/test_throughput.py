@@ -63,6 +63,16 @@ def test_tokens_are_those_that_the_loss_counts(make, loss, window, sink):
     assert ratio(sink, "tokens_per_second") == pytest.approx(tokens(data[4:]) / 12)
 
 
+def test_tokens_that_are_stacked_once_for_each_head_count_once(sink):
+    def loss_fn(scores, y):
+        return LOSSES["ignored"](torch.cat([scores, 2 * scores]), torch.cat([y, y]))
+
+    trainer = tb.create_trainer(model := language_model(), sgd(model), loss_fn)
+    tb.Throughput(sink, every=8).attach(trainer)
+    trainer.run(data := text())
+    assert sink.scalars["throughput/tokens_seen"] == [(8, tokens(data))]
+
+
 def test_a_classifier_of_texts_has_no_tokens(sink):
     model = nn.Sequential(nn.EmbeddingBag(5, 4), nn.Linear(4, 5))
     tb.Throughput(sink, every=4).attach(

@@ -97,7 +97,8 @@ def _count(labels: Tensor, classes: list[tuple[Tensor, int]], mask: Tensor | Non
     if sum(target.numel() for target, _ in classes) > labels.numel():
         classes = classes[:1]
     first, *rest = ((t != ignored).sum() for t, ignored in classes or [(labels, IGNORED)])
-    return sum(rest, first)
+    copies, odd = divmod(classes[0][0].numel() if classes else 0, max(labels.numel(), 1))
+    return first // copies if copies > 1 and not odd else sum(rest, first)
 
 
 def _is_text(tensor: Tensor) -> bool:
