@@ -49,8 +49,8 @@ class SkipSpikes(SkippingControl):
     has had, or five times that of the norm. All three grow with the root of how much shorter the
     batch is than usual, or the history so far than `history`. If a classifier's batch has a class
     that the last good one lacked, its loss and norm are first divided by how much more its classes
-    weigh, or a rare class would never be learnt. That covers classes of samples and of pixels, but
-    not of tokens.
+    weigh, or a rare class would never be learnt. That covers classes of samples, of pixels,
+    and of tokens if a batch has at most a million scores.
 
     The sinks of the trainer's observers get `<name>/skips/<reason>`, the count so far, at every
     dropped update, whoever dropped it. A spike is also described in the text `skips`.

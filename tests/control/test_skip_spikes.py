@@ -302,6 +302,22 @@ def test_so_it_is_with_a_rare_class_of_pixels(task, side):
     assert [incident.iteration for incident in incidents] == [15]
 
 
+@pytest.mark.parametrize("length", [4, 9])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_so_it_is_with_a_rare_class_of_tokens(length, shift):
+    def loss_fn(scores, y):
+        return F.cross_entropy(scores[:, : length - shift].movedim(2, 1), y[:, shift:], HEAVY)
+
+    x, model, incidents = torch.randn(8, length, 4), nn.Linear(4, 4), Log()
+    usual = (x[..., 0] > 0).long().roll(shift, 1)
+    rare = usual.clone()
+    rare[0, 2] = 3
+    trainer = tb.create_trainer(model, torch.optim.SGD(model.parameters(), 1), loss_fn)
+    tb.SkipSpikes(history=10, on_event=incidents.append).attach(trainer)
+    trainer.run([(x, usual)] * 14 + [(-1e4 * x, usual), (x, rare)])
+    assert [incident.iteration for incident in incidents] == [15]
+
+
 def test_so_it_is_if_the_model_returns_more_than_its_scores():
     class WithFeatures(nn.Linear):
         def forward(self, x):

@@ -20,15 +20,15 @@ _MOST_SCORES = 1 << 20  # two windows are kept, and a language model's would tak
 
 
 def scored(output: Any, labels: Any) -> list[Scored]:
-    """The first part of a model's output that may be its scores for these samples or pixels.
-
-    Sequences are left out, since their loss may shift the labels.
-    """
+    """The first part of a model's output that may be its scores for samples, pixels or tokens."""
     for scores in tensors_in(output) if type(labels) is Tensor else ():
         axis = class_axis(scores, labels)
-        fits = axis == 1 or (axis is None and labels.numel() == scores.numel() > 0)
-        if not fits or type(scores) is not Tensor or scores.ndim in (0, 3):
+        fits = axis is not None or labels.numel() == scores.numel() > 0
+        if not fits or type(scores) is not Tensor or not scores.ndim:
             continue
+        if scores.ndim == 3 and scores.shape[:2] == labels.shape:
+            axis = 2  # also if a sequence is as long as there are classes
+        scores = scores.movedim(axis, 1) if axis else scores
         step = scores.numel() // _MOST_SCORES + 1
         if step == 1:
             return [(scores.detach(), labels)]
@@ -55,6 +55,8 @@ def _summary(scores: Tensor, labels: Tensor) -> Summary:
     labels = labels if labels.is_floating_point() else labels.long()
     if math.isnan(loss := _cross_entropy(scores, labels)):
         return loss, torch.empty(0)
+    if scores.ndim == 3 and labels.ndim == 2 and labels.shape[1] > 1:  # the loss may shift them
+        loss = min(loss, _cross_entropy(scores[..., :-1], labels[:, 1:]))
     if scores.ndim > 1 and labels.numel() == scores.numel():  # each column has two of its own
         columns = labels.reshape(scores.shape).movedim(1, -1)
         labels = columns.int() + 2 * torch.arange(scores.shape[1], dtype=torch.int32)
