@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 from ignite.handlers import EMAHandler
 from ignite.handlers.param_scheduler import ParamGroupScheduler
 from torch import Tensor, nn
@@ -18,9 +18,10 @@ from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.control.schedule import Schedule
 from ignite_tb_ext.control.support.rate_control import RATE, TimmScheduler
 from ignite_tb_ext.core import Run
-from ignite_tb_ext.core.listeners import owners_of
+from ignite_tb_ext.core.listeners import owners_of, users_entries
 from ignite_tb_ext.core.settings import call_of, is_built_in
 from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.isolation.preserve import users_state
 from ignite_tb_ext.resume.format import UNKNOWN_ARGUMENTS, keyed
 from ignite_tb_ext.resume.saveable import as_saveable
 from ignite_tb_ext.resume.schedulers import (
@@ -34,6 +35,7 @@ from ignite_tb_ext.resume.schedulers import (
 )
 from ignite_tb_ext.resume.search import saved_networks
 from ignite_tb_ext.sinks.json_values import plain
+from ignite_tb_ext.state.walk import Scope, public_attributes, walk
 
 CYCLE = "the length of OneCycle"
 _RATES, _FROZEN = "what sets the learning rate", "frozen"
@@ -89,6 +91,7 @@ class Script:
         self._restores: list[Callable[[], None]] = []
         # The optimizers' settings, after the handlers of `STARTED`.
         self._begun: dict[str, Any] = {}
+        self._earlier: Mapping[str, Any] = {}  # what the checkpoint's script had before those
 
     def note_length(self) -> None:
         """Note the run's length as each run starts, since it is given to `run`."""
@@ -97,7 +100,7 @@ class Script:
 
     def compare(self, earlier: Mapping[str, Any]) -> list[str]:
         """Call it once the checkpoint is loaded. Returns each difference, with its outcome."""
-        edits, edited = [], set()
+        edits, edited, self._earlier = [], set(), earlier
         rates_are_freed = bool(earlier.get(_RATES)) and not self._own.get(_RATES)
         for label in dict.fromkeys([*earlier, *self._own]):
             before, now = earlier.get(label), self._own.get(label)
@@ -155,8 +158,10 @@ class Script:
     def compare_start(self) -> list[str]:
         """Returns how what those handlers have set differs from the checkpoint."""
         made, edits = self._unscheduled(), []
+        may_set = _is_set_at_start(self._engine)  # perhaps only in a run that starts afresh
         for label, before in self._begun.items():
-            if label in made and (now := made[label].read()) != self._own[label]:
+            is_removed = not may_set and before != self._earlier.get(label, before)
+            if label in made and ((now := made[label].read()) != self._own[label] or is_removed):
                 if self._wins:
                     self._restores.append(partial(made[label].restore, None))
                 if now != before:
@@ -200,6 +205,14 @@ def _fixed_parts(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[s
         yield f"the optimizer of {network.name!r}", " and ".join(kinds)
     setters = [x for x in objects.values() if isinstance(x, SCHEDULERS) and hasattr(x, "optimizer")]
     yield _RATES, len(setters) + sum(control.decides == RATE for control in controls)
+
+
+def _is_set_at_start(engine: Engine) -> bool:
+    """Whether a handler of `STARTED` can reach an optimizer's settings."""
+    entries = users_entries(engine, Events.STARTED)
+    held = entries and [public_attributes(engine), users_state(engine)]
+    reached = {id(node.value) for node in walk({Scope.HANDLER: enumerate([entries, held])})}
+    return any(id(group) in reached for net in saved_networks(engine) for group in net.groups)
 
 
 def _is_member(key: str) -> bool:

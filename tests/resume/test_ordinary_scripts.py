@@ -390,6 +390,17 @@ def test_an_edit_to_a_weight_decay_that_a_handler_sets_wins_beside_a_scheduler(t
         assert start(tmp_path, decay(0.1))[1][-1] == 0.1
 
 
+def test_a_rate_whose_handler_is_removed_gives_way_to_the_optimizers_own(tmp_path):
+    def without(run):
+        group = lambda: run.optimizer.param_groups[0]  # noqa: E731
+        run.trainer.on(Events.COMPLETED)(lambda: run.noted.append(group()["lr"]))
+
+    start(tmp_path, rate_at_the_start(RULES["fixed"]), 6)
+    with pytest.warns(UserWarning, match="0.01 in the checkpoint and 0.05 in the script"):
+        assert start(tmp_path, without, 9)[1] == [0.05]
+    assert start(tmp_path, without)[1] == [0.05]
+
+
 def in_stages(folder, lengths, crash=None, rate=0.05):
     """A crash is an iteration, and whether it comes in the step or after the epoch."""
     optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.1)
