@@ -35,7 +35,7 @@ from ignite_tb_ext._torch.rng import GENERATORS, generator_state, set_generator_
 from ignite_tb_ext.state.own_hooks import is_made_by, is_packages
 from ignite_tb_ext.state.walk import Node, Scope, Variable, assign, parts_in, refill, walk
 
-_MOST_FROZEN_BYTES = 1 << 20  # a smaller frozen parameter may serve as a buffer, as a codebook does
+_MOST_FROZEN_BYTES = 1 << 20
 _MOST_BYTES = 64 << 20  # a larger tensor that no model holds is taken for data, and is not copied
 
 
@@ -146,9 +146,8 @@ class Snapshot(ExitStack):
                 self._copy_unless_loaded(node.value, own_parameters(owner).values(), device)
             elif is_strict or not is_too_large(node.value):
                 self._copy_or_check(node, device)
-        for weight in self._data:
-            if not weight.requires_grad and _size_of(weight) <= _MOST_FROZEN_BYTES:
-                self._copy_unless_loaded(weight, [weight], device)
+        for weight in filter(may_be_buffer, self._data):
+            self._copy_unless_loaded(weight, [weight], device)
 
     def copy_weights(self) -> None:
         """Copy the weights, and set their gradients aside. The copies wait on the CPU."""
@@ -291,6 +290,12 @@ def _restore_parts(holder: Any, before: dict[str, Any]) -> None:
     for name, part in before.items():
         if now.get(name, now) is not part:
             assign(holder, name, part)
+
+
+def may_be_buffer(weight: Tensor) -> bool:
+    """Whether it is a small frozen parameter, which a forward pass may update, as a codebook."""
+    is_frozen = type(weight) is nn.Parameter and not weight.requires_grad
+    return is_frozen and weight.layout == torch.strided and _size_of(weight) <= _MOST_FROZEN_BYTES
 
 
 def is_too_large(value: Any) -> bool:

@@ -224,6 +224,27 @@ def test_statistics_stay_finite_in_a_discarded_window_and_under_finite_gradients
     assert model[1].num_batches_tracked == 3
 
 
+@pytest.mark.parametrize("holder", ["own", "embedding"])
+def test_a_codebook_that_is_a_frozen_parameter_does_not_see_a_skipped_batch(holder):
+    class Quantised(nn.Linear):
+        def forward(self, x):
+            self.codes.weight.data.lerp_(x.mean(0), 0.1)
+            return super().forward(x - self.codes.weight)
+
+    def trained(data, *handlers):
+        torch.manual_seed(0)
+        model = Quantised(4, 3)
+        model.codes = (
+            nn.Embedding(1, 4) if holder == "embedding" else type("Own", (nn.Module,), {})()
+        )
+        model.codes.weight = nn.Parameter(torch.ones(1, 4), requires_grad=False)
+        trainer_with(model, sgd(model), *handlers).run(data)
+        return model.state_dict()
+
+    data = batches([8] * 4)
+    assert_identical(trained(with_nan(data, 1), SkipNonFinite()), trained(data[:1] + data[2:]))
+
+
 def test_a_non_finite_hidden_state_is_reset():
     model = Body()
     trainer = trainer_with(model, sgd(model), SkipNonFinite(patience=2), loss_fn=F.mse_loss)

@@ -10,7 +10,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ignite_tb_ext._compat.kernels_compat import copy_all
-from ignite_tb_ext._compat.torch_compat import NormWithStatistics, all_modules, own_buffers
+from ignite_tb_ext._compat.torch_compat import (
+    NormWithStatistics,
+    all_modules,
+    own_buffers,
+    own_parameters,
+)
 from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.isolation.hidden_state import reset_hidden_state
@@ -18,7 +23,7 @@ from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.network import networks
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.state.fields import Stateful, saved
-from ignite_tb_ext.state.snapshot import put_back
+from ignite_tb_ext.state.snapshot import may_be_buffer, put_back
 
 
 class SkippingControl(Control, Stateful):
@@ -42,13 +47,15 @@ class SkippingControl(Control, Stateful):
         losses = (n.task.loss_fn for n in found if isinstance(n.task.loss_fn, nn.Module))
         # Such as a teacher or a loss in the step function. In eval mode, one changes no buffer.
         others = (m for m in all_modules(models_used_by(engine)) if m.training)
+        every = dict.fromkeys(chain(modules, all_modules(losses), others))
         places = [
             (module, name)
-            for module in dict.fromkeys(chain(modules, all_modules(losses), others))
+            for module in every
             for name, buffer in own_buffers(module).items()
             if buffer is not None and buffer.layout == torch.strided
         ]
         self._statistics = [p for p in places if getattr(p[0], "track_running_stats", False)]
+        places += [(module, name) for module in every for name in _frozen_state(module)]
         self._places = list(dict.fromkeys([*self._statistics, *places]))
 
     def _back_up(self, step: Step) -> None:
@@ -83,10 +90,19 @@ class SkippingControl(Control, Stateful):
     def _put_back(self, name: str) -> None:
         clean = self._before.setdefault(name, [])
         for (layer, kind), value in zip(self._places, clean, strict=False):
-            if value is not None and isinstance(buffer := getattr(layer, kind), Tensor):
+            if isinstance(buffer := getattr(layer, kind), nn.Parameter) and buffer.requires_grad:
+                continue  # it has thawed
+            if value is not None and isinstance(buffer, Tensor):
                 put_back(buffer, local_part(value).clone())
             elif isinstance(layer, NormWithStatistics):  # a lazy one had no statistics yet
                 layer.reset_running_stats()
         opened = list(self._before)
         for later in opened[opened.index(name) :]:  # these may have remembered NaN or Inf
             self._before[later] = clean
+
+
+def _frozen_state(module: nn.Module) -> list[str]:
+    """The frozen parameters that may serve as buffers. Torch's layers only read theirs."""
+    if type(module).__module__.startswith("torch.") and not isinstance(module, nn.Embedding):
+        return []
+    return [name for name, weight in own_parameters(module).items() if may_be_buffer(weight)]
