@@ -39,7 +39,8 @@ Dropout = _base_of(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.Alph
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 BACKWARD_HOOKS = "_backward_hooks"
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", BACKWARD_HOOKS)
-MODULE_PARTS = ("_parameters", "_modules")
+CHILDREN = "_modules"
+MODULE_PARTS = ("_parameters", CHILDREN)
 RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")  # each forward pass renews them
 COMPILED_PREFIX = "_orig_mod."
 

@@ -1,6 +1,7 @@
 """Telling whether state has changed, and whether it has come back as it was saved."""
 
 import zlib
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
@@ -70,13 +71,24 @@ def checksum(tensor: Tensor) -> int:
 
 def first_difference(saved: Any, present: Any) -> str | None:
     """Where `present` lacks a tensor of `saved`, or has other bits in it."""
-    found = dict(leaves(present, has_only_builtins))
-    for keys, leaf in leaves(saved, has_only_builtins):
-        if any(isinstance(key, Tensor) for key in keys):  # a loaded key is another tensor
-            continue
+    found = _by_place(present)
+    for keys, leaf in _by_place(saved).items():
         if isinstance(leaf, Tensor) and not _are_equal(leaf, found.get(keys)):
             return "/".join(map(str, keys))
     return None
+
+
+def _by_place(state: Any) -> dict[tuple[Any, ...], Any]:
+    """The leaves by their keys. A tensor is another one once loaded, so its place stands for it."""
+    places: dict[tuple[Any, ...], dict[Tensor, int]] = defaultdict(dict)
+    found = {}
+    for keys, leaf in leaves(state, has_only_builtins):
+        path: tuple[Any, ...] = ()
+        for key in keys:
+            is_tensor = isinstance(key, Tensor)
+            path += (places[path].setdefault(key, len(places[path])) if is_tensor else key,)
+        found[path] = leaf
+    return found
 
 
 def _are_equal(saved: Tensor, present: Any) -> bool:

@@ -12,7 +12,7 @@ from ignite_tb_ext._compat.torch_compat import RECURRENT_CACHES
 from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.state.encoding import NUMBERS
 from ignite_tb_ext.state.known import is_object
-from ignite_tb_ext.state.own_hooks import has_hooked_itself
+from ignite_tb_ext.state.own_changes import has_hooked_itself
 from ignite_tb_ext.state.samples import SampleTest
 from ignite_tb_ext.state.slots import MOST_KEYS, Slot, has_slots, has_value_keys
 from ignite_tb_ext.state.walk import CONTAINERS, Node, Scope, has_state_dict

@@ -5,10 +5,10 @@ and master weights hold on to, and it leaves out gradients and hidden state. So 
 restored in place, into the very objects that held it.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,67 +17,29 @@ from torch.nn.parameter import is_lazy
 from torch.utils.data import Sampler
 
 from ignite_tb_ext._compat.torch_compat import (
-    BACKWARD_HOOKS,
-    MODULE_HOOKS,
     MODULE_INTERNALS,
     MODULE_PARTS,
     NormWithStatistics,
     is_fsdp,
-    own_buffers,
     own_parameters,
     same_version_afterwards,
-    set_own_buffers,
     tensor_version,
 )
 from ignite_tb_ext._torch.batches import Device
 from ignite_tb_ext._torch.dtensors import local_part
 from ignite_tb_ext._torch.rng import GENERATORS, generator_state, set_generator_state
-from ignite_tb_ext.state.own_hooks import is_made_by, is_packages
+from ignite_tb_ext.state.module_state import ModuleState
+from ignite_tb_ext.state.own_changes import settle_own_changes
 from ignite_tb_ext.state.walk import Node, Scope, Variable, assign, parts_in, refill, walk
 
 _MOST_FROZEN_BYTES = 1 << 20
 _MOST_BYTES = 64 << 20  # a larger tensor that no model holds is taken for data, and is not copied
 
 
-class _ModuleState(NamedTuple):
-    """What one module refers to. `tables` has copies of torch's own dicts that are not empty."""
-
-    kind: type[nn.Module]
-    training: bool
-    attributes: dict[str, Any]
-    parameters: set[str]
-    buffers: dict[str, Tensor | None]
-    tables: dict[str, Any]
-
-    @classmethod
-    def of(cls, module: nn.Module) -> "_ModuleState":
-        held = vars(module).copy()
-        filled = filter(held.get, MODULE_INTERNALS)
-        tables = {name: held[name].copy() for name in filled if isinstance(held[name], dict | set)}
-        parameters, buffers = set(own_parameters(module)), own_buffers(module)
-        return cls(type(module), module.training, held, parameters, buffers, tables)
-
-    def has_other_layers(self, module: nn.Module) -> bool:
-        layers = vars(module).get("_modules")
-        return type(layers) is dict and layers != self.tables.get("_modules", {})
-
-    def has_other_flags(self, module: nn.Module) -> bool:
-        flags = {k: v for k, v in vars(module).items() if type(v) in (bool, str)}
-        names = flags.keys() - MODULE_INTERNALS
-        return any(flags[name] is not self.attributes.get(name) for name in names)
-
-    def new_hooks(self, module: nn.Module) -> Iterator[tuple[nn.Module, str, int]]:
-        """Each as the module, the name of its table, and its key."""
-        for name in filter(vars(module).get, MODULE_HOOKS):
-            keys = vars(module)[name].keys() - self.tables.get(name, ())
-            yield from ((module, name, key) for key in keys)
-
-
 class Snapshot(ExitStack):
     """Remembers what these objects hold, and on `close` restores it.
 
-    Making one copies no tensor: see `copy_state` and `copy_weights`. A module keeps a new flag,
-    with the blanks that it has filled, if a change to its weights or layers stays.
+    Making one copies no tensor: see `copy_state` and `copy_weights`.
 
     Args:
         nodes: From `walk`.
@@ -99,7 +61,7 @@ class Snapshot(ExitStack):
         self.uncopied: set[int] = set()
         self.keeps_decisions = False
         self._whole = whole
-        self._states: dict[nn.Module, _ModuleState] = {}
+        self._states: dict[nn.Module, ModuleState] = {}
         self._kept: set[nn.Module] = set()  # those whose flags stay as they have become
         for node in nodes:
             self._add(node)
@@ -110,7 +72,7 @@ class Snapshot(ExitStack):
         self._data = {p: (p.data, tensor_version(p), p.requires_grad) for p in plain}
         self._gradients = [(p.grad, p.grad.data) for p in plain if p.grad is not None]
         if not whole:
-            self.callback(self._follow_own_changes)
+            self.callback(self._settle_own_changes)
         self.callback(self._restore_weights)
 
     @classmethod
@@ -169,8 +131,8 @@ class Snapshot(ExitStack):
     def _add(self, node: Node) -> None:
         value, is_content = node.value, node.scope is Scope.DATA and not _is_of_sampler(node)
         if node.kind == "module":
-            self._states[value] = _ModuleState.of(value)
-            self.callback(self._restore_module, value, self._states[value])
+            self._states[value] = ModuleState.of(value)
+            self.callback(self._restore_module, self._states[value])
         elif isinstance(value, GENERATORS):
             self.callback(set_generator_state, value, generator_state(value))
         elif isinstance(value, nn.Parameter):
@@ -207,44 +169,22 @@ class Snapshot(ExitStack):
         value, known = _copy(tensor, device), [p for p in weights if p in self._data]
         self.callback(restore)
 
-    def _follow_own_changes(self) -> None:
-        """A flag may say that a module has rewritten weights, replaced layers or added hooks.
-
-        Such a change and the flag stay together, or go together.
-        """
-        states = self._states.items()
+    def _settle_own_changes(self) -> None:
         written = {p for p, (_, was, _) in self._data.items() if tensor_version(p) != was}
-        written = {p for p in written if p.ndim > 1}  # a scale may be clamped in each call
-        changed = {m for m, _ in states if written and written & {*own_parameters(m).values()}}
-        if self.keeps_decisions:
-            changed |= {m for m, state in states if state.has_other_layers(m)}
-        hooks = [hook for module, state in states for hook in state.new_hooks(module)]
-        flagged = {m for m, state in states if (changed or hooks) and state.has_other_flags(m)}
-        self._kept = {module for module in flagged if not changed.isdisjoint(module.modules())}
-        for module, name, key in hooks:
-            table = vars(module)[name]
-            makers = flagged if is_packages(table[key]) else self._states.keys()
-            if is_made_by(table[key], makers - self._kept):
-                del table[key]
-            elif name == BACKWARD_HOOKS:  # it needs a flag of torch's, and `inplace=False`
-                self._kept.add(module)
+        states = self._states.values()
+        self._kept = settle_own_changes(states, self.weights, written, self.keeps_decisions)
 
-    def _restore_module(self, module: nn.Module, before: _ModuleState) -> None:
-        """New hooks stay, unless the model made them, or they came with other parameters."""
-        is_rebuilt = own_parameters(module).keys() != before.parameters
+    def _restore_module(self, before: ModuleState) -> None:
+        """New hooks stay, unless they came with other parameters."""
+        module, is_rebuilt = before.module, before.has_other_parameters
         if module.training != before.training:  # a scripted module keeps it elsewhere
             module.training = before.training
         if is_rebuilt and self.keeps_decisions:  # as pruning does
             return
-        held = vars(module).items() if module in self._kept else ()
-        kept = {k: v for k, v in held if type(v) in (bool, str) or before.attributes.get(k) is None}
-        refill(vars(module), before.attributes | kept if kept else before.attributes)
-        set_own_buffers(module, before.buffers)
+        before.restore_attributes(keeps_flags=module in self._kept)
         # FSDP swaps the parameters by itself.
         parts = () if self.keeps_decisions or self._is_sharded else MODULE_PARTS
-        for name in MODULE_INTERNALS if self._whole or is_rebuilt else parts:
-            if isinstance(table := before.attributes.get(name), dict | set):
-                refill(table, before.tables.get(name, {}))
+        before.restore_tables(MODULE_INTERNALS if self._whole or is_rebuilt else parts)
         if is_rebuilt and type(module) is not before.kind:  # as a parametrization does
             module.__class__ = before.kind
 

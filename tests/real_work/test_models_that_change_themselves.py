@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from ignite.engine import Events
 from torch import nn
 
 import ignite_tb_ext as tb
@@ -37,12 +38,6 @@ def trained(build, look, epochs=2):
     return model.state_dict()
 
 
-def in_plain_torch(model, trainer):
-    with torch.no_grad(), torch.random.fork_rng():
-        model.eval()(**text(8))
-    model.train()
-
-
 def validated(model, trainer, with_average=False):
     evaluator = tb.create_evaluator(model, {"loss": tb.WeightedMean()})
     tb.Validate(evaluator, [text(8)]).attach(trainer)
@@ -52,24 +47,28 @@ def validated(model, trainer, with_average=False):
 
 @pytest.mark.parametrize("build", [rwkv, big_bird])
 @pytest.mark.parametrize("look", [tb.predict, tb.summary])
-def test_training_goes_on_as_after_a_plain_call(build, look):
+def test_training_goes_on_as_without_a_look(build, look):
     ours = trained(build, lambda model, trainer: look(model, text(8)))
-    assert_identical(ours, trained(build, in_plain_torch))
+    assert_identical(ours, trained(build, lambda model, trainer: None))
 
 
+@pytest.mark.parametrize("build", [rwkv, big_bird])
 @pytest.mark.parametrize("with_average", [False, True])
-def test_a_validation_does_not_leave_rwkvs_weights_halved(with_average):
-    ours = trained(rwkv, lambda model, trainer: validated(model, trainer, with_average))
-    assert_identical(ours, trained(rwkv, lambda model, trainer: None))
+def test_training_goes_on_as_without_a_validation(build, with_average):
+    ours = trained(build, lambda model, trainer: validated(model, trainer, with_average))
+    assert_identical(ours, trained(build, lambda model, trainer: None))
 
 
 def test_replaced_layers_are_resumed_with_the_text_that_names_them(tmp_path):
+    def shortened(model, trainer):
+        trainer.on(Events.EPOCH_COMPLETED(once=1))(lambda: model(**text(8)))
+
     def resumable(model, trainer):
-        validated(model, trainer)
+        shortened(model, trainer)
         tb.AutoResume(tmp_path).attach(trainer)
 
     trained(big_bird, resumable, epochs=1)
-    assert_identical(trained(big_bird, resumable), trained(big_bird, validated))
+    assert_identical(trained(big_bird, resumable), trained(big_bird, shortened))
 
 
 def test_a_layer_that_summary_has_built_is_the_one_that_trains():

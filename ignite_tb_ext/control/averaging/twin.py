@@ -21,7 +21,7 @@ from ignite_tb_ext._torch.nested import leaves, map_tensors, tensors_in
 from ignite_tb_ext.control.averaging.folding import may_be_folded, unfold
 from ignite_tb_ext.engine.isolation.hidden_state import reset_hidden_state
 from ignite_tb_ext.engine.task import ORIGINALS
-from ignite_tb_ext.state.own_hooks import has_hooked_itself
+from ignite_tb_ext.state.own_changes import has_hooked_itself
 from ignite_tb_ext.state.walk import ATOMS, Scope, module_state, refill, walk
 
 

@@ -60,7 +60,7 @@ def preserve_state(
           It sees a write into a weight only if torch makes it, and not if it goes through numpy or
           a kernel of your own. As in plain PyTorch, `F.embedding(max_norm=)` renormalises its table
           during an evaluation.
-        - If a model rewrites its own weights or layers in an evaluation, as RWKV and BigBird do,
+        - If a model rewrites its own weights in an evaluation, as RWKV does, or makes new ones,
           that stays, with its flags, as in plain PyTorch. To average RWKV, set `rescale_every=0`.
         - A tensor or an array of over 64 MiB that no model or loss holds is not copied for a dry
           run. If the run changes it, that is an error.
