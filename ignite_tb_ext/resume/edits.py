@@ -210,7 +210,7 @@ def _fixed_parts(engine: Engine, objects: Mapping[str, Any]) -> Iterator[tuple[s
 def _is_set_at_start(engine: Engine) -> bool:
     """Whether a handler of `STARTED` can reach an optimizer's settings."""
     entries = users_entries(engine, Events.STARTED)
-    held = entries and [public_attributes(engine), users_state(engine)]
+    held = [public_attributes(engine), users_state(engine)] if entries else []
     reached = {id(node.value) for node in walk({Scope.HANDLER: enumerate([entries, held])})}
     return any(id(group) in reached for net in saved_networks(engine) for group in net.groups)
 

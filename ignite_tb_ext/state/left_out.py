@@ -32,24 +32,35 @@ class Initial(NamedTuple):
 
 def outcome_of(slot: Slot, initial: Initial | None, stored: Any, samples: SampleTest) -> str:
     """Whether a changed value is `"stored"`, or holds samples and is `"lost"` or `"passing"`."""
-    is_scripts = slot.holder.scope in (Scope.STEP, Scope.HANDLER) and type(stored) is tuple
-    verdict = samples.verdict(stored) if is_scripts else None
+    verdict = None
+    if type(stored) is tuple and slot.holder.scope in (Scope.STEP, Scope.HANDLER):
+        verdict = samples.verdict(stored)
+    elif type(stored) is tuple and slot.holder.scope is Scope.MODEL and not _is_part(slot, initial):
+        verdict = samples.verdict(stored, may_be_hidden_state=True)
     had_a_tensor = initial and initial.objects and initial.size is None
     if verdict is None or (verdict == "shape" and had_a_tensor):
         return "stored"
     is_filled = initial and initial.size is not None and id(slot.value) in initial.objects
     is_lost = is_filled or verdict == "pool" or (verdict == "shape" and is_needed(slot.holder))
+    if slot.holder.scope is Scope.MODEL:  # only a package's transform is sure not to read it again
+        is_transform = slot.holder.kind == "module" and not [*slot.holder.value.parameters()]
+        is_lost = verdict == "pool" or not (is_transform and fills_blank(slot, initial))
     return "lost" if is_lost else "passing"
+
+
+def _is_part(slot: Slot, initial: Initial | None) -> bool:
+    """Whether it is a module's buffer or layer, or a tensor that the module was built with."""
+    is_first = isinstance(slot.value, Tensor) and initial and id(slot.value) in initial.objects
+    is_registered = slot.holder.kind == "module" and slot.key not in vars(slot.holder.value)
+    return bool(is_first) or is_registered
 
 
 def is_missed(slot: Slot, initial: Initial | None) -> bool:
     """Whether to name a value that has changed, and cannot be stored."""
-    if isinstance(slot.value, str):  # a package fills in a blank by itself, and would do so again
-        is_packages = slot.holder.kind == "object" and not is_users(type(slot.holder.value))
-        is_blank = initial is not None and initial.mark is None
-        return not (is_packages and is_blank and slot.holder.scope is Scope.MODEL)
-    if slot.key in RECURRENT_CACHES:
+    if slot.key in RECURRENT_CACHES or fills_blank(slot, initial):
         return False
+    if isinstance(slot.value, str):
+        return True
     is_container = isinstance(slot.value, CONTAINERS) and not has_slots(slot.value)
     return is_container or has_value_keys(slot.value) or is_table(slot.value)
 
@@ -68,11 +79,16 @@ def acts_otherwise(slot: Slot, initial: Initial | None) -> bool:
 
 
 def fills_blank(slot: Slot, initial: Initial | None) -> bool:
-    """Whether a package has put a helper of its own where there was None, and would do so again."""
-    kinds = type(slot.value), type(slot.holder.value)
+    """Whether a package's part of a model has filled a cache, and would do so again."""
+    owner = slot.holder
+    while owner.kind == "container" and owner.parent is not None:
+        owner = owner.parent
+    kinds = type(slot.value), type(owner.value)
     is_packages = not any(map(is_users, kinds)) and FunctionType not in kinds
-    was_blank = initial is not None and initial.mark is None and slot.holder.kind == "module"
-    return is_packages and was_blank and not has_state_dict(slot.value)
+    was_blank = initial is None or initial.mark is None
+    was_blank |= bool(initial and initial.size == 0) and not has_slots(slot.value)
+    is_in_model = owner.scope is Scope.MODEL and owner.kind in ("module", "object")
+    return is_packages and was_blank and is_in_model and not has_state_dict(slot.value)
 
 
 def notes_hooks(slot: Slot, initial: Initial | None, first_hooks: Collection[int]) -> bool:

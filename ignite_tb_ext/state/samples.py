@@ -63,8 +63,13 @@ class SampleTest:
         ]
         return bool(own) and all(own) and not any(map(tensor_version, tensors_in(value)))
 
-    def verdict(self, state: Any) -> Literal["values", "pool", "shape", None]:
-        """What an encoded value has in common with the samples. A pool has them among more."""
+    def verdict(
+        self, state: Any, *, may_be_hidden_state: bool = False
+    ) -> Literal["values", "pool", "shape", None]:
+        """What an encoded value has in common with the samples. A pool has them among more.
+
+        A hidden state often has a batch's shape, so then only that of pictures counts.
+        """
         parts = [leaf for _, leaf in leaves(state)]
         tensors = [part for part in parts if isinstance(part, Tensor) and part.ndim]
         numbers = np.array([part for part in parts if type(part) in (int, float)], dtype=float)
@@ -74,6 +79,9 @@ class SampleTest:
                 return "pool" if max(sizes, default=0) > x.numel() else "values"
         if any(_has_values_of(tensor, x) for x in self._all for tensor in tensors[-8:]):
             return "shape"  # a patch that the run learns may have the levels of 8-bit pictures too
+        if may_be_hidden_state:
+            pictures = {x.shape[1:] for x in self._batch if x.ndim > 3}
+            return "shape" if any(tensor.shape[1:] in pictures for tensor in tensors) else None
         listed = _shape_of_lists(state)
         for row in (x.shape[1:] for x in self._batch if x[0].numel() >= _FEWEST):
             if listed[1:][-len(row) :] == list(row):

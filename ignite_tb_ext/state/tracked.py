@@ -147,7 +147,7 @@ class TrackedState:
         refused = {*covered, *keyed.values()}
         torn = self._torn = self._torn if only_numbers else set()
         own = {id(node.value) for node in nodes.values() if node.is_own}
-        moved = self._moved(nodes)
+        moved, caches = self._moved(nodes), []
         for path, slot in slots.items():
             initial = None if slot.holder in moved else self._initial.get(path)
             if only_numbers and type(slot.value) not in NUMBERS:
@@ -167,6 +167,7 @@ class TrackedState:
             try:
                 stored = self._stored(slot, initial, refused, own)
             except NotStateError:
+                caches += [f"{path}."] * fills_blank(slot, initial)
                 if slot.holder.scope is Scope.DATA:
                     torn.add(slot.holder)
                 elif is_missed(slot, initial):
@@ -194,7 +195,7 @@ class TrackedState:
             for path in [path for path in found if path.startswith(f"{top}.")]:
                 del found[path]
                 found[top] = _LEFT_OUT
-        return found
+        return {path: x for path, x in found.items() if not path.startswith(tuple(caches))}
 
     def load(
         self,

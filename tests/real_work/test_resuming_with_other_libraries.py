@@ -14,6 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchvision.ops import MultiScaleRoIAlign
 
 import ignite_tb_ext as tb
+from ignite_tb_ext._torch.nested import tensors_in
 from tests.real_work.test_own_hooks import HiddenStates
 from tests.support import Kill, assert_identical, batches, joined, mlp, sgd
 
@@ -179,3 +180,48 @@ def test_a_stateful_loader_does_not_lose_its_order_in_silence(tmp_path):
     trained(make, tmp_path, 9)
     with pytest.warns(UserWarning, match="another batch than before"):
         trained(make, tmp_path)
+
+
+def kornias_augmentation():
+    parts = pytest.importorskip("kornia.augmentation")
+    augment = parts.AugmentationSequential(parts.RandomHorizontalFlip(), parts.RandomAffine(10.0))
+    model = nn.Sequential(augment, nn.Flatten(), nn.Linear(48, 3))
+    return plain([(x, torch.arange(8) % 3) for x in torch.rand(4, 8, 3, 4, 4)], model)
+
+
+def a_gaussian_process():
+    gp = pytest.importorskip("gpytorch")
+
+    class Process(gp.models.ApproximateGP):
+        def __init__(self):
+            values = gp.variational.CholeskyVariationalDistribution(6)
+            super().__init__(gp.variational.VariationalStrategy(self, torch.randn(6, 4), values))
+            self.mean, self.kernel = gp.means.ConstantMean(), gp.kernels.RBFKernel()
+
+        def forward(self, x):
+            return gp.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
+
+    elbo = gp.mlls.VariationalELBO(gp.likelihoods.GaussianLikelihood(), model := Process(), 32)
+    trainer = tb.create_trainer(model, sgd(elbo), lambda output, y: -elbo(output, y.float()))
+    return trainer, model, batches()
+
+
+@pytest.mark.parametrize("make", [kornias_augmentation, a_gaussian_process])
+def test_a_packages_cache_is_not_missed(make, tmp_path):
+    trained(make, tmp_path, crash_at=6)
+    assert_identical(trained(make, tmp_path), trained(make))
+
+
+def test_kornias_last_pictures_are_in_no_checkpoint(tmp_path):
+    trained(kornias_augmentation, tmp_path)
+    shapes = [x.shape for file in tmp_path.glob("*.pt") for x in tensors_in(torch.load(file))]
+    assert (3, 48) in shapes
+    assert (8, 3, 4, 4) not in shapes
+
+
+def test_a_gaussian_process_has_an_average():
+    trainer, model, data = a_gaussian_process()
+    (average := tb.EMA(0)).attach(trainer)
+    trainer.run(data)
+    x = data[0][0]
+    torch.testing.assert_close(average.model(x).mean, model.eval()(x).mean)

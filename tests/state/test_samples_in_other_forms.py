@@ -59,6 +59,39 @@ def test_the_data_that_a_model_was_built_with(tmp_path):
     assert (bytes_of(x) in file, bytes_of(noise) in file) == (False, True)
 
 
+class Keeping(nn.Linear):
+    def __init__(self, keep):
+        super().__init__(108, 3)
+        self.keep, self.kept = keep, []
+
+    def forward(self, x):
+        self.kept = self.keep(self.kept, x)
+        return super().forward(x.flatten(1))
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda kept, x: [x],
+        lambda kept, x: [*kept, x],
+        lambda kept, x: [x.flatten(1)],
+        lambda kept, x: [(x - 0.5) / 0.2],
+    ],
+)
+def test_the_pictures_that_a_layer_keeps_are_left_out_and_named(keep, tmp_path):
+    data = [(x, LABELS) for x in torch.rand(3, 8, 3, 6, 6)]
+    file, _ = stored(tmp_path, model := Keeping(keep), data)
+    assert bytes_of(model.kept[-1]) not in file
+    with pytest.warns(UserWarning, match="'model.kept' did not come back"):
+        stored(tmp_path, Keeping(keep), data)
+
+
+def test_a_hidden_state_in_the_shape_of_a_batch_is_stored(tmp_path):
+    model = Keeping(lambda kept, x: [(sum(kept) + x).tanh()])
+    file, _ = stored(tmp_path, model, [(x, LABELS) for x in torch.rand(3, 8, 108)])
+    assert bytes_of(model.kept[-1]) in file
+
+
 def test_a_mask_for_pruning_is_no_batch_of_tokens(tmp_path):
     class Masked(nn.Linear):
         def forward(self, mask):

@@ -217,7 +217,7 @@ class StepWatch:
         """On overflow a scaler does not call the optimizer, so none of its hooks fires."""
         engine = self._engine
         follower = next((f for f in self._followers if f.optimizer_in(optimizer)), None)
-        inner = follower and follower.optimizer_in(optimizer)
+        inner = None if follower is None else follower.optimizer_in(optimizer)
         if engine is None or follower is None or inner is None:
             return real(optimizer, *args, **kwargs)
         steps = follower.optimizer_steps
