@@ -1,14 +1,12 @@
 """The best weights of a run, and early stopping."""
 
-import hashlib
 import math
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from ignite.engine import Engine, Events
 from torch import nn
 from tqdm import tqdm
@@ -22,26 +20,22 @@ from ignite_tb_ext._checks import (
 from ignite_tb_ext._distributed.groups import Group, rank
 from ignite_tb_ext._distributed.host_group import HostGroup, os_error_in
 from ignite_tb_ext._distributed.replicas import Replicas
-from ignite_tb_ext._folders import explaining_write_errors, folder_at, try_writing
+from ignite_tb_ext._folders import folder_at
 from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext._torch.outputs import numbers_among
 from ignite_tb_ext.control.averaging.average import Average
 from ignite_tb_ext.control.averaging.weight_averaging import WeightAveraging
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
-from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.engine.evaluators import adopt_evaluator
 from ignite_tb_ext.engine.exported import exported_weights
 from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.network import networks, require_networks
 from ignite_tb_ext.engine.ranks import require_on_all, with_all_ranks
+from ignite_tb_ext.resume import kept_file
+from ignite_tb_ext.resume.kept_file import FILE, resolved
 from ignite_tb_ext.resume.model_state import load_weights, require_match
 from ignite_tb_ext.resume.scored_copy import ScoredCopy, may_swap_weights
-from ignite_tb_ext.resume.serialization import as_plain
 from ignite_tb_ext.state.fields import Stateful, saved
-
-_FILE = "best.pt"
-_NOTES = "ignite_tb_ext.KeepBest"  # in the `_metadata` of the `state_dict`, so that it is one file
-_RUN = "ignite_tb_ext.run"
 
 
 class KeepBest(Handler, Stateful):
@@ -81,7 +75,7 @@ class KeepBest(Handler, Stateful):
     _reference: float | None = saved(None)  # the latest improvement, as a value to minimise
     _waited: int = saved(0)
     _evaluated_at: int | None = saved(None)
-    _origin: str | None = saved(None)  # the first `_run_name`, since the folder may be moved
+    _origin: str | None = saved(None)  # the first `run_name`, since the folder may be moved
 
     def __init__(
         self,
@@ -108,7 +102,7 @@ class KeepBest(Handler, Stateful):
         self.evaluator = optional_engine("evaluator", evaluator)
         self.model = optional_module("model", model)
         location = self.directory
-        self.path = location / _FILE if isinstance(location, Path) else f"{location}/{_FILE}"
+        self.path = location / FILE if isinstance(location, Path) else f"{location}/{FILE}"
         self.notes: dict[str, Any] = {}
         self._ranks, self._kept = HostGroup(), self.model
         self._scored: ScoredCopy | None = None
@@ -132,20 +126,20 @@ class KeepBest(Handler, Stateful):
         target = self._kept if model is None else model
         if target is None:
             raise RuntimeError("KeepBest has seen no run, and so no model. Call load(model).")
-        weights = self._ranks.from_first(self._read)
+        weights = self._ranks.from_first(lambda: kept_file.read(self._folder))
         if weights is None:
             raise FileNotFoundError(
-                f"{self._folder.address(_FILE)} does not exist: no validation has given a finite "
+                f"{self._folder.address(FILE)} does not exist: no validation has given a finite "
                 f"{self.metric!r} yet. Train until one has."
             )
         require_match("the one that is to be loaded", target, weights, ())
         load_weights(target, weights)
-        self.notes = _notes_of(weights)
+        self.notes = kept_file.notes_of(weights)
 
     @contextmanager
     def file(self) -> Iterator[Path]:
         """The file on this machine: of a URL, a copy that lasts for the block."""
-        with self._folder.reading(_FILE) as path:
+        with self._folder.reading(FILE) as path:
             yield path
 
     def register(self, engine: Engine) -> None:
@@ -175,7 +169,7 @@ class KeepBest(Handler, Stateful):
                 "evaluator= or attach Validate."
             )
         others = (other for other in Run(engine).handlers(KeepBest) if other is not self)
-        if _resolved(self.directory) in (_resolved(other.directory) for other in others):
+        if resolved(self.directory) in (resolved(other.directory) for other in others):
             raise ValueError(
                 f"Two KeepBest handlers would write the same file in {self._folder}. Give each a "
                 "directory of its own."
@@ -184,7 +178,7 @@ class KeepBest(Handler, Stateful):
         if self.model is None and self._average(engine) is None:
             self._scored = ScoredCopy(self._kept, engine, evaluator)
         require_on_all(self, engine, Group.world())
-        self._ranks.from_first(self._require_writable)
+        self._ranks.from_first(lambda: kept_file.require_writable(self._folder))
         if engine.state.iteration:
             self._start(engine)
 
@@ -207,41 +201,15 @@ class KeepBest(Handler, Stateful):
         found = (a for a in Run(engine).handlers(Average) if getattr(a, "evaluate", True))
         return next((a for a in found if self.metric.startswith(a.metric_prefix)), None)
 
-    def _require_writable(self) -> None:
-        with explaining_write_errors(f"the best model to {self._folder}", "a writable directory"):
-            try_writing(self._folder)
-
     def _start(self, engine: Engine) -> None:
         """The file may be ahead of the checkpoint that is resumed, so it has its own score."""
-        self.notes = self._ranks.from_first(lambda: self._notes_to_go_on_with(engine))
-        self._origin = self._origin or _run_name(engine)
+        goal = self.metric, self.mode
+        self.notes = self._ranks.from_first(
+            lambda: kept_file.claim(self._folder, engine, goal, self._origin)
+        )
+        self._origin = self._origin or kept_file.run_name(engine)
         if self.has_stopped:
             engine.terminate()
-
-    def _notes_to_go_on_with(self, engine: Engine) -> dict[str, Any]:
-        names = self._folder.names()
-        if _FILE not in names:
-            return {}
-        is_resumed = bool(Run(engine).iteration) or attachments(engine).is_taken_back
-        is_branching = attachments(engine).is_branching
-        weights = self._read() if is_resumed or is_branching else None
-        notes = _notes_of(weights) if is_resumed else {}
-        if is_branching and _run_of(weights).get("name") != _run_name(engine):
-            raise ValueError(
-                f"This branch would write over {self._folder.address(_FILE)}, which is another "
-                "run's. Give KeepBest a new directory."
-            )
-        if (notes.get("metric"), notes.get("mode")) == (self.metric, self.mode):
-            if self._origin and _run_of(weights).get("origin") not in (self._origin, None):
-                raise ValueError(
-                    f"{self._folder.address(_FILE)} is another run's, which has moved this one's "
-                    "to an earlier-<n>.pt. Give KeepBest a directory for each run, and put that "
-                    f"file there as {_FILE}."
-                )
-            return notes
-        free = (f"earlier-{number}.pt" for number in range(1, len(names) + 2))
-        self._folder.rename(_FILE, next(name for name in free if name not in names))
-        return {}
 
     def _watch(self, engine: Engine) -> None:
         assert self._scored is not None
@@ -321,44 +289,15 @@ class KeepBest(Handler, Stateful):
         notes |= {"epoch": run.epoch, "metric": self.metric, "mode": self.mode, "score": score}
         if weights is None:
             weights = _exported(engine, self._kept) if average is None else average.exported()
-        metadata = {_NOTES: notes, _RUN: {"name": _run_name(engine), "origin": self._origin}}
-        vars(weights).setdefault("_metadata", {}).update(metadata)
-
-        def write() -> None:
-            with self._folder.writing(_FILE) as path, path.open("wb") as file:
-                weights.update(as_plain(dict(weights)))
-                torch.save(weights, file)
-
+        writer = {"name": kept_file.run_name(engine), "origin": self._origin}
         try:
-            self._ranks.from_first(write)
+            self._ranks.from_first(lambda: kept_file.write(self._folder, weights, notes, writer))
             self.notes = notes
         except Exception as error:
             subject = f"KeepBest could not save iteration {run.iteration}; the earlier best stays"
             self.warn_of_error(subject, os_error_in(error))
 
-    def _read(self) -> Any:
-        with suppress(FileNotFoundError), self.file() as path:
-            return torch.load(path, map_location="cpu", weights_only=True)
-        return None
-
 
 def _exported(engine: Engine, model: nn.Module) -> Any:
     network = next((n for n in networks(engine) if unwrap(n.model) is unwrap(model)), None)
     return exported_weights(unwrap(model), network)
-
-
-def _notes_of(weights: Any) -> dict[str, Any]:
-    return dict(getattr(weights, "_metadata", {}).get(_NOTES, {}))
-
-
-def _run_of(weights: Any) -> dict[str, str | None]:
-    return dict(getattr(weights, "_metadata", {}).get(_RUN, {}))
-
-
-def _run_name(engine: Engine) -> str:
-    """A hash of where its checkpoints are: a file that is shared is not to hold a path."""
-    return hashlib.sha256(os.fsencode(_resolved(attachments(engine).home))).hexdigest()
-
-
-def _resolved(location: Path | str) -> str:
-    return str(location.resolve() if isinstance(location, Path) else location)
