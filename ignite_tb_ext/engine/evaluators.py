@@ -45,3 +45,12 @@ def adopt_evaluator(handler: Any, trainer: Engine) -> None:
         found = evaluators_in_handlers(trainer)
         handler.evaluator = found[0] if len(found) == 1 else None
         attachments(trainer).link(trainer, handler)
+
+
+def validating_evaluator(handler: Any, trainer: Engine) -> Engine | None:
+    """The handler's evaluator, if the trainer's latest evaluation event is about its validation."""
+    run = Run(trainer)
+    evaluator = run.latest_evaluator
+    if evaluator is None or evaluator is not (handler.evaluator or run.evaluator):
+        return None
+    return evaluator if Run(evaluator).is_validation else None

@@ -56,6 +56,12 @@ class WeightMarks:
                     return False
         return self._versions == now._versions != []
 
+    def distance(self, weights: list[Tensor]) -> float:
+        """The median change of the marked values: 0, unless most of the weights have changed."""
+        now = WeightMarks(weights)
+        pairs = zip(self._corners, now._corners, strict=False)
+        return max(((new - old).abs().float().median().item() for old, new in pairs), default=0.0)
+
 
 def _is_all_numbers(value: Any) -> bool:
     return type(value) in (list, tuple) and {*map(type, value)} <= {int, float}

@@ -72,11 +72,16 @@ class Average(Control):
         """The one that is averaged."""
         return self._averaged().network
 
-    def exported(self) -> dict[str, Any]:
-        """A copy of the average's `state_dict`, on rank 0's CPU. All ranks must call it."""
+    def exported(self, part: nn.Module | None = None) -> dict[str, Any]:
+        """A copy of the average's `state_dict`, on rank 0's CPU. All ranks must call it.
+
+        Args:
+            part: The module of the live model whose `state_dict` it is. By default the whole.
+        """
         mean = self._averaged()
+        model = mean.network.model if part is None else part
         with self._in_live_model():
-            return exported_weights(mean.network.model, mean.network, mean.weights)
+            return exported_weights(model, mean.network, mean.weights)
 
     def copy_to_model(self) -> None:
         """Put the average into the live model, to go on with or to save. All ranks must call it."""
