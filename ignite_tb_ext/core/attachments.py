@@ -177,7 +177,7 @@ class Attachments(Links):
         engine.add_event_handler(Events.STARTED, self._starts)
         engine.add_event_handler(Events.EPOCH_STARTED, self._epoch_starts)
         ends = Listener(self._end_epoch, Place(self, Stage.PREPARE, FIRST))
-        engine.add_event_handler(Events.EPOCH_COMPLETED, ends)
+        engine.add_event_handler(Events.EPOCH_COMPLETED | Events.TERMINATE, ends)
         resets = Listener(self._reset_new_run, Place(self, Stage.WINDOW, FIRST))
         engine.add_event_handler(Events.STARTED, resets)
         for events, callback, place in (

@@ -34,6 +34,8 @@ def exported_weights(
     def copied(tensor: Tensor) -> Tensor | None:
         if id(tensor) not in copies:
             value = whole(exact.get(id(tensor), tensor).detach())
+            if precise is None and id(tensor) in exact:  # a script may have written into the model
+                value = value.where(value.to(tensor.dtype) == tensor, tensor.detach())
             copies[id(tensor)] = value.to("cpu", copy=True) if rank() == 0 else None
         return copies[id(tensor)]
 
