@@ -373,3 +373,16 @@ def test_it_is_known_whether_anything_has_been_compiled():
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     assert torch_compat.has_compiled_code()
     torch.compiler.reset()
+
+
+def joins(rank, folder):
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+    assert not torch_compat.allows_uneven_inputs(model)
+    for enable in (False, True):
+        with model.join(enable=enable):
+            assert torch_compat.allows_uneven_inputs(model) == enable
+
+
+@pytest.mark.slow
+def test_it_is_known_whether_ddp_is_under_join(tmp_path):
+    assert on_ranks(joins, tmp_path, count=1) == [0]

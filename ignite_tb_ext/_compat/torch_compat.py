@@ -358,3 +358,8 @@ def forget_hook(handle: Any) -> None:
     """Remove it. A global hook with kwargs leaves a flag behind, of which `torch.compile` warns."""
     handle.remove()
     getattr(nn.modules.module, "_global_forward_hooks_with_kwargs", {}).pop(handle.id, None)
+
+
+def allows_uneven_inputs(module: nn.Module) -> bool:
+    """Whether it has been given to a `Join`, as by DDP's `join`. Leaving that does not undo it."""
+    return bool(getattr(vars(module).get("_join_config"), "enable", False))

@@ -55,7 +55,7 @@ class RankBarrier:
         self._number = count(self._key)
         store().set(self._mark(dist.get_rank()), "")
         self._verdicts: dict[tuple[int, ...], bool] = {}
-        self._has_met = self._was_left_alone = False
+        self._has_met = self._was_left_alone = self._has_evaluated = False
         self._forgiven: str | None = None  # the latest failure that no longer matters
         self._warnings = WarnOnce()
         self.start_run()
@@ -112,6 +112,24 @@ class RankBarrier:
             return False
 
         wait_until(is_settled)
+
+    def require_evaluation(self, axis: Any) -> None:
+        """Raise unless every rank starts the evaluation that this one is starting.
+
+        A rank that skips it is in some other collective, and cannot say so. So rank 0, which has
+        more to do than the others, waits only briefly for them until they have come once.
+        """
+        limit = patience()
+        if dist.get_rank() == 0:
+            limit = min(limit, GRACE * (60 if self._has_evaluated else 6))
+        place = f"{self._key}/evaluation/{hash(_ranks(axis))}"
+        if not meet(place, "start", axis.size(), lambda waited: waited > limit):
+            raise RuntimeError(
+                f"{self.name} needs all ranks to evaluate, but rank {dist.get_rank()} has waited "
+                "for another in vain. Run the evaluator on every rank, with no `if rank == 0`. If "
+                "they are only late, call torch.distributed.barrier() before it."
+            )
+        self._has_evaluated = True
 
     def all_come_for(self, axis: Any, purpose: str) -> bool:
         return self._meet(axis, f"{_current.step}/{purpose}", _current.step)

@@ -13,8 +13,9 @@ from ignite_tb_ext.control.phases import Phases
 from ignite_tb_ext.control.support.rate_control import RATE, TimmScheduler
 from ignite_tb_ext.core import Run, RunEvents, Stage, StepEvents
 from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.evaluators import validating_evaluator
 from ignite_tb_ext.engine.network import Network, networks
-from ignite_tb_ext.engine.ranks import with_all_ranks
+from ignite_tb_ext.engine.ranks import require_evaluation_on_all, with_all_ranks
 from ignite_tb_ext.engine.step import Step
 
 _OWED = "_ignite_tb_ext_owes_step"
@@ -30,7 +31,7 @@ class Schedule(Control):
             does, and goes by its own `t_in_epochs`.
         per: `"update"` or `"epoch"`. A `ReduceLROnPlateau` is stepped after each evaluation.
         metric: The evaluator's metric that a `ReduceLROnPlateau` is given; by default its loss.
-            With several ranks all must evaluate, and rank 0's value counts.
+            With several ranks all must evaluate, or it raises. Rank 0's value counts.
         evaluator: Whose metric that is. By default the trainer's, if it has only one.
 
     Notes:
@@ -97,6 +98,7 @@ class Schedule(Control):
     def register(self, engine: Engine) -> None:
         by_epoch = self.per == "epoch" or self._is_timms
         if self.metric is not None:
+            self.listen(engine, RunEvents.EVALUATION_STARTED, self._before_evaluation)
             self.listen(engine, RunEvents.EVALUATION_COMPLETED, self._after_evaluation)
         elif by_epoch:
             # Last, so that an `EPOCH_COMPLETED` handler sees the rate that the epoch had.
@@ -181,16 +183,13 @@ class Schedule(Control):
                 note_optimizer_step(self.scheduler.optimizer)
             self._step(*[epoch] * self._is_timms)
 
+    def _before_evaluation(self, engine: Engine) -> None:
+        if validating_evaluator(self, engine) and (network := self._network(engine)):
+            require_evaluation_on_all(self, network.replicas.everyone)
+
     def _after_evaluation(self, engine: Engine) -> None:
-        run = Run(engine)
-        evaluator = self.evaluator or run.evaluator
-        if (
-            evaluator is None
-            or run.latest_evaluator is not evaluator
-            or not (network := self._network(engine))
-        ):
-            return
-        if not Run(evaluator).is_validation:
+        run, evaluator = Run(engine), validating_evaluator(self, engine)
+        if evaluator is None or not (network := self._network(engine)):
             return
         metric = Run(evaluator).loss_metric if self.metric == "loss" else self.metric
         if metric not in evaluator.state.metrics:

@@ -10,6 +10,7 @@ from typing import Any
 from ignite.engine import Engine
 from ignite.metrics import Metric, MetricsLambda
 
+from ignite_tb_ext._compat.torch_compat import allows_uneven_inputs
 from ignite_tb_ext._distributed.groups import ALONE, Group, rank, world_size
 from ignite_tb_ext._distributed.lockstep import ATTACH_EVERYWHERE, RankBarrier, barrier_of, runs_of
 from ignite_tb_ext._distributed.replicas import Replicas
@@ -49,6 +50,12 @@ def require_on_all(handler: Handler, engine: Engine, ranks: Group) -> None:
         barrier_of(handler).require(axis, before_run=run)
 
 
+def require_evaluation_on_all(handler: Handler, ranks: Group) -> None:
+    """Raise unless all of these ranks start the evaluation that the handler goes by."""
+    for axis in ranks.axes:
+        barrier_of(handler).require_evaluation(axis)
+
+
 def require_call_on_all(name: str, trained: Iterable[Network]) -> None:
     """Raise unless all ranks of these networks have called the function that is to train them."""
     for network in trained:
@@ -60,6 +67,22 @@ def require_call_on_all(name: str, trained: Iterable[Network]) -> None:
                     f"{name} trains the model, which needs all of its ranks, and not all have "
                     "called it. Call it on every rank, with no `if rank == 0`."
                 ) from error
+
+
+def refuse_uneven_join(network: Network, engine: Engine) -> None:
+    """Raise if `Join` may end a rank's run early: it stands in for DDP's collectives only."""
+    ranks, state = network.replicas.everyone, engine.state
+    if ranks.size == 1 or not any(map(allows_uneven_inputs, network.model.modules())):
+        return
+    if not all(map(barrier_of(network).is_complete, ranks.axes)):
+        return  # then the handlers wait for no other rank
+    found = ranks.gathered((state.epoch_length, state.max_epochs, state.max_iters))
+    if len(set(found)) > 1 or state.epoch_length is None:
+        raise ValueError(
+            "Under DDP's join(), the handlers would wait for ever for a rank that has run out of "
+            f"batches, and the ranks' epoch lengths are {[length for length, *_ in found]}. Pass "
+            "the same epoch_length= and max_epochs= to run() on every rank."
+        )
 
 
 def while_rank_zero_works(handler: Handler) -> AbstractContextManager[None]:
