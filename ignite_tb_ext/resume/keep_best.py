@@ -19,22 +19,20 @@ from ignite_tb_ext._checks import (
 )
 from ignite_tb_ext._distributed.groups import Group, rank
 from ignite_tb_ext._distributed.host_group import HostGroup, os_error_in
-from ignite_tb_ext._distributed.replicas import Replicas
 from ignite_tb_ext._folders import folder_at
-from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext._torch.outputs import numbers_among
 from ignite_tb_ext.control.averaging.average import Average
 from ignite_tb_ext.control.averaging.weight_averaging import WeightAveraging
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
-from ignite_tb_ext.engine.evaluators import adopt_evaluator
-from ignite_tb_ext.engine.exported import exported_weights
+from ignite_tb_ext.engine.evaluators import adopt_evaluator, validating_evaluator
 from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.network import networks, require_networks
-from ignite_tb_ext.engine.ranks import require_on_all, with_all_ranks
+from ignite_tb_ext.engine.ranks import require_evaluation_on_all, require_on_all, with_all_ranks
 from ignite_tb_ext.resume import kept_file
 from ignite_tb_ext.resume.kept_file import FILE, resolved
 from ignite_tb_ext.resume.model_state import load_weights, require_match
-from ignite_tb_ext.resume.scored_copy import ScoredCopy, may_swap_weights
+from ignite_tb_ext.resume.scored_copy import ScoredCopy, evaluated_part
+from ignite_tb_ext.resume.scored_weights import ScoredWeights, exported
 from ignite_tb_ext.state.fields import Stateful, saved
 
 
@@ -59,6 +57,15 @@ class KeepBest(Handler, Stateful):
     Attributes:
         path: The file's path or URL.
         notes: The `iteration`, the `epoch` and the metrics that go with it. Empty if there is none.
+
+    Notes:
+        - If the evaluator's handlers swap other weights in for its batches, such as an average or a
+          schedule-free optimizer's, the file has those. It also has what a handler then fits for a
+          score of its own, such as a temperature. Do not swap inside the evaluator's step.
+        - On an unchanged step, the parameters of a loss such as ArcFace are left out, unless the
+          evaluator's step uses it. To keep them, pass `model=nn.ModuleList([model, loss_fn])`. If
+          that step runs several trained modules, each key starts with its variable's name.
+        - With several ranks all must evaluate, or it raises. Rank 0's value counts.
 
     Examples:
         >>> best = KeepBest("runs/first/best", "loss", patience=3)
@@ -106,7 +113,7 @@ class KeepBest(Handler, Stateful):
         self.notes: dict[str, Any] = {}
         self._ranks, self._kept = HostGroup(), self.model
         self._scored: ScoredCopy | None = None
-        self._early: tuple[nn.Module, Any] | None = None  # a model's weights as they were scored
+        self._weights: ScoredWeights | None = None
 
     @property
     def score(self) -> float | None:
@@ -144,7 +151,7 @@ class KeepBest(Handler, Stateful):
 
     def register(self, engine: Engine) -> None:
         self.listen(engine, Events.STARTED, self._start, Stage.REPORT)
-        self.listen(engine, RunEvents.EVALUATION_STARTED, self._watch, when=lambda _: self._scored)
+        self.listen(engine, RunEvents.EVALUATION_STARTED, self._watch)
         self.listen(
             engine, Events.ITERATION_COMPLETED, self._note_modes, when=lambda _: self._scored
         )
@@ -154,7 +161,9 @@ class KeepBest(Handler, Stateful):
         self.listen(engine, Events.TERMINATE, self._announce, Stage.REPORT)
 
     def unregister(self, engine: Engine) -> None:
-        self._early = None
+        if self._weights is not None:
+            self._weights.stop()
+        self._weights = None
         if self._scored is not None:
             self._scored.stop()
 
@@ -183,15 +192,14 @@ class KeepBest(Handler, Stateful):
             self._start(engine)
 
     def _network_of(self, engine: Engine, evaluator: Engine) -> nn.Module:
-        if (average := self._average(engine)) is not None:
-            return average.network.model
-        found = [network.model for network in require_networks(engine, self)]
+        average = self._average(engine)
+        found = require_networks(engine, self) if average is None else [average.network]
         used = {p for model in models_used_by(evaluator) for p in model.parameters()}
-        found = found if len(found) == 1 else [m for m in found if used & set(m.parameters())]
+        found = found if len(found) == 1 else [n for n in found if used & {*n.model.parameters()}]
         if len(found) != 1:
             names = ", ".join(repr(network.name) for network in networks(engine))
             raise ValueError(f"KeepBest cannot tell which of {names} to keep. Pass model=.")
-        return found[0]
+        return evaluated_part(found[0], evaluator) if found[0].is_found else found[0].model
 
     def _note_modes(self, engine: Engine) -> None:
         assert self._scored is not None
@@ -212,43 +220,37 @@ class KeepBest(Handler, Stateful):
             engine.terminate()
 
     def _watch(self, engine: Engine) -> None:
-        assert self._scored is not None
-        self._scored.start()
-
-    def _ending_evaluator(self, engine: Engine) -> Engine | None:
-        """The evaluator that this goes by, unless it is another one whose run ends."""
-        run = Run(engine)
-        evaluator = self.evaluator or run.evaluator
-        return evaluator if run.latest_evaluator is evaluator else None
+        if (evaluator := validating_evaluator(self, engine)) is None:
+            return
+        assert self._kept is not None
+        self.unregister(engine)
+        require_evaluation_on_all(self, Group.world())
+        if self._scored is not None:
+            self._scored.start()
+        if self._average(engine) is None:
+            name = Run(evaluator).loss_metric if self.metric == "loss" else self.metric
+            self._weights = ScoredWeights(self._kept, engine, evaluator, name)
 
     def _copy_early(self, engine: Engine) -> None:
-        """A sharded model is left out: gathering needs all ranks, and their handlers may differ."""
-        model, evaluator = self._kept, self._ending_evaluator(engine)
-        if model is None or evaluator is None:
-            return
-        is_plain = self._average(engine) is None and not Replicas(model).sharded
-        name = Run(evaluator).loss_metric if self.metric == "loss" else self.metric
-        if is_plain and may_swap_weights(evaluator, name):
-            self._early = model, _exported(engine, model)
+        if self._weights is not None and validating_evaluator(self, engine):
+            self._weights.after_last_batch()
 
     def _judge(self, engine: Engine) -> None:
-        early = self._early
-        self.unregister(engine)
-        run, evaluator = Run(engine), self._ending_evaluator(engine)
+        run, evaluator = Run(engine), validating_evaluator(self, engine)
         if evaluator is None:
             return
-        if not Run(evaluator).is_validation or self._waits_for_average(engine, evaluator):
+        scored = self._weights
+        self.unregister(engine)
+        if self._waits_for_average(engine, evaluator):
             return
         if self._scored is not None:
             self._kept, self._scored = self._scored.model(), None
-        with with_all_ranks(self, engine, run.iteration):  # it says so if only some have evaluated
+        with with_all_ranks(self, engine, run.iteration):
             score = Group.world().gathered(self._score_of(evaluator))[0]
         sign = 1 if self.mode == "min" else -1
         value = sign * score if math.isfinite(score) else math.inf
         if value < (math.inf if self.score is None else sign * self.score):
-            self._keep(
-                engine, evaluator, score, early[1] if early and early[0] is self._kept else None
-            )
+            self._keep(engine, evaluator, score, scored)
         if value < (math.inf if self._reference is None else self._reference - self.min_delta):
             self._reference, self._waited = value, 0
         elif self._evaluated_at != run.iteration:  # a restart may repeat an evaluation
@@ -279,7 +281,9 @@ class KeepBest(Handler, Stateful):
             )
         return scores[name]
 
-    def _keep(self, engine: Engine, evaluator: Engine, score: float, weights: Any) -> None:
+    def _keep(
+        self, engine: Engine, evaluator: Engine, score: float, scored: ScoredWeights | None
+    ) -> None:
         assert self._kept is not None
         run, average = Run(engine), self._average(engine)
         notes: dict[str, Any] = {
@@ -287,8 +291,12 @@ class KeepBest(Handler, Stateful):
             "iteration": run.iteration,
         }
         notes |= {"epoch": run.epoch, "metric": self.metric, "mode": self.mode, "score": score}
-        if weights is None:
-            weights = _exported(engine, self._kept) if average is None else average.exported()
+        if average is not None:
+            weights = average.exported(self._kept if self.model is None else None)
+        elif scored is not None and scored.model is self._kept:
+            weights = scored.weights()
+        else:
+            weights = exported(engine, self._kept)
         writer = {"name": kept_file.run_name(engine), "origin": self._origin}
         try:
             self._ranks.from_first(lambda: kept_file.write(self._folder, weights, notes, writer))
@@ -296,8 +304,3 @@ class KeepBest(Handler, Stateful):
         except Exception as error:
             subject = f"KeepBest could not save iteration {run.iteration}; the earlier best stays"
             self.warn_of_error(subject, os_error_in(error))
-
-
-def _exported(engine: Engine, model: nn.Module) -> Any:
-    network = next((n for n in networks(engine) if unwrap(n.model) is unwrap(model)), None)
-    return exported_weights(unwrap(model), network)

@@ -1,22 +1,17 @@
-"""Finding out whether an evaluator scores a network itself, or a copy such as its average."""
+"""Finding the module that an evaluator scores: a network, a part, or a copy such as an average."""
 
-from ignite.engine import Engine, Events
-from ignite.metrics import Metric
-from torch import Tensor, nn
+from ignite.engine import Engine
+from torch import nn
 from torch.jit import ScriptModule
-from torch.optim import Optimizer
 
 from ignite_tb_ext._compat.ignite_compat import step_function
 from ignite_tb_ext._compat.torch_compat import all_modules
 from ignite_tb_ext._torch.hooks import Hooks, is_observed
 from ignite_tb_ext._torch.modules import unwrap
 from ignite_tb_ext.control.averaging.average import Average
-from ignite_tb_ext.core.listeners import owner_of, users_entries
-from ignite_tb_ext.engine.evaluators import NOT_ENTERED
 from ignite_tb_ext.engine.isolation.preserve import models_used_by
-from ignite_tb_ext.engine.network import networks
+from ignite_tb_ext.engine.network import Network, networks
 from ignite_tb_ext.engine.replay import used_by
-from ignite_tb_ext.state.walk import find
 
 
 class ScoredCopy:
@@ -25,12 +20,11 @@ class ScoredCopy:
     def __init__(self, live: nn.Module, trainer: Engine, evaluator: Engine) -> None:
         averages = (x for x in used_by(step_function(evaluator)) if issubclass(type(x), Average))
         referred = all_modules([*models_used_by(evaluator), *(x.model for x in averages)])
-        trained = {unwrap(network.model) for network in networks(trainer)}
-        alike = (m for m in dict.fromkeys(referred) if type(m) is type(unwrap(live)))
+        trained = {unwrap(live), *(unwrap(network.model) for network in networks(trainer))}
         self._live, self._hooks, self._called = live, Hooks(), set[nn.Module]()
         self._norms: set[nn.Module] = set()  # outside the model, and in train mode
         self._has_modes = False
-        self._copies = [m for m in alike if m not in trained and _names(m) == _names(live)]
+        self._copies = [m for m in referred if m not in trained and _are_alike(m, unwrap(live))]
 
     def note_modes(self, trainer: Engine) -> None:
         """Call this after a step. A backbone that no optimizer has may still learn statistics."""
@@ -83,18 +77,32 @@ class ScoredCopy:
             self._called.add(module)
 
 
-def may_swap_weights(evaluator: Engine, metric: str) -> bool:
-    """Whether a handler could put other weights in place as an evaluation ends.
+def evaluated_part(network: Network, evaluator: Engine) -> nn.Module:
+    """The script's own model, within what was found for an optimizer.
 
-    Scripts do so with a schedule-free optimizer, or with an average of their own. The `metric`
-    must be an Ignite one: a handler that makes the score may fit weights for it.
+    That may be a container which joins the model and a loss, or a wrapper around the model and its
+    average. The part is the smallest module that has all that the evaluator uses of it, and the
+    trained weights that belong with that.
     """
-    entries = users_entries(evaluator, Events.EPOCH_COMPLETED, Events.COMPLETED)
-    given = (x for entry in entries if isinstance(owner_of(entry), Metric) for x in entry[1])
-    is_metric = any(isinstance(name, str) and name == metric for name in given)
-    return is_metric and bool(
-        find(*entries, kind=(nn.Module, Optimizer, Tensor), opaque=NOT_ENTERED)
-    )
+    whole, evaluated = network.model, list(map(unwrap, models_used_by(evaluator)))
+    owners = list(map(unwrap, whole.children() if type(whole) is nn.Module else [whole]))
+    shared = {module: {*module.parameters()} & {*whole.parameters()} for module in evaluated}
+    used = [o for o in owners if any(part & {*o.parameters()} for part in shared.values())]
+    used = used or [o for o in owners if any(_are_alike(o, m) for m in all_modules(evaluated))]
+    held = {parameter for group in network.groups for parameter in group["params"]}
+    trained = held & {parameter for owner in used for parameter in owner.parameters()}
+
+    def is_enough(module: nn.Module) -> bool:
+        needed = trained.union(*(shared[m] for m in evaluated if not _are_alike(m, module)))
+        return bool(trained) and needed <= {*module.parameters()}
+
+    named = [*evaluated, *owners]
+    alike = (m for m in all_modules(named) if any(_are_alike(m, other) for other in named))
+    return min(filter(is_enough, alike), key=lambda m: len(all_modules([m])), default=whole)
+
+
+def _are_alike(one: nn.Module, other: nn.Module) -> bool:
+    return type(one) is type(other) and _names(one) == _names(other)
 
 
 def _names(model: nn.Module) -> list[str]:

@@ -21,6 +21,22 @@ from tests.processes import in_process, on_ranks
 from tests.support import Kill, assert_identical, batches, mlp, sgd, steps
 
 NAN = math.nan
+VALID = batches(seed=7)
+
+
+@torch.no_grad()
+def scale(weights, factor):
+    for weight in weights:
+        weight.mul_(factor)
+
+
+def loss_of(model):
+    return sum(F.cross_entropy(model(x), y).item() for x, y in VALID) / len(VALID)
+
+
+def loss_of_file(best, model=None):
+    (model := model or mlp(seed=9)).load_state_dict(torch.load(best.path))
+    return loss_of(model)
 
 
 class Scripted:
@@ -276,6 +292,22 @@ def on_two_ranks(rank, folder, sharded):
     assert sum(F.cross_entropy(plain(x), y).item() for x, y in valid) / 4 == pytest.approx(
         best.score
     )
+    for by_handler in (False, True):
+        swapping_on_two_ranks(rank, folder, model, by_handler)
+
+
+def swapping_on_two_ranks(rank, folder, model, by_handler):
+    trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+    evaluator = tb.create_evaluator(model, {"loss": Loss(F.cross_entropy)})
+    metrics, weights = evaluator.state.metrics, list(model.parameters())
+    evaluator.add_event_handler(Events.STARTED, scale, weights, 2)
+    evaluator.add_event_handler(Events.COMPLETED, scale, weights, 0.5)
+    evaluator.on(Events.COMPLETED)(lambda: metrics.update(own_loss=metrics["loss"]))
+    best = tb.KeepBest(folder / f"{by_handler}", "own_loss" if by_handler else "loss")
+    for handler in (best, tb.Validate(evaluator, VALID)):
+        handler.attach(trainer)
+    trainer.run(batches(seed=rank), max_epochs=2)
+    assert loss_of_file(best) == pytest.approx(best.score)
 
 
 @pytest.mark.slow
@@ -361,3 +393,206 @@ def test_ignites_rate_finder_leaves_the_best_file_and_the_logs_alone(tmp_path):
     start()
     assert os.listdir(tmp_path / "best") == ["best.pt"]
     assert steps(tb.read_run(tmp_path / "logs").scalars["train/loss"]) == [2, 4, 6, 8]
+
+
+class Scoring:
+    """A script whose handler makes the score, from what the evaluator's step has collected."""
+
+    def __init__(self, folder, model=None):
+        self.model = model = model or mlp()
+        self.trainer = create_supervised_trainer(model, sgd(model), F.cross_entropy)
+        self.losses = losses = []
+        self.evaluator = Engine(
+            lambda _, b: losses.append(F.cross_entropy(model(b[0]), b[1]).item())
+        )
+        self.evaluator.on(Events.STARTED)(lambda: losses.clear())
+        self.best = tb.KeepBest(folder, evaluator=self.evaluator)
+        self.best.attach(self.trainer)
+
+    def swap_in(self):
+        scale(self.model.parameters(), 3)
+
+    def swap_back(self):
+        scale(self.model.parameters(), 1 / 3)  # inexact, as a schedule-free optimizer's is
+
+    def score(self):
+        self.evaluator.state.metrics["loss"] = sum(self.losses) / len(self.losses)
+
+    def score_again(self):
+        self.evaluator.state.metrics["loss"] = loss_of(self.model)
+
+    def look(self):
+        loss_of(self.model)
+
+    def fit(self):
+        for value in (9.0, 0.0, 2.0):
+            self.model.temperature.data.fill_(value + 1)
+            self.look()
+
+    def evaluate(self):
+        self.evaluator.run(VALID)
+
+    def run(self, around="evaluate", start="", end=""):
+        for engine, event, names in (
+            (self.trainer, Events.EPOCH_COMPLETED, around),
+            (self.evaluator, Events.STARTED, start),
+            (self.evaluator, Events.COMPLETED, end),
+        ):
+            for name in names.split():
+                engine.add_event_handler(event, getattr(self, name))
+        self.trainer.run(batches(), max_epochs=3)
+        return self.best
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        {"start": "swap_in", "end": "score swap_back"},
+        {"start": "swap_in", "end": "swap_back look score"},
+        {"start": "swap_in", "end": "score_again swap_back"},
+        {"around": "swap_in evaluate", "end": "swap_back score"},
+        {"around": "swap_in evaluate swap_back", "end": "score"},
+        {"around": "evaluate swap_back", "end": "swap_in score_again"},
+        {"end": "score swap_in look swap_back"},
+    ],
+    ids=str,
+)
+def test_the_file_has_the_weights_that_a_handler_has_scored(script, tmp_path):
+    best = Scoring(tmp_path).run(**script)
+    assert loss_of_file(best) == pytest.approx(best.score)
+
+
+def test_so_it_has_if_the_evaluation_is_cut_short(tmp_path):
+    script = Scoring(tmp_path)
+    script.evaluator.on(Events.ITERATION_COMPLETED(every=4))(lambda engine: engine.terminate())
+    script.evaluator.on(Events.COMPLETED)(lambda engine: setattr(engine.state, "max_epochs", None))
+    best = script.run(start="swap_in", end="score swap_back")
+    assert loss_of_file(best) == pytest.approx(best.score)
+
+
+def test_so_it_has_if_a_handler_runs_another_evaluator(tmp_path):
+    script, other = Scoring(tmp_path), Engine(lambda *_: None)
+    tb.MetricsLogger(tb.MemorySink(), script.trainer).attach(other)
+    script.run_other = lambda: other.run([0])
+    best = script.run(start="swap_in", end="score swap_back run_other")
+    assert loss_of_file(best) == pytest.approx(best.score)
+
+
+class Calibrated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp()
+        self.register_buffer("temperature", torch.ones(1))
+
+    def forward(self, x):
+        return self.layers(x) / self.temperature
+
+
+def test_the_file_has_swapped_weights_together_with_what_was_fitted_to_them(tmp_path):
+    best = Scoring(tmp_path, Calibrated()).run(start="swap_in", end="fit score_again swap_back")
+    assert loss_of_file(best, Calibrated()) == pytest.approx(best.score)
+
+
+def test_a_swap_after_the_last_batch_that_may_have_made_the_score_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"swap them in on the evaluator's Events\.STARTED"):
+        Scoring(tmp_path).run(end="swap_in score_again swap_back")
+
+
+class LearnedLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, prediction, target):
+        return F.cross_entropy(prediction * self.scale, target)
+
+
+class WithAverage(nn.Module):
+    """Holds the model and its average, as ema-pytorch's wrapper does."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.online, self.average = model, copy.deepcopy(model).requires_grad_(False)
+
+    def forward(self, x):
+        return self.average(x)
+
+    @torch.no_grad()
+    def update(self):
+        for mean, weight in zip(self.average.parameters(), self.online.parameters(), strict=True):
+            mean.lerp_(weight, 0.5)
+
+
+def trainer_of(forward, trained, loss_fn=F.cross_entropy, wrapper=None):
+    optimizer = torch.optim.SGD([p for module in trained for p in module.parameters()], 0.1)
+
+    def step(engine, batch):
+        optimizer.zero_grad()
+        loss_fn(forward(batch[0]), batch[1]).backward()
+        optimizer.step()
+        if wrapper is not None:
+            wrapper.update()
+
+    return Engine(step)
+
+
+def best_of(trainer, evaluated, folder, *handlers, metric="loss"):
+    evaluator = create_supervised_evaluator(evaluated, {"loss": Loss(F.cross_entropy)})
+    for handler in (best := tb.KeepBest(folder, metric), tb.Validate(evaluator, VALID), *handlers):
+        handler.attach(trainer)
+    trainer.run(batches(), max_epochs=2)
+    return best
+
+
+@pytest.mark.parametrize("evaluated", ["model", "ema", "torchs average", "wrapped", "its average"])
+def test_the_keys_are_the_models_although_the_optimizer_also_trains_a_loss(evaluated, tmp_path):
+    model, loss_fn = mlp(), LearnedLoss()
+    wrapper = WithAverage(model) if evaluated in ("wrapped", "its average") else None
+    trainer = trainer_of(model, [model, loss_fn], loss_fn, wrapper)
+    if evaluated == "ema":
+        best = best_of(trainer, model, tmp_path, tb.EMA(0.8), metric="ema_loss")
+    elif evaluated == "torchs average":
+        average = torch.optim.swa_utils.AveragedModel(model)
+        trainer.on(Events.ITERATION_COMPLETED)(lambda: average.update_parameters(model))
+        best = best_of(trainer, average, tmp_path)
+    else:
+        best = best_of(trainer, wrapper.average if evaluated == "its average" else model, tmp_path)
+    assert loss_of_file(best) == pytest.approx(best.score)
+
+
+def test_two_trained_modules_have_the_keys_of_the_model_that_is_evaluated(tmp_path):
+    first, middle, last = whole = mlp()
+    trainer = trainer_of(lambda x: last(middle(first(x))), [first, last])
+    best = best_of(trainer, whole, tmp_path)
+    assert loss_of_file(best) == pytest.approx(best.score)
+
+
+@pytest.mark.parametrize("evaluated", ["a part", "more"])
+def test_the_scripts_own_model_is_kept_whole_and_alone(evaluated, tmp_path):
+    model = nn.Sequential(mlp(), nn.Linear(3, 3))
+    scored = model[0] if evaluated == "a part" else nn.Sequential(model, nn.LogSoftmax(1))
+    best = best_of(trainer_of(model, [model]), scored, tmp_path)
+    assert list(torch.load(best.path)) == list(model.state_dict())
+
+
+def test_a_frozen_backbone_is_kept_although_the_evaluator_also_names_the_head(tmp_path):
+    head = (model := mlp())[-1]
+    trainer = trainer_of(model, [head])
+    evaluator = Engine(lambda _, batch: (head(model[:-1](batch[0])), batch[1]))
+    Loss(F.cross_entropy).attach(evaluator, "loss")
+    for handler in (best := tb.KeepBest(tmp_path), tb.Validate(evaluator, VALID)):
+        handler.attach(trainer)
+    trainer.run(batches())
+    assert loss_of_file(best) == pytest.approx(best.score)
+
+
+def test_weights_that_are_swapped_in_under_master_weights_are_kept(tmp_path):
+    trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    evaluator = tb.create_evaluator(model, {"loss": Loss(F.cross_entropy)})
+    evaluator.on(Events.STARTED)(lambda: scale(model.parameters(), 4))
+    evaluator.on(Events.COMPLETED)(lambda: scale(model.parameters(), 0.25))
+    precision, best = tb.MixedPrecision(torch.bfloat16, master_weights=True), tb.KeepBest(tmp_path)
+    for handler in (precision, best, tb.Validate(evaluator, VALID)):
+        handler.attach(trainer)
+    trainer.run(batches())
+    assert loss_of_file(best) == pytest.approx(best.score, rel=0.02)
