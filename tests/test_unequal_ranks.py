@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from ignite.engine import Events, create_supervised_trainer
+from ignite.metrics import Loss
 from torch.nn.parallel import DistributedDataParallel
 
 import ignite_tb_ext as tb
@@ -118,6 +119,34 @@ def refused_on_rank_0(rank, folder, name):
 @pytest.mark.parametrize("name", [*NEED_EVERY_RANK, "GradientAccumulation", "GradientClipping"])
 def test_a_handler_that_needs_every_rank_raises_and_names_the_fix(name, tmp_path):
     assert on_ranks(refused_on_rank_0, tmp_path, name) == [0, 0]
+
+
+def evaluation_on_rank_0(rank, folder, name):
+    lockstep.GRACE = 0.05
+    model = DistributedDataParallel(mlp())
+    trainer = create_supervised_trainer(model, optimizer := sgd(model), F.cross_entropy)
+    evaluator = tb.create_evaluator(model.module, {"loss": Loss(F.cross_entropy)})
+
+    @trainer.on(Events.EPOCH_COMPLETED)
+    def validate():
+        time.sleep(1 - rank)  # longer than rank 0 itself would wait
+        if rank == 0 or trainer.state.epoch == 1:
+            evaluator.run(batches(seed=7))
+        dist.barrier()
+
+    plateau = tb.Schedule(
+        torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer), evaluator=evaluator
+    )
+    (plateau if name == "Schedule" else tb.KeepBest(folder / "best")).attach(trainer)
+    with pytest.raises(RuntimeError, match=None if rank else f"{name} needs all ranks to evaluate"):
+        trainer.run(batches(), max_epochs=2)
+    assert trainer.state.epoch == 2
+    os._exit(0)  # which ends the other rank's collective
+
+
+@pytest.mark.parametrize("name", ["KeepBest", "Schedule"])
+def test_an_evaluation_on_rank_0_alone_raises_and_names_the_fix(name, tmp_path):
+    assert on_ranks(evaluation_on_rank_0, tmp_path, name) == [0, 0]
 
 
 def dry_run_on_rank_0(rank, folder, function):
@@ -350,6 +379,24 @@ def streams(rank, folder, lengths):
 @pytest.mark.parametrize("lengths", [(3, 3), (2, 3), (3, 1), (0, 2)], ids=str)
 def test_a_stream_that_ends_early_on_one_rank_says_so(lengths, tmp_path):
     assert on_ranks(streams, tmp_path, lengths) == [0, 0]
+
+
+def joining(rank, folder):
+    model, sink = DistributedDataParallel(mlp()), tb.MemorySink()
+    trainer = create_supervised_trainer(model, sgd(model), F.cross_entropy)
+    tb.Monitor(sink, loss_every=2).attach(trainer)
+    for data in (batches([4] * (5 - rank)), Stream(5 - rank)):
+        trainer.state.epoch_length = None
+        with pytest.raises(ValueError, match=r"join\(\).*epoch_length="), model.join():
+            trainer.run(data)
+        assert trainer.state.iteration == 0
+    with model.join():
+        trainer.run(Stream(5 - rank), max_epochs=2, epoch_length=4)
+    assert rank or steps(sink.scalars["train/loss"]) == [2, 4, 6, 8]
+
+
+def test_uneven_inputs_under_join_are_refused_and_the_named_fix_works(tmp_path):
+    assert on_ranks(joining, tmp_path) == [0, 0]
 
 
 def uneven_validation(rank, folder, wrap, lengths, message):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -18,6 +19,7 @@ from ignite_tb_ext._torch.hooks import is_observed
 from ignite_tb_ext._torch.optimizers import Optimizers
 from ignite_tb_ext.core import RunEvents, Stage
 from ignite_tb_ext.core.attachments import handlers_of
+from ignite_tb_ext.engine.ranks import refuse_uneven_join
 from ignite_tb_ext.engine.replay import can_run_again
 from ignite_tb_ext.engine.step import Step
 from ignite_tb_ext.engine.task import Task
@@ -113,6 +115,8 @@ class StepEventsAdapter(WeighedNetwork):
         edges = Events.EPOCH_STARTED | Events.EPOCH_COMPLETED
         self.listen(engine, edges, self._follow_new_optimizers, Stage.REPORT)
         self.listen(engine, Events.EPOCH_STARTED, self._watch_all_optimizers)
+        starts = Events.STARTED | Events.EPOCH_STARTED
+        self.listen(engine, starts, partial(refuse_uneven_join, self), Stage.REPORT)
         self.listen(engine, RunEvents.RETURNING, self._stop_watching)
         self.listen(engine, RunEvents.RETURNING, self._watch.abandon, Stage.PREPARE)
 
