@@ -27,12 +27,11 @@ from ignite_tb_ext._torch.rng import seed_everything
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.phase import Phase, current_phase
 from ignite_tb_ext.engine.task import Task
-from ignite_tb_ext.functional.images import brightness_range, grid_maker, is_image_batch
+from ignite_tb_ext.functional.images import grid_maker, is_image_batch
+from ignite_tb_ext.observe.support.grids import draw_grids, is_for_source, shown_by
 from ignite_tb_ext.observe.support.observer import Observer
-from ignite_tb_ext.sinks.queue import grid_record
-from ignite_tb_ext.sinks.records import Record
 from ignite_tb_ext.sinks.sink import Sinks
-from ignite_tb_ext.views.images import checked_image_view, range_after
+from ignite_tb_ext.views.images import checked_image_view
 
 
 class ImageGrids(Observer):
@@ -145,7 +144,7 @@ class ImageGrids(Observer):
             # Noise may have any shape.
             source = None if task.latent_dim else _images_among(inputs)
             target = target if is_image_batch(target) else None
-            draw = partial(_draw, f"{self.tag}/{split}", step, self.view)
+            draw = partial(draw_grids, f"{self.tag}/{split}", step, self.view)
             self.sink.submit_copies(f"{self.tag}/{split}", [source, target, generated], draw)
 
     def _first_batch(self, engine: Engine, loader: Iterable[Any]) -> Any:
@@ -197,8 +196,8 @@ class ImageGrids(Observer):
         batch = map_tensors(collated(batch), self._first_few)
         inputs, target = _split_dict(batch) if isinstance(batch, Mapping) else split_batch(batch)
         source = _images_among(inputs)
-        if is_image_batch(target) and not _is_for_source(self.view, source, target):
-            _shown(target[:1].cpu(), self.view)  # a view that does not fit is a wrong set-up
+        if is_image_batch(target) and not is_for_source(self.view, source, target):
+            shown_by(target[:1].cpu(), self.view)  # a view that does not fit is a wrong set-up
         return inputs, target
 
     def _first_few(self, tensor: Tensor) -> Tensor:
@@ -254,56 +253,3 @@ def _has_noise(task: Task, *batch: Any) -> bool:
 
 def _is_noise(task: Task, tensor: Tensor) -> bool:
     return tensor.shape[1:] == task.latent_dim
-
-
-def _shown(images: Tensor, view: views.Image | None) -> Tensor:
-    images = images if images.ndim == 4 else images[:, None]
-    return images if view is None else view.denormalize(images)
-
-
-def _is_for_source(view: views.Image | None, source: Tensor | None, target: Tensor | None) -> bool:
-    """Whether the view is that of the inputs alone, since the targets are masks or maps."""
-    if view is None or source is None or target is None:
-        return False
-    channels = max(len(view.mean), len(view.std))
-    fits, fits_target = (channels in (1, _shown(x, None).shape[1]) for x in (source, target))
-    return fits and (not fits_target or bool(((target == 0) | (target == 1)).all()))
-
-
-def _draw(
-    prefix: str,
-    step: int,
-    view: views.Image | None,
-    source: Tensor | None,
-    target: Tensor | None,
-    generated: Tensor,
-) -> Iterator[Record]:
-    if target is not None and target.dtype == torch.uint8 and int(target.max()) == 1:
-        target = target.float()  # a mask, which would be black as bytes
-    if source is not None and _is_for_source(view, source, target):
-        shown = _shown(source, view)
-        yield grid_record(f"{prefix}/input", step, shown, range_after(view, shown))
-        source = view = None
-    generated = _shown(generated, view)
-    target = None if target is None else _shown(target, view)
-    reference = generated if target is None else target
-    scale = range_after(view, reference)
-
-    def on_scale(images: Tensor) -> tuple[float, float]:
-        if images.dtype == torch.uint8:
-            return 0.0, 255.0
-        if reference.dtype == torch.uint8:  # floats beside bytes run up to 1, or up to 255
-            return (0.0, 1.0) if brightness_range(images)[1] <= 2 else scale
-        return scale
-
-    if source is not None:
-        alike = _shown(source, None).shape[1] == generated.shape[1]  # else the view is not for it
-        source = _shown(source, view if alike else None)
-        # A noisy input overshoots the target's range a little; one in other units, by far.
-        low, high = on_scale(source)
-        is_far = (source.float() < 2 * low - high) | (source.float() > 2 * high - low)
-        fits = alike and float(is_far.float().mean()) < 0.05
-        yield grid_record(f"{prefix}/input", step, source, (low, high) if fits else None)
-    yield grid_record(f"{prefix}/generated", step, generated, on_scale(generated))
-    if target is not None:
-        yield grid_record(f"{prefix}/target", step, target, scale)
