@@ -74,6 +74,25 @@ def clean(folder, **options):
     return script
 
 
+@pytest.mark.parametrize("damage", [50, 250])
+def test_a_retry_has_the_data_that_the_script_had_set_by_then(damage, tmp_path):
+    def trained(folder, **options):
+        script = Script(folder, **options)
+        later = DataLoader(TensorDataset(X, Y / 2), 8, shuffle=True)
+
+        @script.trainer.on(Events.EPOCH_STARTED)
+        def switch(engine):
+            if engine.state.epoch > 1:
+                engine.set_data(later)
+
+        script.run()
+        return script
+
+    healed = trained(tmp_path, damage=damage)
+    assert healed.codes[0] == "rollback"
+    assert_identical(healed.model, trained(tmp_path / "clean", recovers=False).model)
+
+
 @pytest.mark.parametrize("make", ENGINES)
 def test_a_healthy_run_is_left_as_it_is(make, tmp_path):
     assert_identical((script := Script(tmp_path, make)).run(), clean(tmp_path).model)

@@ -225,3 +225,19 @@ def test_a_gaussian_process_has_an_average():
     trainer.run(data)
     x = data[0][0]
     torch.testing.assert_close(average.model(x).mean, model.eval()(x).mean)
+
+
+def test_a_dry_run_leaves_the_shuffling_of_webdataset_alone(tmp_path):
+    webdataset, shard = pytest.importorskip("webdataset"), str(tmp_path / "0.tar")
+    with webdataset.TarWriter(shard) as writer:
+        for key, (x, y) in enumerate(DATA):
+            writer.write({"__key__": str(key), "npy": x.numpy(), "cls": int(y)})
+
+    def make(is_tried):
+        rows = webdataset.WebDataset(shard, shardshuffle=False).compose(webdataset.detshuffle(20))
+        trainer, model, data = plain(DataLoader(rows.decode().to_tuple("npy", "cls"), 8))
+        if is_tried:
+            tb.lr_find(trainer, data, steps=5)
+        return trainer, model, data
+
+    assert_identical(trained(lambda: make(True)), trained(lambda: make(False)))
