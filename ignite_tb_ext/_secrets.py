@@ -30,7 +30,7 @@ _RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{20}")
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]+")
 
 _BY_PLACE = re.compile(
-    r"(://[^\s/:@]*:)(?!\d+[/?#])[^\s'\"]+(?=@)"  # user:password@host
+    r"(://?[^\s/:@]*:)(?!\d+[/?#])[^\s'\"]+(?=@)"  # user:password@host; a Path has one slash
     r"|(https?://)[^\s/:@]+(?=@)"  # token@host
     r"|(\bBearer )[\w.~+/=-]{8,}"
     r"|(://hooks\.slack\.com/|/api/webhooks/|://api\.telegram\.org/bot)[\w/:-]+"
@@ -38,7 +38,7 @@ _BY_PLACE = re.compile(
 )
 _BY_NAME = re.compile(
     r"""(?<![\w-])(--[\w-]+ (?=[^-\s])|[\w-]+(?:=(?!=)|['"]: ?| = (?=['"])"""
-    r"|: (?=[\w+/-]*[A-Za-z0-9]{20})))"  # as in YAML
+    r"|: (?=[\w+/-]*[A-Za-z0-9]{20}|\S+\n)))"  # as in YAML
     r"""(?=("[^"\n]*"|'[^'\n]*'|[^\s,;&)}'"]+))"""
 )
 _SHORTEST_KNOWN = 8  # a shorter secret may be an ordinary word in another place
@@ -94,9 +94,11 @@ def _redacted(value: Any, name: object = None) -> Any:
     if is_secret(name, value):
         return REDACTED
     if isinstance(value, dict):
-        return {_redacted(key): _redacted(item, key) for key, item in value.items()}
-    if isinstance(value, list):  # in a command line, a value follows the name of its option
-        options = [None, *(item if str(item).startswith("--") else None for item in value)]
+        names = {"value": value.get("name", value.get("key"))}  # as in a container's environment
+        return {_redacted(k): _redacted(item, names.get(k) or k) for k, item in value.items()}
+    if isinstance(value, list):  # a value follows its name in a command line, and in a header
+        is_pair = len(value) == 2 and not str(value[1]).replace("_", "").isalpha()
+        options = [None, *(x if is_pair or str(x).startswith("--") else None for x in value)]
         return list(map(_redacted, value, options))
     return _redacted_text(value) if isinstance(value, str) else value
 

@@ -1,3 +1,5 @@
+from pathlib import PurePosixPath
+
 import pytest
 
 from ignite_tb_ext._secrets import learn, redacted
@@ -94,3 +96,22 @@ def test_a_secret_that_is_known_needs_no_name(monkeypatch):
     learn({"client_kwargs": {"secret": "from-the-options"}, "password": "short"})
     text = "from-the-environment from-the-options short /the/working/directory"
     assert redacted(text) == "*** *** short /the/working/directory"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        [["Authorization", "Zq1xK9vLm2"]],
+        [{"name": "API_KEY", "value": "Zq1xK9vLm2"}],
+        "db:\n  password: Zq1xK9vLm2\n",
+        str(PurePosixPath("s3://user:Zq1xK9vLm2@host/x")),
+    ],
+)
+def test_a_secret_whose_name_is_no_key(setting):
+    assert "Zq1x" not in str(redacted({"setting": setting}))
+
+
+def test_two_names_of_columns_are_no_header():
+    assert redacted({"columns": ["password", "user_name"]}) == {
+        "columns": ["password", "user_name"]
+    }
