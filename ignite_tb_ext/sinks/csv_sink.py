@@ -47,16 +47,22 @@ class CsvSink(Sink):
         self._held: list[str] = []
         self._early: list[str] = []  # this sink's rows at step 0, which belong to the next run
         self._last: set[str] = set()  # rows at the step of a restart, which it may repeat
+        self._first: dict[str, int] = {}  # by tag, the file's first steps, until a trainer starts
         if rank() == 0:
             with explaining_write_errors(f"to {self.path}", "the path of a writable file"):
                 self._replace(rows := self._rows())  # without a row that a killed job has torn
                 step = rows[-1].partition(",")[0] if rows else "0"
                 self._last = {row for row in rows if step != "0" and row.startswith(f"{step},")}
+                older = csv.reader(row for row in reversed(rows) if row not in self._last)
+                self._first = {tag: int(at) for at, tag, *_ in older if int(at) > 0}
 
     def write(self, record: Record) -> None:
         if isinstance(record, ScalarRecord):
             tag = re.sub(r"[\x00-\x1f\x7f]", " ", record.tag.encode(errors="replace").decode())
             cells = record.step, "'" * bool(_FORMULA.match(tag)) + tag, float(record.value)
+            if 0 < record.step <= self._first.pop(cells[1], 0):  # a loop that logs by hand
+                self.commit()
+                self.begin(0)
             # With quotes, a spreadsheet that splits at semicolons leaves a tag whole too.
             csv.writer(row := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerow(cells)
             if (line := row.getvalue().rstrip() + "\n") in self._last:
@@ -80,7 +86,7 @@ class CsvSink(Sink):
         self.dropped += len(self._held)
 
     def begin(self, step: int) -> None:
-        rows = self._rows() if step == 0 else []
+        rows, self._first = self._rows() if step == 0 else [], {}
         self._last = set() if step == 0 else self._last
         if earlier := rows[: len(rows) - len(self._early)]:
             stem, suffix = self.path.stem, self.path.suffix
@@ -93,7 +99,7 @@ class CsvSink(Sink):
         if step == 0:
             self.begin(0)
             return
-        rows = self._rows()
+        rows, self._first = self._rows(), {}
         earlier = rows[: len(rows) - len(self._early)]
         known = {row.rpartition(",")[0] for row in earlier}
         new = [row for row in self._early if row.rpartition(",")[0] not in known]

@@ -101,3 +101,13 @@ def test_a_finished_job_that_is_run_again_repeats_no_row(tmp_path):
         contents.append(sink.path.read_text())
     assert contents[0] == contents[1]
     assert contents[1].count("test/loss") == 1
+
+
+@pytest.mark.parametrize(("first", "is_new"), [(0, True), (1, True), (5, False)])
+def test_a_loop_that_logs_by_hand_is_a_new_run_if_it_starts_again(first, is_new, tmp_path):
+    for steps in range(min(first, 1), 5), range(first, first + 3):
+        with tb.CsvSink(tmp_path / "s.csv") as sink:
+            for step in steps:
+                sink.scalar("loss", len(steps), step)
+    assert list(pandas.read_csv(sink.path).step) == list(steps if is_new else range(1, 8))
+    assert (tmp_path / "s.earlier-1.csv").exists() == is_new

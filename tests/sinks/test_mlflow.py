@@ -244,3 +244,11 @@ def test_a_tag_that_the_store_refuses_takes_no_other_with_it(tmp_path, monkeypat
         sink.close()
     assert [len(client.get_metric_history(run_id, key)) for key in ("lr", "loss")] == [1, 1]
     assert sink.dropped == 1
+
+
+def test_two_texts_of_one_tag_and_step_are_both_kept(run):
+    with run.sink() as sink:
+        sink.text("note", "one", 1)
+        sink.text("note", "two", 1)
+    files = run.client.list_artifacts(run.id, "text/note")
+    assert sorted(file.path for file in files) == ["text/note/1-2.txt", "text/note/1.txt"]

@@ -197,3 +197,15 @@ def test_the_dataframe_has_a_row_for_each_step(sink, monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(ImportError, match="pip install pandas"):
         sink.to_dataframe()
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_a_run_may_have_the_name_of_a_split(split, tmp_path):
+    for name in "train", "finetune":
+        with tb.TensorBoardSink(tmp_path / name, split=split) as sink:
+            sink.scalar("train/loss", len(name), 1)
+    runs = tb.read_run(tmp_path)
+    assert [runs[name].scalars["train/loss"] for name in ("train", "finetune")] == [
+        [(1, 5)],
+        [(1, 8)],
+    ]

@@ -4,6 +4,7 @@ import hashlib
 import math
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
@@ -33,6 +34,7 @@ class MlflowRun:
         self._unfetched: set[str] = set(client.get_run(run_id).data.metrics)
         self._earlier: dict[tuple[str, int], set[float]] = {}
         self._files: dict[str, list[str]] = {}  # by folder, as they were before this sink
+        self._names: Counter[tuple[str, int]] = Counter()
         self._folders: dict[str, tuple[int, float]] = {}  # the number of each, and its latest step
 
     def log_scalars(self, records: Sequence[tuple[ScalarRecord, int]]) -> None:
@@ -76,13 +78,18 @@ class MlflowRun:
             picture = PIL.Image.fromarray(record.value)
             self._client.log_image(self._id, picture, key=key, step=record.step, synchronous=True)
 
-    def log_text(self, record: TextRecord) -> None:
-        text = record.value.encode(errors="replace").decode()
-        self._client.log_text(self._id, text, f"text/{_file_key(record.tag)}/{record.step}.txt")
+    def name_for(self, record: TextRecord | TableRecord) -> str:
+        """Its step. A second record of one tag and step, as another fold's, gets `-2`."""
+        self._names[key := (record.tag, record.step)] += 1
+        return f"{record.step}" + f"-{self._names[key]}" * (self._names[key] > 1)
 
-    def log_table(self, record: TableRecord) -> None:
+    def log_text(self, record: TextRecord, name: str) -> None:
+        text = record.value.encode(errors="replace").decode()
+        self._client.log_text(self._id, text, f"text/{_file_key(record.tag)}/{name}.txt")
+
+    def log_table(self, record: TableRecord, name: str) -> None:
         """MLflow appends to a table that is there."""
-        folder, name = f"tables/{_file_key(record.tag)}", f"{record.step}.json"
+        folder, name = f"tables/{_file_key(record.tag)}", f"{name}.json"
         if name not in self._listed(folder):
             table = record.value
             columns = {column: list(map(_cell, table[column])) for column in table.columns}

@@ -99,9 +99,9 @@ class MlflowSink(Sink):
                 raise MemoryError("too many pictures are waiting for the server")
             add(Request(record.tag, partial(run.log_image, record), size=record.value.nbytes))
         elif isinstance(record, TextRecord):
-            add(Request(record.tag, partial(run.log_text, record)))
+            add(Request(record.tag, partial(run.log_text, record, run.name_for(record))))
         elif isinstance(record, TableRecord):
-            add(Request(record.tag, partial(run.log_table, record)))
+            add(Request(record.tag, partial(run.log_table, record, run.name_for(record))))
         elif isinstance(record, FileRecord):
             place = run.folder_for(record.tag, record.value, record.step)
             upload = partial(self._upload, place, record.value, *_kept(record.value))

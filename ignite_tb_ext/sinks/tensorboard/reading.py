@@ -82,7 +82,9 @@ def read_run(
 
 
 def _runs_in(folder: Folder, name: str = "", depth: int = 3) -> Iterator[tuple[str, Folder]]:
-    if any(event_files(folder.inside(inner)) for inner in ("", *SPLITS, BESIDE_WRITER)):
+    # A sink has a file beside its splits, so without one, a folder such as `train` is a whole run.
+    others = (f for inner in SPLITS for f in event_files(folder.inside(inner)) if not is_ours(f))
+    if event_files(folder) or event_files(folder.inside(BESIDE_WRITER)) or any(others):
         yield name, folder
     elif depth:
         for inner in sorted(folder.names()):
