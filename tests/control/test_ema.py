@@ -220,3 +220,24 @@ def test_batch_norm_is_fitted_to_what_an_unchanged_step_gives_the_model(is_teach
     torch.testing.assert_close(ema.model[0].running_mean, joined(data)[0].mean(0))
     assert ema.model[2].running_mean.tolist() == pytest.approx([0.7] * 4)
     assert len(seen) == 5
+
+
+@pytest.mark.parametrize("updates", [1, 3])
+def test_the_average_is_of_the_weights_as_the_step_function_has_clamped_them(updates):
+    optimizer = sgd(model := mlp(), lr=1)
+    swa = torch.optim.swa_utils
+    reference = swa.AveragedModel(model, multi_avg_fn=swa.get_ema_multi_avg_fn(0.9))
+
+    def step(engine, batch):
+        for _ in range(updates):
+            optimizer.zero_grad()
+            F.cross_entropy(model(batch[0]), batch[1]).backward()
+            optimizer.step()
+            for weight in model.parameters():
+                weight.data.clamp_(-0.01, 0.01)
+            reference.update_parameters(model)
+
+    tb.StepEventsAdapter(model, optimizer).attach(trainer := Engine(step))
+    (ema := tb.EMA(0.9)).attach(trainer)
+    trainer.run(batches(), max_epochs=2)
+    torch.testing.assert_close(ema.model.state_dict(), reference.module.state_dict())

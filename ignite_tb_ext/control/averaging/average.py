@@ -205,6 +205,7 @@ class Average(Control):
 
     def _refresh(self, *, refits: bool = True) -> None:
         """Bring `model` up to date, if anyone has asked for it. This needs no other rank."""
+        self._catch_up()
         mean, twin = self._mean, self._twin
         if mean is None or twin is None or self._is_refreshing:
             return
@@ -234,7 +235,11 @@ class Average(Control):
     def _candidates(self, engine: Engine) -> list[Network]:
         return [*self.networks(engine)]
 
+    def _catch_up(self) -> None:
+        """Add the weights that have waited for the step function to finish with them."""
+
     def _averaged(self) -> AveragedWeights:
+        self._catch_up()
         if self._mean is not None and self.attached_engine is None:
             return self._mean
         if not networks(engine := self.require_engine()):  # no run has looked for them yet

@@ -83,13 +83,16 @@ class EMA(Average):
         self.evaluate = evaluate
         self.refit_data = None if refit_data is None else checked_data("refit_data", refit_data)
         self._recent: deque[Any] = deque(maxlen=8)  # of a stream, which cannot be read again
-        self._keeps_recent = False
+        self._keeps_recent = self._is_owed = False
 
     def register(self, engine: Engine) -> None:
         super().register(engine)
         self.on_step(engine, StepEvents.UPDATE_STARTED, self._follow_unfrozen)
-        # After the user's handlers, which may clip or project the weights.
-        self.on_step(engine, StepEvents.UPDATE_COMPLETED, self._add, stage=Stage.REPORT)
+        # After the user's handlers and the step function, which may clip or project the weights.
+        self.on_step(engine, StepEvents.UPDATE_COMPLETED, self._note_update, stage=Stage.REPORT)
+        self.on_step(engine, StepEvents.STEP_STARTED, self._note_step, when=lambda _: self._is_owed)
+        ends = Events.ITERATION_COMPLETED | RunEvents.RETURNING
+        self.listen(engine, ends, lambda _: self._catch_up(), Stage.PREPARE)
         self.listen(engine, Events.STARTED, self._start, Stage.REPORT)
         self.listen(engine, Events.COMPLETED, self._finish)
         if self.evaluate:
@@ -117,10 +120,19 @@ class EMA(Average):
         if step.name == mean.network.name:
             mean.start([name for name, weight in step.parameters.items() if weight.requires_grad])
 
-    def _add(self, step: Step) -> None:
-        mean = self._averaged()
-        if step.name == mean.network.name:
-            t = mean.count + 1
+    def _note_update(self, step: Step) -> None:
+        if step.name == self.network.name:
+            self._is_owed = True
+            if not self._is_in_step:
+                self._catch_up()
+
+    def _note_step(self, step: Step) -> None:
+        if self._mean is not None and step.name == self._mean.network.name:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        if self._is_owed and (mean := self._mean) is not None:
+            self._is_owed, t = False, mean.count + 1
             decay = min(self.decay, (1 + t) / (10 + t)) if self.warmup else self.decay
             mean.add(1 - decay)
             if self._keeps_recent:
