@@ -3,6 +3,7 @@
 import inspect
 import numbers
 import os
+from collections import Counter
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -59,12 +60,13 @@ def _arguments_of(owner: Any) -> dict[str, Any]:
     if hasattr(type(owner), "get_arguments"):
         return dict(owner.get_arguments())
     with suppress(TypeError, ValueError):  # a class of C's has no signature
-        names = inspect.signature(type(owner)).parameters
+        names = inspect.signature(type(owner)).parameters.keys() - {"last_epoch"}  # it is state
         return {name: value for name, value in vars(owner).items() if name in names}
     return {}
 
 
 def _numbers_in(value: Any) -> Any:
+    value = sorted(value.elements()) if type(value) is Counter else value  # milestones
     if isinstance(value, list | tuple) and 0 < len(value) <= _MOST_NUMBERS:
         return value if all(isinstance(item, numbers.Real) for item in value) else None
     return value if isinstance(value, numbers.Real) else None

@@ -25,8 +25,8 @@ from ignite_tb_ext.doctor.report import FindingList, show_report
 from ignite_tb_ext.doctor.rule import Finding, Rule
 from ignite_tb_ext.doctor.rules import CODES, SYMPTOMS
 from ignite_tb_ext.doctor.rules.gradients import NoGradientRule, NotInOptimizerRule
-from ignite_tb_ext.doctor.rules.schedule import schedulers_held_by, schedulers_of
 from ignite_tb_ext.doctor.watch import EVALUATED
+from ignite_tb_ext.engine.evaluators import schedulers_held_by, schedulers_of
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.isolation.scratch import scratch_engine
 from ignite_tb_ext.engine.network import networks, require_networks

@@ -6,9 +6,12 @@ from ignite.engine import Engine
 from ignite.handlers import Checkpoint
 from ignite.handlers.base_logger import BaseLogger
 from ignite.metrics import Metric
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ignite_tb_ext._compat.ignite_compat import step_function
-from ignite_tb_ext.core import Run
+from ignite_tb_ext.core import Handler, Run
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.listeners import users_entries
 from ignite_tb_ext.engine.network import networks
@@ -37,6 +40,21 @@ def script_of(trainer: Engine) -> list[Any]:
     """The user's code that a run calls: the step function, and the handlers on all its engines."""
     handlers = (entry for engine in engines_used_by(trainer) for entry in users_entries(engine))
     return [step_function(trainer), *handlers]
+
+
+def steppers_of(trainer: Engine) -> list[Any]:
+    """What may step a scheduler: the script, and the handlers that have one."""
+    ours = [getattr(handler, "scheduler", None) for handler in Run(trainer).handlers(Handler)]
+    return [*script_of(trainer), *ours]
+
+
+def schedulers_of(trainer: Engine) -> list[Any]:
+    """The schedulers that the step function and the handlers refer to, an evaluator's included."""
+    return schedulers_held_by(*steppers_of(trainer))
+
+
+def schedulers_held_by(*roots: Any) -> list[Any]:
+    return find(*roots, kind=LRScheduler, opaque=(Handler, Metric, Optimizer, nn.Module))
 
 
 def adopt_evaluator(handler: Any, trainer: Engine) -> None:

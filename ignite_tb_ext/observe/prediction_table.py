@@ -163,7 +163,7 @@ class PredictionTable(Observer):
 
     def _start(self, engine: Engine) -> None:
         self._samples, self._seen, self._collecting = {}, 0, False
-        if Run(engine).is_mid_training and not Run(engine).is_validation:
+        if Run(engine, self.trainer).is_mid_training and not Run(engine).is_validation:
             return
         self._waiting = None
         is_followed = can_follow(engine.state.dataloader)
@@ -217,7 +217,7 @@ class PredictionTable(Observer):
         return samples
 
     def _evaluated(self, engine: Engine) -> None:
-        if Run(engine).is_mid_training and not Run(engine).is_validation:
+        if Run(engine, self.trainer).is_mid_training and not Run(engine).is_validation:
             return
         step, samples = self.iteration(engine), self._gathered(engine)
         self._samples = {}

@@ -27,6 +27,7 @@ from ignite_tb_ext.core import Handler, Run, Stage
 from ignite_tb_ext.core.listeners import owners_of
 from ignite_tb_ext.core.settings import call_of, settings_of
 from ignite_tb_ext.engine.control import Control
+from ignite_tb_ext.engine.evaluators import schedulers_of
 from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.network import current_inputs, models_of, networks
 from ignite_tb_ext.observe.support.environment import environment
@@ -162,6 +163,7 @@ class RunConfig(Observer):
             "dataset": _dataset(getattr(loader, "dataset", None)),
             "loader": _loader(loader),
             "losses": _losses(engine),
+            "schedulers": list(map(call_of, schedulers_of(engine))),
             **environment(),
             "handlers": _handlers(engine),
         }

@@ -8,6 +8,7 @@ from ignite.engine import Events, create_supervised_trainer
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import ignite_tb_ext as tb
 from ignite_tb_ext import (
     ActivationStats,
     MixedPrecision,
@@ -16,7 +17,7 @@ from ignite_tb_ext import (
     create_gan_trainer,
     create_trainer,
 )
-from tests.support import Apply, assert_identical, batches, mlp, steps
+from tests.support import Apply, assert_identical, batches, mlp, sgd, steps
 
 
 def trainer_for(model, lr=0.0):
@@ -261,3 +262,16 @@ def test_the_units_after_a_layer_norm_over_channels_are_the_channels(sink):
     model[0].bias.data[:3] = -50
     found = first_point(model, (torch.randn(2, 4, 4, 4), torch.arange(2)), sink)
     assert found["1/dead_share"] == 0.75
+
+
+def test_all_the_microbatches_of_a_batch_count(sink):
+    model = nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 3))
+    x, y = torch.randn(9, 4), torch.arange(9) % 3
+    hidden = model[:2](x).detach()
+    trainer = tb.create_trainer(model, sgd(model), F.cross_entropy)
+    tb.Microbatches(2).attach(trainer)
+    tb.ActivationStats(sink, every=1).attach(trainer)
+    trainer.run([(x, y)])
+    found = [sink.scalars[f"model/activations/1/{name}"][0][1] for name in ("mean", "dead_share")]
+    expected = torch.stack([hidden.mean(), (hidden == 0).all(0).float().mean()])
+    assert found == pytest.approx(expected.tolist(), rel=1e-5)

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import torch.nn.functional as F
 from ignite.engine import Engine, Events, create_supervised_evaluator
 from scipy.stats import chisquare
 from torch import nn
@@ -421,3 +422,15 @@ def test_a_run_that_breaks_off_logs_its_table_since_checkpoints_keep_no_samples(
     assert [(step, len(table.rows)) for step, table in sink.tables["valid/predictions"]] == [(8, 3)]
     with pytest.warns(UserWarning, match="no evaluation since the restart"):
         go(tb.MemorySink(), False)
+
+
+def test_an_evaluation_of_the_training_data_does_not_replace_the_table(sink):
+    trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    evaluator, valid = tb.create_evaluator(model), batches()
+    train = [(x + 100, y) for x, y in valid]
+    shown = tb.views.Tabular(), tb.views.Label(list("abc"))
+    tb.PredictionTable(sink, *shown, trainer, n=2).attach(evaluator)
+    trainer.on(Events.EPOCH_COMPLETED)(lambda: [evaluator.run(data) for data in (valid, train)])
+    trainer.run(train)
+    [(_, table)] = sink.tables["valid/predictions"]
+    assert all(row[0] < 50 for row in table.rows)

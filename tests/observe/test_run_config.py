@@ -11,6 +11,7 @@ import ignite
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from ignite.engine import Engine, Events, create_supervised_trainer
 from ignite.handlers import EarlyStopping
 from torch import nn
@@ -225,3 +226,17 @@ def test_a_value_that_a_lazy_config_cannot_resolve_takes_no_other_with_it(sink):
     )
     config = config_of(sink, trainer)
     assert (config["net"], config["path"]) == ({"depth": 18, "classes": "???"}, "???")
+
+
+@pytest.mark.parametrize("is_scripts", [False, True])
+def test_a_schedulers_settings_are_recorded_and_its_count_is_not(is_scripts, sink):
+    trainer = tb.create_trainer(model := mlp(), optimizer := sgd(model), F.cross_entropy)
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 2], 0.5)
+    if is_scripts:
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: scheduler.step())
+    else:
+        tb.Schedule(scheduler).attach(trainer)
+    tb.RunConfig(sink).attach(trainer)
+    trainer.run(batches())
+    [(_, config)] = sink.configs["config"]
+    assert config["schedulers"] == ["MultiStepLR(milestones=[2, 3], gamma=0.5)"]

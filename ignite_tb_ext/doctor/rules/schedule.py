@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from ignite.engine import Engine
-from ignite.metrics import Metric
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import (
     CosineAnnealingLR,
@@ -20,10 +19,9 @@ from torch.optim.lr_scheduler import (
 )
 
 from ignite_tb_ext._torch.nested import leaves
-from ignite_tb_ext.core import Handler, Run
 from ignite_tb_ext.doctor.rule import Finding, rule
 from ignite_tb_ext.doctor.signals import Signals
-from ignite_tb_ext.engine.evaluators import script_of
+from ignite_tb_ext.engine.evaluators import schedulers_held_by, schedulers_of, steppers_of
 from ignite_tb_ext.engine.isolation.preserve import preserve_state
 from ignite_tb_ext.engine.network import Network
 from ignite_tb_ext.engine.replay import used_by
@@ -105,32 +103,17 @@ def rate_spent(signals: Signals) -> Iterator[Finding]:
             )
 
 
-def schedulers_of(engine: Engine) -> list[Any]:
-    """The schedulers that the step function and the handlers refer to, an evaluator's included."""
-    return schedulers_held_by(*_steppers(engine))
-
-
-def _steppers(engine: Engine) -> list[Any]:
-    ours = [getattr(handler, "scheduler", None) for handler in Run(engine).handlers(Handler)]
-    return [*script_of(engine), *ours]
-
-
 def _has_other_scheduler(signals: Signals, network: Network) -> bool:
     """Whether it has one of timm's or Ignite's, say, whose steps cannot be counted."""
     others = (
         x
-        for x in used_by(_steppers(signals.engine))
+        for x in used_by(steppers_of(signals.engine))
         if not issubclass(type(x), (*_SCHEDULERS, Optimizer))
     )
     stepping = (x for x in others if hasattr(type(x), "step") or hasattr(type(x), "get_param"))
     held = (getattr(x, "optimizer", None) for x in stepping)
     groups = [getattr(optimizer, "param_groups", None) for optimizer in held]
     return any(own is optimizer.param_groups for own in groups for optimizer in network.optimizers)
-
-
-def schedulers_held_by(*roots: Any) -> list[Any]:
-    opaque = Handler, Metric, Optimizer, torch.nn.Module
-    return find(*roots, kind=_SCHEDULERS, opaque=opaque)
 
 
 def _unreachable(network: Network) -> list[Any]:
