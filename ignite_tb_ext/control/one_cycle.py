@@ -152,6 +152,8 @@ class OneCycle(RateControl):
     def set_rates(self, engine: Engine) -> None:
         is_first, self._is_starting = self._is_starting, False
         plan = Run(engine).plan
+        if is_first and self.total_epochs is None:
+            self.warn_of_loop(engine)
         # The run may be prolonged, and a stream's length shows only at its end.
         if plan.max_updates is None and self._run_length != (plan.limit, engine.state.epoch_length):
             self._lay_out(engine)

@@ -13,9 +13,9 @@ from ignite_tb_ext.engine.position import require_length, update_position
 class WarmupDecay(RateControl):
     """Raises the learning rate from zero, holds it at the optimizer's own, and then lowers it.
 
-    Each parameter group keeps its ratio to the others. The length is the run's, counted in
-    updates as for `OneCycle`. The rates are those of transformers' `get_wsd_schedule`, and with
-    `decay=1` those of its `get_cosine_schedule_with_warmup`.
+    Each parameter group keeps its ratio to the others. The length is that of the call of `run`, or
+    of `MaxUpdates`, counted in updates as for `OneCycle`. With `final=0`, the rates are those of
+    transformers' `get_wsd_schedule`, and with `decay=1` of its `get_cosine_schedule_with_warmup`.
 
     Args:
         warmup: A share of the run, or above 1 a number of updates.
@@ -55,6 +55,7 @@ class WarmupDecay(RateControl):
             )
         self.shape, self.final = shape, final
         self._unseen: dict[str, int] = {}  # by network, the updates that it has not counted
+        self._left: dict[str, tuple[int, float]] = {}  # the latest position, and its decay's share
         self._counted: int | None = None  # the iterations whose updates are known, at the start
 
     def register(self, engine: Engine) -> None:
@@ -80,6 +81,7 @@ class WarmupDecay(RateControl):
         for network in self.networks(engine):
             position, total = update_position(engine, network)
             if engine.state.iteration == 1:
+                self.warn_of_loop(engine)
                 self.rates_of(network).take_changes()
                 if None in self.rates_of(network).own:
                     raise ValueError(
@@ -92,7 +94,15 @@ class WarmupDecay(RateControl):
             made = network.attempted_updates + unseen
             warmup = _in_updates(self.warmup, total)
             risen = (min(position, made) if self.warmup > 1 else position) / warmup if warmup else 1
-            factor = min(risen, self._decayed(position, total, warmup))
+            factor = min(risen, decayed := self._decayed(position, total, warmup))
+            earlier, left = self._left.get(network.name, (0, 1))
+            if position > earlier and decayed > left:
+                self.warn_once(
+                    "prolonged",
+                    "The run has been prolonged during or after WarmupDecay's decay, so the rate "
+                    "goes up again. Give run() the whole max_epochs from the start.",
+                )
+            self._left[network.name] = position, decayed
             # A new group, or a new optimizer's, has no peak yet. The scale is timm's.
             peaks = (
                 float(group.setdefault("initial_lr", float(group["lr"]))) * group.get("lr_scale", 1)

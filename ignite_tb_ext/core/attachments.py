@@ -214,10 +214,13 @@ class Attachments(Links):
         if not self.has_updated and not torch.compiler.is_compiling():
             self.has_updated = next(enclosing_engines(), None) is engine()
 
+    def has_weights_as_left(self) -> bool:
+        return self.left is not None and self.left[1].fit(self._weights())
+
     def _reset_new_run(self, engine: Engine) -> None:
+        continues = engine.state.iteration == 0 and self.has_weights_as_left()
         left, self.left = self.left, None
         if engine.state.iteration == 0:
-            continues = left is not None and left[1].fit(self._weights())
             for evaluator in () if continues else self.evaluators(engine, with_followers=True):
                 attachments(evaluator).data_names = DataNames()
             self.earlier = left[0] if left and continues else Progress()

@@ -37,6 +37,8 @@ class Links:
             None until it has run for a trainer.
         loaders: Those that the latest run's iterator drew from as it began.
         is_validating: Whether `Validate` is running it.
+        has_validated_inside: Whether it has ever validated during a run of its trainer's.
+        is_between_runs: Whether the latest run stands in for that, on the weights that `run` left.
         is_nested: Whether the latest run was inside another engine's.
         is_borrowed: Whether that was a trainer that does not know this evaluator.
         latest_evaluator: The one that has most recently started or completed in this engine's run.
@@ -55,6 +57,7 @@ class Links:
         self.latest_evaluator: Engine | None = None
         self._disabled: list[object] = []
         self.is_nested = self.is_borrowed = False
+        self.has_validated_inside = self.is_between_runs = False
         self.warnings = WarnOnce()
 
     def evaluators(self, engine: Engine, *, with_followers: bool = False) -> list[Engine]:
@@ -81,10 +84,20 @@ class Links:
             self._disabled = handlers
             self.set_caller(engine, self.caller, borrowed=self.is_borrowed)
 
+    def has_weights_as_left(self) -> bool:
+        """Whether a run has ended, and the script has not changed the weights since."""
+        return False
+
     def _start_evaluation(self, engine: Engine) -> None:
         self._find_caller(engine)
         self.called_at = None if self.caller is None else self.caller.state.iteration
         self._name_data(engine)
+        trainer = self.trainer(engine, with_followers=True)
+        self.is_between_runs = False
+        if trainer is not None and is_running(trainer):
+            self.has_validated_inside |= not self.data_names.is_aside
+        elif trainer is not None and not self.has_validated_inside:
+            self.is_between_runs = _links(trainer).has_weights_as_left()
         if self.in_train_mode is None and self.caller is not None and prepared_modules(engine):
             self.in_train_mode = set()
             notes = Listener(self._note_modes, Place(self, Stage.FLUSH, LAST))
@@ -134,7 +147,7 @@ class Links:
 
     def _tell_trainer(self, engine: Engine, event: RunEvents) -> None:
         trainer = self.trainer(engine, with_followers=True)
-        if trainer is not None and is_running(trainer):
+        if trainer is not None and (is_running(trainer) or self.is_between_runs):
             _links(trainer).latest_evaluator = engine
             announce(trainer, event)
 

@@ -28,14 +28,16 @@ class Cell(NamedTuple):
 
 
 class LiveOutput:
-    """An output of the running cell, which each `show` replaces."""
+    """An output of the running cell, which each `show` replaces. Another cell gets its own."""
 
     def __init__(self) -> None:
         self._handle: Any = None
+        self._cell: Cell | None = None
 
     def show(self, by_mime_type: dict[str, str]) -> None:
         display = importlib.import_module("IPython.display").display
-        if self._handle is None:
+        earlier, self._cell = self._cell, running_cell()
+        if self._handle is None or earlier != self._cell:
             self._handle = display(by_mime_type, raw=True, display_id=True)
         else:
             self._handle.update(by_mime_type, raw=True)

@@ -13,6 +13,7 @@ from ignite_tb_ext._checks import checked_path, import_extra
 from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._folders import LocalFolder
 from ignite_tb_ext.core import Run
+from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.notebook import in_notebook
 from ignite_tb_ext.observe.support.epoch_history import EpochHistory
 from ignite_tb_ext.state.fields import saved
@@ -109,9 +110,10 @@ class LivePlot(EpochHistory):
             marker = "o" if len(points) <= 50 else ""
             axes.plot(*zip(*points, strict=True), label=name, marker=marker, markersize=4)
         epoch, reached = self.history[-1]["epoch"], self.history[-1]["iteration"]
-        total = engine.state.max_epochs if engine.state.max_iters is None else None
+        earlier, state = attachments(engine).earlier, engine.state
+        total = state.max_epochs and state.max_iters is None and earlier.epochs + state.max_epochs
         # The axis spans the whole run from the start, so that the curves grow into it.
-        end = Run(engine).plan.iterations or 0
+        end = earlier.iterations + (Run(engine).plan.iterations or 0)
         axes.set(xlabel="iteration", ylabel="loss", xlim=(0, 1.02 * max(end, reached, 1)))
         axes.set_title(f"epoch {epoch}" + (f" of {total}" if total else ""), fontsize="medium")
         axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))

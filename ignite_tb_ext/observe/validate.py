@@ -135,8 +135,10 @@ class Validate(Handler):
             self.listen(engine, first, self._require_even_ranks, Stage.MEASURE)
         if self._event is None and self.every_updates is not None:
             listen_to_updates(self, engine, self.every_updates, self._become_due)
+        elif self._event is None:
+            self._on(engine, Events.EPOCH_COMPLETED, self._ends_interval)
         else:
-            self._on(engine, self._event or Events.EPOCH_COMPLETED(every=self.every_epochs))
+            self._on(engine, self._event)
         if self._event is None:
             self._on(engine, Events.ITERATION_COMPLETED, self._is_cut_short)
             self._on(engine, Events.EPOCH_COMPLETED, self._is_last_chance)
@@ -218,6 +220,9 @@ class Validate(Handler):
             callback = wraps(self._validate)(partial(self._validate, event))
             self.listen(trainer, event, callback, Stage.MEASURE, when=when)
 
+    def _ends_interval(self, trainer: Engine) -> bool:
+        return Run(trainer).epoch % self.every_epochs == 0
+
     def _is_last_chance(self, trainer: Engine) -> bool:
         """Whether `max_iters` or `MaxUpdates` ends the run here, with weights not yet evaluated."""
         return Run(trainer).plan.is_last_iteration and self._validated_at != trainer.state.iteration
@@ -248,7 +253,7 @@ class Validate(Handler):
             if ranks.size == world_size() > 1:
                 for network in networks(trainer):
                     network.replicas.take_first_ranks_buffers()
-            set_epoch(data, max(trainer.state.epoch - 1, 0), spare=trainer.state.dataloader)
+            set_epoch(data, max(Run(trainer).epoch - 1, 0), spare=trainer.state.dataloader)
             with heeding_signals(evaluator), ExitStack() as stack:
                 stack.callback(setattr, attachments(evaluator), "is_validating", False)
                 attachments(evaluator).is_validating = True

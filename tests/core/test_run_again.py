@@ -1,6 +1,7 @@
 """`for epoch in range(3): trainer.run(loader)` is one run."""
 
 import gc
+import io
 import weakref
 
 import pytest
@@ -38,6 +39,84 @@ def test_it_gives_the_logs_and_the_averages_of_one_run(sets_epoch):
         curves = {tag: s for tag, s in sink.scalars.items() if not tag.startswith("throughput")}
         outcomes.append([curves, [average.model for average in averages]])
     assert_identical(*outcomes)
+
+
+def validated_script(folder, sink):
+    optimizer = sgd(model := mlp())
+    trainer = tb.create_trainer(model, optimizer, F.cross_entropy)
+    evaluator = tb.create_evaluator(model, {"loss": tb.WeightedMean(F.cross_entropy)})
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)
+    best, table = tb.KeepBest(folder, evaluator=evaluator), tb.EpochTable(file=io.StringIO())
+    for handler in (
+        best,
+        table,
+        tb.EMA(0.9),
+        tb.Schedule(plateau),
+        tb.MetricsLogger(sink, trainer),
+    ):
+        handler.attach(evaluator if isinstance(handler, tb.MetricsLogger) else trainer)
+    return trainer, evaluator, best, table, plateau
+
+
+def test_a_validation_between_the_calls_counts_as_one_inside_a_run(tmp_path):
+    outcomes, (*train, valid) = [], batches([8] * 5)
+    for is_loop in False, True:
+        sink = tb.MemorySink()
+        trainer, evaluator, best, table, plateau = validated_script(tmp_path / str(is_loop), sink)
+        if not is_loop:
+            trainer.add_event_handler(
+                Events.EPOCH_COMPLETED, lambda _, e: e.run([valid]), evaluator
+            )
+            trainer.run(train, max_epochs=4)
+        for _ in range(4 * is_loop):
+            trainer.run(train)
+            evaluator.run([valid])
+        rows = [dict(sorted((row | {"time": 0}).items())) for row in table.history]
+        outcomes.append([torch.load(best.path), plateau.state_dict(), dict(sink.scalars), rows])
+    assert [row["epoch"] for row in rows] == [1, 2, 3, 4]
+    assert {"valid/loss", "valid/ema_loss"} <= set(sink.scalars)
+    assert_identical(*outcomes)
+
+
+@pytest.mark.parametrize("validates_inside", [False, True])
+def test_a_test_after_training_decides_nothing(validates_inside, sink, tmp_path):
+    trainer, evaluator, best, _, plateau = validated_script(tmp_path, sink)
+    train, valid = batches([8] * 4), batches([6])
+    if validates_inside:
+        tb.Validate(evaluator, valid).attach(trainer)
+    trainer.run(train)
+    evaluator.run(valid)
+    score = best.score
+    evaluator.run(train[:2] + batches([5]))
+    best.load()
+    evaluator.run(valid)
+    assert (plateau.last_epoch, best.score) == (1, score)
+
+
+def test_every_epochs_counts_the_epochs_of_all_calls(sink):
+    trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    evaluator = tb.create_evaluator(model, {"loss": tb.WeightedMean(F.cross_entropy)})
+    tb.Validate(evaluator, batches(), every_epochs=2).attach(trainer)
+    tb.MetricsLogger(sink, trainer).attach(evaluator)
+    for _ in range(4):
+        trainer.run(batches())
+    assert steps(sink.scalars["valid/loss"]) == [8, 16]
+
+
+@pytest.mark.parametrize(
+    ("make", "lengths", "message"),
+    [
+        (tb.WarmupDecay, [1, 1], "whole schedule in each call"),
+        (lambda: tb.OneCycle(0.1), [1, 1], "whole schedule in each call"),
+        (lambda: tb.WarmupDecay(decay=0.5), [1, 2], "prolonged"),
+    ],
+)
+def test_a_schedule_that_a_loop_repeats_says_so(make, lengths, message):
+    trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
+    make().attach(trainer)
+    trainer.run(data := batches(), max_epochs=lengths[0])
+    with pytest.warns(UserWarning, match=message):
+        trainer.run(data, max_epochs=lengths[1])
 
 
 def test_on_other_weights_it_is_a_new_run(sink):

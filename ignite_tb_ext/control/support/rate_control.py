@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ignite_tb_ext.control.support.rates import Rates
-from ignite_tb_ext.core import RunEvents
+from ignite_tb_ext.core import Run, RunEvents
+from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.engine.control import Control
 from ignite_tb_ext.engine.evaluators import NOT_ENTERED, script_of
 from ignite_tb_ext.engine.network import Network
@@ -52,6 +53,18 @@ class RateControl(Control):
 
     def set_rates(self, engine: Engine) -> None:
         raise NotImplementedError
+
+    def warn_of_loop(self, engine: Engine) -> None:
+        """Warn if the schedule is about to be gone through in one epoch, as it has just been."""
+        state, earlier, run = engine.state, attachments(engine).earlier, Run(engine)
+        is_one_epoch = state.max_epochs == 1 and not (state.max_iters or run.plan.max_updates)
+        if is_one_epoch and state.iteration == 1 and 0 < earlier.epochs < run.count:
+            self.warn_once(
+                "loop",
+                f"{type(self).__name__} goes through its whole schedule in each call of run(), "
+                "which here is one epoch. Call run() once, with max_epochs=, and move the rest of "
+                "the loop into a handler of EPOCH_COMPLETED.",
+            )
 
     def _leave(self, engine: Engine) -> None:
         for rates in self._rates.values():

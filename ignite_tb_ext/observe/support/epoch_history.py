@@ -10,6 +10,7 @@ from ignite_tb_ext._checks import optional_engine
 from ignite_tb_ext._distributed.groups import rank
 from ignite_tb_ext._torch.outputs import numbers_among
 from ignite_tb_ext.core import Run, RunEvents, Stage
+from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.notebook import LiveOutput
 from ignite_tb_ext.engine.evaluators import adopt_evaluator
 from ignite_tb_ext.engine.network import models_of, networks
@@ -26,7 +27,7 @@ class EpochHistory(Observer, Stateful):
     history: list[dict[str, float]] = saved([])
     has_rows_in_epochs: bool = saved(False)
 
-    needs_networks = True
+    needs_networks = spans_runs = True
 
     def __init__(
         self, evaluator: Engine | None, output_transform: Callable[[Any], Any] | None
@@ -35,7 +36,7 @@ class EpochHistory(Observer, Stateful):
         self.evaluator = optional_engine("evaluator", evaluator)
         self.output_transform = output_transform
         self.losses = SmoothedLosses(output_transform)
-        self._is_validated = False
+        self._is_validated, self.output = False, LiveOutput()
         self._counts: dict[Engine, int] = {}  # of each evaluator's runs, as the row started
         self._started = perf_counter()
 
@@ -60,11 +61,11 @@ class EpochHistory(Observer, Stateful):
         if engine is self.evaluator or (models_of(engine) and not networks(engine)):
             raise ValueError(f"Attach {type(self).__name__} to the trainer, not to the evaluator.")
         self._start_epoch(engine)
-        self.output = LiveOutput()  # a new run may be in another cell
 
     def reset(self, engine: Engine) -> None:
         super().reset(engine)
         self.losses.load_state_dict({})
+        self.output = LiveOutput()
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"curves": self.losses.state_dict()}
@@ -76,7 +77,7 @@ class EpochHistory(Observer, Stateful):
     def observe(self, engine: Engine) -> None:
         self.has_rows_in_epochs |= engine.last_event_name == Events.ITERATION_COMPLETED
         self.losses.align()
-        row: dict[str, float] = {"epoch": engine.state.epoch, "iteration": engine.state.iteration}
+        row: dict[str, float] = {"epoch": Run(engine).epoch, "iteration": self.iteration(engine)}
         row |= {_column(name): self._read(name) for name in self.losses}
         for name, value in numbers_among(engine.state.metrics).items():
             row.setdefault(_column(name), value)
@@ -97,7 +98,9 @@ class EpochHistory(Observer, Stateful):
         """One at the end of an epoch, or of the run, has that row."""
         evaluator, run = Run(engine).latest_evaluator, Run(engine)
         has_row = run.ends_epoch or run.plan.is_last_iteration
-        if evaluator in self.evaluators(engine).values() and not has_row:
+        if evaluator in self.evaluators(engine).values() and not run.is_running:
+            self._extend_last_row(self._add_metrics(engine, {}))
+        elif evaluator in self.evaluators(engine).values() and not has_row:
             self._is_validated = True
 
     def _collect(self, engine: Engine) -> None:
@@ -105,21 +108,24 @@ class EpochHistory(Observer, Stateful):
             self._read(name)
 
     def _read(self, name: str) -> float:
-        shown = None
+        shown, earlier = None, attachments(self.require_engine()).earlier.iterations
         for iteration, value, smoothed in self.losses.take_smoothed(name)():
             if value is not None:
                 shown = to_show(value, smoothed)
-                self.note_point(_column(name), iteration, shown)
+                self.note_point(_column(name), earlier + iteration, shown)
         return self.losses[name] if shown is None else shown
 
     def _complete_last_row(self, engine: Engine) -> None:
         """`max_iters` fires no `EPOCH_COMPLETED`, and after an early stop an average comes late."""
-        has_row = self.history and self.history[-1]["iteration"] == engine.state.iteration
+        has_row = self.history and self.history[-1]["iteration"] == self.iteration(engine)
         if Run(engine).plan.is_last_iteration and not has_row:
             self.observe(engine)
-        elif self.history and Run(engine).metric_prefixes:
-            row, now = self.history[-1], self._add_metrics(engine, {}, only_prefixed=True)
-            late = {name: value for name, value in now.items() if name not in row}
+        elif Run(engine).metric_prefixes:
+            self._extend_last_row(self._add_metrics(engine, {}, only_prefixed=True))
+
+    def _extend_last_row(self, metrics: dict[str, float]) -> None:
+        for row in self.history[-1:]:
+            late = {name: value for name, value in metrics.items() if name not in row}
             row |= late
             if late and rank() == 0:
                 self.show()
