@@ -39,6 +39,7 @@ from ignite_tb_ext.state.walk import Scope, public_attributes, walk
 
 CYCLE = "the length of OneCycle"
 _RATES, _FROZEN = "what sets the learning rate", "frozen"
+_AT_START = "a handler of STARTED has the optimizer"
 _PARTS = ("_milestones", "_schedulers")  # the settings of torch's schedulers that hold others
 _GROUP = ParamGroupScheduler.__name__  # its members are compared, where a checkpoint has them
 _NO_SETTINGS = {"params", "param_names", "initial_lr"}  # the last is compared in place of `lr`
@@ -91,7 +92,7 @@ class Script:
         self._restores: list[Callable[[], None]] = []
         # The optimizers' settings, after the handlers of `STARTED`.
         self._begun: dict[str, Any] = {}
-        self._earlier: Mapping[str, Any] = {}  # what the checkpoint's script had before those
+        self._is_set_at_start, self._was_set_at_start = _is_set_at_start(engine), False
 
     def note_length(self) -> None:
         """Note the run's length as each run starts, since it is given to `run`."""
@@ -100,7 +101,7 @@ class Script:
 
     def compare(self, earlier: Mapping[str, Any]) -> list[str]:
         """Call it once the checkpoint is loaded. Returns each difference, with its outcome."""
-        edits, edited, self._earlier = [], set(), earlier
+        edits, edited = [], set()
         rates_are_freed = bool(earlier.get(_RATES)) and not self._own.get(_RATES)
         for label in dict.fromkeys([*earlier, *self._own]):
             before, now = earlier.get(label), self._own.get(label)
@@ -141,11 +142,13 @@ class Script:
 
     def unchanged(self) -> dict[str, Any]:
         """The optimizers' settings that are still as the handlers of `STARTED` left them."""
-        return {k: value for k, value in self._begun.items() if self._settings[k].read() == value}
+        same = {k: value for k, value in self._begun.items() if self._settings[k].read() == value}
+        return same | {_AT_START: self._is_set_at_start}
 
     def before_start(self, unchanged: Mapping[str, Any]) -> None:
         """Show the handlers of `STARTED` the script's values of a checkpoint's `unchanged`."""
         self._begun = {k: value for k, value in unchanged.items() if k in self._settings}
+        self._was_set_at_start = bool(unchanged.get(_AT_START))
         for label in self._begun:
             if self._settings[label].read() != self._own[label]:
                 self._settings[label].restore(None)
@@ -158,9 +161,9 @@ class Script:
     def compare_start(self) -> list[str]:
         """Returns how what those handlers have set differs from the checkpoint."""
         made, edits = self._unscheduled(), []
-        may_set = _is_set_at_start(self._engine)  # perhaps only in a run that starts afresh
+        # A handler that is still there may act only in a run that starts afresh.
+        is_removed = self._was_set_at_start and not self._is_set_at_start
         for label, before in self._begun.items():
-            is_removed = not may_set and before != self._earlier.get(label, before)
             if label in made and ((now := made[label].read()) != self._own[label] or is_removed):
                 if self._wins:
                     self._restores.append(partial(made[label].restore, None))

@@ -142,6 +142,7 @@ class Restorer:
             self.warn_inexact(reason)
         if saved is None:
             return
+        _set_counts(engine, saved)  # a handler may have set them to the script's own start
         if self._state.has_stopped_early():
             engine.terminate()
         finished = bool(engine.should_terminate) or Run(engine).plan.is_finished
@@ -223,7 +224,7 @@ class Restorer:
         self._saver.written, self.has_begun = saved["iteration"], True
         in_epoch = saved["place"] != "between_epochs"
         state.epoch_length = saved["epoch_length"] or state.epoch_length
-        state.iteration, state.epoch = saved["iteration"], saved["epoch"] - in_epoch
+        _set_counts(engine, saved)
         start_epoch_at(engine, saved["batches_into_epoch"] if in_epoch else 0)
         self.pending, self.resumed_at = saved, None if source else saved["iteration"]
         if source is not None:  # it differs on purpose
@@ -336,6 +337,11 @@ class Restorer:
                 f"{difference}. Some state was not saved, such as an iterator's place, or the "
                 "code or the data has changed. Give such state a state_dict, and pass it in extra="
             )
+
+
+def _set_counts(engine: Engine, saved: dict[str, Any]) -> None:
+    in_epoch = saved["place"] != "between_epochs"
+    engine.state.iteration, engine.state.epoch = saved["iteration"], saved["epoch"] - in_epoch
 
 
 def _faults_in(verdicts: list[tuple[str | None, int | None]]) -> Iterator[str]:

@@ -114,7 +114,8 @@ def _roots(trainer: Engine) -> dict[Scope, list[tuple[str, Any]]]:
         roots[Scope.STEP].append((f"task of {network.name}", network.task))
     for engine in engines_used_by(trainer):
         own = roots[Scope.STEP if engine is trainer else Scope.HANDLER]
-        own += ("step", step_function(engine)), ("engine", public_attributes(engine))
+        attributes = _Attributes(engine, public_attributes(engine))
+        own += ("step", step_function(engine)), ("engine", attributes)
         own.append(("state", _Attributes(engine.state, users_state(engine))))
         for entry in users_entries(engine):
             owner = owner_of(entry)

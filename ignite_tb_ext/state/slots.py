@@ -91,9 +91,9 @@ def _counters_of(driver: Any) -> dict[str, int]:
 
 
 def is_drawn_from(slot: Slot) -> bool:
-    """Whether it has an iterator that the step draws from. Nothing tells how far that has got."""
+    """Whether it has an iterator that the script draws from. Nothing tells how far that has got."""
     items = slot.value[:MOST_KEYS] if type(slot.value) in (list, tuple) else [slot.value]
-    return slot.holder.scope in (Scope.MODEL, Scope.STEP) and any(map(is_iterator, items))
+    return slot.holder.scope is not Scope.DATA and any(map(is_iterator, items))
 
 
 def is_iterator(value: Any) -> bool:

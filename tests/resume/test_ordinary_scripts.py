@@ -401,6 +401,51 @@ def test_a_rate_whose_handler_is_removed_gives_way_to_the_optimizers_own(tmp_pat
     assert start(tmp_path, without)[1] == [0.05]
 
 
+def counts_set_at_the_start(run):
+    run.trainer.on(Events.STARTED)(lambda engine: vars(engine.state).update(epoch=0, iteration=0))
+
+
+def attributes_of_the_engine(run):
+    run.trainer.best, run.trainer.epochs_seen = None, 0
+
+    @run.trainer.on(Events.EPOCH_COMPLETED)
+    def note(engine):
+        engine.epochs_seen += 1
+        engine.best = engine.best or {"bias": run.model[0].bias.detach()[:3].clone()}
+
+    run.trainer.on(Events.COMPLETED)(lambda e: run.noted.extend([e.best, e.epochs_seen]))
+
+
+def a_hydra_config(run):
+    config = pytest.importorskip("omegaconf").OmegaConf.create({"loss": {"weights": [0.3, 1.0]}})
+    config.decay = 0.9
+    run.penalty = lambda batch: config.decay * config.loss.weights[0] * run.model(batch[0]).std()
+
+    @run.trainer.on(Events.ITERATION_COMPLETED)
+    def anneal():
+        config.decay *= 0.99
+        config.loss.weights[0] *= 0.9
+
+
+@pytest.mark.parametrize("stop", [6, 8, 16])
+@pytest.mark.parametrize(
+    "set_up", [counts_set_at_the_start, attributes_of_the_engine, a_hydra_config]
+)
+def test_a_habit_of_public_scripts_resumes(set_up, stop, tmp_path):
+    start(tmp_path / "cut", set_up, stop)
+    assert_identical(start(tmp_path / "cut", set_up), start(tmp_path / "whole", set_up))
+
+
+def test_an_iterator_that_a_handler_draws_from_is_named(tmp_path):
+    def set_up(run):
+        extra = iter(range(100))
+        run.trainer.on(Events.ITERATION_STARTED)(lambda: next(extra))
+
+    start(tmp_path, set_up, 6)
+    with pytest.warns(UserWarning, match="'extra' did not come back"):
+        start(tmp_path, set_up)
+
+
 def in_stages(folder, lengths, crash=None, rate=0.05):
     """A crash is an iteration, and whether it comes in the step or after the epoch."""
     optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.1)
