@@ -141,10 +141,12 @@ def losses_of(
     if not networks:
         return _unweighted(numbers_in_output(output))
     # A script that accumulates by itself gives `backward` only a fraction of its loss.
-    is_fraction = networks[0].accumulates_itself
+    is_fraction, known = networks[0].accumulates_itself, set(losses)
     for network in networks if is_fraction else ():
         if (name := loss_name(network.name)) in losses and network.fraction > 1:
             losses[name] = losses[name][0] * network.fraction, losses[name][1]
+        else:  # it may be divided in a way that is not known, so what the step returns is better
+            known.discard(name)
     # Gradients may be set by hand, so that nothing reaches `backward`.
     is_unseen = not losses and networks[0].updated_at == iteration
     if (
@@ -153,7 +155,7 @@ def losses_of(
         or (with_others and (len(networks) > 1 or isinstance(output, Mapping)))
     ):
         with suppress(TypeError):
-            others = _unweighted(numbers_in_output(output, () if is_fraction else losses))
+            others = _unweighted(numbers_in_output(output, known))
             return losses | others
     return losses
 

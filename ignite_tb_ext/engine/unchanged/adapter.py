@@ -56,8 +56,8 @@ class StepEventsAdapter(WeighedNetwork):
         - Under accumulation with several networks, DDP's communication hook is bypassed. A loop of
           several updates in one iteration fills a window as several batches do.
         - Several backward passes before one update are added up as the loss. If the step
-          accumulates by itself, the `loss` that it returns is logged. Without one, its division by
-          the number of batches before `backward` is undone.
+          accumulates by itself, its division by the number of batches is undone. If none is seen,
+          the `loss` that it returns is logged.
 
     Examples:
         >>> from ignite.engine import create_supervised_trainer

@@ -1,14 +1,20 @@
 """Noticing the habits of a step function under which handlers could not give the right result."""
 
+import math
 from collections.abc import Container
 from contextlib import ExitStack
-from typing import NoReturn
+from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import unserializable_hook
 
-from ignite_tb_ext.engine.gradients import Mark
+from ignite_tb_ext._torch.batches import inputs_and_target
+from ignite_tb_ext._torch.dtensors import local_part
+from ignite_tb_ext._torch.nested import tensors_in
+from ignite_tb_ext._torch.samples import batch_size
+from ignite_tb_ext.engine.gradients import Mark, stored_values
 from ignite_tb_ext.engine.unchanged.follower import Follower
 from ignite_tb_ext.state.fingerprints import fingerprint
 
@@ -27,6 +33,9 @@ class Habits:
         self._has_other_gradients: set[Follower] = set()
         self._has_cleared: set[Follower] = set()
         self._untrained: dict[Follower, Mark] = {}  # of its weights that no optimizer has
+        self._norms: dict[
+            Follower, Tensor
+        ] = {}  # of its first gradient, as the script was given it
         self._weights: dict[tuple[Follower, int], int] = {}  # before each update of this scope
 
     def watch_gradients(self, follower: Follower, patches: ExitStack) -> None:
@@ -45,6 +54,10 @@ class Habits:
             untrained = [p for p in follower.network.model.parameters() if p not in trained]
             self._untrained[follower] = Mark([{"params": untrained}])
 
+    def note_gradients(self, follower: Follower) -> None:
+        if _is_watched(follower) and follower.network.window.summed:
+            self._norms[follower] = _first_norm(follower)
+
     def note_clearing(self, follower: Follower) -> None:
         """The script has cleared the gradients of a pass, and may have kept a copy."""
         if _is_watched(follower):
@@ -57,7 +70,10 @@ class Habits:
             if self._weights.setdefault((follower, follower.updates_in_scope), now) != now:
                 refuse(follower, habit, "Leave GradientAccumulation out.")
 
-    def check_update(self, follower: Follower) -> None:
+    def check_update(self, follower: Follower, batch: Any) -> None:
+        if follower in self._norms and _is_divided_by_count(follower, self._norms[follower], batch):
+            fix = "Divide the loss by it, and not the gradients."
+            refuse(follower, "divides the gradients by a count of one batch's", fix)
         if follower in self._has_other_gradients and follower.mark and follower.mark.is_changed:
             refuse(follower, "takes gradients with autograd.grad, and changes .grad by itself")
         if follower in self._has_cleared and follower.mark and follower.mark.is_replaced:
@@ -88,6 +104,23 @@ def refuse(follower: Follower, habit: str, fix: str = _REWRITE) -> NoReturn:
     raise RuntimeError(
         "Handlers that accumulate, set the precision or skip updates cannot control "
         f"{follower.network.name!r}: the step function {habit}. {fix}"
+    )
+
+
+def _first_norm(follower: Follower) -> Tensor:
+    first = stored_values(Mark(follower.network.groups).parameters)
+    return local_part(first[0]).abs().double().norm() if first else torch.zeros(())
+
+
+def _is_divided_by_count(follower: Follower, before: Tensor, batch: Any) -> bool:
+    """Whether the gradients have shrunk by the number of the batch's samples or targets."""
+    ratio, counts = float(before / _first_norm(follower)), [batch_size(batch) or 1]
+    for labels in tensors_in(inputs_and_target(batch)[1]):
+        is_dense = labels.layout == torch.strided and labels.dtype == torch.int64
+        counts += [int((labels >= first).sum()) for first in (0, 1) if is_dense] + [labels.numel()]
+    scale = follower.scaler.get_scale() if follower.scaler else 1
+    return any(
+        math.isclose(ratio, n * s, rel_tol=1e-5) for n in counts if n > 1 for s in (1, scale)
     )
 
 

@@ -158,6 +158,7 @@ class Takeover:
             may_close = is_last and (self._is_step or state.epoch == state.max_epochs)
             follower.held.hand_over(step, scale, may_close=may_close)
             follower.note_gradients(self._engine, step)
+            self._habits.note_gradients(follower)
 
     def _add_to_first(
         self, first: Follower, backward: BackwardPass, penalties: list[Tensor]
@@ -231,7 +232,7 @@ class Takeover:
 
     def _commit(self, follower: Follower) -> None:
         held, network = follower.held, follower.network
-        self._habits.check_update(follower)
+        self._habits.check_update(follower, self._batch)
         follower.edits_gradients |= follower.mark is not None and follower.mark.is_changed
         follower.is_in_handlers, follower.batch = not self._is_step, self._batch
         follower.end_batch(self._engine)

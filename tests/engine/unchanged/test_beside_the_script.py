@@ -362,6 +362,22 @@ def test_only_a_division_by_the_windows_length_is_undone(loss_of, prepare, sink)
     assert values(sink.scalars["train/loss"]) == pytest.approx(losses)
 
 
+def test_it_is_undone_also_if_the_step_returns_the_divided_loss(sink):
+    (model, optimizer, _), losses = script(), []
+
+    def step(engine, batch):
+        losses.append((loss := F.cross_entropy(model(batch[0]), batch[1])).item())
+        (loss / 4).backward()
+        if engine.state.iteration % 4 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+        return losses[-1] / 4
+
+    attach(trainer := Engine(step), tb.LossLogger(sink, every=1))
+    trainer.run(DATA, max_epochs=3)
+    assert values(sink.scalars["train/loss"]) == pytest.approx(losses)
+
+
 def test_a_returned_loss_is_logged_if_none_reaches_backward(sink):
     model, optimizer, _ = script(nn.Linear(4, 3))
 

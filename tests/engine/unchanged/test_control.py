@@ -639,3 +639,27 @@ def test_clipping_over_weights_that_no_optimizer_has_is_refused(body):
     else:
         found = weights_after(data, tb.GradientAccumulation(2))
         assert relative_error(found, weights_after(big(data, 2))) < 1e-12
+
+
+@pytest.mark.parametrize("divisor", [len, lambda y: (y > 0).sum(), lambda y: 100])
+def test_gradients_may_be_divided_by_a_constant_but_not_by_a_batchs_count(divisor):
+    def model_after(data, *handlers):
+        optimizer = sgd(model := mlp())
+
+        def step(engine, batch):
+            optimizer.zero_grad()
+            F.cross_entropy(model(batch[0]), batch[1], reduction="sum").backward()
+            for weight in model.parameters():
+                weight.grad /= divisor(batch[1])
+            optimizer.step()
+
+        trained(step, data, *handlers)
+        return model.state_dict()
+
+    data = batches([8] * 4)
+    if divisor(data[0][1]) == 100:
+        ours = model_after(data, tb.GradientAccumulation(4))
+        assert relative_error(ours, model_after(big(data, 4))) < 1e-6
+    else:
+        with pytest.raises(RuntimeError, match="Divide the loss by it"):
+            model_after(data, tb.GradientAccumulation(4))
