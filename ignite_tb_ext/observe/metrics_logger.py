@@ -1,11 +1,13 @@
 """Ignite's metrics."""
 
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
-from ignite.engine import Engine
+from ignite.engine import Engine, Events
 from torch import Tensor
 
 from ignite_tb_ext._checks import checked_tag
@@ -16,11 +18,31 @@ from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.sink import Sinks
 
 
+@dataclass
+class _Evaluation:
+    """An evaluator's latest run, whose metrics the script may still add to.
+
+    Attributes:
+        seen: The metrics at the last look.
+        late: Their names that the script sets afterwards. Until then they have the last value.
+        owed: Those that are yet to be logged.
+        logged: The names that have been. None until the evaluation has its results.
+    """
+
+    seen: dict[str, Any]
+    late: set[str]
+    owed: dict[str, Any] = field(default_factory=dict)
+    logged: set[str] | None = None
+    prefix: str = ""
+    step: int = 0
+
+
 class MetricsLogger(Observer):
     """Logs the engine's `state.metrics` after each epoch: `train/<metric>` or `valid/<metric>`.
 
     A vector gives `…/<metric>/<index>`, and a dict `…/<metric>/<key>`. A metric whose tag a
-    `LossLogger` already writes goes to `train/metrics/<metric>`.
+    `LossLogger` already writes goes to `train/metrics/<metric>`. What your handlers add to an
+    evaluator's metrics afterwards is logged at the same step.
 
     If the script runs an evaluator on several data sets, each has its own prefix: `train_eval` for
     the training data, and `valid`, `valid2` and so on in the order in which they first come.
@@ -58,10 +80,19 @@ class MetricsLogger(Observer):
             raise TypeError(f"trainer must be an Engine, got {trainer!r}. A prefix goes in tag=.")
         self.trainer = trainer
         self.tag = None if tag is None else checked_tag(tag)
+        self._latest: WeakKeyDictionary[Engine, _Evaluation] = WeakKeyDictionary()
 
     def register(self, engine: Engine) -> None:
         # A dry run, of an averaged model or on one batch, hands its metrics over with this event.
         self.listen(engine, RunEvents.METRICS_REPORTED, self.observe, Stage.REPORT)
+
+    def schedule_observe(self, engine: Engine, event: Any) -> None:
+        super().schedule_observe(engine, event)
+        if event is None:
+            self.listen(engine, Events.EPOCH_STARTED, self._begin, Stage.PREPARE)
+            self.listen(
+                engine, Events.COMPLETED | RunEvents.RETURNING, self._log_owed, Stage.REPORT
+            )
 
     def iteration(self, engine: Engine) -> int:
         run = Run(engine, self.trainer)
@@ -75,12 +106,21 @@ class MetricsLogger(Observer):
         prefix = (
             self.tag or (None if is_reported else run.data_name) or run.name or self._prefix(run)
         )
-        self.log(engine, engine.state.metrics, prefix)
+        metrics, latest = engine.state.metrics, self._latest.get(engine)
+        if is_reported or latest is None or run.is_trainer:
+            self.log(engine, metrics, prefix)
+            return
+        stale = {name for name in latest.late if metrics.get(name) is latest.seen.get(name)}
+        latest.owed = {name: value for name, value in metrics.items() if name not in stale}
+        latest.seen, latest.logged = dict(metrics), set()
+        latest.prefix, latest.step = prefix, self.iteration(engine)
 
-    def log(self, engine: Engine, metrics: Mapping[str, Any], prefix: str) -> None:
-        """Log these metrics of the engine's as `<prefix>/<metric>`."""
+    def log(
+        self, engine: Engine, metrics: Mapping[str, Any], prefix: str, step: int | None = None
+    ) -> None:
+        """Log these metrics of the engine's as `<prefix>/<metric>`; by default at its step."""
         taken = self._loss_names(engine) if prefix == "train" else set()
-        step, scalars = self.iteration(engine), {}
+        step, scalars = self.iteration(engine) if step is None else step, {}
         for name, metric in metrics.items():
             root = f"{prefix}/metrics/{name}" if name in taken else f"{prefix}/{name}"
             for tag, value in _flattened(root, metric):
@@ -98,6 +138,31 @@ class MetricsLogger(Observer):
                     )
         if scalars:
             self.sink.scalars(scalars, step)
+
+    def _begin(self, engine: Engine) -> None:
+        self._log_owed(engine)
+        metrics, earlier = dict(engine.state.metrics), self._latest.get(engine)
+        late = self._scripts(engine, metrics) if earlier is None else earlier.late
+        self._latest[engine] = _Evaluation(metrics, late)
+
+    def _log_owed(self, engine: Engine) -> None:
+        if (latest := self._latest.get(engine)) is None or latest.logged is None:
+            return
+        metrics = dict(engine.state.metrics)
+        changed = {k: v for k, v in metrics.items() if v is not latest.seen.get(k)}
+        added = self._scripts(engine, changed) - latest.logged
+        latest.late |= added - latest.owed.keys()
+        owed = latest.owed | {k: v for k, v in changed.items() if k in added or k in latest.owed}
+        latest.seen, latest.owed = metrics, {}
+        latest.logged |= owed.keys()
+        self.log(engine, owed, latest.prefix, latest.step)
+
+    def _scripts(self, engine: Engine, names: Iterable[str]) -> set[str]:
+        """The names that are neither those of Ignite's metrics, nor of an average's."""
+        trainer = Run(engine, self.trainer).trainer
+        averages = () if trainer is None else Run(trainer).metric_prefixes
+        own = {name for name in names if not str(name).startswith(averages)}
+        return own and own - Run(engine).named_metrics().keys()
 
     def _prefix(self, run: Run) -> str:
         return "train" if run.is_trainer else "valid"

@@ -212,3 +212,32 @@ def test_an_empty_batchs_loss_may_be_on_the_cpu(empty_at, sink, device):
     trainer.run(losses)
     expected = smoothed([each.item() for each in losses])
     assert sink.scalars["train/loss_smoothed"] == [(3, pytest.approx(expected))]
+
+
+@pytest.mark.parametrize("place", ["evaluator", "trainer", "between runs"])
+def test_a_metric_that_the_script_adds_afterwards_has_its_evaluations_step(place, sink):
+    trainer, expected = plain_trainer(model := mlp()), []
+    evaluator = create_supervised_evaluator(model, {"loss": Loss(F.cross_entropy)})
+
+    def add():
+        evaluator.state.metrics["twice"] = 2 * evaluator.state.metrics["loss"]
+        expected.append((tb.Run(trainer).iteration, evaluator.state.metrics["twice"]))
+
+    def validate():
+        evaluator.run(batches([6]))
+        if place != "evaluator":
+            add()
+
+    if place == "evaluator":
+        evaluator.add_event_handler(Events.COMPLETED, add)
+    tb.Monitor(sink, evaluator=evaluator).attach(trainer)
+    if place == "between runs":
+        for _ in range(3):
+            trainer.run(batches())
+            validate()
+        trainer.run(batches())
+    else:
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, validate)
+        trainer.run(batches(), max_epochs=3)
+    assert sink.scalars["valid/twice"] == expected
+    assert sink.scalars["valid/loss"] == [(step, value / 2) for step, value in expected]

@@ -125,7 +125,7 @@ class EpochHistory(Observer, Stateful):
 
     def _extend_last_row(self, metrics: dict[str, float]) -> None:
         for row in self.history[-1:]:
-            late = {name: value for name, value in metrics.items() if name not in row}
+            late = {name: value for name, value in metrics.items() if row.get(name) != value}
             row |= late
             if late and rank() == 0:
                 self.show()
