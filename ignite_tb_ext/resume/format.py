@@ -23,8 +23,9 @@ Notes:
       mid-run), `max_epochs` (3; as given and now), `layouts` (3; the class and groups of optimizers
       that the run has changed, at its start and now), `last_output` (3; the numbers in the step's,
       encoded as `changes` are), `unchanged` (3; the optimizers' settings that the run has left
-      alone), `found_parts` (3; the texts, sets and deques that have changed in `found`, encoded)
-      and `lost_sums` (3; the names of what a trainer's metrics held, and is not stored).
+      alone, and whether a handler of `STARTED` reaches them), `found_parts` (3; the texts, sets and
+      deques that have changed in `found`, encoded) and `lost_sums`
+      (3; the names of what a trainer's metrics held, and is not stored).
     - `checkpoint-<iteration>.json` holds the `losses` that followed and, once the run has
       `completed`, the handlers that have logged its end. A checkpoint resumes without it. One that
       has a `checkpoint-<iteration>.keep` beside it is never pruned.
