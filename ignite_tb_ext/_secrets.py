@@ -27,6 +27,7 @@ _OF_A_VOCABULARY = re.compile(
 _OF_A_BATCH = re.compile(r"(^|_)(label|target|text|image|input|output|metric|monitor)_key$")
 _NEAR_A_SECRET = re.compile(r"(^|_)(api|key|token)s?(_|$)")
 _RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{20}")
+_LETTERS_AND_DIGITS = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{8}")
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]+")
 
 _BY_PLACE = re.compile(
@@ -38,7 +39,8 @@ _BY_PLACE = re.compile(
 )
 _BY_NAME = re.compile(
     r"""(?<![\w-])(--[\w-]+ (?=[^-\s])|[\w-]+(?:=(?!=)|['"]: ?| = (?=['"])"""
-    r"|: (?=[\w+/-]*[A-Za-z0-9]{20}|\S+\n)))"  # as in YAML
+    r"|: (?=[\w+/-]*[A-Za-z0-9]{20})"  # as in YAML
+    r"|(?:(?<=password)|(?<=secret)|(?<=api_key)): (?=\S+\n)))"
     r"""(?=("[^"\n]*"|'[^'\n]*'|[^\s,;&)}'"]+))"""
 )
 _SHORTEST_KNOWN = 8  # a shorter secret may be an ordinary word in another place
@@ -97,7 +99,7 @@ def _redacted(value: Any, name: object = None) -> Any:
         names = {"value": value.get("name", value.get("key"))}  # as in a container's environment
         return {_redacted(k): _redacted(item, names.get(k) or k) for k, item in value.items()}
     if isinstance(value, list):  # a value follows its name in a command line, and in a header
-        is_pair = len(value) == 2 and not str(value[1]).replace("_", "").isalpha()
+        is_pair = len(value) == 2 and _LETTERS_AND_DIGITS.search(str(value[1]))
         options = [None, *(x if is_pair or str(x).startswith("--") else None for x in value)]
         return list(map(_redacted, value, options))
     return _redacted_text(value) if isinstance(value, str) else value

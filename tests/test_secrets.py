@@ -111,7 +111,6 @@ def test_a_secret_whose_name_is_no_key(setting):
     assert "Zq1x" not in str(redacted({"setting": setting}))
 
 
-def test_two_names_of_columns_are_no_header():
-    assert redacted({"columns": ["password", "user_name"]}) == {
-        "columns": ["password", "user_name"]
-    }
+@pytest.mark.parametrize("setting", [["cookie", "ice cream"], "loss_per_token: 2.31\nkey: lr0\n"])
+def test_what_only_looks_like_a_header_or_a_yaml_secret_stays(setting):
+    assert redacted({"setting": setting}) == {"setting": setting}

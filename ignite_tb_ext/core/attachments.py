@@ -26,7 +26,7 @@ from ignite_tb_ext._distributed.groups import world_size
 from ignite_tb_ext._distributed.lockstep import barrier_of
 from ignite_tb_ext.core.data_names import DataNames
 from ignite_tb_ext.core.events import HOW_TO_GET, RunEvents, register_events
-from ignite_tb_ext.core.links import KEY, Links, announce, named_engine
+from ignite_tb_ext.core.links import KEY, Links, Progress, announce, named_engine
 from ignite_tb_ext.core.listeners import (
     Listener,
     arrange,
@@ -52,12 +52,6 @@ class Failure(NamedTuple):
     told: list[object]
 
 
-class Progress(NamedTuple):
-    iterations: int = 0
-    epochs: int = 0
-    updates: int = 0
-
-
 class Attachments(Links):
     """The record behind `Run`. It is kept on the engine for as long as anything uses it.
 
@@ -69,8 +63,6 @@ class Attachments(Links):
         is_repeating: Whether the events that start it had been fired before its checkpoint.
         is_taken_back: Whether `Recover` has begun it again, inside this call of `run`.
         plan: The latest run's, once somebody has asked for it.
-        runs: How many runs have started.
-        earlier: The length of the earlier runs that this one continues from iteration 0.
         epoch_start: The iteration after which the current epoch's first batch came.
         starting: Whether the handlers are being checked.
         returning: Whether `run` is about to return or raise.
@@ -91,9 +83,8 @@ class Attachments(Links):
         self.is_branching = self.is_repeating = self.is_taken_back = False
         self.plan: Plan | None = None
         self.failure: Failure | None = None
-        self.earlier = Progress()
         self.left: tuple[Progress, WeightMarks] | None = None  # by the last run
-        self.runs = self.epoch_start = 0
+        self.epoch_start = 0
         self.starting = self.returning = self.has_updated = self._has_failed = False
         self.during_run = ExitStack()
         self._arranged: list[int] = []
@@ -214,13 +205,10 @@ class Attachments(Links):
         if not self.has_updated and not torch.compiler.is_compiling():
             self.has_updated = next(enclosing_engines(), None) is engine()
 
-    def has_weights_as_left(self) -> bool:
-        return self.left is not None and self.left[1].fit(self._weights())
-
     def _reset_new_run(self, engine: Engine) -> None:
-        continues = engine.state.iteration == 0 and self.has_weights_as_left()
         left, self.left = self.left, None
         if engine.state.iteration == 0:
+            continues = left is not None and left[1].fit(self._weights())
             for evaluator in () if continues else self.evaluators(engine, with_followers=True):
                 attachments(evaluator).data_names = DataNames()
             self.earlier = left[0] if left and continues else Progress()

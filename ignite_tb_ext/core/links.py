@@ -1,7 +1,8 @@
 """Which trainer an evaluator works for, and on which data."""
 
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ignite.engine import Engine, Events
 from torch import nn
@@ -16,10 +17,17 @@ from ignite_tb_ext._torch.loaders import loaders_behind
 from ignite_tb_ext._warnings import WarnOnce
 from ignite_tb_ext.core.data_names import DataNames
 from ignite_tb_ext.core.events import RunEvents
-from ignite_tb_ext.core.listeners import Listener, listeners_of, prepared_modules
+from ignite_tb_ext.core.listeners import Listener, listeners_of, prepared_modules, users_entries
 from ignite_tb_ext.core.order import LAST, Place, Stage
+from ignite_tb_ext.state.walk import find
 
 KEY = "_ignite_tb_ext"  # the attribute of an engine's that holds its record
+
+
+class Progress(NamedTuple):
+    iterations: int = 0
+    epochs: int = 0
+    updates: int = 0
 
 
 class Links:
@@ -37,8 +45,9 @@ class Links:
             None until it has run for a trainer.
         loaders: Those that the latest run's iterator drew from as it began.
         is_validating: Whether `Validate` is running it.
-        has_validated_inside: Whether it has ever validated during a run of its trainer's.
-        is_between_runs: Whether the latest run stands in for that, on the weights that `run` left.
+        is_between_runs: Whether the latest run counts for a trainer that is not running.
+        runs: How many runs have started.
+        earlier: The length of the earlier runs that this one continues from iteration 0.
         is_nested: Whether the latest run was inside another engine's.
         is_borrowed: Whether that was a trainer that does not know this evaluator.
         latest_evaluator: The one that has most recently started or completed in this engine's run.
@@ -57,7 +66,9 @@ class Links:
         self.latest_evaluator: Engine | None = None
         self._disabled: list[object] = []
         self.is_nested = self.is_borrowed = False
-        self.has_validated_inside = self.is_between_runs = False
+        self.is_between_runs = False
+        self._validated_after: float = 0  # so many runs of the trainer's; never, if inside one
+        self.runs, self.earlier = 0, Progress()
         self.warnings = WarnOnce()
 
     def evaluators(self, engine: Engine, *, with_followers: bool = False) -> list[Engine]:
@@ -84,24 +95,26 @@ class Links:
             self._disabled = handlers
             self.set_caller(engine, self.caller, borrowed=self.is_borrowed)
 
-    def has_weights_as_left(self) -> bool:
-        """Whether a run has ended, and the script has not changed the weights since."""
-        return False
-
     def _start_evaluation(self, engine: Engine) -> None:
         self._find_caller(engine)
         self.called_at = None if self.caller is None else self.caller.state.iteration
         self._name_data(engine)
         trainer = self.trainer(engine, with_followers=True)
-        self.is_between_runs = False
-        if trainer is not None and is_running(trainer):
-            self.has_validated_inside |= not self.data_names.is_aside
-        elif trainer is not None and not self.has_validated_inside:
-            self.is_between_runs = _links(trainer).has_weights_as_left()
+        self.is_between_runs = trainer is not None and self._follows_a_run(engine, trainer)
         if self.in_train_mode is None and self.caller is not None and prepared_modules(engine):
             self.in_train_mode = set()
             notes = Listener(self._note_modes, Place(self, Stage.FLUSH, LAST))
             engine.add_event_handler(Events.ITERATION_STARTED(once=1), notes)
+
+    def _follows_a_run(self, engine: Engine, trainer: Engine) -> bool:
+        """Whether this is the validation of a script that makes it between its calls of `run`."""
+        own, runs = _links(trainer), self._validated_after
+        if not self.data_names.is_aside:
+            self._validated_after = math.inf if is_running(trainer) else max(runs, own.runs)
+        if is_running(trainer) or runs >= own.runs:
+            return False
+        inside = [h.evaluator for h in own.handlers if hasattr(h, "evaluation_data")]
+        return engine not in (*inside, *find(*users_entries(trainer), kind=Engine))
 
     def _is_needed(self, engine: Engine, handler: object) -> bool:
         trainer = named_engine(handler, "trainer")
@@ -123,12 +136,14 @@ class Links:
         self.loaders = loaders_behind(data) if isinstance(data, Iterator) else []
         if trainer is None or trainer.state.dataloader is None:
             self.data_names.latest = None
-        elif self.is_validating:
-            self.data_names.note_main(data, trainer.state.iteration)
+            return
+        iteration = _links(trainer).earlier.iterations + trainer.state.iteration
+        if self.is_validating:
+            self.data_names.note_main(data, iteration)
         else:
             present = trainer.state.dataloader
             loaders = loaders_behind(present) or _links(trainer).loaders
-            self.data_names.note(data, present, loaders, trainer.state.iteration)
+            self.data_names.note(data, present, loaders, iteration)
 
     def _find_caller(self, engine: Engine) -> None:
         outer = [other for other in enclosing_engines() if other is not engine]

@@ -13,6 +13,7 @@ from torch import Tensor
 from ignite_tb_ext._checks import checked_tag
 from ignite_tb_ext._torch.nested import Keys, leaves, map_leaves
 from ignite_tb_ext.core import Run, RunEvents, Stage
+from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.observe.loss_logger import LossLogger
 from ignite_tb_ext.observe.support.observer import Observer
 from ignite_tb_ext.sinks.sink import Sinks
@@ -24,7 +25,7 @@ class _Evaluation:
 
     Attributes:
         seen: The metrics at the last look.
-        late: Their names that the script sets afterwards. Until then they have the last value.
+        late: The names that the script sets afterwards. Until then they have the last one's value.
         owed: Those that are yet to be logged.
         logged: The names that have been. None until the evaluation has its results.
     """
@@ -140,18 +141,20 @@ class MetricsLogger(Observer):
             self.sink.scalars(scalars, step)
 
     def _begin(self, engine: Engine) -> None:
-        self._log_owed(engine)
+        self._log_owed(engine, is_over=True)
         metrics, earlier = dict(engine.state.metrics), self._latest.get(engine)
-        late = self._scripts(engine, metrics) if earlier is None else earlier.late
+        restored = metrics if Run(engine, self.trainer).is_mid_training else ()
+        late = self._scripts(engine, restored) if earlier is None else earlier.late
         self._latest[engine] = _Evaluation(metrics, late)
 
-    def _log_owed(self, engine: Engine) -> None:
+    def _log_owed(self, engine: Engine, *, is_over: bool = False) -> None:
         if (latest := self._latest.get(engine)) is None or latest.logged is None:
             return
-        metrics = dict(engine.state.metrics)
-        changed = {k: v for k, v in metrics.items() if v is not latest.seen.get(k)}
-        added = self._scripts(engine, changed) - latest.logged
-        latest.late |= added - latest.owed.keys()
+        metrics, trainer = dict(engine.state.metrics), Run(engine, self.trainer).trainer
+        is_over |= trainer is not None and attachments(trainer).returning
+        changed = {k: v for k, v in metrics.items() if is_over or v is not latest.seen.get(k)}
+        added = self._scripts(engine, changed.keys() - latest.logged)
+        latest.late |= added if is_over else set()
         owed = latest.owed | {k: v for k, v in changed.items() if k in added or k in latest.owed}
         latest.seen, latest.owed = metrics, {}
         latest.logged |= owed.keys()

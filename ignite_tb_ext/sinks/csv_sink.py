@@ -47,22 +47,21 @@ class CsvSink(Sink):
         self._held: list[str] = []
         self._early: list[str] = []  # this sink's rows at step 0, which belong to the next run
         self._last: set[str] = set()  # rows at the step of a restart, which it may repeat
-        self._first: dict[str, int] = {}  # by tag, the file's first steps, until a trainer starts
+        self._steps: set[int] = set()  # the first two that this sink has logged
+        self._earlier: tuple[int, int] | None = None  # the file's first step, and its rows
         if rank() == 0:
             with explaining_write_errors(f"to {self.path}", "the path of a writable file"):
                 self._replace(rows := self._rows())  # without a row that a killed job has torn
                 step = rows[-1].partition(",")[0] if rows else "0"
                 self._last = {row for row in rows if step != "0" and row.startswith(f"{step},")}
-                older = csv.reader(row for row in reversed(rows) if row not in self._last)
-                self._first = {tag: int(at) for at, tag, *_ in older if int(at) > 0}
+                steps = {int(row.partition(",")[0]) for row in rows} - {0}
+                self._earlier = (min(steps), len(rows)) if len(steps) > 1 else None
 
     def write(self, record: Record) -> None:
         if isinstance(record, ScalarRecord):
             tag = re.sub(r"[\x00-\x1f\x7f]", " ", record.tag.encode(errors="replace").decode())
             cells = record.step, "'" * bool(_FORMULA.match(tag)) + tag, float(record.value)
-            if 0 < record.step <= self._first.pop(cells[1], 0):  # a loop that logs by hand
-                self.commit()
-                self.begin(0)
+            self._steps |= {record.step} if record.step > 0 and len(self._steps) < 2 else set()
             # With quotes, a spreadsheet that splits at semicolons leaves a tag whole too.
             csv.writer(row := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerow(cells)
             if (line := row.getvalue().rstrip() + "\n") in self._last:
@@ -83,23 +82,23 @@ class CsvSink(Sink):
             self._held = []
 
     def release(self) -> None:
+        """Without a trainer to say so, a run is new if it has begun where the file does."""
         self.dropped += len(self._held)
+        if self._earlier and len(self._steps) > 1 and min(self._steps) <= self._earlier[0]:
+            rows, count = self._rows(), self._earlier[1]
+            self._set_aside(rows[:count], rows[count:])
 
     def begin(self, step: int) -> None:
-        rows, self._first = self._rows() if step == 0 else [], {}
+        rows, self._earlier = self._rows() if step == 0 else [], None
         self._last = set() if step == 0 else self._last
         if earlier := rows[: len(rows) - len(self._early)]:
-            stem, suffix = self.path.stem, self.path.suffix
-            names = (f"{stem}.earlier-{number}{suffix}" for number in range(1, 1 << 30))
-            free = next(p for p in map(self.path.with_name, names) if not p.exists())
-            self._replace(earlier, free)
-            self._replace(self._early)
+            self._set_aside(earlier, self._early)
 
     def rewind(self, step: int) -> None:
         if step == 0:
             self.begin(0)
             return
-        rows, self._first = self._rows(), {}
+        rows, self._earlier = self._rows(), None
         earlier = rows[: len(rows) - len(self._early)]
         known = {row.rpartition(",")[0] for row in earlier}
         new = [row for row in self._early if row.rpartition(",")[0] not in known]
@@ -112,6 +111,12 @@ class CsvSink(Sink):
 
     def __repr__(self) -> str:
         return f"CsvSink({str(self.path)!r})"
+
+    def _set_aside(self, earlier: list[str], own: list[str]) -> None:
+        stem, suffix = self.path.stem, self.path.suffix
+        names = (f"{stem}.earlier-{number}{suffix}" for number in range(1, 1 << 30))
+        self._replace(earlier, next(p for p in map(self.path.with_name, names) if not p.exists()))
+        self._replace(own)
 
     def _forget_held(self) -> None:
         self._held = []

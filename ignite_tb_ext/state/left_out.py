@@ -1,6 +1,7 @@
 """Which changed values are left out of a checkpoint, and which of those a restart names."""
 
 from collections.abc import Callable, Collection
+from itertools import islice
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -33,17 +34,18 @@ class Initial(NamedTuple):
 def outcome_of(slot: Slot, initial: Initial | None, stored: Any, samples: SampleTest) -> str:
     """Whether a changed value is `"stored"`, or holds samples and is `"lost"` or `"passing"`."""
     verdict = None
+    is_transform = slot.holder.kind == "module" and not [*islice(slot.holder.value.parameters(), 1)]
     if type(stored) is tuple and slot.holder.scope in (Scope.STEP, Scope.HANDLER):
         verdict = samples.verdict(stored)
     elif type(stored) is tuple and slot.holder.scope is Scope.MODEL and not _is_part(slot, initial):
-        verdict = samples.verdict(stored, may_be_hidden_state=True)
+        # A hidden state often has a batch's shape.
+        verdict = samples.verdict(stored, by_shape=is_transform and samples.has_pictures(stored))
     had_a_tensor = initial and initial.objects and initial.size is None
     if verdict is None or (verdict == "shape" and had_a_tensor):
         return "stored"
     is_filled = initial and initial.size is not None and id(slot.value) in initial.objects
     is_lost = is_filled or verdict == "pool" or (verdict == "shape" and is_needed(slot.holder))
     if slot.holder.scope is Scope.MODEL:  # only a package's transform is sure not to read it again
-        is_transform = slot.holder.kind == "module" and not [*slot.holder.value.parameters()]
         is_lost = verdict == "pool" or not (is_transform and fills_blank(slot, initial))
     return "lost" if is_lost else "passing"
 

@@ -63,13 +63,15 @@ class SampleTest:
         ]
         return bool(own) and all(own) and not any(map(tensor_version, tensors_in(value)))
 
-    def verdict(
-        self, state: Any, *, may_be_hidden_state: bool = False
-    ) -> Literal["values", "pool", "shape", None]:
-        """What an encoded value has in common with the samples. A pool has them among more.
+    def has_pictures(self, state: Any) -> bool:
+        """Whether an encoded value has a tensor in the shape of the batch's pictures."""
+        pictures = {x.shape[1:] for x in self._batch if x.ndim > 3}
+        return any(tensor.shape[1:] in pictures for tensor in tensors_in(state))
 
-        A hidden state often has a batch's shape, so then only that of pictures counts.
-        """
+    def verdict(
+        self, state: Any, *, by_shape: bool = True
+    ) -> Literal["values", "pool", "shape", None]:
+        """What an encoded value has in common with the samples. A pool has them among more."""
         parts = [leaf for _, leaf in leaves(state)]
         tensors = [part for part in parts if isinstance(part, Tensor) and part.ndim]
         numbers = np.array([part for part in parts if type(part) in (int, float)], dtype=float)
@@ -79,9 +81,10 @@ class SampleTest:
                 return "pool" if max(sizes, default=0) > x.numel() else "values"
         if any(_has_values_of(tensor, x) for x in self._all for tensor in tensors[-8:]):
             return "shape"  # a patch that the run learns may have the levels of 8-bit pictures too
-        if may_be_hidden_state:
-            pictures = {x.shape[1:] for x in self._batch if x.ndim > 3}
-            return "shape" if any(tensor.shape[1:] in pictures for tensor in tensors) else None
+        if any(_is_rescaled(tensor, x) for x in self._all for tensor in tensors[-8:]):
+            return "shape"
+        if not by_shape:
+            return None
         listed = _shape_of_lists(state)
         for row in (x.shape[1:] for x in self._batch if x[0].numel() >= _FEWEST):
             if listed[1:][-len(row) :] == list(row):
@@ -114,6 +117,15 @@ def _has_values_of(tensor: Tensor, x: Tensor) -> bool:
     values = x[0].flatten()[:: x[0].numel() // 1024 + 1].cpu().unique()
     values = values[values.frac() != 0][:_MOST_KINDS].tolist()
     return len(values) >= 2 * _FEWEST and all((tensor == value).any() for value in values)
+
+
+def _is_rescaled(tensor: Tensor, x: Tensor) -> bool:
+    """Whether it is the batch, normalised."""
+    is_plain = tensor.layout == torch.strided and not is_sharded(tensor)
+    if not (is_plain and tensor.is_floating_point() and tensor.shape == x.shape and x.ndim > 2):
+        return False
+    both = torch.stack([t[(0,) * (x.ndim - 2)].flatten().cpu().float() for t in (tensor, x)])
+    return both.shape[1] >= _MOST_KINDS and bool(both.corrcoef()[0, 1] > 0.9999)
 
 
 def _is_padded_otherwise(tensor: Tensor, x: Tensor) -> bool:

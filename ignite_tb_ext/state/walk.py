@@ -12,8 +12,6 @@ from collections.abc import (
     Iterable,
     Iterator,
     Mapping,
-    MutableMapping,
-    MutableSequence,
 )
 from contextlib import suppress
 from enum import Enum
@@ -226,7 +224,8 @@ def _node(value: Any, kind: Kind, scope: Scope, parent: Node | None, key: Any) -
         scope = Scope.DATA if isinstance(value, DataLoader | Dataset | Sampler) else scope
         is_record = type(value) in (SimpleNamespace, Namespace) or dataclasses.is_dataclass(value)
         is_inside = scope in (Scope.MODEL, Scope.DATA) or has_state_dict(value)
-        is_record = is_record or _is_of_mapping(value, parent)
+        if str(type(value).__module__).startswith("omegaconf."):  # its dataclasses are bookkeeping
+            return Node(value, kind, scope, is_own and not is_record, parent, key)
         is_own = is_inside or is_users(type(value)) or (is_own and (is_record or _is_plain(value)))
     return Node(value, kind, scope, is_own, parent, key)
 
@@ -236,17 +235,6 @@ def _owner_of(method: BuiltinMethodType, key: Any) -> Variable | None:
     name, owner = f"{key}.{method.__name__}", method.__self__
     may_change = kind_of(type(owner)) in ("leaf", "container") and method.__name__ not in _READING
     return Variable(name, {name: owner}) if may_change else None
-
-
-def _is_of_mapping(value: Any, parent: Node | None) -> bool:
-    """Whether it is a package's own kind of dict or list, or wraps an item of one, as in Hydra."""
-    holder = parent and parent.kind == "container" and parent.parent
-    outer = type(holder.value) if holder else object
-    is_kin = (
-        str(outer.__module__).partition(".")[0] == str(type(value).__module__).partition(".")[0]
-    )
-    kinds = MutableMapping, MutableSequence
-    return issubclass(type(value), kinds) or (is_kin and issubclass(outer, kinds))
 
 
 def _is_plain(value: Any) -> bool:

@@ -93,6 +93,31 @@ def test_a_test_after_training_decides_nothing(validates_inside, sink, tmp_path)
     assert (plateau.last_epoch, best.score) == (1, score)
 
 
+@pytest.mark.parametrize("is_scripts", [False, True])
+def test_nor_does_it_in_a_job_that_has_not_validated(is_scripts, sink, tmp_path):
+    trainer, evaluator, best, *_ = validated_script(tmp_path, sink)
+    if is_scripts:
+        trainer.on(Events.EPOCH_COMPLETED(every=5))(lambda: evaluator.run(batches([6])))
+    else:
+        tb.Validate(evaluator, batches([6]), every_epochs=5).attach(trainer)
+    trainer.run(batches())
+    evaluator.run(batches([7]))
+    assert best.score is None
+
+
+def test_validation_data_that_each_turn_makes_anew_keep_their_name(sink, tmp_path):
+    class Valid:
+        def __iter__(self):
+            return iter(batches([6]))
+
+    trainer, evaluator, *_ = validated_script(tmp_path, sink)
+    for _ in range(3):
+        trainer.run(batches())
+        evaluator.run(Valid())
+        evaluator.state.dataloader = evaluator.state.epoch_length = None
+    assert steps(sink.scalars["valid/loss"]) == [4, 8, 12]
+
+
 def test_every_epochs_counts_the_epochs_of_all_calls(sink):
     trainer = tb.create_trainer(model := mlp(), sgd(model), F.cross_entropy)
     evaluator = tb.create_evaluator(model, {"loss": tb.WeightedMean(F.cross_entropy)})

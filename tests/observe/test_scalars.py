@@ -241,3 +241,18 @@ def test_a_metric_that_the_script_adds_afterwards_has_its_evaluations_step(place
         trainer.run(batches(), max_epochs=3)
     assert sink.scalars["valid/twice"] == expected
     assert sink.scalars["valid/loss"] == [(step, value / 2) for step, value in expected]
+
+
+@pytest.mark.parametrize("event", [Events.EPOCH_COMPLETED, Events.COMPLETED, None])
+def test_a_scripts_metric_is_logged_also_when_its_value_repeats(event, sink):
+    trainer, evaluator, counts = plain_trainer(), Engine(lambda *_: None), [0, 0, 0, 3]
+    evaluator.state.metrics["errors"] = 0
+
+    def count():
+        evaluator.state.metrics["errors"] = counts.pop()
+
+    trainer.on(Events.EPOCH_COMPLETED)(lambda: evaluator.run([0]))
+    (evaluator if event else trainer).add_event_handler(event or Events.EPOCH_COMPLETED, count)
+    tb.MetricsLogger(sink, trainer).attach(evaluator)
+    trainer.run(batches(), max_epochs=4)
+    assert sink.scalars["valid/errors"] == [(4, 3), (8, 0), (12, 0), (16, 0)]

@@ -86,9 +86,10 @@ def test_the_pictures_that_a_layer_keeps_are_left_out_and_named(keep, tmp_path):
         stored(tmp_path, Keeping(keep), data)
 
 
-def test_a_hidden_state_in_the_shape_of_a_batch_is_stored(tmp_path):
+@pytest.mark.parametrize("shape", [(108,), (3, 6, 6)])
+def test_a_hidden_state_in_the_shape_of_a_batch_is_stored(shape, tmp_path):
     model = Keeping(lambda kept, x: [(sum(kept) + x).tanh()])
-    file, _ = stored(tmp_path, model, [(x, LABELS) for x in torch.rand(3, 8, 108)])
+    file, _ = stored(tmp_path, model, [(x, LABELS) for x in torch.rand(3, 8, *shape)])
     assert bytes_of(model.kept[-1]) in file
 
 

@@ -90,8 +90,7 @@ class EMA(Average):
         self.on_step(engine, StepEvents.UPDATE_STARTED, self._follow_unfrozen)
         # After the user's handlers and the step function, which may clip or project the weights.
         self.on_step(engine, StepEvents.UPDATE_COMPLETED, self._note_update, stage=Stage.REPORT)
-        self.on_step(engine, StepEvents.STEP_STARTED, self._note_step, when=lambda _: self._is_owed)
-        ends = Events.ITERATION_COMPLETED | RunEvents.RETURNING
+        ends = StepEvents.UPDATE_STARTED | Events.ITERATION_COMPLETED | RunEvents.RETURNING
         self.listen(engine, ends, lambda _: self._catch_up(), Stage.PREPARE)
         self.listen(engine, Events.STARTED, self._start, Stage.REPORT)
         self.listen(engine, Events.COMPLETED, self._finish)
@@ -125,10 +124,6 @@ class EMA(Average):
             self._is_owed = True
             if not self._is_in_step:
                 self._catch_up()
-
-    def _note_step(self, step: Step) -> None:
-        if self._mean is not None and step.name == self._mean.network.name:
-            self._catch_up()
 
     def _catch_up(self) -> None:
         if self._is_owed and (mean := self._mean) is not None:

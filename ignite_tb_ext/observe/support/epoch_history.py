@@ -98,10 +98,12 @@ class EpochHistory(Observer, Stateful):
         """One at the end of an epoch, or of the run, has that row."""
         evaluator, run = Run(engine).latest_evaluator, Run(engine)
         has_row = run.ends_epoch or run.plan.is_last_iteration
-        if evaluator in self.evaluators(engine).values() and not run.is_running:
+        if evaluator is None or evaluator not in self.evaluators(engine).values():
+            return
+        if run.is_running:
+            self._is_validated |= not has_row
+        elif Run(evaluator).is_validation:
             self._extend_last_row(self._add_metrics(engine, {}))
-        elif evaluator in self.evaluators(engine).values() and not has_row:
-            self._is_validated = True
 
     def _collect(self, engine: Engine) -> None:
         for name in filter(self.losses.is_full, self.losses.collect(engine)):
