@@ -11,6 +11,7 @@ from ignite_tb_ext._compat.torch_compat import has_compiled_code
 from ignite_tb_ext._torch.devices import Weight
 from ignite_tb_ext._torch.loss_functions import is_torchs
 from ignite_tb_ext.engine.isolation.iterators import taps_of
+from ignite_tb_ext.engine.isolation.preserve import models_used_by
 from ignite_tb_ext.engine.kept_passes import KeptPass, KeptPasses, reading_of
 from ignite_tb_ext.engine.pairs import NO_COUNT, is_metric, is_total, named_pair
 from ignite_tb_ext.engine.replay import can_run_again, fresh_copy
@@ -92,9 +93,7 @@ class Weigher:
         if step.opens_window and purpose and self._examined_at != step.iteration:
             is_due = purpose > self._checked_for or is_check_due(self._network.attempted_updates)
             if is_due and self._check is None:
-                self._check = WeightCheck(
-                    self._network.replicas.everyone, self.weighting, self._drift
-                )
+                self._check = self._new_check(self.weighting, self._drift)
                 self._checked_for = max(purpose, self._checked_for)
         if self._check is not None:
             self._check.note_kept(self._kept.keep(step, self._passes[1]).batch)
@@ -273,10 +272,14 @@ class Weigher:
         """Experiment on the batch at hand, if the step can run again."""
         ranks = self._network.replicas.everyone
         subjects = self._kept.subjects_now(step, reading, self._passes[1])
-        check = WeightCheck(ranks, reading.weighting, Drift())
+        check = self._new_check(reading.weighting, Drift())
         if all(ranks.gathered(bool(subjects))):
             check.examine(subjects, reading)
         return check
+
+    def _new_check(self, present: Weighting | None, drift: Drift) -> WeightCheck:
+        models = models_used_by(self._network.require_engine())
+        return WeightCheck(self._network.replicas.everyone, present, drift, models)
 
     def _end_check(self) -> None:
         self._check = None

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+from torch import nn
+
 from ignite_tb_ext._distributed.groups import Group
 from ignite_tb_ext._torch.hooks import unobserved
 from ignite_tb_ext._torch.nested import bytes_in, tensors_in
@@ -15,8 +17,9 @@ from ignite_tb_ext.engine.weights.counts import EQUAL, SAMPLES, SUM, Count, Weig
 from ignite_tb_ext.engine.weights.drift import Drift
 from ignite_tb_ext.engine.weights.evidence import LOSS, TOLERANCE, Evidence
 from ignite_tb_ext.engine.weights.experiment import Experiment, Subject
+from ignite_tb_ext.engine.weights.modes import layers_with_terms
 from ignite_tb_ext.engine.weights.reading import Reading
-from ignite_tb_ext.engine.weights.sampling import SamplePool
+from ignite_tb_ext.engine.weights.sampling import Batch, SamplePool
 from ignite_tb_ext.engine.weights.trial import Trial
 
 Result = TypeVar("Result")
@@ -38,6 +41,7 @@ class WeightCheck:
         ranks: Those that call `examine` together.
         present: The outcome of an earlier check.
         drift: Has been shown the real batches.
+        models: Those that the loss is computed with, in training.
         by_value: As for `Experiment`.
 
     Attributes:
@@ -48,8 +52,16 @@ class WeightCheck:
     """
 
     def __init__(
-        self, ranks: Group, present: Weighting | None, drift: Drift, *, by_value: bool = False
+        self,
+        ranks: Group,
+        present: Weighting | None,
+        drift: Drift,
+        models: Sequence[nn.Module] = (),
+        *,
+        by_value: bool = False,
     ) -> None:
+        self._models = models
+        self._layers: list[nn.Module] | None = None  # that stay in train mode, once they are known
         self._ranks, self._present, self._by_value = ranks, present, by_value
         self.evidence, self.batches, self._bytes, self.passes = Evidence(), 0, 0, 1
         self._pool, self._level, self._room = SamplePool(), 0, 2
@@ -176,6 +188,7 @@ class WeightCheck:
         samples = pool.take(min(*offers, _MOST_CHEAP_SAMPLES if all(cheap) else self._most))
         # A small batch may have nothing to count in a way that no tensor shows.
         single = max(*self._ranks.gathered(pool.empty), int(min(sizes) < 4))
+        subject = subject.training(self._layers_with_terms(subject, samples))
         experiment = Experiment(subject, samples, by_value=self._by_value, single=single)
         self._experiments_left -= 0.5 if all(cheap) else 1 if len(samples) <= _MOST_SAMPLES else 2
         before = self.evidence, list(self._trials)
@@ -197,6 +210,14 @@ class WeightCheck:
         if all(self._ranks.gathered(is_settled)):
             self._experiments_left = 0
         return True
+
+    def _layers_with_terms(self, subject: Subject, samples: list[Batch]) -> list[nn.Module]:
+        def terms_with(layers: list[nn.Module]) -> set[str]:
+            return _attempt(partial(subject.training(layers).terms_of, samples)) or set()
+
+        if self._layers is None and subject.has_model:
+            self._layers = layers_with_terms(self._models, terms_with, self._ranks)
+        return self._layers or []
 
     def _next_size(self, real: Reading) -> int:
         """A few samples may give a term no gradient, as when it needs two of one class.

@@ -82,6 +82,22 @@ class Subject(NamedTuple):
         shares = {at: shared_out(t) for at, t in enumerate(tensors) if t.ndim and len(t)}
         return self._replace(batch=(*self.batch, shares), run=run)
 
+    def training(self, layers: Sequence[nn.Module]) -> "Subject":
+        """The subject with these layers in train mode. Its guard restores their modes."""
+
+        def run(batch: Batch) -> Reading:
+            for layer in layers:
+                layer.training = True
+            return self.run(batch)
+
+        return self._replace(run=run)
+
+    def terms_of(self, samples: list[Batch]) -> set[str]:
+        """The names of the loss's terms, for one batch of these samples."""
+        with self.guard(), torch.enable_grad():
+            seed_everything(0, with_devices=True)
+            return set(self.run(joined(samples)).terms)
+
     def transposed(self) -> "Subject":
         """The subject with its samples taken from the second dimension."""
 
