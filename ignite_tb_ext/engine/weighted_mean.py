@@ -327,9 +327,7 @@ class WeightedMean(Metric):
             count = self._stated_count(reading) if kind == SUM or not self._is_checked else None
             count = self._wide(reading.weight(kind) if count is None else checked_weight(count))
             total = torch.where(count > 0, value if kind == SUM else value * count, 0)
-            count = (
-                count * self._wide(reading.is_counted(kind)) if kind.kind == "clamped" else count
-            )
+            count = count * self._wide(reading.is_counted(kind))
             if at:
                 self._others[at] = self._others.get(at, 0) + torch.stack([total, count])
             else:

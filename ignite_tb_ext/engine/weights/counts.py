@@ -54,11 +54,14 @@ class Weighting(NamedTuple):
         main: That of the loss, and of all that is not named below.
         terms: By name or by family, the terms in the graph that have another.
         values: By name, the charted terms and metrics that have another.
+        is_masked: Whether `main` has been seen to count what its term's mask lets through. Then a
+            batch with an empty mask counts for nothing, even if its divisor is clamped to 1.
     """
 
     main: Count
     terms: Mapping[str, Count] = MappingProxyType({})
     values: Mapping[str, Count] = MappingProxyType({})
+    is_masked: bool = False
 
     @property
     def counts(self) -> list[Count]:
@@ -70,13 +73,13 @@ class Weighting(NamedTuple):
         return other is not None and other[:2] == self[:2] and other.counts == self.counts
 
     def as_state(self) -> list[Any]:
-        others = ({name: list(count) for name, count in part.items()} for part in self[1:])
-        return [list(self.main), *others]
+        others = ({name: list(count) for name, count in part.items()} for part in self[1:3])
+        return [list(self.main), *others, self.is_masked]
 
     @classmethod
     def from_state(cls, state: list[Any]) -> "Weighting":
-        others = ({name: Count(*count) for name, count in part.items()} for part in state[1:])
-        return cls(Count(*state[0]), *others)
+        terms, values = ({name: Count(*c) for name, c in part.items()} for part in state[1:3])
+        return cls(Count(*state[0]), terms, values, any(state[3:]))  # older states lack the last
 
 
 def tensors_by_name(batch: Any) -> dict[str, Tensor]:

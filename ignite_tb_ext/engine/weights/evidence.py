@@ -98,7 +98,11 @@ class Evidence:
         options.append(self._by_term(first, math.inf) if self.terms_are_free else None)
         limits = self.noise / 10, TOLERANCE / self.growth  # the second, if terms cannot be apart
         found = next((x for n in limits for x in options if x and self._lost_sum(x) <= n), None)
-        return found and self.completed(found._replace(values=self._for_values(found, present)))
+        if found is None:
+            return None
+        was_masked = present is not None and present.is_masked and present.main == found.main
+        found = found._replace(is_masked=was_masked or self._is_masked(found.main))
+        return self.completed(found._replace(values=self._for_values(found, present)))
 
     def completed(self, found: Weighting) -> Weighting:
         """The weighting, with the own count of each `distinct` term that no experiment has had."""
@@ -129,6 +133,13 @@ class Evidence:
         charted = (name for _, name in self._keys("value"))
         values = {name: meant(name, found.values.get(name, found.main)) for name in charted}
         return Weighting(main, terms, {name: c for name, c in values.items() if c != main})
+
+    def _is_masked(self, count: Count) -> bool:
+        """Whether the items in its term's mask fit as well as it does, and the samples do not."""
+        key = ("term", count.of) if ("term", count.of) in self.sizes else LOSS
+        error = self.errors.get((key, count._replace(kind="items")), math.inf)
+        is_divisor = count.kind in ("divisors", "scale")
+        return is_divisor and error <= self.noise < self.errors.get((key, SAMPLES), 0)
 
     def _is_apart(self, key: Key) -> bool:
         """Whether a term is `distinct`, and is not known to be small."""
@@ -180,8 +191,9 @@ class Evidence:
         keys = self._keys("term")
         if not keys or self.unusable.intersection(keys):
             return None
+        nearly = TOLERANCE if tolerance == math.inf else NEARLY
         fitting = {
-            key: self._fitting(key, self.noise, first) or self._fitting(key, NEARLY, first)
+            key: self._fitting(key, self.noise, first) or self._fitting(key, nearly, first)
             for key in keys
         }
         apart = {key: self.distinct[key[1]].of for key in keys if self._is_apart(key)}

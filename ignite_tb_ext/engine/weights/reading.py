@@ -157,12 +157,14 @@ class Reading:
         return self._counts[count]
 
     def is_counted(self, count: Count) -> Weight:
-        """1, or 0 if its weight is only a clamp, as for a detector's batch without objects."""
+        """1, or 0 if its weight is only a clamp, as for a batch without objects or labels."""
         if count.kind == "clamped" and count.shift:
             targets = (tensor for name, tensor in self.tensors.items() if name[0] == "0")
             return math.prod((target > 0).any() for target in islice(targets, 1))
-        items = self.proposals("items") if count.kind == "clamped" else ()
-        return math.prod(self.weight(own) > 0 for own in items)
+        items = [*self.proposals("items")] if count.kind == "clamped" else []
+        if self.weighting.is_masked and count == self.weighting.main and self.has(count):
+            items = [own for own in self.proposals("items") if own.of == count.of]
+        return math.prod(_evaluated(self.weight(own) > 0) for own in items)
 
     def has(self, count: Count) -> bool:
         if not count.is_from_graph:

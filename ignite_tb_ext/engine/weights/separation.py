@@ -31,7 +31,7 @@ def scaled_terms(reading: Reading, factors: Mapping[str, Weight]) -> Iterator[No
 
 def terms_with(reading: Reading, count: Count) -> list[str]:
     """The names of the terms that are weighed by this count."""
-    main, others, _ = reading.weighting
+    main, others = reading.weighting[:2]
     terms = reading.terms.items()
     return [
         name for name, term in terms if others.get(name, others.get(term.family, main)) == count
