@@ -353,8 +353,8 @@ class Weigher:
 def _no_weight(name: str, evidence: Evidence) -> str:
     off = f"{evidence.least_error:.1%}" if evidence.least_error < 10 else "far"
     cause = (
-        "the loss clamps or bends a mean over its batch, as flooding and free bits do. Apply that "
-        "to each sample instead. Or make it"
+        "the loss clamps or bends a mean over its batch, as flooding and free bits do, or depends "
+        "on its own value, as under `if loss > 1`. Apply that to each sample instead. Or make it"
         if evidence.has_kink
         else f"taken in parts, a few samples show that it can be {off} off, at best. If the loss "
         "compares samples, as a contrastive, a batch Dice or a load-balancing loss does, make it"

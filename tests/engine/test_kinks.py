@@ -1,15 +1,18 @@
 """Losses that bend or curve at a mean over their batch, and those that only look so."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
+from ignite.engine import Engine
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import ignite_tb_ext as tb
-from tests.engine.test_checked_weights import HOMES, run, trainer_with
+from tests.engine.test_checked_weights import HOMES, hand_written, run, trainer_with
 from tests.engine.test_found_weights import big_batch, padded, tagger, tokens
-from tests.support import assert_identical, gradients_of, relative_error
+from tests.support import assert_identical, gradients_of, joined, relative_error
 
 pytestmark = pytest.mark.filterwarnings("error:.*cannot be combined")
 
@@ -22,8 +25,17 @@ BENT = {
     "a hinge that is not yet active": lambda p, y: tokens(p, y) + F.relu(p.square().mean() - 50),
     "free bits": lambda p, y: tokens(p, y) + p.square().mean((0, 1)).clamp(min=1e-3).sum(),
     "a target for a term": lambda p, y: tokens(p, y) + 2 * (25 - p.square().sum() / len(p)).abs(),
+    "an if on the loss": lambda p, y: 0.1 * loss if (loss := tokens(p, y)) > 1 else loss,
+    "flooding by an if": lambda p, y: 0.6 - loss if (loss := tokens(p, y)).item() < 0.3 else loss,
+    "a mask on the loss": lambda p, y: (loss := tokens(p, y)) * (loss.detach() > 0.3),
+    "an if on one term": lambda p, y: tokens(p, y) + (t if (t := p.square().mean()) > 0.01 else 0),
 }
 STRAIGHT = {
+    "an if against spikes": lambda p, y: 0 * loss if (loss := tokens(p, y)) > 100 else loss,
+    "an if on a term at zero": lambda p, y: loss if (loss := tokens(p, y)) > 0 else 0 * p.sum(),
+    "an if against NaN": lambda p, y: loss if (loss := tokens(p, y)).isfinite() else 0 * p.sum(),
+    "a loss that is read": lambda p, y: (loss := tokens(p, y)) + 0 * loss.item(),
+    "an if for each sample": lambda p, y: sum(damped(row.square().mean()) for row in p) / len(p),
     "a guard at zero": lambda p, y: tokens(p, y).clamp(min=1e-8),
     "a score's range": lambda p, y: ((1 - p.tanh().mean()) / 2).clamp(0, 1),
     "zero if nothing counts": lambda p, y: (1 - p.tanh().mean()).where((y != 9).any(), 0),
@@ -48,6 +60,10 @@ CURVED = {
     "a logarithm": lambda p, y: (p + 3).square().mean().log(),
     "matched features": lambda p, y: (p.mean((0, 1)) - 3).square().mean(),
 }
+
+
+def damped(loss):
+    return 0.1 * loss if loss > 0.1 else loss
 
 
 def dice(p, y, dims):
@@ -79,6 +95,44 @@ def test_a_bent_mean_is_refused_before_the_first_update(loss_fn, home):
     with pytest.raises(ValueError, match="flooding and free bits"):
         run(trainer, padded((4, 3, 5)), tb.GradientAccumulation(3))
     assert_identical(model, tagger())
+
+
+def test_an_if_on_the_loss_of_an_unchanged_step_is_refused():
+    model = tagger()
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+
+    def step(engine, batch):
+        optimizer.zero_grad()
+        damped(tokens(model(batch[0]), batch[1])).backward()
+        optimizer.step()
+
+    with pytest.raises(ValueError, match="if loss > 1"):
+        run(Engine(step), padded((4, 3, 5)), tb.GradientAccumulation(3))
+    assert_identical(model, tagger())
+
+
+def test_an_if_on_a_term_of_the_weights_alone_is_exact():
+    def loss_of(model, x, y):
+        return tokens(model(x), y) + damped(model[0].weight.square().mean() * 10)
+
+    model, reference, data = tagger(), tagger(), padded((4, 3, 5))
+    run(hand_written(model, partial(loss_of, model)), data, tb.GradientAccumulation(3))
+    loss_of(reference, *joined(data)).backward()
+    found, expected = (gradients_of(m.named_parameters()) for m in (model, reference))
+    assert relative_error(found, expected) < 1e-10
+
+
+def test_microbatches_are_exact_under_an_if_that_only_later_parts_meet():
+    def loss_fn(p, y):
+        return 0.1 * loss if (loss := tokens(p, y)) > 1.55 else loss
+
+    [(x, _)] = padded((12,))
+    hard, easy = tagger()(x).argmin(-1), tagger()(x).argmax(-1)
+    later = x, torch.cat([easy[:6], hard[6:]])
+    trainer, model = trainer_with("loss_fn", loss_fn)
+    run(trainer, [(x, hard), later], tb.Microbatches(6))
+    expected = big_batch(loss_fn, [later])[1]
+    assert relative_error(gradients_of(model.named_parameters()), expected) < 1e-10
 
 
 def test_microbatches_are_exact_with_parts_on_both_sides_of_the_kink():

@@ -241,6 +241,8 @@ class WeightCheck:
         if not self._run(partial(experiment.run, by_term=by_term), real):
             return False
         trial, lone = self._trials[-1], self._trials[-1].lone_parts
+        if not by_term and any(self._ranks.gathered(bool(trial.reads))):
+            self._run(partial(experiment.run_lowered, trial), real)
         # A divisor that is clamped to 1 looks like a constant, in samples that count 1 at most.
         is_one = any(
             max(trial.numbers(count), default=0) == 1 for count in real.proposals("divisors")

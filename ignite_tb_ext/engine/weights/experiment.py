@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
@@ -17,8 +18,9 @@ from ignite_tb_ext._torch.nested import is_flat, map_tensors, tensors_in
 from ignite_tb_ext._torch.rng import ConstantNoise, seed_everything
 from ignite_tb_ext._torch.samples import batch_size
 from ignite_tb_ext.engine.gradients import set_aside
+from ignite_tb_ext.engine.weights.branches import ScalarReads, reads_of_the_batch
 from ignite_tb_ext.engine.weights.curvature import Operations, compares_samples, operations_in
-from ignite_tb_ext.engine.weights.evidence import LOSS, Key
+from ignite_tb_ext.engine.weights.evidence import LOSS, TOLERANCE, Key
 from ignite_tb_ext.engine.weights.kinks import Kink, kinks_in, spans_samples
 from ignite_tb_ext.engine.weights.reading import Reading
 from ignite_tb_ext.engine.weights.sampling import Batch, joined
@@ -116,6 +118,7 @@ class _Outcome(NamedTuple):
     results: dict[Key, Tensor]  # vectors on the CPU
     kinks: list[Kink]
     operations: dict[str, Operations]  # by term
+    reads: dict[int, float]
 
 
 class Experiment:
@@ -162,14 +165,25 @@ class Experiment:
     def run_doubled(self, number: int | None, *, by_term: bool) -> Trial:
         """Two copies of one of the latest `run`'s parts, or of all. They tell a sum from a mean."""
         part = self._samples if number is None else self._parts[number]
-        return self._trial([part, part], by_term)
+        return self._trial([part, part], by_term, is_doubled=True)
+
+    def run_lowered(self, trial: Trial) -> Trial:
+        """The trial, with a kink if the gradient changes when the loss is read as a low one."""
+        real, low = (
+            self._outcome(self._samples, False, lowered=at).results[LOSS]
+            for at in ((), trial.reads)
+        )
+        is_changed = (low - real).norm() > max(TOLERANCE, trial.noise) * real.norm()
+        return replace(trial, has_kink=bool(is_changed))
 
     def _cut(self, *cuts: int) -> list[list[Batch]]:
         edges = pairwise(sorted({0, *cuts, len(self._samples)}))
         self._parts = [self._samples[start:stop] for start, stop in edges]
         return self._parts
 
-    def _trial(self, batches: list[list[Batch]], by_term: bool) -> Trial:
+    def _trial(
+        self, batches: list[list[Batch]], by_term: bool, *, is_doubled: bool = False
+    ) -> Trial:
         samples = list(chain(*batches))
         whole = self._outcome(samples, by_term)
         parts = [self._outcome(batch, by_term, whole) for batch in batches]
@@ -186,7 +200,11 @@ class Experiment:
             return Trial(noise=math.inf, is_chunked=not sums[0] and any(sums))
         trial = Trial([outcome.reading for outcome in (whole, *parts)], noise=noise)
         is_constant = len(set(trial.numbers(whole.reading.proposal.main))) == 1
-        if is_constant and all(part.results[LOSS].equal(result) for part in parts):
+        if (
+            is_constant
+            and not is_doubled
+            and all(part.results[LOSS].equal(result) for part in parts)
+        ):
             return Trial()  # the loss may not have seen these batches
         for key, own in whole.results.items():
             rows = [own, *(part.results.get(key, torch.zeros_like(own)) for part in parts)]
@@ -198,6 +216,7 @@ class Experiment:
         }
         trial.has_loops = bool(self._loops)
         trial.has_kink = spans_samples(*(outcome.kinks for outcome in (whole, *parts)))
+        trial.reads = reads_of_the_batch(whole.reads, [part.reads for part in parts])
         trial.doubted = _of_one_sample(whole.reading.terms, self._loops)
         for name, operations in whole.operations.items():
             if compares_samples(operations, [part.operations.get(name, {}) for part in parts]):
@@ -208,20 +227,27 @@ class Experiment:
         return trial
 
     def _outcome(
-        self, samples: list[Batch], by_term: bool, whole: _Outcome | None = None, seed: int = 0
+        self,
+        samples: list[Batch],
+        by_term: bool,
+        whole: _Outcome | None = None,
+        seed: int = 0,
+        lowered: Collection[int] = (),
     ) -> _Outcome:
         with self._subject.guard(), torch.set_grad_enabled(not self._by_value), self._noise:
             seed_everything(seed, with_devices=True)
-            reading = self._subject.run(joined(samples))
+            with ScalarReads(lowered) as reads:
+                reading = self._subject.run(joined(samples))
             results = {("value", name): _vector(value) for name, value in reading.named.items()}
             groups = self._groups(reading) if by_term else {}
-            outcome = _Outcome(reading, results, [], {})
+            outcome = _Outcome(reading, results, [], {}, {})
             if self._by_value:
                 results[LOSS] = _vector(reading.objective)
                 self._note_type(reading.objective)
                 for label, names in groups.items() if reading.values else ():
                     results["term", label] = _vector(sum(reading.values[name] for name in names))
             else:
+                outcome.reads.update(reads.of_terms(reading))
                 outcome.kinks.extend(kinks_in(reading.objective))
                 for name, term in islice(reading.terms.items(), _MOST_TERMS):
                     of_whole = whole.operations.get(name, {}) if whole else {}

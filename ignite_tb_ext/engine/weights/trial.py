@@ -27,6 +27,7 @@ class Trial:
         has_kink: As for `Evidence`.
         doubted: The terms whose divisors may be those of one sample in a loop.
         curved: The terms that are no linear function of their sums over the samples.
+        reads: The numbers of the loss's reads of its own value. See `branches.py`.
         is_chunked: Whether the step has given the model fewer samples at a time than it got.
     """
 
@@ -38,6 +39,7 @@ class Trial:
     has_kink: bool = False
     doubted: set[str] = field(default_factory=set)
     curved: set[str] = field(default_factory=set)
+    reads: set[int] = field(default_factory=set)
     is_chunked: bool = False
 
     def candidates(self) -> list[Count]:
