@@ -115,6 +115,47 @@ def test_a_divisor_clamped_to_one_counts_nothing_in_an_empty_batch(size, clamped
     assert relative_error(gradients_of(model.named_parameters()), expected) < 1e-12
 
 
+GUARDED = {
+    "clamped": lambda e, m: (e * m).sum() / m.sum().clamp(min=1),
+    "or 1": lambda e, m: (e * m).sum() / (m.sum().item() or 1),
+    "a factor": lambda e, m: (e * m).sum() * (1 / (m.sum().item() or 1)),
+    "over the samples": lambda e, m: (e * m).sum() / len(e),
+}
+
+
+@pytest.mark.parametrize("home", HOMES)
+@pytest.mark.parametrize("mean", GUARDED.values(), ids=GUARDED)
+def test_an_empty_batch_after_the_check_counts_as_in_one_big_batch(mean, home):
+    def loss_fn(p, y):
+        return mean(each(p, y), (y >= 0).double())
+
+    *later, (x, y) = padded((4, 3, 1), seed=2)
+    later.append((x, torch.full_like(y, -100)))
+    trainer, model = trainer_with(home, loss_fn)
+    run(trainer, [*padded((4, 3, 5)), *later], tb.GradientAccumulation(3))
+    expected = big_batch(loss_fn, later)[1]
+    assert relative_error(gradients_of(model.named_parameters()), expected) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("seed", "way", "outcome"),
+    [
+        pytest.param(848, "GradientAccumulation", "refused", id="a count fits two by chance"),
+        pytest.param(1021, "GradientAccumulation", "refused", id="only the third differs"),
+        pytest.param(1549, "GradientAccumulation", "exact", id="parts are in proportion by chance"),
+        pytest.param(181, "Microbatches", "exact", id="the empty one is left over"),
+        pytest.param(1379, "Microbatches", "refused", id="the first six hide a comparison"),
+        pytest.param(1966, "Microbatches", "exact", id="the first six have no padding"),
+    ],
+)
+def test_samples_that_the_first_experiments_left_out_are_tried(seed, way, outcome):
+    assert drawn_losses.outcome_of(seed, way) == outcome
+
+
+def test_a_validation_loss_that_is_nearly_a_sum_is_not_taken_for_a_mean():
+    assert drawn_losses.outcome_of(1662, "WeightedMean") == "within 1%"
+
+
 def test_a_chunk_that_was_all_padding_in_the_check_keeps_its_own_divisor():
     assert drawn_losses.outcome_of(42, "GradientAccumulation") == "exact"
 

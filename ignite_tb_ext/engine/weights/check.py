@@ -28,6 +28,7 @@ _DUE = frozenset({0, *(8**power for power in range(1, 12))})
 _MOST_SAMPLES = 8
 _MOST_CHEAP_SAMPLES = 128  # a loss of the hardest 16 compares no samples among 8
 _FEWEST_SAMPLES = 3  # that have unequal parts
+_RESERVE = 3  # experiments that are kept for samples unlike all that have been tried
 _SMALL = 1 << 20  # values in the samples, for which an experiment costs next to nothing
 _MOST_BATCHES, _MOST_BYTES = 32, 256 << 20  # that are kept, in case their weights change
 
@@ -76,7 +77,7 @@ class WeightCheck:
         self._stated: set[float] = set()  # the divisors that real batches have brought along
         self._counts: dict[Count, None] = {}  # in the order of preference
         self._most = _MOST_SAMPLES  # in the next experiment that is not cheap
-        self._experiments_left: float = 6 if present is None else 2
+        self._experiments_left: float = 6 + _RESERVE if present is None else 2
 
     @property
     def is_full(self) -> bool:
@@ -179,18 +180,33 @@ class WeightCheck:
             offered = min(offered, self._room)
         is_thorough = self._present is None and (is_cheap or not self._is_plain(real))
         is_novel = pool.is_novel or self._most != _MOST_SAMPLES
-        is_wanted, self._has_drifted = self._has_drifted or is_novel or is_thorough, False
+        is_routine = is_thorough and self._experiments_left > _RESERVE
+        is_wanted, self._has_drifted = self._has_drifted or is_novel or is_routine, False
         offers, wishes, sizes, cheap = zip(
             *self._ranks.gathered((offered, is_wanted, size, is_cheap)), strict=True
         )
         if not min(offers) or not any(wishes):
             return bool(min(offers))
-        samples = pool.take(min(*offers, _MOST_CHEAP_SAMPLES if all(cheap) else self._most))
+        samples, rest = pool.take(min(*offers, _MOST_CHEAP_SAMPLES if all(cheap) else self._most))
         # A small batch may have nothing to count in a way that no tensor shows.
         single = max(*self._ranks.gathered(pool.empty), int(min(sizes) < 4))
         subject = subject.training(self._layers_with_terms(subject, samples))
-        experiment = Experiment(subject, samples, by_value=self._by_value, single=single)
         self._experiments_left -= 0.5 if all(cheap) else 1 if len(samples) <= _MOST_SAMPLES else 2
+        experiment = partial(Experiment, subject, by_value=self._by_value, single=single)
+        if not self._judge(experiment(samples), real):
+            return False
+        # Among a few samples, a wrong count may fit by chance.
+        if any(self._ranks.gathered(is_thorough and bool(rest))):
+            self._judge(experiment([*rest, *samples][: len(samples)]), real)
+        # If the samples' counts were unequal, more of them would show nothing new.
+        is_shown = self.evidence.errors.get((LOSS, SAMPLES), 0) > 3 * TOLERANCE and pool.has_pair
+        is_settled = is_shown and self._is_plain(real) and not (is_thorough and is_cheap)
+        if all(self._ranks.gathered(is_settled)):
+            self._experiments_left = 0
+        return True
+
+    def _judge(self, experiment: Experiment, real: Reading) -> bool:
+        """Run it, also term by term if need be. False if the loss raised."""
         before = self.evidence, list(self._trials)
         if not self._run_all(experiment, real, by_term=False):
             return False
@@ -204,11 +220,6 @@ class WeightCheck:
         if self.evidence.noise == math.inf:  # the loss is random, or its gradient is all rounding
             self.evidence, self._trials = before
             self._experiments_left -= 1
-        # If the samples' counts were unequal, more of them would show nothing new.
-        is_shown = self.evidence.errors.get((LOSS, SAMPLES), 0) > 3 * TOLERANCE and pool.has_pair
-        is_settled = is_shown and self._is_plain(real) and not (is_thorough and is_cheap)
-        if all(self._ranks.gathered(is_settled)):
-            self._experiments_left = 0
         return True
 
     def _layers_with_terms(self, subject: Subject, samples: list[Batch]) -> list[nn.Module]:

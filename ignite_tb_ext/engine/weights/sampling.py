@@ -71,8 +71,8 @@ class SamplePool:
         self.is_novel = is_first or is_wider or bool(self._empty)
         return len(self._kept) + size
 
-    def take(self, number: int) -> list[Batch]:
-        """So many samples, or one sample twice."""
+    def take(self, number: int) -> tuple[list[Batch], list[Batch]]:
+        """So many samples, or one sample twice; and the untried ones, if fewer are left over."""
         earlier, counts = len(self._kept), sorted(self._spreads, key=self._novelty, reverse=True)
         extremes = [at for c in counts if self._novelty(c) > 0 for at in self._spreads[c][1:]]
         latest_first = *range(earlier, earlier + self._size), *range(earlier)
@@ -82,10 +82,12 @@ class SamplePool:
         for count, (spread, *ends) in self._spreads.items():
             if set(ends) <= set(chosen):
                 self._tried[count] = max(spread, self._tried.get(count, 0))
-        self._kept = [self._kept[at] if at < earlier else self._copy(at - earlier) for at in chosen]
-        self._kept = [_with_numbers_of(self._kept[-1], sample) for sample in self._kept]
-        self._batch = ()
-        return self._kept if self.has_pair else self._kept * 2
+        rest = [at for at in latest_first if at not in chosen and (at >= earlier or earlier == 1)]
+        taken = [*chosen, *(rest if len(rest) < number else ())]
+        samples = [self._kept[at] if at < earlier else self._copy(at - earlier) for at in taken]
+        samples = [_with_numbers_of(samples[len(chosen) - 1], sample) for sample in samples]
+        self._kept, self._batch = samples[: len(chosen)], ()
+        return self._kept if self.has_pair else self._kept * 2, samples[len(chosen) :]
 
     def _choose_empty(self, most: int) -> list[int]:
         chosen: list[int] = []
