@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_MOST_IN_MASK = 1 << 18  # values. A larger constant may be a frozen weight that has been cast
+
 
 def nodes_behind(
     roots: Iterable[Any], enter: Callable[[Any], bool] = bool, *, reach: int | None = None
@@ -44,9 +46,9 @@ def hides_leaves(loss: Tensor | None) -> bool:
 
 @contextmanager
 def light_graph(*, keeps_constants: bool = False) -> Iterator[None]:
-    """Autograd is on, but keeps no activation: only scalars, class weights and labels.
+    """Autograd is on, but keeps no activation: only scalars, class weights, labels and masks.
 
-    With `keeps_constants`, also what has no gradient, such as a mask.
+    A mask is what has no gradient. Without `keeps_constants`, only a small one is kept.
     """
     pack = partial(_if_small, keeps_constants)
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, _as_packed):
@@ -54,7 +56,7 @@ def light_graph(*, keeps_constants: bool = False) -> Iterator[None]:
 
 
 def _if_small(keeps_constants: bool, tensor: Tensor) -> Tensor | None:
-    if keeps_constants and not tensor.requires_grad:
+    if not tensor.requires_grad and (keeps_constants or tensor.numel() <= _MOST_IN_MASK):
         return tensor
     are_labels = tensor.dtype in (torch.int64, torch.uint8) and tensor.ndim <= 3
     return tensor.detach() if are_labels or tensor.ndim <= 1 or tensor.numel() == 1 else None
