@@ -730,6 +730,13 @@ def test_ignites_warm_up_before_a_scheduler_of_torchs_is_no_finding(warm_up, eve
     assert doctor.findings == []
 
 
+def test_the_end_of_a_short_cosine_is_no_warm_up():
+    trainer, _, _ = scheduled(lambda o: lr_scheduler.CosineAnnealingLR(o, 48), cadence(True))
+    (doctor := tb.Doctor()).attach(trainer)
+    trainer.run(learnable(12), 4)
+    assert "wrong_schedule" not in [finding.code for finding in doctor.findings]
+
+
 def test_the_steps_of_an_earlier_run_say_nothing_of_a_schedulers_cadence():
     trainer, data, _ = scheduled(lambda o: lr_scheduler.CosineAnnealingLR(o, 200), cadence(True))
     trainer.run(data, 12)

@@ -214,7 +214,8 @@ def _too_slow(
     left = rates[: max(total - scheduler.last_epoch, 1)]
     # Not a short trial of a long run's settings, whose warm-up has no end in sight.
     is_in_sight = rates[-1] <= rates[-2:][0] or not is_frequent
-    if len(left) < len(rates) and is_in_sight and max(*left, *sampled, 0) < 0.5 * max(rates):
+    is_rising = left[-1] >= max(*left, *sampled, 0)  # a cosine rises again after its end
+    if len(left) < len(rates) and is_in_sight and is_rising and left[-1] < 0.5 * max(rates):
         return f"the run ends in the warm-up, at a rate of {left[-1]:.3g}"
     horizon = getattr(scheduler, "total_steps", getattr(scheduler, "T_max", 0))
     if horizon >= 5 * total and not is_frequent:
