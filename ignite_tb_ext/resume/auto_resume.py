@@ -15,6 +15,7 @@ from ignite_tb_ext._checks import optional_count, positive_int, positive_number
 from ignite_tb_ext._compat.ignite_compat import data_iterator
 from ignite_tb_ext._distributed.groups import Group, rank, world_size
 from ignite_tb_ext._folders import folder_at
+from ignite_tb_ext._torch.hooks import Hooks
 from ignite_tb_ext.core import Handler, Run, RunEvents, Stage
 from ignite_tb_ext.core.attachments import attachments
 from ignite_tb_ext.core.events import HOW_TO_GET, StepEvents
@@ -24,6 +25,7 @@ from ignite_tb_ext.engine.network import networks, require_networks
 from ignite_tb_ext.engine.preemption import Preemption
 from ignite_tb_ext.engine.ranks import require_on_all
 from ignite_tb_ext.resume.best_files import BestFiles
+from ignite_tb_ext.resume.between_calls import watch_later_weights
 from ignite_tb_ext.resume.interruption import (
     Interruption,
     left_from,
@@ -94,8 +96,9 @@ class AutoResume(Handler):
           `EarlyStopping` has run out of patience.
         - Within one script, a second `run()` continues where the first ended, and keeps what you
           have changed in between. Its `max_epochs` counts from the start of the first, and its
-          epochs must have the same length. A restart skips the calls that had finished. Trial runs
-          of `lr_find` and `FastaiLRFinder` are not saved.
+          epochs must have the same length. A restart skips the calls that had finished, but not
+          your code between them, where the model has later weights: running it there warns, and its
+          `state_dict()` raises. Trial runs of `lr_find` and `FastaiLRFinder` are not saved.
         - Ignite fires `STARTED` and `EPOCH_STARTED` again on resume. Your handlers there run, but
           their changes to saved state are undone, so a scheduler does not step twice.
         - An object in `extra` is saved once, under your name. Its tensors are restored to the
@@ -104,7 +107,8 @@ class AutoResume(Handler):
           only the last regular checkpoint. A signal does not interrupt an evaluator that you run
           yourself. Forked children do not inherit the signal handler.
         - If a handler makes the updates, as in REINFORCE, a checkpoint and an exit on a signal wait
-          for the next update or the epoch's end while the steps' graphs are held.
+          for the next update or the epoch's end while the steps' graphs are held. A `terminate()`
+          at such a time saves nothing, so a restart goes on from the checkpoint before it.
         - Ctrl-C is left alone if your script has its own handler for SIGINT.
         - After an exception, what the failing handler had already changed is saved with the rest.
           Your handlers of `ITERATION_COMPLETED` that had yet to run are called at the restart, with
@@ -253,6 +257,7 @@ class AutoResume(Handler):
         self._given_epoch_length: int | None = None
         self._scheduled = False  # whether to save at the next opportunity
         self._deadline = math.inf  # by `time.monotonic`, of the next checkpoint
+        self._between_calls = Hooks()
         self._is_alone = True
         self._is_tested = False  # whether the state could be saved after an iteration
         self.begun = 0  # the iteration of the latest checkpoint that this process has begun
@@ -300,10 +305,12 @@ class AutoResume(Handler):
 
     def unregister(self, engine: Engine) -> None:
         attachments(engine).preemption = None
+        self._between_calls.remove_all()
         self._release()
 
     def prepare_run(self, engine: Engine) -> None:
         """Ignite's learning rate finder runs the trainer itself, and then undoes that run."""
+        self._between_calls.remove_all()
         writers = [self, *Run(engine).handlers(KeepBest), *loggers_of(engine).values()]
         disable(engine, writers if owners_of(engine, FastaiLRFinder) else [])
 
@@ -424,8 +431,8 @@ class AutoResume(Handler):
         if engine.should_terminate_single_epoch and not engine.should_terminate:
             return
         stop = self._vote()
-        is_wanted = (self._scheduled or stop) and not self._awaits_update(engine)
-        if is_wanted or engine.should_terminate:
+        is_wanted = self._scheduled or stop or engine.should_terminate
+        if is_wanted and not self._awaits_update(engine):
             at_end = Run(engine).ends_epoch
             # At an epoch's end, wait for its handlers, unless they are not going to run.
             place = "end_of_epoch" if at_end else "in_epoch"
@@ -442,7 +449,7 @@ class AutoResume(Handler):
         """Whether a handler has yet to learn from steps whose graphs no checkpoint can hold."""
         late = (n for n in networks(engine) if getattr(n, "is_updated_by_handler", False))
         is_open = any(network.updated_at != engine.state.iteration for network in late)
-        if not is_open or Run(engine).plan.is_last_iteration:
+        if not is_open or (Run(engine).plan.is_last_iteration and not engine.should_terminate):
             return False
         return bool(self.ranks.highest(int(self._state.holds_graph())))
 
@@ -506,6 +513,8 @@ class AutoResume(Handler):
         self._shorter_epochs.undo(engine)
         if self._restorer.is_past_end:  # or Ignite would refuse the next `run`, if that is over too
             engine.state.max_epochs = engine.state.max_iters = None
+            if self._restorer.saved_in_call > Run(engine).count:
+                watch_later_weights(engine, self._between_calls, self._restorer.warn_inexact)
         disable(engine, [])
         self._release()
         if self._signals.received:  # while the sinks were waited for, or as an exception came
@@ -534,6 +543,7 @@ class AutoResume(Handler):
                 "iteration": state.iteration,
                 "epoch": state.epoch,
                 "place": place,
+                "call": Run(engine).count,
                 "batches_into_epoch": Run(engine).batches_into_epoch,
                 "epoch_length": state.epoch_length,
                 "given_epoch_length": self._given_epoch_length,

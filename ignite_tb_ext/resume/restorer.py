@@ -54,6 +54,7 @@ class Restorer:
         left_at: The iteration at which the last run ended normally, until the next starts.
         left_in_epoch: Whether the latest checkpoint was saved inside an epoch.
         is_past_end: Whether the checkpoint is from a later `run` of the script.
+        saved_in_call: Which call of `run` that was, from 1; 0 if the checkpoint does not say.
     """
 
     identity: DataIdentity
@@ -76,6 +77,7 @@ class Restorer:
         self.pending: dict[str, Any] | None = None
         self.has_begun = self.left_in_epoch = self.is_past_end = self._left_unfinished = False
         self.left_at: int | None = None
+        self.saved_in_call = 0
         self._handlers: dict[str, Any] | None = None  # as they were when this call of `run` began
         self._finished_logs: Any = None  # of a finished checkpoint, for a later `run`
         self.resumed_at: int | None = None
@@ -216,6 +218,7 @@ class Restorer:
         if not keep_live:
             self._state.load_length(saved)
         self.is_past_end = Run(engine).plan.is_before(saved["iteration"], saved["epoch"])
+        self.saved_in_call = saved.get("call", 0)
         saved["is_ahead"], saved["is_live"] = self.is_past_end, keep_live
         reasons += self._state.load_and_compare(saved, skip_script=keep_live)
         if not self._best.read() and saved["format_version"] < 3:

@@ -188,7 +188,8 @@ class TrackedState:
         counts = {(pool.holder, len(pool.value)) for pool in pools}
         for path in found.keys() & slots.keys():
             holder, _, value = slots[path]
-            if holder in torn or (type(value) is int and (holder, value) in counts):
+            describes = holder in torn and not isinstance(value, GENERATORS)
+            if describes or (type(value) is int and (holder, value) in counts):
                 del found[path]
         found |= dict.fromkeys(lost, _LEFT_OUT)
         for top in keyed:  # the paths of its items hold the samples' texts

@@ -339,7 +339,12 @@ def test_earlier_batches_that_are_kept_as_lists_are_not_stored(tmp_path):
     assert repr(first[0][0, 0].item()) not in repr(torch.load(max(tmp_path.glob("*.pt"))))
 
 
-def test_a_signal_inside_an_episode_waits_for_the_handlers_update(tmp_path):
+@pytest.mark.parametrize(
+    ("end", "last"),
+    [(lambda _: signal.raise_signal(15), 8), (Engine.terminate, 6)],
+    ids=["signal", "terminate"],
+)
+def test_no_checkpoint_is_saved_inside_an_episode(end, last, tmp_path):
     def reinforce(folder, stop=None):
         torch.manual_seed(0)
         optimizer, terms = torch.optim.SGD((model := mlp()).parameters(), 0.1), []
@@ -357,12 +362,12 @@ def test_a_signal_inside_an_episode_waits_for_the_handlers_update(tmp_path):
 
         tb.AutoResume(tmp_path / folder, every=1).attach(trainer)
         if stop:
-            trainer.on(Events.ITERATION_COMPLETED(once=stop))(lambda: signal.raise_signal(15))
+            trainer.on(Events.ITERATION_COMPLETED(once=stop))(end)
         with suppress(SystemExit):
             trainer.run(batches(), max_epochs=3)
         return model.state_dict(), trainer.state.iteration
 
-    assert reinforce("parts", stop=6)[1] == 8
+    assert reinforce("parts", stop=6)[1] == last
     assert_identical(reinforce("parts"), reinforce("whole"))
 
 
@@ -487,3 +492,20 @@ def test_an_edit_to_a_handler_of_the_start_holds_in_a_later_run(tmp_path):
     in_stages(tmp_path, (2, 5), (12, "epoch"))
     with pytest.warns(UserWarning, match="the script won"):
         assert in_stages(tmp_path, (2, 5), rate=0.02)[2] == 0.02
+
+
+def test_monais_random_transforms_go_on_without_workers(tmp_path):
+    transforms = pytest.importorskip("monai.transforms")
+
+    class Flipped(TensorDataset):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return self.flip({"x": x[None]})["x"].as_tensor()[0], y
+
+    def set_up(run):
+        data = Flipped(*joined(batches()))
+        data.flip = transforms.RandFlipd("x", 0.5).set_random_state(0)
+        run.data = DataLoader(data, run.data.batch_size, shuffle=True)
+
+    start(tmp_path / "parts", set_up, stop=6)
+    assert_identical(start(tmp_path / "parts", set_up), start(tmp_path / "whole", set_up))

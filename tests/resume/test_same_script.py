@@ -67,3 +67,38 @@ def test_going_on_without_a_checkpoint_is_said_to_be_inexact(tmp_path):
         run.run()
     with pytest.warns(UserWarning, match="before its first checkpoint"):
         run.run()
+
+
+def loop_of_calls(folder, between, epochs):
+    run = Scenario(folder)
+    tb.AutoResume(folder / "saved").attach(run.trainer)
+    for epoch in range(1, epochs + 1):
+        run.trainer.run(run.loader, max_epochs=epoch)
+        between(run, epoch)
+    return run.model
+
+
+def test_a_restart_does_not_overwrite_an_earlier_calls_file_with_later_weights(tmp_path):
+    def save(run, epoch):
+        torch.save(run.model.state_dict(), tmp_path / f"{epoch}.pt")
+
+    def as_advised(run, epoch):
+        if run.trainer.state.epoch <= epoch:
+            save(run, epoch)
+
+    loop_of_calls(tmp_path, save, 2)
+    first = torch.load(tmp_path / "1.pt")
+    with pytest.raises(RuntimeError, match=r"wrong weights.*epoch, now 2"):
+        loop_of_calls(tmp_path, save, 3)
+    model = loop_of_calls(tmp_path, as_advised, 3)
+    assert_identical(torch.load(tmp_path / "1.pt"), first)
+    assert_identical(model, loop_of_calls(tmp_path / "whole", lambda *_: None, 3))
+
+
+def test_a_restart_says_that_the_code_between_calls_gets_later_weights(tmp_path):
+    def evaluate(run, epoch):
+        run.model.head(torch.ones(run.model.head.in_features))
+
+    loop_of_calls(tmp_path, evaluate, 2)
+    with pytest.warns(UserWarning, match="running again, on the later weights"):
+        loop_of_calls(tmp_path, evaluate, 3)
