@@ -128,7 +128,7 @@ class Links:
         training = {module for module in prepared_modules(engine) if module.training}
         if training != self.in_train_mode:
             self.in_train_mode = training
-            self._tell_trainer(engine, RunEvents.MODES_CHANGED)
+            self._tell_trainer(engine, RunEvents.EVALUATION_PREPARED)
 
     def _name_data(self, engine: Engine) -> None:
         trainer, data = self.trainer(engine, with_followers=True), engine.state.dataloader
@@ -143,7 +143,8 @@ class Links:
         else:
             present = trainer.state.dataloader
             loaders = loaders_behind(present) or _links(trainer).loaders
-            self.data_names.note(data, present, loaders, iteration)
+            at_start = iteration == 0 or trainer.last_event_name == Events.STARTED
+            self.data_names.note(data, present, loaders, iteration, at_start=at_start)
 
     def _find_caller(self, engine: Engine) -> None:
         outer = [other for other in enclosing_engines() if other is not engine]

@@ -52,7 +52,7 @@ def evaluate(evaluator: Engine, data: Iterable[Any], name: str = "test") -> dict
         for model in models if is_dealt_out(data) and world_size() > 1 else ():
             Replicas(model).take_first_ranks_buffers()
         with without_repeats(evaluator, data) as trimmed:
-            metrics = dry_evaluation(evaluator, unshared_loader(trimmed))
+            metrics = dry_evaluation(evaluator, unshared_loader(trimmed), is_asked_for=True)
     if not metrics:
         raise ValueError(
             "The evaluator has given no metric. evaluate runs only its step and Ignite's metrics: "

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from ignite.engine import Engine, Events
+from ignite.metrics import Loss
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -241,3 +242,28 @@ def test_the_average_is_of_the_weights_as_the_step_function_has_clamped_them(upd
     (ema := tb.EMA(0.9)).attach(trainer)
     trainer.run(batches(), max_epochs=2)
     torch.testing.assert_close(ema.model.state_dict(), reference.module.state_dict())
+
+
+def test_its_pass_has_the_state_that_handlers_set_and_adds_to_no_list_of_the_scripts():
+    model, ema, data, sizes, seen = mlp(), tb.EMA(0.7), batches(), [], []
+
+    def infer(engine, batch):
+        sizes.append(len(batch[0]))
+        engine.state.scale *= 2
+        return model(batch[0]) * engine.state.scale, batch[1]
+
+    Loss(F.cross_entropy).attach(evaluator := Engine(infer), "loss")
+    evaluator.on(Events.EPOCH_STARTED)(lambda: setattr(evaluator.state, "scale", 1))
+    trainer = trainer_for(model, ema, tb.Monitor(tb.MemorySink(), evaluator=evaluator))
+
+    @trainer.on(Events.EPOCH_COMPLETED)
+    def validate():
+        sizes.clear()
+        evaluator.run(data)
+        seen.append(sum(sizes))
+
+    trainer.run(data, max_epochs=2)
+    outputs = torch.cat([ema.model(x) * 2**at for at, (x, _) in enumerate(data, 1)])
+    expected = F.cross_entropy(outputs, joined(data)[1]).item()
+    assert evaluator.state.metrics["ema_loss"] == pytest.approx(expected)
+    assert seen == [len(outputs)] * 2

@@ -85,20 +85,21 @@ def copy_containers(state: State) -> None:
 
 
 def dry_evaluation(
-    evaluator: Engine, data: Iterable[Any], *, with_metrics: bool = True
+    evaluator: Engine, data: Iterable[Any], *, with_metrics: bool = True, is_asked_for: bool = False
 ) -> dict[str, Any]:
     """The evaluator's Ignite metrics on `data`. Call it inside `preserve_state`.
 
     No other handler fires outside its step. Its state and its metrics' stay as they are, and so
-    does what its step collects for a handler, as in a list or in MONAI's `DiceMetric`. A
-    module that such a handler refers to before a step has the mode that it had in the latest
+    does what its step collects, as in a list or in MONAI's `DiceMetric`. If the pass
+    `is_asked_for` by the script, that gets what is collected for none of the evaluator's handlers.
+    A module that such a handler refers to before a step has the mode that it had in the latest
     evaluation for a trainer. Before there is one, a model in train mode is put in eval mode.
     """
     announce(evaluator, RunEvents.STATE_PRESERVED)
     metrics = owners_of(evaluator, Metric) if with_metrics else []
     prepared, training = set(prepared_modules(evaluator)), attachments(evaluator).in_train_mode
     models = [model for model in models_used_by(evaluator) if model in prepared] if prepared else []
-    collected = _collected_in(evaluator)
+    collected = _collected_in(evaluator, only_shared=is_asked_for)
     with scratch_engine(evaluator, metrics, whole_step=True), ExitStack() as undo:
         undo.enter_context(collected).copy_state(is_strict=False)
         for metric in metrics:  # `reset` makes new accumulators
@@ -111,18 +112,17 @@ def dry_evaluation(
             return Engine.run(evaluator, data).metrics
 
 
-def _collected_in(evaluator: Engine) -> Snapshot:
-    """A snapshot of what the evaluator's step shares with its handlers, but models and data."""
+def _collected_in(evaluator: Engine, *, only_shared: bool) -> Snapshot:
+    """A snapshot of what the step refers to, or shares with handlers, but models and data."""
 
     def is_left_out(value: Any) -> bool:
         return issubclass(type(value), nn.Module | Metric | Optimizer | DataLoader | Dataset)
 
-    handlers = walk({Scope.STEP: enumerate(users_entries(evaluator))}, is_left_out, is_long)
-    reached = {node.identity for node in handlers}
-    step = walk(
-        {Scope.STEP: [("step", step_function(evaluator))] if reached else []}, is_left_out, is_long
-    )
-    shared = [node for node in step if node.identity in reached]
+    shared = [*walk({Scope.STEP: [("step", step_function(evaluator))]}, is_left_out, is_long)]
+    if only_shared:
+        handlers = walk({Scope.STEP: enumerate(users_entries(evaluator))}, is_left_out, is_long)
+        reached = {node.identity for node in handlers}
+        shared = [node for node in shared if node.identity in reached]
     # All of a meter is state, as all of a model is. A progress bar has a `reset` too.
     objects = (node.value for node in shared if node.kind == "object")
     meters = [x for x in objects if hasattr(type(x), "reset") and not hasattr(type(x), "__iter__")]
