@@ -10,7 +10,7 @@ Notes:
     - `iteration`, `epoch` and `batches_into_epoch` say where the run was. `place` is `"in_epoch"`;
       `"end_of_epoch"`, whose handlers are yet to run; or `"between_epochs"`. `finished` (2) says
       whether the run had ended. `epoch_length` is that of the moment, and `given_epoch_length` as
-      `run` was given it.
+      `run` was given it. `call` (3) counts the script's calls of `run`, from 1.
     - By network name: `models` has its `state_dict`, without the prefixes of DDP and
       `torch.compile`; `optimizers` a list of `state_dict`s; and `outside` (2) the tensors that its
       optimizers hold beside the model's.
