@@ -297,7 +297,8 @@ class Restorer:
         """Handlers on `STARTED` and `EPOCH_STARTED` have run a second time, so load once more."""
         self.pending, attachments(engine).is_repeating = None, False
         self._load_again(saved)
-        found = self._ranks.gathered(self._state.verify(saved) if self._is_exact else (None, None))
+        is_whole = self._is_exact and not self.is_past_end  # a skipped `run` sets no variables
+        found = self._ranks.gathered(self._state.verify(saved) if is_whole else (None, None))
         if reason := next(_faults_in(found), None):
             self.warn_inexact(reason)
         if with_data:

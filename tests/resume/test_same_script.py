@@ -102,3 +102,17 @@ def test_a_restart_says_that_the_code_between_calls_gets_later_weights(tmp_path)
     loop_of_calls(tmp_path, evaluate, 2)
     with pytest.warns(UserWarning, match="running again, on the later weights"):
         loop_of_calls(tmp_path, evaluate, 3)
+
+
+def test_a_list_of_tensors_comes_back_past_a_skipped_call_without_a_warning(tmp_path):
+    def start(folder, calls):
+        run, kept = Scenario(folder), []
+        bias = run.model.head.bias
+        run.trainer.on(Events.EPOCH_COMPLETED)(lambda: kept.append(bias.detach().clone()))
+        tb.AutoResume(folder).attach(run.trainer)
+        for epochs in range(1, calls + 1):
+            run.trainer.run(run.loader, max_epochs=epochs)
+        return kept
+
+    start(tmp_path / "parts", 2)
+    assert_identical(start(tmp_path / "parts", 3), start(tmp_path / "whole", 3))
