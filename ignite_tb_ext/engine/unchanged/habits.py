@@ -33,9 +33,7 @@ class Habits:
         self._has_other_gradients: set[Follower] = set()
         self._has_cleared: set[Follower] = set()
         self._untrained: dict[Follower, Mark] = {}  # of its weights that no optimizer has
-        self._norms: dict[
-            Follower, Tensor
-        ] = {}  # of its first gradient, as the script was given it
+        self._norms: dict[Follower, Tensor] = {}  # of its first gradient, as it was handed over
         self._weights: dict[tuple[Follower, int], int] = {}  # before each update of this scope
 
     def watch_gradients(self, follower: Follower, patches: ExitStack) -> None:
