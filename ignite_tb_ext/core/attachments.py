@@ -167,8 +167,6 @@ class Attachments(Links):
         self._epoch_starts = Listener(self._start_epoch, Place(self, Stage.PREPARE, FIRST))
         engine.add_event_handler(Events.STARTED, self._starts)
         engine.add_event_handler(Events.EPOCH_STARTED, self._epoch_starts)
-        prepared = Listener(self._end_preparation, Place(self, Stage.FLUSH, LAST))
-        engine.add_event_handler(Events.EPOCH_STARTED(once=1), prepared)
         ends = Listener(self._end_epoch, Place(self, Stage.PREPARE, FIRST))
         engine.add_event_handler(Events.EPOCH_COMPLETED | Events.TERMINATE, ends)
         resets = Listener(self._reset_new_run, Place(self, Stage.WINDOW, FIRST))
@@ -234,9 +232,6 @@ class Attachments(Links):
     def _arrange(self, engine: Engine, first: Listener) -> None:
         arrange(engine, running=True, first=first)
         self._arranged = _last_entries(engine)
-
-    def _end_preparation(self, engine: Engine) -> None:
-        self._tell_trainer(engine, RunEvents.EVALUATION_PREPARED)
 
     def _end_epoch(self, engine: Engine) -> None:
         self._tell_trainer(engine, RunEvents.EVALUATION_ENDING)

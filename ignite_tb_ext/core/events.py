@@ -59,8 +59,7 @@ class RunEvents(EventEnum):
 
     Attributes:
         EVALUATION_STARTED: On a trainer, when one of its evaluators is about to start.
-        EVALUATION_PREPARED: On a trainer, between an evaluator's handlers and its first batch; and
-            again if they then set other modes than before.
+        MODES_CHANGED: On a trainer, when an evaluator's handlers have set other modes than before.
         EVALUATION_ENDING: On a trainer, between an evaluator's last batch and its handlers.
         EVALUATION_COMPLETED: On a trainer, when one of its evaluators has completed.
         TRAINING_COMPLETED: On a trainer and on its evaluators, when training ends in any way but
@@ -74,7 +73,7 @@ class RunEvents(EventEnum):
     """
 
     TB_EXT_EVALUATION_STARTED = EVALUATION_STARTED = "tb_ext_evaluation_started"
-    TB_EXT_EVALUATION_PREPARED = EVALUATION_PREPARED = "tb_ext_evaluation_prepared"
+    TB_EXT_MODES_CHANGED = MODES_CHANGED = "tb_ext_modes_changed"
     TB_EXT_EVALUATION_ENDING = EVALUATION_ENDING = "tb_ext_evaluation_ending"
     TB_EXT_EVALUATION_COMPLETED = EVALUATION_COMPLETED = "tb_ext_evaluation_completed"
     TB_EXT_TRAINING_COMPLETED = TRAINING_COMPLETED = "tb_ext_training_completed"

@@ -26,7 +26,7 @@ BENT = {
     "free bits": lambda p, y: tokens(p, y) + p.square().mean((0, 1)).clamp(min=1e-3).sum(),
     "a target for a term": lambda p, y: tokens(p, y) + 2 * (25 - p.square().sum() / len(p)).abs(),
     "an if on the loss": lambda p, y: 0.1 * loss if (loss := tokens(p, y)) > 1 else loss,
-    "flooding by an if": lambda p, y: 0.6 - loss if (loss := tokens(p, y)).item() < 0.3 else loss,
+    "flooding by an if": lambda p, y: loss if (loss := tokens(p, y)).item() > 0.3 else 0.6 - loss,
     "a mask on the loss": lambda p, y: (loss := tokens(p, y)) * (loss.detach() > 0.3),
     "an if on one term": lambda p, y: tokens(p, y) + (t if (t := p.square().mean()) > 0.01 else 0),
 }
@@ -109,6 +109,20 @@ def test_an_if_on_the_loss_of_an_unchanged_step_is_refused():
     with pytest.raises(ValueError, match="if loss > 1"):
         run(Engine(step), padded((4, 3, 5)), tb.GradientAccumulation(3))
     assert_identical(model, tagger())
+
+
+def test_an_if_on_the_losss_item_is_refused_and_sees_no_false_value():
+    read = []
+
+    def loss_fn(p, y):
+        read.append(value := (loss := tokens(p, y)).item())
+        assert not loss < 0.01
+        return 0.1 * loss if value > 0.1 else loss
+
+    trainer, _ = trainer_with(HOMES[0], loss_fn)
+    with pytest.raises(ValueError, match="if loss > 1"):
+        run(trainer, padded((4, 3, 5)), tb.GradientAccumulation(3))
+    assert not any(value < 0.01 for value in read)
 
 
 def test_an_if_on_a_term_of_the_weights_alone_is_exact():

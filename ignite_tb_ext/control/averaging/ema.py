@@ -95,7 +95,8 @@ class EMA(Average):
         self.listen(engine, Events.STARTED, self._start, Stage.REPORT)
         self.listen(engine, Events.COMPLETED, self._finish)
         if self.evaluate:
-            self.listen(engine, RunEvents.EVALUATION_PREPARED, self._evaluate_first)
+            prepared = RunEvents.EVALUATION_STARTED | RunEvents.MODES_CHANGED
+            self.listen(engine, prepared, self._evaluate_first)
 
     def check(self, engine: Engine) -> None:
         super().check(engine)
