@@ -437,6 +437,14 @@ class AutoResume(Handler):
             # At an epoch's end, wait for its handlers, unless they are not going to run.
             place = "end_of_epoch" if at_end else "in_epoch"
             self._save_if(self._scheduled and not at_end, engine, place, stop=stop)
+        elif engine.should_terminate:
+            self.wait()
+            self.warn_once(
+                "episode",
+                "AutoResume saves nothing at this terminate(): a handler has yet to learn from "
+                "steps whose graphs no checkpoint can hold. A restart goes on after iteration "
+                f"{self._saver.written or 0}. Terminate after the update, or lower every=.",
+            )
         self._state.note_flags()
 
     def _epoch_completed(self, engine: Engine) -> None:

@@ -1,7 +1,7 @@
 """Scripts that use Ignite, Accelerate and timm in their usual ways, stopped and started again."""
 
 import signal
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from enum import Enum
 from types import SimpleNamespace
@@ -367,7 +367,9 @@ def test_no_checkpoint_is_saved_inside_an_episode(end, last, tmp_path):
             trainer.run(batches(), max_epochs=3)
         return model.state_dict(), trainer.state.iteration
 
-    assert reinforce("parts", stop=6)[1] == last
+    said = pytest.warns(UserWarning, match="saves nothing.*goes on after iteration 4")
+    with said if end is Engine.terminate else nullcontext():
+        assert reinforce("parts", stop=6)[1] == last
     assert_identical(reinforce("parts"), reinforce("whole"))
 
 
