@@ -23,7 +23,7 @@ class _Seen:
     identity: tuple[int, int | None]
     is_alive: Callable[[], object] | None  # a list has no weak references
     iteration: int
-    is_trial: bool = False  # it has been seen only as the trainer started
+    is_trial: bool = False  # a batch or two, seen only as the trainer started
 
     def may_be_remade(self, size: int | None) -> bool:
         """Whether other data of this size may have taken its place."""
@@ -65,8 +65,8 @@ class DataNames:
         """Name the data of an evaluation that is starting at this iteration of the trainer's.
 
         `behind` has the loaders that a wrapper around the training data draws from. It may take
-        only a part of one, and a wrapper around the evaluation's the rest. What is evaluated only
-        `at_start`, such as one batch as a check, gives up its name once validation begins.
+        only a part of one, and a wrapper around the evaluation's the rest. A check of a batch or
+        two `at_start` gives up its name once other data come.
         """
         loaders = loaders_behind(data)
         is_whole = len(loaders) == 1 and _length(data) == _length(loaders[0]) is not None
@@ -76,8 +76,8 @@ class DataNames:
             self.latest, self._rounds = TRAINING_DATA, self._rounds + 1
             return
         identity, main = identity_of(data), self._seen.get(None)
-        if not at_start and main is not None and main.is_trial and main.identity != identity:
-            self._seen = {name: seen for name, seen in self._seen.items() if not seen.is_trial}
+        if main is not None and main.is_trial and main.identity != identity:
+            del self._seen[None]
         known = [name for name, seen in self._seen.items() if seen.identity == identity]
         # A script may make its loader anew for each evaluation.
         known = known or [
@@ -87,7 +87,8 @@ class DataNames:
         ]
         names = (f"valid{number}" if number > 1 else None for number in count(1))
         self.latest = known[0] if known else next(n for n in names if n not in self._seen)
-        is_trial = at_start and (not known or self._seen[self.latest].is_trial)
+        is_part = isinstance(data, list | tuple | Iterator) and (_length(data) or 0) <= 2
+        is_trial = at_start and is_part and (not known or self._seen[self.latest].is_trial)
         seen = self._seen[self.latest] = _Seen(identity, None, iteration, is_trial)
         with suppress(TypeError):
             seen.is_alive = weakref.ref(_source(data))

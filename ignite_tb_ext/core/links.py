@@ -128,7 +128,7 @@ class Links:
         training = {module for module in prepared_modules(engine) if module.training}
         if training != self.in_train_mode:
             self.in_train_mode = training
-            self._tell_trainer(engine, RunEvents.EVALUATION_PREPARED)
+            self._tell_trainer(engine, RunEvents.MODES_CHANGED)
 
     def _name_data(self, engine: Engine) -> None:
         trainer, data = self.trainer(engine, with_followers=True), engine.state.dataloader

@@ -244,26 +244,36 @@ def test_the_average_is_of_the_weights_as_the_step_function_has_clamped_them(upd
     torch.testing.assert_close(ema.model.state_dict(), reference.module.state_dict())
 
 
-def test_its_pass_has_the_state_that_handlers_set_and_adds_to_no_list_of_the_scripts():
-    model, ema, data, sizes, seen = mlp(), tb.EMA(0.7), batches(), [], []
+def test_its_pass_adds_to_nothing_that_the_script_collects():
+    model, data, sizes, rows, seen = mlp(), batches(), [], [], []
+    by_hand = Loss(F.cross_entropy)
+    model.register_forward_hook(lambda _, __, output: rows.append(len(output)))
 
     def infer(engine, batch):
         sizes.append(len(batch[0]))
-        engine.state.scale *= 2
-        return model(batch[0]) * engine.state.scale, batch[1]
+        by_hand.update(output := (model(batch[0]), batch[1]))
+        return output
 
     Loss(F.cross_entropy).attach(evaluator := Engine(infer), "loss")
-    evaluator.on(Events.EPOCH_STARTED)(lambda: setattr(evaluator.state, "scale", 1))
-    trainer = trainer_for(model, ema, tb.Monitor(tb.MemorySink(), evaluator=evaluator))
+    trainer = trainer_for(model, tb.EMA(0.7, evaluator))
 
     @trainer.on(Events.EPOCH_COMPLETED)
     def validate():
-        sizes.clear()
+        sizes.clear(), rows.clear(), by_hand.reset()
         evaluator.run(data)
-        seen.append(sum(sizes))
+        seen.append((sum(sizes), sum(rows)))
 
     trainer.run(data, max_epochs=2)
-    outputs = torch.cat([ema.model(x) * 2**at for at, (x, _) in enumerate(data, 1)])
-    expected = F.cross_entropy(outputs, joined(data)[1]).item()
-    assert evaluator.state.metrics["ema_loss"] == pytest.approx(expected)
-    assert seen == [len(outputs)] * 2
+    x, y = joined(data)
+    assert seen == [(len(x), len(x))] * 2
+    assert by_hand.compute() == pytest.approx(F.cross_entropy(model(x), y).item())
+    assert evaluator.state.metrics["ema_loss"] != pytest.approx(by_hand.compute())
+
+
+def test_state_that_only_a_handler_gives_the_evaluators_step_is_named():
+    model = mlp()
+    evaluator = Engine(lambda engine, batch: model(batch[0]) * engine.state.scale)
+    evaluator.on(Events.EPOCH_STARTED)(lambda: setattr(evaluator.state, "scale", 1))
+    trainer = trainer_for(model, tb.EMA(0.7), tb.Validate(evaluator, batches()))
+    with pytest.raises(AttributeError, match=r"state\.scale.*Set it in the step"):
+        trainer.run(batches())

@@ -14,7 +14,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from ignite_tb_ext._compat.ignite_compat import HandlerEntry, start_over, step_function
+from ignite_tb_ext._compat.torch_compat import all_modules, hooks_of
 from ignite_tb_ext._torch.modules import modes_of, set_modes
+from ignite_tb_ext._torch.users_code import is_users
 from ignite_tb_ext.core import RunEvents
 from ignite_tb_ext.core.attachments import attachments, forget_attachments, install
 from ignite_tb_ext.core.links import announce
@@ -109,16 +111,29 @@ def dry_evaluation(
             set_modes(model, {module: module in (training or ()) for module in model.modules()})
         evaluator.state.metrics = {}
         with heeding_signals(evaluator):
-            return Engine.run(evaluator, data).metrics
+            try:
+                return Engine.run(evaluator, data).metrics
+            except AttributeError as error:
+                if error.obj is not evaluator.state:
+                    raise
+                raise AttributeError(
+                    f"The evaluator's step reads state.{error.name}, which is not set: an extra "
+                    "pass, such as an average's, runs without the evaluator's handlers. Set it in "
+                    "the step, when state.iteration is 1."
+                ) from error
 
 
 def _collected_in(evaluator: Engine, *, only_shared: bool) -> Snapshot:
     """A snapshot of what the step refers to, or shares with handlers, but models and data."""
 
     def is_left_out(value: Any) -> bool:
-        return issubclass(type(value), nn.Module | Metric | Optimizer | DataLoader | Dataset)
+        is_large = issubclass(type(value), nn.Module | Optimizer | DataLoader | Dataset)
+        return is_large or id(value) in attached
 
-    shared = [*walk({Scope.STEP: [("step", step_function(evaluator))]}, is_left_out, is_long)]
+    attached = set(map(id, owners_of(evaluator, Metric)))
+    hooks = (hook for layer in all_modules(models_used_by(evaluator)) for hook in hooks_of(layer))
+    called = [step_function(evaluator), *filter(is_users, hooks)]
+    shared = [*walk({Scope.STEP: enumerate(called)}, is_left_out, is_long)]
     if only_shared:
         handlers = walk({Scope.STEP: enumerate(users_entries(evaluator))}, is_left_out, is_long)
         reached = {node.identity for node in handlers}

@@ -150,14 +150,9 @@ def test_a_prediction_table_takes_dict_batches_and_outputs(is_split, sink):
     assert ["".join(row[1:3]) for row in table.rows] == ["aa", "bc", "bb", "cb"]
 
 
-@pytest.mark.parametrize(
-    "first",
-    [[[VALID[:4]]], [DataLoader(TEST, 8), DataLoader(VALID, 8)]],
-    ids=["one batch", "two sets"],
-)
-def test_a_check_at_the_start_does_not_stay_the_validation_set(first, sink, tmp_path):
+def test_a_check_at_the_start_does_not_stay_the_validation_set(sink, tmp_path):
     trainer, evaluator, model, _ = engines()
-    trainer.add_event_handler(Events.STARTED, lambda: [*map(evaluator.run, first)])
+    trainer.add_event_handler(Events.STARTED, lambda: evaluator.run([VALID[:4]]))
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(DataLoader(VALID, 8)))
     tb.Monitor(sink, evaluator=evaluator).attach(trainer)
     (best := tb.KeepBest(tmp_path)).attach(trainer)
@@ -165,3 +160,13 @@ def test_a_check_at_the_start_does_not_stay_the_validation_set(first, sink, tmp_
     assert steps(sink.scalars["valid/loss"]) == [0, 3, 6]
     assert values(sink.scalars["valid/loss"])[-1] == loss_on(model, VALID)
     assert best.notes["score"] == pytest.approx(min(values(sink.scalars["valid/loss"])[1:]))
+
+
+def test_a_baseline_at_the_start_stays_the_validation_set(sink):
+    trainer, evaluator, model, _ = engines()
+    trainer.add_event_handler(Events.STARTED, lambda: evaluator.run(DataLoader(VALID, 8)))
+    trainer.add_event_handler(Events.COMPLETED, lambda: evaluator.run(DataLoader(TEST, 8)))
+    tb.Monitor(sink, evaluator=evaluator).attach(trainer)
+    trainer.run(DataLoader(TRAIN, 8), max_epochs=2)
+    assert steps(sink.scalars["valid/loss"]) == [0]
+    assert values(sink.scalars["valid2/loss"]) == [loss_on(model, TEST)]
