@@ -147,9 +147,9 @@ class AutoResume(Handler):
           a flag that a signal handler can set, or that changed in the iteration that called
           `terminate()`; or samples that the script keeps. A value counts as a sample if it shares a
           row with the latest batch, is that batch normalised, or is a new tensor in the shape of a
-          batch or a sample. In a model, the shape counts only for pictures in a layer without
-          weights. So does a dict of many keys that are the batch's texts, or of any that are
-          sentences or file names as those are. Labels are stored, and so are a module's buffers and
+          batch or a sample. So does a dict of many keys that are the batch's texts, or of any that
+          are sentences or file names as those are. In a model, the shape counts only for pictures
+          in a layer without weights. Labels are stored, and so are a module's buffers and
           the tensors that it was built with, whatever it writes into them. A value that a handler
           of `STARTED` has set is stored only if it changes later, or is a copy of weights that the
           step uses. Of a data set's lists it stores only the order, and arrays of indices. Of

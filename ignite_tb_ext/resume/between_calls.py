@@ -8,6 +8,7 @@ import torch
 from ignite.engine import Engine
 
 from ignite_tb_ext._compat.ignite_compat import is_running
+from ignite_tb_ext._compat.torch_compat import all_modules
 from ignite_tb_ext._torch.hooks import Hooks, is_observed
 from ignite_tb_ext.engine.network import networks
 
@@ -38,7 +39,7 @@ def watch_later_weights(engine: Engine, hooks: Hooks, warn: Callable[[str], None
         if caller not in ("ignite", "ignite_tb_ext") and not is_running(engine):
             raise RuntimeError(f"state_dict() would give the wrong weights: {cause}. {advice}.")
 
-    for module in {module for network in networks(engine) for module in network.model.modules()}:
+    for module in all_modules(network.model for network in networks(engine)):
         if not isinstance(module, torch.jit.ScriptModule):
             hooks.add(module.register_forward_pre_hook(on_forward))
             hooks.add(module.register_state_dict_pre_hook(on_state_dict))

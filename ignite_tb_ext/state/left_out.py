@@ -33,11 +33,13 @@ class Initial(NamedTuple):
 
 def outcome_of(slot: Slot, initial: Initial | None, stored: Any, samples: SampleTest) -> str:
     """Whether a changed value is `"stored"`, or holds samples and is `"lost"` or `"passing"`."""
+    if type(stored) is not tuple:
+        return "stored"
     verdict = None
     is_transform = slot.holder.kind == "module" and not [*islice(slot.holder.value.parameters(), 1)]
-    if type(stored) is tuple and slot.holder.scope in (Scope.STEP, Scope.HANDLER):
+    if slot.holder.scope in (Scope.STEP, Scope.HANDLER):
         verdict = samples.verdict(stored)
-    elif type(stored) is tuple and slot.holder.scope is Scope.MODEL and not _is_part(slot, initial):
+    elif slot.holder.scope is Scope.MODEL and not _is_part(slot, initial):
         # A hidden state often has a batch's shape.
         verdict = samples.verdict(stored, by_shape=is_transform and samples.has_pictures(stored))
     had_a_tensor = initial and initial.objects and initial.size is None
